@@ -1,0 +1,1 @@
+"""A Redis-compatible server that gives each database its own worker process."""

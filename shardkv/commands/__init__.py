@@ -1,0 +1,1 @@
+"""Commands, one file a family, and the dispatcher that runs them."""

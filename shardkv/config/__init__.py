@@ -1,0 +1,1 @@
+"""Directives: their declarations, and reading and writing them."""

@@ -1,0 +1,1 @@
+"""RDB and AOF: bytes in and bytes out."""

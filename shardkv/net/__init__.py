@@ -1,0 +1,1 @@
+"""What the proxy and the workers share: connections, the turn, links and messages."""

@@ -1,0 +1,1 @@
+"""RESP and the small text formats that travel in it. No I/O."""

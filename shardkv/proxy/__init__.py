@@ -1,0 +1,1 @@
+"""The proxy process: accepts clients, routes them by db, and delivers pushes."""

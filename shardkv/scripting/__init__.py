@@ -1,0 +1,1 @@
+"""Lua scripts and functions in a sandbox, handed their way to run commands."""

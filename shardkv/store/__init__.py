@@ -1,0 +1,1 @@
+"""The keyspace: databases, the packed table, deadlines and value types."""

@@ -1,0 +1,1 @@
+"""The worker process: owns some dbs, their expiry cycle and their files."""

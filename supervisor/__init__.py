@@ -1,0 +1,1 @@
+"""The launched process: children, saves, holds, the manifest and shared state."""
