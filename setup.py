@@ -30,7 +30,10 @@ def extensions() -> list[Extension]:
     paths = [path for pattern in COMPILED for path in sorted(Path("shardkv").glob(pattern))]
     sources = [str(path) for path in paths if path.name != "__init__.py"]
     options = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
-    return mypycify(options + sources, opt_level="2", debug_level="0", group_name="shardkv.native")
+    level = os.environ.get("SHARDKV_OPT", "2")
+    return mypycify(
+        options + sources, opt_level=level, debug_level="0", group_name="shardkv.native"
+    )
 
 
 setup(
