@@ -1,0 +1,48 @@
+"""What is declared about a directive, and how a field of `Settings` declares it."""
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from shardkv.config.kinds import Kind, T
+
+
+class Change(Enum):
+    """When a directive can change. The values are the manual's words."""
+
+    LIVE = "live"
+    STARTUP = "start-up"
+    PROTECTED = "protected"  # start-up too, but Redis has another error for these
+    UNLISTED = "unlisted"  # CONFIG GET and CONFIG SET do not know it
+
+
+@dataclass(frozen=True)
+class Directive:
+    name: str
+    kind: Kind[Any]
+    default: Any
+    help: str = ""
+    change: Change = Change.LIVE
+    old_names: tuple[str, ...] = ()
+    hidden: bool = False  # CONFIG GET gives it only to those who spell it out
+    has_effect: bool = True
+    refusal: str = ""  # why nothing but the default is accepted
+
+    @property
+    def attribute(self) -> str:
+        return self.name.replace("-", "_")
+
+
+def directive(
+    kind: Kind[T],
+    default: T,
+    help: str,
+    change: Change = Change.LIVE,
+    *,
+    old: str = "",
+    hidden: bool = False,
+) -> T:
+    """A dataclass field that is a directive; it takes its name from the field."""
+    declared = Directive("", kind, default, help, change, tuple(old.split()), hidden)
+    return field(default_factory=lambda: deepcopy(default), metadata={"directive": declared})

@@ -1,0 +1,212 @@
+"""The types of directives that take one word.
+
+Parsing raises ValueError with Redis's reason. A reason never quotes the input, which may be a
+password.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+INT_MAX = 2**31 - 1
+LONG_MAX = 2**63 - 1
+WRONG_COUNT = "wrong number of arguments"
+
+_UNITS = {"": 1, "b": 1, "k": 10**3, "m": 10**6, "g": 10**9, "kb": 2**10, "mb": 2**20, "gb": 2**30}
+
+
+class Kind(ABC, Generic[T]):
+    """How the value of a directive is read and written."""
+
+    syntax: str
+
+    @abstractmethod
+    def parse(self, words: list[str], current: T) -> T:
+        """The value after a line with these arguments. `current` is left as it is."""
+
+    @abstractmethod
+    def lines(self, value: T) -> list[list[str]]:
+        """The arguments of each line that it takes to state `value` in a file."""
+
+    def undo_lines(self, earlier: T, value: T) -> list[list[str]]:
+        """Lines that take back what `earlier` would add to `value`."""
+        return []
+
+    def show(self, value: T) -> str:
+        """The value as CONFIG GET prints it."""
+        return " ".join(word for line in self.lines(value) for word in line)
+
+
+class Word(Kind[T]):
+    @abstractmethod
+    def read(self, word: str) -> T: ...
+
+    def show(self, value: T) -> str:
+        return str(value)
+
+    def parse(self, words: list[str], current: T) -> T:
+        if len(words) != 1:
+            raise ValueError(WRONG_COUNT)
+        return self.read(words[0])
+
+    def lines(self, value: T) -> list[list[str]]:
+        return [[self.show(value)]]
+
+
+class Flag(Word[bool]):
+    syntax = "yes|no"
+
+    def read(self, word: str) -> bool:
+        if word.lower() not in ("yes", "no"):
+            raise ValueError("argument must be 'yes' or 'no'")
+        return word.lower() == "yes"
+
+    def show(self, value: bool) -> str:
+        return "yes" if value else "no"
+
+
+class Integer(Word[int]):
+    syntax = "N"
+
+    def __init__(self, low: int = 0, high: int = LONG_MAX) -> None:
+        self._low = low
+        self._high = high
+
+    def read(self, word: str) -> int:
+        number = self._number(word)
+        if not self._low <= number <= self._high:
+            low, high = self.show(self._low), self.show(self._high)
+            raise ValueError(f"argument must be between {low} and {high} inclusive")
+        return number
+
+    def _number(self, word: str) -> int:
+        if (
+            not re.fullmatch(r"0|-?[1-9][0-9]{0,18}", word)
+            or not ~LONG_MAX <= int(word) <= LONG_MAX
+        ):
+            raise ValueError("argument couldn't be parsed into an integer")
+        return int(word)
+
+
+class Frequency(Integer):
+    """Redis takes any `hz` and uses the nearest that it can run at."""
+
+    def read(self, word: str) -> int:
+        return min(max(super().read(word), 1), 500)
+
+
+class Octal(Integer):
+    syntax = "OCTAL"
+
+    def _number(self, word: str) -> int:
+        if not re.fullmatch(r"[0-7]{1,21}", word):
+            raise ValueError("argument couldn't be parsed as an octal number")
+        return int(word, 8)
+
+    def show(self, value: int) -> str:
+        return f"{value:o}"
+
+
+class Size(Integer):
+    syntax = "SIZE"
+    _unreadable = "argument must be a memory value"
+
+    def _number(self, word: str) -> int:
+        found = re.fullmatch(r"([0-9]{1,20})([kmg]?b?)", word.lower())
+        if found is None:
+            raise ValueError(self._unreadable)
+        return int(found[1]) * _UNITS[found[2]]
+
+
+class SizeOrPercent(Size):
+    """A percentage is kept as a negative number."""
+
+    syntax = "SIZE|N%"
+    _unreadable = "argument must be a memory or percent value"
+
+    def read(self, word: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,19}%", word):
+            return super().read(word)
+        if int(word[:-1]) > 100:
+            raise ValueError("percentage argument must be less or equal to 100")
+        return -int(word[:-1])
+
+    def show(self, value: int) -> str:
+        return f"{-value}%" if value < 0 else str(value)
+
+
+class Choice(Word[str]):
+    def __init__(self, *choices: str) -> None:
+        self.choices = choices
+        self.syntax = "|".join(choices)
+
+    def read(self, word: str) -> str:
+        if word.lower() not in self.choices:
+            listed = ", ".join(self.choices)
+            raise ValueError(f"argument(s) must be one of the following: {listed}")
+        return word.lower()
+
+
+class Password(Word[str]):
+    syntax = "PASSWORD"
+
+    def read(self, word: str) -> str:
+        return word
+
+
+class Text(Word[str]):
+    syntax = "TEXT"
+
+    def read(self, word: str) -> str:
+        if "\0" in word:
+            raise ValueError("argument must not contain a NUL byte")
+        return word
+
+
+class FilePath(Text):
+    """The reader makes these absolute."""
+
+    syntax = "PATH"
+
+
+class Directory(Text):
+    syntax = "PATH"
+
+    def read(self, word: str) -> str:
+        if not word:
+            raise ValueError("argument can't be empty")
+        return super().read(word)
+
+
+class FileName(Directory):
+    syntax = "NAME"
+
+    def read(self, word: str) -> str:
+        if "/" in word:
+            raise ValueError("argument can't be a path, just a name inside dir")
+        return super().read(word)
+
+
+class Label(Word[str]):
+    syntax = "NAME"
+
+    def read(self, word: str) -> str:
+        # INFO separates its fields with these, and has no way to escape them.
+        if len(word) > 128 or not word.isprintable() or "," in word or "=" in word:
+            raise ValueError("a name has at most 128 printable characters, and no ',' or '='")
+        return word
+
+
+class EventClasses(Word[str]):
+    syntax = "LETTERS"
+    _ALL = "g$lshzxetd"
+
+    def read(self, word: str) -> str:
+        given = set(word.replace("A", self._ALL))
+        order = self._ALL + "nKEm"
+        if not given.issubset(order):
+            raise ValueError("Invalid event class character. Use 'Ag$lshzxeKEtmdn'.")
+        # Redis 7.4 prints no `n` after `A`, but this text is also what turns the class on.
+        return "".join(letter for letter in order if letter in given).replace(self._ALL, "A")

@@ -1,0 +1,49 @@
+"""How many workers run, and which of them owns each db."""
+
+import math
+import os
+from pathlib import Path
+
+from shardkv.config.settings import MAX_WORKERS, Settings
+
+
+def worker_count(settings: Settings) -> int:
+    pinned = max(settings.db_shard.values(), default=0) + 1
+    wanted = settings.workers or max(usable_cores(), 2, pinned)
+    return min(wanted, settings.databases, MAX_WORKERS)
+
+
+def placement(settings: Settings) -> list[int]:
+    """The worker of each db."""
+    workers = worker_count(settings)
+    return [settings.db_shard.get(db, db % workers) for db in range(settings.databases)]
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may run on, or its cgroups' CPU quota if that is less."""
+    cores = len(os.sched_getaffinity(0))
+    mount = root / "sys/fs/cgroup"
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A parent's quota binds too, and a container may see its own group as the root.
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            cores = min(cores, _quota(mount / controllers / level) or cores)
+    return cores
+
+
+def _quota(group: Path) -> int:
+    version_1 = _read(group / "cpu.cfs_quota_us") + " " + _read(group / "cpu.cfs_period_us")
+    match (_read(group / "cpu.max") or version_1).split():
+        case [quota, period] if quota.isdigit():
+            return math.ceil(int(quota) / int(period))
+    return 0
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
