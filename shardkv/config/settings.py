@@ -1,5 +1,7 @@
 """The one table of directives. Parsing, CONFIG, --help and the reference page derive from it."""
 
+# ruff: noqa: RUF009 - directive() returns a field with a default factory
+
 from dataclasses import dataclass, field
 
 from shardkv.config.compound_kinds import (
