@@ -50,17 +50,16 @@ class OutputLimits(Kind[dict[str, list[int]]]):
     syntax = "CLASS HARD SOFT SECONDS"
 
     def parse(self, words: list[str], current: dict[str, list[int]]) -> dict[str, list[int]]:
-        limits = dict(current)
         place = "in buffer limit configuration."
         for name, hard, soft, seconds in _groups(words, 4, f"Wrong number of arguments {place}"):
             name = name.lower().replace("slave", "replica")
-            if name not in limits:
+            if name not in current:
                 raise ValueError(f"Invalid client class specified {place}")
             try:
-                limits[name] = [Size().read(hard), Size().read(soft), Integer().read(seconds)]
+                current[name] = [Size().read(hard), Size().read(soft), Integer().read(seconds)]
             except ValueError:
                 raise ValueError(f"Error in hard, soft or soft_seconds setting {place}") from None
-        return limits
+        return current
 
     def lines(self, value: dict[str, list[int]]) -> list[list[str]]:
         return [[name, *map(str, limit)] for name, limit in value.items()]
@@ -121,14 +120,13 @@ class PerDatabase(Kind[dict[int, T]], Generic[T]):
         self.syntax = f"DB {syntax}"
 
     def parse(self, words: list[str], current: dict[int, T]) -> dict[int, T]:
-        values = dict(current)
         for index, word in _groups(words, 2):
             db = Integer(0, INT_MAX).read(index)
             if word.lower() == self._unset or self._each.show(self._each.read(word)) == self._unset:
-                values.pop(db, None)
+                current.pop(db, None)
             else:
-                values[db] = self._each.read(word)
-        return values
+                current[db] = self._each.read(word)
+        return current
 
     def lines(self, value: dict[int, T]) -> list[list[str]]:
         return [[str(db), self._each.show(value[db])] for db in sorted(value)]
@@ -141,14 +139,15 @@ class PerDatabase(Kind[dict[int, T]], Generic[T]):
 
 
 class Users(Kind[list[list[str]]]):
-    """Each user's name and rules, which the ACL checks. A later line replaces a user."""
+    """Each user's name and rules, which the ACL checks."""
 
     syntax = "NAME RULE..."
 
     def parse(self, words: list[str], current: list[list[str]]) -> list[list[str]]:
         if not words:
             raise ValueError(WRONG_COUNT)
-        return [*(user for user in current if user[0] != words[0]), words]
+        current.append(words)
+        return current
 
     def lines(self, value: list[list[str]]) -> list[list[str]]:
         return sorted(value)
@@ -160,7 +159,8 @@ class Renames(Kind[dict[str, str]]):
     def parse(self, words: list[str], current: dict[str, str]) -> dict[str, str]:
         if len(words) != 2:
             raise ValueError(WRONG_COUNT)
-        return {**current, words[0].lower(): words[1].lower()}
+        current[words[0].lower()] = words[1].lower()
+        return current
 
     def lines(self, value: dict[str, str]) -> list[list[str]]:
         return [[command, name] for command, name in value.items()]
@@ -174,3 +174,9 @@ class AnyWords(Kind[str]):
 
     def lines(self, value: str) -> list[list[str]]:
         return [value.split()]
+
+
+class Primary(AnyWords):
+    def parse(self, words: list[str], current: str) -> str:
+        address = super().parse(words, current)
+        return "" if address.lower() == "no one" else address

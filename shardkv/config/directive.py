@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from shardkv.config.kinds import Kind, T
+from shardkv.config.kinds import Kind, T, Word
+from shardkv.config.text import split_text
 
 
 class Change(Enum):
-    """When a directive can change. The values are the manual's words."""
+    """When a directive can change."""
 
     LIVE = "live"
     STARTUP = "start-up"
@@ -32,6 +33,15 @@ class Directive:
     @property
     def attribute(self) -> str:
         return self.name.replace("-", "_")
+
+    def parse(self, words: list[str], current: Any) -> Any:
+        """Like `Kind.parse`, but one word may also hold all the arguments, as in CONFIG SET."""
+        if len(words) == 1 and not isinstance(self.kind, Word):
+            words = split_text(words[0])
+        value = self.kind.parse(words, current)
+        if self.refusal and value != self.default:
+            raise ValueError(self.refusal)
+        return value
 
 
 def directive(

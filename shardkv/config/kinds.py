@@ -24,7 +24,7 @@ class Kind(ABC, Generic[T]):
 
     @abstractmethod
     def parse(self, words: list[str], current: T) -> T:
-        """The value after a line with these arguments. `current` is left as it is."""
+        """The value after a line with these arguments. It may be `current`, changed in place."""
 
     @abstractmethod
     def lines(self, value: T) -> list[list[str]]:

@@ -242,9 +242,14 @@ class Settings:
         old="lua-time-limit",
     )
     slowlog_log_slower_than: int = directive(
-        Integer(-1), 10000, "Microseconds that put a command in SLOWLOG; -1 is off."
+        Integer(-1),
+        10000,
+        "Microseconds that put a command in SLOWLOG; -1 is off.",
+        old="commandlog-execution-slower-than",
     )
-    slowlog_max_len: int = directive(LONG, 128, "Entries kept by SLOWLOG.")
+    slowlog_max_len: int = directive(
+        LONG, 128, "Entries kept by SLOWLOG.", old="commandlog-slow-execution-max-len"
+    )
     latency_monitor_threshold: int = directive(
         LONG, 0, "Milliseconds that put an event in LATENCY; 0 is off."
     )

@@ -1,0 +1,25 @@
+"""Rules that involve more than one directive."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from shardkv.config.catalog import EFFECTIVE, value_of
+from shardkv.config.compound_kinds import PerDatabase
+from shardkv.config.placement import worker_count
+from shardkv.config.settings import Settings
+
+
+def conflicts(settings: Settings) -> Iterator[tuple[str, str]]:
+    """The name of each directive that the others make impossible, with the reason."""
+    for directive in EFFECTIVE:
+        if isinstance(directive.kind, PerDatabase):
+            db = max(value_of(settings, directive), default=0)
+            if db >= settings.databases:
+                yield directive.name, f"there is no db {db}: databases is {settings.databases}"
+    worker = max(settings.db_shard.values(), default=0)
+    if worker and worker >= (workers := worker_count(settings)):
+        yield "db-shard", f"there is no worker {worker}: they are numbered 0 to {workers - 1}"
+    if any(lines > 1 for lines in Counter(user[0] for user in settings.user).values()):
+        yield "user", "a user is declared twice"
+    if settings.user and settings.aclfile:
+        yield "user", "users are declared either here or in aclfile, not in both"
