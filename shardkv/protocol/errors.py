@@ -1,0 +1,29 @@
+"""Errors that reach the client, and the texts that several commands share."""
+
+from typing import Final
+
+SYNTAX: Final = b"ERR syntax error"
+WRONG_TYPE: Final = b"WRONGTYPE Operation against a key holding the wrong kind of value"
+NOT_INTEGER: Final = b"ERR value is not an integer or out of range"
+NOT_FLOAT: Final = b"ERR value is not a valid float"
+NOT_POSITIVE: Final = b"ERR value is out of range, must be positive"
+NO_SUCH_KEY: Final = b"ERR no such key"
+DB_OUT_OF_RANGE: Final = b"ERR DB index is out of range"
+LOADING: Final = b"LOADING Redis is loading the dataset in memory"
+OUT_OF_MEMORY: Final = b"OOM command not allowed when used memory > 'maxmemory'."
+
+
+class ReplyError(Exception):
+    """Ends a command. `text` is the error reply, and starts with a code such as ERR."""
+
+    def __init__(self, text: bytes) -> None:
+        super().__init__(text)
+        self.text = text
+
+
+class ProtocolError(ReplyError):
+    """Input that is not RESP. The connection is answered and closed."""
+
+
+def wrong_arity(command: bytes) -> ReplyError:
+    return ReplyError(b"ERR wrong number of arguments for '" + command + b"' command")

@@ -1,0 +1,219 @@
+"""Reading requests, RESP or inline, from bytes that arrive in any pieces."""
+
+from typing import Final, final
+
+from librt.strings import BytesWriter
+from mypy_extensions import i64
+
+from shardkv.protocol.errors import ProtocolError
+from shardkv.protocol.numbers import as_int
+from shardkv.protocol.reply import ARRAY, BULK, write_bulk, write_command, write_header
+from shardkv.protocol.words import split_words
+
+LINE_LIMIT: Final = 65536
+_ARGUMENT_LIMIT: Final = 2147483647
+_UNTRUSTED_ARGUMENT_LIMIT: Final = 10
+_UNTRUSTED_BULK_LIMIT: Final = 16384
+_ARGUMENT_OVERHEAD: Final = 48
+_INCOMPLETE: Final = -2
+_INVALID: Final = -3
+_CR: Final = 13
+
+
+def _refuse(cause: bytes) -> ProtocolError:
+    return ProtocolError(b"ERR Protocol error: " + cause)
+
+
+@final
+class RequestParser:
+    """After `next()` returns True, `name` and `args` hold one request."""
+
+    def __init__(self, bulk_limit: i64 = 512 * 1024 * 1024) -> None:
+        self.name = b""
+        self.args: list[bytes] = []
+        self.bulk_limit = bulk_limit
+        self.trusted = True  # limits are tighter before AUTH
+        self._buffer = b""
+        self._at: i64 = 0
+        self._chunks: list[bytes] = []  # joined only once they complete something
+        self._chunks_size: i64 = 0
+        self._needed: i64 = 0  # unread bytes without which parsing cannot go on
+        self._missing: i64 = 0  # words that the request under way still lacks
+        self._named = False
+        self._partial_size: i64 = 0
+
+    def feed(self, data: bytes) -> None:
+        if self._at == len(self._buffer) and self._chunks_size == 0:
+            self._buffer = data
+            self._at = 0
+        else:
+            self._chunks.append(data)
+            self._chunks_size += len(data)
+
+    def unread_size(self) -> i64:
+        return len(self._buffer) - self._at + self._chunks_size
+
+    def held_size(self) -> i64:
+        """The memory that input takes, a half-read request included."""
+        return self.unread_size() + self._partial_size
+
+    def is_idle(self) -> bool:
+        return self._missing == 0 and self.unread_size() == 0
+
+    def next(self) -> bool:
+        while True:
+            if self._at < len(self._buffer) and self._parse():
+                return True
+            if self._at == len(self._buffer):
+                self._buffer = b""
+                self._at = 0
+            if self._chunks_size == 0 or self.unread_size() < self._needed:
+                return False
+            self._join()
+
+    def put_back(self) -> None:
+        """Make the request that `next()` just returned unread again."""
+        encoded = BytesWriter()
+        write_command(encoded, self.name, self.args)
+        self.prepend(encoded.getvalue())
+
+    def prepend(self, data: bytes) -> None:
+        """Put whole requests, or the start of the input that is held, before that input."""
+        self._chunks.insert(0, self._buffer[self._at :])
+        self._chunks_size += len(self._chunks[0])
+        self._buffer = data
+        self._at = 0
+        self._needed = 0
+
+    def take_unread(self, limit: i64 = 1 << 62) -> bytes:
+        """Give up input, so that another parser can go on from here. The limit is approximate."""
+        out = BytesWriter()
+        if self._missing:
+            words = [self.name, *self.args] if self._named else []
+            write_header(out, ARRAY, len(words) + self._missing)
+            for word in words:
+                write_bulk(out, word)
+        self._missing = self._needed = self._partial_size = 0
+        while len(out) < limit and self.unread_size():
+            if self._at == len(self._buffer):
+                self._buffer = self._chunks.pop(0)
+                self._chunks_size -= len(self._buffer)
+                self._at = 0
+            end: i64 = min(i64(len(self._buffer)), self._at + limit - len(out))
+            out.write(self._buffer[self._at : end])
+            self._at = end
+        return out.getvalue()
+
+    def _join(self) -> None:
+        self._chunks.insert(0, self._buffer[self._at :])
+        self._buffer = b"".join(self._chunks)
+        self._chunks = []
+        self._chunks_size = self._at = self._needed = 0
+
+    def _parse(self) -> bool:
+        buffer = self._buffer
+        size: i64 = len(buffer)
+        while self._missing == 0:
+            if self._at == size:
+                return False
+            if buffer[self._at] != ARRAY:
+                words = self._inline_words()
+                if words is None:
+                    return False
+                if words:
+                    self.name = words[0]
+                    self.args = words[1:]
+                    return True
+            elif not self._start_array():
+                return False
+        args = self.args
+        began = self._at
+        already: i64 = len(args)
+        while self._missing:
+            header_at = self._at
+            length = self._bulk_length() if header_at < size else _INCOMPLETE
+            start = self._at
+            if length == _INCOMPLETE or start + length + 2 > size:
+                self._needed = 0 if length == _INCOMPLETE else start + length + 2 - header_at
+                self._at = header_at
+                self._partial_size += header_at - began + (len(args) - already) * _ARGUMENT_OVERHEAD
+                return False
+            if self._named:
+                args.append(buffer[start : start + length])
+            else:
+                self.name = buffer[start : start + length]
+                self._named = True
+            self._at = start + length + 2
+            self._missing -= 1
+        self._partial_size = self._needed = 0
+        return True
+
+    def _start_array(self) -> bool:
+        count = self._number(b"too big mbulk count string")
+        if count == _INCOMPLETE:
+            return False
+        if count == _INVALID or count > _ARGUMENT_LIMIT:
+            raise _refuse(b"invalid multibulk length")
+        if count > _UNTRUSTED_ARGUMENT_LIMIT and not self.trusted:
+            raise _refuse(b"unauthenticated multibulk length")
+        if count > 0:
+            self._missing = count
+            self._named = False
+            self.args = []
+        return True
+
+    def _bulk_length(self) -> i64:
+        at = self._at
+        if self._buffer[at] != BULK:
+            raise _refuse(b"expected '$', got '" + self._buffer[at : at + 1] + b"'")
+        length = self._number(b"too big bulk count string")
+        if length == _INCOMPLETE:
+            return length
+        if length < 0 or length > self.bulk_limit:
+            raise _refuse(b"invalid bulk length")
+        if length > _UNTRUSTED_BULK_LIMIT and not self.trusted:
+            raise _refuse(b"unauthenticated bulk length")
+        return length
+
+    def _number(self, too_long: bytes) -> i64:
+        """Read a header line. Every negative number comes back as -1."""
+        buffer = self._buffer
+        first = self._at + 1
+        last: i64 = min(i64(len(buffer) - 1), first + 10)
+        at = first
+        number: i64 = 0
+        while at < last:
+            byte: i64 = buffer[at]
+            if byte == _CR and at > first:
+                self._at = at + 2
+                return number
+            if byte < 48 or byte > 57 or (number == 0 and at > first):
+                break
+            number = number * 10 + byte - 48
+            at += 1
+        return self._unusual_number(too_long)
+
+    def _unusual_number(self, too_long: bytes) -> i64:
+        end = self._line_end(b"\r", too_long)
+        if end < 0 or end + 1 == len(self._buffer):
+            return _INCOMPLETE
+        number = as_int(self._buffer[self._at + 1 : end])
+        self._at = end + 2
+        return _INVALID if number is None else max(number, -1)
+
+    def _inline_words(self) -> list[bytes] | None:
+        end = self._line_end(b"\n", b"too big inline request")
+        if end < 0:
+            return None
+        line = self._buffer[self._at : end]
+        self._at = end + 1
+        try:
+            return split_words(line)
+        except ValueError:
+            raise _refuse(b"unbalanced quotes in request") from None
+
+    def _line_end(self, terminator: bytes, too_long: bytes) -> i64:
+        end: i64 = self._buffer.find(terminator, self._at, self._at + LINE_LIMIT + 1)
+        if end < 0 and len(self._buffer) - self._at > LINE_LIMIT:
+            raise _refuse(too_long)
+        return end

@@ -1,0 +1,86 @@
+"""Commands run in this process, against a clock that stands still until it is moved."""
+
+import dataclasses
+import io
+
+from shardkv.commands.call import BLOCKED, DONE, Call
+from shardkv.commands.client import Client
+from shardkv.commands.dispatch import execute, serve_waiters
+from shardkv.commands.host import PROXY_NUMBER, Host
+from shardkv.commands.shared import SETTINGS, SharedState
+from shardkv.commands.table import load_commands
+from shardkv.config.settings import Settings
+from shardkv.protocol.parser import RequestParser
+from support.resp import read_reply, word
+
+START = 1_800_000_000_000
+WAITING = object()
+
+
+class LocalServer:
+    def __init__(self, **settings):
+        load_commands()
+        shared = SharedState(Settings(**settings))
+        self.host = Host(shared, range(shared.settings.databases), PROXY_NUMBER)
+        self.keyspace = self.host.keyspace
+        self.keyspace.moment.now = START
+        self.keyspace.journal.enabled = True
+        self._clients = 0
+
+    def client(self, resp3=False):
+        self._clients += 1
+        client = Client(self._clients)
+        client.resp3 = resp3
+        return LocalClient(self, Call(self.host, client))
+
+    def configure(self, **changes):
+        settings = dataclasses.replace(self.host.shared.settings, **changes)
+        self.host.share(SETTINGS, b"", dataclasses.asdict(settings))
+
+    def advance(self, milliseconds):
+        self.keyspace.moment.now += milliseconds
+        self.host.timers.run_due(self.keyspace.moment.now)
+
+    def run_expiry_cycle(self):
+        while self.keyspace.expire_some():
+            serve_waiters(self.host)
+
+    def effects(self):
+        """The commands logged since the last call."""
+        parser = RequestParser()
+        parser.feed(self.keyspace.journal.take())
+        commands = []
+        while parser.next():
+            commands.append([parser.name, *parser.args])
+        return commands
+
+
+class LocalClient:
+    """Call it with a command: `r("SET k v")` or `r("SET", b"k", 1)`."""
+
+    def __init__(self, server, call):
+        self.server = server
+        self.call = call
+        call.may_block = True
+
+    def __call__(self, *words):
+        self.send(*words)
+        return self.read()
+
+    def send(self, *words):
+        name, *args = map(word, words[0].split() if len(words) == 1 else words)
+        assert execute(self.call, name, args) in (DONE, BLOCKED)
+
+    def raw(self, *words):
+        self.send(*words)
+        return self.call.reply.take()
+
+    def read(self):
+        """The reply, or WAITING while the command is blocked."""
+        encoded = self.call.reply.take()
+        if not encoded:
+            return WAITING
+        stream = io.BytesIO(encoded)
+        reply = read_reply(stream)
+        assert not stream.read(), "more than one reply"
+        return reply
