@@ -1,0 +1,322 @@
+"""One db. Every access goes through here, and so does the bookkeeping that it entails."""
+
+from typing import Final, cast, final
+
+from mypy_extensions import i64
+
+from shardkv.protocol.errors import WRONG_TYPE, ReplyError
+from shardkv.store.garbage import Garbage
+from shardkv.store.journal import Journal
+from shardkv.store.moment import AccessClock, Moment
+from shardkv.store.observers import (
+    EVICTED,
+    EXPIRED,
+    GENERIC,
+    KEY_MISS,
+    NEW_KEY,
+    Audience,
+    Waiter,
+    Watches,
+)
+from shardkv.store.table import Table
+from shardkv.store.text import Text
+from shardkv.store.value import HASH, INLINE_LIMIT, MISSING, NO_DEADLINE, STRING, Entry, Value
+
+KEEP_DEADLINE: Final = -1
+
+
+@final
+class Tally:
+    """What a db has been asked to do since the counters were reset."""
+
+    def __init__(self) -> None:
+        self.commands: i64 = 0
+        self.seconds = 0.0
+        self.hits: i64 = 0
+        self.misses: i64 = 0
+        self.expired: i64 = 0
+        self.expired_fields: i64 = 0
+        self.evicted: i64 = 0
+
+
+@final
+class Database:
+    def __init__(
+        self,
+        index: i64,
+        moment: Moment,
+        journal: Journal,
+        garbage: Garbage,
+        audience: Audience,
+        ready: list[tuple["Database", bytes]],
+    ) -> None:
+        self.index = index
+        self.table = Table()
+        self.moment = moment
+        self.access = AccessClock(moment)
+        self.tally = Tally()
+        self.watches = Watches()
+        self.waiters: dict[bytes, dict[Waiter, None]] = {}  # each key's queue, oldest first
+        self._journal = journal
+        self._garbage = garbage
+        self._audience = audience
+        self._ready = ready  # changed keys that have waiters
+
+    def size(self) -> i64:
+        return self.table.count
+
+    # Reading
+
+    def exists(self, key: bytes) -> bool:
+        return self._look_up(key, False)
+
+    def touch(self, key: bytes) -> bool:
+        return self._look_up(key, True)
+
+    def kind(self, key: bytes) -> i64:
+        return self.table.kind() if self._look_up(key, False) else MISSING
+
+    def deadline(self, key: bytes) -> i64:
+        """NO_DEADLINE for a key without one, MISSING for no key."""
+        return self.table.deadline() if self._look_up(key, False) else MISSING
+
+    def find(self, key: bytes, kind: i64) -> bytes | Value | None:
+        """A key's packed form or object, for its type's module to wrap. May raise WRONGTYPE."""
+        if not self._look_up(key, True):
+            return None
+        if self.table.kind() != kind:
+            raise ReplyError(WRONG_TYPE)
+        content = self.table.content()
+        if self.moment.writing and not isinstance(content, bytes):
+            return self._unshare(key, content)
+        return content
+
+    def string(self, key: bytes) -> bytes | None:
+        content = self.find(key, STRING)
+        if content is None or isinstance(content, bytes):
+            return content
+        return bytes(cast(Text, content).data)
+
+    def entry(self, key: bytes, touch: bool = True) -> Entry | None:
+        """A key of any type. Its content must not be edited or stored under a second key."""
+        return self.table.entry() if self._look_up(key, touch) else None
+
+    def clock(self, key: bytes) -> i64:
+        """For `access` to interpret; MISSING for no key."""
+        return self.table.clock() if self._look_up(key, False) else MISSING
+
+    def footprint(self, key: bytes) -> i64:
+        return self.table.record_footprint() if self._look_up(key, False) else MISSING
+
+    def is_due(self, deadline: i64) -> bool:
+        return deadline != NO_DEADLINE and deadline < self.moment.now and not self.moment.loading
+
+    # Writing. Each of these counts the change, tells the observers and keeps snapshots right.
+
+    def set_string(
+        self, key: bytes, data: bytes, event: bytes = b"set", deadline: i64 = NO_DEADLINE
+    ) -> None:
+        self._put(key, STRING, data, deadline)
+        self._announce(key, 1 << STRING, event, 1)
+
+    def changed(self, key: bytes, value: Value, event: bytes, count: i64 = 1) -> None:
+        """Store a value that was made or edited; an emptied one is deleted. Keeps the deadline."""
+        if value.is_gone():
+            self._remove(key)
+            self._announce(key, 1 << value.kind, event, count)
+            self.notify(GENERIC, b"del", key)
+        else:
+            self._put(key, value.kind, _content_of(value), KEEP_DEADLINE)
+            self._announce(key, 1 << value.kind, event, count)
+
+    def replace(self, key: bytes, value: Value, event: bytes) -> None:
+        """Store a result over whatever the key held; an empty result deletes the key."""
+        if value.is_gone():
+            self.delete(key)
+        else:
+            self._put(key, value.kind, _content_of(value), NO_DEADLINE)
+            self._announce(key, 1 << value.kind, event, 1)
+
+    def place(self, key: bytes, entry: Entry, event: bytes) -> None:
+        """Store an entry that came from elsewhere over whatever the key held."""
+        content = entry.content
+        if not isinstance(content, bytes):
+            content = _content_of(content)
+        self._put(key, entry.kind, content, entry.deadline)
+        self._announce(key, GENERIC, event, 1)
+
+    def take(self, key: bytes, event: bytes) -> Entry | None:
+        """Remove a key in order to place it elsewhere."""
+        if not self._is_live(key):
+            return None
+        entry = self.table.entry()
+        self.table.remove(key)
+        self._announce(key, GENERIC, event, 1)
+        return entry
+
+    def delete(self, key: bytes, event: bytes = b"del") -> bool:
+        if not self._is_live(key):
+            return False
+        self._remove(key)
+        self._announce(key, GENERIC, event, 1)
+        return True
+
+    def set_deadline(self, key: bytes, deadline: i64) -> None:
+        """Give a key that exists an absolute deadline, or with NO_DEADLINE take it away."""
+        table = self.table
+        if table.find(key):
+            self._put(key, table.kind(), table.content(), deadline)
+            self._announce(key, GENERIC, b"expire" if deadline else b"persist", 1)
+
+    def set_clock(self, key: bytes, clock: i64) -> None:
+        if self.table.find(key):
+            self.table.set_clock(clock)
+
+    def notify(self, event_class: i64, event: bytes, key: bytes) -> None:
+        """A keyspace event alone, for a change that has more than one."""
+        if self._audience.event_classes & event_class and event:
+            self._audience.notify(self.index, event, key)
+
+    def evict(self, key: bytes) -> None:
+        self.tally.evicted += 1
+        self._drop(key, EVICTED, b"evicted")
+
+    def exchange(self, table: Table) -> Table:
+        """Swap the whole content for another table's."""
+        old = self.table
+        self.table = table
+        for key in self.watches.by_key:
+            if old.find(key) or table.find(key):
+                self.watches.spoil(key)
+        for key in self.waiters:
+            self._ready.append((self, key))
+        if self._audience.tracking:
+            self._audience.invalidate_all(self.index)
+        return old
+
+    def flush(self) -> None:
+        self._journal.changes += self.table.count
+        self._garbage.add_table(self.exchange(Table()))
+
+    def load(self, entry: Entry) -> bool:
+        """Add a key from a file, with nobody told. False if the key was there already."""
+        content = entry.content
+        if not isinstance(content, bytes):
+            content = _content_of(content)
+        return self.table.put(entry.key, content, entry.deadline, entry.kind, self.access.fresh())
+
+    def expire_some(self) -> bool:
+        """Delete the due keys of one bucket. False when nothing is due."""
+        keys = self.table.due_keys(self.moment.now)
+        if keys is None:
+            return False
+        for key in keys:
+            self._is_live(key)
+        return True
+
+    # Internals
+
+    def _look_up(self, key: bytes, touch: bool) -> bool:
+        moment = self.moment
+        if not self._is_live(key):
+            if moment.reading:
+                self.tally.misses += 1
+                self.notify(KEY_MISS, b"keymiss", key)
+            return False
+        if moment.reading:
+            self.tally.hits += 1
+            if touch and moment.touching:
+                clock = self.access.touched(self.table.clock())
+                if clock != self.table.clock():
+                    self.table.set_clock(clock)
+        return True
+
+    def _is_live(self, key: bytes) -> bool:
+        """Put the cursor on a key, unless it is missing or has just expired."""
+        table = self.table
+        if not table.find(key):
+            return False
+        if table.deadlines is None:
+            return True
+        if self.is_due(table.deadline()):
+            if not self.moment.paused:
+                self.tally.expired += 1
+                self._drop(key, EXPIRED, b"expired")
+            return False
+        if table.kind() == HASH:
+            value = table.value()
+            if value is not None and self.is_due(value.next_deadline()):
+                return self._expire_fields(key, value)
+        return True
+
+    def _expire_fields(self, key: bytes, value: Value) -> bool:
+        value = self._unshare(key, value)
+        fields = value.expire_parts(self.moment.now)
+        table = self.table
+        gone = value.is_gone()
+        if gone:
+            self._remove(key)
+        else:
+            table.put(key, _content_of(value), table.deadline(), HASH, table.clock())
+        if fields:
+            self.tally.expired_fields += len(fields)
+            self._journal.record(self.index, b"HDEL", [key] + fields)
+            self._announce(key, 1 << HASH, b"hexpired", 0)
+        if gone:
+            self.notify(GENERIC, b"del", key)
+        return table.find(key)
+
+    def _unshare(self, key: bytes, value: Value) -> Value:
+        table = self.table
+        table.preserve()
+        if value.shared:
+            value = value.clone()
+            table.put(key, value, table.deadline(), value.kind, table.clock())
+            table.find(key)
+        return value
+
+    def _put(self, key: bytes, kind: i64, content: bytes | Value, deadline: i64) -> None:
+        table = self.table
+        if table.find(key) and self.is_due(table.deadline()):
+            self._is_live(key)
+        if not table.find(key):
+            table.put(key, content, max(deadline, i64(NO_DEADLINE)), kind, self.access.fresh())
+            self.notify(NEW_KEY, b"new", key)
+            return
+        displaced = table.value()
+        clock = table.clock()
+        if self.moment.touching and not self.moment.reading:
+            clock = self.access.touched(clock)
+        if deadline == KEEP_DEADLINE:
+            deadline = table.deadline()
+        table.put(key, content, deadline, kind, clock)
+        if displaced is not None and displaced is not content:
+            self._garbage.add_value(displaced)
+
+    def _remove(self, key: bytes) -> None:
+        if self.table.find(key):
+            value = self.table.value()
+            self.table.remove(key)
+            if value is not None:
+                self._garbage.add_value(value)
+
+    def _drop(self, key: bytes, event_class: i64, event: bytes) -> None:
+        """Delete a key of the server's own accord."""
+        self._remove(key)
+        self._journal.record(self.index, b"DEL", [key])
+        self._announce(key, event_class, event, 0)
+
+    def _announce(self, key: bytes, event_class: i64, event: bytes, changes: i64) -> None:
+        self._journal.changes += changes
+        if len(self.watches.by_key):
+            self.watches.spoil(key)
+        if len(self.waiters) and key in self.waiters:
+            self._ready.append((self, key))
+        if self._audience.tracking:
+            self._audience.invalidate(self.index, key)
+        self.notify(event_class, event, key)
+
+
+def _content_of(value: Value) -> bytes | Value:
+    packed = value.inline()
+    return packed if packed is not None and len(packed) <= INLINE_LIMIT else value

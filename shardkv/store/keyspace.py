@@ -1,0 +1,55 @@
+"""The dbs that one process owns."""
+
+from collections.abc import Iterable
+from typing import final
+
+from mypy_extensions import i64
+
+from shardkv.store.database import Database
+from shardkv.store.garbage import Garbage
+from shardkv.store.journal import Journal
+from shardkv.store.moment import Moment
+from shardkv.store.observers import Audience
+
+
+@final
+class Keyspace:
+    def __init__(self, databases: int, owned: Iterable[int], audience: Audience) -> None:
+        self.moment = Moment()
+        self.journal = Journal()
+        self.garbage = Garbage()
+        self.ready: list[tuple[Database, bytes]] = []
+        self.owned = [
+            Database(index, self.moment, self.journal, self.garbage, audience, self.ready)
+            for index in owned
+        ]
+        self.by_index: list[Database | None] = [None] * databases
+        for db in self.owned:
+            self.by_index[db.index] = db
+        self._next_to_expire: i64 = 0
+
+    def database(self, index: int) -> Database:
+        """One that this process is known to own."""
+        db = self.by_index[index]
+        assert db is not None
+        return db
+
+    def footprint(self) -> i64:
+        total: i64 = 0
+        for db in self.owned:
+            total += db.table.footprint()
+        return total
+
+    def expire_some(self) -> bool:
+        """Delete a few due keys, taking the dbs in turn. False when nothing is due."""
+        if self.moment.paused or self.moment.loading:
+            return False
+        for _ in range(len(self.owned)):
+            self._next_to_expire = (self._next_to_expire + 1) % len(self.owned)
+            db = self.owned[self._next_to_expire]
+            deleted: i64 = 0
+            while deleted < 32 and db.expire_some():
+                deleted += 1
+            if deleted:
+                return True
+        return False

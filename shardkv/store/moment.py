@@ -1,0 +1,64 @@
+"""What all the dbs of a process know about the command that is running."""
+
+from typing import Final, final
+
+from librt.random import random
+from mypy_extensions import i64
+
+_CLOCK_MASK: Final = (1 << 24) - 1
+_FIRST_FREQUENCY: Final = 5
+
+
+@final
+class Moment:
+    """The dispatcher sets it, so the clock stands still in a command, transaction or script."""
+
+    def __init__(self) -> None:
+        self.now: i64 = 0  # milliseconds since the epoch
+        self.loading = False  # a log names its own deletions, so nothing expires in a replay
+        self.paused = False  # due keys look gone but stay
+        self.reading = False  # lookups count as hits and misses, and touch
+        self.writing = False  # the values that lookups return may be edited
+        self.touching = True
+        self.client_id: i64 = 0
+
+    def has_passed(self, deadline: i64) -> bool:
+        """Whether setting this deadline should delete at once."""
+        return deadline <= self.now and not self.loading
+
+
+@final
+class AccessClock:
+    """The 24 bits by which eviction ranks a key: its last use, or how often it is used."""
+
+    def __init__(self, moment: Moment) -> None:
+        self._moment = moment
+        self.by_frequency = False
+        self.log_factor: i64 = 10
+        self.decay_minutes: i64 = 1
+
+    def fresh(self) -> i64:
+        return self.with_frequency(_FIRST_FREQUENCY) if self.by_frequency else self.idle_for(0)
+
+    def touched(self, clock: i64) -> i64:
+        if not self.by_frequency:
+            return self.idle_for(0)
+        frequency = self.frequency(clock)
+        odds = max(frequency - _FIRST_FREQUENCY, i64(0)) * self.log_factor + 1
+        if frequency < 255 and random() * float(odds) < 1.0:
+            frequency += 1
+        return self.with_frequency(frequency)
+
+    def idle_for(self, seconds: i64) -> i64:
+        return (self._moment.now // 1000 - seconds) & _CLOCK_MASK
+
+    def idle_seconds(self, clock: i64) -> i64:
+        return (self._moment.now // 1000 - clock) & _CLOCK_MASK
+
+    def with_frequency(self, frequency: i64) -> i64:
+        return (self._moment.now // 60000 & 0xFFFF) << 8 | frequency
+
+    def frequency(self, clock: i64) -> i64:
+        minutes = (self._moment.now // 60000 - (clock >> 8)) & 0xFFFF
+        decay = minutes // self.decay_minutes if self.decay_minutes else 0
+        return max((clock & 0xFF) - decay, i64(0))

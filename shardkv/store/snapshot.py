@@ -1,0 +1,60 @@
+"""Some dbs as they were at one instant, read out while they go on changing."""
+
+from typing import final
+
+from mypy_extensions import i64
+
+from shardkv.store.database import Database
+from shardkv.store.table import Table
+from shardkv.store.value import Entry
+
+
+@final
+class Part:
+    """One db's share. FLUSHDB and SWAPDB move tables, so it holds on to the table."""
+
+    def __init__(self, db: Database) -> None:
+        self.db = db.index
+        self.table: Table = db.table
+        self.keys = db.table.count
+        self.deadlines = db.table.deadline_count
+
+
+@final
+class Snapshot:
+    """At most one may be open on a db. Call `release` on each entry once it is written."""
+
+    def __init__(self, dbs: list[Database]) -> None:
+        self.parts = [Part(db) for db in dbs if db.table.count]
+        for part in self.parts:
+            part.table.begin_sweep()
+
+    def read(self, out: list[Entry], wanted: i64 = 256) -> Part | None:
+        """Add about `wanted` entries of one db, and say which. None at the end."""
+        part = self._most_urgent()
+        if part is not None:
+            for _ in range(wanted):
+                if len(out) >= wanted or not part.table.sweep_some(out):
+                    break
+        return part
+
+    def close(self) -> None:
+        for part in self.parts:
+            part.table.sweep = None
+        self.parts = []
+
+    def _most_urgent(self) -> Part | None:
+        """What was set aside costs memory, so a db with much of it goes first."""
+        first: Part | None = None
+        for part in self.parts:
+            sweep = part.table.sweep
+            if sweep is not None:
+                if len(sweep.kept_buckets) + len(sweep.kept_entries) > 256:
+                    return part
+                first = first or part
+        return first
+
+
+def release(entry: Entry) -> None:
+    if not isinstance(entry.content, bytes):
+        entry.content.shared = False

@@ -1,0 +1,567 @@
+"""The hash table behind databases, large hashes, sets and sorted sets.
+
+It is a list of immutable buckets, grown and shrunk one bucket at a time by linear hashing.
+A bucket is `header n ... header 1, payload 1 ... payload n`, so a search reads only its
+front, and a record is added by wrapping the bucket. A payload is key, content, deadline.
+A long key or content is an object in a side list, and the payload has its slot number.
+"""
+
+from typing import Final, cast, final
+
+from librt.random import randrange
+from librt.strings import BytesWriter, read_i32_le, read_i64_le, write_i32_le, write_i64_le
+from mypy_extensions import i64, u8
+
+from shardkv.store.deadlines import DeadlineIndex
+from shardkv.store.packed import equal_at
+from shardkv.store.value import BYTES_OVERHEAD, INLINE_LIMIT, NEVER, NO_DEADLINE, Entry, Value
+
+# The fields of a header, from its lowest bit: tag, key length, key flag, payload size, ...
+_TAG_BITS: Final = 15
+_TAG_MASK: Final = (1 << 15) - 1
+_KEY_IN_SLOT: Final = 1 << 23
+_IDENTITY_MASK: Final = (1 << 24) - 1
+_SIZE_SHIFT: Final = 24
+_SIZE_MASK: Final = (1 << 10) - 1
+_CONTENT_IN_SLOT: Final = 1 << 34
+_HAS_DEADLINE: Final = 1 << 35
+_KIND_SHIFT: Final = 36
+_CLOCK_SHIFT: Final = 39
+
+# The tag repeats the hash bits from here up, which spares most splits the hashing.
+_TAG_FROM: Final = 10
+_HASH_MASK: Final = (1 << 48) - 1
+_KEY_LIMIT: Final = 255
+_SLOT_SIZE: Final = 4
+_MOST_PER_BUCKET: Final = 5
+_LEAST_PER_BUCKET: Final = 2
+_SAMPLE_WIDTH: Final = 12
+_SHRED_BATCH: Final = 512
+
+_scratch: Final = BytesWriter()
+_spill: Final = BytesWriter()
+
+
+def _payload_size(header: i64) -> i64:
+    return (header >> _SIZE_SHIFT) & _SIZE_MASK
+
+
+def _key_size(header: i64) -> i64:
+    return (header >> _TAG_BITS) & 0xFF
+
+
+def _headers_end(bucket: bytes) -> i64:
+    at: i64 = 0
+    end: i64 = len(bucket)
+    while at < end:
+        end -= _payload_size(read_i64_le(bucket, at))
+        at += 8
+    return at
+
+
+def _overwrite_header(out: BytesWriter, at: i64, header: i64) -> None:
+    for offset in range(i64(3), i64(8)):  # the first three bytes identify the key, and stay
+        out[at + offset] = u8((header >> (offset * 8)) & 0xFF)
+
+
+@final
+class Sweep:
+    """One pass over a table as it was at an instant. Buckets are kept before they change."""
+
+    def __init__(self, buckets: i64) -> None:
+        self.done = bytearray(buckets)
+        self.next: i64 = 0
+        self.kept_buckets: list[bytes] = []
+        self.kept_entries: list[Entry] = []  # from buckets with slots, which can be reused
+
+
+@final
+class Table:
+    """`find`, `advance` and `sample` put a cursor on a record; the readers below use it."""
+
+    def __init__(self) -> None:
+        self.count: i64 = 0
+        self.deadline_count: i64 = 0
+        self.deadline_sum = 0.0
+        self.deadlines: DeadlineIndex | None = None
+        self.sweep: Sweep | None = None
+        self._buckets: list[bytes] = [b""]
+        self._mask: i64 = 1  # covers the buckets of the round of splits under way
+        self._bytes: i64 = 0
+        self._slots: list[bytes | Value | None] = []
+        self._free_slots: list[int] = []
+        # The cursor. `_sought` is the key of the last find, while its result stands.
+        self._sought: bytes | None = None
+        self._found = False
+        self._identity: i64 = 0
+        self._index: i64 = 0
+        self._bucket = b""
+        self._header: i64 = 0
+        self._header_at: i64 = 0
+        self._start: i64 = 0
+
+    def footprint(self) -> i64:
+        index = 0 if self.deadlines is None else 12
+        return self._bytes + (len(self._buckets) - 1) * (BYTES_OVERHEAD + index)
+
+    def reserve(self, count: i64) -> None:
+        """Size an empty table for what is about to be loaded."""
+        if self.count == 0 and self.sweep is None and count > _MOST_PER_BUCKET:
+            buckets = count // _MOST_PER_BUCKET + 1
+            self._buckets = [b""] * buckets
+            self._mask = (1 << int(buckets).bit_length()) - 1
+            self._sought = None
+
+    # Moving the cursor
+
+    def find(self, key: bytes) -> bool:
+        if key is self._sought:
+            return self._found
+        code: i64 = hash(key) & _HASH_MASK
+        index = self.bucket_of(code)
+        bucket = self._buckets[index]
+        short = len(key) <= _KEY_LIMIT
+        identity = (code >> _TAG_FROM) & _TAG_MASK
+        identity |= len(key) << _TAG_BITS if short else _SLOT_SIZE << _TAG_BITS | _KEY_IN_SLOT
+        self._sought = key
+        self._identity = identity
+        self._index = index
+        self._bucket = bucket
+        at: i64 = 0
+        start: i64 = len(bucket)
+        while at < start:
+            header = read_i64_le(bucket, at)
+            start -= _payload_size(header)
+            if header & _IDENTITY_MASK == identity and (
+                equal_at(bucket, start, key) if short else self._slot_at(start) == key
+            ):
+                self._header = header
+                self._header_at = at
+                self._start = start
+                self._found = True
+                return True
+            at += 8
+        self._found = False
+        return False
+
+    def bucket_count(self) -> i64:
+        return len(self._buckets)
+
+    def bucket_of(self, code: i64) -> i64:
+        """The bucket of a hash code or of a SCAN cursor."""
+        index = code & self._mask
+        return index if index < len(self._buckets) else index & (self._mask >> 1)
+
+    def next_cursor(self, cursor: i64) -> i64:
+        """Count in reverse binary, which misses nothing however buckets split or merge."""
+        bit = (self._mask >> 1) + 1
+        if (cursor & self._mask) | bit >= len(self._buckets):
+            bit >>= 1  # this bucket is yet to be split
+        cursor = self.bucket_of(cursor)
+        while cursor & bit:
+            cursor ^= bit
+            bit >>= 1
+        return cursor | bit
+
+    def enter(self, index: i64) -> None:
+        """Stand before a bucket's first record."""
+        self._index = index
+        self._enter(self._buckets[index])
+
+    def advance(self) -> bool:
+        """Step to the next record of the bucket that was entered."""
+        at = self._header_at + 8
+        if at >= self._start:
+            return False
+        self._header_at = at
+        self._header = read_i64_le(self._bucket, at)
+        self._start -= _payload_size(self._header)
+        return True
+
+    def sample(self) -> None:
+        """Stand on a record chosen by chance. The table must not be empty."""
+        while True:
+            self.enter(randrange(len(self._buckets)))
+            records = _headers_end(self._bucket) >> 3
+            # Drawing from a fixed width gives the records of full and thin buckets one chance.
+            place = randrange(max(records, i64(_SAMPLE_WIDTH)))
+            if place < records:
+                for _ in range(place + 1):
+                    self.advance()
+                return
+
+    # Reading the record under the cursor
+
+    def key(self) -> bytes:
+        if self._header & _KEY_IN_SLOT:
+            return cast(bytes, self._slot_at(self._start))
+        return self._bucket[self._start : self._start + _key_size(self._header)]
+
+    def content(self) -> bytes | Value:
+        header = self._header
+        start = self._start + _key_size(header)
+        if header & _CONTENT_IN_SLOT:
+            return self._slot_at(start)
+        end = self._start + _payload_size(header)
+        return self._bucket[start : end - 8 if header & _HAS_DEADLINE else end]
+
+    def data(self) -> bytes:
+        """The content, in a table that holds nothing but bytes."""
+        return cast(bytes, self.content())
+
+    def value(self) -> Value | None:
+        """The content, if it is an object."""
+        if self._header & _CONTENT_IN_SLOT:
+            content = self.content()
+            if not isinstance(content, bytes):
+                return content
+        return None
+
+    def kind(self) -> i64:
+        return (self._header >> _KIND_SHIFT) & 7
+
+    def clock(self) -> i64:
+        return self._header >> _CLOCK_SHIFT
+
+    def deadline(self) -> i64:
+        if self._header & _HAS_DEADLINE:
+            return read_i64_le(self._bucket, self._start + _payload_size(self._header) - 8)
+        return NO_DEADLINE
+
+    def entry(self) -> Entry:
+        return Entry(self.key(), self.kind(), self.content(), self.deadline())
+
+    def record_footprint(self) -> i64:
+        total = 8 + _payload_size(self._header) + BYTES_OVERHEAD // _MOST_PER_BUCKET
+        if self._header & _KEY_IN_SLOT:
+            total += _charge(self.key())
+        if self._header & _CONTENT_IN_SLOT:
+            total += _charge(self.content())
+        return total
+
+    # Changing
+
+    def set_clock(self, clock: i64) -> None:
+        """Set the access clock of the record that `find` stands on."""
+        self._header = self._header & ((1 << _CLOCK_SHIFT) - 1) | clock << _CLOCK_SHIFT
+        out = _scratch
+        out.truncate(0)
+        out.write(self._bucket)
+        _overwrite_header(out, self._header_at, self._header)
+        self._bucket = out.getvalue()
+        self._buckets[self._index] = self._bucket
+
+    def put(
+        self,
+        key: bytes,
+        content: bytes | Value,
+        deadline: i64 = NO_DEADLINE,
+        kind: i64 = 0,
+        clock: i64 = 0,
+    ) -> bool:
+        """Add or replace a record, or count a value's growth. True if the key is new."""
+        found = self.find(key)
+        self.preserve()
+        header = self._identity | kind << _KIND_SHIFT | clock << _CLOCK_SHIFT
+        size = _key_size(header)
+        due = deadline or NEVER
+        inline: bytes | None = None
+        if isinstance(content, bytes):
+            if len(content) <= INLINE_LIMIT:
+                inline = content
+        else:
+            due = min(due, content.next_deadline())
+        if inline is None:
+            header |= _CONTENT_IN_SLOT
+            size += _SLOT_SIZE
+        else:
+            size += len(inline)
+        if deadline:
+            header |= _HAS_DEADLINE
+            size += 8
+        header |= size << _SIZE_SHIFT
+        if due != NEVER:
+            self._deadline_index().lower(self._index, due)
+
+        bucket = self._bucket
+        if found and inline is None and header == self._header and deadline == self.deadline():
+            slot = self._content_slot()
+            self._forget(slot)
+            self._fill(slot, content)
+            return False
+        out = _scratch
+        out.truncate(0)
+        if found:
+            self._release_content()
+            out.write(bucket)
+            out.truncate(self._start + _key_size(header))
+            if header != self._header:
+                _overwrite_header(out, self._header_at, header)
+        else:
+            write_i64_le(out, header)
+            out.write(bucket)
+            if header & _KEY_IN_SLOT:
+                write_i32_le(out, int(self._occupy(key)))
+            else:
+                out.write(key)
+        if inline is None:
+            write_i32_le(out, int(self._occupy(content)))
+        else:
+            out.write(inline)
+        if deadline:
+            write_i64_le(out, deadline)
+            self.deadline_count += 1
+            self.deadline_sum += float(deadline)
+        if found:
+            self._finish_rewrite(out)
+            return False
+        self._store(out.getvalue())
+        self.count += 1
+        if self.count > len(self._buckets) * _MOST_PER_BUCKET:
+            self._split()
+        return True
+
+    def remove(self, key: bytes) -> bool:
+        if not self.find(key):
+            return False
+        self.preserve()
+        self._release_content()
+        if self._header & _KEY_IN_SLOT:
+            self._vacate(i64(read_i32_le(self._bucket, self._start)))
+        out = _scratch
+        out.truncate(0)
+        out.write(self._bucket)
+        out.truncate(self._header_at)
+        out.write(self._bucket[self._header_at + 8 : self._start])
+        self._finish_rewrite(out)
+        self.count -= 1
+        if self.count < (len(self._buckets) - 1) * _LEAST_PER_BUCKET:
+            self._merge()
+        if self.count == 0 and self._slots:
+            self._slots = []
+            self._free_slots = []
+        return True
+
+    def due_keys(self, now: i64) -> list[bytes] | None:
+        """The keys of one bucket that are due, or have parts due. None when no bucket is.
+
+        The caller must remove each or put it again: the index has forgotten them.
+        """
+        deadlines = self.deadlines
+        index = -1 if deadlines is None else deadlines.first_due(now)
+        if deadlines is None or index < 0:
+            return None
+        keys: list[bytes] = []
+        earliest: i64 = NEVER
+        self.enter(index)
+        while self.advance():
+            due = self.deadline() or NEVER
+            value = self.value()
+            if value is not None:
+                due = min(due, value.next_deadline())
+            if due < now:
+                keys.append(self.key())
+            else:
+                earliest = min(earliest, due)
+        deadlines.assign(index, earliest)
+        return keys
+
+    def clone(self) -> "Table":
+        """A copy of a table that holds nothing but bytes."""
+        twin = Table()
+        twin.count = self.count
+        twin.deadline_count = self.deadline_count
+        twin.deadline_sum = self.deadline_sum
+        twin.deadlines = None if self.deadlines is None else self.deadlines.clone()
+        twin._buckets = self._buckets.copy()
+        twin._mask = self._mask
+        twin._bytes = self._bytes
+        twin._slots = self._slots.copy()
+        twin._free_slots = self._free_slots.copy()
+        return twin
+
+    def shred(self, large_values: list[Value]) -> bool:
+        """Free a part of a discarded table, handing over its objects. True once it is empty."""
+        for _ in range(min(len(self._slots), _SHRED_BATCH)):
+            content = self._slots.pop()
+            if isinstance(content, Value):
+                content.stored = False
+                large_values.append(content)
+        del self._buckets[-_SHRED_BATCH:]
+        del self._free_slots[-_SHRED_BATCH:]
+        return not self._buckets and not self._slots
+
+    # Snapshots
+
+    def begin_sweep(self) -> None:
+        self.sweep = Sweep(len(self._buckets))
+
+    def preserve(self) -> None:
+        """Call before changing the record that `find` stands on, or the value in it."""
+        if self.sweep is not None and self._keep(self._index):
+            sought = self._sought
+            self._sought = None
+            assert sought is not None
+            self.find(sought)
+
+    def sweep_some(self, out: list[Entry]) -> bool:
+        """Add a few entries as they were when the sweep began. False once all have been."""
+        sweep = self.sweep
+        assert sweep is not None
+        if sweep.kept_entries:
+            out.append(sweep.kept_entries.pop())
+        elif sweep.kept_buckets:
+            self._enter(sweep.kept_buckets.pop())
+            self._share_entries(out)
+        elif sweep.next < len(sweep.done):
+            if not sweep.done[sweep.next]:
+                sweep.done[sweep.next] = 1
+                self.enter(sweep.next)
+                self._share_entries(out)
+            sweep.next += 1
+        else:
+            self.sweep = None
+            return False
+        return True
+
+    def _keep(self, index: i64) -> bool:
+        """Set a bucket aside for the sweep. True if that moved the cursor."""
+        sweep = self.sweep
+        if sweep is None or index >= len(sweep.done) or sweep.done[index]:
+            return False
+        sweep.done[index] = 1
+        bucket = self._buckets[index]
+        for at in range(i64(0), _headers_end(bucket), 8):
+            if read_i64_le(bucket, at) & (_KEY_IN_SLOT | _CONTENT_IN_SLOT):
+                sought = self._sought
+                self._enter(bucket)
+                self._share_entries(sweep.kept_entries)
+                self._sought = sought
+                return True
+        sweep.kept_buckets.append(bucket)
+        return False
+
+    def _share_entries(self, out: list[Entry]) -> None:
+        while self.advance():
+            entry = self.entry()
+            if not isinstance(entry.content, bytes):
+                entry.content.shared = True
+            out.append(entry)
+
+    # Internals
+
+    def _enter(self, bucket: bytes) -> None:
+        self._sought = None
+        self._bucket = bucket
+        self._header_at = -8
+        self._start = len(bucket)
+
+    def _deadline_index(self) -> DeadlineIndex:
+        if self.deadlines is None:
+            self.deadlines = DeadlineIndex()
+        return self.deadlines
+
+    def _finish_rewrite(self, out: BytesWriter) -> None:
+        end = self._start + _payload_size(self._header)
+        if end < len(self._bucket):
+            out.write(self._bucket[end:])
+        self._store(out.getvalue())
+
+    def _store(self, bucket: bytes) -> None:
+        self._bytes += len(bucket) - len(self._bucket)
+        self._buckets[self._index] = bucket
+        self._bucket = bucket
+        self._sought = None
+
+    def _release_content(self) -> None:
+        if self._header & _CONTENT_IN_SLOT:
+            self._vacate(self._content_slot())
+        if self._header & _HAS_DEADLINE:
+            self.deadline_count -= 1
+            self.deadline_sum -= float(self.deadline())
+            if self.deadline_count == 0:
+                self.deadline_sum = 0.0
+
+    def _content_slot(self) -> i64:
+        return i64(read_i32_le(self._bucket, self._start + _key_size(self._header)))
+
+    def _slot_at(self, at: i64) -> bytes | Value:
+        content = self._slots[i64(read_i32_le(self._bucket, at))]
+        assert content is not None
+        return content
+
+    def _occupy(self, content: bytes | Value) -> i64:
+        slot: i64 = self._free_slots.pop() if self._free_slots else len(self._slots)
+        if slot == len(self._slots):
+            self._slots.append(None)
+        self._fill(slot, content)
+        return slot
+
+    def _fill(self, slot: i64, content: bytes | Value) -> None:
+        if not isinstance(content, bytes):
+            content.stored = True
+            content.charged = content.footprint()
+        self._bytes += _charge(content)
+        self._slots[slot] = content
+
+    def _vacate(self, slot: i64) -> None:
+        self._forget(slot)
+        self._slots[slot] = None
+        self._free_slots.append(slot)
+
+    def _forget(self, slot: i64) -> None:
+        content = self._slots[slot]
+        assert content is not None
+        self._bytes -= _charge(content)
+        if not isinstance(content, bytes):
+            content.stored = False
+
+    def _split(self) -> None:
+        target: i64 = len(self._buckets)
+        bit = (self._mask >> 1) + 1
+        source = target - bit
+        self._keep(source)
+        in_tag = (bit >> _TAG_FROM) & _TAG_MASK
+        _scratch.truncate(0)
+        _spill.truncate(0)
+        payloads: list[bytes] = []
+        moves: list[bool] = []
+        self.enter(source)
+        while self.advance():
+            header = self._header
+            moving = (header & in_tag if in_tag else i64(hash(self.key()) & bit)) != 0
+            write_i64_le(_spill if moving else _scratch, header)
+            payloads.append(self._bucket[self._start : self._start + _payload_size(header)])
+            moves.append(moving)
+        for at in range(i64(len(moves) - 1), -1, -1):
+            (_spill if moves[at] else _scratch).write(payloads[at])
+        self._buckets[source] = _scratch.getvalue()
+        self._buckets.append(_spill.getvalue())
+        if target == self._mask:
+            self._mask = self._mask << 1 | 1
+        self._inherit_bound(target, source)
+
+    def _merge(self) -> None:
+        source: i64 = len(self._buckets) - 1
+        if source == self._mask >> 1:
+            self._mask >>= 1
+        target = source & (self._mask >> 1)
+        self._keep(source)
+        self._keep(target)
+        inner = self._buckets.pop()
+        outer = self._buckets[target]
+        middle = _headers_end(outer)
+        self._buckets[target] = outer[:middle] + inner + outer[middle:]
+        self._inherit_bound(target, source)
+        if self.deadlines is not None:
+            self.deadlines.assign(source, NEVER)
+
+    def _inherit_bound(self, heir: i64, source: i64) -> None:
+        if self.deadlines is not None:
+            bound = self.deadlines.bound(source)
+            if bound != NEVER:
+                self.deadlines.lower(heir, bound)
+
+
+def _charge(content: bytes | Value) -> i64:
+    return len(content) + BYTES_OVERHEAD if isinstance(content, bytes) else content.charged

@@ -1,0 +1,81 @@
+"""What every value type has in common."""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+MISSING: Final = -1
+STRING: Final = 0
+LIST: Final = 1
+SET: Final = 2
+ZSET: Final = 3
+HASH: Final = 4
+STREAM: Final = 5
+KIND_NAMES: Final = (b"string", b"list", b"set", b"zset", b"hash", b"stream")
+
+NO_DEADLINE: Final = 0
+NEVER: Final = 9223372036854775807
+
+INLINE_LIMIT: Final = 160  # the longest content that sits inside a record
+BYTES_OVERHEAD: Final = 49  # a bytes object's header, its rounding, and a pointer to it
+
+
+class Value:
+    """A collection or an edited string.
+
+    Its bulk is made of immutable pieces, so that `clone` copies pointers only.
+    """
+
+    def __init__(self, kind: i64) -> None:
+        self.kind = kind
+        self.shared = False  # a snapshot has yet to write it: edit a clone
+        self.stored = False  # a table refers to it
+        self.charged: i64 = 0  # the footprint that its table last counted
+
+    def size(self) -> i64:
+        """Elements, or a string's bytes."""
+        raise NotImplementedError
+
+    def footprint(self) -> i64:
+        """Bytes of memory as an object of its own, in constant time."""
+        raise NotImplementedError
+
+    def clone(self) -> "Value":
+        raise NotImplementedError
+
+    def encoding(self) -> bytes:
+        """Redis's name for the nearest representation."""
+        raise NotImplementedError
+
+    def inline(self) -> bytes | None:
+        """The packed form, if that is all there is to it. A short one replaces the object."""
+        return None
+
+    def is_gone(self) -> bool:
+        """Whether its key should go, as an empty collection's does."""
+        return self.size() == 0
+
+    def shred(self) -> bool:
+        """Free about 0.1 ms' worth of a discarded value. True once little is left."""
+        return True
+
+    def next_deadline(self) -> i64:
+        """No later than the earliest deadline of any part."""
+        return NEVER
+
+    def expire_parts(self, now: i64) -> list[bytes]:
+        """Remove and name the parts whose deadlines are before `now`."""
+        return []
+
+
+@final
+class Entry:
+    """A key with all that it holds. Bytes are a string, or a collection's packed form."""
+
+    def __init__(
+        self, key: bytes, kind: i64, content: bytes | Value, deadline: i64 = NO_DEADLINE
+    ) -> None:
+        self.key = key
+        self.kind = kind
+        self.content = content
+        self.deadline = deadline
