@@ -1,0 +1,25 @@
+"""The HELP subcommand of every command that has subcommands."""
+
+from shardkv.commands.call import Call
+from shardkv.commands.command import ANY_TIME, CONNECTION
+from shardkv.commands.table import COMMANDS, Family
+
+
+def declare_help() -> None:
+    for parent in COMMANDS.values():
+        if parent.subcommands and b"help" not in parent.subcommands:
+            word = parent.word.decode()
+            parent.summary = parent.summary or f"Groups the {word} subcommands."
+            declare = Family(parent.family, scope=CONNECTION)
+            declare(f"{word}|HELP", "Lists the subcommands.", arity=2, flags=ANY_TIME)(_help)
+
+
+def _help(call: Call) -> None:
+    word = call.command.word
+    lines = [word + b" <subcommand> [<arg> [value] [opt] ...]. Subcommands are:"]
+    for name, subcommand in COMMANDS[word.lower()].subcommands.items():
+        lines.append(f"{name.upper().decode()} {subcommand.syntax}".strip().encode())
+        lines.append(b"    " + subcommand.summary.encode())
+    call.reply.array(len(lines))
+    for line in lines:
+        call.reply.simple(line)

@@ -1,0 +1,74 @@
+"""The supervisor, as a command of server scope sees it."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from shardkv.commands.client import Client
+from shardkv.commands.shared import SharedState
+from shardkv.config.settings import Settings
+from shardkv.protocol.reply import Reply
+
+
+@dataclass(frozen=True)
+class ShardStatus:
+    number: int
+    pid: int
+    state: str  # loading, ready, busy or down
+    dbs: list[int]
+    restarts: int
+
+
+class Persistence(Protocol):
+    """The methods raise ReplyError, in Redis's words."""
+
+    last_save: int
+
+    async def save(self) -> None: ...
+
+    async def background_save(self, *, schedule: bool, defer: bool) -> bool:
+        """True if it has started, False if it is scheduled."""
+
+    async def rewrite_log(self, *, defer: bool) -> bool: ...
+
+    def report(self) -> dict[str, int | str]:
+        """The fields of INFO persistence."""
+
+
+class Server(Protocol):
+    shared: SharedState
+    started: float  # seconds since the epoch
+
+    @property
+    def persistence(self) -> Persistence: ...
+
+    def share(self, topic: str, key: bytes | None, value: Any) -> None:
+        """Change shared state, for every later command anywhere."""
+
+    async def survey(
+        self, procedure: str, args: list[Any], patience: float = 0.05
+    ) -> dict[int, Any]:
+        """Run a procedure on every host. Gives, by host number, the answers that come in time."""
+
+    async def configure(self, settings: Settings, *, defer: bool) -> None:
+        """Put new settings into effect."""
+
+    async def store_functions(self) -> None:
+        """Make the FUNCTIONS topic durable."""
+
+    async def shut_down(self, *, save: bool | None, force: bool) -> None:
+        """Returns only by raising, when the final save fails."""
+
+    def proxy_pid(self) -> int: ...
+
+    def shards(self) -> list[ShardStatus]: ...
+
+
+@dataclass
+class ServerCall:
+    """`client` is a copy. While `nested` in MULTI or a script, its worker cannot take a hold."""
+
+    server: Server
+    client: Client
+    args: list[bytes]
+    reply: Reply
+    nested: bool

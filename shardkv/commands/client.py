@@ -1,0 +1,97 @@
+"""What a client carries from process to process."""
+
+from typing import Any, Final, final
+
+from mypy_extensions import i64
+
+# Modes. A client with none of them, on a host with none of its own, skips every gate.
+UNAUTHENTICATED: Final = 1 << 0
+IN_MULTI: Final = 1 << 1
+MULTI_FAILED: Final = 1 << 2
+CLOSING: Final = 1 << 3  # close once the replies are sent
+SUBSCRIBED: Final = 1 << 4
+MONITORING: Final = 1 << 5
+TRACKING: Final = 1 << 6
+REDIRECT_TARGET: Final = 1 << 7
+NO_TOUCH: Final = 1 << 8
+NO_EVICT: Final = 1 << 9
+REPLY_OFF: Final = 1 << 10
+REPLY_SKIP_NEXT: Final = 1 << 11
+REPLY_SKIP: Final = 1 << 12
+
+# Pushes pass through the proxy, so a client that gets them keeps its socket there.
+PINNED: Final = SUBSCRIBED | MONITORING | TRACKING | REDIRECT_TARGET
+
+
+@final
+class Client:
+    def __init__(self, client_id: i64 = 0) -> None:
+        self.id = client_id
+        self.mode: i64 = 0
+        self.db: i64 = 0
+        self.resp3 = False
+        self.chose_db = False  # it has selected or used one, so that worker's state concerns it
+        self.user = b"default"
+        self.name = b""
+        self.library = b""
+        self.library_version = b""
+        self.address = b""
+        self.local_address = b""
+        self.created: i64 = 0  # milliseconds since the epoch
+        self.last_active: i64 = 0
+        self.last_command = b"NULL"
+        self.queue: list[list[bytes]] = []  # the commands of a MULTI, names first
+        self.watched_dbs: list[int] = []
+        self.watch_round: i64 = 0
+
+    def watch_token(self) -> int:
+        """Unique to this round of WATCH, so that a late order to drop a watch does no harm."""
+        return int(self.id) << 20 | int(self.watch_round & 0xFFFFF)
+
+    def export(self) -> list[Any]:
+        return [
+            self.id,
+            self.mode,
+            self.db,
+            self.resp3,
+            self.chose_db,
+            self.user,
+            self.name,
+            self.library,
+            self.library_version,
+            self.address,
+            self.local_address,
+            self.created,
+            self.last_active,
+            self.last_command,
+            self.queue,
+            self.watched_dbs,
+            self.watch_round,
+        ]
+
+    def restore(self, state: list[Any]) -> None:
+        (
+            self.id,
+            self.mode,
+            self.db,
+            self.resp3,
+            self.chose_db,
+            self.user,
+            self.name,
+            self.library,
+            self.library_version,
+            self.address,
+            self.local_address,
+            self.created,
+            self.last_active,
+            self.last_command,
+            self.queue,
+            self.watched_dbs,
+            self.watch_round,
+        ) = state
+
+
+def client_from(state: list[Any]) -> Client:
+    client = Client()
+    client.restore(state)
+    return client

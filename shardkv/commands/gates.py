@@ -1,0 +1,64 @@
+"""The checks before a command runs, in Redis's order. Each costs nothing while its mode is off."""
+
+from typing import Final
+
+from mypy_extensions import i64
+
+from shardkv.commands.call import ADMITTED, DONE, POSTPONED, Call
+from shardkv.commands.client import IN_MULTI, SUBSCRIBED, UNAUTHENTICATED
+from shardkv.commands.command import (
+    BUSY_OK,
+    LOADING_OK,
+    MAY_WRITE,
+    NO_AUTH,
+    NO_MULTI,
+    SUBSCRIBED_OK,
+    UNQUEUED,
+    WRITE,
+)
+from shardkv.commands.host import BUSY, LOADING, PAUSED, WRITES_REFUSED
+from shardkv.commands.table import look_up
+from shardkv.protocol import errors
+from shardkv.protocol.errors import ReplyError
+
+_SUBSCRIBERS_ONLY: Final = (
+    b"ERR Can't execute '%b': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are"
+    b" allowed in this context"
+)
+
+
+def admit(call: Call) -> i64:
+    """ADMITTED, POSTPONED, or DONE for a command that was queued. Raises to refuse."""
+    client = call.client
+    host = call.host
+    command = call.command
+    flags = command.flags
+    if client.mode & UNAUTHENTICATED and not flags & NO_AUTH and host.shared.settings.requirepass:
+        raise ReplyError(b"NOAUTH Authentication required.")
+    if client.mode & IN_MULTI:
+        if flags & NO_MULTI:
+            raise ReplyError(b"ERR Command not allowed inside a transaction")
+        if host.mode and command.name == b"exec":
+            flags |= _queued_flags(call)
+    if host.mode & WRITES_REFUSED and (flags & WRITE or command.name == b"ping"):
+        raise ReplyError(host.write_refusal)
+    if client.mode & SUBSCRIBED and not client.resp3 and not flags & SUBSCRIBED_OK:
+        raise ReplyError(_SUBSCRIBERS_ONLY % command.name)
+    if host.mode & LOADING and (not flags & LOADING_OK or command.name == b"exec"):
+        raise ReplyError(errors.LOADING)
+    if host.mode & BUSY and not command.flags & BUSY_OK:
+        raise ReplyError(host.busy_refusal)
+    if host.mode & PAUSED and (host.pauses_reads or flags & (WRITE | MAY_WRITE)):
+        return POSTPONED
+    if client.mode & IN_MULTI and not flags & UNQUEUED:
+        client.queue.append([call.name] + call.args)
+        call.reply.simple(b"QUEUED")
+        return DONE
+    return ADMITTED
+
+
+def _queued_flags(call: Call) -> i64:
+    flags: i64 = 0
+    for words in call.client.queue:
+        flags |= look_up(call.host.commands, words[0], words[1:2]).flags
+    return flags

@@ -1,0 +1,157 @@
+"""The process that runs a command, as the command sees it."""
+
+from collections.abc import Iterable
+from typing import Any, Final
+
+from mypy_extensions import i64, mypyc_attr
+
+from shardkv.commands.client import Client
+from shardkv.commands.command import Command
+from shardkv.commands.procedures import PROCEDURES
+from shardkv.commands.shared import CONDITIONS, SETTINGS, SharedState
+from shardkv.commands.stats import Stats
+from shardkv.commands.table import ALL_COMMANDS, commands_by_word
+from shardkv.commands.timers import Timers
+from shardkv.protocol.errors import ReplyError
+from shardkv.store.keyspace import Keyspace
+from shardkv.store.limits import LIMITS
+from shardkv.store.observers import Audience
+
+PROXY_NUMBER: Final = -1  # workers count from 0
+
+# Modes, each of which opens a gate that commands otherwise skip.
+LOADING: Final = 1 << 0
+BUSY: Final = 1 << 1  # a script has run past its time limit
+PAUSED: Final = 1 << 2
+WRITES_REFUSED: Final = 1 << 3
+
+SAVE_FAILED: Final = (
+    b"MISCONF Redis is configured to save RDB snapshots, but it's currently unable to persist to"
+    b" disk. Commands that may modify the data set are disabled, because this instance is"
+    b" configured to report errors during writes if RDB snapshotting fails"
+    b" (stop-writes-on-bgsave-error option). Please check the Redis logs for details about the"
+    b" RDB error."
+)
+OUT_OF_REACH: Final = (
+    b"ERR That db belongs to another worker. A script can reach it only if it names the command"
+    b" (SELECT, MOVE, COPY, SWAPDB or FLUSHALL) in a string literal passed to redis.call"
+)
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Host:
+    """This one stands alone, as when files are converted. The proxy and the workers extend it."""
+
+    def __init__(self, shared: SharedState, owned: Iterable[int], number: i64 = 0) -> None:
+        self.number = number
+        self.shared = shared
+        self.audience = Audience()
+        self.keyspace = Keyspace(shared.settings.databases, owned, self.audience)
+        self.commands: dict[bytes, Command] = commands_by_word(shared.settings.rename_command)
+        self.stats = Stats(len(ALL_COMMANDS))
+        self.timers = Timers()
+        self.mode: i64 = 0
+        self.instant = 0.0  # seconds since the epoch, as of the end of the last command
+        self.holding = False  # the running command may reach other workers' dbs
+        self.loading = False
+        self.log_failure = b""  # why the log cannot be written
+        self.write_refusal = b""
+        self.busy_refusal = b""
+        self.pauses_reads = False
+        self.blocked_clients: i64 = 0
+        self._pause_timer = 0
+        shared.listen(SETTINGS, self._settings_changed)
+        shared.listen(CONDITIONS, self._conditions_changed)
+        self._apply_settings()
+
+    def owns(self, db: int) -> bool:
+        return self.keyspace.by_index[db] is not None
+
+    def set_mode(self, mode: i64, on: bool) -> None:
+        self.mode = self.mode | mode if on else self.mode & ~mode
+
+    def invoke(self, db: int, procedure: str, args: list[Any]) -> Any:
+        """Run a procedure where `db` lives. Another worker's db needs a hold."""
+        if self.owns(db):
+            return PROCEDURES[procedure](self, *args)
+        if not self.holding:
+            raise ReplyError(OUT_OF_REACH)
+        return self.invoke_owner(db, procedure, args)
+
+    def review_conditions(self) -> None:
+        """Work out the modes that follow from shared state and from this host's own."""
+        conditions = self.shared.topic(CONDITIONS)
+        settings = self.shared.settings
+        self.set_mode(LOADING, self.loading or b"loading" in conditions)
+        stopped = settings.stop_writes_on_bgsave_error and len(settings.save) > 0
+        failed = stopped and b"save-failed" in conditions
+        self.write_refusal = SAVE_FAILED if failed else self.log_failure
+        self.set_mode(WRITES_REFUSED, len(self.write_refusal) > 0)
+        until, self.pauses_reads = conditions.get(b"pause", (0, False))
+        moment = self.keyspace.moment
+        moment.paused = until > moment.now
+        self.set_mode(PAUSED, moment.paused)
+        self.timers.cancel(self._pause_timer)
+        if moment.paused:
+            self._pause_timer = self.timers.schedule(until, self.review_conditions)
+        self.retry_postponed()
+
+    # What needs other processes.
+
+    def invoke_owner(self, db: int, procedure: str, args: list[Any]) -> Any:
+        raise ReplyError(OUT_OF_REACH)
+
+    def invoke_proxy(self, procedure: str, args: list[Any]) -> Any:
+        """Run a procedure in the proxy, and wait for it."""
+        return PROCEDURES[procedure](self, *args)
+
+    def tell(self, db: int, procedure: str, args: list[Any]) -> None:
+        """Have a procedure run where `db` lives, some time soon."""
+        PROCEDURES[procedure](self, *args)
+
+    def ask_server(self, client: Client, name: bytes, args: list[bytes]) -> bytes:
+        """Run a command of server scope in the middle of another, and return its reply."""
+        raise ReplyError(b"ERR This command needs a running server")
+
+    def share(self, topic: str, key: bytes | None, value: Any) -> None:
+        """Change shared state. On return, every later command anywhere sees the change."""
+        self.shared.apply(topic, key, value)
+
+    def emit(self, procedure: str, args: list[Any]) -> None:
+        """Have the proxy run a procedure that delivers pushes, in server-wide order."""
+        PROCEDURES[procedure](self, *args)
+
+    def push(self, client_id: int, data: bytes) -> None:
+        """In the proxy: send an encoded push to a client, wherever it is."""
+
+    def calls(self) -> list[Any]:
+        """The Call of each client that is here. The proxy lists those that are away too."""
+        return []
+
+    def find_call(self, client_id: int) -> Any:
+        """The Call of one of those clients, or None."""
+        return None
+
+    def refusal_for(self, db: int) -> bytes:
+        """Why the worker that owns `db` cannot serve now, if it cannot."""
+        return b""
+
+    def serve_while_busy(self) -> None:
+        """Answer other clients from inside a script. Set `busy_refusal` and BUSY first."""
+
+    def memory_elsewhere(self) -> tuple[int, int]:
+        """The sum and the largest of the other workers' footprints."""
+        return 0, 0
+
+    def retry_postponed(self) -> None:
+        """Give the commands that a pause held back another go."""
+
+    def _settings_changed(self, key: bytes | None) -> None:
+        self._apply_settings()
+        self.review_conditions()
+
+    def _conditions_changed(self, key: bytes | None) -> None:
+        self.review_conditions()
+
+    def _apply_settings(self) -> None:
+        LIMITS.configure(self.shared.settings)

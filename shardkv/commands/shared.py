@@ -1,0 +1,49 @@
+"""State that has one owner and a copy in each process."""
+
+from collections.abc import Callable
+from typing import Any, Final, final
+
+from shardkv.config.settings import Settings
+
+# Topics that the supervisor owns.
+SETTINGS: Final = "settings"  # under b"": the fields of Settings
+CONDITIONS: Final = "conditions"  # b"loading", b"save-failed", b"pause": [until, all commands?]
+DISMISSED: Final = "dismissed"  # under b"": the ids of the clients that were last killed
+FUNCTIONS: Final = "functions"  # library name: its code
+
+# Topics that the proxy owns start with this. They go when it does, as its clients do.
+PROXY_TOPICS: Final = "proxy:"
+
+# Told which key has changed, or None when the whole topic has been cleared.
+Listener = Callable[[bytes | None], None]
+
+
+@final
+class SharedState:
+    """Topics, each a dict of plain data. Only `apply` changes them, in the owner's order."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.topics: dict[str, dict[bytes, Any]] = {}
+        self._listeners: dict[str, list[Listener]] = {}
+
+    def topic(self, name: str) -> dict[bytes, Any]:
+        """Always the same dict for a name, so it may be kept."""
+        return self.topics.setdefault(name, {})
+
+    def listen(self, topic: str, listener: Listener) -> None:
+        self._listeners.setdefault(topic, []).append(listener)
+
+    def apply(self, topic: str, key: bytes | None, value: Any) -> None:
+        """Set a key; a value of None deletes it, and a key of None clears the topic."""
+        entries = self.topic(topic)
+        if key is None:
+            entries.clear()
+        elif value is None:
+            entries.pop(key, None)
+        else:
+            entries[key] = value
+        if topic == SETTINGS:
+            self.settings = Settings(**value)
+        for listener in self._listeners.get(topic, []):
+            listener(key)

@@ -1,0 +1,52 @@
+import itertools
+
+import pytest
+
+from support.local import LocalServer
+from support.processes import SHARDKV, ServerProcess, real_redis
+
+
+@pytest.fixture
+def local():
+    return LocalServer()
+
+
+@pytest.fixture
+def r(local):
+    return local.client()
+
+
+@pytest.fixture
+def make_server(tmp_path):
+    """Makes servers that are not yet started, and kills them afterwards."""
+    servers = []
+    numbers = itertools.count()
+
+    def make(*flags, real=False):
+        directory = tmp_path / f"data-{next(numbers)}"
+        if real:
+            servers.append(real_redis(directory, *flags))
+        else:
+            servers.append(ServerProcess(SHARDKV, directory, "--workers", 2, *flags))
+        return servers[-1]
+
+    yield make
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture
+def server(make_server):
+    """A running server with two workers: even dbs on one, odd dbs on the other."""
+    return make_server().start()
+
+
+@pytest.fixture(params=[1, 2, 3], ids="{}-workers".format)
+def any_server(request, make_server):
+    return make_server("--workers", request.param).start()
+
+
+@pytest.fixture
+def reference(make_server):
+    """A running Redis; the test is skipped where there is none."""
+    return make_server(real=True).start()
