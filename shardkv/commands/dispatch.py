@@ -26,6 +26,7 @@ from shardkv.commands.command import (
     SERVER,
     WRITE,
 )
+from shardkv.commands.connection import hang_up_on_http
 from shardkv.commands.gates import admit
 from shardkv.commands.host import PROXY_NUMBER, Host
 from shardkv.commands.procedures import procedure
@@ -58,7 +59,8 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
             if verdict != ADMITTED:
                 return verdict
     except ReplyError as error:
-        reject(call, error.text)
+        if call.command is not NO_COMMAND or not hang_up_on_http(call, name):
+            reject(call, error.text)
         return DONE
 
     command = call.command

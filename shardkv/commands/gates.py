@@ -4,8 +4,9 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from shardkv.commands.access import needs_auth
 from shardkv.commands.call import ADMITTED, DONE, POSTPONED, Call
-from shardkv.commands.client import IN_MULTI, SUBSCRIBED, UNAUTHENTICATED
+from shardkv.commands.client import IN_MULTI, SUBSCRIBED
 from shardkv.commands.command import (
     BUSY_OK,
     LOADING_OK,
@@ -33,7 +34,7 @@ def admit(call: Call) -> i64:
     host = call.host
     command = call.command
     flags = command.flags
-    if client.mode & UNAUTHENTICATED and not flags & NO_AUTH and host.shared.settings.requirepass:
+    if needs_auth(host, client) and not flags & NO_AUTH:
         raise ReplyError(b"NOAUTH Authentication required.")
     if client.mode & IN_MULTI:
         if flags & NO_MULTI:

@@ -10,6 +10,7 @@ SETTINGS: Final = "settings"  # under b"": the fields of Settings
 CONDITIONS: Final = "conditions"  # b"loading", b"save-failed", b"pause": [until, all commands?]
 DISMISSED: Final = "dismissed"  # under b"": the ids of the clients that were last killed
 FUNCTIONS: Final = "functions"  # library name: its code
+USERS: Final = "users"  # ACL user name: its rules
 
 # Topics that the proxy owns start with this. They go when it does, as its clients do.
 PROXY_TOPICS: Final = "proxy:"
