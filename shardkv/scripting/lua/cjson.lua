@@ -1,0 +1,79 @@
+-- The cjson library and its settings.
+local errors = require("errors")
+local encode, decode = require("json_encode"), require("json_decode")
+
+local null = newproxy(true)
+getmetatable(null).__tostring = function() return "userdata: (nil)" end
+getmetatable(null).__metatable = false
+
+local function integer(least, most)
+  return function(value, index, name)
+    value = errors.check_integer(value, index, name)
+    if not (value >= least and value <= most) then
+      errors.bad_argument(1, name, ("expected integer between %d and %d"):format(least, most))
+    end
+    return value
+  end
+end
+
+local function switch(third_choice)
+  return function(value, index, name)
+    if type(value) == "boolean" or value == third_choice then return value end
+    value = errors.check_string(value, index, name)
+    if value ~= "on" and value ~= "off" then
+      errors.bad_argument(index, name, "invalid option '" .. value .. "'")
+    end
+    return value == "on"
+  end
+end
+
+local INT_MAX = 2 ^ 31 - 1
+-- For each function, the settings that its arguments change: name, default and check.
+local OPTIONS = {
+  encode_sparse_array = {
+    { "sparse_convert", false, switch() },
+    { "sparse_ratio", 2, integer(0, INT_MAX) },
+    { "sparse_safe", 10, integer(0, INT_MAX) },
+  },
+  encode_max_depth = { { "encode_depth", 1000, integer(1, INT_MAX) } },
+  decode_max_depth = { { "decode_depth", 1000, integer(1, INT_MAX) } },
+  encode_number_precision = { { "precision", 14, integer(1, 14) } },
+  encode_keep_buffer = { { "keep_buffer", true, switch() } },
+  encode_invalid_numbers = { { "encode_invalid", false, switch("null") } },
+  decode_invalid_numbers = { { "decode_invalid", true, switch() } },
+}
+
+local function new()
+  local cjson = { null = null, new = new, _NAME = "cjson", _VERSION = "2.1.0" }
+  local settings = { null = null }
+
+  for name, options in pairs(OPTIONS) do
+    for _, option in ipairs(options) do settings[option[1]] = option[2] end
+    cjson[name] = function(...)
+      if select("#", ...) > #options then
+        errors.bad_argument(#options + 1, name, "found too many arguments")
+      end
+      local values = { ... }
+      for index, option in ipairs(options) do
+        local setting, _, check = unpack(option)
+        if values[index] ~= nil then settings[setting] = check(values[index], index, name) end
+        values[index] = settings[setting]
+      end
+      return unpack(values, 1, #options)
+    end
+  end
+
+  function cjson.encode(...)
+    if select("#", ...) ~= 1 then errors.bad_argument(1, "encode", "expected 1 argument") end
+    return encode(..., settings)
+  end
+
+  function cjson.decode(...)
+    if select("#", ...) ~= 1 then errors.bad_argument(1, "decode", "expected 1 argument") end
+    return decode(errors.check_string(..., 1, "decode"), settings)
+  end
+
+  return cjson
+end
+
+return new()

@@ -1,0 +1,118 @@
+-- The struct library: C values to and from strings, laid out as on a 64-bit little-endian machine.
+local binary, errors = require("binary"), require("errors")
+local sub, match, reverse, rep = string.sub, string.match, string.reverse, string.rep
+
+local SIZES = { b = 1, B = 1, h = 2, H = 2, l = 8, L = 8, T = 8, f = 4, d = 8, x = 1, s = 0 }
+local DEFAULT_COUNTS = { i = 4, I = 4, c = 1, ["!"] = 8 }
+local SIGNED = { b = true, h = true, l = true, i = true }
+local WIDEST_INTEGER = 32
+
+-- Iterates over a format's fields: option, size, alignment, and whether it is big-endian.
+local function fields(format, name)
+  local position, big_endian, most_alignment = 1, false, 1
+  return function()
+    while position <= #format do
+      local option = sub(format, position, position)
+      local size = SIZES[option]
+      position = position + 1
+      if DEFAULT_COUNTS[option] then
+        local digits = match(format, "^%d*", position)
+        size, position = tonumber(digits) or DEFAULT_COUNTS[option], position + #digits
+        if size >= 2 ^ 31 then errors.fail("integral size overflow") end
+      end
+      if option == "!" then
+        if math.frexp(size) ~= 0.5 then
+          errors.fail("alignment " .. size .. " is not a power of 2")
+        end
+        most_alignment = size
+      elseif option == "c" or option == "s" then
+        return option, size, 1, big_endian
+      elseif size then
+        if size > WIDEST_INTEGER then
+          errors.fail("integral size " .. size .. " is larger than limit of " .. WIDEST_INTEGER)
+        end
+        return option, size, math.max(1, math.min(size, most_alignment)), big_endian
+      elseif option == ">" or option == "<" then
+        big_endian = option == ">"
+      elseif option ~= " " then
+        errors.bad_argument(1, name, "invalid format option '" .. option .. "'")
+      end
+    end
+  end
+end
+
+local function pack_field(option, size, big_endian, value, index)
+  if option == "c" or option == "s" then
+    value = errors.check_string(value, index, "pack")
+    if #value < size then errors.bad_argument(index + 1, "pack", "string too short") end
+    if option == "s" then return value .. "\0" end
+    return size == 0 and value or sub(value, 1, size)
+  end
+  local packed
+  if option == "f" or option == "d" then
+    packed = binary.pack_float(errors.check_number(value, index, "pack"), size)
+  else
+    value = errors.check_integer(value, index, "pack")
+    packed = binary.pack_integer(value - value == 0 and value or -2 ^ 63, size)
+  end
+  return big_endian and packed or reverse(packed)
+end
+
+local struct = {}
+
+function struct.pack(...)
+  local arguments, index, parts, length = { ... }, 1, {}, 0
+  for option, size, alignment, big_endian in fields(errors.check_string(..., 1, "pack"), "pack") do
+    local packed = "\0"
+    if option ~= "x" then
+      index = index + 1
+      packed = pack_field(option, size, big_endian, arguments[index], index)
+    end
+    packed = rep("\0", -length % alignment) .. packed
+    parts[#parts + 1], length = packed, length + #packed
+  end
+  return table.concat(parts)
+end
+
+function struct.unpack(format, data, start)
+  format, data = errors.check_string(format, 1, "unpack"), errors.check_string(data, 2, "unpack")
+  local offset, values = errors.check_integer(start or 1, 3, "unpack") - 1, {}
+  if offset < 0 then errors.bad_argument(3, "unpack", "offset must be 1 or greater") end
+  for option, size, alignment, big_endian in fields(format, "unpack") do
+    offset = offset + -offset % alignment
+    if option == "c" and size == 0 then
+      local previous = tonumber(table.remove(values) or nil)
+      size = math.floor(previous or errors.fail("format 'c0' needs a previous size"))
+    end
+    if not (size >= 0 and offset + size <= #data) then
+      errors.bad_argument(2, "unpack", "data string too short")
+    end
+    local value = sub(data, offset + 1, offset + size)
+    if option == "s" then
+      value = match(data, "^(%Z*)%z", offset + 1) or errors.fail("unfinished string in data")
+      size = #value + 1
+    elseif option == "f" or option == "d" then
+      value = binary.unpack_float(big_endian and value or reverse(value), 1, size)
+    elseif option ~= "c" then
+      value = binary.unpack_integer(big_endian and value or reverse(value), 1, size, SIGNED[option])
+    end
+    if option ~= "x" then values[#values + 1] = value end
+    offset = offset + size
+  end
+  values[#values + 1] = offset + 1
+  return unpack(values)
+end
+
+function struct.size(format)
+  local length = 0
+  for option, size, alignment in fields(errors.check_string(format, 1, "size"), "size") do
+    if option == "s" then errors.bad_argument(1, "size", "option 's' has no fixed size") end
+    if option == "c" and size == 0 then
+      errors.bad_argument(1, "size", "option 'c0' has no fixed size")
+    end
+    length = length + -length % alignment + size
+  end
+  return length
+end
+
+return struct

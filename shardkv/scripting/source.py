@@ -1,0 +1,119 @@
+"""What can be learned from a script's text without running it."""
+
+import hashlib
+import re
+from typing import Final
+
+from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.words import split_words
+
+NO_WRITES: Final = 1
+ALLOW_OOM: Final = 2
+ALLOW_STALE: Final = 4
+NO_CLUSTER: Final = 8
+ALLOW_CROSS_SLOT_KEYS: Final = 16
+FLAGS: Final = {
+    b"no-writes": NO_WRITES,
+    b"allow-oom": ALLOW_OOM,
+    b"allow-stale": ALLOW_STALE,
+    b"no-cluster": NO_CLUSTER,
+    b"allow-cross-slot-keys": ALLOW_CROSS_SLOT_KEYS,
+}
+# A script with no shebang declares nothing, so its commands are checked one by one.
+UNDECLARED: Final = 32
+
+BAD_NAME: Final = (
+    b"Library names can only contain letters, numbers, or underscores(_) "
+    b"and must be at least one character long"
+)
+
+# Every alternative that starts also matches, even if unclosed, which keeps a scan linear.
+_COMMENT_OR_STRING: Final = (
+    rb"(?:--)?\[(?P<level>=*+)\[.*?(?:\](?P=level)\]|\Z)|--[^\r\n]*+"
+    rb"""|"(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?"""
+)
+_LITERAL_CALL: Final = re.compile(
+    rb"""\bredis\s*+\.\s*+p?call\s*+\(?\s*+(?=(?:["']|\[=*+\[)(?P<command>\w++))|"""
+    + _COMMENT_OR_STRING,
+    re.DOTALL,
+)
+_TAIL_CALL: Final = re.compile(
+    rb"(?P<tail>\breturn)(?=\s++(?:redis\.call|cjson\.(?:en|de)code)\b)|" + _COMMENT_OR_STRING,
+    re.DOTALL,
+)
+
+
+def sha1hex(text: bytes) -> bytes:
+    return hashlib.sha1(text, usedforsecurity=False).hexdigest().encode()
+
+
+def script_flags(body: bytes) -> int:
+    """The flags in an EVAL body's shebang, or UNDECLARED."""
+    if not body.startswith(b"#!"):
+        return UNDECLARED
+    words = _shebang(body, b"ERR Invalid script shebang", b"ERR Invalid engine in script shebang")
+    if words[0] != b"#!lua":
+        raise ReplyError(b"ERR Unexpected engine in script shebang: " + words[0])
+    flags = 0
+    for option in words[1:]:
+        if not option.startswith(b"flags="):
+            raise ReplyError(b"ERR Unknown lua shebang option: " + option)
+        names = option.removeprefix(b"flags=")
+        for name in names.split(b",") if names else []:
+            if name not in FLAGS:
+                raise ReplyError(b"ERR Unexpected flag in script shebang: " + name)
+            flags |= FLAGS[name]
+    return flags
+
+
+def library_name(code: bytes) -> bytes:
+    """The name in a library's shebang."""
+    if not code.startswith(b"#!"):
+        raise ReplyError(b"ERR Missing library metadata")
+    words = _shebang(code, b"ERR Invalid library metadata", b"ERR Invalid library metadata")
+    name: bytes | None = None
+    for option in words[1:]:
+        if option[:5].lower() != b"name=":
+            raise ReplyError(b"ERR Invalid metadata value given: " + option)
+        if name is not None:
+            raise ReplyError(b"ERR Invalid metadata value, name argument was given multiple times")
+        name = option[5:]
+    if name is None:
+        raise ReplyError(b"ERR Library name was not given")
+    if not re.fullmatch(rb"\w+", name):
+        raise ReplyError(b"ERR " + BAD_NAME)
+    engine = words[0][2:]
+    if engine.lower() != b"lua":
+        raise ReplyError(b"ERR Engine '" + engine + b"' not found")
+    return name
+
+
+def literal_commands(body: bytes) -> set[bytes]:
+    """In lower case, each literal first argument of redis.call and redis.pcall."""
+    found = (match["command"] for match in _LITERAL_CALL.finditer(body))
+    return {command.lower() for command in found if command}
+
+
+def compilable(body: bytes) -> bytes:
+    """The Lua in `body`, on the same lines.
+
+    redis.call is written in Lua, so `return redis.call(...)` would drop the script's frame, and
+    with it the line that an error names. `return nil or ...` means the same and keeps it.
+    """
+    if body.startswith(b"#!"):
+        body = body[body.index(b"\n") :]
+    return _TAIL_CALL.sub(_keep_frame, body)
+
+
+def _keep_frame(found: re.Match[bytes]) -> bytes:
+    return b"return nil or" if found["tail"] else found[0]
+
+
+def _shebang(text: bytes, if_unended: bytes, if_unbalanced: bytes) -> list[bytes]:
+    end = text.find(b"\n")
+    if end < 0:
+        raise ReplyError(if_unended)
+    try:
+        return split_words(text[:end])
+    except ValueError:
+        raise ReplyError(if_unbalanced) from None
