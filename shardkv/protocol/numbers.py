@@ -17,9 +17,9 @@ _ZERO: Final = 48
 _SAFE_DIGITS: Final = 18  # so many digits cannot overflow an i64
 _SAFE_LIMIT: Final = 1_000_000_000_000_000_000
 _WHOLE_DOUBLE_LIMIT: Final = 4611686018427387904.0
-_DECIMAL: Final = re.compile(rb"[+-]?(\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?")
-_HEXADECIMAL: Final = re.compile(rb"[+-]?0x([\da-f]+\.?[\da-f]*|\.[\da-f]+)(?:p[+-]?\d+)?", re.I)
-_INFINITY: Final = re.compile(rb"[+-]?inf(?:inity)?", re.I)
+DECIMAL: Final = re.compile(rb"[+-]?(\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
+HEXADECIMAL: Final = re.compile(rb"[+-]?0x([\da-f]+(?:\.[\da-f]*)?|\.[\da-f]+)(?:p[+-]?\d+)?", re.I)
+INFINITY: Final = re.compile(rb"[+-]?inf(?:inity)?", re.I)
 _scratch: Final = BytesWriter()
 
 
@@ -67,11 +67,11 @@ def as_float(text: bytes) -> float | None:
         return float(whole)
     if _is_plain_decimal(text):
         return float(text)
-    if _INFINITY.fullmatch(text):
+    if INFINITY.fullmatch(text):
         return float(text)
-    if match := _DECIMAL.fullmatch(text):
+    if match := DECIMAL.fullmatch(text):
         number = float(text)
-    elif match := _HEXADECIMAL.fullmatch(text):
+    elif match := HEXADECIMAL.fullmatch(text):
         try:
             number = float.fromhex(text.decode())
         except OverflowError:

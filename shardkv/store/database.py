@@ -108,6 +108,24 @@ class Database:
     def footprint(self, key: bytes) -> i64:
         return self.table.record_footprint() if self._look_up(key, False) else MISSING
 
+    def is_live(self, key: bytes) -> bool:
+        """Put the cursor on a key, unless it is missing or has just expired. Not a hit or miss."""
+        table = self.table
+        if not table.find(key):
+            return False
+        if table.deadlines is None:
+            return True
+        if self.is_due(table.deadline()):
+            if not self.moment.paused:
+                self.tally.expired += 1
+                self._drop(key, EXPIRED, b"expired")
+            return False
+        if table.kind() == HASH:
+            value = table.value()
+            if value is not None and self.is_due(value.next_deadline()):
+                return self._expire_fields(key, value)
+        return True
+
     def is_due(self, deadline: i64) -> bool:
         return deadline != NO_DEADLINE and deadline < self.moment.now and not self.moment.loading
 
@@ -147,7 +165,7 @@ class Database:
 
     def take(self, key: bytes, event: bytes) -> Entry | None:
         """Remove a key in order to place it elsewhere."""
-        if not self._is_live(key):
+        if not self.is_live(key):
             return None
         entry = self.table.entry()
         self.table.remove(key)
@@ -155,7 +173,7 @@ class Database:
         return entry
 
     def delete(self, key: bytes, event: bytes = b"del") -> bool:
-        if not self._is_live(key):
+        if not self.is_live(key):
             return False
         self._remove(key)
         self._announce(key, GENERIC, event, 1)
@@ -211,14 +229,14 @@ class Database:
         if keys is None:
             return False
         for key in keys:
-            self._is_live(key)
+            self.is_live(key)
         return True
 
     # Internals
 
     def _look_up(self, key: bytes, touch: bool) -> bool:
         moment = self.moment
-        if not self._is_live(key):
+        if not self.is_live(key):
             if moment.reading:
                 self.tally.misses += 1
                 self.notify(KEY_MISS, b"keymiss", key)
@@ -229,24 +247,6 @@ class Database:
                 clock = self.access.touched(self.table.clock())
                 if clock != self.table.clock():
                     self.table.set_clock(clock)
-        return True
-
-    def _is_live(self, key: bytes) -> bool:
-        """Put the cursor on a key, unless it is missing or has just expired."""
-        table = self.table
-        if not table.find(key):
-            return False
-        if table.deadlines is None:
-            return True
-        if self.is_due(table.deadline()):
-            if not self.moment.paused:
-                self.tally.expired += 1
-                self._drop(key, EXPIRED, b"expired")
-            return False
-        if table.kind() == HASH:
-            value = table.value()
-            if value is not None and self.is_due(value.next_deadline()):
-                return self._expire_fields(key, value)
         return True
 
     def _expire_fields(self, key: bytes, value: Value) -> bool:
@@ -278,7 +278,7 @@ class Database:
     def _put(self, key: bytes, kind: i64, content: bytes | Value, deadline: i64) -> None:
         table = self.table
         if table.find(key) and self.is_due(table.deadline()):
-            self._is_live(key)
+            self.is_live(key)
         if not table.find(key):
             table.put(key, content, max(deadline, i64(NO_DEADLINE)), kind, self.access.fresh())
             self.notify(NEW_KEY, b"new", key)

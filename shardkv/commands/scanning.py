@@ -1,0 +1,72 @@
+"""The cursor, options and reply that SCAN, HSCAN, SSCAN and ZSCAN share."""
+
+import re
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from shardkv.protocol.errors import SYNTAX, ReplyError
+from shardkv.protocol.glob import matches
+from shardkv.protocol.numbers import INT64_MAX, as_int, format_int, parse_int
+from shardkv.protocol.reply import Reply
+
+_INVALID_CURSOR: Final = b"ERR invalid cursor"
+_LAX_CURSOR: Final = re.compile(rb"\s*([+-]?)0*(\d{1,20})")  # what strtoull takes
+_MOST_COUNT: Final = 1 << 48  # more than any table holds, and safe to multiply
+
+
+def parse_cursor(text: bytes) -> i64:
+    """Any unsigned 64-bit number will do. No table is large enough to use its top bit."""
+    cursor = as_int(text)
+    if cursor is not None:
+        if cursor < 0:
+            raise ReplyError(_INVALID_CURSOR)
+        return cursor
+    match = _LAX_CURSOR.fullmatch(text)
+    if match is None or int(match[2]) >> 64:
+        raise ReplyError(_INVALID_CURSOR)
+    return int(match[1] + match[2]) & INT64_MAX
+
+
+@final
+class ScanOptions:
+    def __init__(
+        self, args: list[bytes], allow_type: bool = False, allow_novalues: bool = False
+    ) -> None:
+        """`args` are those after the cursor."""
+        self.count: i64 = 10
+        self.novalues = False
+        self.type_name: bytes | None = None  # in lower case
+        self.pattern: bytes | None = None
+        at: i64 = 0
+        while at < len(args):
+            option = args[at].upper()
+            at += 1
+            if option == b"NOVALUES":
+                if not allow_novalues:
+                    raise ReplyError(b"ERR NOVALUES option can only be used in HSCAN")
+                self.novalues = True
+                continue
+            if at == len(args):
+                raise ReplyError(SYNTAX)
+            if option == b"COUNT":
+                count = parse_int(args[at])
+                if count < 1:
+                    raise ReplyError(SYNTAX)
+                self.count = min(count, _MOST_COUNT)
+            elif option == b"MATCH":
+                self.pattern = None if args[at] == b"*" else args[at]
+            elif option == b"TYPE" and allow_type:
+                self.type_name = args[at].lower()
+            else:
+                raise ReplyError(SYNTAX)
+            at += 1
+
+    def accepts(self, name: bytes) -> bool:
+        return self.pattern is None or matches(self.pattern, name)
+
+
+def reply_scan(reply: Reply, cursor: i64, items: list[bytes]) -> None:
+    reply.array(2)
+    reply.bulk(format_int(cursor))
+    reply.bulk_array(items)

@@ -1,0 +1,1 @@
+"""One module a family, each with `command(rng)` and perhaps UNORDERED and CONFIG."""
