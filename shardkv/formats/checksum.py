@@ -1,0 +1,23 @@
+"""The CRC-64 that ends RDB files and DUMP payloads."""
+
+from typing import Final
+
+import anycrc
+
+_MODEL: Final = anycrc.Model("CRC64-REDIS")
+CHECKSUM_SIZE: Final = 8
+
+
+def crc64(data: bytes, so_far: int = 0) -> int:
+    crc: int = _MODEL.calc(data, so_far)
+    return crc
+
+
+def combine(first: int, second: int, second_size: int) -> int:
+    """The CRC of two pieces end to end, given the CRC of each."""
+    crc: int = _MODEL.combine(first, second, second_size)
+    return crc
+
+
+def checksum_bytes(crc: int) -> bytes:
+    return crc.to_bytes(CHECKSUM_SIZE, "little")
