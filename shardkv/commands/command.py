@@ -74,6 +74,13 @@ class Command:
         self.handler: Callable[[Any], Any] | None = None
         # Given (host, client, db, args), the dbs that it touches besides the selected one.
         self.reach: Callable[[Any, Any, int, list[bytes]], list[int]] | None = None
+        # Given (host, flags, args), the flags of one call, where a script's declaration decides.
+        self.adjust_flags: Callable[[Any, int, list[bytes]], int] | None = None
+
+    def flags_for(self, host: Any, args: list[bytes]) -> i64:
+        if self.adjust_flags is None:
+            return self.flags
+        return self.adjust_flags(host, self.flags, args)
 
     def accepts(self, args: list[bytes]) -> bool:
         words: i64 = len(args) + 1

@@ -33,7 +33,7 @@ def admit(call: Call) -> i64:
     client = call.client
     host = call.host
     command = call.command
-    flags = command.flags
+    flags = command.flags_for(host, call.args) if host.mode else command.flags
     if needs_auth(host, client) and not flags & NO_AUTH:
         raise ReplyError(b"NOAUTH Authentication required.")
     if client.mode & IN_MULTI:
@@ -61,5 +61,6 @@ def admit(call: Call) -> i64:
 def _queued_flags(call: Call) -> i64:
     flags: i64 = 0
     for words in call.client.queue:
-        flags |= look_up(call.host.commands, words[0], words[1:2]).flags
+        args = words[1:]
+        flags |= look_up(call.host.commands, words[0], args).flags_for(call.host, args)
     return flags

@@ -7,7 +7,9 @@ from mypy_extensions import i64, mypyc_attr
 
 from shardkv.commands.client import Client
 from shardkv.commands.command import Command
+from shardkv.commands.libraries import Libraries
 from shardkv.commands.procedures import PROCEDURES
+from shardkv.commands.script_cache import ScriptCache
 from shardkv.commands.shared import CONDITIONS, SETTINGS, SharedState
 from shardkv.commands.stats import Stats
 from shardkv.commands.table import ALL_COMMANDS, commands_by_word
@@ -50,6 +52,9 @@ class Host:
         self.commands: dict[bytes, Command] = commands_by_word(shared.settings.rename_command)
         self.stats = Stats(len(ALL_COMMANDS))
         self.timers = Timers()
+        self.scripts = ScriptCache(shared, number)
+        self.libraries = Libraries(shared)
+        self.script_run: Any = None  # made at the first script
         self.mode: i64 = 0
         self.instant = 0.0  # seconds since the epoch, as of the end of the last command
         self.holding = False  # the running command may reach other workers' dbs

@@ -10,6 +10,8 @@ SETTINGS: Final = "settings"  # under b"": the fields of Settings
 CONDITIONS: Final = "conditions"  # b"loading", b"save-failed", b"pause": [until, all commands?]
 DISMISSED: Final = "dismissed"  # under b"": the ids of the clients that were last killed
 FUNCTIONS: Final = "functions"  # library name: its code
+LOADED_SCRIPTS: Final = "loaded scripts"  # by SCRIPT LOAD. SHA-1: its body
+SEEN_SCRIPTS: Final = "seen scripts"  # by EVAL. SHA-1: [its body, the worker that may evict it]
 USERS: Final = "users"  # ACL user name: its rules
 
 # Topics that the proxy owns start with this. They go when it does, as its clients do.

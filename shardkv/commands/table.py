@@ -54,6 +54,7 @@ class Family:
         categories: str = "",
         scope: int | None = None,
         reach: Callable[[Any, Any, int, list[bytes]], list[int]] | None = None,
+        adjust_flags: Callable[[Any, int, list[bytes]], int] | None = None,
     ) -> Callable[[Handler], Handler]:
         """`usage` is the manual's syntax line, with a subcommand as in "CLIENT|SETNAME name"."""
         name, _, syntax = usage.partition(" ")
@@ -63,6 +64,7 @@ class Family:
         command.syntax = syntax
         command.summary = summary
         command.reach = reach
+        command.adjust_flags = adjust_flags
         implied = [names for flag, names in _IMPLIED_CATEGORIES.items() if flags & flag]
         speed = "" if flags & FAST else "slow"
         named = " ".join([self._category, categories, speed, *implied])

@@ -1,0 +1,187 @@
+"""FUNCTION, and the commands that look for a busy script on every worker."""
+
+from functools import cache
+from typing import Final
+
+from shardkv.commands.admin.server import ServerCall
+from shardkv.commands.command import BUSY_OK, GROWS, NO_SCRIPT, SERVER, WRITE
+from shardkv.commands.libraries import Libraries
+from shardkv.commands.script_cache import Program
+from shardkv.commands.script_run import NOT_BUSY
+from shardkv.commands.shared import FUNCTIONS, SharedState
+from shardkv.commands.table import Family
+from shardkv.protocol import glob
+from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.reply import Reply
+from shardkv.scripting.source import FLAGS, library_name
+
+command: Final = Family("scripting", "scripting", SERVER)
+
+
+@cache
+def libraries_of(shared: SharedState) -> Libraries:
+    return Libraries(shared)
+
+
+async def _install(call: ServerCall, codes: list[bytes], policy: bytes, exists: bytes) -> None:
+    """Add libraries, all or none. `exists` is the error for a name that is taken."""
+    server = call.server
+    libraries = libraries_of(server.shared)
+    present = libraries.functions()
+    incoming: dict[bytes, bytes] = {}
+    for code in codes:
+        name = library_name(code)
+        if name in incoming or (policy == b"APPEND" and name in present):
+            raise ReplyError(exists % name)
+        incoming[name] = code
+    others = [name for name in present if name not in incoming]
+    kept, dropped = ([], others) if policy == b"FLUSH" else (others, [])
+    taken = {function.name.lower() for name in kept for function in present[name]}
+    for code in codes:
+        for name in libraries.try_out(code):
+            if name.lower() in taken:
+                raise ReplyError(b"ERR Function %b already exists" % name)
+            taken.add(name.lower())
+    for name in dropped:
+        server.share(FUNCTIONS, name, None)
+    for name, code in incoming.items():
+        server.share(FUNCTIONS, name, code)
+    await server.store_functions()
+
+
+def _optional_word(call: ServerCall, position: int, default: bytes) -> bytes:
+    """The last argument in upper case, if there is one at that position."""
+    if len(call.args) > position + 1:
+        raise ReplyError(
+            b"ERR unknown subcommand or wrong number of arguments for '%b'. Try FUNCTION HELP."
+            % call.args[0]
+        )
+    return call.args[position].upper() if len(call.args) > position else default
+
+
+@command(
+    "FUNCTION|LOAD [REPLACE] function-code",
+    "Adds a library of functions, and returns its name.",
+    arity=-3,
+    flags=NO_SCRIPT | WRITE | GROWS,
+)
+async def function_load(call: ServerCall) -> None:
+    _, *options, code = call.args
+    for option in options:
+        if option.upper() != b"REPLACE":
+            raise ReplyError(b"ERR Unknown option given: " + option)
+    policy = b"REPLACE" if options else b"APPEND"
+    await _install(call, [code], policy, b"ERR Library '%b' already exists")
+    call.reply.bulk(library_name(code))
+
+
+@command("FUNCTION|DELETE library-name", "Deletes a library.", arity=3, flags=NO_SCRIPT | WRITE)
+async def function_delete(call: ServerCall) -> None:
+    if call.args[1] not in call.server.shared.topic(FUNCTIONS):
+        raise ReplyError(b"ERR Library not found")
+    call.server.share(FUNCTIONS, call.args[1], None)
+    await call.server.store_functions()
+    call.reply.ok()
+
+
+@command(
+    "FUNCTION|FLUSH [ASYNC | SYNC]", "Deletes every library.", arity=-2, flags=NO_SCRIPT | WRITE
+)
+async def function_flush(call: ServerCall) -> None:
+    if _optional_word(call, 1, b"SYNC") not in (b"SYNC", b"ASYNC"):
+        raise ReplyError(b"ERR FUNCTION FLUSH only supports SYNC|ASYNC option")
+    call.server.share(FUNCTIONS, None, None)
+    await call.server.store_functions()
+    call.reply.ok()
+
+
+@command(
+    "FUNCTION|LIST [LIBRARYNAME library-name-pattern] [WITHCODE]",
+    "Describes the libraries and their functions.",
+    arity=-2,
+    flags=NO_SCRIPT,
+)
+async def function_list(call: ServerCall) -> None:
+    with_code = False
+    pattern: bytes | None = None
+    options = iter(call.args[1:])
+    for option in options:
+        if option.upper() == b"WITHCODE" and not with_code:
+            with_code = True
+        elif option.upper() == b"LIBRARYNAME" and pattern is None:
+            pattern = next(options, None)
+            if pattern is None:
+                raise ReplyError(b"ERR library name argument was not given")
+        else:
+            raise ReplyError(b"ERR Unknown argument " + option)
+    shared, reply = call.server.shared, call.reply
+    functions = libraries_of(shared).functions()
+    names = [name for name in functions if pattern is None or glob.matches(pattern, name, True)]
+    reply.array(len(names))
+    for name in names:
+        reply.map(4 if with_code else 3)
+        reply.bulks([b"library_name", name, b"engine", b"LUA", b"functions"])
+        reply.array(len(functions[name]))
+        for function in functions[name]:
+            _describe(function, reply)
+        if with_code:
+            reply.bulks([b"library_code", shared.topic(FUNCTIONS)[name]])
+
+
+def _describe(function: Program, reply: Reply) -> None:
+    reply.map(3)
+    reply.bulks([b"name", function.name, b"description"])
+    reply.bulk_or_null(function.description)
+    reply.bulk(b"flags")
+    flags = [name for name, flag in FLAGS.items() if function.flags & flag]
+    reply.set(len(flags))
+    for name in flags:
+        reply.simple(name)
+
+
+@command(
+    "FUNCTION|STATS",
+    "Describes the function that keeps a worker busy, and counts the libraries.",
+    arity=2,
+    flags=NO_SCRIPT | BUSY_OK,
+)
+async def function_stats(call: ServerCall) -> None:
+    running = None
+    for busy in (await call.server.survey("busy script", [])).values():
+        if busy is not None and busy[0] == b"FUNCTION":
+            running = dict(zip(("name", "command", "duration_ms"), busy[1:], strict=True))
+    functions = libraries_of(call.server.shared).functions()
+    counts = {
+        "libraries_count": len(functions),
+        "functions_count": sum(map(len, functions.values())),
+    }
+    call.reply.tree({"running_script": running, "engines": {"LUA": counts}})
+
+
+async def _kill(call: ServerCall, kind: bytes) -> None:
+    # A worker that is in a script answers only once the script has passed its time limit.
+    patience = call.server.shared.settings.busy_reply_threshold / 1000 + 1
+    refusals = (await call.server.survey("kill script", [kind], patience)).values()
+    if all(refusals):
+        raise ReplyError(next((why for why in refusals if why != NOT_BUSY), NOT_BUSY))
+    call.reply.ok()
+
+
+@command(
+    "FUNCTION|KILL",
+    "Ends every busy function that has not written.",
+    arity=2,
+    flags=NO_SCRIPT | BUSY_OK,
+)
+async def function_kill(call: ServerCall) -> None:
+    await _kill(call, b"FUNCTION")
+
+
+@command(
+    "SCRIPT|KILL",
+    "Ends every busy script that has not written.",
+    arity=2,
+    flags=NO_SCRIPT | BUSY_OK,
+)
+async def script_kill(call: ServerCall) -> None:
+    await _kill(call, b"SCRIPT")
