@@ -122,7 +122,7 @@ class Database:
             return False
         if table.kind() == HASH:
             value = table.value()
-            if value is not None and self.is_due(value.next_deadline()):
+            if value is not None and self.is_due(value.next_deadline()) and not self.moment.paused:
                 return self._expire_fields(key, value)
         return True
 

@@ -1,0 +1,107 @@
+"""A small set of integers in one bytes object: a mark, a width, and the numbers in order."""
+
+from typing import Final
+
+from librt.strings import (
+    BytesWriter,
+    read_i16_le,
+    read_i32_le,
+    read_i64_le,
+    write_i16_le,
+    write_i32_le,
+    write_i64_le,
+)
+from mypy_extensions import i16, i32, i64
+
+# Read as packed items this is the empty member twice, which no set has.
+_MARK: Final = b"\0\0"
+_WIDTH_AT: Final = 2
+_HEADER: Final = 3
+EMPTY_INTSET: Final = b"\0\0\2"
+
+
+def is_intset(packed: bytes) -> bool:
+    return len(packed) >= _HEADER and packed[0] == 0 and packed[1] == 0
+
+
+def count_numbers(intset: bytes) -> i64:
+    width: i64 = intset[_WIDTH_AT]
+    return (i64(len(intset)) - _HEADER) // width
+
+
+def number_at(intset: bytes, rank: i64) -> i64:
+    width: i64 = intset[_WIDTH_AT]
+    at = _HEADER + rank * width
+    if width == 2:
+        return i64(read_i16_le(intset, at))
+    if width == 4:
+        return i64(read_i32_le(intset, at))
+    return read_i64_le(intset, at)
+
+
+def locate_number(intset: bytes, number: i64) -> tuple[i64, bool]:
+    """The rank that a number has or would have, and whether it is there."""
+    low: i64 = 0
+    high = count_numbers(intset)
+    while low < high:
+        middle = (low + high) >> 1
+        found = number_at(intset, middle)
+        if found == number:
+            return middle, True
+        if found < number:
+            low = middle + 1
+        else:
+            high = middle
+    return low, False
+
+
+def unpack_numbers(intset: bytes) -> list[int]:
+    return [number_at(intset, rank) for rank in range(count_numbers(intset))]
+
+
+def pack_numbers(ascending: list[int]) -> bytes:
+    if not ascending:
+        return EMPTY_INTSET
+    width = max(_width_of(ascending[0]), _width_of(ascending[-1]))
+    out = BytesWriter()
+    out.write(_MARK)
+    out.append(width)
+    for number in ascending:
+        _write_number(out, number, width)
+    return out.getvalue()
+
+
+def insert_number(intset: bytes, rank: i64, number: i64) -> bytes:
+    width: i64 = intset[_WIDTH_AT]
+    if _width_of(number) > width:
+        numbers = unpack_numbers(intset)
+        numbers.insert(rank, number)
+        return pack_numbers(numbers)
+    at = _HEADER + rank * width
+    out = BytesWriter()
+    out.write(intset)
+    out.truncate(at)
+    _write_number(out, number, width)
+    out.write(intset[at:])
+    return out.getvalue()
+
+
+def remove_rank(intset: bytes, rank: i64) -> bytes:
+    width: i64 = intset[_WIDTH_AT]
+    at = _HEADER + rank * width
+    return intset[:at] + intset[at + width :]
+
+
+def _width_of(number: i64) -> i64:
+    if -32768 <= number <= 32767:
+        return 2
+    return 4 if -2147483648 <= number <= 2147483647 else 8
+
+
+def _write_number(out: BytesWriter, number: i64, width: i64) -> None:
+    if width == 2:
+        write_i16_le(out, i16(number))
+    elif width == 4:
+        write_i32_le(out, i32(number))
+    else:
+        write_i64_le(out, number)
