@@ -134,6 +134,8 @@ class Sandbox:
         killed = self._bridge.end()
         if isinstance(result, bytes):
             reply.bulk(result)
+        elif result is None:
+            reply.null()
         elif isinstance(result, int):
             reply.integer(result)
         elif isinstance(result, float):

@@ -20,7 +20,7 @@ def sha(body):
 
 
 def test_eval_caches_its_script_for_evalsha(r):
-    body = "return redis.call('set', KEYS[1], ARGV[1], 'get')"
+    body = "local old = redis.call('get', KEYS[1]) redis.call('set', KEYS[1], ARGV[1]) return old"
     assert r("EVAL", body, 1, "n", 2) is None
     assert r("EVALSHA", sha(body).upper(), 1, "n", 3) == b"2"
     assert r("SCRIPT", "EXISTS", sha(body), sha("other")) == [1, 0]

@@ -61,16 +61,17 @@ local function failure(report)
   return report.message, report.counted, report.place
 end
 
--- Python encodes a lone string or number faster than we can.
+-- Python encodes a lone string, number or nil faster than we can.
 local function invoke()
   local result
   if for_functions then result = program(keys, arguments) else result = program() end
+  if result == nil then return nil end
   local kind = type(result)
   if kind == "string" or kind == "number" then return result end
   return encode(result, protocol)
 end
 
--- Returns a string or number; or RESP and `counted`; or a message, `counted` and a place.
+-- Returns such a value; or RESP and `counted`; or a message, `counted` and a place.
 local function run_with_tables(number, client_protocol, key_list, argument_list)
   program, protocol = programs[number], client_protocol
   if for_functions then
