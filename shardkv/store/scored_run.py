@@ -1,0 +1,124 @@
+"""Records of a score and a member, laid end to end in order of score, then member."""
+
+from typing import Final
+
+from librt.strings import BytesWriter, read_f64_le, write_f64_le
+from mypy_extensions import i64
+
+from shardkv.store.packed import bounds, equal_at, write_item
+
+SCORE_SIZE: Final = 8
+
+_SCRATCH_LIMIT: Final = 65536
+_scratch: Final = BytesWriter()
+
+
+def write_record(out: BytesWriter, score: float, member: bytes) -> None:
+    write_f64_le(out, score)
+    write_item(out, member)
+
+
+def record_end(run: bytes, at: i64) -> i64:
+    return bounds(run, at + SCORE_SIZE)[1]
+
+
+def skip_records(run: bytes, at: i64, count: i64) -> i64:
+    for _ in range(count):
+        at = record_end(run, at)
+    return at
+
+
+def count_records(run: bytes) -> i64:
+    at: i64 = 0
+    count: i64 = 0
+    while at < len(run):
+        at = record_end(run, at)
+        count += 1
+    return count
+
+
+def find_member(run: bytes, member: bytes) -> tuple[i64, i64]:
+    """The offset and the rank of a member's record, or -1 for both."""
+    size: i64 = len(member)
+    limit: i64 = len(run)
+    at: i64 = 0
+    rank: i64 = 0
+    while at < limit:
+        start, end = bounds(run, at + SCORE_SIZE)
+        if end - start == size and equal_at(run, start, member):
+            return at, rank
+        at = end
+        rank += 1
+    return -1, -1
+
+
+def shared_prefix(data: bytes, start: i64, end: i64, member: bytes) -> i64:
+    """How many leading bytes `data[start:end]` has in common with `member`."""
+    limit = min(end - start, i64(len(member)))
+    shared: i64 = 0
+    while shared < limit and data[start + shared] == member[shared]:
+        shared += 1
+    return shared
+
+
+def sorts_before(data: bytes, start: i64, end: i64, member: bytes) -> bool:
+    """`data[start:end] < member`, without making a slice."""
+    shared = shared_prefix(data, start, end, member)
+    if shared == len(member):
+        return False
+    return start + shared == end or data[start + shared] < member[shared]
+
+
+def seek(run: bytes, score: float, member: bytes) -> tuple[i64, i64]:
+    """The offset and the rank of the first record that is not below this one."""
+    limit: i64 = len(run)
+    at: i64 = 0
+    rank: i64 = 0
+    while at < limit:
+        own = read_f64_le(run, at)
+        start, end = bounds(run, at + SCORE_SIZE)
+        if own > score or (own == score and not sorts_before(run, start, end, member)):
+            break
+        at = end
+        rank += 1
+    return at, rank
+
+
+def with_record(run: bytes, score: float, member: bytes) -> bytes:
+    at = seek(run, score, member)[0]
+    out = _writer_with(run, at, len(member))
+    write_record(out, score, member)
+    if at < len(run):
+        out.write(run[at:])
+    return out.getvalue()
+
+
+def without_records(run: bytes, at: i64, count: i64) -> bytes:
+    """Leave out `count` records from an offset on."""
+    end = skip_records(run, at, count)
+    if at == 0:
+        return run[end:]
+    out = _writer_with(run, at, 0)
+    out.write(run[end:])
+    return out.getvalue()
+
+
+def read_records(
+    run: bytes, start: i64, stop: i64, members: list[bytes], scores: list[float] | None
+) -> None:
+    """Append the records from rank `start` up to rank `stop`."""
+    at = skip_records(run, 0, start)
+    for _ in range(stop - start):
+        if scores is not None:
+            scores.append(read_f64_le(run, at))
+        begin, at = bounds(run, at + SCORE_SIZE)
+        members.append(run[begin:at])
+
+
+def _writer_with(run: bytes, kept: i64, growth: i64) -> BytesWriter:
+    out = _scratch if len(run) + growth < _SCRATCH_LIMIT else BytesWriter()
+    out.truncate(0)
+    if kept:
+        out.write(run)
+        out.truncate(kept)
+    return out

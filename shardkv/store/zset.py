@@ -1,0 +1,289 @@
+"""Sorted sets: one packed run while small, then a table of scores and a tree of runs."""
+
+import math
+from typing import Final, cast, final
+
+from librt.strings import BytesWriter, read_f64_le, write_f64_le
+from mypy_extensions import i64
+
+from shardkv.store.database import Database
+from shardkv.store.limits import LIMITS
+from shardkv.store.packed import item_at
+from shardkv.store.rank_tree import RankTree
+from shardkv.store.scored_run import (
+    SCORE_SIZE,
+    count_records,
+    find_member,
+    read_records,
+    seek,
+    skip_records,
+    with_record,
+    without_records,
+    write_record,
+)
+from shardkv.store.table import Table
+from shardkv.store.value import BYTES_OVERHEAD, ZSET, Value
+
+_CHUNK: Final = 128
+_OBJECT_BYTES: Final = 96
+_INDEX_BYTES: Final = 1100  # an empty table and tree
+_RECORD_BYTES: Final = 13  # a score, a length, and a share of a run's and a node's overhead
+_scratch: Final = BytesWriter()
+
+
+@final
+class _Index:
+    """The two views of a large set."""
+
+    def __init__(self, scores: Table, order: RankTree, member_bytes: i64) -> None:
+        self.scores = scores
+        self.order = order
+        self.member_bytes = member_bytes
+
+    def set_score(self, member: bytes, score: float) -> None:
+        _scratch.truncate(0)
+        write_f64_le(_scratch, score)
+        if self.scores.put(member, _scratch.getvalue()):
+            self.member_bytes += len(member)
+
+    def forget(self, member: bytes) -> None:
+        self.scores.remove(member)
+        self.member_bytes -= len(member)
+
+
+@final
+class SortedSet(Value):
+    """Ranks count from 0 in ascending order; ranges of them are half-open and within the set."""
+
+    def __init__(self, packed: bytes = b"") -> None:
+        super().__init__(ZSET)
+        self._run = packed
+        self._size: i64 = count_records(packed)
+        self._index: _Index | None = None
+
+    def size(self) -> i64:
+        return self._size
+
+    def footprint(self) -> i64:
+        index = self._index
+        if index is None:
+            return _OBJECT_BYTES + BYTES_OVERHEAD + len(self._run)
+        order = index.member_bytes + self._size * _RECORD_BYTES
+        return _OBJECT_BYTES + _INDEX_BYTES + index.scores.footprint() + order
+
+    def clone(self) -> "SortedSet":
+        twin = SortedSet()
+        twin._run = self._run
+        twin._size = self._size
+        index = self._index
+        if index is not None:
+            twin._index = _Index(index.scores.clone(), index.order.clone(), index.member_bytes)
+        return twin
+
+    def encoding(self) -> bytes:
+        return b"listpack" if self._index is None else b"skiplist"
+
+    def inline(self) -> bytes | None:
+        return self._run if self._index is None else None
+
+    def shred(self) -> bool:
+        index = self._index
+        return index is None or (index.scores.shred([]) and index.order.shred())
+
+    # Reading
+
+    def score(self, member: bytes) -> float | None:
+        index = self._index
+        if index is None:
+            at = find_member(self._run, member)[0]
+            return None if at < 0 else read_f64_le(self._run, at)
+        return read_f64_le(index.scores.data(), 0) if index.scores.find(member) else None
+
+    def rank(self, member: bytes) -> i64:
+        """-1 for a member that is not there."""
+        if self._index is None:
+            return find_member(self._run, member)[1]
+        score = self.score(member)
+        return -1 if score is None else self._count_below(score, member)
+
+    def score_rank(self, score: float, past: bool) -> i64:
+        """How many members score less or, with `past`, no more."""
+        if past:
+            if score == math.inf:
+                return self._size
+            score = math.nextafter(score, math.inf)
+        return self._count_below(score, b"")
+
+    def lex_rank(self, member: bytes, past: bool) -> i64:
+        """How many members sort before `member` or, with `past`, not after it.
+
+        It means something only where the members are in alphabetical order.
+        """
+        if self._size == 0:
+            return 0
+        if past:
+            member += b"\0"
+        score = self._score_at(0)
+        if score == self._score_at(self._size - 1):
+            return self._count_below(score, member)
+        low: i64 = 0
+        high = self._size
+        while low < high:
+            middle = (low + high) >> 1
+            run, at = self._locate(middle)
+            if item_at(run, at + SCORE_SIZE) < member:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+    def read(self, start: i64, stop: i64, members: list[bytes], scores: list[float] | None) -> None:
+        """Append a range's members, and its scores if they are wanted."""
+        if start >= stop:
+            return
+        index = self._index
+        if index is None:
+            read_records(self._run, start, stop, members, scores)
+        else:
+            index.order.read(start, stop, members, scores)
+
+    def scored_chunk(self, cursor: i64, members: list[bytes], scores: list[float]) -> i64:
+        stop = min(cursor + _CHUNK, self._size)
+        self.read(cursor, stop, members, scores)
+        return stop if stop < self._size else 0
+
+    # Changing
+
+    def put(self, member: bytes, score: float) -> bool:
+        """True if the member is new."""
+        old = self.score(member)
+        if old is None:
+            self.add(member, score)
+        else:
+            self.move(member, old, score)
+        return old is None
+
+    def add(self, member: bytes, score: float) -> None:
+        """Add a member that is not there."""
+        if self._index is None and not _fits_packed(self._size + 1, len(member)):
+            self._expand()
+        self._insert(member, score)
+        self._size += 1
+
+    def move(self, member: bytes, old: float, new: float) -> None:
+        """Change the score of a member that has the score `old`."""
+        self._unlink(member, old)
+        self._insert(member, new)
+
+    def remove(self, member: bytes) -> bool:
+        score = self.score(member)
+        if score is None:
+            return False
+        self._unlink(member, score)
+        if self._index is not None:
+            self._index.forget(member)
+        self._size -= 1
+        return True
+
+    def remove_range(self, start: i64, stop: i64) -> None:
+        if start >= stop:
+            return
+        index = self._index
+        if index is None:
+            self._run = without_records(self._run, skip_records(self._run, 0, start), stop - start)
+        else:
+            members: list[bytes] = []
+            index.order.read(start, stop, members, None)
+            index.order.cut(start, stop)
+            for member in members:
+                index.forget(member)
+        self._size -= stop - start
+
+    def fill(self, members: list[bytes], scores: list[float]) -> None:
+        """Give an empty set distinct members that are already in order."""
+        longest: i64 = 0
+        for member in members:
+            longest = max(longest, i64(len(member)))
+        self._size = len(members)
+        packed = _fits_packed(self._size, longest)
+        out = BytesWriter()
+        for rank in range(self._size):
+            write_record(
+                out, _packed_score(scores[rank]) if packed else scores[rank], members[rank]
+            )
+        self._run = out.getvalue()
+        if not packed:
+            self._index_members(members, scores)
+
+    # Internals
+
+    def _count_below(self, score: float, member: bytes) -> i64:
+        index = self._index
+        if index is None:
+            return seek(self._run, score, member)[1]
+        return index.order.rank(score, member)
+
+    def _locate(self, rank: i64) -> tuple[bytes, i64]:
+        run = self._run
+        if self._index is not None:
+            run, rank = self._index.order.run_of_rank(rank)
+        return run, skip_records(run, 0, rank)
+
+    def _score_at(self, rank: i64) -> float:
+        run, at = self._locate(rank)
+        return read_f64_le(run, at)
+
+    def _insert(self, member: bytes, score: float) -> None:
+        index = self._index
+        if index is None:
+            self._run = with_record(self._run, _packed_score(score), member)
+        else:
+            index.set_score(member, score)
+            index.order.insert(score, member)
+
+    def _unlink(self, member: bytes, score: float) -> None:
+        """Take a member out of the order alone."""
+        index = self._index
+        if index is None:
+            self._run = without_records(self._run, seek(self._run, score, member)[0], 1)
+        else:
+            rank = index.order.rank(score, member)
+            index.order.cut(rank, rank + 1)
+
+    def _expand(self) -> None:
+        members: list[bytes] = []
+        scores: list[float] = []
+        self.read(0, self._size, members, scores)
+        self._index_members(members, scores)
+
+    def _index_members(self, members: list[bytes], scores: list[float]) -> None:
+        """Replace the run, which holds exactly these, with an index."""
+        index = _Index(Table(), RankTree(self._run, self._size), 0)
+        index.scores.reserve(self._size)
+        for rank in range(self._size):
+            index.set_score(members[rank], scores[rank])
+        self._index = index
+        self._run = b""
+
+
+def _fits_packed(size: i64, longest: i64) -> bool:
+    return size <= LIMITS.zset_entries and longest <= LIMITS.zset_value
+
+
+def _packed_score(score: float) -> float:
+    """Redis's small sets keep whole scores as integers, and so lose the sign of a zero."""
+    return 0.0 if score == 0.0 else score
+
+
+def as_zset(content: bytes | Value) -> SortedSet:
+    return SortedSet(content) if isinstance(content, bytes) else cast(SortedSet, content)
+
+
+def find_zset(db: Database, key: bytes) -> SortedSet | None:
+    content = db.find(key, ZSET)
+    return None if content is None else as_zset(content)
+
+
+def zset_or_new(db: Database, key: bytes) -> SortedSet:
+    content = db.find(key, ZSET)
+    return SortedSet() if content is None else as_zset(content)
