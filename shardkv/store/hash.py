@@ -52,7 +52,8 @@ class Hash(Value):
         return None if at < 0 else item_at(self._packed, skip(self._packed, at))
 
     def get_all(self, fields: list[bytes]) -> list[bytes | None]:
-        if self._table is not None or len(fields) <= _FEW * 2:
+        # With more requests than fields, the repeats should share one copy of each value.
+        if len(fields) <= (_FEW * 2 if self._table is None else self._table.count):
             return [self.get(field) for field in fields]
         values = self._unpacked()
         return [values.get(field) for field in fields]
@@ -247,7 +248,7 @@ class Hash(Value):
                 self._deadlines = None
 
     def _unpacked(self) -> dict[bytes, bytes]:
-        pairs = unpack(self._packed)
+        pairs = self.pairs()
         return {pairs[at]: pairs[at + 1] for at in range(0, len(pairs), 2)}
 
     def _repack(self, values: dict[bytes, bytes]) -> None:
