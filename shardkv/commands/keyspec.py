@@ -79,3 +79,10 @@ def keys_found_by(access: str, finder: Finder) -> list[KeySpec]:
     spec = KeySpec(access, 0)
     spec.finder = finder
     return [spec]
+
+
+def varying_key(access: str, finder: Finder) -> list[KeySpec]:
+    """The first argument is the key, and what is done to it depends on the others."""
+    spec = KeySpec(access + " variable_flags", 1)
+    spec.finder = finder
+    return [spec]

@@ -19,7 +19,7 @@ from shardkv.store.observers import (
     Watches,
 )
 from shardkv.store.table import Table
-from shardkv.store.text import Text
+from shardkv.store.text import String, Text
 from shardkv.store.value import HASH, INLINE_LIMIT, MISSING, NO_DEADLINE, STRING, Entry, Value
 
 KEEP_DEADLINE: Final = -1
@@ -96,6 +96,10 @@ class Database:
         if content is None or isinstance(content, bytes):
             return content
         return bytes(cast(Text, content).data)
+
+    def string_as_stored(self, key: bytes) -> String | None:
+        """For commands that read or edit a part, and so must not copy the whole."""
+        return cast(String | None, self.find(key, STRING))
 
     def entry(self, key: bytes, touch: bool = True) -> Entry | None:
         """A key of any type. Its content must not be edited or stored under a second key."""

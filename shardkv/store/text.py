@@ -15,6 +15,15 @@ class Text(Value):
         super().__init__(STRING)
         self.data = data
 
+    def grow(self, size: i64) -> None:
+        """Pad with zeros to at least `size` bytes."""
+        if size > len(self.data):
+            self.data += bytes(size - len(self.data))
+
+    def write(self, at: i64, piece: bytes) -> None:
+        self.grow(at)
+        self.data[at : at + len(piece)] = piece
+
     def size(self) -> i64:
         return len(self.data)
 
@@ -32,3 +41,26 @@ class Text(Value):
 
     def is_gone(self) -> bool:
         return False
+
+
+# A string is bytes until it is edited. These read either form without copying the whole.
+String = bytes | Text
+
+
+def length_of(string: String) -> i64:
+    return len(string) if isinstance(string, bytes) else len(string.data)
+
+
+def slice_of(string: String, start: i64, end: i64) -> bytes:
+    return string[start:end] if isinstance(string, bytes) else bytes(string.data[start:end])
+
+
+def byte_of(string: String, at: i64) -> i64:
+    """Zero past the end."""
+    if at >= length_of(string):
+        return 0
+    return string[at] if isinstance(string, bytes) else string.data[at]
+
+
+def editable(string: String) -> Text:
+    return Text(bytearray(string)) if isinstance(string, bytes) else string
