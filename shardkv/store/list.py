@@ -1,0 +1,406 @@
+"""Lists, as a sequence of immutable pieces.
+
+A piece is either a run of short items, packed, or one long item just as it came, which is then
+never copied. Pushes and pops rebuild a small piece at the end; further in, pieces are joined.
+"""
+
+from typing import Final, cast, final
+
+from librt.strings import BytesWriter, read_i64_le, write_i16_le, write_i64_le
+from mypy_extensions import i64
+
+from shardkv.protocol.reply import BULK, write_bulk, write_header
+from shardkv.store.database import Database
+from shardkv.store.limits import LIMITS
+from shardkv.store.packed import bounds, count_items, equal_at, item_at, skip, splice, unpack
+from shardkv.store.pieces import Pieces
+from shardkv.store.value import LIST, Value
+
+_BARE: Final = 0  # the count of a piece that is one long item
+_LONG_ITEM: Final = 768  # from here on, an object's header is a small share of the item
+_PIECE_ITEMS: Final = 128
+_PIECE_BYTES: Final = 4096
+_END_ITEMS: Final = 16
+_END_BYTES: Final = 472  # Python's quick allocator serves up to 512, with the header
+_ONLY_PIECE_ITEMS: Final = 64  # a second piece costs a ring, so the first grows further
+_ONLY_PIECE_BYTES: Final = 1024
+_CHUNK_BYTES: Final = 65536
+_SHRED_PIECES: Final = 512
+_OVERHEAD: Final = 176
+_COPIED_BY_WORD: Final = 64
+_CRLF: Final = 0x0A0D
+
+
+@final
+class List(Value):
+    def __init__(self, packed: bytes = b"") -> None:
+        super().__init__(LIST)
+        self._size = count_items(packed)
+        self._pieces = Pieces()
+        self._large = False  # Redis would hold it as a quicklist
+        if self._size:
+            self._pieces.insert(0, packed, self._size)
+
+    def size(self) -> i64:
+        return self._size
+
+    def footprint(self) -> i64:
+        return _OVERHEAD + self._pieces.footprint()
+
+    def clone(self) -> "List":
+        twin = List()
+        twin._size = self._size
+        twin._pieces = self._pieces.copy()
+        twin._large = self._large
+        return twin
+
+    def encoding(self) -> bytes:
+        return b"quicklist" if self._large else b"listpack"
+
+    def inline(self) -> bytes | None:
+        pieces = self._pieces
+        if self._large or pieces.length != 1 or pieces.count(0) == _BARE:
+            return None
+        return pieces.data(0)
+
+    def shred(self) -> bool:
+        pieces = self._pieces
+        pieces.remove(0, min(pieces.length, i64(_SHRED_PIECES)))
+        return pieces.length == 0
+
+    # The ends
+
+    def push_right(self, item: bytes) -> None:
+        self.push(item, False)
+
+    def push(self, item: bytes, left: bool) -> None:
+        pieces = self._pieces
+        end = self._nth_piece(0, left)
+        if pieces.length and self._has_room_at_end(end, item):
+            added = splice(b"", 0, 0, item)
+            data = pieces.data(end)
+            pieces.put(end, added + data if left else data + added, pieces.count(end) + 1)
+        else:
+            # The outermost piece stays apart, lest a push and a pop join and split it by turns.
+            self._join(1 if left else end - 2)
+            self._insert_piece(0 if left else pieces.length, item)
+        self._resized(1)
+
+    def pop(self, left: bool) -> bytes:
+        """The list must not be empty."""
+        pieces = self._pieces
+        end = self._small_end(left)
+        data = pieces.data(end)
+        count = pieces.count(end)
+        if count <= 1:
+            pieces.remove(end)
+            item = data if count == _BARE else item_at(data, 0)
+        elif left:
+            start, stop = bounds(data, 0)
+            item = data[start:stop]
+            pieces.put(end, data[stop:], count - 1)
+        else:
+            last = skip(data, 0, count - 1)
+            item = item_at(data, last)
+            pieces.put(end, data[:last], count - 1)
+        self._resized(-1)
+        return item
+
+    def drop(self, number: i64, left: bool) -> None:
+        """Discard so many items, of which there must be enough, from one end."""
+        pieces = self._pieces
+        remaining = number
+        while remaining:
+            end = self._small_end(left) if remaining < _END_ITEMS else self._nth_piece(0, left)
+            count = self._items_in(end)
+            if count <= remaining:
+                pieces.remove(end)
+                remaining -= count
+            else:
+                data = pieces.data(end)
+                cut = skip(data, 0, remaining if left else count - remaining)
+                pieces.put(end, data[cut:] if left else data[:cut], count - remaining)
+                remaining = 0
+        self._resized(-number)
+
+    # By position, which must be in range
+
+    def item(self, position: i64) -> bytes:
+        index, ordinal = self._locate(position)
+        data = self._pieces.data(index)
+        if self._pieces.count(index) == _BARE:
+            return data
+        return item_at(data, skip(data, 0, ordinal))
+
+    def replace(self, position: i64, item: bytes) -> None:
+        pieces = self._pieces
+        index, ordinal = self._locate(position)
+        data = pieces.data(index)
+        count = pieces.count(index)
+        if count == _BARE and len(item) >= _LONG_ITEM:
+            pieces.put(index, item, _BARE)
+        elif count != _BARE and len(item) < _LONG_ITEM and len(data) <= _PIECE_BYTES:
+            at = skip(data, 0, ordinal)
+            pieces.put(index, splice(data, at, skip(data, at), item), count)
+        else:
+            index = self._split(index, ordinal)
+            self._split(index, 1)
+            pieces.remove(index)
+            self._insert_between(index, item)
+        self._resized(0)
+
+    def insert(self, position: i64, item: bytes) -> None:
+        """`position` may also be the list's size."""
+        if position == self._size:
+            self.push(item, False)
+            return
+        index, ordinal = self._locate(position)
+        self._insert_between(self._split(index, ordinal), item)
+        self._resized(1)
+
+    def write_range(self, out: BytesWriter, start: i64, stop: i64) -> None:
+        """Append the items of a half-open range as RESP bulk strings."""
+        if start >= stop:
+            return
+        pieces = self._pieces
+        index, ordinal = self._locate(start)
+        remaining = stop - start
+        while remaining:
+            data = pieces.data(index)
+            number = min(self._items_in(index) - ordinal, remaining)
+            if pieces.count(index) == _BARE:
+                write_bulk(out, data)
+            else:
+                _write_packed(out, data, skip(data, 0, ordinal), number)
+            remaining -= number
+            index += 1
+            ordinal = 0
+
+    def chunk(self, cursor: i64, out: list[bytes]) -> i64:
+        pieces = self._pieces
+        items: i64 = 0
+        size: i64 = 0
+        while cursor < pieces.length and items < _PIECE_ITEMS and size < _CHUNK_BYTES:
+            data = pieces.data(cursor)
+            if pieces.count(cursor) == _BARE:
+                out.append(data)
+            else:
+                out.extend(unpack(data))
+            items += self._items_in(cursor)
+            size += len(data)
+            cursor += 1
+        return cursor if cursor < pieces.length else 0
+
+    # By content
+
+    def positions(self, item: bytes, left: bool, most: int, reach: int) -> list[int]:
+        """Where the first `most` copies of `item` are, among `reach` items from one end."""
+        found: list[int] = []
+        ordinals: list[int] = []
+        passed: i64 = 0
+        for nth in range(self._pieces.length):
+            index = self._nth_piece(nth, left)
+            count = self._items_in(index)
+            if self._match(index, item, left, ordinals):
+                for ordinal in ordinals:
+                    distance = passed + (ordinal if left else count - 1 - ordinal)
+                    if len(found) < most and int(distance) < reach:
+                        found.append(distance if left else self._size - 1 - distance)
+            passed += count
+            if len(found) >= most or int(passed) >= reach:
+                break
+        return found
+
+    def remove(self, item: bytes, left: bool, most: int) -> i64:
+        """Remove the first `most` copies of `item` from one end, and say how many went."""
+        pieces = self._pieces
+        ordinals: list[int] = []
+        removed = 0
+        seen: i64 = 0
+        kept: i64 = 0
+        while seen < pieces.length and removed < most:
+            index = self._nth_piece(seen, left)
+            seen += 1
+            if self._match(index, item, left, ordinals):
+                doomed = ordinals[: most - removed]
+                removed += len(doomed)
+                if len(doomed) == self._items_in(index):
+                    continue
+                if not left:
+                    doomed.reverse()
+                rest = _without(pieces.data(index), doomed)
+                pieces.put(index, rest, pieces.count(index) - len(doomed))
+            if not removed:
+                kept += 1
+            elif not kept or not self._absorb(self._nth_piece(kept - 1, left), index):
+                pieces.put(self._nth_piece(kept, left), pieces.data(index), pieces.count(index))
+                kept += 1
+        if removed:
+            pieces.remove(kept if left else pieces.length - seen, seen - kept)
+            self._resized(-removed)
+        return removed
+
+    # Pieces
+
+    def _nth_piece(self, nth: i64, left: bool) -> i64:
+        return nth if left else self._pieces.length - 1 - nth
+
+    def _items_in(self, index: i64) -> i64:
+        count = self._pieces.count(index)
+        return 1 if count == _BARE else count
+
+    def _locate(self, position: i64) -> tuple[i64, i64]:
+        """The index of an item's piece, and how many items come before it there."""
+        left = position * 2 < self._size
+        distance = position if left else self._size - 1 - position
+        index = self._nth_piece(0, left)
+        count = self._items_in(index)
+        while distance >= count:
+            distance -= count
+            index += 1 if left else -1
+            count = self._items_in(index)
+        return index, distance if left else count - 1 - distance
+
+    def _match(self, index: i64, item: bytes, left: bool, ordinals: list[int]) -> bool:
+        """Set `ordinals` to where `item` is in a piece, as met from one end. False if nowhere."""
+        if ordinals:
+            ordinals.clear()
+        data = self._pieces.data(index)
+        count = self._pieces.count(index)
+        if count == _BARE and data == item:
+            ordinals.append(0)
+        size: i64 = len(item)
+        at: i64 = 0
+        for ordinal in range(count):
+            start, at = bounds(data, at)
+            if at - start == size and equal_at(data, start, item):
+                ordinals.append(ordinal)
+        if not left and len(ordinals) > 1:
+            ordinals.reverse()
+        return len(ordinals) > 0
+
+    def _is_small(self, count: i64, size: i64) -> bool:
+        """Whether a piece is cheap enough to rebuild for every push and pop."""
+        if self._pieces.length == 1:
+            return count <= _ONLY_PIECE_ITEMS and size <= _ONLY_PIECE_BYTES
+        return count <= _END_ITEMS and size <= _END_BYTES
+
+    def _has_room_at_end(self, end: i64, item: bytes) -> bool:
+        count = self._pieces.count(end)
+        if count == _BARE or len(item) >= _LONG_ITEM:
+            return False
+        return self._is_small(count + 1, len(self._pieces.data(end)) + len(item) + 1)
+
+    def _small_end(self, left: bool) -> i64:
+        """The index of the piece at one end, which is first split off if it is large."""
+        end = self._nth_piece(0, left)
+        count = self._pieces.count(end)
+        if count <= 1:
+            return end
+        size: i64 = len(self._pieces.data(end))
+        if self._is_small(count, size):
+            return end
+        number = min(i64(_END_ITEMS), max(count * _END_BYTES // size, i64(1)))
+        self._split(end, number if left else count - number)
+        return self._nth_piece(0, left)
+
+    def _insert_piece(self, index: i64, item: bytes) -> None:
+        if len(item) >= _LONG_ITEM:
+            self._pieces.insert(index, item, _BARE)
+        else:
+            self._pieces.insert(index, splice(b"", 0, 0, item), 1)
+
+    def _insert_between(self, index: i64, item: bytes) -> None:
+        self._insert_piece(index, item)
+        for before in range(index + 1, index - 3, -1):
+            self._join(before)
+
+    def _split(self, index: i64, ordinal: i64) -> i64:
+        """Have a piece start `ordinal` items into this one, and return its index."""
+        if ordinal == 0:
+            return index
+        pieces = self._pieces
+        count = pieces.count(index)
+        if ordinal < count:
+            data = pieces.data(index)
+            cut = skip(data, 0, ordinal)
+            pieces.put(index, data[:cut], ordinal)
+            pieces.insert(index + 1, data[cut:], count - ordinal)
+        return index + 1
+
+    def _join(self, index: i64) -> None:
+        """Make one piece of this one and the next, if there are both and they fit."""
+        if index >= 0 and index + 1 < self._pieces.length and self._absorb(index, index + 1):
+            self._pieces.remove(index + 1)
+
+    def _absorb(self, index: i64, other: i64) -> bool:
+        """Add another piece's items to this one, on the side where they lie, if they fit."""
+        pieces = self._pieces
+        count = pieces.count(index)
+        other_count = pieces.count(other)
+        if count == _BARE or other_count == _BARE or count + other_count > _PIECE_ITEMS:
+            return False
+        data = pieces.data(index)
+        added = pieces.data(other)
+        if len(data) + len(added) > _PIECE_BYTES:
+            return False
+        pieces.put(index, data + added if index < other else added + data, count + other_count)
+        return True
+
+    def _resized(self, change: i64) -> None:
+        """Keep the size, and the encoding: a list is small again at half the limit."""
+        self._size += change
+        if change >= 0 and not self._large:
+            self._large = self._exceeds_limit(1)
+        elif change <= 0 and self._large:
+            self._large = self._exceeds_limit(2)
+
+    def _exceeds_limit(self, scale: i64) -> bool:
+        limit = LIMITS.list_size
+        listpack_bytes = (self._pieces.total_bytes + self._size + 7) * scale
+        if limit < 0:
+            return listpack_bytes > i64(2048) << min(-limit, i64(5))
+        return listpack_bytes > 8192 or self._size * scale > max(limit, i64(1))
+
+
+def _without(data: bytes, ordinals: list[int]) -> bytes:
+    """Packed items, less those at these ascending places."""
+    out = BytesWriter()
+    at: i64 = 0
+    passed: i64 = 0
+    for ordinal in ordinals:
+        cut = skip(data, at, ordinal - passed)
+        out.write(data[at:cut])
+        at = skip(data, cut)
+        passed = ordinal + 1
+    out.write(data[at:])
+    return out.getvalue()
+
+
+def _write_packed(out: BytesWriter, data: bytes, at: i64, number: i64) -> None:
+    for _ in range(number):
+        start, at = bounds(data, at)
+        if at - start > _COPIED_BY_WORD:
+            write_bulk(out, data[start:at])
+            continue
+        # Copying a short item by hand is quicker than making an object of it.
+        write_header(out, BULK, at - start)
+        while start + 8 <= at:
+            write_i64_le(out, read_i64_le(data, start))
+            start += 8
+        while start < at:
+            out.append(data[start])
+            start += 1
+        write_i16_le(out, _CRLF)
+
+
+def find_list(db: Database, key: bytes) -> List | None:
+    content = db.find(key, LIST)
+    if content is None:
+        return None
+    return List(content) if isinstance(content, bytes) else cast(List, content)
+
+
+def list_or_new(db: Database, key: bytes) -> List:
+    items = find_list(db, key)
+    return List() if items is None else items
