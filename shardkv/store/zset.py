@@ -3,6 +3,7 @@
 import math
 from typing import Final, cast, final
 
+from librt.random import randrange
 from librt.strings import BytesWriter, read_f64_le, write_f64_le
 from mypy_extensions import i64
 
@@ -23,6 +24,7 @@ from shardkv.store.scored_run import (
 )
 from shardkv.store.table import Table
 from shardkv.store.value import BYTES_OVERHEAD, ZSET, Value
+from shardkv.store.walk import scan_table
 
 _CHUNK: Final = 128
 _OBJECT_BYTES: Final = 96
@@ -130,8 +132,7 @@ class SortedSet(Value):
         high = self._size
         while low < high:
             middle = (low + high) >> 1
-            run, at = self._locate(middle)
-            if item_at(run, at + SCORE_SIZE) < member:
+            if self._member_at(middle) < member:
                 low = middle + 1
             else:
                 high = middle
@@ -151,6 +152,26 @@ class SortedSet(Value):
         stop = min(cursor + _CHUNK, self._size)
         self.read(cursor, stop, members, scores)
         return stop if stop < self._size else 0
+
+    def members(self) -> list[bytes]:
+        members: list[bytes] = []
+        self.read(0, self._size, members, None)
+        return members
+
+    def random_member(self) -> bytes:
+        return self._member_at(randrange(self._size))
+
+    def scan(self, cursor: i64, count: i64, members: list[bytes], scores: list[float]) -> i64:
+        """One step of ZSCAN. A small set comes whole."""
+        if self._index is None:
+            self.read(0, self._size, members, scores)
+            return 0
+        pairs: list[bytes] = []
+        cursor = scan_table(self._index.scores, cursor, count, pairs, True)
+        for at in range(0, len(pairs), 2):
+            members.append(pairs[at])
+            scores.append(read_f64_le(pairs[at + 1], 0))
+        return cursor
 
     # Changing
 
@@ -229,6 +250,10 @@ class SortedSet(Value):
             run, rank = self._index.order.run_of_rank(rank)
         return run, skip_records(run, 0, rank)
 
+    def _member_at(self, rank: i64) -> bytes:
+        run, at = self._locate(rank)
+        return item_at(run, at + SCORE_SIZE)
+
     def _score_at(self, rank: i64) -> float:
         run, at = self._locate(rank)
         return read_f64_le(run, at)
@@ -273,6 +298,20 @@ def _fits_packed(size: i64, longest: i64) -> bool:
 def _packed_score(score: float) -> float:
     """Redis's small sets keep whole scores as integers, and so lose the sign of a zero."""
     return 0.0 if score == 0.0 else score
+
+
+def in_order(scores: dict[bytes, float]) -> tuple[list[bytes], list[float]]:
+    """Members and their scores, as a sorted set would have them."""
+    members = sorted(scores)
+    members.sort(key=scores.__getitem__)
+    return members, [scores[member] for member in members]
+
+
+def zset_from(scores: dict[bytes, float]) -> SortedSet:
+    members, ordered_scores = in_order(scores)
+    zset = SortedSet()
+    zset.fill(members, ordered_scores)
+    return zset
 
 
 def as_zset(content: bytes | Value) -> SortedSet:

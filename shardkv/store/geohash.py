@@ -1,0 +1,193 @@
+"""Places on the Earth as sorted-set scores.
+
+A score interleaves 26 bits of longitude with 26 of latitude, so each cell of a coarser grid is
+one range of scores. Floating-point operations keep Redis's order, to give its digits.
+"""
+
+import math
+from typing import Final, final
+
+from mypy_extensions import i64
+
+MAX_LONGITUDE: Final = 180.0
+MAX_LATITUDE: Final = 85.05112878  # where the Web Mercator map ends
+
+_FINEST: Final = 26  # a grid of level n has 2**n cells each way
+_EARTH_RADIUS: Final = 6372797.560856
+_HALF_EQUATOR: Final = 20037726.37
+_DEGREE: Final = 0.017453292519943295
+_TWO_TO_63: Final = 9223372036854775808.0
+_BASE32: Final = b"0123456789bcdefghjkmnpqrstuvwxyz"
+# Steps east and north. Unsorted results come in this order of cells.
+_AROUND: Final = [(0, 0), (0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, 1), (1, -1), (-1, -1)]
+
+
+def _spread(bits: i64) -> i64:
+    bits = (bits | bits << 16) & 0x0000FFFF0000FFFF
+    bits = (bits | bits << 8) & 0x00FF00FF00FF00FF
+    bits = (bits | bits << 4) & 0x0F0F0F0F0F0F0F0F
+    bits = (bits | bits << 2) & 0x3333333333333333
+    return (bits | bits << 1) & 0x5555555555555555
+
+
+def _gather(bits: i64) -> i64:
+    bits &= 0x5555555555555555
+    bits = (bits | bits >> 1) & 0x3333333333333333
+    bits = (bits | bits >> 2) & 0x0F0F0F0F0F0F0F0F
+    bits = (bits | bits >> 4) & 0x00FF00FF00FF00FF
+    bits = (bits | bits >> 8) & 0x0000FFFF0000FFFF
+    return (bits | bits >> 16) & 0xFFFFFFFF
+
+
+def _interleave(column: i64, row: i64) -> i64:
+    return _spread(column) << 1 | _spread(row)
+
+
+def _cell(degrees: float, limit: float, level: i64) -> i64:
+    """The column or row of an angle, on an axis from `-limit` to `limit`."""
+    return int((degrees + limit) / (limit * 2) * float(i64(1) << level))
+
+
+def _edge(cell: i64, limit: float, level: i64) -> float:
+    """Where a column or row starts."""
+    return float(cell) / float(i64(1) << level) * (limit * 2) - limit
+
+
+def _middle(cell: i64, limit: float) -> float:
+    return min((_edge(cell, limit, _FINEST) + _edge(cell + 1, limit, _FINEST)) / 2, limit)
+
+
+def _beside(cell: i64, step: i64, level: i64) -> i64:
+    return (cell + step) & ((i64(1) << level) - 1) if step else cell
+
+
+def _code(longitude: float, latitude: float, max_latitude: float) -> i64:
+    column = _cell(longitude, MAX_LONGITUDE, _FINEST)
+    return _interleave(column, _cell(latitude, max_latitude, _FINEST))
+
+
+def score_of(longitude: float, latitude: float) -> float:
+    return float(_code(longitude, latitude, MAX_LATITUDE))
+
+
+def position_of(score: float) -> tuple[float, float]:
+    """The longitude and latitude that a score stands for. Any score gives some place."""
+    bits: i64 = int(score) if abs(score) < _TWO_TO_63 else 0
+    return _middle(_gather(bits >> 1), MAX_LONGITUDE), _middle(_gather(bits), MAX_LATITUDE)
+
+
+def standard_geohash(score: float) -> bytes:
+    """The public notation, whose latitudes reach the poles. A score fills ten of 11 digits."""
+    longitude, latitude = position_of(score)
+    bits = _code(longitude, latitude, 90.0)
+    return bytes([_BASE32[(bits >> shift) & 31] for shift in range(i64(47), 0, -5)]) + b"0"
+
+
+def _meridian_distance(latitude: float, other: float) -> float:
+    return _EARTH_RADIUS * abs(other * _DEGREE - latitude * _DEGREE)
+
+
+def distance(longitude: float, latitude: float, to_longitude: float, to_latitude: float) -> float:
+    """Metres along a great circle, by the haversine formula."""
+    across = math.sin((to_longitude * _DEGREE - longitude * _DEGREE) / 2)
+    if across == 0.0:
+        return _meridian_distance(latitude, to_latitude)
+    start = latitude * _DEGREE
+    end = to_latitude * _DEGREE
+    along = math.sin((end - start) / 2)
+    haversine = along * along + math.cos(start) * math.cos(end) * across * across
+    return 2.0 * _EARTH_RADIUS * math.asin(math.sqrt(min(haversine, 1.0)))
+
+
+@final
+class Area:
+    """A circle or a box around a place. A circle's half width and half height are its radius."""
+
+    def __init__(self) -> None:
+        self.longitude = 0.0
+        self.latitude = 0.0
+        self.is_box = False
+        self.half_width = 0.0
+        self.half_height = 0.0
+        self.unit = 1.0  # metres in the unit of those two
+
+    def distance_within(self, score: float) -> float:
+        """Metres from the centre to a place, or a negative number if it lies outside."""
+        longitude, latitude = position_of(score)
+        reach = self.half_width * self.unit
+        if self.is_box and (
+            _meridian_distance(latitude, self.latitude) > self.half_height * self.unit
+            or distance(longitude, latitude, self.longitude, latitude) > reach
+        ):
+            return -1.0
+        metres = distance(self.longitude, self.latitude, longitude, latitude)
+        return metres if self.is_box or metres <= reach else -1.0
+
+    def score_ranges(self) -> list[tuple[float, float]]:
+        """Half-open ranges of scores that cover the area: its centre's cell and those around."""
+        level = self._estimate_level()
+        if level > 1 and not self._fits_nine_cells(level):
+            level -= 1
+        column = _cell(self.longitude, MAX_LONGITUDE, level)
+        row = _cell(self.latitude, MAX_LATITUDE, level)
+        needs_west = needs_south = needs_east = needs_north = True
+        if level > 1:
+            west, south, east, north = self._bounds()
+            needs_west = _edge(column, MAX_LONGITUDE, level) >= west
+            needs_south = _edge(row, MAX_LATITUDE, level) >= south
+            needs_east = _edge(column + 1, MAX_LONGITUDE, level) <= east
+            needs_north = _edge(row + 1, MAX_LATITUDE, level) <= north
+        shift = 2 * (_FINEST - level)
+        ranges: list[tuple[float, float]] = []
+        previous: i64 = -1
+        for across, up in _AROUND:
+            if (across < 0 and not needs_west) or (across > 0 and not needs_east):
+                continue
+            if (up < 0 and not needs_south) or (up > 0 and not needs_north):
+                continue
+            code = _interleave(_beside(column, across, level), _beside(row, up, level))
+            if code != previous:  # on the coarsest grid, opposite neighbours are one cell
+                ranges.append((float(code << shift), float((code + 1) << shift)))
+            previous = code
+        return ranges
+
+    def _estimate_level(self) -> i64:
+        reach = self.half_width
+        if self.is_box:
+            reach = math.sqrt(reach * reach + self.half_height * self.half_height)
+        reach *= self.unit
+        if reach == 0.0:
+            return _FINEST
+        level: i64 = -1
+        while reach < _HALF_EQUATOR:
+            reach *= 2
+            level += 1
+        # Cells narrow towards the poles.
+        if abs(self.latitude) > 66:
+            level -= 2 if abs(self.latitude) > 80 else 1
+        return min(max(level, i64(1)), i64(_FINEST))
+
+    def _bounds(self) -> tuple[float, float, float, float]:
+        """West, south, east and north, in degrees."""
+        rise = self.half_height * self.unit / _EARTH_RADIUS / _DEGREE
+        poleward = self.latitude - rise if self.latitude < 0 else self.latitude + rise
+        span = self.half_width * self.unit / _EARTH_RADIUS / math.cos(poleward * _DEGREE) / _DEGREE
+        return (
+            self.longitude - span,
+            self.latitude - rise,
+            self.longitude + span,
+            self.latitude + rise,
+        )
+
+    def _fits_nine_cells(self, level: i64) -> bool:
+        west, south, east, north = self._bounds()
+        return _fits_three_cells(
+            self.longitude, west, east, MAX_LONGITUDE, level
+        ) and _fits_three_cells(self.latitude, south, north, MAX_LATITUDE, level)
+
+
+def _fits_three_cells(centre: float, low: float, high: float, limit: float, level: i64) -> bool:
+    cell = _cell(centre, limit, level)
+    start = _edge(_beside(cell, -1, level), limit, level)
+    end = _edge(_beside(cell, 1, level) + 1, limit, level)
+    return start <= low and high <= end
