@@ -1,9 +1,5 @@
 """What can be wrong with a file or a payload."""
 
-from typing import Final
-
-_QUOTED_LIMIT: Final = 64
-
 
 class FormatError(Exception):
     """Its text is the cause in plain words, for the caller to put after the file's name."""
@@ -13,6 +9,6 @@ def unsupported(what: str) -> FormatError:
     return FormatError(f"holds {what}, which shardkv does not support")
 
 
-def quote(text: bytes) -> str:
+def quote(text: bytes, limit: int = 64) -> str:
     """Make a name from the input safe to print."""
-    return repr(text[:_QUOTED_LIMIT])[1:]
+    return repr(text[:limit])[1:]

@@ -1,0 +1,199 @@
+"""Replaying a log through the ordinary command code, as a client with no socket."""
+
+import re
+from collections.abc import Iterator
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from shardkv.commands.call import Call
+from shardkv.commands.client import Client
+from shardkv.commands.command import DB
+from shardkv.commands.dispatch import run
+from shardkv.commands.host import Host
+from shardkv.commands.table import commands_by_word, resolve
+from shardkv.formats.dump import restore_functions
+from shardkv.formats.errors import FormatError, quote, unsupported
+from shardkv.formats.rdb_reader import RdbReader, starts_rdb
+from shardkv.formats.redis_log import LogReader
+from shardkv.formats.source import Source
+from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.numbers import as_int
+from shardkv.protocol.parser import RequestParser
+from shardkv.store.database import Database
+
+_ANY_LENGTH: Final = 1 << 62  # what was accepted once must load, whatever the limit is now
+_BYTES_PER_STEP: Final = 32 * 1024
+_LIBRARY_NAME: Final = re.compile(rb"#![^\n]*?\sname=[\"']?(\w+)", re.I)
+_SCRIPT_CALLS: Final = (b"EVAL", b"EVALSHA", b"FCALL")
+_DIRECTIONS: Final = frozenset(
+    [b"SELECT", b"MULTI", b"EXEC", b"FLUSHALL", b"FUNCTION", b"SCRIPT", *_SCRIPT_CALLS]
+)
+
+
+@final
+class Replayer:
+    """The caller sets `moment.loading`. A command that cannot be repeated is a FormatError."""
+
+    def __init__(self, host: Host) -> None:
+        self.commands: i64 = 0
+        self._host = host
+        self._table = commands_by_word({})  # a log has the names that rename-command hides
+        self._parser = RequestParser(_ANY_LENGTH)
+        self._call = Call(host, Client())
+        self._libraries: dict[bytes, bytes] = {}
+        self._transaction: list[tuple[bytes, list[bytes]]] | None = None
+        self._db: Database | None = None
+        # Names as they were spelled, in upper case if the replayer obeys them itself.
+        self._directions: dict[bytes, bytes] = {}
+
+    @property
+    def functions(self) -> list[bytes]:
+        """The code of the libraries that the log leaves loaded."""
+        return list(self._libraries.values())
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether part of a command, or a MULTI without its EXEC, is pending."""
+        return self._transaction is not None or not self._parser.is_idle()
+
+    def run(self, data: bytes) -> None:
+        """Replay more RESP, which may be split anywhere."""
+        parser = self._parser
+        parser.feed(data)
+        try:
+            while parser.next():
+                self.apply(parser.name, parser.args)
+        except ReplyError as error:
+            raise FormatError(f"corrupt: {quote(error.text)}") from None
+
+    def apply(self, name: bytes, args: list[bytes]) -> None:
+        direction = self._direction(name)
+        transaction = self._transaction
+        if direction == b"MULTI" or direction == b"EXEC":
+            if (transaction is None) != (direction == b"MULTI"):
+                raise FormatError("corrupt: MULTI and EXEC do not pair up")
+            self._transaction = [] if transaction is None else None
+            for queued_name, queued_args in transaction or []:
+                self.apply(queued_name, queued_args)
+        elif transaction is not None:
+            transaction.append((name, args))
+            return
+        elif direction:
+            self._obey(direction, args)
+        else:
+            self._run_command(name, args)
+        self.commands += 1
+
+    def restart(self) -> None:
+        """Drop what is pending, and return to db 0, as at the start of a file."""
+        self._parser = RequestParser(_ANY_LENGTH)
+        self._transaction = None
+        self._db = None
+
+    def database(self, index: int) -> Database:
+        dbs = self._host.keyspace.by_index
+        db = dbs[index] if 0 <= index < len(dbs) else None
+        if db is None:
+            beyond = index >= len(dbs)
+            reason = f"`databases` is {len(dbs)}" if beyond else "that db is not kept here"
+            raise FormatError(f"holds data for db {index}, but {reason}")
+        return db
+
+    def add_libraries(self, codes: list[bytes]) -> None:
+        for code in codes:
+            match = _LIBRARY_NAME.match(code)
+            if match is None:
+                raise FormatError(f"corrupt: the function library {quote(code)} has no name")
+            self._libraries[match[1]] = code
+
+    def _direction(self, name: bytes) -> bytes:
+        direction = self._directions.get(name)
+        if direction is None:
+            word = name.upper()
+            direction = word if word in _DIRECTIONS else b""
+            self._directions[name] = direction
+        return direction
+
+    def _run_command(self, name: bytes, args: list[bytes]) -> None:
+        call = self._call
+        if name != call.name or not call.command.stands_alone or not call.command.accepts(args):
+            try:
+                command = resolve(self._table, name, args)
+            except ReplyError as error:
+                raise _failure(name, args, error.text) from None
+            if command.scope != DB:
+                raise unsupported(f"the logged command {quote(name)}")
+            call.command = command
+            call.name = name
+        db = self._db
+        if db is None:
+            db = self._db = self.database(0)
+        call.db = db
+        call.client.db = db.index
+        call.args = args
+        run(call)
+        call.reply.buffer.truncate(0)
+        if call.failure is not None:
+            raise _failure(name, args, call.failure)
+
+    def _obey(self, direction: bytes, args: list[bytes]) -> None:
+        if direction == b"SELECT":
+            index = as_int(args[0]) if len(args) == 1 else None
+            if index is None:
+                raise _failure(direction, args, b"ERR invalid DB index")
+            self._db = self.database(index)
+        elif direction == b"FLUSHALL":
+            for db in self._host.keyspace.owned:
+                db.flush()
+        elif direction == b"FUNCTION":
+            self._change_libraries(args)
+        elif direction in _SCRIPT_CALLS:
+            raise unsupported(f"a whole script ({direction.decode()}) in place of its effects")
+        # That leaves SCRIPT LOAD and FLUSH, which Redis 6 logs. They change no data.
+
+    def _change_libraries(self, args: list[bytes]) -> None:
+        action = args[0].upper() if args else b""
+        if action == b"FLUSH":
+            self._libraries.clear()
+        elif action == b"LOAD" and len(args) > 1:
+            self.add_libraries([args[-1]])
+        elif action == b"DELETE" and len(args) == 2 and args[1] in self._libraries:
+            del self._libraries[args[1]]
+        elif action == b"RESTORE" and len(args) > 1:
+            if len(args) > 2 and args[2].upper() == b"FLUSH":
+                self._libraries.clear()
+            self.add_libraries(restore_functions(args[1]))
+        else:
+            raise _failure(b"FUNCTION", args, b"ERR no such library or subcommand")
+
+
+def _failure(name: bytes, args: list[bytes], error: bytes) -> FormatError:
+    words = b" ".join([name] + args[:1])
+    return FormatError(f"holds the command {quote(words)}, which fails with {quote(error, 200)}")
+
+
+def replay_redis_log(source: Source, replayer: Replayer, is_last: bool = True) -> Iterator[None]:
+    """Load one of Redis's append-only files (RDB, commands, or both), pausing now and then.
+
+    Use one Replayer for all the files of a manifest. Only the last may have a torn tail,
+    which is dropped together with the MULTI that it is in.
+    """
+    if starts_rdb(source):
+        preamble = RdbReader(source, replayer.database, 0)
+        while preamble.step():
+            yield
+        replayer.add_libraries(preamble.functions)
+    log = LogReader(source)
+    pause_at = source.position + _BYTES_PER_STEP
+    while (words := log.next()) is not None:
+        try:
+            replayer.apply(words[0], words[1:])
+        except FormatError as error:
+            raise FormatError(f"{error} (at byte {log.start})") from None
+        if source.position >= pause_at:
+            pause_at = source.position + _BYTES_PER_STEP
+            yield
+    if (log.torn or replayer.incomplete) and not is_last:
+        raise FormatError(f"truncated at byte {log.start}, though another log follows it")
+    replayer.restart()

@@ -1,0 +1,59 @@
+"""Walking a stored collection, for those who write it out."""
+
+from typing import cast, final
+
+from mypy_extensions import i64
+
+from shardkv.store.hash import Hash
+from shardkv.store.list import List
+from shardkv.store.set import Set
+from shardkv.store.text import Text
+from shardkv.store.value import HASH, LIST, SET, Value
+from shardkv.store.zset import SortedSet
+
+
+def string_data(content: bytes | Value) -> bytes | bytearray:
+    return content if isinstance(content, bytes) else cast(Text, content).data
+
+
+def as_collection(kind: i64, content: bytes | Value) -> Value:
+    if not isinstance(content, bytes):
+        return content
+    if kind == HASH:
+        return Hash(content)
+    if kind == SET:
+        return Set(content)
+    return List(content) if kind == LIST else SortedSet(content)
+
+
+def has_field_deadlines(content: bytes | Value) -> bool:
+    return isinstance(content, Hash) and content.has_deadlines()
+
+
+@final
+class Pieces:
+    """Each `advance` brings the next `items`: a hash's alternate, a sorted set's have `scores`."""
+
+    def __init__(self, value: Value) -> None:
+        self.items: list[bytes] = []
+        self.scores: list[float] = []
+        self._value = value
+        self._cursor: i64 = 0
+        self._ended = False
+
+    def advance(self) -> bool:
+        if self._ended:
+            return False
+        value = self._value
+        self.items = []
+        if isinstance(value, Hash):
+            self._cursor = value.chunk(self._cursor, self.items)
+        elif isinstance(value, SortedSet):
+            self.scores = []
+            self._cursor = value.scored_chunk(self._cursor, self.items, self.scores)
+        elif isinstance(value, List):
+            self._cursor = value.chunk(self._cursor, self.items)
+        else:
+            self._cursor = cast(Set, value).chunk(self._cursor, self.items)
+        self._ended = self._cursor == 0
+        return True

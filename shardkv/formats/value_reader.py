@@ -1,0 +1,209 @@
+"""Reading a collection in any of its RDB forms, a piece at a time."""
+
+import math
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from shardkv.formats import rdb_codes as rdb
+from shardkv.formats.encoding import read_count, read_length, read_string, read_unsigned
+from shardkv.formats.errors import FormatError, unsupported
+from shardkv.formats.listpack import read_listpack
+from shardkv.formats.old_packings import read_intset, read_ziplist, read_zipmap
+from shardkv.formats.source import Source
+from shardkv.protocol.numbers import as_float, as_int
+from shardkv.store.hash import Hash
+from shardkv.store.list import List
+from shardkv.store.set import Set
+from shardkv.store.value import NO_DEADLINE, Value
+from shardkv.store.zset import SortedSet
+
+_PIECE: Final = 256
+_PLAIN_NODE: Final = 1
+_PACKED_NODE: Final = 2
+_TEXT_NAN: Final = 253
+_TEXT_INFINITY: Final = 254
+_TEXT_MINUS_INFINITY: Final = 255
+_VALKEY_NO_DEADLINE: Final = -1
+_LAST_FIELD_DEADLINE: Final = (1 << 48) - 1
+_MODULE_LETTERS: Final = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_"
+
+_LIST_TYPES: Final = (
+    rdb.TYPE_LIST_NODES,
+    rdb.TYPE_LIST,
+    rdb.TYPE_LIST_ZIPLISTS,
+    rdb.TYPE_LIST_ZIPLIST,
+)
+_SET_TYPES: Final = (rdb.TYPE_SET, rdb.TYPE_SET_LISTPACK, rdb.TYPE_SET_INTSET)
+_ZSET_TYPES: Final = (
+    rdb.TYPE_ZSET,
+    rdb.TYPE_ZSET_LISTPACK,
+    rdb.TYPE_ZSET_ZIPLIST,
+    rdb.TYPE_ZSET_TEXT,
+)
+_HASH_TYPES: Final = (
+    rdb.TYPE_HASH,
+    rdb.TYPE_HASH_LISTPACK,
+    rdb.TYPE_HASH_ZIPLIST,
+    rdb.TYPE_HASH_ZIPMAP,
+    rdb.TYPE_HASH_DEADLINES,
+    rdb.TYPE_HASH_LISTPACK_DEADLINES,
+)
+
+
+@final
+class ValueReader:
+    """Call `step` until it returns False. Then `value` is whole, though it may be empty."""
+
+    def __init__(self, source: Source, rdb_type: i64, version: i64) -> None:
+        self.value = _begin(source, rdb_type, version)
+        self._source = source
+        self._type = rdb_type
+        self._left: i64 = 0  # elements, or a list's nodes
+        self._earliest: i64 = 0  # the deadline from which those of the fields count
+        if rdb_type in rdb.STREAM_TYPES:
+            return
+        if rdb_type == rdb.TYPE_HASH_DEADLINES or rdb_type == rdb.TYPE_HASH_LISTPACK_DEADLINES:
+            self._earliest = source.int64()
+        items = _read_packed(source, rdb_type)
+        if items is None:
+            self._left = read_count(source)
+        else:
+            self._add(items)
+
+    def step(self) -> bool:
+        value = self.value
+        count = min(self._left, i64(_PIECE))
+        if count == 0:
+            return False
+        if self._type == rdb.TYPE_LIST_NODES or self._type == rdb.TYPE_LIST_ZIPLISTS:
+            count = 1
+            self._add(self._read_node())
+        elif isinstance(value, SortedSet):
+            for _ in range(count):
+                member = read_string(self._source)
+                self._add_scored(value, member, self._read_score())
+        elif isinstance(value, Hash) and self._type != rdb.TYPE_HASH:
+            for _ in range(count):
+                self._read_field(value)
+        else:
+            strings = count * 2 if self._type == rdb.TYPE_HASH else count
+            self._add([read_string(self._source) for _ in range(strings)])
+        self._left -= count
+        return self._left > 0
+
+    def _read_node(self) -> list[bytes]:
+        if self._type == rdb.TYPE_LIST_ZIPLISTS:
+            return read_ziplist(self._source)
+        container = read_length(self._source)
+        if container == _PLAIN_NODE:
+            return [read_string(self._source)]
+        if container == _PACKED_NODE:
+            return read_listpack(self._source)
+        raise self._source.corrupt("unknown kind of list node")
+
+    def _read_score(self) -> float | None:
+        if self._type == rdb.TYPE_ZSET:
+            return self._source.double()
+        size = self._source.byte()
+        if size == _TEXT_INFINITY:
+            return math.inf
+        if size == _TEXT_MINUS_INFINITY:
+            return -math.inf
+        return None if size == _TEXT_NAN else as_float(self._source.take(size))
+
+    def _read_field(self, fields: Hash) -> None:
+        source = self._source
+        deadline: int = NO_DEADLINE
+        if self._type == rdb.TYPE_HASH_DEADLINES:
+            offset = read_unsigned(source)
+            if offset:
+                deadline = max(int(self._earliest) + offset - 1, 1)
+        field = read_string(source)
+        data = read_string(source)
+        if self._type == rdb.TYPE_VALKEY_HASH_DEADLINES:
+            stored: int = source.int64()
+            if stored != _VALKEY_NO_DEADLINE:
+                deadline = min(max(stored, 1), _LAST_FIELD_DEADLINE)
+        self._add_field(fields, field, data, deadline)
+
+    def _add(self, items: list[bytes]) -> None:
+        value = self.value
+        count: i64 = len(items)
+        if isinstance(value, List):
+            for item in items:
+                value.push_right(item)
+        elif isinstance(value, Set):
+            self._require_distinct(value.add_all(items) == count)
+        elif isinstance(value, SortedSet):
+            self._require_groups(count, 2)
+            for at in range(i64(0), count, 2):
+                self._add_scored(value, items[at], as_float(items[at + 1]))
+        elif isinstance(value, Hash) and self._type == rdb.TYPE_HASH_LISTPACK_DEADLINES:
+            self._require_groups(count, 3)
+            for at in range(i64(0), count, 3):
+                self._add_field(value, items[at], items[at + 1], as_int(items[at + 2]))
+        elif isinstance(value, Hash):
+            self._require_groups(count, 2)
+            self._require_distinct(value.put_all(items) * 2 == count)
+
+    def _add_scored(self, members: SortedSet, member: bytes, score: float | None) -> None:
+        if score is None or math.isnan(score):
+            raise self._source.corrupt("a score is not a number")
+        self._require_distinct(members.put(member, score))
+
+    def _add_field(self, fields: Hash, field: bytes, data: bytes, deadline: int | None) -> None:
+        if deadline is None or deadline < 0 or deadline > _LAST_FIELD_DEADLINE:
+            raise self._source.corrupt("a field's deadline is out of range")
+        self._require_distinct(fields.put(field, data, deadline))
+
+    def _require_distinct(self, distinct: bool) -> None:
+        if not distinct:
+            raise self._source.corrupt("a member or field occurs twice")
+
+    def _require_groups(self, count: i64, size: i64) -> None:
+        if count % size:
+            raise self._source.corrupt("a member or field lacks its value")
+
+
+def _begin(source: Source, rdb_type: i64, version: i64) -> Value:
+    if rdb_type in _HASH_TYPES:
+        return Hash()
+    if rdb_type in _SET_TYPES:
+        return Set()
+    if rdb_type in _ZSET_TYPES:
+        return SortedSet()
+    if rdb_type in _LIST_TYPES:
+        return List()
+    if rdb_type == rdb.TYPE_MODULE or rdb_type == rdb.TYPE_MODULE_OLD:
+        raise module_refusal(source)
+    # From here on, Redis and Valkey number their types differently.
+    if version == rdb.VALKEY_VERSION and rdb_type > rdb.TYPE_STREAM:
+        if rdb_type == rdb.TYPE_VALKEY_HASH_DEADLINES:
+            return Hash()
+    elif rdb_type == rdb.TYPE_ARRAY:
+        raise unsupported("a value of type array")
+    raise source.corrupt(f"unknown value type {rdb_type}")
+
+
+def _read_packed(source: Source, rdb_type: i64) -> list[bytes] | None:
+    """The items of a type that is one packed string. None for the other types."""
+    if rdb_type in (
+        rdb.TYPE_HASH_LISTPACK,
+        rdb.TYPE_SET_LISTPACK,
+        rdb.TYPE_ZSET_LISTPACK,
+        rdb.TYPE_HASH_LISTPACK_DEADLINES,
+    ):
+        return read_listpack(source)
+    if rdb_type in (rdb.TYPE_HASH_ZIPLIST, rdb.TYPE_ZSET_ZIPLIST, rdb.TYPE_LIST_ZIPLIST):
+        return read_ziplist(source)
+    if rdb_type == rdb.TYPE_SET_INTSET:
+        return read_intset(source)
+    return read_zipmap(source) if rdb_type == rdb.TYPE_HASH_ZIPMAP else None
+
+
+def module_refusal(source: Source) -> FormatError:
+    """Read the number that spells the name of a module's type in nine letters."""
+    number = read_unsigned(source)
+    name = "".join([_MODULE_LETTERS[number >> shift & 63] for shift in range(58, 9, -6)])
+    return unsupported(f"data of the module type {name}")

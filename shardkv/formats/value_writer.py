@@ -1,0 +1,67 @@
+"""Writing a value in RDB form.
+
+Collections go element by element, never as listpacks: that can be done in slices, every
+server reads it, and it avoids the item sizes that Redis 7 and 8 pack differently.
+"""
+
+from collections.abc import Iterator
+from typing import Final, cast
+
+from librt.strings import BytesWriter, write_f64_le, write_i64_le
+from mypy_extensions import i64
+
+from shardkv.formats import rdb_codes as rdb
+from shardkv.formats.encoding import SLICE, write_length, write_long_string, write_string
+from shardkv.formats.pieces import Pieces, as_collection, has_field_deadlines, string_data
+from shardkv.store.hash import Hash
+from shardkv.store.value import STRING, ZSET, Value
+
+_TYPE_OF_KIND: Final = bytes(
+    [rdb.TYPE_STRING, rdb.TYPE_LIST, rdb.TYPE_SET, rdb.TYPE_ZSET, rdb.TYPE_HASH, rdb.TYPE_STREAM]
+)
+
+
+def type_of(kind: i64, content: bytes | Value) -> i64:
+    return rdb.TYPE_HASH_DEADLINES if has_field_deadlines(content) else _TYPE_OF_KIND[kind]
+
+
+def write_value(
+    out: BytesWriter, kind: i64, content: bytes | Value, compress: bool
+) -> Iterator[None] | None:
+    """Write what follows the type and the key: at once, or as the iterator is run.
+
+    The caller may empty `out` at each pause.
+    """
+    if kind == STRING:
+        if isinstance(content, bytes) and len(content) <= SLICE:
+            write_string(out, content, compress)
+            return None
+        return write_long_string(out, string_data(content), compress)
+    return _write_collection(out, as_collection(kind, content), compress)
+
+
+def _write_collection(out: BytesWriter, value: Value, compress: bool) -> Iterator[None]:
+    timed = has_field_deadlines(value)
+    earliest = value.next_deadline()
+    if timed:
+        write_i64_le(out, earliest)
+    write_length(out, value.size())
+    pieces = Pieces(value)
+    while pieces.advance():
+        since_pause: i64 = 0
+        for at in range(i64(len(pieces.items))):
+            item = pieces.items[at]
+            if timed and at & 1 == 0:
+                deadline = cast(Hash, value).field_deadline(item)
+                write_length(out, deadline - earliest + 1 if deadline else 0)
+            if len(item) <= SLICE:
+                write_string(out, item, compress)
+            else:
+                yield from write_long_string(out, item, compress)
+            if value.kind == ZSET:
+                write_f64_le(out, pieces.scores[at])
+            since_pause += len(item)
+            if since_pause > SLICE:
+                since_pause = 0
+                yield
+        yield
