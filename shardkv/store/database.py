@@ -151,6 +151,12 @@ class Database:
             self._put(key, value.kind, _content_of(value), KEEP_DEADLINE)
             self._announce(key, 1 << value.kind, event, count)
 
+    def annotated(self, key: bytes, value: Value, event: bytes = b"", count: i64 = 1) -> None:
+        """Like `changed`, for a stream's groups and counters: no watch, cache or waiter hears."""
+        self._put(key, value.kind, value, KEEP_DEADLINE)
+        self._journal.changes += count
+        self.notify(1 << value.kind, event, key)
+
     def replace(self, key: bytes, value: Value, event: bytes) -> None:
         """Store a result over whatever the key held; an empty result deletes the key."""
         if value.is_gone():
