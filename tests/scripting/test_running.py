@@ -110,6 +110,8 @@ def test_caught_errors(lua):
     lua.reply = b"-WRONGTYPE no\r\n"
     assert lua.text("redis.pcall('x').err") == b"WRONGTYPE no"
     assert lua.text("select(2, pcall(redis.call, 'x'))") == b"WRONGTYPE no"
+    caught = "xpcall(function() redis.call('x') end, function(problem) return problem.err end)"
+    assert lua.text(f"select(2, {caught})") == b"WRONGTYPE no"
     assert lua("return redis.pcall('x')") == b"-WRONGTYPE no\r\n"
     assert lua.error_counted
 

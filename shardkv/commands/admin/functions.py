@@ -10,6 +10,8 @@ from shardkv.commands.script_cache import Program
 from shardkv.commands.script_run import NOT_BUSY
 from shardkv.commands.shared import FUNCTIONS, SharedState
 from shardkv.commands.table import Family
+from shardkv.formats.dump import dump_functions, restore_functions
+from shardkv.formats.errors import FormatError
 from shardkv.protocol import glob
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.reply import Reply
@@ -92,6 +94,31 @@ async def function_flush(call: ServerCall) -> None:
         raise ReplyError(b"ERR FUNCTION FLUSH only supports SYNC|ASYNC option")
     call.server.share(FUNCTIONS, None, None)
     await call.server.store_functions()
+    call.reply.ok()
+
+
+@command("FUNCTION|DUMP", "Returns every library, for FUNCTION RESTORE.", arity=2, flags=NO_SCRIPT)
+async def function_dump(call: ServerCall) -> None:
+    call.reply.bulk(dump_functions(list(call.server.shared.topic(FUNCTIONS).values())))
+
+
+@command(
+    "FUNCTION|RESTORE serialized-value [FLUSH | APPEND | REPLACE]",
+    "Adds the libraries in a dump, all or none.",
+    arity=-3,
+    flags=NO_SCRIPT | WRITE | GROWS,
+)
+async def function_restore(call: ServerCall) -> None:
+    policy = _optional_word(call, 2, b"APPEND")
+    if policy not in (b"FLUSH", b"APPEND", b"REPLACE"):
+        raise ReplyError(
+            b"ERR Wrong restore policy given, value should be either FLUSH, APPEND or REPLACE."
+        )
+    try:
+        codes = restore_functions(call.args[1])
+    except FormatError as error:
+        raise ReplyError(f"ERR {error}".encode()) from None
+    await _install(call, codes, policy, b"ERR Library %b already exists")
     call.reply.ok()
 
 

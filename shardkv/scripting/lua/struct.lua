@@ -1,5 +1,5 @@
 -- The struct library: C values to and from strings, laid out as on a 64-bit little-endian machine.
-local binary, errors = require("binary"), require("errors")
+local binary, errors, band = require("binary"), require("errors"), require("bit").band
 local sub, match, reverse, rep = string.sub, string.match, string.reverse, string.rep
 
 local SIZES = { b = 1, B = 1, h = 2, H = 2, l = 8, L = 8, T = 8, f = 4, d = 8, x = 1, s = 0 }
@@ -41,6 +41,12 @@ local function fields(format, name)
   end
 end
 
+-- Masks, as in the C library: an odd size such as i3 is padded in the same odd way.
+local function padding(length, alignment)
+  if alignment == 1 then return 0 end
+  return band(alignment - band(length, alignment - 1), alignment - 1)
+end
+
 local function pack_field(option, size, big_endian, value, index)
   if option == "c" or option == "s" then
     value = errors.check_string(value, index, "pack")
@@ -68,7 +74,7 @@ function struct.pack(...)
       index = index + 1
       packed = pack_field(option, size, big_endian, arguments[index], index)
     end
-    packed = rep("\0", -length % alignment) .. packed
+    packed = rep("\0", padding(length, alignment)) .. packed
     parts[#parts + 1], length = packed, length + #packed
   end
   return table.concat(parts)
@@ -79,7 +85,7 @@ function struct.unpack(format, data, start)
   local offset, values = errors.check_integer(start or 1, 3, "unpack") - 1, {}
   if offset < 0 then errors.bad_argument(3, "unpack", "offset must be 1 or greater") end
   for option, size, alignment, big_endian in fields(format, "unpack") do
-    offset = offset + -offset % alignment
+    offset = offset + padding(offset, alignment)
     if option == "c" and size == 0 then
       local previous = tonumber(table.remove(values) or nil)
       size = math.floor(previous or errors.fail("format 'c0' needs a previous size"))
@@ -110,7 +116,7 @@ function struct.size(format)
     if option == "c" and size == 0 then
       errors.bad_argument(1, "size", "option 'c0' has no fixed size")
     end
-    length = length + -length % alignment + size
+    length = length + padding(length, alignment) + size
   end
   return length
 end

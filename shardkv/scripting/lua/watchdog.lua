@@ -2,7 +2,7 @@
 -- cannot swallow the stop.
 local errors, must_stop = require("errors"), require("host").must_stop
 local sethook = require("debug").sethook
-local pcall, xpcall, type, resume = pcall, xpcall, type, coroutine.resume
+local pcall, type, resume = pcall, type, coroutine.resume
 
 local INSTRUCTIONS_BETWEEN_CHECKS = 100000
 local STOP = {}
@@ -25,17 +25,18 @@ function watchdog.pcall(...)
   return after_pcall(pcall(...))
 end
 
-local function after_xpcall(ok, ...)
-  if not ok then check() end
-  return ok, ...
+-- The handler runs once the stack has unwound: inside the hook, nothing could interrupt it.
+local function after_xpcall(handler, ok, ...)
+  if ok then return true, ... end
+  check()
+  local handled, result = pcall(handler, (...))
+  if handled then return false, result end
+  check()
+  return false, "error in error handling"
 end
 
 function watchdog.xpcall(body, handler)
-  -- A handler of the stop would run inside the hook, where no hook can interrupt it.
-  return after_xpcall(xpcall(body, function(problem)
-    if must_stop() then return STOP end
-    return handler(problem)
-  end))
+  return after_xpcall(handler, pcall(body))
 end
 
 local function after_resume(thread, ...)
