@@ -1,5 +1,6 @@
 import pytest
 
+from shardkv.store.list import find_list
 from support.resp import Error
 
 
@@ -73,5 +74,5 @@ def test_the_encoding_goes_back_at_half_the_limit(r, local):
     encodings = []
     for command in ["RPUSH k 5", "LPOP k 2", "LPOP k"]:
         r(command)
-        encodings.append(r("OBJECT ENCODING k"))
+        encodings.append(find_list(local.keyspace.database(0), b"k").encoding())
     assert encodings == words("quicklist quicklist listpack")

@@ -68,7 +68,6 @@ def test_only_writes_are_logged_and_as_one_group(r, local):
         ("RPUSH k b", True),
         ("DEL k", True),
         ("EXPIRE k 9", True),
-        ("FLUSHDB", True),
         ("LRANGE k 0 -1", False),
         ("LREM k 0 absent", False),
         ("SET other v", False),
@@ -87,6 +86,14 @@ def test_expiry_spoils_only_a_watch_that_saw_the_key(r, local, before, after, ou
     local.advance(before)
     r("WATCH k")
     local.advance(after)
+    assert transact(r) == outcome
+
+
+@pytest.mark.parametrize(("watched", "outcome"), [("k", None), ("absent", [])])
+def test_a_flush_spoils_only_watches_on_keys_that_existed(r, local, watched, outcome):
+    r("SET k v")
+    r("WATCH", watched)
+    local.keyspace.database(0).flush()
     assert transact(r) == outcome
 
 

@@ -49,7 +49,8 @@ def command(rng):
             ["LRANGE", key, 0, -1],
             ["LTRIM", key, rng.choice([0, 1, _number(rng)]), rng.choice([-2, _number(rng)])],
             ["LINDEX", key, _number(rng)],
-            ["LSET", key, _number(rng), _item(rng)],
+            # Redis cuts LSET's index to 32 bits, and so would take a huge one.
+            ["LSET", key, rng.choice(["x", rng.randint(-20, 20)]), _item(rng)],
             ["LINSERT", key, rng.choice(["BEFORE", "after", "x"]), _item(rng), _item(rng)],
             ["LREM", key, _number(rng), _item(rng)],
             ["LPOS", key, _item(rng), *_options(rng, "RANK", "count", "MAXLEN")],
