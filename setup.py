@@ -12,6 +12,7 @@ from setuptools import Extension, find_packages, setup
 COMPILED = [
     "protocol/*.py",
     "store/*.py",
+    "acl/*.py",
     "formats/*.py",
     "scripting/*.py",
     "commands/*.py",

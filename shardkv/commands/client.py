@@ -41,6 +41,7 @@ class Client:
         self.last_active: i64 = 0
         self.last_command = b"NULL"
         self.queue: list[list[bytes]] = []  # the commands of a MULTI, names first
+        self.queue_db: i64 = 0  # the one that they leave selected
         self.watched_dbs: list[int] = []
         self.watch_round: i64 = 0
 
@@ -65,6 +66,7 @@ class Client:
             self.last_active,
             self.last_command,
             self.queue,
+            self.queue_db,
             self.watched_dbs,
             self.watch_round,
         ]
@@ -86,6 +88,7 @@ class Client:
             self.last_active,
             self.last_command,
             self.queue,
+            self.queue_db,
             self.watched_dbs,
             self.watch_round,
         ) = state

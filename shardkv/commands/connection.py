@@ -7,6 +7,7 @@ from typing import Final
 
 from librt.time import time
 
+from shardkv.acl.user import DEFAULT_USER
 from shardkv.commands.access import authenticate, greet, is_open
 from shardkv.commands.call import Call
 from shardkv.commands.client import (
@@ -70,7 +71,7 @@ def auth(call: Call) -> None:
         raise ReplyError(SYNTAX)
     if len(args) == 1 and is_open(call.host):
         raise ReplyError(_NO_PASSWORD)
-    authenticate(call.host, call.client, args[0] if len(args) == 2 else b"default", args[-1])
+    authenticate(call, args[0] if len(args) == 2 else DEFAULT_USER, args[-1])
     call.reply.ok()
 
 
@@ -102,7 +103,7 @@ def hello(call: Call) -> None:
         else:
             raise ReplyError(b"ERR Syntax error in HELLO option '%b'" % args[at][:128])
     if credentials:
-        authenticate(call.host, client, credentials[0], credentials[1])
+        authenticate(call, credentials[0], credentials[1])
     if client.mode & UNAUTHENTICATED:
         raise ReplyError(_HELLO_NEEDS_AUTH)
     client.name = name

@@ -6,6 +6,7 @@ from typing import Any, Final, cast
 from librt.time import time
 from mypy_extensions import i64
 
+from shardkv.commands.access import authorize
 from shardkv.commands.blocking import Wait, stop_waiting
 from shardkv.commands.call import (
     ADMITTED,
@@ -214,12 +215,22 @@ def _serve_queue(db: Database, key: bytes) -> None:
         if kind == wait.kind or wait.wakes_on_delete:
             call = wait.call
             call.reply_start = call.reply.size()
-            _run_for_client(call)
+            _run_again(call)
             if not call.unserved:
                 served.append(call)
     for call in served:
         stop_waiting(call)
         call.resume()
+
+
+def _run_again(call: Call) -> None:
+    try:
+        authorize(call, call.client.db)  # the rules may have changed during the wait
+    except ReplyError as error:
+        call.unserved = False
+        reject(call, error.text)
+    else:
+        _run_for_client(call)
 
 
 def _run_for_client(call: Call) -> None:

@@ -4,7 +4,7 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from shardkv.commands.access import needs_auth
+from shardkv.commands.access import authorize, needs_auth
 from shardkv.commands.call import ADMITTED, DONE, POSTPONED, Call
 from shardkv.commands.client import IN_MULTI, SUBSCRIBED
 from shardkv.commands.command import (
@@ -16,8 +16,11 @@ from shardkv.commands.command import (
     SUBSCRIBED_OK,
     UNQUEUED,
     WRITE,
+    Command,
 )
-from shardkv.commands.host import BUSY, LOADING, PAUSED, WRITES_REFUSED
+from shardkv.commands.host import BUSY, LIMITED, LOADING, PAUSED, RESTRICTED, WRITES_REFUSED
+from shardkv.commands.memory_limits import make_room
+from shardkv.commands.permissions import named_dbs
 from shardkv.commands.table import look_up
 from shardkv.protocol import errors
 from shardkv.protocol.errors import ReplyError
@@ -36,11 +39,17 @@ def admit(call: Call) -> i64:
     flags = command.flags_for(host, call.args) if host.mode else command.flags
     if needs_auth(host, client) and not flags & NO_AUTH:
         raise ReplyError(b"NOAUTH Authentication required.")
+    db = client.db
     if client.mode & IN_MULTI:
         if flags & NO_MULTI:
             raise ReplyError(b"ERR Command not allowed inside a transaction")
-        if host.mode and command.name == b"exec":
-            flags |= _queued_flags(call)
+        db = client.queue_db
+    if host.mode & RESTRICTED:
+        authorize(call, db)
+    if host.mode & LIMITED:
+        make_room(call, command, flags, call.args, db)
+    if client.mode & IN_MULTI and host.mode and command.name == b"exec":
+        flags |= _review_queue(call)
     if host.mode & WRITES_REFUSED and (flags & WRITE or command.name == b"ping"):
         raise ReplyError(host.write_refusal)
     if client.mode & SUBSCRIBED and not client.resp3 and not flags & SUBSCRIBED_OK:
@@ -53,14 +62,30 @@ def admit(call: Call) -> i64:
         return POSTPONED
     if client.mode & IN_MULTI and not flags & UNQUEUED:
         client.queue.append([call.name] + call.args)
+        client.queue_db = _db_after(call, command, call.args, db)
         call.reply.simple(b"QUEUED")
         return DONE
     return ADMITTED
 
 
-def _queued_flags(call: Call) -> i64:
-    flags: i64 = 0
+def _review_queue(call: Call) -> i64:
+    """Make room for a transaction's commands, and give all their flags together."""
+    host = call.host
+    db = call.client.db
+    all_flags: i64 = 0
     for words in call.client.queue:
         args = words[1:]
-        flags |= look_up(call.host.commands, words[0], args).flags_for(call.host, args)
-    return flags
+        command = look_up(host.commands, words[0], args)
+        flags = command.flags_for(host, args)
+        if host.mode & LIMITED:
+            make_room(call, command, flags, args, db)
+        db = _db_after(call, command, args, db)
+        all_flags |= flags
+    return all_flags
+
+
+def _db_after(call: Call, command: Command, args: list[bytes], db: i64) -> i64:
+    if command.name == b"select":
+        for selected in named_dbs(command, args, len(call.host.keyspace.by_index)):
+            return selected
+    return db

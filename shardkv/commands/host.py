@@ -5,16 +5,19 @@ from typing import Any, Final
 
 from mypy_extensions import i64, mypyc_attr
 
+from shardkv.acl.denials import DenialLog
 from shardkv.commands.client import Client
 from shardkv.commands.command import Command
 from shardkv.commands.libraries import Libraries
 from shardkv.commands.procedures import PROCEDURES
+from shardkv.commands.roster import Roster
 from shardkv.commands.script_cache import ScriptCache
-from shardkv.commands.shared import CONDITIONS, SETTINGS, SharedState
+from shardkv.commands.shared import CONDITIONS, SETTINGS, USERS, SharedState
 from shardkv.commands.stats import Stats
 from shardkv.commands.table import ALL_COMMANDS, commands_by_word
 from shardkv.commands.timers import Timers
 from shardkv.protocol.errors import ReplyError
+from shardkv.store.eviction import Eviction
 from shardkv.store.keyspace import Keyspace
 from shardkv.store.limits import LIMITS
 from shardkv.store.observers import Audience
@@ -26,6 +29,8 @@ LOADING: Final = 1 << 0
 BUSY: Final = 1 << 1  # a script has run past its time limit
 PAUSED: Final = 1 << 2
 WRITES_REFUSED: Final = 1 << 3
+RESTRICTED: Final = 1 << 8  # some user lacks some right
+LIMITED: Final = 1 << 9  # the server or a db has a memory limit
 
 SAVE_FAILED: Final = (
     b"MISCONF Redis is configured to save RDB snapshots, but it's currently unable to persist to"
@@ -52,6 +57,9 @@ class Host:
         self.commands: dict[bytes, Command] = commands_by_word(shared.settings.rename_command)
         self.stats = Stats(len(ALL_COMMANDS))
         self.timers = Timers()
+        self.roster = Roster(shared)
+        self.denials = DenialLog()
+        self.eviction = Eviction(self.keyspace)
         self.scripts = ScriptCache(shared, number)
         self.libraries = Libraries(shared)
         self.script_run: Any = None  # made at the first script
@@ -67,6 +75,8 @@ class Host:
         self._pause_timer = 0
         shared.listen(SETTINGS, self._settings_changed)
         shared.listen(CONDITIONS, self._conditions_changed)
+        shared.listen(USERS, self._users_changed)
+        self._users_changed(None)
         self._apply_settings()
 
     def owns(self, db: int) -> bool:
@@ -148,6 +158,10 @@ class Host:
         """The sum and the largest of the other workers' footprints."""
         return 0, 0
 
+    def evictable_elsewhere(self) -> tuple[int, int, int]:
+        """What the other workers could evict: the sum, the largest share, and a db of its owner."""
+        return 0, 0, 0
+
     def retry_postponed(self) -> None:
         """Give the commands that a pause held back another go."""
 
@@ -158,5 +172,12 @@ class Host:
     def _conditions_changed(self, key: bytes | None) -> None:
         self.review_conditions()
 
+    def _users_changed(self, key: bytes | None) -> None:
+        self.roster.refresh(key)
+        self.set_mode(RESTRICTED, self.roster.needs_checks)
+
     def _apply_settings(self) -> None:
-        LIMITS.configure(self.shared.settings)
+        settings = self.shared.settings
+        LIMITS.configure(settings)
+        self.eviction.configure(settings)
+        self.set_mode(LIMITED, settings.maxmemory > 0 or any(settings.db_maxmemory.values()))

@@ -6,6 +6,7 @@ from typing import Any, Final, final
 from librt.time import time
 from mypy_extensions import i64
 
+from shardkv.commands.access import may_run, refusal_in_script
 from shardkv.commands.call import NO_COMMAND, Call
 from shardkv.commands.client import IN_MULTI, SUBSCRIBED, Client
 from shardkv.commands.command import GROWS, MAY_WRITE, NO_SCRIPT, WRITE
@@ -105,11 +106,12 @@ class ScriptRun(ScriptHost):
         return step.reply.take()
 
     def permits(self, words: list[bytes]) -> bool | None:
+        args = words[1:]
         try:
-            look_up(self._host.commands, words[0], words[1:])
+            command = look_up(self._host.commands, words[0], args)
         except ReplyError:
             return None
-        return True
+        return may_run(self._host, self._step.client, command, args)
 
     def set_logged(self, logged: bool) -> None:
         self._logged = logged
@@ -175,6 +177,9 @@ class ScriptRun(ScriptHost):
             return b"ERR Wrong number of args calling Redis command from script"
         if command.flags & NO_SCRIPT:
             return b"ERR This Redis command is not allowed from script"
+        denied = refusal_in_script(step, self._caller.client)
+        if denied:
+            return denied
         if self._read_only and command.flags & (WRITE | MAY_WRITE):
             return b"ERR Write commands are not allowed from read-only scripts."
         # Once a script has written, stopping it would leave half its work done.

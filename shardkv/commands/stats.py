@@ -26,6 +26,7 @@ class Stats:
         self.by_command = [CommandStats() for _ in range(commands)]
         self.errors: dict[bytes, int] = {}
         self.error_replies: i64 = 0
+        self.access_denied: dict[bytes, int] = {}  # by the reason that ACL LOG gives
         self.connections: i64 = 0
         self.rejected_connections: i64 = 0
         self.bytes_in: i64 = 0

@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from shardkv.commands.access import refusal_at_exec
 from shardkv.commands.call import Call
 from shardkv.commands.client import IN_MULTI, MULTI_FAILED, Client
 from shardkv.commands.command import (
@@ -30,6 +31,7 @@ def multi(call: Call) -> None:
     if call.client.mode & IN_MULTI:
         raise ReplyError(b"ERR MULTI calls can not be nested")
     call.client.mode |= IN_MULTI
+    call.client.queue_db = call.client.db
     call.reply.ok()
 
 
@@ -88,7 +90,12 @@ def exec_(call: Call) -> None:
             step.name = words[0]
             step.args = words[1:]
             step.command = look_up(host.commands, step.name, step.args)
-            run_nested(step)
+            refusal = refusal_at_exec(step)
+            if refusal:
+                host.stats.count_error(refusal)
+                call.reply.error(refusal)
+            else:
+                run_nested(step)
     finally:
         journal.end_group()
 

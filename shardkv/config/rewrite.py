@@ -25,7 +25,7 @@ def rewrite_config(settings: Settings) -> None:
     path = Path(os.path.realpath(settings.config_file))
     try:
         content = path.read_bytes() if path.exists() else b""
-        _replace(path, _rewritten(content, settings))
+        replace_file(path, _rewritten(content, settings))
     except OSError as error:
         raise ConfigError(f"Rewriting config file: {error.strerror}") from None
     except ConfigError as error:
@@ -93,7 +93,7 @@ def _lines(directive: Directive, settings: Settings, rest: Reader) -> list[bytes
     return [to_bytes(join_text([directive.name, *(words or [""])])) for words in lines]
 
 
-def _replace(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: bytes) -> None:
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:

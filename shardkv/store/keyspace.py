@@ -1,7 +1,7 @@
 """The dbs that one process owns."""
 
 from collections.abc import Iterable
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
@@ -10,6 +10,8 @@ from shardkv.store.garbage import Garbage
 from shardkv.store.journal import Journal
 from shardkv.store.moment import Moment
 from shardkv.store.observers import Audience
+
+_EMPTY_DB: Final = 1024  # bytes
 
 
 @final
@@ -35,7 +37,7 @@ class Keyspace:
         return db
 
     def footprint(self) -> i64:
-        total: i64 = 0
+        total: i64 = len(self.owned) * _EMPTY_DB
         for db in self.owned:
             total += db.table.footprint()
         return total

@@ -228,6 +228,12 @@ class Table:
             return read_i64_le(self._bucket, self._start + _payload_size(self._header) - 8)
         return NO_DEADLINE
 
+    def next_deadline(self) -> i64:
+        """The record's own or that of a part of its value, whichever comes first, or NEVER."""
+        due = self.deadline() or NEVER
+        value = self.value()
+        return due if value is None else min(due, value.next_deadline())
+
     def entry(self) -> Entry:
         return Entry(self.key(), self.kind(), self.content(), self.deadline())
 
@@ -355,10 +361,7 @@ class Table:
         earliest: i64 = NEVER
         self.enter(index)
         while self.advance():
-            due = self.deadline() or NEVER
-            value = self.value()
-            if value is not None:
-                due = min(due, value.next_deadline())
+            due = self.next_deadline()
             if due < now:
                 keys.append(self.key())
             else:

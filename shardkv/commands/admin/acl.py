@@ -1,15 +1,354 @@
-"""The ACL command."""
+"""The ACL command. The supervisor changes users; any process can read its own copy."""
 
-from typing import Any
+import dataclasses
+import logging
+import secrets
+import time
+from pathlib import Path
+from typing import Any, Final
 
-from shardkv.commands.admin.server import Server
+from shardkv.acl.catalog import CATEGORIES
+from shardkv.acl.denials import Denial, DenialLog
+from shardkv.acl.errors import RuleError
+from shardkv.acl.selector import Selector
+from shardkv.acl.user import DEFAULT_USER, User, default_user, password_rules
+from shardkv.acl.user_file import check_name, declare_user, parse_users, user_line
+from shardkv.commands.admin.server import Server, ServerCall
+from shardkv.commands.call import Call
+from shardkv.commands.command import ADMIN, ANY_TIME, CONNECTION, NO_SCRIPT, SERVER
+from shardkv.commands.host import Host
+from shardkv.commands.permissions import refusal_of
+from shardkv.commands.procedures import procedure
+from shardkv.commands.roster import command_catalog
+from shardkv.commands.shared import DISMISSED, USERS, SharedState
+from shardkv.commands.table import Family, look_up
+from shardkv.config.errors import ConfigError
+from shardkv.config.rewrite import replace_file
 from shardkv.config.settings import Settings
+from shardkv.config.text import to_bytes, to_text
+from shardkv.protocol.errors import ReplyError, wrong_arity
+from shardkv.protocol.numbers import parse_int
+from shardkv.protocol.reply import Reply
+
+command: Final = Family("server", scope=SERVER)
+query: Final = Family("server", scope=CONNECTION)
+
+_log: Final = logging.getLogger("shardkv")
+_denials: Final = DenialLog()  # the supervisor's, into which the other processes' are merged
+
+_ANYONE: Final = NO_SCRIPT | ANY_TIME
+_ADMINS: Final = ADMIN | _ANYONE
+_PATIENCE: Final = 0.2  # seconds
+_MOST_PASSWORD_BITS: Final = 4096
+_NO_FILE: Final = (
+    b"ERR This Redis instance is not configured to use an ACL file. You may want to specify users"
+    b" via the ACL SETUSER command and then issue a CONFIG REWRITE (assuming you have a Redis"
+    b" configuration file set) in order to store users in the Redis configuration."
+)
+_NOTHING_CHANGED: Final = (
+    b" WARNING: ACL errors detected, no change to the previously active ACL rules was performed"
+)
+
+
+# Users and settings
 
 
 def initial_users(settings: Settings) -> dict[bytes, Any]:
     """The USERS topic at start-up. Raises ConfigError."""
-    return {}
+    try:
+        return _configured_users(settings)
+    except RuleError as error:
+        raise ConfigError(to_text(error.reason)) from None
 
 
 def settings_changed(server: Server, old: Settings, new: Settings) -> None:
     """Make a new `requirepass` the default user's password."""
+    if new.requirepass != old.requirepass:
+        _change_user(server, DEFAULT_USER, password_rules(to_bytes(new.requirepass)))
+
+
+def settings_with_users(shared: SharedState) -> Settings:
+    """What CONFIG REWRITE should write: the settings, with the users as they are now."""
+    settings = shared.settings
+    if settings.aclfile:
+        return settings
+    users = dict(shared.topic(USERS))
+    if users[DEFAULT_USER] == _plain_default_rules(settings):
+        del users[DEFAULT_USER]  # a line for it would override later edits of requirepass
+    lines = [[to_text(word) for word in (name, *rules)] for name, rules in users.items()]
+    return dataclasses.replace(settings, user=lines)
+
+
+def _configured_users(settings: Settings) -> dict[bytes, Any]:
+    catalog = command_catalog()
+    all_channels = _starts_with_all_channels(settings)
+    users: dict[bytes, User] = {}
+    if settings.aclfile:
+        try:
+            text = Path(settings.aclfile).read_bytes()
+        except OSError as error:
+            reason = f"Error loading ACLs, opening file '{settings.aclfile}': {error.strerror}"
+            raise RuleError(to_bytes(reason)) from None
+        users = parse_users(text, to_bytes(settings.aclfile), catalog, all_channels)
+    for line in settings.user:
+        name, *rules = map(to_bytes, line)
+        try:
+            users[name] = declare_user(name, rules, catalog, all_channels)
+        except RuleError as error:
+            raise RuleError(b"Error in user declaration '%b': %b" % (name, error.reason)) from None
+    declared = {name: user.rules() for name, user in users.items()}
+    return {DEFAULT_USER: _plain_default_rules(settings)} | declared
+
+
+def _plain_default_rules(settings: Settings) -> list[bytes]:
+    return default_user(command_catalog(), to_bytes(settings.requirepass)).rules()
+
+
+def _starts_with_all_channels(settings: Settings) -> bool:
+    return settings.acl_pubsub_default == "allchannels"
+
+
+def _change_user(server: Server, name: bytes, rules: list[bytes]) -> None:
+    all_channels = _starts_with_all_channels(server.shared.settings)
+    known = server.shared.topic(USERS).get(name, [])
+    user = User(command_catalog(), known, all_channels)
+    user.apply(rules, all_channels)
+    server.share(USERS, name, user.rules())
+
+
+async def _enforce(server: Server) -> None:
+    """Disconnect the clients whose user is gone, or no longer has their channels."""
+    found = await server.survey("clients beyond their rights", [], _PATIENCE)
+    if client_ids := sorted(set().union(*found.values())):
+        server.share(DISMISSED, b"", client_ids)
+
+
+# Changing users
+
+
+@command(
+    "ACL|SETUSER username [rule [rule ...]]", "Creates or changes a user.", arity=-3, flags=_ADMINS
+)
+async def setuser(call: ServerCall) -> None:
+    _, name, *rules = call.args
+    existed = name in call.server.shared.topic(USERS)
+    try:
+        check_name(name)
+        _change_user(call.server, name, rules)
+    except RuleError as error:
+        place = b"Error in ACL SETUSER modifier '%b': " % error.rule if error.rule else b""
+        raise ReplyError(b"ERR " + place + error.reason) from None
+    if existed:
+        await _enforce(call.server)
+    call.reply.ok()
+
+
+@command(
+    "ACL|DELUSER username [username ...]",
+    "Deletes users, and closes their connections.",
+    arity=-3,
+    flags=_ADMINS,
+)
+async def deluser(call: ServerCall) -> None:
+    if DEFAULT_USER in call.args[1:]:
+        raise ReplyError(b"ERR The 'default' user cannot be removed")
+    names = call.server.shared.topic(USERS).keys() & call.args[1:]
+    for name in names:
+        call.server.share(USERS, name, None)
+    await _enforce(call.server)
+    call.reply.integer(len(names))
+
+
+@command("ACL|LOAD", "Replaces all users with those in the aclfile.", arity=2, flags=_ADMINS)
+async def load(call: ServerCall) -> None:
+    server = call.server
+    if not server.shared.settings.aclfile:
+        raise ReplyError(_NO_FILE)
+    try:
+        users = _configured_users(server.shared.settings)
+    except RuleError as error:
+        raise ReplyError(b"ERR " + error.reason + _NOTHING_CHANGED) from None
+    current = server.shared.topic(USERS)
+    for name in current.keys() | users.keys():
+        if users.get(name) != current.get(name):
+            server.share(USERS, name, users.get(name))
+    await _enforce(server)
+    call.reply.ok()
+
+
+@command("ACL|SAVE", "Writes all users to the aclfile.", arity=2, flags=_ADMINS)
+async def save(call: ServerCall) -> None:
+    shared = call.server.shared
+    if not shared.settings.aclfile:
+        raise ReplyError(_NO_FILE)
+    text = b"".join(line + b"\n" for line in _user_lines(shared))
+    try:
+        replace_file(Path(shared.settings.aclfile).resolve(), text)
+    except OSError as error:
+        _log.warning("cannot save the users to %s: %s", shared.settings.aclfile, error.strerror)
+        raise ReplyError(
+            b"ERR There was an error trying to save the ACLs. Please check the server logs for"
+            b" more information"
+        ) from None
+    call.reply.ok()
+
+
+# Reading users
+
+
+@query("ACL|WHOAMI", "Returns the connection's user name.", arity=2, flags=_ANYONE)
+def whoami(call: Call) -> None:
+    call.reply.bulk(call.client.user)
+
+
+@query("ACL|USERS", "Lists the users' names.", arity=2, flags=_ADMINS)
+def users_(call: Call) -> None:
+    call.reply.bulk_array(sorted(call.host.roster.users))
+
+
+@command("ACL|LIST", "Lists the users, as an aclfile has them.", arity=2, flags=_ADMINS)
+async def list_(call: ServerCall) -> None:
+    call.reply.bulk_array(_user_lines(call.server.shared))
+
+
+@query("ACL|GETUSER username", "Describes a user.", arity=3, flags=_ADMINS)
+def getuser(call: Call) -> None:
+    user = call.host.roster.users.get(call.args[1])
+    reply = call.reply
+    if user is None:
+        reply.null()
+        return
+    root, *selectors = map(_selector_fields, user.selectors)
+    fields = {"passwords": list(user.digests), **root, "selectors": selectors}
+    reply.map(1 + len(fields))
+    reply.bulk(b"flags")
+    reply.set(len(user.flags()))
+    reply.bulks(user.flags())
+    for name, value in fields.items():
+        reply.text(name)
+        reply.tree(value)
+
+
+@query(
+    "ACL|DRYRUN username command [arg [arg ...]]",
+    "Tells whether a user could run a command in the selected db.",
+    arity=-4,
+    flags=_ADMINS,
+)
+def dryrun(call: Call) -> None:
+    host = call.host
+    _, name, word, *args = call.args
+    user = host.roster.users.get(name)
+    if user is None:
+        raise ReplyError(b"ERR User '%b' not found" % name)
+    try:
+        tried = look_up(host.commands, word, args)
+    except ReplyError:
+        raise ReplyError(b"ERR Command '%b' not found" % word) from None
+    if not tried.accepts(args):
+        raise wrong_arity(tried.name)
+    refusal = refusal_of(user, tried, args, call.client.db, host.shared.settings.databases)
+    if refusal is None:
+        call.reply.ok()
+    else:
+        call.reply.bulk(refusal.message(name, name_target=True))
+
+
+def _user_lines(shared: SharedState) -> list[bytes]:
+    return [user_line(name, rules) for name, rules in sorted(shared.topic(USERS).items())]
+
+
+def _selector_fields(selector: Selector) -> dict[str, bytes]:
+    fields = {
+        "commands": b" ".join(selector.command_rules()),
+        "keys": b" ".join(selector.key_rules()),
+        "channels": b" ".join(selector.channel_rules()),
+    }
+    # Clients that were written for Redis see its reply, for any user that it could have.
+    return fields if selector.all_dbs else fields | {"databases": selector.db_rule()}
+
+
+# The rest
+
+
+@query(
+    "ACL|CAT [category]", "Lists the categories, or the commands in one.", arity=-2, flags=_ANYONE
+)
+def cat(call: Call) -> None:
+    category = _optional_argument(call.args)
+    if category is None:
+        call.reply.bulk_array(CATEGORIES)
+        return
+    catalog = command_catalog()
+    numbers = catalog.by_category.get(category.lower())
+    if numbers is None:
+        raise ReplyError(b"ERR Unknown category '%b'" % category[:128])
+    call.reply.bulk_array([catalog.names[number] for number in numbers])
+
+
+@query("ACL|GENPASS [bits]", "Makes up a password, in hexadecimal.", arity=-2, flags=_ANYONE)
+def genpass(call: Call) -> None:
+    given = _optional_argument(call.args)
+    bits = 256 if given is None else parse_int(given)
+    if not 0 < bits <= _MOST_PASSWORD_BITS:
+        raise ReplyError(
+            b"ERR ACL GENPASS argument must be the number of bits for the output password, a"
+            b" positive number up to %d" % _MOST_PASSWORD_BITS
+        )
+    digits = (bits + 3) // 4
+    call.reply.text(secrets.token_hex(digits)[:digits])
+
+
+@command(
+    "ACL|LOG [count | RESET]", "Lists recent refusals, or forgets them.", arity=-2, flags=_ADMINS
+)
+async def log(call: ServerCall) -> None:
+    server = call.server
+    given = _optional_argument(call.args)
+    if given is not None and given.lower() == b"reset":
+        await server.survey("forget denials", [], _PATIENCE)
+        _denials.entries.clear()
+        call.reply.ok()
+        return
+    count = 10 if given is None else max(parse_int(given), 0)
+    found = await server.survey("hand over denials", [time.time() + _PATIENCE / 2], _PATIENCE)
+    arrived = [Denial(*fields) for exported in found.values() for fields in exported]
+    for denial in sorted(arrived, key=lambda denial: denial.updated):
+        _denials.add(denial, server.shared.settings.acllog_max_len)
+    _reply_denials(call.reply, list(_denials.entries)[:count])
+
+
+@procedure("hand over denials")
+def _hand_over_denials(host: Host, until: float) -> list[list[Any]]:
+    # A late answer would be thrown away, so a host that was busy keeps them for the next time.
+    return host.denials.drain() if time.time() < until else []
+
+
+@procedure("forget denials")
+def _forget_denials(host: Host) -> None:
+    host.denials.entries.clear()
+
+
+def _reply_denials(reply: Reply, denials: list[Denial]) -> None:
+    reply.array(len(denials))
+    for denial in denials:
+        subject = zip(("reason", "context", "object", "username"), denial.subject, strict=True)
+        reply.tree(
+            {
+                "count": denial.count,
+                **dict(subject),
+                "age-seconds": round(time.time() - denial.updated / 1000, 3),
+                "client-info": denial.client,
+                "entry-id": denial.id,
+                "timestamp-created": int(denial.created),
+                "timestamp-last-updated": int(denial.updated),
+            }
+        )
+
+
+def _optional_argument(args: list[bytes]) -> bytes | None:
+    if len(args) > 2:
+        raise ReplyError(
+            b"ERR unknown subcommand or wrong number of arguments for '%b'. Try ACL HELP." % args[0]
+        )
+    return args[1] if len(args) == 2 else None

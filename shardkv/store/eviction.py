@@ -1,0 +1,196 @@
+"""Chooses the keys that make room, by each db's policy."""
+
+from typing import Final, final
+
+from librt.random import randrange
+from mypy_extensions import i64
+
+from shardkv.config.settings import Settings
+from shardkv.store.database import Database
+from shardkv.store.keyspace import Keyspace
+from shardkv.store.value import NEVER
+
+_NO_EVICTION: Final = 0
+_LRU: Final = 1
+_LFU: Final = 2
+_RANDOM: Final = 3
+_TTL: Final = 4
+_ORDERS: Final = {
+    "noeviction": _NO_EVICTION,
+    "lru": _LRU,
+    "lfu": _LFU,
+    "random": _RANDOM,
+    "ttl": _TTL,
+}
+
+_POOL_SIZE: Final = 16
+_MOST_BUCKETS: Final = 64  # visited for one eviction
+_SPARSE: Final = 16  # with fewer deadlines than one key in this many, the index finds them
+_NO_CANDIDATE: Final = -1
+
+
+@final
+class _Candidate:
+    def __init__(self, key: bytes, rank: i64, stamp: i64) -> None:
+        self.key = key
+        self.rank = rank  # the highest goes first
+        self.stamp = stamp  # what the rank was worked out from
+
+
+@final
+class Evictor:
+    """One db's limit and policy, and a pool of the best candidates seen so far."""
+
+    def __init__(self, db: Database) -> None:
+        self.db = db
+        self.limit: i64 = 0
+        self.order: i64 = _NO_EVICTION
+        self._timed_only = False
+        self._samples: i64 = 0
+        self._pool: list[_Candidate] = []  # by rising rank
+        self._hand: i64 = 0
+
+    def configure(self, settings: Settings) -> None:
+        db = self.db
+        policy = settings.db_maxmemory_policy.get(db.index, settings.maxmemory_policy)
+        self.limit = min(settings.db_maxmemory.get(db.index, 0), NEVER)
+        self.order = _ORDERS[policy.rpartition("-")[2]]
+        self._timed_only = policy.startswith("volatile")
+        # A bucket's keys come for the price of one, which buys twice Redis's samples.
+        self._samples = 1 if self.order == _RANDOM else 2 * settings.maxmemory_samples
+        self._pool.clear()
+        db.access.by_frequency = self.order == _LFU
+        db.access.log_factor = settings.lfu_log_factor
+        db.access.decay_minutes = settings.lfu_decay_time
+
+    def excess(self) -> i64:
+        return self.db.table.footprint() - self.limit if self.limit else 0
+
+    def can_evict(self) -> bool:
+        table = self.db.table
+        eligible = table.deadline_count if self._timed_only else table.count
+        return self.order != _NO_EVICTION and eligible > 0
+
+    def nominate(self) -> i64:
+        """Look at a few more keys, and give the rank of the best candidate."""
+        table = self.db.table
+        deadlines = table.deadlines
+        sparse = self._timed_only and table.deadline_count * _SPARSE < table.count
+        seen: i64 = 0
+        for _ in range(min(table.bucket_count(), i64(_MOST_BUCKETS))):
+            if sparse and deadlines is not None:
+                index = deadlines.any_timed()
+            else:
+                # Going round misses no key for long, as drawing lots would.
+                index = self._hand = (self._hand + 1) % table.bucket_count()
+            if index >= 0:
+                seen += self._inspect(index, sparse)
+            if seen >= self._samples:
+                break
+        return self._pool[-1].rank if self._pool else _NO_CANDIDATE
+
+    def evict_nominee(self) -> i64:
+        """Evict the best candidate that has not been used since, if any. Gives the bytes freed."""
+        table = self.db.table
+        while self._pool:
+            candidate = self._pool.pop()
+            if table.find(candidate.key) and self._eligible() and self._stamp() == candidate.stamp:
+                before = table.footprint()
+                self.db.evict(candidate.key)
+                return before - table.footprint()
+        return 0
+
+    def _inspect(self, index: i64, correct_index: bool) -> i64:
+        table = self.db.table
+        pool = self._pool
+        seen: i64 = 0
+        earliest: i64 = NEVER
+        table.enter(index)
+        while table.advance():
+            if correct_index:
+                earliest = min(earliest, table.next_deadline())
+            if self._eligible():
+                seen += 1
+                stamp = self._stamp()
+                rank = self._rank(stamp)
+                if len(pool) < _POOL_SIZE or rank > pool[0].rank:
+                    self._admit(_Candidate(table.key(), rank, stamp))
+        if correct_index and table.deadlines is not None:
+            # Or it would go on leading to buckets whose deadlines have all been evicted.
+            table.deadlines.assign(index, earliest)
+        return seen
+
+    def _admit(self, candidate: _Candidate) -> None:
+        pool = self._pool
+        place: i64 = 0
+        for other in pool:
+            if other.stamp == candidate.stamp and other.key == candidate.key:
+                return
+            if other.rank < candidate.rank:
+                place += 1
+        pool.insert(place, candidate)
+        if len(pool) > _POOL_SIZE:
+            pool.pop(0)
+
+    def _eligible(self) -> bool:
+        return not self._timed_only or self.db.table.deadline() != 0
+
+    def _stamp(self) -> i64:
+        return self.db.table.deadline() if self.order == _TTL else self.db.table.clock()
+
+    def _rank(self, stamp: i64) -> i64:
+        if self.order == _LRU:
+            return self.db.access.idle_seconds(stamp)
+        if self.order == _LFU:
+            return 255 - self.db.access.frequency(stamp)
+        return NEVER - stamp if self.order == _TTL else randrange(1 << 30)
+
+
+@final
+class Eviction:
+    """The evictors of the dbs that one process owns."""
+
+    def __init__(self, keyspace: Keyspace) -> None:
+        self.limit: i64 = 0  # on the whole server
+        self.limits_changed = False  # and nothing has been evicted for them yet
+        self.scheduled = False  # a slice is waiting for its turn
+        self.last_nudge: i64 = 0  # when another worker was last asked to evict
+        self.evictors = [Evictor(db) for db in keyspace.owned]
+        self.by_index: list[Evictor | None] = [None] * len(keyspace.by_index)
+        for evictor in self.evictors:
+            self.by_index[evictor.db.index] = evictor
+
+    def configure(self, settings: Settings) -> None:
+        self.limit = min(settings.maxmemory, NEVER)
+        self.limits_changed = True
+        for evictor in self.evictors:
+            evictor.configure(settings)
+
+    def evictable(self) -> i64:
+        """The footprint of the dbs that have a key to give up."""
+        total: i64 = 0
+        for evictor in self.evictors:
+            if evictor.can_evict():
+                total += evictor.db.table.footprint()
+        return total
+
+    def choose(self) -> Evictor | None:
+        """The db with the best nominee. Ranks compare only within one kind of policy, so the
+        largest db that can evict sets the kind."""
+        largest: Evictor | None = None
+        for evictor in self.evictors:
+            if evictor.can_evict() and (
+                largest is None or evictor.db.table.footprint() > largest.db.table.footprint()
+            ):
+                largest = evictor
+        if largest is None:
+            return None
+        chosen = largest
+        best = largest.nominate()
+        for evictor in self.evictors:
+            if evictor is not largest and evictor.order == largest.order and evictor.can_evict():
+                rank = evictor.nominate()
+                if rank > best:
+                    chosen = evictor
+                    best = rank
+        return chosen
