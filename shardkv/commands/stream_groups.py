@@ -14,6 +14,7 @@ from shardkv.commands.stream_arguments import (
     subcommand_syntax,
 )
 from shardkv.commands.table import Family
+from shardkv.formats.stream_commands import claim_arguments
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.numbers import format_int, parse_int
 from shardkv.store.stream import Stream, find_stream, stream_or_new
@@ -43,8 +44,7 @@ def log_position(call: Call, name: bytes, group: Group) -> None:
 def log_deliveries(
     call: Call, name: bytes, group: Group, who: bytes, ids: list[bytes], time: i64, count: i64
 ) -> None:
-    state = [b"TIME", format_int(time), b"RETRYCOUNT", format_int(count), b"FORCE", b"JUSTID"]
-    call.log(b"XCLAIM", [name, group.name, who, b"0"] + ids + state)
+    call.log(b"XCLAIM", claim_arguments(name, group, who, ids, time, count))
 
 
 @command(

@@ -10,10 +10,12 @@ from shardkv.formats.batches import batch_header
 from shardkv.formats.dump import set_arguments
 from shardkv.formats.pieces import Pieces, as_collection, string_data
 from shardkv.formats.snapshot_writer import SnapshotWriter
+from shardkv.formats.stream_commands import stream_commands
 from shardkv.protocol.numbers import format_double, format_int
 from shardkv.protocol.reply import write_command
 from shardkv.store.hash import Hash
 from shardkv.store.snapshot import Part
+from shardkv.store.stream import Stream
 from shardkv.store.value import HASH, LIST, SET, STRING, ZSET, Entry, Value
 
 _ITEMS_PER_COMMAND: Final = 64
@@ -50,6 +52,10 @@ def _write_in_parts(out: BytesWriter, entry: Entry) -> Iterator[None]:
         for start in range(0, max(len(data), 1), _BYTES_PER_COMMAND):
             part = bytes(data[start : start + _BYTES_PER_COMMAND])
             write_command(out, b"APPEND" if start else b"SET", [key, part])
+            yield
+    elif isinstance(entry.content, Stream):
+        for words in stream_commands(key, entry.content):
+            write_command(out, words[0], words[1:])
             yield
     else:
         value = as_collection(entry.kind, entry.content)

@@ -1,6 +1,7 @@
 """Reading a collection in any of its RDB forms, a piece at a time."""
 
 import math
+from collections.abc import Iterator
 from typing import Final, final
 
 from mypy_extensions import i64
@@ -11,10 +12,12 @@ from shardkv.formats.errors import FormatError, unsupported
 from shardkv.formats.listpack import read_listpack
 from shardkv.formats.old_packings import read_intset, read_ziplist, read_zipmap
 from shardkv.formats.source import Source
+from shardkv.formats.stream_codec import read_stream
 from shardkv.protocol.numbers import as_float, as_int
 from shardkv.store.hash import Hash
 from shardkv.store.list import List
 from shardkv.store.set import Set
+from shardkv.store.stream import Stream
 from shardkv.store.value import NO_DEADLINE, Value
 from shardkv.store.zset import SortedSet
 
@@ -61,7 +64,9 @@ class ValueReader:
         self._type = rdb_type
         self._left: i64 = 0  # elements, or a list's nodes
         self._earliest: i64 = 0  # the deadline from which those of the fields count
-        if rdb_type in rdb.STREAM_TYPES:
+        self._stream_slices: Iterator[None] | None = None
+        if isinstance(self.value, Stream):
+            self._stream_slices = read_stream(source, rdb_type, self.value)
             return
         if rdb_type == rdb.TYPE_HASH_DEADLINES or rdb_type == rdb.TYPE_HASH_LISTPACK_DEADLINES:
             self._earliest = source.int64()
@@ -72,6 +77,10 @@ class ValueReader:
             self._add(items)
 
     def step(self) -> bool:
+        if self._stream_slices is not None:
+            for _ in self._stream_slices:
+                return True
+            return False
         value = self.value
         count = min(self._left, i64(_PIECE))
         if count == 0:
@@ -181,6 +190,8 @@ def _begin(source: Source, rdb_type: i64, version: i64) -> Value:
     if version == rdb.VALKEY_VERSION and rdb_type > rdb.TYPE_STREAM:
         if rdb_type == rdb.TYPE_VALKEY_HASH_DEADLINES:
             return Hash()
+    elif rdb_type in rdb.STREAM_TYPES:
+        return Stream()
     elif rdb_type == rdb.TYPE_ARRAY:
         raise unsupported("a value of type array")
     raise source.corrupt(f"unknown value type {rdb_type}")

@@ -13,7 +13,9 @@ from mypy_extensions import i64
 from shardkv.formats import rdb_codes as rdb
 from shardkv.formats.encoding import SLICE, write_length, write_long_string, write_string
 from shardkv.formats.pieces import Pieces, as_collection, has_field_deadlines, string_data
+from shardkv.formats.stream_codec import write_stream
 from shardkv.store.hash import Hash
+from shardkv.store.stream import Stream
 from shardkv.store.value import STRING, ZSET, Value
 
 _TYPE_OF_KIND: Final = bytes(
@@ -37,6 +39,8 @@ def write_value(
             write_string(out, content, compress)
             return None
         return write_long_string(out, string_data(content), compress)
+    if isinstance(content, Stream):
+        return write_stream(out, content, compress)
     return _write_collection(out, as_collection(kind, content), compress)
 
 
