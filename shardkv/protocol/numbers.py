@@ -5,7 +5,7 @@ import re
 from typing import Final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from shardkv.protocol.errors import NOT_FLOAT, NOT_INTEGER, ReplyError
 
@@ -108,7 +108,7 @@ def write_digits(out: BytesWriter, number: i64) -> None:
         rest = number // 10
         write_digits(out, rest)
         number -= rest * 10
-    out.append(_ZERO + number)
+    out.append(u8(_ZERO + number))
 
 
 def write_int(out: BytesWriter, number: int) -> None:

@@ -3,7 +3,7 @@
 from typing import Final, final
 
 from librt.strings import BytesWriter, write_i16_le
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from shardkv.protocol.numbers import format_double, write_digits, write_int
 
@@ -20,7 +20,7 @@ _KEPT_CAPACITY: Final = 65536
 
 
 def write_header(out: BytesWriter, marker: i64, count: i64) -> None:
-    out.append(marker)
+    out.append(u8(marker))  # given an i64, append compiles to a generic call
     write_digits(out, count)
     write_i16_le(out, _CRLF)
 

@@ -12,7 +12,7 @@ from typing import Final, cast, final
 
 from librt.strings import BytesWriter, read_i64_le, read_u16_le, read_u32_le
 from librt.vecs import vec
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from shardkv.protocol.errors import ReplyError
 from shardkv.store.cardinality import RANKS, REGISTERS, estimate, register_for
@@ -83,7 +83,8 @@ class HyperLogLog:
         return self._text.data[_HEADER - 1] & _STALE == 0
 
     def forget_count(self) -> None:
-        self._text.data[_HEADER - 1] |= _STALE
+        data = self._text.data
+        data[_HEADER - 1] = data[_HEADER - 1] | _STALE  # `|=` would compile to generic calls
 
     def count(self) -> int:
         """The estimate, which the header then remembers."""
@@ -217,9 +218,9 @@ def _raise_dense(data: bytearray, index: i64, rank: i64) -> bool:
         return False
     at = _HEADER + (index * 6 >> 3)
     flipped = (old_rank ^ rank) << (index * 6 & 7)
-    data[at] ^= flipped & 0xFF
+    data[at] = data[at] ^ (flipped & 0xFF)
     if flipped > 0xFF:
-        data[at + 1] ^= flipped >> 8
+        data[at + 1] = data[at + 1] ^ (flipped >> 8)
     return True
 
 
@@ -294,12 +295,12 @@ def _write_run(out: BytesWriter, rank: i64, length: i64) -> None:
     if length == 0:
         return
     if rank:
-        out.append(_RANKED | (rank - 1) << 2 | (length - 1))
+        out.append(u8(_RANKED | (rank - 1) << 2 | (length - 1)))
     elif length <= _SHORT_ZERO_RUN:
-        out.append(length - 1)
+        out.append(u8(length - 1))
     else:
-        out.append(_LONG_ZEROS | (length - 1) >> 8)
-        out.append((length - 1) & 0xFF)
+        out.append(u8(_LONG_ZEROS | (length - 1) >> 8))
+        out.append(u8((length - 1) & 0xFF))
 
 
 def _join_runs(data: bytearray, at: i64) -> None:
