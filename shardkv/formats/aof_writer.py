@@ -8,11 +8,12 @@ from mypy_extensions import i64
 
 from shardkv.formats.batches import batch_header
 from shardkv.formats.dump import set_arguments
-from shardkv.formats.pieces import Pieces, as_collection, string_data
+from shardkv.formats.pieces import Pieces, string_data
 from shardkv.formats.snapshot_writer import SnapshotWriter
 from shardkv.formats.stream_commands import stream_commands
 from shardkv.protocol.numbers import format_double, format_int
 from shardkv.protocol.reply import write_command
+from shardkv.store.contents import as_collection
 from shardkv.store.hash import Hash
 from shardkv.store.snapshot import Part
 from shardkv.store.stream import Stream

@@ -8,22 +8,12 @@ from shardkv.store.hash import Hash
 from shardkv.store.list import List
 from shardkv.store.set import Set
 from shardkv.store.text import Text
-from shardkv.store.value import HASH, LIST, SET, Value
+from shardkv.store.value import Value
 from shardkv.store.zset import SortedSet
 
 
 def string_data(content: bytes | Value) -> bytes | bytearray:
     return content if isinstance(content, bytes) else cast(Text, content).data
-
-
-def as_collection(kind: i64, content: bytes | Value) -> Value:
-    if not isinstance(content, bytes):
-        return content
-    if kind == HASH:
-        return Hash(content)
-    if kind == SET:
-        return Set(content)
-    return List(content) if kind == LIST else SortedSet(content)
 
 
 def has_field_deadlines(content: bytes | Value) -> bool:

@@ -12,8 +12,9 @@ from mypy_extensions import i64
 
 from shardkv.formats import rdb_codes as rdb
 from shardkv.formats.encoding import SLICE, write_length, write_long_string, write_string
-from shardkv.formats.pieces import Pieces, as_collection, has_field_deadlines, string_data
+from shardkv.formats.pieces import Pieces, has_field_deadlines, string_data
 from shardkv.formats.stream_codec import write_stream
+from shardkv.store.contents import as_collection
 from shardkv.store.hash import Hash
 from shardkv.store.stream import Stream
 from shardkv.store.value import STRING, ZSET, Value

@@ -8,6 +8,7 @@ from librt.strings import BytesWriter
 from mypy_extensions import i64, u8
 
 from shardkv.protocol.errors import NOT_FLOAT, NOT_INTEGER, ReplyError
+from shardkv.protocol.grisu import decimal_digits
 
 INT64_MAX: Final = 9223372036854775807
 INT64_MIN: Final = -9223372036854775808
@@ -17,6 +18,7 @@ _ZERO: Final = 48
 _SAFE_DIGITS: Final = 18  # so many digits cannot overflow an i64
 _SAFE_LIMIT: Final = 1_000_000_000_000_000_000
 _WHOLE_DOUBLE_LIMIT: Final = 4611686018427387904.0
+_LEAST_NORMAL: Final = 2.2250738585072014e-308
 DECIMAL: Final = re.compile(rb"[+-]?(\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
 HEXADECIMAL: Final = re.compile(rb"[+-]?0x([\da-f]+(?:\.[\da-f]*)?|\.[\da-f]+)(?:p[+-]?\d+)?", re.I)
 INFINITY: Final = re.compile(rb"[+-]?inf(?:inity)?", re.I)
@@ -128,28 +130,27 @@ def format_int(number: int) -> bytes:
 
 
 def format_double(number: float) -> bytes:
-    """The shortest text that reads back as `number`, in Redis's choice of notation."""
+    """Text that reads back as `number`, with Redis's choice of digits and notation."""
     if number == 0.0:
         return b"-0" if math.copysign(1.0, number) < 0 else b"0"
     if abs(number) <= _WHOLE_DOUBLE_LIMIT and number == float(int(number)):
         return format_int(int(number))
-    shortest = repr(number)
-    if 0.001 <= abs(number) < 10000.0 or not math.isfinite(number):
-        return shortest.encode()
-    mantissa, _, power = shortest.lstrip("-").partition("e")
-    whole, _, fraction = mantissa.partition(".")
-    padded = (whole + fraction).lstrip("0")
-    digits = padded.rstrip("0")
-    scale = int(power or "0") - len(fraction) + len(padded) - len(digits)
-    return (("-" if number < 0 else "") + _place_point(digits, scale)).encode()
+    size = abs(number)
+    if not _LEAST_NORMAL <= size < math.inf:
+        return repr(number).encode()
+    digits, scale = decimal_digits(size)
+    text = _place_point(format_int(digits), scale)
+    return b"-" + text if number < 0 else text
 
 
-def _place_point(digits: str, scale: int) -> str:
+def _place_point(digits: bytes, scale: i64) -> bytes:
     """Spell `digits` times ten to the `scale`."""
-    exponent = scale + len(digits) - 1
-    if scale >= 0 and exponent < len(digits) + 7:
-        return digits + "0" * scale
-    if scale < 0 and (scale > -7 or abs(exponent) < 4):
-        digits = digits.rjust(1 - scale, "0")
-        return digits[:scale] + "." + digits[scale:]
-    return f"{digits[0]}{'.' if len(digits) > 1 else ''}{digits[1:]}e{exponent:+d}"
+    before = len(digits) + scale
+    if 0 <= scale < 8:
+        return digits + b"0" * scale
+    if scale < 0 and (scale > -7 or -3 < before < 5):
+        if before > 0:
+            return digits[:before] + b"." + digits[before:]
+        return b"0." + b"0" * -before + digits
+    mantissa = digits[:1] + b"." + digits[1:] if len(digits) > 1 else digits
+    return mantissa + (b"e+" if before > 0 else b"e") + format_int(before - 1)

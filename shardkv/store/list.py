@@ -158,6 +158,16 @@ class List(Value):
         self._insert_between(self._split(index, ordinal), item)
         self._resized(1)
 
+    def items(self, start: i64, stop: i64) -> list[bytes]:
+        if start >= stop:
+            return []
+        index, ordinal = self._locate(start)
+        end = ordinal + stop - start
+        items: list[bytes] = []
+        while len(items) < end:
+            index = self.chunk(index, items)
+        return items[ordinal:end]
+
     def write_range(self, out: BytesWriter, start: i64, stop: i64) -> None:
         """Append the items of a half-open range as RESP bulk strings."""
         if start >= stop:
