@@ -33,6 +33,8 @@ def object_encoding(call: Call) -> None:
     entry = call.db.entry(call.args[1], False)
     if entry is None:
         call.reply.null()
+    elif call.db.is_edited_string(entry.key):
+        call.reply.bulk(b"raw")
     elif entry.kind == STRING and isinstance(entry.content, bytes):
         call.reply.bulk(_string_encoding(entry.content))
     else:

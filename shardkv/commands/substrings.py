@@ -82,8 +82,12 @@ def substr(call: Call) -> None:
 )
 def append(call: Call) -> None:
     name, piece = call.args
-    string = string_or_empty(call, name)
-    _write(call, string, length_of(string), piece, b"append")
+    string = call.db.string_as_stored(name)
+    if string is None:
+        call.db.set_string(name, piece, b"append")
+        call.reply.integer(len(piece))
+    else:
+        _write(call, string, length_of(string), piece, b"append")
 
 
 @command(

@@ -20,7 +20,16 @@ from shardkv.store.observers import (
 )
 from shardkv.store.table import Table
 from shardkv.store.text import String, Text
-from shardkv.store.value import HASH, INLINE_LIMIT, MISSING, NO_DEADLINE, STRING, Entry, Value
+from shardkv.store.value import (
+    EDITED_STRING,
+    HASH,
+    INLINE_LIMIT,
+    MISSING,
+    NO_DEADLINE,
+    STRING,
+    Entry,
+    Value,
+)
 
 KEEP_DEADLINE: Final = -1
 
@@ -112,6 +121,9 @@ class Database:
     def footprint(self, key: bytes) -> i64:
         return self.table.record_footprint() if self._look_up(key, False) else MISSING
 
+    def is_edited_string(self, key: bytes) -> bool:
+        return self.is_live(key) and self.table.stored_kind() == EDITED_STRING
+
     def is_live(self, key: bytes) -> bool:
         """Put the cursor on a key, unless it is missing or has just expired. Not a hit or miss."""
         table = self.table
@@ -148,7 +160,8 @@ class Database:
             self._announce(key, 1 << value.kind, event, count)
             self.notify(GENERIC, b"del", key)
         else:
-            self._put(key, value.kind, _content_of(value), KEEP_DEADLINE)
+            kind = EDITED_STRING if value.kind == STRING else value.kind
+            self._put(key, kind, _content_of(value), KEEP_DEADLINE)
             self._announce(key, 1 << value.kind, event, count)
 
     def annotated(self, key: bytes, value: Value, event: bytes = b"", count: i64 = 1) -> None:
@@ -193,7 +206,7 @@ class Database:
         """Give a key that exists an absolute deadline, or with NO_DEADLINE take it away."""
         table = self.table
         if table.find(key):
-            self._put(key, table.kind(), table.content(), deadline)
+            self._put(key, table.stored_kind(), table.content(), deadline)
             self._announce(key, GENERIC, b"expire" if deadline else b"persist", 1)
 
     def set_clock(self, key: bytes, clock: i64) -> None:

@@ -14,7 +14,16 @@ from mypy_extensions import i64, u8
 
 from shardkv.store.deadlines import DeadlineIndex
 from shardkv.store.packed import equal_at
-from shardkv.store.value import BYTES_OVERHEAD, INLINE_LIMIT, NEVER, NO_DEADLINE, Entry, Value
+from shardkv.store.value import (
+    BYTES_OVERHEAD,
+    EDITED_STRING,
+    INLINE_LIMIT,
+    NEVER,
+    NO_DEADLINE,
+    STRING,
+    Entry,
+    Value,
+)
 
 # The fields of a header, from its lowest bit: tag, key length, key flag, payload size, ...
 _TAG_BITS: Final = 15
@@ -218,6 +227,10 @@ class Table:
         return None
 
     def kind(self) -> i64:
+        kind = self.stored_kind()
+        return STRING if kind == EDITED_STRING else kind
+
+    def stored_kind(self) -> i64:
         return (self._header >> _KIND_SHIFT) & 7
 
     def clock(self) -> i64:

@@ -11,6 +11,7 @@ SET: Final = 2
 ZSET: Final = 3
 HASH: Final = 4
 STREAM: Final = 5
+EDITED_STRING: Final = 6  # only in a record, so that OBJECT ENCODING can say "raw" as Redis does
 KIND_NAMES: Final = (b"string", b"list", b"set", b"zset", b"hash", b"stream")
 
 NO_DEADLINE: Final = 0

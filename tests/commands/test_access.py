@@ -142,3 +142,14 @@ def test_users_survive_being_written_as_directives(local):
     settings = settings_with_users(shared)
     assert [line[0] for line in settings.user] == ["u"]
     assert initial_users(settings) == shared.topic(USERS)
+
+
+def test_sort_patterns_need_access_to_every_key(login):
+    r = login("+@all ~mine*")
+    r("RPUSH mine 2 1")
+    assert r("SORT mine") == [b"1", b"2"]
+    assert r("SORT mine STORE other") == NO_KEY
+    for option in ["BY", "GET"]:
+        denied = f"ERR {option} option of SORT denied due to insufficient ACL permissions."
+        assert r("SORT_RO", "mine", option, "mine*") == Error(denied)
+    assert login("+@all %R~*")("SORT_RO mine GET #") == [b"1", b"2"]

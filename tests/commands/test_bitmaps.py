@@ -30,11 +30,13 @@ def test_offsets_are_bounded(r, offset):
     assert r("EXISTS k") == 0
 
 
-@pytest.mark.parametrize("store", ["SET", "APPEND"])
-def test_counting_and_finding_across_long_runs(r, store):
+@pytest.mark.parametrize("edited", [False, True])
+def test_counting_and_finding_across_long_runs(r, edited):
     rng = random.Random(1)
     runs = [bytes([byte]) * rng.randrange(20_000) + rng.randbytes(1) for byte in (0, 255, 0, 255)]
-    r(store, "k", b"".join(runs))
+    r("SET", "k", b"".join(runs))
+    if edited:
+        r("SETRANGE", "k", 0, runs[0])
     bits = spelled(b"".join(runs))
     for _ in range(100):
         first = rng.randrange(len(bits))

@@ -21,6 +21,17 @@ def test_encoding(r, request_, encoding):
     assert r("OBJECT ENCODING k") == encoding
 
 
+def test_a_short_string_is_raw_from_an_edit_until_it_is_replaced(r):
+    for request, encoding in [
+        ("APPEND k 1", b"int"),
+        ("APPEND k 2", b"raw"),
+        ("EXPIRE k 9", b"raw"),
+        ("INCR k", b"int"),
+    ]:
+        r(request)
+        assert (r("TYPE k"), r("OBJECT ENCODING k")) == ("string", encoding)
+
+
 @pytest.mark.parametrize("question", ["ENCODING", "FREQ", "IDLETIME", "REFCOUNT"])
 def test_a_missing_key_is_null(r, question):
     assert r("OBJECT", question, "k") is None

@@ -132,9 +132,10 @@ def test_frequency_decays_by_the_minute(db):
     ids=["delete", "overwrite", "flush"],
 )
 def test_a_large_value_leaves_the_count_at_once_and_is_freed_later(keyspace, db, discard):
+    empty = keyspace.footprint()
     add_large_set(db, b"k")
     discard(db)
-    assert keyspace.footprint() < 100
+    assert keyspace.footprint() < empty + 100
     assert free_all(keyspace.garbage) > 1
     assert keyspace.garbage.pending() == 0
 
