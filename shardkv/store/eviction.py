@@ -101,10 +101,11 @@ class Evictor:
         return 0
 
     def _inspect(self, index: i64, correct_index: bool) -> i64:
+        """Offer a bucket's keys to the pool, and count those that were eligible."""
         table = self.db.table
-        pool = self._pool
         seen: i64 = 0
         earliest: i64 = NEVER
+        pool = self._pool
         table.enter(index)
         while table.advance():
             if correct_index:
@@ -113,7 +114,7 @@ class Evictor:
                 seen += 1
                 stamp = self._stamp()
                 rank = self._rank(stamp)
-                if len(pool) < _POOL_SIZE or rank > pool[0].rank:
+                if len(pool) < _POOL_SIZE or self._goes_before(rank, pool[0]):
                     self._admit(_Candidate(table.key(), rank, stamp))
         if correct_index and table.deadlines is not None:
             # Or it would go on leading to buckets whose deadlines have all been evicted.
@@ -126,11 +127,16 @@ class Evictor:
         for other in pool:
             if other.stamp == candidate.stamp and other.key == candidate.key:
                 return
-            if other.rank < candidate.rank:
+            if self._goes_before(candidate.rank, other):
                 place += 1
         pool.insert(place, candidate)
         if len(pool) > _POOL_SIZE:
             pool.pop(0)
+
+    def _goes_before(self, rank: i64, seen_earlier: _Candidate) -> bool:
+        # A bucket lists its newest key first. Of two keys equally idle, the older has proved its
+        # worth by lasting; of two equally rare, it has had longer to be used, and was not.
+        return rank > seen_earlier.rank or (rank == seen_earlier.rank and self.order == _LFU)
 
     def _eligible(self) -> bool:
         return not self._timed_only or self.db.table.deadline() != 0
