@@ -28,7 +28,8 @@ def _fields(rng):
 
 def _trim(rng):
     strategy = rng.choice([["MAXLEN", rng.randrange(-1, 25)], ["minid", _id(rng)]])
-    strategy[1:1] = rng.choice([[], ["="], ["~"], ["~"]])
+    # With MINID ~, Redis keeps a node for the sake of an entry that was deleted from its end.
+    strategy[1:1] = rng.choice([[], ["="], ["~"] if strategy[0] == "MAXLEN" else []])
     return strategy + rng.choice([[]] * 6 + [["LIMIT", rng.randrange(-1, 9)], ["MAXLEN", 1]])
 
 
