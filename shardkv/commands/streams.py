@@ -20,7 +20,7 @@ from shardkv.commands.table import Family
 from shardkv.protocol.errors import NO_SUCH_KEY, SYNTAX, ReplyError, wrong_arity
 from shardkv.protocol.numbers import INT64_MAX, parse_int
 from shardkv.store.stream import Stream, find_stream
-from shardkv.store.stream_entries import Cursor
+from shardkv.store.stream_entries import Cursor, payload_size
 from shardkv.store.stream_id import (
     MAX_ID,
     ZERO_ID,
@@ -38,6 +38,8 @@ command: Final = Family("stream", "stream")
 _NOTHING: Final = 0
 _TIME: Final = 1
 _ALL: Final = 2
+
+_LARGEST_ENTRY: Final = 1 << 30  # it has to fit a listpack in an RDB file
 
 
 @command(
@@ -70,6 +72,8 @@ def xadd(call: Call) -> None:
         stream = Stream()
 
     entry_id = _next_id(stream.last_id, given, wanted, db.moment.now)
+    if payload_size(args, id_at + 1) > _LARGEST_ENTRY:
+        raise ReplyError(b"ERR Elements are too large to be stored")
     stream.add(entry_id, args, id_at + 1)
     trimmed = options is not None and options.trim(stream) > 0
     db.changed(name, stream, b"xadd")

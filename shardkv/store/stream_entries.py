@@ -38,9 +38,7 @@ class Entries:
 
     def append(self, entry_id: StreamId, items: list[bytes], start: i64 = 0) -> None:
         """The names and values are `items[start:]`. The id must be above all others."""
-        payload: i64 = 0
-        for index in range(start, len(items)):
-            payload += len(items[index])
+        payload = payload_size(items, start)
         chunks = self.chunks
         if self.length == 0 or not _has_room(chunks.at(chunks.count() - 1), payload):
             chunks.insert(chunks.count(), Chunk(entry_id, _pack_names(items, start)))
@@ -186,6 +184,13 @@ class Cursor:
 
 
 _NO_CHUNK: Final = Chunk(ZERO_ID)
+
+
+def payload_size(items: list[bytes], start: i64) -> i64:
+    size: i64 = 0
+    for index in range(start, len(items)):
+        size += len(items[index])
+    return size
 
 
 def _has_room(chunk: Chunk, payload: i64) -> bool:

@@ -38,6 +38,11 @@ def test_an_empty_stream_stays(r):
     assert r("EXISTS other") == 0
 
 
+def test_an_entry_over_a_gigabyte_is_refused(r):
+    assert "too large" in r("XADD", "s", "*", *[bytes(1 << 20)] * 1026).text
+    assert r("EXISTS s") == 0
+
+
 def test_approximate_trims_take_whole_chunks_and_are_logged_exactly(r, local):
     fill(r, 450)
     local.effects()
