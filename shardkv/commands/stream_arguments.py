@@ -11,13 +11,13 @@ from shardkv.store.stream import Stream, find_stream
 from shardkv.store.stream_entries import Cursor
 from shardkv.store.stream_groups import Group
 from shardkv.store.stream_id import (
-    MAX_ID,
-    ZERO_ID,
     StreamId,
     as_id,
     format_id,
+    max_id,
     predecessor,
     successor,
+    zero_id,
 )
 
 INVALID_ID: Final = b"ERR Invalid stream ID specified as stream command argument"
@@ -33,8 +33,8 @@ def parse_ids(texts: list[bytes]) -> list[StreamId]:
 
 def parse_id_or_extreme(text: bytes, missing_sequence: u64) -> StreamId:
     if text == b"-":
-        return ZERO_ID
-    return MAX_ID if text == b"+" else _parse(text, missing_sequence)
+        return zero_id()
+    return max_id() if text == b"+" else _parse(text, missing_sequence)
 
 
 def parse_low(text: bytes) -> StreamId:
@@ -42,16 +42,16 @@ def parse_low(text: bytes) -> StreamId:
     if not text.startswith(b"("):
         return parse_id_or_extreme(text, u64(0))
     excluded = parse_id(text[1:])
-    if excluded == MAX_ID:
+    if excluded == max_id():
         raise ReplyError(b"ERR invalid start ID for the interval")
     return successor(excluded)
 
 
 def parse_high(text: bytes) -> StreamId:
     if not text.startswith(b"("):
-        return parse_id_or_extreme(text, MAX_ID[1])
-    excluded = _parse(text[1:], MAX_ID[1])
-    if excluded == ZERO_ID:
+        return parse_id_or_extreme(text, max_id()[1])
+    excluded = _parse(text[1:], max_id()[1])
+    if excluded == zero_id():
         raise ReplyError(b"ERR invalid end ID for the interval")
     return predecessor(excluded)
 

@@ -14,7 +14,7 @@ from shardkv.protocol.numbers import INT64_MAX, parse_int
 from shardkv.store.stream import Stream, find_stream
 from shardkv.store.stream_entries import Cursor
 from shardkv.store.stream_groups import NEVER_ACTIVE, UNKNOWN, Consumer, Group
-from shardkv.store.stream_id import format_id
+from shardkv.store.stream_id import format_id, zero_id
 
 command: Final = Family("stream", "stream")
 
@@ -43,11 +43,11 @@ def xinfo_stream(call: Call) -> None:
     }
     if len(call.args) == 2:
         info["groups"] = len(stream.groups)
-        info["first-entry"] = _next_entry(Cursor(entries))
-        info["last-entry"] = _next_entry(Cursor(entries, backwards=True))
+        info["first-entry"] = _next_entry(entries.walk())
+        info["last-entry"] = _next_entry(entries.walk(backwards=True))
     else:
         most = _parse_full(call)
-        cursor = Cursor(entries)
+        cursor = entries.walk()
         info["entries"] = [_next_entry(cursor) for _ in range(min(most, stream.size()))]
         info["groups"] = [_group_in_full(stream, group, most) for group in stream.sorted_groups()]
     call.reply.tree(info)
@@ -144,7 +144,7 @@ def _group_in_full(stream: Stream, group: Group, most: i64) -> dict[str, object]
 
 def _pending(group: Group, consumer: Consumer | None, most: i64) -> dict[str, object]:
     rows: list[list[object]] = []
-    pending = group.first_pending(consumer=consumer)
+    pending = group.first_pending(zero_id(), consumer)
     while pending is not None and len(rows) < most:
         owner = [pending.consumer.name] if consumer is None else []
         rows.append([format_id(pending.id), *owner, pending.time, pending.deliveries])

@@ -24,7 +24,7 @@ from shardkv.protocol.reply import Reply
 from shardkv.store.stream import Stream, find_stream, one_more
 from shardkv.store.stream_entries import Cursor
 from shardkv.store.stream_groups import Group, Pending
-from shardkv.store.stream_id import ZERO_ID, StreamId, as_id, before, format_id
+from shardkv.store.stream_id import StreamId, as_id, before, format_id, zero_id
 
 command: Final = Family("stream", "stream")
 
@@ -102,7 +102,7 @@ def xpending(call: Call) -> None:
 def _summarise(reply: Reply, group: Group) -> None:
     reply.array(4)
     reply.integer(group.pending_count())
-    first = group.first_pending()
+    first = group.first_pending(zero_id())
     if first is None:
         reply.null()
         reply.null()
@@ -133,7 +133,7 @@ class _Terms:
         self.deliveries: i64 = -1  # when negative, they are counted
         self.forced = False
         self.ids_only = False
-        self.last_id = ZERO_ID
+        self.last_id = zero_id()
 
 
 @final
@@ -278,6 +278,6 @@ def xautoclaim(call: Call) -> None:
         claim.attempt(pending.id, pending)
         pending = group.pending_after(pending.id)
     call.reply.array(3)
-    call.reply.bulk(format_id(ZERO_ID if pending is None else pending.id))
+    call.reply.bulk(format_id(zero_id() if pending is None else pending.id))
     claim.finish()
     call.reply.bulk_array(claim.dropped)

@@ -24,20 +24,18 @@ from shardkv.store.stream import Stream, find_stream, one_more
 from shardkv.store.stream_entries import Cursor
 from shardkv.store.stream_groups import Consumer, Group
 from shardkv.store.stream_id import (
-    MAX_ID,
-    ZERO_ID,
     StreamId,
     before,
     format_id,
+    max_id,
     predecessor,
-    successor,
+    zero_id,
 )
 from shardkv.store.value import STREAM
 
 command: Final = Family("stream", "stream")
 
 _NO_WAIT: Final = -1
-_NEW_ENTRIES: Final = MAX_ID  # what ">" stands for
 _IDS_PER_EFFECT: Final = 128
 _OPTION_VALUES: Final = {b"COUNT": 1, b"BLOCK": 1, b"GROUP": 2}
 
@@ -141,7 +139,7 @@ def xread(call: Call) -> None:
         stream = find_stream(call.db, name)
         after = _parse_position(stream, ids[index])
         if stream is not None and before(after, stream.entries.top_id()):
-            cursor = Cursor(stream.entries, successor(after))
+            cursor = stream.entries.after(after)
             reply_entries(answer.begin(name), cursor, request.most)
         elif ids[index] == b"$":
             ids[index] = format_id(after)
@@ -153,10 +151,10 @@ def xread(call: Call) -> None:
 
 def _parse_position(stream: Stream | None, text: bytes) -> StreamId:
     if text == b"$":
-        return ZERO_ID if stream is None else stream.last_id
+        return zero_id() if stream is None else stream.last_id
     if text == b"+":
-        top_id = ZERO_ID if stream is None else stream.entries.top_id()
-        return ZERO_ID if top_id == ZERO_ID else predecessor(top_id)
+        top_id = zero_id() if stream is None else stream.entries.top_id()
+        return zero_id() if top_id == zero_id() else predecessor(top_id)
     if text == b">":
         raise ReplyError(
             b"ERR The > ID can be specified only when calling XREADGROUP using the"
@@ -198,7 +196,7 @@ def xreadgroup(call: Call) -> None:
     for name, stream, group, after in reads:
         consumer = meet_consumer(call, name, stream, group, request.consumer)
         reader = _Reader(call, name, stream, group, consumer)
-        if after != _NEW_ENTRIES:
+        if after != max_id():
             reader.repeat(answer.begin(name), after, request.most)
         elif before(group.last_id, stream.entries.top_id()):
             reader.deliver(answer.begin(name), request.most, request.tracks)
@@ -207,7 +205,7 @@ def xreadgroup(call: Call) -> None:
 
 def _parse_group_position(text: bytes) -> StreamId:
     if text == b">":
-        return _NEW_ENTRIES
+        return max_id()  # as in Redis, spelling out that id asks for new entries too
     if text == b"$" or text == b"+":
         raise ReplyError(
             b"ERR The %b ID is meaningless in the context of XREADGROUP: you want to read the"
@@ -234,7 +232,7 @@ class _Reader:
     def deliver(self, reply: Reply, most: i64, tracks: bool) -> None:
         stream = self._stream
         group = self._group
-        cursor = Cursor(stream.entries, successor(group.last_id))
+        cursor = stream.entries.after(group.last_id)
         body = Reply()
         count: i64 = 0
         unlogged: list[bytes] = []

@@ -11,7 +11,7 @@ from shardkv.protocol.numbers import INT64_MAX, format_int, parse_int
 from shardkv.store.limits import LIMITS
 from shardkv.store.stream import Stream
 from shardkv.store.stream_entries import Cursor
-from shardkv.store.stream_id import MAX_ID, ZERO_ID, StreamId, predecessor
+from shardkv.store.stream_id import StreamId, max_id, predecessor, zero_id
 
 _NOT_GIVEN: Final = -1
 _CHUNKS_AT_ONCE: Final = 100
@@ -33,7 +33,7 @@ class TrimOptions:
         self.creates = True
         self._approximate = False
         self._keep: i64 = 0
-        self._highest: StreamId = MAX_ID  # that may go
+        self._highest: StreamId = max_id()  # that may go
         self._limit: i64 = _NOT_GIVEN
         self._policy = KEEPREF
         at: i64 = 1
@@ -109,7 +109,7 @@ class TrimOptions:
                 raise ReplyError(b"ERR The MAXLEN argument must be >= 0.")
         else:
             lowest = parse_id(threshold)
-            self._highest = ZERO_ID if lowest == ZERO_ID else predecessor(lowest)
+            self._highest = zero_id() if lowest == zero_id() else predecessor(lowest)
         return words
 
     def _most_at_once(self) -> i64:
@@ -122,7 +122,7 @@ class TrimOptions:
 
     def _trim_by_policy(self, stream: Stream, most: i64) -> None:
         doomed: list[StreamId] = []
-        cursor = Cursor(stream.entries, ZERO_ID, self._highest)
+        cursor = Cursor(stream.entries, zero_id(), self._highest)
         while len(doomed) < most and cursor.next():
             if may_delete(stream, cursor.id, self._policy):
                 doomed.append(cursor.id)

@@ -22,13 +22,13 @@ from shardkv.protocol.numbers import INT64_MAX, parse_int
 from shardkv.store.stream import Stream, find_stream
 from shardkv.store.stream_entries import Cursor, payload_size
 from shardkv.store.stream_id import (
-    MAX_ID,
-    ZERO_ID,
     StreamId,
     as_id,
     before,
     format_id,
+    max_id,
     successor,
+    zero_id,
 )
 from shardkv.store.value import STREAM
 
@@ -62,7 +62,7 @@ def xadd(call: Call) -> None:
     items = len(args) - id_at - 1
     if items < 2 or items & 1:
         raise wrong_arity(call.command.name)
-    if given == _ALL and wanted == ZERO_ID:
+    if given == _ALL and wanted == zero_id():
         raise ReplyError(b"ERR The ID specified in XADD must be greater than 0-0")
     stream = find_stream(db, name)
     if stream is None:
@@ -88,7 +88,7 @@ def xadd(call: Call) -> None:
 
 def _parse_new_id(text: bytes) -> tuple[i64, StreamId]:
     if text == b"*":
-        return _NOTHING, ZERO_ID
+        return _NOTHING, zero_id()
     if not text.endswith(b"-*"):
         return _ALL, parse_id(text)
     valid, entry_id = as_id(text[:-1] + b"0", u64(0))
@@ -98,13 +98,13 @@ def _parse_new_id(text: bytes) -> tuple[i64, StreamId]:
 
 
 def _next_id(last: StreamId, given: i64, wanted: StreamId, now: i64) -> StreamId:
-    if last == MAX_ID:
+    if last == max_id():
         raise ReplyError(
             b"ERR The stream has exhausted the last possible ID, unable to add more items"
         )
     if given == _NOTHING:
         return (u64(now), u64(0)) if u64(now) > last[0] else successor(last)
-    if given == _TIME and wanted[0] == last[0] and last[1] != MAX_ID[1]:
+    if given == _TIME and wanted[0] == last[0] and last[1] != max_id()[1]:
         return successor(last)
     if not before(last, wanted):
         raise ReplyError(
@@ -207,7 +207,7 @@ def xsetid(call: Call) -> None:
     args = call.args
     last_id = parse_id(args[1])
     added: i64 = -1
-    max_deleted_id = ZERO_ID
+    max_deleted_id = zero_id()
     for at in range(2, len(args), 2):
         option = args[at].upper() if at + 1 < len(args) else b""
         if option == b"ENTRIESADDED":
@@ -233,7 +233,7 @@ def xsetid(call: Call) -> None:
     stream.last_id = last_id
     if added >= 0:
         stream.entries_added = added
-    if max_deleted_id != ZERO_ID:
+    if max_deleted_id != zero_id():
         stream.max_deleted_id = max_deleted_id
     call.db.annotated(args[0], stream, b"xsetid")
     call.reply.ok()

@@ -20,16 +20,15 @@ from shardkv.formats.source import Source
 from shardkv.formats.stream_nodes import pack_node, read_node
 from shardkv.protocol.numbers import INT64_MAX
 from shardkv.store.stream import Stream
-from shardkv.store.stream_entries import Cursor
 from shardkv.store.stream_groups import NEVER_ACTIVE, NOBODY, UNKNOWN, Consumer, Group
 from shardkv.store.stream_id import (
     RAW_ID_SIZE,
     U64_MAX,
-    ZERO_ID,
     StreamId,
     before,
     raw_id_at,
     write_raw_id,
+    zero_id,
 )
 
 # The types that brought each addition.
@@ -152,7 +151,7 @@ def write_stream(out: BytesWriter, stream: Stream, compress: bool) -> Iterator[N
     """As type 21. The caller may empty `out` at each pause."""
     chunks = stream.entries.chunks
     write_length(out, chunks.count())
-    cursor = Cursor(stream.entries)
+    cursor = stream.entries.walk()
     for index in range(chunks.count()):
         base, node = pack_node(cursor, chunks.at(index).count)
         write_length(out, RAW_ID_SIZE)
@@ -181,7 +180,7 @@ def _write_pending(out: BytesWriter, group: Group, consumer: Consumer | None) ->
     """A group's list has the details; a consumer's, only ids."""
     write_length(out, group.pending_count(consumer))
     written: i64 = 0
-    pending = group.first_pending(ZERO_ID, consumer)
+    pending = group.first_pending(zero_id(), consumer)
     while pending is not None:
         write_raw_id(out, pending.id)
         if consumer is None:

@@ -6,9 +6,8 @@ from typing import Final
 
 from shardkv.protocol.numbers import format_int
 from shardkv.store.stream import Stream
-from shardkv.store.stream_entries import Cursor
 from shardkv.store.stream_groups import Group
-from shardkv.store.stream_id import ZERO_ID, StreamId, before, format_id
+from shardkv.store.stream_id import StreamId, before, format_id, zero_id
 
 _PLACEHOLDER: Final = [b"x", b"y"]
 
@@ -23,9 +22,9 @@ def stream_commands(key: bytes, stream: Stream) -> Iterator[list[bytes]]:
         yield [b"XGROUP", b"CREATE", key, b"", b"0", b"MKSTREAM"]
         yield [b"XGROUP", b"DESTROY", key, b""]
     placeholders: list[StreamId] = []
-    cursor = Cursor(stream.entries)
+    cursor = stream.entries.walk()
     has_entry = cursor.next()
-    previous = ZERO_ID
+    previous = zero_id()
     for pending_id in heapq.merge(*[_pending_ids(group) for group in stream.groups.values()]):
         while has_entry and not before(pending_id, cursor.id):
             yield [b"XADD", key, format_id(cursor.id)] + cursor.items()
@@ -57,7 +56,7 @@ def stream_commands(key: bytes, stream: Stream) -> Iterator[list[bytes]]:
 
 
 def _pending_ids(group: Group) -> Iterator[StreamId]:
-    pending = group.first_pending()
+    pending = group.first_pending(zero_id())
     while pending is not None:
         yield pending.id
         pending = group.pending_after(pending.id)
@@ -68,7 +67,7 @@ def _group_commands(key: bytes, group: Group) -> Iterator[list[bytes]]:
     yield [b"XGROUP", b"CREATE", key, group.name] + position
     for consumer in group.sorted_consumers():
         yield [b"XGROUP", b"CREATECONSUMER", key, group.name, consumer.name]
-    pending = group.first_pending()
+    pending = group.first_pending(zero_id())
     while pending is not None:
         ids = [format_id(pending.id)]
         who = pending.consumer.name

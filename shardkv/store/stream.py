@@ -9,7 +9,7 @@ from shardkv.store.database import Database
 from shardkv.store.stream_chunks import Meter
 from shardkv.store.stream_entries import Entries
 from shardkv.store.stream_groups import UNKNOWN, Group
-from shardkv.store.stream_id import ZERO_ID, StreamId, before
+from shardkv.store.stream_id import StreamId, before, zero_id
 from shardkv.store.value import STREAM, Value
 
 _OVERHEAD: Final = 420
@@ -27,8 +27,8 @@ class Stream(Value):
         self._meter = Meter()
         self.entries = Entries(self._meter)
         self.groups: dict[bytes, Group] = {}
-        self.last_id = ZERO_ID  # new entries go above it
-        self.max_deleted_id = ZERO_ID  # trimming does not move it
+        self.last_id = zero_id()  # new entries go above it
+        self.max_deleted_id = zero_id()  # trimming does not move it
         self.entries_added: i64 = 0
 
     def size(self) -> i64:
@@ -119,7 +119,7 @@ class Stream(Value):
         first_id = self.entries.first_id()
         if not before(self.max_deleted_id, first_id) or before(first_id, entry_id):
             return UNKNOWN
-        if entry_id != ZERO_ID and before(entry_id, self.max_deleted_id):
+        if entry_id != zero_id() and before(entry_id, self.max_deleted_id):
             return UNKNOWN
         return self.entries_added - self.size() + (1 if entry_id == first_id else 0)
 

@@ -4,7 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from shardkv.store.stream_id import ZERO_ID, StreamId, before
+from shardkv.store.stream_id import StreamId, before, zero_id
 from shardkv.store.value import BYTES_OVERHEAD
 
 _CHUNK_OVERHEAD: Final = 96 + BYTES_OVERHEAD
@@ -43,7 +43,7 @@ class Chunk:
         return _CHUNK_OVERHEAD + len(self.data) + names
 
 
-_VACANT: Final = Chunk(ZERO_ID)
+_VACANT: Final = Chunk(zero_id())
 
 
 @final

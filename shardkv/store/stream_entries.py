@@ -13,7 +13,7 @@ from mypy_extensions import i64, u64
 from shardkv.store.limits import LIMITS
 from shardkv.store.packed import bounds, equal_at, splice, unpack, write_item
 from shardkv.store.stream_chunks import Chunk, Chunks, Meter
-from shardkv.store.stream_id import MAX_ID, ZERO_ID, StreamId, before
+from shardkv.store.stream_id import StreamId, before, max_id, successor, zero_id
 
 _LARGEST_CHUNK: Final = 32768  # whatever is configured, since an edit copies the chunk
 _scratch: Final = BytesWriter()
@@ -26,12 +26,19 @@ class Entries:
         self.length: i64 = 0
 
     def first_id(self) -> StreamId:
-        """ZERO_ID when there is no entry."""
-        return _entry_at(self.chunks.at(0), 0)[0] if self.length else ZERO_ID
+        """0-0 when there is no entry."""
+        return _entry_at(self.chunks.at(0), 0)[0] if self.length else zero_id()
 
     def top_id(self) -> StreamId:
-        """ZERO_ID when there is no entry."""
-        return self.chunks.at(self.chunks.count() - 1).last if self.length else ZERO_ID
+        """0-0 when there is no entry."""
+        return self.chunks.at(self.chunks.count() - 1).last if self.length else zero_id()
+
+    def walk(self, backwards: bool = False) -> "Cursor":
+        return Cursor(self, zero_id(), max_id(), backwards)
+
+    def after(self, entry_id: StreamId) -> "Cursor":
+        """For any id but the greatest."""
+        return Cursor(self, successor(entry_id), max_id())
 
     def contains(self, entry_id: StreamId) -> bool:
         return self._locate(entry_id)[0] >= 0
@@ -112,13 +119,9 @@ class Cursor:
     """Walks the entries from `low` to `high`, or back. They must not change meanwhile."""
 
     def __init__(
-        self,
-        entries: Entries,
-        low: StreamId = ZERO_ID,
-        high: StreamId = MAX_ID,
-        backwards: bool = False,
+        self, entries: Entries, low: StreamId, high: StreamId, backwards: bool = False
     ) -> None:
-        self.id = ZERO_ID
+        self.id = zero_id()
         self._chunks = entries.chunks
         self._low = low
         self._high = high
@@ -183,7 +186,7 @@ class Cursor:
         return True
 
 
-_NO_CHUNK: Final = Chunk(ZERO_ID)
+_NO_CHUNK: Final = Chunk(zero_id())
 
 
 def payload_size(items: list[bytes], start: i64) -> i64:

@@ -6,7 +6,7 @@ from librt.strings import BytesWriter, read_i64_le, write_i64_le
 from mypy_extensions import i64
 
 from shardkv.store.stream_chunks import Meter
-from shardkv.store.stream_id import RAW_ID_SIZE, ZERO_ID, StreamId, raw_id_at, write_raw_id
+from shardkv.store.stream_id import RAW_ID_SIZE, StreamId, raw_id_at, write_raw_id
 from shardkv.store.stream_index import IdIndex
 
 UNKNOWN: Final = -1  # a count of entries that deletions have made impossible to tell
@@ -88,9 +88,7 @@ class Group:
     def pending(self, entry_id: StreamId) -> Pending | None:
         return self._unpack(self._records.get(entry_id))
 
-    def first_pending(
-        self, low: StreamId = ZERO_ID, consumer: Consumer | None = None
-    ) -> Pending | None:
+    def first_pending(self, low: StreamId, consumer: Consumer | None = None) -> Pending | None:
         """The first from `low` on, in the whole group or of one consumer."""
         return self._unpack(self._index_of(consumer).at_or_after(low))
 

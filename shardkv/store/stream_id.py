@@ -11,8 +11,6 @@ from shardkv.protocol.numbers import INT64_MAX, write_digits
 StreamId = tuple[u64, u64]  # passed by value when compiled
 
 U64_MAX: Final = 18446744073709551615
-ZERO_ID: Final[StreamId] = (u64(0), u64(0))
-MAX_ID: Final[StreamId] = (u64(U64_MAX), u64(U64_MAX))
 RAW_ID_SIZE: Final = 16
 
 _DASH: Final = 45
@@ -23,20 +21,29 @@ _LOOSE_NUMBER: Final = re.compile(rb"\s*\+?\d+")
 _scratch: Final = BytesWriter()
 
 
+# Functions, because mypyc cannot read a Final tuple of native integers.
+def zero_id() -> StreamId:
+    return u64(0), u64(0)
+
+
+def max_id() -> StreamId:
+    return u64(U64_MAX), u64(U64_MAX)
+
+
 def before(left: StreamId, right: StreamId) -> bool:
     return left[0] < right[0] or (left[0] == right[0] and left[1] < right[1])
 
 
 def successor(entry_id: StreamId) -> StreamId:
-    """Of any id but MAX_ID."""
+    """Of any id but the greatest."""
     ms, sequence = entry_id
-    return (ms + 1, u64(0)) if sequence == MAX_ID[1] else (ms, sequence + 1)
+    return (ms + 1, u64(0)) if sequence == max_id()[1] else (ms, sequence + 1)
 
 
 def predecessor(entry_id: StreamId) -> StreamId:
-    """Of any id but ZERO_ID."""
+    """Of any id but 0-0."""
     ms, sequence = entry_id
-    return (ms - 1, MAX_ID[1]) if sequence == 0 else (ms, sequence - 1)
+    return (ms - 1, max_id()[1]) if sequence == 0 else (ms, sequence - 1)
 
 
 def write_raw_id(out: BytesWriter, entry_id: StreamId) -> None:
@@ -61,7 +68,7 @@ def as_id(text: bytes, missing_sequence: u64) -> tuple[bool, StreamId]:
     """Whether `text` spells an id, with or without its sequence number, and which."""
     size: i64 = len(text)
     if size > _LONGEST_TEXT:
-        return False, ZERO_ID
+        return False, zero_id()
     dash: i64 = 0
     while dash < size and text[dash] != _DASH:
         dash += 1
@@ -90,6 +97,6 @@ def _number_between(text: bytes, start: i64, end: i64) -> tuple[bool, u64]:
 
 
 def _unusual_number(text: bytes) -> tuple[bool, u64]:
-    if _LOOSE_NUMBER.fullmatch(text) and int(text) <= int(MAX_ID[0]):
+    if _LOOSE_NUMBER.fullmatch(text) and int(text) <= int(max_id()[0]):
         return True, u64(int(text))
     return False, u64(0)

@@ -5,7 +5,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from shardkv.store.stream_chunks import Chunk, Chunks, Meter
-from shardkv.store.stream_id import MAX_ID, ZERO_ID, StreamId, before, raw_id_at, successor
+from shardkv.store.stream_id import StreamId, before, max_id, raw_id_at, successor, zero_id
 
 _CHUNK_BYTES: Final = 2048
 
@@ -18,7 +18,7 @@ class IdIndex:
         self._width = width
 
     def last_id(self) -> StreamId:
-        return self.chunks.at(self.chunks.count() - 1).last if self.count else ZERO_ID
+        return self.chunks.at(self.chunks.count() - 1).last if self.count else zero_id()
 
     def at_or_after(self, entry_id: StreamId) -> bytes | None:
         index = self.chunks.search(entry_id)
@@ -29,7 +29,7 @@ class IdIndex:
         return data[at : at + self._width]
 
     def after(self, entry_id: StreamId) -> bytes | None:
-        return None if entry_id == MAX_ID else self.at_or_after(successor(entry_id))
+        return None if entry_id == max_id() else self.at_or_after(successor(entry_id))
 
     def get(self, entry_id: StreamId) -> bytes | None:
         record = self.at_or_after(entry_id)

@@ -5,11 +5,11 @@ import pytest
 
 from shardkv.store.stream import Stream
 from shardkv.store.stream_entries import Cursor
-from shardkv.store.stream_id import MAX_ID, U64_MAX, ZERO_ID, as_id, format_id
+from shardkv.store.stream_id import U64_MAX, as_id, format_id, max_id, zero_id
 
 
 def entries_of(stream, *bounds):
-    cursor = Cursor(stream.entries, *bounds)
+    cursor = Cursor(stream.entries, *bounds) if bounds else stream.entries.walk()
     found = []
     while cursor.next():
         found.append((cursor.id, cursor.items()))
@@ -18,7 +18,7 @@ def entries_of(stream, *bounds):
 
 def pending_of(group, consumer=None):
     found = []
-    pending = group.first_pending(ZERO_ID, consumer)
+    pending = group.first_pending(zero_id(), consumer)
     while pending is not None:
         found.append((pending.id, (pending.consumer.name, pending.time, pending.deliveries)))
         pending = group.pending_after(pending.id, consumer)
@@ -27,7 +27,7 @@ def pending_of(group, consumer=None):
 
 def filled(count):
     stream = Stream()
-    group = stream.add_group(b"g", ZERO_ID, 0)
+    group = stream.add_group(b"g", zero_id(), 0)
     consumer = group.consumer_or_new(b"c", 0)
     for number in range(count):
         stream.add((1_800_000_000_000 + number, 0), [b"field", b"%032d" % number])
@@ -35,7 +35,7 @@ def filled(count):
     return stream
 
 
-@pytest.mark.parametrize("entry_id", [ZERO_ID, (1, 2), (2**63 - 1, 2**63), (10**19, 0), MAX_ID])
+@pytest.mark.parametrize("entry_id", [zero_id(), (1, 2), (2**63 - 1, 2**63), (10**19, 0), max_id()])
 def test_an_id_reads_back(entry_id):
     assert format_id(entry_id) == b"%d-%d" % entry_id
     assert as_id(format_id(entry_id), 0) == (True, entry_id)
@@ -53,7 +53,7 @@ def test_entries_match_a_list(local, seed):
     stream, model = Stream(), []
     empty = stream.footprint()
     for _ in range(1500):
-        low, high = sorted(rng.choice(model or [(ZERO_ID,)])[0] for _ in range(2))
+        low, high = sorted(rng.choice(model or [(zero_id(),)])[0] for _ in range(2))
         chance = rng.random()
         if chance < 0.75:
             ms, sequence = stream.last_id
@@ -74,8 +74,8 @@ def test_entries_match_a_list(local, seed):
         assert entries_of(stream, low, high) == inside
         assert entries_of(stream, low, high, True) == inside[::-1]
         assert stream.size() == len(model)
-        assert stream.entries.top_id() == (model[-1][0] if model else ZERO_ID)
-    stream.entries.drop_entries(stream.size(), MAX_ID)
+        assert stream.entries.top_id() == (model[-1][0] if model else zero_id())
+    stream.entries.drop_entries(stream.size(), max_id())
     assert stream.footprint() == empty
 
 
@@ -84,7 +84,7 @@ def test_pending_entries_match_a_dict(seed):
     rng = random.Random(seed)
     stream, model = Stream(), {}
     empty = stream.footprint()
-    group = stream.add_group(b"g", ZERO_ID, 0)
+    group = stream.add_group(b"g", zero_id(), 0)
     for step in range(6000):
         entry_id = rng.choice([0, U64_MAX]), rng.choice([U64_MAX, *[rng.randrange(400)] * 9])
         consumer = group.consumer_or_new(rng.choice([b"a", b"b"]), 0)
@@ -105,13 +105,24 @@ def test_pending_entries_match_a_dict(seed):
     assert stream.footprint() == empty
 
 
+def test_numbers_that_compiled_code_uses_to_signal_errors():
+    stream = Stream()
+    stream.add((239, 239), [b"a", b"b"])
+    group = stream.add_group(b"g", (239, 239), -113)
+    group.assign((239, 239), group.consumer_or_new(b"c", -113), -113, -113)
+    twin = stream.clone()
+    assert entries_of(twin) == [((239, 239), [b"a", b"b"])]
+    assert pending_of(twin.groups[b"g"]) == [((239, 239), (b"c", -113, -113))]
+    assert twin.last_id == twin.entries.top_id() == twin.groups[b"g"].last_id == (239, 239)
+
+
 def test_a_clone_is_independent():
     stream = filled(300)
     group = stream.groups[b"g"]
     entries, pending = entries_of(stream), pending_of(group)
     twin = stream.clone()
     assert twin.footprint() == stream.footprint()
-    stream.add(MAX_ID, [b"a", b"b"])
+    stream.add(max_id(), [b"a", b"b"])
     stream.delete(entries[5][0])
     group.remove_consumer(group.consumers[b"c"])
     assert entries_of(twin) == entries
