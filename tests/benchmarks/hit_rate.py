@@ -75,6 +75,4 @@ if __name__ == "__main__":
     for policy in ("allkeys-lru", "allkeys-lfu"):
         theirs, their_keys = measure_redis(policy, trace)
         ours, our_keys = measure_shardkv(policy, trace, their_keys)
-        print(
-            f"{policy}: Redis {theirs:.2%} with {their_keys} keys, shardkv {ours:.2%} with {our_keys}"
-        )
+        print(f"{policy}: Redis {theirs:.2%} ({their_keys} keys), shardkv {ours:.2%} ({our_keys})")
