@@ -16,6 +16,16 @@ COMPILED = [
     "formats/*.py",
     "scripting/*.py",
     "commands/*.py",
+    "net/backlog.py",
+    "net/board.py",
+    "net/connection.py",
+    "net/link.py",
+    "net/poller.py",
+    "net/station.py",
+    "proxy/router.py",
+    "worker/log.py",
+    "worker/shard.py",
+    "worker/visitors.py",
 ]
 
 

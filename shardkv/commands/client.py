@@ -42,6 +42,7 @@ class Client:
         self.last_command = b"NULL"
         self.queue: list[list[bytes]] = []  # the commands of a MULTI, names first
         self.queue_db: i64 = 0  # the one that they leave selected
+        self.queue_size: i64 = 0
         self.watched_dbs: list[int] = []
         self.watch_round: i64 = 0
 
@@ -67,6 +68,7 @@ class Client:
             self.last_command,
             self.queue,
             self.queue_db,
+            self.queue_size,
             self.watched_dbs,
             self.watch_round,
         ]
@@ -89,6 +91,7 @@ class Client:
             self.last_command,
             self.queue,
             self.queue_db,
+            self.queue_size,
             self.watched_dbs,
             self.watch_round,
         ) = state

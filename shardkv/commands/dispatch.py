@@ -33,12 +33,11 @@ from shardkv.commands.host import PROXY_NUMBER, Host
 from shardkv.commands.procedures import procedure
 from shardkv.commands.table import look_up, resolve
 from shardkv.commands.watching import end_transaction
-from shardkv.protocol.errors import ReplyError, wrong_arity
+from shardkv.protocol.errors import INTERNAL, ReplyError, wrong_arity
 from shardkv.store.database import Database
 from shardkv.store.value import MISSING
 
 _log: Final = logging.getLogger("shardkv")
-_INTERNAL_ERROR: Final = b"ERR Internal error; the server's log has the details"
 
 
 def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
@@ -120,7 +119,7 @@ def run(call: Call) -> None:
         _fail(call, start, error.text)
     except Exception:
         _log.exception("%s failed unexpectedly", command.name.decode())
-        _fail(call, start, _INTERNAL_ERROR)
+        _fail(call, start, INTERNAL)
     if command.flags & WRITE and keyspace.journal.changes != changes and not call.logged:
         keyspace.journal.record(call.db.index, command.word, call.args)
 

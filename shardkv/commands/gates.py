@@ -24,6 +24,7 @@ from shardkv.commands.permissions import named_dbs
 from shardkv.commands.table import look_up
 from shardkv.protocol import errors
 from shardkv.protocol.errors import ReplyError
+from shardkv.store.value import BYTES_OVERHEAD
 
 _SUBSCRIBERS_ONLY: Final = (
     b"ERR Can't execute '%b': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are"
@@ -63,6 +64,8 @@ def admit(call: Call) -> i64:
     if client.mode & IN_MULTI and not flags & UNQUEUED:
         client.queue.append([call.name] + call.args)
         client.queue_db = _db_after(call, command, call.args, db)
+        for arg in call.args:
+            client.queue_size += len(arg) + BYTES_OVERHEAD
         call.reply.simple(b"QUEUED")
         return DONE
     return ADMITTED

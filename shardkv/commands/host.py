@@ -105,10 +105,12 @@ class Host:
         until, self.pauses_reads = conditions.get(b"pause", (0, False))
         moment = self.keyspace.moment
         moment.paused = until > moment.now
-        self.set_mode(PAUSED, moment.paused)
         self.timers.cancel(self._pause_timer)
         if moment.paused:
             self._pause_timer = self.timers.schedule(until, self.review_conditions)
+        elif b"stopping" in conditions:
+            moment.paused, self.pauses_reads = True, False
+        self.set_mode(PAUSED, moment.paused)
         self.retry_postponed()
 
     # What needs other processes.
@@ -161,6 +163,9 @@ class Host:
     def evictable_elsewhere(self) -> tuple[int, int, int]:
         """What the other workers could evict: the sum, the largest share, and a db of its owner."""
         return 0, 0, 0
+
+    def flushed_all(self) -> None:
+        """FLUSHALL has run, so a snapshot under way is of no use."""
 
     def retry_postponed(self) -> None:
         """Give the commands that a pause held back another go."""

@@ -7,7 +7,8 @@ from shardkv.config.settings import Settings
 
 # Topics that the supervisor owns.
 SETTINGS: Final = "settings"  # under b"": the fields of Settings
-CONDITIONS: Final = "conditions"  # b"loading", b"save-failed", b"pause": [until, all commands?]
+# b"loading", b"save-failed", b"stopping", and b"pause": [until, whether reads wait too]
+CONDITIONS: Final = "conditions"
 DISMISSED: Final = "dismissed"  # under b"": the ids of the clients that were last killed
 FUNCTIONS: Final = "functions"  # library name: its code
 LOADED_SCRIPTS: Final = "loaded scripts"  # by SCRIPT LOAD. SHA-1: its body

@@ -21,6 +21,7 @@ def drop_watches(host: Host, client: Client) -> None:
 def end_transaction(host: Host, client: Client) -> None:
     client.mode &= ~(IN_MULTI | MULTI_FAILED)
     client.queue = []
+    client.queue_size = 0
     drop_watches(host, client)
 
 

@@ -10,6 +10,11 @@ NOT_POSITIVE: Final = b"ERR value is out of range, must be positive"
 NO_SUCH_KEY: Final = b"ERR no such key"
 DB_OUT_OF_RANGE: Final = b"ERR DB index is out of range"
 LOADING: Final = b"LOADING Redis is loading the dataset in memory"
+INTERNAL: Final = b"ERR Internal error; the server's log has the details"
+LOG_UNWRITABLE: Final = b"MISCONF Errors writing to the AOF file"
+BUSY_SCRIPT: Final = (
+    b"BUSY Redis is busy running a script. You can only call SCRIPT KILL or SHUTDOWN NOSAVE."
+)
 OUT_OF_MEMORY: Final = b"OOM command not allowed when used memory > 'maxmemory'."
 
 

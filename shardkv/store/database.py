@@ -39,6 +39,9 @@ class Tally:
     """What a db has been asked to do since the counters were reset."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.commands: i64 = 0
         self.seconds = 0.0
         self.hits: i64 = 0
@@ -239,12 +242,27 @@ class Database:
         self._journal.changes += self.table.count
         self._garbage.add_table(self.exchange(Table()))
 
+    def refill(self, entries: list[Entry]) -> None:
+        """Replace the whole content."""
+        table = Table()
+        table.reserve(len(entries))
+        for entry in entries:
+            self._load_into(table, entry)
+        self._journal.changes += 1
+        self._garbage.add_table(self.exchange(table))
+
+    def entries(self) -> list[Entry]:
+        table = self.table
+        entries: list[Entry] = []
+        for index in range(table.bucket_count()):
+            table.enter(index)
+            while table.advance():
+                entries.append(table.entry())
+        return entries
+
     def load(self, entry: Entry) -> bool:
         """Add a key from a file, with nobody told. False if the key was there already."""
-        content = entry.content
-        if not isinstance(content, bytes):
-            content = _content_of(content)
-        return self.table.put(entry.key, content, entry.deadline, entry.kind, self.access.fresh())
+        return self._load_into(self.table, entry)
 
     def expire_some(self) -> bool:
         """Delete the due keys of one bucket. False when nothing is due."""
@@ -256,6 +274,12 @@ class Database:
         return True
 
     # Internals
+
+    def _load_into(self, table: Table, entry: Entry) -> bool:
+        content = entry.content
+        if not isinstance(content, bytes):
+            content = _content_of(content)
+        return table.put(entry.key, content, entry.deadline, entry.kind, self.access.fresh())
 
     def _look_up(self, key: bytes, touch: bool) -> bool:
         moment = self.moment

@@ -10,6 +10,7 @@ from shardkv.store.garbage import Garbage
 from shardkv.store.journal import Journal
 from shardkv.store.moment import Moment
 from shardkv.store.observers import Audience
+from shardkv.store.value import NEVER
 
 _EMPTY_DB: Final = 1024  # bytes
 
@@ -41,6 +42,14 @@ class Keyspace:
         for db in self.owned:
             total += db.table.footprint()
         return total
+
+    def next_deadline(self) -> i64:
+        """Nothing falls due before this."""
+        earliest: i64 = NEVER
+        for db in self.owned:
+            if db.table.deadlines is not None:
+                earliest = min(earliest, db.table.deadlines.earliest())
+        return earliest
 
     def expire_some(self) -> bool:
         """Delete a few due keys, taking the dbs in turn. False when nothing is due."""

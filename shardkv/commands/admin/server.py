@@ -33,6 +33,8 @@ class Persistence(Protocol):
     def report(self) -> dict[str, int | str]:
         """The fields of INFO persistence."""
 
+    def reset_counts(self) -> None: ...
+
 
 class Server(Protocol):
     shared: SharedState
@@ -49,13 +51,15 @@ class Server(Protocol):
     ) -> dict[int, Any]:
         """Run a procedure on every host. Gives, by host number, the answers that come in time."""
 
-    async def configure(self, settings: Settings, *, defer: bool) -> None:
+    async def configure(self, settings: Settings, nested: bool) -> None:
         """Put new settings into effect."""
+
+    async def rewrite_config(self, settings: Settings) -> None: ...
 
     async def store_functions(self) -> None:
         """Make the FUNCTIONS topic durable."""
 
-    async def shut_down(self, *, save: bool | None, force: bool) -> None:
+    async def shut_down(self, options: set[str]) -> None:
         """Returns only by raising, when the final save fails."""
 
     def proxy_pid(self) -> int: ...

@@ -1,0 +1,50 @@
+"""Output that a socket has not yet taken."""
+
+import os
+from collections import deque
+from itertools import islice
+from typing import Any, Final, final
+
+from mypy_extensions import i64
+
+_PIECES_PER_WRITE: Final = 256
+
+
+@final
+class Backlog:
+    def __init__(self) -> None:
+        self.size: i64 = 0
+        self.over_soft_limit_since: i64 = 0
+        self._pieces: deque[Any] = deque()
+
+    def add(self, data: bytes, start: i64 = 0) -> None:
+        if start < len(data):
+            self._pieces.append(memoryview(data)[start:] if start else data)
+            self.size += len(data) - start
+
+    def write_to(self, fd: int) -> i64:
+        pieces = self._pieces
+        written = os.writev(fd, list(islice(pieces, _PIECES_PER_WRITE)))
+        self.size -= written
+        rest = written
+        while rest:
+            piece = pieces.popleft()
+            if len(piece) > rest:
+                pieces.appendleft(memoryview(piece)[rest:])
+                break
+            rest -= len(piece)
+        return written
+
+    def joined(self) -> bytes:
+        return b"".join(self._pieces)
+
+    def exceeds(self, limits: list[int], now: i64) -> bool:
+        """Whether it is past `client-output-buffer-limit`'s hard, soft and seconds."""
+        hard, soft, seconds = limits
+        if not soft or int(self.size) < soft:
+            self.over_soft_limit_since = 0
+        elif not self.over_soft_limit_since:
+            self.over_soft_limit_since = now
+        elif int(now - self.over_soft_limit_since) > seconds * 1000:
+            return True
+        return 0 < hard <= int(self.size)

@@ -1,0 +1,62 @@
+"""A few numbers in shared memory, each written by one process and read by any without asking."""
+
+import mmap
+import os
+from typing import Any, Final, final
+
+from mypy_extensions import i64
+
+SUPERVISOR_VERSION: Final = 0
+PROXY_VERSION: Final = 1
+LAST_CLIENT_ID: Final = 2
+
+# Each worker's figures.
+STATE: Final = 0
+CHANGES: Final = 1
+MEMORY: Final = 2
+EVICTABLE: Final = 3
+LOG_FAILING: Final = 4
+LOADED_BYTES: Final = 5
+SAVED_KEYS: Final = 6
+
+# States.
+DOWN: Final = 0
+LOADING: Final = 1
+READY: Final = 2
+BUSY: Final = 3
+STATE_NAMES: Final = ("down", "loading", "ready", "busy")
+
+_ROW: Final = 16  # a whole number of cache lines, so that writers do not share one
+
+
+def new_board(workers: int) -> int:
+    fd = os.memfd_create("shardkv-board")
+    os.ftruncate(fd, 8 * _ROW * (workers + 1))
+    return fd
+
+
+@final
+class Board:
+    def __init__(self, fd: int) -> None:
+        self._cells: Any = memoryview(mmap.mmap(fd, 0)).cast("q")
+        self.workers: i64 = len(self._cells) // _ROW - 1
+
+    def get(self, cell: i64) -> i64:
+        value: i64 = self._cells[cell]
+        return value
+
+    def set(self, cell: i64, value: i64) -> None:
+        self._cells[cell] = value
+
+    def figure(self, worker: i64, figure: i64) -> i64:
+        return self.get(_ROW * (worker + 1) + figure)
+
+    def figures(self, figure: i64) -> list[int]:
+        return [self.figure(worker, figure) for worker in range(self.workers)]
+
+    def post(self, worker: i64, figure: i64, value: i64) -> None:
+        self.set(_ROW * (worker + 1) + figure, value)
+
+    def clear(self, worker: i64) -> None:
+        for figure in range(_ROW):
+            self.post(worker, figure, 0)

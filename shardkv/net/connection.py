@@ -1,0 +1,356 @@
+"""A client's socket and the requests that come through it, in the proxy and in the workers."""
+
+import logging
+import os
+from typing import TYPE_CHECKING, Final
+
+from librt.time import time
+from librt.vecs import vec
+from mypy_extensions import i64
+
+from shardkv.commands.blocking import stop_waiting
+from shardkv.commands.call import BLOCKED, DONE, FOR_SERVER, POSTPONED, Call
+from shardkv.commands.client import CLOSING, MONITORING, SUBSCRIBED, UNAUTHENTICATED, Client
+from shardkv.commands.departure import client_left
+from shardkv.commands.dispatch import accept_answer, execute
+from shardkv.net.backlog import Backlog
+from shardkv.net.link import Link
+from shardkv.net.messages import Answer, Handover, ServerCommand
+from shardkv.net.poller import BROKEN, PEER_DONE, READABLE, WRITABLE
+from shardkv.protocol.errors import ProtocolError
+from shardkv.protocol.parser import RequestParser
+
+if TYPE_CHECKING:
+    from shardkv.net.station import Station
+
+_log: Final = logging.getLogger("shardkv")
+
+_READ_SIZE: Final = 65536
+_TURN_OUTPUT: Final = 262144
+_TURN_SECONDS: Final = 0.002
+# A client that leaves this much unread is served no further, and then read no further.
+_BACK_PRESSURE: Final = 64 * 1024 * 1024
+_UNAUTHENTICATED_BUFFER: Final = 1024 * 1024
+
+# Why a connection's next request has to wait, besides the verdicts of `execute`.
+FREE: Final = DONE
+LEAVING: Final = 100
+AWAY: Final = 101
+
+
+class Connection(Call):
+    """`fd` is -1 while the socket is in another process."""
+
+    def __init__(self, station: "Station", client: Client) -> None:
+        super().__init__(station, client)
+        self.station = station
+        self.parser = RequestParser(station.bulk_limit)
+        self.may_block = True
+        self.fd = -1
+        self.parked: i64 = FREE
+        self.again = False  # the request in the parser has yet to run
+        self.hung_up = False  # no more input will come
+        self.dismissed = False  # close, whether or not the replies can be sent
+        self.closed = False
+        self.running = False
+        self.is_runnable = False
+        self.is_unsent = False
+        self.turn_output: i64 = _TURN_OUTPUT
+        self._backlog: Backlog | None = None
+        self._interest: i64 = 0
+        self._asked_at = 0.0
+
+    # The socket
+
+    def attach(self, fd: int, unread: bytes = b"", unsent: bytes = b"") -> None:
+        self.fd = fd
+        self.parked = FREE
+        self._interest = READABLE
+        self.station.poller.register(fd, READABLE, self.on_ready)
+        self.reply.resp3 = self.client.resp3
+        self.dismissed = self.dismissed or self.station.was_dismissed(self.client.id)
+        if unread or unsent or self.dismissed or self.client.mode:
+            self.parser.feed(unread)
+            self.reply.raw(unsent)
+            self.wake()
+
+    def hand_over(self, link: Link) -> None:
+        """Send the socket away. The replies must be fit to send, so this belongs in `flush`."""
+        if self.again:
+            self.again = False
+            self.parser.put_back()
+        unsent = (self._backlog.joined() if self._backlog else b"") + self.reply.take()
+        message = Handover(self.client.export(), self.parser.take_unread(), unsent)
+        link.send(message, self._detach())
+        self.parser.args = self.args = []
+        self.hung_up = False  # the next holder will read the end for itself
+        self.parked = AWAY
+
+    def on_ready(self, ready: i64) -> None:
+        if ready & READABLE:
+            self._read()
+        elif ready & BROKEN:
+            self.dismiss()
+        elif ready & PEER_DONE and self.parked == BLOCKED:
+            self.hang_up()
+        if ready & WRITABLE:
+            self.mark_unsent()
+
+    def hang_up(self) -> None:
+        self.hung_up = True
+        if self.parked == BLOCKED:
+            self.give_up_waiting()
+        self.wake()
+
+    def dismiss(self) -> None:
+        self.dismissed = True
+        stop_waiting(self)
+        self.wake()
+
+    def give_up_waiting(self) -> None:
+        stop_waiting(self)
+        self.parked = FREE
+        self.client.mode |= CLOSING
+
+    def close(self) -> None:
+        self.closed = True
+        stop_waiting(self)
+        if self.fd >= 0:
+            os.close(self._detach())
+        self.forget()
+
+    def forget(self) -> None:
+        self.station.connections.pop(self.client.id, None)
+        client_left(self.station, self.client)
+
+    # Running requests
+
+    def wake(self) -> None:
+        if not self.is_runnable:
+            self.is_runnable = True
+            self.station.runnable.append(self)
+
+    def mark_unsent(self) -> None:
+        if not self.is_unsent:
+            self.is_unsent = True
+            self.station.unsent.append(self)
+
+    def resume(self) -> None:
+        self.parked = FREE
+        self.mark_unsent()
+        self.wake()
+
+    def advance(self) -> None:
+        """Run requests until one has to wait, or this connection has had its share of the turn."""
+        if self.closed or self.running:
+            return
+        self.mark_unsent()
+        if self.parked or self.dismissed or self.client.mode & CLOSING or self._is_held_back():
+            return
+        self.running = True
+        try:
+            self._run_requests()
+        except ProtocolError as error:
+            _log.debug("%s from client %d", error.text, self.client.id)
+            self.station.stats.count_error(error.text)
+            self.reply.error(error.text)
+            self.client.mode |= CLOSING
+        except Exception:
+            _log.exception("closing client %d after an unexpected failure", self.client.id)
+            self.dismissed = True
+        self.running = False
+        self.mark_unsent()
+
+    def divert(self, verdict: i64) -> None:
+        """See to a request that did not simply run."""
+        self.parked = verdict
+        if verdict == BLOCKED:
+            if self.hung_up:
+                self.give_up_waiting()
+        elif verdict == POSTPONED:
+            self.again = True
+            self.station.postponed[self] = None
+        elif verdict == FOR_SERVER:
+            self._asked_at = time()
+            ticket = self.station.expect(self._on_answer)
+            request = ServerCommand(ticket, self.client.export(), self.name, self.args, False)
+            self.station.supervisor.send(request)
+
+    def review(self) -> None:
+        """Called after a request that changed the db, or that left the client in some mode."""
+
+    def input_ran_out(self) -> None:
+        if self.hung_up:
+            self.client.mode |= CLOSING
+
+    def refuse_unlogged(self, error: bytes) -> None:
+        """Put an error in place of the replies to writes that are not in the log."""
+        replies = self.reply.take()
+        done: i64 = 0
+        for at in range(i64(0), len(self.unlogged), 2):
+            start = self.unlogged[at]
+            end = min(self.unlogged[at + 1], i64(len(replies)))
+            if start < end:
+                self.reply.raw(replies[done:start])
+                self.reply.error(error)
+                self.station.stats.count_error(error)
+                done = end
+        self.reply.raw(replies[done:])
+
+    def forget_writes(self) -> None:
+        if len(self.unlogged):
+            self.unlogged = vec[i64]()
+
+    # Sending replies
+
+    def flush(self) -> None:
+        if self.closed or self.fd < 0:
+            return
+        if self.reply.size() or self._backlog is not None:
+            self._write()
+        if self.dismissed:
+            if self.parked != FOR_SERVER:  # it may be the one that asked
+                self.close()
+        elif self.client.mode & CLOSING and self._backlog is None:
+            self.close()
+        else:
+            self._update_interest()
+
+    def buffer_sizes(self) -> tuple[int, int]:
+        unsent = self.reply.size() + (self._backlog.size if self._backlog else 0)
+        return self.parser.held_size(), unsent
+
+    def descriptor(self) -> int:
+        return self.fd
+
+    def check_health(self, now: i64, idle_limit: int) -> None:
+        """Called about once a second."""
+        if self._backlog is not None:
+            self.mark_unsent()  # the soft limit runs out with time
+        exempt = self.parked or self.client.mode & (SUBSCRIBED | MONITORING)
+        if idle_limit and not exempt and int(now - self.client.last_active) > idle_limit * 1000:
+            self.dismiss()
+
+    # Internals
+
+    def _run_requests(self) -> None:
+        station = self.station
+        client = self.client
+        parser = self.parser
+        moment = station.keyspace.moment
+        stop_at = station.instant + _TURN_SECONDS
+        parser.trusted = not client.mode & UNAUTHENTICATED or not station.needs_auth(client)
+        while self.again or parser.next():
+            self.again = False
+            db = client.db
+            if not station.clock_is_stopped:
+                moment.now = i64(station.instant * 1000.0)
+            client.last_active = moment.now
+            verdict = execute(self, parser.name, parser.args)
+            if verdict != DONE:
+                self.divert(verdict)
+            elif client.mode or client.db != db or not parser.trusted:
+                parser.trusted = not client.mode & UNAUTHENTICATED or not station.needs_auth(client)
+                self.review()
+                if client.mode & CLOSING:
+                    return
+            if self.parked or self.dismissed:
+                return
+            if station.instant > stop_at or self.reply.size() > self.turn_output:
+                self.wake()
+                return
+        if len(self.args) and parser.is_idle():
+            parser.args = self.args = []  # an idle client must not keep a large value alive
+        self.input_ran_out()
+
+    def _on_answer(self, answer: Answer) -> None:
+        if not self.closed:
+            self.reply_start = self.reply.size()
+            accept_answer(self, answer.value, self._asked_at)
+            self.resume()
+
+    def _is_held_back(self) -> bool:
+        if self._backlog is None:
+            return False
+        untrusted = not self.parser.trusted
+        return self._backlog.size > (_UNAUTHENTICATED_BUFFER if untrusted else _BACK_PRESSURE)
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self.fd, _READ_SIZE)
+        except BlockingIOError:
+            return
+        except OSError:
+            self.dismiss()
+            return
+        if not data:
+            self.hang_up()
+            return
+        stats = self.station.stats
+        stats.reads += 1
+        stats.bytes_in += len(data)
+        if not self.client.mode & CLOSING:
+            self.parser.feed(data)
+        limit = self.station.input_limit if self.parser.trusted else _UNAUTHENTICATED_BUFFER
+        if self.parser.held_size() + self.client.queue_size > limit:
+            _log.warning("closing client %d: over client-query-buffer-limit", self.client.id)
+            stats.input_limit_closes += 1
+            self.dismissed = True
+        self.wake()
+
+    def _write(self) -> None:
+        data = self.reply.take()
+        backlog = self._backlog
+        written: i64 = 0
+        if backlog is not None:
+            backlog.add(data)
+        try:
+            written = os.write(self.fd, data) if backlog is None else backlog.write_to(self.fd)
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.dismissed = True
+            self._backlog = None
+            return
+        stats = self.station.stats
+        stats.writes += 1
+        stats.bytes_out += written
+        if backlog is None:
+            if written == len(data):
+                return
+            backlog = self._backlog = Backlog()
+            backlog.add(data, written)
+        elif written:
+            self.client.last_active = self.station.keyspace.moment.now
+            self.wake()  # it may have been held back
+        if backlog.size == 0:
+            self._backlog = None
+        elif backlog.exceeds(self._output_limits(), self.station.keyspace.moment.now):
+            _log.warning("closing client %d: over client-output-buffer-limit", self.client.id)
+            stats.output_limit_closes += 1
+            self.dismissed = True
+
+    def _output_limits(self) -> list[int]:
+        listens = self.client.mode & (SUBSCRIBED | MONITORING)
+        limits = self.station.shared.settings.client_output_buffer_limit
+        return limits["pubsub" if listens else "normal"]
+
+    def _update_interest(self) -> None:
+        interest: i64 = 0 if self._backlog is None else WRITABLE
+        stalled = self.parked or self.is_runnable or self._backlog is not None
+        if self.hung_up:
+            pass
+        elif not stalled or self.parser.unread_size() < _BACK_PRESSURE:
+            interest |= READABLE
+        elif self.parked == BLOCKED:
+            interest |= PEER_DONE
+        if interest != self._interest:
+            self._interest = interest
+            self.station.poller.modify(self.fd, interest)
+
+    def _detach(self) -> int:
+        fd = self.fd
+        self.station.poller.unregister(fd)
+        self.fd = -1
+        self._backlog = None
+        return fd

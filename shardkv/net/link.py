@@ -1,0 +1,176 @@
+"""msgpack messages, and descriptors with them, over one end of a socket pair."""
+
+import array
+import errno
+import os
+import select
+import socket
+from collections import deque
+from typing import Any, Final, final
+
+import msgpack
+
+from shardkv.formats.dump import dump_value, restore_value
+from shardkv.net.messages import KINDS
+from shardkv.store.value import Entry
+
+_CODES: Final[dict[Any, int]] = {kind: code for code, kind in enumerate(KINDS)}
+_CHUNK: Final = 65536
+_ANCILLARY_SIZE: Final = socket.CMSG_SPACE(4 * 16)
+_CLOSE_ON_EXEC: Final = int(socket.MSG_CMSG_CLOEXEC)
+_TRUNCATED: Final = int(socket.MSG_CTRUNC)
+_TEXT: Final = "surrogateescape"  # settings may hold any bytes
+
+
+def _pack_entry(entry: Entry) -> Any:
+    content = entry.content
+    is_packed = isinstance(content, bytes)
+    data = content if is_packed else dump_value(entry.kind, content)
+    return msgpack.ExtType(
+        0, msgpack.packb((entry.key, entry.kind, is_packed, data, entry.deadline))
+    )
+
+
+def _unpack_entry(code: int, fields: bytes) -> Entry:
+    key, kind, is_packed, data, deadline = msgpack.unpackb(fields)
+    return Entry(key, kind, data if is_packed else restore_value(data)[1], deadline)
+
+
+def _new_packer() -> Any:
+    return msgpack.Packer(default=_pack_entry, unicode_errors=_TEXT, buf_size=4096)
+
+
+def _new_unpacker() -> Any:
+    return msgpack.Unpacker(
+        max_buffer_size=0,
+        read_size=_CHUNK,
+        strict_map_key=False,
+        unicode_errors=_TEXT,
+        ext_hook=_unpack_entry,
+    )
+
+
+@final
+class Link:
+    """Nothing here blocks but `wait`. A peer's death shows as `closed`, never as an exception."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self.closed = False
+        self._socket = socket.socket(fileno=fd)
+        self._socket.setblocking(False)
+        self._packer = _new_packer()
+        self._unpacker = _new_unpacker()
+        self._fed = 0
+        self._outgoing: deque[tuple[Any, int]] = deque()  # data, and a descriptor or -1
+        self._descriptors: deque[int] = deque()
+
+    def send(self, message: Any, descriptor: int = -1) -> None:
+        """Queue a message. The link takes over the descriptor, and closes it once it is sent."""
+        data: bytes = self._packer.pack((_CODES[type(message)], message))
+        if len(data) > 16 * _CHUNK:
+            self._packer = _new_packer()  # it would keep its large buffer
+        self._outgoing.append((data, descriptor))
+
+    def has_unsent(self) -> bool:
+        return len(self._outgoing) > 0
+
+    def flush(self) -> None:
+        outgoing = self._outgoing
+        while outgoing:
+            data, descriptor = outgoing.popleft()
+            if descriptor < 0 and outgoing and len(data) < _CHUNK:
+                data = self._gather(data)
+            try:
+                sent = self._write(data, descriptor)
+            except OSError as error:
+                outgoing.appendleft((data, descriptor))
+                if error.errno not in (errno.EAGAIN, errno.ETOOMANYREFS):
+                    self._drop_unsent()
+                return
+            if sent < len(data):
+                outgoing.appendleft((memoryview(data)[sent:], -1))
+                return
+
+    def receive(self) -> list[Any]:
+        """Every message that has arrived whole."""
+        messages: list[Any] = []
+        for _ in range(64):  # more than the socket holds, yet an end to a peer that never pauses
+            if self.closed or not self._read(messages):
+                break
+        return messages
+
+    def take_descriptor(self) -> int:
+        """The one that came with the message in hand; -1 if this process had no room for it."""
+        return self._descriptors.popleft()
+
+    def wait(self, other: "Link | None" = None) -> None:
+        """Block until there may be something to receive, or room for what is unsent."""
+        poll = select.poll()
+        for link in (self, other):
+            if link is not None and not link.closed:
+                poll.register(link.fd, select.POLLIN | (select.POLLOUT if link.has_unsent() else 0))
+        poll.poll()
+
+    def close(self) -> None:
+        self.closed = True
+        self._drop_unsent()
+        for descriptor in self._descriptors:
+            if descriptor >= 0:
+                os.close(descriptor)
+        self._descriptors.clear()
+        self._socket.close()
+
+    def _gather(self, first: Any) -> bytes:
+        pieces = [first]
+        size = len(first)
+        outgoing = self._outgoing
+        while outgoing and outgoing[0][1] < 0 and size + len(outgoing[0][0]) <= _CHUNK:
+            pieces.append(outgoing.popleft()[0])
+            size += len(pieces[-1])
+        return b"".join(pieces)
+
+    def _write(self, data: Any, descriptor: int) -> int:
+        if descriptor < 0:
+            return self._socket.send(data)
+        sent = socket.send_fds(self._socket, [data], [descriptor])
+        os.close(descriptor)
+        return sent
+
+    def _drop_unsent(self) -> None:
+        for _, descriptor in self._outgoing:
+            if descriptor >= 0:
+                os.close(descriptor)
+        self._outgoing.clear()
+
+    def _read(self, messages: list[Any]) -> bool:
+        """True if there may be more."""
+        try:
+            data, ancillary, flags, _ = self._socket.recvmsg(
+                _CHUNK, _ANCILLARY_SIZE, _CLOSE_ON_EXEC
+            )
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            data, ancillary, flags = b"", [], 0
+        if not data:
+            self.closed = True
+            return False
+        for _level, _kind, packed in ancillary:
+            self._descriptors.extend(array.array("i", packed))
+        if flags & _TRUNCATED:
+            self._descriptors.append(-1)
+        self._unpacker.feed(data)
+        self._fed += len(data)
+        before = len(messages)
+        for code, fields in self._unpacker:
+            messages.append(tuple.__new__(KINDS[code], fields))
+        if (
+            self._fed > 16 * _CHUNK
+            and len(messages) > before
+            and self._unpacker.tell() == self._fed
+        ):
+            self._unpacker = _new_unpacker()  # it would keep the room that a large message took
+            self._fed = 0
+        # The kernel ends a read at a descriptor.
+        return len(data) == _CHUNK or len(ancillary) > 0 or flags & _TRUNCATED != 0

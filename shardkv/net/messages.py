@@ -1,0 +1,242 @@
+"""Everything that the processes say to each other.
+
+A message with a ticket is a request, and gets an Answer with that ticket.
+`client` is always what `Client.export` gives.
+"""
+
+from typing import Any, Final, NamedTuple
+
+# Either way between the supervisor and a child.
+
+
+class Answer(NamedTuple):
+    ticket: int
+    value: Any = None
+    error: bytes = b""
+    unlogged: bool = False  # the worker has effects that are not in its log yet
+
+
+class Change(NamedTuple):
+    """Shared state, from its owner: the supervisor or the proxy."""
+
+    version: int
+    topic: str
+    key: bytes | None
+    value: Any
+
+
+# From the supervisor to any child.
+
+
+class Start(NamedTuple):
+    """The first message, and the only one until it is answered."""
+
+    ticket: int
+    number: int
+    placement: list[int]
+    settings: dict[str, Any]
+    board: int  # descriptors, inherited
+    listeners: list[tuple[int, str]]  # each with its purpose
+
+
+class Attach(NamedTuple):
+    """A new link to the proxy or to a worker. It comes with a descriptor."""
+
+    version: int
+    peer: int
+
+
+class Invoke(NamedTuple):
+    ticket: int
+    procedure: str
+    args: list[Any]
+
+
+# From a child to the supervisor.
+
+
+class ServerCommand(NamedTuple):
+    ticket: int
+    client: list[Any]
+    name: bytes
+    args: list[bytes]
+    nested: bool
+
+
+class Share(NamedTuple):
+    ticket: int
+    topic: str
+    key: bytes | None
+    value: Any
+
+
+class Forward(NamedTuple):
+    """Invoke this on the proxy, or on a worker that is held."""
+
+    ticket: int
+    host: int
+    procedure: str
+    args: list[Any]
+
+
+class FlushedAll(NamedTuple):
+    pass
+
+
+# The hold.
+
+
+class WantHold(NamedTuple):
+    """Answered only if refused. Otherwise Drive names the ticket."""
+
+    ticket: int
+    workers: list[int]
+    writes: bool
+
+
+class Stop(NamedTuple):
+    """Stop between commands until Release. The answer's value is why the log fails, if it does."""
+
+    ticket: int
+
+
+class Drive(NamedTuple):
+    ticket: int
+    wanted: int
+
+
+class Seal(NamedTuple):
+    """Log this worker's part. With a note, there are other parts, and it is synced too."""
+
+    ticket: int
+    note: bytes
+
+
+class Undo(NamedTuple):
+    """Take back this worker's part. The answer is True if it had one, and must load again."""
+
+    ticket: int
+
+
+class Release(NamedTuple):
+    error: bytes  # replaces the reply of the command that was driven
+
+
+# A worker's files. Paths are absolute.
+
+
+class Load(NamedTuple):
+    """Add a shard's files to the dbs. Answers with the fields of a Loaded."""
+
+    ticket: int
+    base: str | None
+    logs: list[str]
+    logs_by_shard: list[list[str]]  # to settle a hold that is in doubt
+    logging: bool
+
+
+class Import(NamedTuple):
+    """Load what Redis left. Answers with the fields of a Loaded."""
+
+    ticket: int
+    paths: list[str]
+
+
+class Loaded(NamedTuple):
+    keys: dict[int, int]  # by db
+    expired: int
+    cuts: dict[str, int]  # the sizes to which logs with unfinished tails must be cut
+    functions: list[bytes]
+
+
+class Serve(NamedTuple):
+    """Loading is over. Make the cuts, and append to this log."""
+
+    ticket: int
+    cuts: dict[str, int]
+    log: str | None
+
+
+class SwitchLog(NamedTuple):
+    ticket: int
+    log: str | None
+
+
+class BeginSnapshot(NamedTuple):
+    """Mark the instant. Answers with the count of changes so far."""
+
+    ticket: int
+    dbs: list[int] | None  # None for all that it owns
+
+
+class WriteSnapshot(NamedTuple):
+    """Answered once the file is durable."""
+
+    ticket: int
+    path: str
+    as_commands: bool
+    functions: list[bytes]
+
+
+class AbortSnapshot(NamedTuple):
+    pass
+
+
+# Between the proxy and a worker.
+
+
+class Visit(NamedTuple):
+    """A relayed batch: one request, and some of the input after it."""
+
+    client: list[Any]
+    name: bytes
+    args: list[bytes]
+    more: bytes
+
+
+class Outcome(NamedTuple):
+    """A turn's news for the proxy. Stamps are of the monotonic clock; 0 is in no need of order."""
+
+    visits: list[tuple[int, list[Any], bytes, bytes]]  # stamp, client, replies, unread input
+    events: list[tuple[int, str, list[Any]]]  # stamp, procedure, arguments
+
+
+class Handover(NamedTuple):
+    """A client's socket, lent or given back. It comes with the descriptor."""
+
+    client: list[Any]
+    unread: bytes
+    unsent: bytes
+
+
+class Hosting(NamedTuple):
+    """To a new proxy: the clients that its predecessor lent."""
+
+    clients: list[list[Any]]
+
+
+class Recall(NamedTuple):
+    client_id: int
+
+
+class HungUp(NamedTuple):
+    """A relayed client has stopped sending, so it must not be left to wait for a key."""
+
+    client_id: int
+
+
+class Closed(NamedTuple):
+    client_id: int
+
+
+class Tell(NamedTuple):
+    """Run a procedure where the db lives. Nobody waits for it."""
+
+    db: int
+    procedure: str
+    args: list[Any]
+
+
+KINDS: Final[list[Any]] = [
+    kind for kind in list(globals().values()) if isinstance(kind, type) and issubclass(kind, tuple)
+]

@@ -1,0 +1,45 @@
+"""One epoll descriptor for all of a process's sockets, which trio waits on as one."""
+
+import select
+from collections.abc import Callable
+from typing import Final, final
+
+from mypy_extensions import i64
+
+READABLE: Final = 0x001
+WRITABLE: Final = 0x004
+BROKEN: Final = 0x008 | 0x010
+PEER_DONE: Final = 0x2000
+
+_EVENTS_PER_TURN: Final = 256
+
+
+@final
+class Poller:
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._handlers: dict[int, Callable[[i64], None]] = {}
+
+    def fileno(self) -> int:
+        return self._epoll.fileno()
+
+    def register(self, fd: int, interest: int, handler: Callable[[i64], None]) -> None:
+        self._epoll.register(fd, interest)
+        self._handlers[fd] = handler
+
+    def modify(self, fd: int, interest: int) -> None:
+        self._epoll.modify(fd, interest)
+
+    def unregister(self, fd: int) -> None:
+        # epoll tracks the open file, not the descriptor: a lent socket would keep waking us.
+        self._epoll.unregister(fd)
+        del self._handlers[fd]
+
+    def poll(self, timeout: float) -> bool:
+        """Call the handlers of what is ready. False if nothing was."""
+        events = self._epoll.poll(timeout, _EVENTS_PER_TURN)
+        for fd, ready in events:
+            handler = self._handlers.get(fd)
+            if handler is not None:
+                handler(ready)
+        return len(events) > 0

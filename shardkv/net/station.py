@@ -1,0 +1,314 @@
+"""A host with sockets: the turn, and the link to the supervisor."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, Final
+
+from librt.time import time
+from mypy_extensions import i64
+
+from shardkv.commands.access import needs_auth
+from shardkv.commands.call import POSTPONED
+from shardkv.commands.client import Client
+from shardkv.commands.host import Host
+from shardkv.commands.procedures import PROCEDURES
+from shardkv.commands.shared import DISMISSED, SETTINGS, SharedState
+from shardkv.net.board import EVICTABLE, MEMORY, SUPERVISOR_VERSION, Board
+from shardkv.net.connection import Connection
+from shardkv.net.link import Link
+from shardkv.net.messages import Answer, Attach, Change, Invoke, ServerCommand, Share
+from shardkv.net.poller import READABLE, WRITABLE, Poller
+from shardkv.protocol.errors import INTERNAL, ReplyError
+
+_log: Final = logging.getLogger("shardkv")
+
+_HEALTH_PERIOD: Final = 1000
+_DISMISSALS_KEPT: Final = 32
+_LARGEST: Final = 1 << 62
+
+
+class Station(Host):
+    def __init__(
+        self,
+        shared: SharedState,
+        placement: list[int],
+        owned: Iterable[int],
+        number: i64,
+        board: Board,
+        supervisor: Link,
+    ) -> None:
+        self.connections: dict[int, Connection] = {}
+        self.runnable: list[Connection] = []
+        self.unsent: list[Connection] = []
+        self.postponed: dict[Connection, None] = {}
+        super().__init__(shared, owned, number)
+        self.placement = placement
+        self.board = board
+        self.supervisor = supervisor
+        self.poller = Poller()
+        self.clock_is_stopped = False  # a turn is running inside a script
+        self.bulk_limit: i64 = 0
+        self.input_limit: i64 = 0
+        self._this_turn: list[Connection] = []
+        self._links: dict[Link, bool] = {}  # each with whether it is waiting for room
+        self._version: i64 = 0
+        self._last_ticket = 0
+        self._expected: dict[int, Callable[[Answer], None]] = {}
+        self._dismissals: list[set[int]] = []
+        self._nudges = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self.poller.register(self._nudges, READABLE, self._on_nudge)
+        self.watch_link(supervisor)
+        shared.listen(SETTINGS, self._apply_limits)
+        shared.listen(DISMISSED, self._dismiss)
+        self._apply_limits(None)
+        self.read_clock()
+        self._check_health()
+
+    # The turn
+
+    def take_turns(self, seconds: float, linger: float) -> None:
+        """Run turns for about so long, or until nothing has come for `linger` seconds."""
+        self.turn(0.0)
+        began = self.instant
+        while began <= self.instant < began + seconds and self.turn(linger):
+            pass
+
+    def turn(self, timeout: float) -> bool:
+        """Read every ready client, execute, write the log, then reply. False if it was idle."""
+        was_busy = self.poller.poll(0.0 if self.has_work() else timeout)
+        self.read_clock()
+        self.catch_up()
+        now: i64 = i64(self.instant * 1000.0)
+        if self.timers.next_due <= now:
+            self.timers.run_due(now)
+        self.before_requests()
+        batch = self._this_turn  # a turn inside a script goes on with the outer turn's
+        if self.runnable:
+            self.runnable.reverse()
+            self.runnable += batch
+            self._this_turn = self.runnable
+            self.runnable = batch
+            batch.clear()
+        while self._this_turn:
+            connection = self._this_turn.pop()
+            connection.is_runnable = False
+            connection.advance()
+        self.finish_turn()
+        return was_busy or self.has_work()
+
+    def has_work(self) -> bool:
+        return len(self.runnable) > 0 or len(self.unsent) > 0
+
+    def before_requests(self) -> None:
+        """The clients have been read, and shared state is up to date."""
+
+    def finish_turn(self) -> None:
+        self.send_replies()
+
+    def send_replies(self) -> None:
+        unsent = self.unsent
+        self.unsent = []
+        for connection in unsent:
+            connection.is_unsent = False
+            if not connection.running:
+                connection.flush()
+        self.flush_links()
+
+    def read_clock(self) -> None:
+        self.instant = time()
+        if not self.clock_is_stopped:
+            self.keyspace.moment.now = i64(self.instant * 1000.0)
+
+    def nudge(self) -> None:
+        """Have a turn run soon. For tasks, which must not run one themselves."""
+        os.eventfd_write(self._nudges, 1)
+
+    # Links
+
+    def watch_link(self, link: Link) -> None:
+        self._links[link] = False
+        self.poller.register(link.fd, READABLE, lambda ready: self.read_link(link))
+
+    def read_link(self, link: Link) -> None:
+        if link not in self._links:
+            return
+        for message in link.receive():
+            self.handle(link, message)
+        if link.closed:
+            self.drop_link(link)
+
+    def drop_link(self, link: Link) -> None:
+        if link is self.supervisor:
+            os._exit(1)
+        if link in self._links:
+            del self._links[link]
+            self.poller.unregister(link.fd)
+            self.peer_died(link)
+            link.close()
+
+    def flush_links(self) -> None:
+        for link, was_waiting in self._links.items():
+            if was_waiting or link.has_unsent():
+                link.flush()
+                if link.has_unsent() != was_waiting:
+                    self._links[link] = not was_waiting
+                    self.poller.modify(link.fd, READABLE if was_waiting else READABLE | WRITABLE)
+
+    def catch_up(self) -> None:
+        """Apply every change to shared state that has been acknowledged to anyone."""
+        wanted = self.board.get(SUPERVISOR_VERSION)
+        while self._version < wanted:
+            self.wait_for(self.supervisor)
+
+    def wait_for(self, link: Link) -> None:
+        """Block, serving no client, until a link has news or has sent some of its backlog."""
+        backlog = link.has_unsent()
+        link.flush()
+        if link is self.supervisor:
+            link.wait()
+        elif not backlog or link.has_unsent():
+            self.supervisor.flush()
+            link.wait(self.supervisor)
+            self.read_link(self.supervisor)
+        self.read_link(link)
+
+    def handle(self, link: Link, message: Any) -> None:
+        """May be called in the middle of a command, so it must not run clients' commands."""
+        if isinstance(message, Answer):
+            on_answer = self._expected.pop(message.ticket, None)
+            if on_answer is not None:
+                on_answer(message)
+        elif isinstance(message, Change):
+            self._version = message.version
+            self.read_clock()
+            self.shared.apply(message.topic, message.key, message.value)
+        elif isinstance(message, Invoke):
+            self.read_clock()
+            value, error = self.run_procedure(message.procedure, message.args)
+            self.answer(message.ticket, value, error)
+        else:
+            assert isinstance(message, Attach), message
+            self._version = message.version
+            self.peer_started(message.peer, Link(link.take_descriptor()))
+
+    def run_procedure(self, name: str, args: list[Any]) -> tuple[Any, bytes]:
+        """Its value and its error, for another process."""
+        try:
+            return PROCEDURES[name](self, *args), b""
+        except ReplyError as error:
+            return None, error.text
+        except Exception:
+            _log.exception("%s failed unexpectedly", name)
+            return None, INTERNAL
+
+    def peer_started(self, peer: int, link: Link) -> None:
+        raise NotImplementedError
+
+    def peer_died(self, link: Link) -> None:
+        raise NotImplementedError
+
+    def expect(self, on_answer: Callable[[Answer], None]) -> int:
+        """A ticket for a request to the supervisor."""
+        self._last_ticket += 1
+        self._expected[self._last_ticket] = on_answer
+        return self._last_ticket
+
+    def withdraw(self, ticket: int) -> None:
+        self._expected.pop(ticket, None)
+
+    def answer(self, ticket: int, value: Any = None, error: bytes = b"") -> None:
+        self.supervisor.send(Answer(ticket, value, error, self.keyspace.journal.size() > 0))
+
+    def ask(self, kind: Any, fields: list[Any]) -> Any:
+        """Make a request of the supervisor in the middle of a command, and wait for its answer."""
+        moment = self.keyspace.moment
+        kept = (moment.reading, moment.writing, moment.touching, moment.client_id, moment.now)
+        was_stopped = self.clock_is_stopped
+        self.clock_is_stopped = True
+        answers: list[Answer] = []
+        self.supervisor.send(kind(self.expect(answers.append), *fields))
+        while not answers:
+            self.wait_for(self.supervisor)
+        self.clock_is_stopped = was_stopped
+        moment.reading, moment.writing, moment.touching, moment.client_id, moment.now = kept
+        if answers[0].error:
+            raise ReplyError(answers[0].error)
+        return answers[0].value
+
+    # Host
+
+    def ask_server(self, client: Client, name: bytes, args: list[bytes]) -> bytes:
+        encoded: bytes = self.ask(ServerCommand, [client.export(), name, args, True])
+        return encoded
+
+    def share(self, topic: str, key: bytes | None, value: Any) -> None:
+        self.ask(Share, [topic, key, value])
+
+    def calls(self) -> list[Any]:
+        return [connection for connection in self.connections.values() if not connection.closed]
+
+    def find_call(self, client_id: int) -> Any:
+        return self.connections.get(client_id)
+
+    def memory_elsewhere(self) -> tuple[int, int]:
+        total, largest, _ = self._others_figures(MEMORY)
+        return total, largest
+
+    def evictable_elsewhere(self) -> tuple[int, int, int]:
+        total, largest, worker = self._others_figures(EVICTABLE)
+        return total, largest, self.placement.index(worker) if largest else 0
+
+    def retry_postponed(self) -> None:
+        for connection in self.postponed:
+            if connection.parked == POSTPONED:
+                connection.resume()
+        self.postponed.clear()
+
+    # Clients
+
+    def needs_auth(self, client: Client) -> bool:
+        return needs_auth(self, client)
+
+    def was_dismissed(self, client_id: int) -> bool:
+        """A client that was between processes when it was killed is caught on arrival."""
+        return any(client_id in dismissed for dismissed in self._dismissals)
+
+    def _others_figures(self, figure: i64) -> tuple[i64, i64, i64]:
+        """Their sum, the largest, and whose that is."""
+        total: i64 = 0
+        largest: i64 = 0
+        whose: i64 = 0
+        for worker in range(self.board.workers):
+            if worker != self.number:
+                amount = self.board.figure(worker, figure)
+                total += amount
+                if amount > largest:
+                    largest, whose = amount, worker
+        return total, largest, whose
+
+    def _dismiss(self, key: bytes | None) -> None:
+        ids: set[int] = set(self.shared.topic(DISMISSED)[b""])
+        self._dismissals = self._dismissals[-_DISMISSALS_KEPT:] + [ids]
+        for client_id in ids:
+            connection = self.connections.get(client_id)
+            if connection is not None:
+                connection.dismiss()
+
+    def _check_health(self) -> None:
+        now = self.keyspace.moment.now
+        idle_limit = self.shared.settings.timeout
+        for connection in self.connections.values():
+            if connection.fd >= 0:
+                connection.check_health(now, idle_limit)
+        self.timers.schedule(i64(self.instant * 1000.0) + _HEALTH_PERIOD, self._check_health)
+
+    def _apply_limits(self, key: bytes | None) -> None:
+        settings = self.shared.settings
+        self.bulk_limit = min(settings.proto_max_bulk_len, _LARGEST)
+        self.input_limit = min(settings.client_query_buffer_limit, _LARGEST)
+        for connection in self.connections.values():
+            connection.parser.bulk_limit = self.bulk_limit
+
+    def _on_nudge(self, ready: i64) -> None:
+        os.eventfd_read(self._nudges)

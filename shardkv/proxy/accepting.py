@@ -1,0 +1,107 @@
+"""Letting clients in."""
+
+import contextlib
+import logging
+import os
+import socket
+from typing import Any, Final, final
+
+from mypy_extensions import i64
+
+from shardkv.commands.access import greet, is_open
+from shardkv.commands.client import Client
+from shardkv.commands.shared import SETTINGS
+from shardkv.net.board import LAST_CLIENT_ID
+from shardkv.net.poller import READABLE
+from shardkv.proxy.router import Router
+
+_log: Final = logging.getLogger("shardkv")
+
+_REST_AFTER_FAILURE: Final = 100  # milliseconds
+_FULL: Final = b"-ERR max number of clients reached\r\n"
+_PROTECTED: Final = (
+    b"-DENIED Redis is running in protected mode: the default user has no password, so only"
+    b" connections from the loopback interface are accepted. Set requirepass or, on a network"
+    b" that you trust, protected-mode no.\r\n"
+)
+_LOOPBACK: Final = (b"127.", b"[::1]:", b"[::ffff:127.", b"/")
+
+
+def format_address(address: Any) -> bytes:
+    host: str = address[0]
+    return (f"[{host}]:{address[1]}" if ":" in host else f"{host}:{address[1]}").encode()
+
+
+def admit(router: Router, fd: int, address: bytes, local_address: bytes) -> None:
+    """Take over a connected, non-blocking socket as a new client's, or turn it away."""
+    settings = router.shared.settings
+    refusal = b""
+    if len(router.connections) >= settings.maxclients:
+        refusal = _FULL
+    elif not address.startswith(_LOOPBACK) and settings.protected_mode and is_open(router):
+        refusal = _PROTECTED
+    if refusal:
+        router.stats.rejected_connections += 1
+        with contextlib.suppress(OSError):
+            os.write(fd, refusal)
+        os.close(fd)
+        return
+    router.stats.connections += 1
+    client = Client(router.board.get(LAST_CLIENT_ID) + 1)
+    router.board.set(LAST_CLIENT_ID, client.id)
+    client.address = address
+    client.local_address = local_address
+    client.created = client.last_active = router.keyspace.moment.now
+    greet(router, client)
+    router.route(client).attach(fd)
+
+
+def set_tcp_options(listener: socket.socket, keepalive: int) -> None:
+    """Accepted sockets inherit these, which saves each of them the calls."""
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, int(keepalive > 0))
+    if keepalive:
+        idle = min(keepalive, 32767)  # the kernel's limit
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, max(idle // 3, 1))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
+
+
+@final
+class Acceptor:
+    def __init__(self, router: Router, listener: socket.socket) -> None:
+        self._router = router
+        self._listener = listener
+        self._is_tcp = listener.family != socket.AF_UNIX
+        router.shared.listen(SETTINGS, self._configure)
+        self._configure(None)
+        self._listen()
+
+    def _listen(self) -> None:
+        self._router.poller.register(self._listener.fileno(), READABLE, self._accept)
+
+    def _configure(self, key: bytes | None) -> None:
+        if self._is_tcp:
+            set_tcp_options(self._listener, self._router.shared.settings.tcp_keepalive)
+
+    def _accept(self, ready: i64) -> None:
+        """One a turn: epoll reports the listener again while more are waiting."""
+        router = self._router
+        try:
+            accepted, peer = self._listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            _log.warning("cannot accept a client: %s", error.strerror)
+            router.poller.unregister(self._listener.fileno())
+            router.timers.schedule(router.keyspace.moment.now + _REST_AFTER_FAILURE, self._listen)
+            return
+        accepted.setblocking(False)
+        local = accepted.getsockname()
+        if self._is_tcp:
+            address, local_address = format_address(peer), format_address(local)
+        else:
+            address = local_address = os.fsencode(local) + b":0"
+        router.read_clock()
+        router.catch_up()  # a password that was just set holds for this client
+        admit(router, accepted.detach(), address, local_address)

@@ -1,0 +1,321 @@
+"""The proxy's host: it relays or lends each client to the worker of its db."""
+
+from time import monotonic_ns
+from typing import Any, Final, cast, final
+
+from mypy_extensions import i64
+
+from shardkv.commands.call import ELSEWHERE
+from shardkv.commands.client import PINNED, Client, client_from
+from shardkv.commands.command import BLOCKING
+from shardkv.commands.dispatch import reject
+from shardkv.commands.host import PROXY_NUMBER
+from shardkv.commands.shared import PROXY_TOPICS, SharedState
+from shardkv.net.board import BUSY, LOG_FAILING, PROXY_VERSION, READY, STATE, Board
+from shardkv.net.connection import AWAY, FREE, LEAVING, Connection
+from shardkv.net.link import Link
+from shardkv.net.messages import (
+    Change,
+    Closed,
+    Handover,
+    Hosting,
+    HungUp,
+    Outcome,
+    Recall,
+    Tell,
+    Visit,
+)
+from shardkv.net.station import Station
+from shardkv.protocol.errors import BUSY_SCRIPT, LOADING, LOG_UNWRITABLE
+
+_BATCH_INPUT: Final = 16384
+_LARGE_INPUT: Final = 131072
+# Batches in a row to one worker, after which it gets the socket. A hopper needs ever more.
+_FIRST_SETTLING: Final = 3
+_LAST_SETTLING: Final = 192
+_NOWHERE: Final = -1
+
+
+@final
+class Route(Connection):
+    """The proxy keeps one for every client, also while a worker has the socket."""
+
+    def __init__(self, router: "Router", client: Client) -> None:
+        super().__init__(router, client)
+        self.router = router
+        self.worker: i64 = _NOWHERE  # that has its batch or its socket, or had the last batch
+        self.held_pushes: list[bytes] = []
+        self._streak: i64 = 0
+        self._settling: i64 = _FIRST_SETTLING
+
+    def advance(self) -> None:
+        if self.client.mode & PINNED:
+            self.router.deliver()  # what was acknowledged before a request precedes its reply
+        super().advance()
+
+    def review(self) -> None:
+        if self.client.mode & PINNED and self.router.undelivered:
+            self.router.deliver()
+
+    def divert(self, verdict: i64) -> None:
+        if verdict != ELSEWHERE:
+            super().divert(verdict)
+            return
+        client = self.client
+        client.chose_db = True
+        worker: i64 = self.router.placement[client.db]
+        link = self.router.workers[worker]
+        if link is None:
+            reject(self, LOADING)
+            return
+        self._streak = self._streak + 1 if worker == self.worker else 1
+        self.worker = worker
+        settled = self._streak >= self._settling
+        if self._may_be_lent() and (settled or self.command.flags & BLOCKING):
+            self.again = True
+            self.parked = LEAVING
+        else:
+            more = self.parser.take_unread(_BATCH_INPUT)
+            link.send(Visit(client.export(), self.name, self.args, more))
+            self.parked = ELSEWHERE
+            if self.hung_up:
+                link.send(HungUp(client.id))
+
+    def input_ran_out(self) -> None:
+        super().input_ran_out()
+        if self.parser.held_size() > _LARGE_INPUT and self._may_be_lent() and not self.hung_up:
+            worker: i64 = self.router.placement[self.client.db]
+            if self.router.workers[worker] is not None:
+                self.worker = worker
+                self.parked = LEAVING
+
+    def hang_up(self) -> None:
+        super().hang_up()
+        self._tell_worker_of_hang_up()
+
+    def flush(self) -> None:
+        super().flush()
+        if self.parked == LEAVING and not self.closed:
+            link = self.router.workers[self.worker]
+            if link is None:
+                self.resume()
+            else:
+                self.hand_over(link)
+
+    def forget(self) -> None:
+        # A batch in flight may yet change what has to be undone.
+        if self.parked == ELSEWHERE:
+            self._tell_worker_of_hang_up()
+        else:
+            super().forget()
+
+    def finish_visit(self, state: list[Any], replies: bytes, unread: bytes) -> None:
+        self.client.restore(state)
+        self.parked = FREE
+        if self.closed:
+            self.forget()
+            return
+        self.reply.resp3 = self.client.resp3
+        self.reply.raw(replies)
+        if unread:
+            self.parser.prepend(unread)
+        self._release_pushes()
+        self.resume()
+
+    def come_back(self, fd: int, handover: Handover) -> None:
+        self.client.restore(handover.client)
+        self._streak = 0
+        self._settling = min(self._settling * 4, i64(_LAST_SETTLING))
+        self.attach(fd, handover.unread, handover.unsent)
+        self._release_pushes()
+
+    def abandon(self) -> None:
+        """Its socket or its batch has gone with a worker, so nobody knows what was done."""
+        self.parked = FREE
+        if self.fd < 0:
+            self.close()
+        else:
+            self.dismiss()
+
+    def push(self, data: bytes) -> None:
+        if self.closed or self.dismissed:
+            return
+        link = self.router.workers[self.worker] if self.parked == AWAY else None
+        if link is not None and not self.held_pushes:
+            link.send(Recall(self.client.id))
+        # A batch that makes it a listener has replies that must come first.
+        if self.parked == AWAY or (self.parked == ELSEWHERE and not self.client.mode & PINNED):
+            self.held_pushes.append(data)
+        else:
+            self.reply.raw(data)
+            self.mark_unsent()
+
+    def _may_be_lent(self) -> bool:
+        return self.parser.trusted and not self.client.mode & PINNED
+
+    def _release_pushes(self) -> None:
+        if self.held_pushes:
+            self.reply.raw(b"".join(self.held_pushes))
+            self.held_pushes = []
+            self.mark_unsent()
+
+    def _tell_worker_of_hang_up(self) -> None:
+        link = self.router.workers[self.worker] if self.parked == ELSEWHERE else None
+        if link is not None:
+            link.send(HungUp(self.client.id))
+
+
+@final
+class Router(Station):
+    def __init__(
+        self, shared: SharedState, placement: list[int], board: Board, supervisor: Link
+    ) -> None:
+        super().__init__(shared, placement, [], PROXY_NUMBER, board, supervisor)
+        self.workers: list[Link | None] = [None] * board.workers
+        # Stamp, then a procedure and its arguments, or "" and the end of a visit.
+        self.undelivered: list[tuple[int, str, list[Any]]] = []
+        self._drained = False  # in this turn, since the clients were read
+        self._delivering = False
+
+    def route(self, client: Client) -> Route:
+        route = Route(self, client)
+        self.connections[client.id] = route
+        return route
+
+    def deliver(self) -> None:
+        """Deliver events in the order of their stamps, as far as no earlier one can still come."""
+        if self._delivering or (self._drained and not self.undelivered):
+            return
+        self._drained = self._delivering = True
+        horizon = monotonic_ns()
+        for link in self.workers:
+            if link is not None:
+                self.read_link(link)
+        pending = self.undelivered
+        self.undelivered = []
+        pending.sort(key=_stamp_of)
+        for item in pending:
+            stamp, procedure, args = item
+            if stamp > horizon:
+                self.undelivered.append(item)
+            elif procedure:
+                self.run_procedure(procedure, args)
+            else:
+                self._finish_visit(args)
+        self._delivering = False
+
+    # The turn
+
+    def has_work(self) -> bool:
+        return super().has_work() or len(self.undelivered) > 0
+
+    def before_requests(self) -> None:
+        self._drained = False
+        if self.undelivered:
+            self.deliver()
+
+    def finish_turn(self) -> None:
+        if self.undelivered:
+            self.deliver()
+        self.flush_links()  # the workers can start while the replies are written
+        self.send_replies()
+
+    # Links
+
+    def handle(self, link: Link, message: Any) -> None:
+        if link is self.supervisor:
+            super().handle(link, message)
+        elif isinstance(message, Outcome):
+            for visit in cast(list[Any], message.visits):
+                if visit[0]:
+                    self.undelivered.append((visit[0], "", visit))
+                else:
+                    self._finish_visit(visit)
+            for stamp, procedure, args in cast(list[Any], message.events):
+                self.undelivered.append((stamp, procedure, args))
+        elif isinstance(message, Handover):
+            route = self._known(message.client)
+            fd = link.take_descriptor()
+            if fd < 0:
+                route.abandon()
+            else:
+                route.come_back(fd, message)
+        elif isinstance(message, Closed):
+            closed = self.connections.get(message.client_id)
+            if closed is not None:
+                closed.close()
+        elif isinstance(message, Hosting):
+            for state in message.clients:
+                route = self._known(state)
+                route.worker = self.workers.index(link)
+                route.parked = AWAY
+        else:
+            self.tell(message.db, message.procedure, message.args)
+
+    def peer_started(self, peer: int, link: Link) -> None:
+        old = self.workers[peer]
+        if old is not None:
+            self.read_link(old)
+            self.drop_link(old)
+        self.workers[peer] = link
+        self.watch_link(link)
+        for topic, entries in self.shared.topics.items():
+            if topic.startswith(PROXY_TOPICS):
+                for key, value in entries.items():
+                    link.send(Change(0, topic, key, value))
+        link.send(Change(self.board.get(PROXY_VERSION), PROXY_TOPICS, None, None))
+
+    def peer_died(self, link: Link) -> None:
+        worker = self.workers.index(link)
+        self.workers[worker] = None
+        answered = {args[1][0] for _, procedure, args in self.undelivered if not procedure}
+        for connection in list(self.connections.values()):
+            route = cast(Route, connection)
+            absent = route.parked in (ELSEWHERE, AWAY) and route.client.id not in answered
+            if absent and route.worker == worker:
+                route.abandon()
+
+    # Host
+
+    def share(self, topic: str, key: bytes | None, value: Any) -> None:
+        if not topic.startswith(PROXY_TOPICS):
+            super().share(topic, key, value)
+            return
+        self.shared.apply(topic, key, value)
+        version = self.board.get(PROXY_VERSION) + 1
+        for link in self.workers:
+            if link is not None:
+                link.send(Change(version, topic, key, value))
+        self.board.set(PROXY_VERSION, version)
+
+    def tell(self, db: int, procedure: str, args: list[Any]) -> None:
+        link = self.workers[self.placement[db]]
+        if link is not None:
+            link.send(Tell(db, procedure, args))
+
+    def emit(self, procedure: str, args: list[Any]) -> None:
+        self.undelivered.append((monotonic_ns(), procedure, args))
+
+    def push(self, client_id: int, data: bytes) -> None:
+        route = self.connections.get(client_id)
+        if route is not None:
+            cast(Route, route).push(data)
+
+    def refusal_for(self, db: int) -> bytes:
+        worker = self.placement[db]
+        state = self.board.figure(worker, STATE)
+        if state == READY:
+            return LOG_UNWRITABLE if self.board.figure(worker, LOG_FAILING) else b""
+        return BUSY_SCRIPT if state == BUSY else LOADING
+
+    def _known(self, state: list[Any]) -> Route:
+        known = self.connections.get(state[0])
+        return self.route(client_from(state)) if known is None else cast(Route, known)
+
+    def _finish_visit(self, visit: list[Any]) -> None:
+        _, state, replies, unread = visit
+        self._known(state).finish_visit(state, replies, unread)
+
+
+def _stamp_of(item: tuple[int, str, list[Any]]) -> int:
+    return item[0]

@@ -1,0 +1,25 @@
+"""A worker process, as the supervisor starts it."""
+
+import trio
+
+from shardkv.net.process import Turns, be_born
+from shardkv.worker.cycles import keep_log_synced, run_housekeeping
+from shardkv.worker.files import ShardFiles
+from shardkv.worker.orders import Orders
+from shardkv.worker.shard import Shard
+
+
+async def main() -> None:
+    birth = be_born()
+    start = birth.start
+    shard = Shard(birth.shared, start.placement, start.number, birth.board, birth.supervisor)
+    shard.set_loading(True)
+    turns = Turns(shard)
+    async with trio.open_nursery() as nursery:
+        Orders(shard, ShardFiles(shard, turns), nursery)
+        nursery.start_soon(run_housekeeping, shard, turns)
+        nursery.start_soon(keep_log_synced, shard)
+        await turns.run()
+
+
+trio.run(main)

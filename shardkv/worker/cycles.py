@@ -1,0 +1,94 @@
+"""What a worker does by itself: expiry, freeing memory, and syncing its log."""
+
+import ctypes
+import os
+import time
+from collections.abc import Callable
+
+import trio
+
+from shardkv.commands.memory_limits import relieve
+from shardkv.net.process import Turns
+from shardkv.store.value import NEVER
+from shardkv.worker.shard import Shard
+
+_SLICE_SECONDS = 0.001
+_SHORTEST_REST = 0.01
+_SYNC_PERIOD = 1.0
+_RETRY_PERIOD = 0.25
+_TRIM_AFTER = 16 << 20  # bytes freed
+
+
+async def run_housekeeping(shard: Shard, turns: Turns) -> None:
+    keyspace = shard.keyspace
+    chores = [keyspace.expire_some, keyspace.garbage.free_some, lambda: relieve(shard)]
+    peak = 0
+    while True:
+        await trio.sleep(_rest(shard))
+        with turns.chore():
+            while _work_a_slice(shard, chores):
+                shard.post_figures()
+                shard.nudge()
+                await trio.lowlevel.checkpoint()
+        shard.post_figures()
+        if shard.keyspace.journal.size():
+            shard.nudge()
+        used = keyspace.footprint()
+        peak = max(peak, used)
+        if peak - used > max(_TRIM_AFTER, used) and not keyspace.garbage.pending():
+            peak = used
+            await trio.to_thread.run_sync(_return_free_memory)
+
+
+def _rest(shard: Shard) -> float:
+    """One period of `hz`, or less if a deadline comes sooner."""
+    period = 1 / shard.shared.settings.hz
+    moment = shard.keyspace.moment
+    due = NEVER if moment.paused or moment.loading else shard.keyspace.next_deadline()
+    return min(period, max((due + 1 - moment.now) / 1000, _SHORTEST_REST))
+
+
+def _work_a_slice(shard: Shard, chores: list[Callable[[], bool]]) -> bool:
+    shard.read_clock()
+    shard.catch_up()
+    shard.keyspace.moment.client_id = 0
+    until = time.monotonic() + _SLICE_SECONDS
+    worked = False
+    while time.monotonic() < until and any([chore() for chore in chores]):  # noqa: C419 (all run)
+        worked = True
+    return worked
+
+
+def _return_free_memory() -> None:
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc has it; musl has no need
+    if trim is not None:
+        trim(0)
+
+
+async def keep_log_synced(shard: Shard) -> None:
+    """Sync the log every second under `everysec`, and try again what has failed."""
+    while True:
+        began = trio.current_time()
+        log = shard.log
+        syncs = shard.shared.settings.appendfsync != "no"
+        if log is not None and log.failure:
+            log.retry(shard.syncs_every_turn)
+            shard.review_log()
+        elif log is not None and log.synced_size != log.size and (syncs or log.sync_failure):
+            size = log.size
+            # The log may be closed meanwhile, and its descriptor's number reused.
+            log.sync_failure = await trio.to_thread.run_sync(_sync_and_close, os.dup(log.fd))
+            if not log.sync_failure:
+                log.synced_size = size
+            shard.review_log()
+        await trio.sleep_until(began + (_RETRY_PERIOD if shard.log_failure else _SYNC_PERIOD))
+
+
+def _sync_and_close(fd: int) -> str:
+    try:
+        os.fdatasync(fd)
+    except OSError as error:
+        return error.strerror or "sync error"
+    finally:
+        os.close(fd)
+    return ""

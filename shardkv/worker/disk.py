@@ -1,0 +1,27 @@
+"""Making and syncing data files."""
+
+import os
+from typing import BinaryIO
+
+
+class FileError(Exception):
+    """Its text names a file and what is wrong with it."""
+
+
+def describe(failure: Exception) -> str:
+    if isinstance(failure, OSError):
+        return f"{failure.filename or 'a data file'}: {failure.strerror}"
+    return str(failure)
+
+
+def create_private(path: str | os.PathLike[str]) -> BinaryIO:
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def sync_path(path: str | os.PathLike[str]) -> None:
+    """Of a file or a directory."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

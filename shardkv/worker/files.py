@@ -1,0 +1,102 @@
+"""A worker's side of persistence: loading, switching logs, and writing snapshots."""
+
+import gc
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterator
+
+import trio
+
+from shardkv.net.board import LOADED_BYTES
+from shardkv.net.messages import Import, Load, Loaded, WriteSnapshot
+from shardkv.net.process import Turns
+from shardkv.worker.disk import FileError, sync_path
+from shardkv.worker.loading import Loader
+from shardkv.worker.log import AppendLog
+from shardkv.worker.saving import SnapshotJob
+from shardkv.worker.shard import Shard
+
+_LOAD_SLICE_SECONDS = 0.01
+
+
+class ShardFiles:
+    def __init__(self, shard: Shard, turns: Turns) -> None:
+        self._shard = shard
+        self._turns = turns
+        self._snapshot: SnapshotJob | None = None
+
+    async def load(self, order: Load | Import) -> Loaded:
+        shard = self._shard
+        loader = Loader(shard)
+        if isinstance(order, Load):
+            steps = loader.load_shard(order)
+        else:
+            steps = loader.load_redis(order.paths)
+        with self._turns.chore():
+            await self._run_in_slices(steps)
+        shard.keyspace.ready.clear()
+        gc.freeze()
+        return loader.result()
+
+    def serve(self, cuts: dict[str, int], log: str | None) -> int:
+        """Gives the count of changes so far, which are all in the files."""
+        for path, size in cuts.items():
+            os.truncate(path, size)
+            sync_path(path)
+        self._shard.use_log(None if log is None else AppendLog(log))
+        self._shard.set_loading(False)
+        for db in self._shard.keyspace.owned:
+            db.exchange(db.table)  # whoever waited or watched through a reload has to look again
+            db.tally.reset()
+        return self._shard.keyspace.journal.changes
+
+    def unload(self, log_size: int) -> None:
+        """Drop the data and the end of the log, in order to load what is left."""
+        shard = self._shard
+        assert shard.log is not None
+        shard.set_loading(True)
+        shard.log.cut(log_size)
+        shard.use_log(None)
+        for db in shard.keyspace.owned:
+            db.flush()
+
+    def switch_log(self, path: str | None) -> None:
+        shard = self._shard
+        if shard.log is not None:
+            shard.commit()
+            synced = shard.log.retry(True)
+            if not synced and path is not None:
+                shard.review_log()
+                raise FileError(f"{shard.log.path}: {shard.log.failure}")
+        shard.use_log(None if path is None else AppendLog(path))
+
+    def begin_snapshot(self, indexes: list[int] | None) -> int:
+        self.abort_snapshot()
+        keyspace = self._shard.keyspace
+        dbs = [db for db in keyspace.owned if indexes is None or db.index in indexes]
+        self._snapshot = SnapshotJob(self._shard, dbs)
+        return keyspace.journal.changes
+
+    def write_snapshot(self, order: WriteSnapshot) -> Callable[[], Awaitable[None]]:
+        """The task for the snapshot that was begun last, even if another begins before it runs."""
+        job = self._snapshot
+        assert job is not None
+
+        async def write() -> None:
+            with self._turns.chore():
+                await job.write(order)
+
+        return write
+
+    def abort_snapshot(self) -> None:
+        if self._snapshot is not None:
+            self._snapshot.abort()
+
+    async def _run_in_slices(self, steps: Iterator[int]) -> None:
+        shard = self._shard
+        until = time.monotonic() + _LOAD_SLICE_SECONDS
+        for position in steps:
+            if time.monotonic() > until:
+                shard.board.post(shard.number, LOADED_BYTES, position)
+                await trio.lowlevel.checkpoint()
+                until = time.monotonic() + _LOAD_SLICE_SECONDS

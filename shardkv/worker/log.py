@@ -1,0 +1,67 @@
+"""The append-only file that a worker is writing."""
+
+import os
+from typing import final
+
+from mypy_extensions import i64
+
+from shardkv.formats.batches import batch_header
+
+
+@final
+class AppendLog:
+    """It only ever ends on a whole batch. What cannot be written is kept for another try."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC)
+        self.size: i64 = os.fstat(self.fd).st_size
+        self.synced_size: i64 = 0
+        self.failure = ""  # why the last write failed
+        self.sync_failure = ""  # why the last background sync did
+        self._pending: list[bytes] = []
+
+    def append(self, effects: bytes, sync: bool, note: bytes = b"") -> bool:
+        self._pending.append(batch_header(effects, note))
+        self._pending.append(effects)
+        return not self.failure and self.retry(sync)
+
+    def retry(self, sync: bool) -> bool:
+        size = self.size
+        try:
+            if self.failure:
+                os.ftruncate(self.fd, self.size)
+            for at in range(0, len(self._pending), 2):
+                size += self._write(self._pending[at], self._pending[at + 1])
+            if sync:
+                os.fdatasync(self.fd)
+                self.synced_size = size
+        except OSError as error:
+            self.failure = error.strerror or "write error"
+            try:
+                os.ftruncate(self.fd, self.size)
+            except OSError:
+                pass  # the next try starts with it, and a load takes the rest as a torn tail
+            return False
+        self.size = size
+        self.failure = ""
+        self._pending = []
+        return True
+
+    def cut(self, size: i64) -> None:
+        """Durably drop all that was appended, or is waiting to be, after `size`."""
+        self._pending = []
+        os.ftruncate(self.fd, size)
+        os.fdatasync(self.fd)
+        self.size = self.synced_size = size
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def _write(self, header: bytes, effects: bytes) -> i64:
+        written = os.writev(self.fd, (header, effects))
+        total = len(header) + len(effects)
+        while written < total:
+            at = written - len(header)
+            written += os.write(self.fd, header[written:] if at < 0 else memoryview(effects)[at:])
+        return total

@@ -1,0 +1,289 @@
+"""A worker's host: its dbs, its log, and its side of the links."""
+
+import logging
+from collections.abc import Callable
+from time import monotonic_ns
+from typing import Any, Final, final
+
+from mypy_extensions import i64
+
+from shardkv.commands.client import REDIRECT_TARGET, client_from
+from shardkv.commands.dispatch import serve_waiters
+from shardkv.commands.host import BUSY as BUSY_MODE
+from shardkv.commands.host import PROXY_NUMBER
+from shardkv.commands.shared import PROXY_TOPICS, SETTINGS, SharedState
+from shardkv.net import board as figures
+from shardkv.net.board import Board
+from shardkv.net.link import Link
+from shardkv.net.messages import (
+    Answer,
+    Attach,
+    Change,
+    Closed,
+    FlushedAll,
+    Forward,
+    Handover,
+    Hosting,
+    HungUp,
+    Invoke,
+    Outcome,
+    Recall,
+    Tell,
+    Visit,
+)
+from shardkv.net.station import Station
+from shardkv.protocol.errors import LOG_UNWRITABLE
+from shardkv.worker.log import AppendLog
+from shardkv.worker.visitors import Guest, Lodger, Visitor
+
+_log: Final = logging.getLogger("shardkv")
+
+
+@final
+class Shard(Station):
+    def __init__(
+        self, shared: SharedState, placement: list[int], number: i64, board: Board, supervisor: Link
+    ) -> None:
+        owned = [db for db, worker in enumerate(placement) if worker == number]
+        super().__init__(shared, placement, owned, number, board, supervisor)
+        self.proxy: Link | None = None
+        self.log: AppendLog | None = None
+        self.syncs_every_turn = False
+        self.orders: list[Any] = []  # from the supervisor, to be obeyed between commands
+        self.obey: Callable[[], None] | None = None
+        self.wanting_holds: dict[int, Visitor] = {}
+        self.stranded: dict[Lodger, None] = {}  # ready to go back, while there is no proxy
+        self.ended_visits: list[tuple[int, list[Any], bytes, bytes]] = []
+        self._events: list[tuple[int, str, list[Any]]] = []
+        self._proxy_version: i64 = 0
+        self._posted_changes: i64 = 0
+        self._state: i64 = figures.DOWN
+        shared.listen(SETTINGS, self._apply_sync_policy)
+        self._apply_sync_policy(None)
+
+    # The log and the board
+
+    def use_log(self, log: AppendLog | None) -> None:
+        if self.log is not None:
+            self.log.close()
+        self.log = log
+        journal = self.keyspace.journal
+        journal.enabled = log is not None
+        journal.take()
+        journal.restart()
+        self.review_log()
+
+    def commit(self, note: bytes = b"") -> bool:
+        """Append the effects so far to the log. False if they are not there."""
+        log = self.log
+        journal = self.keyspace.journal
+        if log is None or journal.size() == 0:
+            return True
+        logged = log.append(journal.take(), self.syncs_every_turn or len(note) > 0, note)
+        if not logged:
+            self.review_log()
+            for connection in self.unsent:
+                connection.refuse_unlogged(self.log_failure)
+                connection.forget_writes()
+        return logged
+
+    def review_log(self) -> None:
+        cause = "" if self.log is None else self.log.failure or self.log.sync_failure
+        failure = LOG_UNWRITABLE + b": " + cause.encode() if cause else b""
+        if failure != self.log_failure:
+            if self.log is not None and cause:
+                _log.error("%s: %s. Writes are refused until it clears.", self.log.path, cause)
+            else:
+                _log.warning("the log can be written again")
+            self.log_failure = failure
+            self.review_conditions()
+        self.post_figures()
+
+    def set_loading(self, loading: bool) -> None:
+        self.loading = self.keyspace.moment.loading = loading
+        self.review_conditions()
+        self.post_figures()
+
+    def post_figures(self) -> None:
+        board = self.board
+        self._posted_changes = self.keyspace.journal.changes
+        board.post(self.number, figures.CHANGES, self._posted_changes)
+        board.post(self.number, figures.MEMORY, self.keyspace.footprint())
+        board.post(self.number, figures.EVICTABLE, self.eviction.evictable())
+        board.post(self.number, figures.LOG_FAILING, 1 if self.log_failure else 0)
+        self._post_state()
+
+    # The turn
+
+    def has_work(self) -> bool:
+        return super().has_work() or len(self.orders) > 0
+
+    def catch_up(self) -> None:
+        super().catch_up()
+        wanted = self.board.get(figures.PROXY_VERSION)
+        while self.proxy is not None and self._proxy_version < wanted:
+            self.wait_for(self.proxy)
+
+    def before_requests(self) -> None:
+        if self.keyspace.ready and not self.loading:
+            serve_waiters(self)
+
+    def finish_turn(self) -> None:
+        self.settle()
+        if self.orders and self.obey is not None:
+            self.obey()
+            self.flush_links()
+
+    def settle(self) -> None:
+        """Write the log, then the events, and only then the replies."""
+        if self.clock_is_stopped:
+            self._settle_inside_script()
+            return
+        self.commit()
+        if self.keyspace.journal.changes != self._posted_changes or self._state == figures.BUSY:
+            self.post_figures()
+        self._send_outcome_and_replies()
+
+    def send_outcome(self) -> None:
+        """Events must be with the proxy before anyone hears that their command has run."""
+        if not self._events and not self.ended_visits:
+            return
+        outcome = Outcome(self.ended_visits, self._events)
+        self.ended_visits = []
+        self._events = []
+        proxy = self.proxy
+        if proxy is not None:
+            proxy.send(outcome)
+            proxy.flush()
+            while outcome.events and proxy.has_unsent():
+                self.wait_for(proxy)
+
+    # Links
+
+    def handle(self, link: Link, message: Any) -> None:
+        if link is self.supervisor:
+            if isinstance(message, Answer | Change | Invoke | Attach):
+                super().handle(link, message)
+            else:
+                self.orders.append(message)
+        elif isinstance(message, Visit):
+            Guest(self, message)
+        elif isinstance(message, Handover):
+            self._take_in(link, message)
+        elif isinstance(message, Change):
+            self._proxy_version = message.version
+            self.shared.apply(message.topic, message.key, message.value)
+        elif isinstance(message, Tell):
+            self.run_procedure(message.procedure, message.args)
+        elif message.client_id in self.connections:
+            connection = self.connections[message.client_id]
+            if isinstance(message, HungUp):
+                connection.hang_up()
+            elif isinstance(message, Recall):
+                connection.client.mode |= REDIRECT_TARGET
+                connection.wake()
+
+    def answer(self, ticket: int, value: Any = None, error: bytes = b"") -> None:
+        if self.holding:
+            self.send_outcome()
+        super().answer(ticket, value, error)
+
+    def peer_started(self, peer: int, link: Link) -> None:
+        if self.proxy is not None:
+            self.read_link(self.proxy)
+        if self.proxy is not None:
+            self.drop_link(self.proxy)
+        self.proxy = link
+        self.watch_link(link)
+        link.send(Hosting([lodger.client.export() for lodger in self.calls()]))
+        for lodger in self.stranded:
+            lodger.mark_unsent()
+        self.stranded.clear()
+
+    def peer_died(self, link: Link) -> None:
+        self.proxy = None
+        self._proxy_version = 0
+        self.ended_visits = []
+        for connection in list(self.connections.values()):
+            if isinstance(connection, Guest):
+                connection.close()
+        for topic in list(self.shared.topics):
+            if topic.startswith(PROXY_TOPICS):
+                self.shared.apply(topic, None, None)
+        # Nobody will drop the watches of the proxy's clients. A lost watch only fails its EXEC.
+        living = {lodger.client.watch_token() for lodger in self.connections.values()}
+        for db in self.keyspace.owned:
+            for token in db.watches.by_token.keys() - living:
+                db.watches.drop(token)
+
+    # Host
+
+    def invoke_owner(self, db: int, procedure: str, args: list[Any]) -> Any:
+        return self.ask(Forward, [self.placement[db], procedure, args])
+
+    def invoke_proxy(self, procedure: str, args: list[Any]) -> Any:
+        value = self.ask(Forward, [PROXY_NUMBER, procedure, args])
+        self.clock_is_stopped, was_stopped = True, self.clock_is_stopped
+        self.catch_up()
+        self.clock_is_stopped = was_stopped
+        return value
+
+    def tell(self, db: int, procedure: str, args: list[Any]) -> None:
+        if self.owns(db):
+            super().tell(db, procedure, args)
+        elif self.proxy is not None:
+            self.proxy.send(Tell(db, procedure, args))
+
+    def emit(self, procedure: str, args: list[Any]) -> None:
+        self._events.append((monotonic_ns(), procedure, args))
+
+    def flushed_all(self) -> None:
+        self.supervisor.send(FlushedAll())
+
+    def serve_while_busy(self) -> None:
+        moment = self.keyspace.moment
+        kept = (moment.reading, moment.writing, moment.touching, moment.client_id)
+        ready = self.keyspace.ready.copy()  # nobody is woken until the script has ended
+        self.keyspace.ready.clear()
+        self.clock_is_stopped, was_stopped = True, self.clock_is_stopped
+        self._post_state()
+        self.turn(0.0)
+        self.clock_is_stopped = was_stopped
+        self.keyspace.ready.extend(ready)
+        moment.reading, moment.writing, moment.touching, moment.client_id = kept
+
+    # Internals
+
+    def _settle_inside_script(self) -> None:
+        """The script's effects cannot be logged yet, nor can the writes before them be answered."""
+        waiting = [connection for connection in self.unsent if len(connection.unlogged)]
+        self.unsent = [connection for connection in self.unsent if not len(connection.unlogged)]
+        self._send_outcome_and_replies()
+        self.unsent += waiting
+
+    def _send_outcome_and_replies(self) -> None:
+        for connection in self.unsent:
+            if isinstance(connection, Guest) and not connection.running:
+                connection.end_visit()
+        self.send_outcome()
+        self.send_replies()
+
+    def _take_in(self, link: Link, handover: Handover) -> None:
+        client = client_from(handover.client)
+        fd = link.take_descriptor()
+        if fd < 0:
+            link.send(Closed(client.id))
+        else:
+            Lodger(self, client).attach(fd, handover.unread, handover.unsent)
+
+    def _post_state(self) -> None:
+        state: i64 = figures.BUSY if self.mode & BUSY_MODE else figures.READY
+        if self.loading:
+            state = figures.LOADING
+        if state != self._state:
+            self._state = state
+            self.board.post(self.number, figures.STATE, state)
+
+    def _apply_sync_policy(self, key: bytes | None) -> None:
+        self.syncs_every_turn = self.shared.settings.appendfsync == "always"
+        self._posted_changes = -1  # a new policy changes what can be evicted

@@ -1,0 +1,161 @@
+"""Clients as a worker has them: with their sockets on loan, or for one relayed batch."""
+
+from time import monotonic_ns
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from shardkv.commands.blocking import stop_waiting
+from shardkv.commands.call import BLOCKED, DONE, ELSEWHERE, FOR_SERVER, NEEDS_HOLD
+from shardkv.commands.client import PINNED, Client, client_from
+from shardkv.commands.command import MAY_WRITE, WRITE
+from shardkv.commands.dispatch import execute, reject
+from shardkv.commands.table import look_up
+from shardkv.net.connection import FREE, LEAVING, Connection
+from shardkv.net.messages import Answer, Closed, Visit, WantHold
+
+if TYPE_CHECKING:
+    from shardkv.worker.shard import Shard
+
+_BATCH_OUTPUT: Final = 65536
+
+
+class Visitor(Connection):
+    def __init__(self, shard: "Shard", client: Client) -> None:
+        super().__init__(shard, client)
+        self.shard = shard
+        self._verdict: i64 = DONE
+        shard.connections[client.id] = self
+
+    def divert(self, verdict: i64) -> None:
+        if verdict == ELSEWHERE:
+            self.again = True
+            self.parked = LEAVING
+        elif verdict == NEEDS_HOLD:
+            self._want_hold()
+        else:
+            super().divert(verdict)
+
+    def review(self) -> None:
+        if not self.shard.owns(self.client.db):
+            self.parked = LEAVING
+
+    def run_under_hold(self) -> None:
+        """Run the request that asked for the hold. Its reply waits for `finish_hold`."""
+        self.running = True
+        self.reply_start = self.reply.size()
+        if not self.closed and not self.dismissed:
+            self._verdict = execute(self, self.name, self.args)
+
+    def finish_hold(self, error: bytes) -> None:
+        self.running = False
+        self.resume()
+        if self._verdict != DONE:
+            self.again = True  # a pause began meanwhile
+        elif error:
+            self.forget_writes()
+            self.reply.buffer.truncate(self.reply_start)
+            self.reply.error(error)
+        self.review()
+
+    def _want_hold(self) -> None:
+        shard = self.shard
+        workers = {shard.placement[db] for db in self.reach} | {int(shard.number)}
+        flags = self.command.flags
+        for words in self.client.queue:
+            flags |= look_up(shard.commands, words[0], words[1:2]).flags
+        writes = flags & (WRITE | MAY_WRITE) != 0
+        self.parked = NEEDS_HOLD
+        ticket = shard.expect(self._hold_refused)
+        shard.wanting_holds[ticket] = self
+        shard.supervisor.send(WantHold(ticket, sorted(workers), writes))
+
+    def _hold_refused(self, answer: Answer) -> None:
+        del self.shard.wanting_holds[answer.ticket]
+        if not self.closed:
+            reject(self, answer.error)
+            self.resume()
+
+
+@final
+class Lodger(Visitor):
+    """Its socket is here until it selects another worker's db, or starts to get pushes."""
+
+    def review(self) -> None:
+        if self.client.mode & PINNED or not self.shard.owns(self.client.db):
+            self.parked = LEAVING
+
+    def input_ran_out(self) -> None:
+        super().input_ran_out()
+        if self.client.mode & PINNED:
+            self.parked = LEAVING
+
+    def flush(self) -> None:
+        self.forget_writes()
+        super().flush()
+        proxy = self.shard.proxy
+        if self.parked == LEAVING and not self.closed:
+            if proxy is None:
+                self.shard.stranded[self] = None
+            else:
+                self.hand_over(proxy)
+                del self.shard.connections[self.client.id]
+                self.closed = True
+
+    def forget(self) -> None:
+        super().forget()
+        self.shard.stranded.pop(self, None)
+        if self.shard.proxy is not None:
+            self.shard.proxy.send(Closed(self.client.id))
+
+
+@final
+class Guest(Visitor):
+    """One relayed batch. The socket stays in the proxy."""
+
+    def __init__(self, shard: "Shard", visit: Visit) -> None:
+        super().__init__(shard, client_from(visit.client))
+        self.turn_output = _BATCH_OUTPUT
+        self.parser.name = visit.name
+        self.parser.args = visit.args
+        self.parser.feed(visit.more)
+        self.again = True
+        self._stamp = 0
+        self._started = False
+        self.wake()
+
+    def advance(self) -> None:
+        # Its replies must come before the pushes that its own commands cause.
+        if self.client.mode & PINNED and not self.parked and not self._stamp:
+            self._stamp = monotonic_ns()
+        self._started = True
+        super().advance()
+
+    def resume(self) -> None:
+        self._stamp = monotonic_ns() if self.client.mode & PINNED else 0
+        super().resume()
+
+    def divert(self, verdict: i64) -> None:
+        # Only a worker that holds the socket sees a disconnect in time to keep an element back.
+        needs_socket = verdict == BLOCKED and not self.client.mode & PINNED
+        if needs_socket or verdict == FOR_SERVER or self.reply.size():
+            stop_waiting(self)
+            verdict = ELSEWHERE
+        super().divert(verdict)
+
+    def end_visit(self) -> None:
+        """Unless it is waiting for something, send the batch back."""
+        waiting = self.parked not in (FREE, LEAVING) or not self._started
+        if self.closed or (waiting and not self.dismissed):
+            return
+        stop_waiting(self)
+        if self.again:
+            self.parser.put_back()
+        self.closed = True
+        del self.shard.connections[self.client.id]
+        self.shard.ended_visits.append(
+            (self._stamp, self.client.export(), self.reply.take(), self.parser.take_unread())
+        )
+
+    def input_ran_out(self) -> None:
+        """The proxy has the rest."""
