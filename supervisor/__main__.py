@@ -1,0 +1,3 @@
+from shardkv_supervisor.cli import main
+
+main()

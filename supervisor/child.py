@@ -1,0 +1,134 @@
+"""One child process, and the conversation with it."""
+
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import trio
+
+from shardkv.commands.host import PROXY_NUMBER
+from shardkv.net.link import Link
+from shardkv.net.messages import Answer
+from shardkv.net.process import process_name
+from shardkv.protocol.errors import ReplyError
+
+DIED = b"ERR A worker died while this command ran, so it may or may not have taken effect"
+_SUPERVISORS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+
+
+class Pending:
+    """A request whose answer has yet to come. A child's death answers it with DIED."""
+
+    def __init__(self) -> None:
+        self.answered = trio.Event()
+        self.answer = Answer(0, error=DIED)
+
+    async def value(self) -> Any:
+        await self.answered.wait()
+        if self.answer.error:
+            raise ReplyError(self.answer.error)
+        return self.answer.value
+
+
+class Child:
+    def __init__(self, number: int, inherited: Iterable[int]) -> None:
+        self.number = number
+        self.name = process_name(number)
+        self.ready = False  # a worker, that has loaded
+        self.dead = trio.Event()
+        ours, theirs = socket.socketpair()
+        program = "shardkv.proxy" if number == PROXY_NUMBER else "shardkv.worker"
+        # It keeps these blocked, so a signal to the whole group leaves it there for the last save.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SUPERVISORS_SIGNALS)
+        try:
+            # Not trio's, which forks in a thread: the parent-death signal follows that thread.
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", program, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), *inherited],
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+        self._link = Link(ours.detach())
+        self._pending: dict[int, Pending] = {}
+        self._last_ticket = 0
+        self._backed_up = trio.Event()
+
+    def send(self, message: Any, descriptor: int = -1) -> None:
+        self._link.send(message, descriptor)
+        self._link.flush()
+        if self._link.has_unsent():
+            self._backed_up.set()
+
+    def request(self, kind: Any, *fields: Any) -> Pending:
+        pending = Pending()
+        if self.dead.is_set():
+            pending.answered.set()
+        else:
+            self._last_ticket += 1
+            self._pending[self._last_ticket] = pending
+            self.send(kind(self._last_ticket, *fields))
+        return pending
+
+    async def converse(self, on_message: Callable[["Child", Any], None]) -> None:
+        """Until it dies. If cancelled, this kills it."""
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._send_backlog)
+                while not self._link.closed:
+                    await trio.lowlevel.wait_readable(self._link.fd)
+                    for message in self._link.receive():
+                        if isinstance(message, Answer):
+                            self._resolve(message)
+                        else:
+                            on_message(self, message)
+                nursery.cancel_scope.cancel()
+        finally:
+            self.ready = False
+            self.process.kill()
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(self.process.wait)
+            self._link.close()
+            self.dead.set()
+            for pending in self._pending.values():
+                pending.answered.set()
+
+    def cause_of_death(self) -> str:
+        code = self.process.returncode
+        return f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
+
+    def _resolve(self, answer: Answer) -> None:
+        pending = self._pending.pop(answer.ticket)
+        pending.answer = answer
+        pending.answered.set()
+
+    async def _send_backlog(self) -> None:
+        while True:
+            await self._backed_up.wait()
+            self._backed_up = trio.Event()
+            while self._link.has_unsent():
+                await trio.lowlevel.wait_writable(self._link.fd)
+                self._link.flush()
+
+
+async def all_values(requests: list[Pending]) -> list[Any]:
+    """Raises as soon as any of them fails."""
+    failures: list[ReplyError] = []
+
+    async def watch(request: Pending) -> None:
+        try:
+            await request.value()
+        except ReplyError as error:
+            failures.append(error)
+            nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        for request in requests:
+            nursery.start_soon(watch, request)
+    if failures:
+        raise failures[0]
+    return [request.answer.value for request in requests]

@@ -1,0 +1,157 @@
+"""The data directory: its lock, its manifest, and the files that the manifest names."""
+
+import contextlib
+import fcntl
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import trio
+
+from shardkv.worker.disk import create_private, sync_path
+from shardkv_supervisor.errors import FatalError
+from shardkv_supervisor.manifest import Manifest
+
+_DATA_FILE = re.compile(r"(?:dump|base|log)-(\d+)\.(?:rdb|aof)")
+_SHARD = re.compile(r"shard-\d+")
+_LOCK_PATIENCE = 2.0  # the children of a server that was just killed take a moment to go
+
+
+class DataDirectory:
+    def __init__(self, path: Path, lock: int) -> None:
+        self.path = path
+        self.lock = lock  # children inherit it, so no writer of an earlier server is left
+        self.manifest_path = path / "manifest"
+        self.manifest = Manifest(0, [])
+        self._draft_path = path / "manifest.new"
+        self._committing = trio.Lock()
+        self._generation = max((number for _, number in self._data_files()), default=0)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def locked(path: Path) -> Iterator["DataDirectory"]:
+        try:
+            if not path.exists():
+                path.mkdir(0o700, parents=True)
+                sync_path(path.parent)
+            lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            _acquire(lock, path)
+            directory = DataDirectory(path, lock)
+        except OSError as error:
+            raise FatalError(f"cannot use the directory {path}: {error.strerror}") from None
+        if not os.access(path, os.W_OK | os.X_OK):
+            raise FatalError(f"the directory {path} is not writable; choose another with --dir")
+        yield directory
+        os.close(lock)
+
+    def read_manifest(self) -> bool:
+        """False for a directory that is new to shardkv."""
+        try:
+            self.manifest = Manifest.decode(self.manifest_path.read_bytes())
+        except FileNotFoundError:
+            if any(self._data_files()):
+                raise FatalError(
+                    f"{self.manifest_path} is missing, though there are shard files. Nothing was"
+                    " changed. Restore it from a backup, or run `shardkv check --repair` on the"
+                    " directory."
+                ) from None
+            return False
+        except ValueError as error:
+            raise FatalError(f"{self.manifest_path}: {error}. Nothing was changed.") from None
+        return True
+
+    def file(self, shard: int, name: str) -> str:
+        return str(self.path / f"shard-{shard}" / name)
+
+    def files(self, name: str) -> list[str]:
+        return [self.file(shard, name) for shard in range(self.manifest.workers)]
+
+    def size_of(self, names: list[str | None], shard: int | None = None) -> int:
+        total = 0
+        for number in range(self.manifest.workers) if shard is None else [shard]:
+            for name in filter(None, names):
+                with contextlib.suppress(OSError):
+                    total += os.stat(self.file(number, name)).st_size
+        return total
+
+    def new_generation(self) -> int:
+        self._generation += 1
+        return self._generation
+
+    async def make_shard_directories(self, workers: int) -> None:
+        for shard in range(workers):
+            (self.path / f"shard-{shard}").mkdir(0o700, exist_ok=True)
+        await trio.to_thread.run_sync(sync_path, self.path)
+
+    async def create_logs(self, name: str) -> None:
+        def create() -> None:
+            for path in self.files(name):
+                with create_private(path) as file:
+                    os.fsync(file.fileno())
+                sync_path(os.path.dirname(path))
+
+        await trio.to_thread.run_sync(create)
+
+    async def sync_logs(self) -> None:
+        """This needs no worker's help, so a busy one cannot hold it up."""
+        for name in self.manifest.logs:
+            for path in self.files(name):
+                await trio.to_thread.run_sync(sync_path, path)
+
+    async def commit(self, change: Callable[[Manifest], Manifest]) -> None:
+        """Once begun, it is seen through."""
+        async with self._committing:
+            await trio.to_thread.run_sync(self._replace_manifest, change(self.manifest))
+
+    async def remove_unused(self) -> None:
+        """Not while a job is writing files that the manifest does not name yet."""
+
+        def remove() -> None:
+            sync_path(self.path)  # a commit may have failed at this last step
+            self._draft_path.unlink(missing_ok=True)
+            shards = {f"shard-{shard}" for shard in range(self.manifest.workers)}
+            for path, _ in list(self._data_files()):
+                if path.name not in self.manifest.names() or path.parent.name not in shards:
+                    path.unlink(missing_ok=True)
+            for folder in self._shard_directories():
+                if folder.name not in shards and not any(folder.iterdir()):
+                    folder.rmdir()
+
+        with contextlib.suppress(OSError):  # what stays does no harm, and goes next time
+            async with self._committing:
+                await trio.to_thread.run_sync(remove)
+
+    def _replace_manifest(self, manifest: Manifest) -> None:
+        with create_private(self._draft_path) as file:
+            file.write(manifest.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        self._draft_path.replace(self.manifest_path)
+        self.manifest = manifest
+        sync_path(self.path)
+
+    def _shard_directories(self) -> list[Path]:
+        return [path for path in self.path.iterdir() if _SHARD.fullmatch(path.name)]
+
+    def _data_files(self) -> Iterator[tuple[Path, int]]:
+        for folder in self._shard_directories():
+            for path in folder.iterdir():
+                if match := _DATA_FILE.fullmatch(path.name):
+                    yield path, int(match[1])
+
+
+def _acquire(lock: int, path: Path) -> None:
+    deadline = time.monotonic() + _LOCK_PATIENCE
+    while True:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise FatalError(
+                    f"the directory {path} is already in use by another shardkv; stop that one,"
+                    " or choose another with --dir"
+                ) from None
+            time.sleep(0.02)

@@ -1,0 +1,144 @@
+"""The proxy and the workers: starting them, linking them, and replacing those that die."""
+
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from typing import Any
+
+import trio
+
+from shardkv.commands.admin.server import ShardStatus
+from shardkv.commands.host import PROXY_NUMBER
+from shardkv.commands.shared import SharedState
+from shardkv.config.placement import placement
+from shardkv.net.board import STATE, STATE_NAMES, SUPERVISOR_VERSION, Board, new_board
+from shardkv.net.messages import Attach, Change, Invoke, Start
+from shardkv.protocol.errors import LOADING, ReplyError
+from shardkv_supervisor.child import Child
+from shardkv_supervisor.errors import FatalError
+from shardkv_supervisor.listeners import Listener
+
+_log = logging.getLogger("shardkv")
+
+_HEALTHY_LIFE = 2.0  # seconds of service, after which a death counts as the first
+_BACK_OFF = (0, 0, 0, 0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1)  # then the service fails
+
+
+class Fleet:
+    def __init__(self, shared: SharedState, listeners: list[Listener], lock: int) -> None:
+        self.shared = shared
+        self.placement = placement(shared.settings)
+        self.workers = range(shared.settings.workers)
+        self.children: dict[int, Child] = {}  # by host number, once they have answered Start
+        self._board_fd = new_board(len(self.workers))
+        self.board = Board(self._board_fd)
+        self._listeners = [(listener.socket.fileno(), listener.purpose) for listener in listeners]
+        self._lock = lock
+        self._restarts = dict.fromkeys([PROXY_NUMBER, *self.workers], 0)
+        self._version = 0
+
+    async def keep(
+        self,
+        number: int,
+        on_message: Callable[[Child, Any], None],
+        recover: Callable[[Child], Awaitable[None]],
+        task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+    ) -> None:
+        """Keep one child running. `recover` readies each replacement of a worker."""
+        early_deaths = 0
+        while True:
+            serving_since = None
+            listeners = self._listeners if number == PROXY_NUMBER else []
+            child = Child(number, [self._lock, self._board_fd, *(fd for fd, _ in listeners)])
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(child.converse, on_message)
+                try:
+                    await self._enrol(child, listeners)
+                    if not self._restarts[number]:
+                        task_status.started()
+                    elif number != PROXY_NUMBER:
+                        await recover(child)
+                    serving_since = trio.current_time()
+                except ReplyError as error:
+                    if not child.dead.is_set():
+                        _log.error("%s", error.text.decode(errors="replace"))
+                        child.process.kill()
+            self._strike_off(child)
+            if serving_since is not None and trio.current_time() - serving_since > _HEALTHY_LIFE:
+                early_deaths = 0
+            death = f"{child.name} died of {child.cause_of_death()}"
+            if early_deaths == len(_BACK_OFF) or (
+                serving_since is None and not self._restarts[number]
+            ):
+                raise FatalError(f"{death}, and cannot be kept running; see the log for the cause")
+            _log.error("%s; starting another", death)
+            await trio.sleep(_BACK_OFF[early_deaths])
+            early_deaths += 1
+            self._restarts[number] += 1
+
+    def ready_workers(self, numbers: list[int] | None = None) -> list[Child]:
+        """All of them unless told which. Raises LOADING if one is not ready."""
+        wanted = self.workers if numbers is None else numbers
+        if not all(number in self.children and self.children[number].ready for number in wanted):
+            raise ReplyError(LOADING)
+        return [self.children[number] for number in wanted]
+
+    def all_ready(self) -> bool:
+        return all(n in self.children and self.children[n].ready for n in self.workers)
+
+    def living_workers(self) -> list[Child]:
+        return [self.children[number] for number in self.workers if number in self.children]
+
+    def share(self, topic: str, key: bytes | None, value: Any) -> None:
+        self.shared.apply(topic, key, value)
+        self._version += 1
+        for child in self.children.values():
+            child.send(Change(self._version, topic, key, value))
+        self.board.set(SUPERVISOR_VERSION, self._version)
+
+    async def survey(self, procedure: str, args: list[Any], patience: float) -> dict[int, Any]:
+        asked = {
+            number: child.request(Invoke, procedure, args)
+            for number, child in self.children.items()
+        }
+        with trio.move_on_after(patience):
+            for request in asked.values():
+                await request.answered.wait()
+        answers = {number: request.answer for number, request in sorted(asked.items())}
+        return {number: answer.value for number, answer in answers.items() if not answer.error}
+
+    def shards(self) -> list[ShardStatus]:
+        return [
+            ShardStatus(
+                number,
+                self.pid(number),
+                STATE_NAMES[self.board.figure(number, STATE)],
+                [db for db, worker in enumerate(self.placement) if worker == number],
+                self._restarts[number],
+            )
+            for number in self.workers
+        ]
+
+    def pid(self, number: int) -> int:
+        return self.children[number].process.pid if number in self.children else 0
+
+    async def _enrol(self, child: Child, listeners: list[tuple[int, str]]) -> None:
+        settings = asdict(self.shared.settings)
+        fields = (child.number, self.placement, settings, self._board_fd, listeners)
+        await child.request(Start, *fields).value()
+        for topic, entries in self.shared.topics.items():
+            for key, value in entries.items():
+                child.send(Change(0, topic, key, value))
+        peers = [c for c in self.children.values() if PROXY_NUMBER in (c.number, child.number)]
+        self.children[child.number] = child
+        for peer in peers:
+            one_end, other_end = socket.socketpair()
+            child.send(Attach(0, peer.number), one_end.detach())
+            peer.send(Attach(self._version, child.number), other_end.detach())
+        self.share("", None, None)  # nobody runs another command before taking the new links
+
+    def _strike_off(self, child: Child) -> None:
+        self.children.pop(child.number, None)
+        if child.number != PROXY_NUMBER:
+            self.board.clear(child.number)

@@ -1,0 +1,56 @@
+"""From settings to a running service."""
+
+import contextlib
+import logging
+import resource
+from dataclasses import replace
+from pathlib import Path
+
+import setproctitle
+import trio
+
+from shardkv.commands.table import load_commands
+from shardkv.config.placement import worker_count
+from shardkv.config.settings import Settings
+from shardkv.net.logs import start_logging
+from shardkv.version import build, version
+from shardkv_supervisor.directory import DataDirectory
+from shardkv_supervisor.errors import FatalError
+from shardkv_supervisor.listeners import open_listeners
+from shardkv_supervisor.service import Service
+
+_log = logging.getLogger("shardkv")
+
+_SPARE_DESCRIPTORS = 64
+
+
+def serve(settings: Settings, without_effect: list[str]) -> None:
+    # The title replaces the command line, which may hold a password.
+    setproctitle.setproctitle(f"shardkv: supervisor, port {settings.port}")
+    try:
+        start_logging(settings, "supervisor")
+    except OSError as error:
+        raise FatalError(f"cannot open logfile {settings.logfile}: {error.strerror}") from None
+    load_commands()
+    settings = replace(settings, workers=worker_count(settings))
+    with contextlib.ExitStack() as stack:
+        directory = stack.enter_context(DataDirectory.locked(Path(settings.dir)))
+        listeners = open_listeners(settings, stack)
+        places = ", ".join(listener.place for listener in listeners)
+        _log.info("shardkv %s (%s) listens on %s", version(), build(), places)
+        if build() != "compiled":
+            _log.warning("this build is slow; install it with a C compiler on PATH to compile it")
+        if without_effect:
+            _log.info("these directives have no effect here: %s", ", ".join(without_effect))
+        settings = _fit_open_file_limit(settings)
+        trio.run(Service(settings, directory, listeners).run)
+
+
+def _fit_open_file_limit(settings: Settings) -> Settings:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    room = max(most - _SPARE_DESCRIPTORS - 2 * settings.workers, 1)
+    if settings.maxclients <= room:
+        return settings
+    _log.warning("maxclients is lowered to %d, since the open-file limit is %d", room, most)
+    return replace(settings, maxclients=room)

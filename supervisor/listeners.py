@@ -1,0 +1,78 @@
+"""The listening sockets. The supervisor keeps them, so they outlive any one proxy."""
+
+import contextlib
+import errno
+import os
+import socket
+import stat
+from dataclasses import dataclass
+
+from shardkv.config.settings import Settings
+from shardkv_supervisor.errors import FatalError
+
+_WILDCARDS = {"*": "0.0.0.0", "::*": "::"}
+_NOT_ON_THIS_HOST = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EPROTONOSUPPORT)
+
+
+@dataclass(frozen=True)
+class Listener:
+    socket: socket.socket
+    purpose: str
+    place: str  # for people
+
+
+def open_listeners(settings: Settings, stack: contextlib.ExitStack) -> list[Listener]:
+    listeners = _tcp_listeners(settings, settings.port, "redis")
+    if settings.unixsocket:
+        listeners.append(_unix_listener(settings))
+        stack.callback(_remove_socket_file, settings.unixsocket)
+    if not listeners:
+        raise FatalError("there is nothing to listen on; set port, bind or unixsocket")
+    return listeners
+
+
+def _tcp_listeners(settings: Settings, port: int, purpose: str) -> list[Listener]:
+    listeners = []
+    for address in settings.bind if port else []:
+        host = address.removeprefix("-")
+        host = _WILDCARDS.get(host, host)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        try:
+            listening = socket.create_server(
+                (host, port), family=family, backlog=settings.tcp_backlog
+            )
+        except OSError as error:
+            if address.startswith("-") and error.errno in _NOT_ON_THIS_HOST:
+                continue
+            raise _cannot_listen(place, error) from None
+        listeners.append(Listener(listening, purpose, place))
+    return listeners
+
+
+def _unix_listener(settings: Settings) -> Listener:
+    path = settings.unixsocket
+    listening = socket.socket(socket.AF_UNIX)
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(path) == errno.ECONNREFUSED:
+                _remove_socket_file(path)  # a server that was killed left it
+        listening.bind(path)
+        if settings.unixsocketperm:
+            os.chmod(path, settings.unixsocketperm)
+        listening.listen(settings.tcp_backlog)
+    except OSError as error:
+        raise _cannot_listen(path, error) from None
+    return Listener(listening, "redis", path)
+
+
+def _remove_socket_file(path: str) -> None:
+    with contextlib.suppress(OSError):
+        if stat.S_ISSOCK(os.stat(path).st_mode):
+            os.unlink(path)
+
+
+def _cannot_listen(place: str, error: OSError) -> FatalError:
+    cause = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
+    advice = "; stop what is using it, or choose another" if error.errno == errno.EADDRINUSE else ""
+    return FatalError(f"cannot listen on {place}: {cause}{advice}")

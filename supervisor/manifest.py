@@ -1,0 +1,64 @@
+"""The one file that says which other files are the data. Replacing it commits a change."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Each name is that of a file in every shard's directory."""
+
+    workers: int
+    placement: list[int]
+    snapshot: str | None = None
+    # While there are logs, they and their base are the data, and are never older than the snapshot.
+    base: str | None = None
+    logs: list[str] = field(default_factory=list)
+    functions: dict[str, str] = field(default_factory=dict)  # bytes, as Latin-1
+    importing: bool = False  # what Redis left is still to be converted
+
+    def start(self) -> str | None:
+        """The file that a load begins with."""
+        return self.base if self.logs else self.snapshot
+
+    def names(self) -> set[str]:
+        return {name for name in (self.snapshot, self.base, *self.logs) if name}
+
+    def libraries(self) -> dict[bytes, bytes]:
+        return {
+            name.encode("latin-1"): code.encode("latin-1") for name, code in self.functions.items()
+        }
+
+    def with_functions(self, libraries: dict[bytes, bytes]) -> "Manifest":
+        texts = {name.decode("latin-1"): code.decode("latin-1") for name, code in libraries.items()}
+        return replace(self, functions=texts)
+
+    def encode(self) -> bytes:
+        fields = {"format": FORMAT, **asdict(self)}
+        lines = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in fields.items()]
+        return "\n".join(["{", *lines, f' "checksum": {_checksum(fields)}', "}\n"]).encode()
+
+    @staticmethod
+    def decode(data: bytes) -> "Manifest":
+        """Raises ValueError, with the cause."""
+        try:
+            fields = dict(json.loads(data))
+            version = int(fields["format"])
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise ValueError("it is corrupt. Restore it from a backup") from None
+        if version > FORMAT:
+            raise ValueError(
+                f"its format version is {version}, newer than {FORMAT}. Run a newer shardkv"
+            )
+        if fields.pop("checksum", None) != _checksum(fields):
+            raise ValueError("it is corrupt (checksum mismatch). Restore it from a backup")
+        del fields["format"]
+        return Manifest(**fields)
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())

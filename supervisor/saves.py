@@ -1,0 +1,287 @@
+"""Deciding, running and reporting SAVE, BGSAVE and BGREWRITEAOF for the whole server."""
+
+import logging
+import os
+import time
+from dataclasses import dataclass, field
+
+import trio
+
+from shardkv.commands.shared import CONDITIONS
+from shardkv.net.board import CHANGES, LOG_FAILING, SAVED_KEYS
+from shardkv.protocol.errors import ReplyError
+from shardkv.worker.disk import describe
+from shardkv_supervisor.coordinator import (
+    Job,
+    SaveCoordinator,
+    Verdict,
+    rewrite_is_due,
+    save_is_due,
+)
+from shardkv_supervisor.directory import DataDirectory
+from shardkv_supervisor.fleet import Fleet
+from shardkv_supervisor.holds import Holds
+from shardkv_supervisor.jobs import Jobs
+from shardkv_supervisor.recovery import Recovery
+
+_log = logging.getLogger("shardkv")
+
+_CHECK_PERIOD = 0.1
+_RETRY_DELAY = 5.0
+_NAMES = {Job.SAVE: "save", Job.BGSAVE: "background save", Job.REWRITE: "log rewrite"}
+_REFUSALS = {
+    (Job.BGSAVE, Job.SAVE): b"ERR Background save already in progress",
+    (Job.BGSAVE, Job.BGSAVE): b"ERR Background save already in progress",
+    (Job.REWRITE, Job.REWRITE): b"ERR Background append only file rewriting already in progress",
+    (Job.REWRITE, Job.BGSAVE): (
+        b"ERR Another child process is active (AOF?): can't BGSAVE right now. Use BGSAVE SCHEDULE"
+        b" in order to schedule a BGSAVE whenever possible."
+    ),
+}
+
+
+@dataclass
+class History:
+    """Of one kind of job."""
+
+    count: int = 0
+    failures_in_a_row: int = 0
+    last_seconds: int = -1
+    retry_at: float = 0.0
+
+
+@dataclass
+class Run:
+    job: Job
+    began: float = field(default_factory=trio.current_time)
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    has_instant: bool = False
+    under_way: trio.Event = field(default_factory=trio.Event)  # it has its instant, or has ended
+    ended: trio.Event = field(default_factory=trio.Event)
+    error: bytes = b""
+
+
+class Saves:
+    def __init__(
+        self,
+        fleet: Fleet,
+        holds: Holds,
+        directory: DataDirectory,
+        recovery: Recovery,
+        nursery: trio.Nursery,
+    ) -> None:
+        self.last_save = int(time.time())
+        self.suspended = False  # nothing starts by itself
+        self._fleet = fleet
+        self._holds = holds
+        self._directory = directory
+        self._recovery = recovery
+        self._nursery = nursery
+        self._jobs = Jobs(fleet, holds, directory)
+        self._coordinator = SaveCoordinator()
+        self._run: Run | None = None
+        self._saved_at = trio.current_time()
+        self._snapshots = History()
+        self._rewrites = History()
+        self._size_after_rewrite = 0
+
+    async def save(self) -> None:
+        run = await self._request(Job.SAVE)
+        assert run is not None
+        await run.ended.wait()
+        if run.error:
+            raise ReplyError(run.error)
+
+    async def save_finally(self) -> None:
+        while not self._fleet.all_ready():
+            await trio.sleep(_CHECK_PERIOD)
+        await self.abort(*Job)
+        await self.save()
+
+    async def background_save(self, *, schedule: bool, defer: bool) -> bool:
+        return await self._start(Job.BGSAVE, schedule, defer)
+
+    async def rewrite_log(self, *, defer: bool) -> bool:
+        return await self._start(Job.REWRITE, False, defer)
+
+    async def abort(self, *jobs: Job) -> None:
+        """End the running job if it is one of these, and wait until it has."""
+        run = self._run
+        if run is not None and run.job in jobs:
+            run.scope.cancel()
+            await run.ended.wait()
+
+    async def after_flush(self) -> None:
+        """What FLUSHALL removed must not come back from a snapshot."""
+        await self.abort(Job.BGSAVE)
+        if self._fleet.shared.settings.save:
+            self._coordinator.schedule(Job.BGSAVE)
+            self._start_what_is_due()
+
+    async def follow_appendonly(self) -> None:
+        """The directive has changed."""
+        await self.abort(Job.REWRITE)
+        self._rewrites.retry_at = 0.0
+        if not self._fleet.shared.settings.appendonly:
+            self._coordinator.unschedule(Job.REWRITE)
+            await self._jobs.close_logs()
+        self._start_what_is_due()
+
+    async def watch(self) -> None:
+        self._size_after_rewrite = self._log_size()
+        while True:
+            self._start_what_is_due()
+            await trio.sleep(_CHECK_PERIOD)
+
+    def report(self) -> dict[str, int | str]:
+        running = self._coordinator.running
+        seconds = int(trio.current_time() - self._run.began) if self._run else -1
+        board = self._fleet.board
+        appendonly = self._fleet.shared.settings.appendonly
+        report: dict[str, int | str] = {
+            **self._recovery.report(),
+            "current_save_keys_processed": sum(board.figures(SAVED_KEYS)) if running else 0,
+            "rdb_changes_since_last_save": self._unsaved_changes(),
+            "rdb_bgsave_in_progress": int(running is Job.BGSAVE),
+            "rdb_last_save_time": self.last_save,
+            "rdb_last_bgsave_status": "err" if self._snapshots.failures_in_a_row else "ok",
+            "rdb_last_bgsave_time_sec": self._snapshots.last_seconds,
+            "rdb_current_bgsave_time_sec": seconds if running is Job.BGSAVE else -1,
+            "rdb_saves": self._snapshots.count,
+            "rdb_last_cow_size": 0,
+            "aof_enabled": int(appendonly),
+            "aof_rewrite_in_progress": int(running is Job.REWRITE),
+            "aof_rewrite_scheduled": int(self._rewrite_is_waiting()),
+            "aof_last_rewrite_time_sec": self._rewrites.last_seconds,
+            "aof_current_rewrite_time_sec": seconds if running is Job.REWRITE else -1,
+            "aof_last_bgrewrite_status": "err" if self._rewrites.failures_in_a_row else "ok",
+            "aof_rewrites": self._rewrites.count,
+            "aof_rewrites_consecutive_failures": self._rewrites.failures_in_a_row,
+            "aof_last_write_status": "err" if any(board.figures(LOG_FAILING)) else "ok",
+            "aof_last_cow_size": 0,
+        }
+        if appendonly:
+            report["aof_current_size"] = self._log_size()
+            report["aof_base_size"] = self._size_after_rewrite
+            report["aof_pending_rewrite"] = int(self._rewrite_is_waiting())
+        return report
+
+    def reset_counts(self) -> None:
+        self._snapshots.count = self._rewrites.count = 0
+
+    async def _request(self, job: Job, schedule: bool = False, defer: bool = False) -> Run | None:
+        """None if it is scheduled."""
+        while True:
+            self._fleet.ready_workers()
+            verdict = self._coordinator.request(job, schedule=schedule, defer=defer)
+            if verdict is Verdict.START:
+                return self._launch(job)
+            if verdict is Verdict.SCHEDULED:
+                return None
+            assert self._run is not None
+            if verdict is Verdict.REFUSED:
+                raise ReplyError(_REFUSALS[self._run.job, job])
+            await self._run.ended.wait()
+
+    async def _start(self, job: Job, schedule: bool, defer: bool) -> bool:
+        run = await self._request(job, schedule, defer)
+        if run is None:
+            return False
+        await run.under_way.wait()
+        if run.error and not run.has_instant:
+            raise ReplyError(run.error)
+        return True
+
+    def _launch(self, job: Job) -> Run:
+        self._run = Run(job)
+        self._nursery.start_soon(self._carry_out, self._run)
+        return self._run
+
+    async def _carry_out(self, run: Run) -> None:
+        def at_instant() -> None:
+            run.has_instant = True
+            run.under_way.set()
+
+        history = self._rewrites if run.job is Job.REWRITE else self._snapshots
+        run.error = b"ERR The save was aborted"
+        try:
+            with run.scope:
+                if run.job is Job.REWRITE:
+                    await self._jobs.rewrite(at_instant)
+                    self._size_after_rewrite = self._log_size()
+                else:
+                    self._note_saved(await self._jobs.snapshot(at_instant))
+                run.error = b""
+                history.count += 1
+                history.failures_in_a_row = 0
+                history.last_seconds = int(trio.current_time() - run.began)
+                _log.info("%s done in %.2f s", _NAMES[run.job], trio.current_time() - run.began)
+        except (ReplyError, OSError) as error:
+            self._note_failure(run, history, error)
+        await self._directory.remove_unused()
+        self._run = None
+        scheduled = self._coordinator.finish()
+        run.under_way.set()
+        run.ended.set()
+        if scheduled is not None:
+            self._start_what_is_due()
+
+    def _note_saved(self, changes: list[int]) -> None:
+        self._recovery.saved_changes = changes
+        self.last_save = int(time.time())
+        self._saved_at = trio.current_time()
+        if self._snapshots.failures_in_a_row:
+            self._fleet.share(CONDITIONS, b"save-failed", None)
+
+    def _note_failure(self, run: Run, history: History, error: ReplyError | OSError) -> None:
+        text = error.text if isinstance(error, ReplyError) else os.fsencode(describe(error))
+        disk_failed = not text.partition(b" ")[0].isupper()  # the others come with a code
+        run.error = b"ERR " + text if disk_failed else text
+        _log.error("%s failed: %s. The old files stand.", _NAMES[run.job], os.fsdecode(text))
+        if not disk_failed and not text.startswith(b"MISCONF"):
+            history.retry_at = trio.current_time() + 1  # a worker is dead or busy
+            return
+        history.retry_at = trio.current_time() + _RETRY_DELAY
+        if run.job is not Job.SAVE:
+            history.failures_in_a_row += 1
+        if run.job is Job.BGSAVE:
+            self._fleet.share(CONDITIONS, b"save-failed", True)
+
+    def _start_what_is_due(self) -> None:
+        if self._run is not None or self.suspended or not self._fleet.all_ready():
+            return
+        job = next(iter(self._coordinator.scheduled), None) or self._due_job()
+        if job is not None:
+            self._coordinator.request(job)
+            self._launch(job)
+
+    def _due_job(self) -> Job | None:
+        settings = self._fleet.shared.settings
+        now = trio.current_time()
+        if settings.appendonly and now >= self._rewrites.retry_at:
+            percentage, least = (
+                settings.auto_aof_rewrite_percentage,
+                settings.auto_aof_rewrite_min_size,
+            )
+            grown = rewrite_is_due(self._log_size(), self._size_after_rewrite, percentage, least)
+            if grown or not self._holds.logs_are_the_data:
+                return Job.REWRITE
+        if settings.save and now >= self._snapshots.retry_at:
+            # While writes are refused no change can make a save due, so it is simply tried again.
+            due = save_is_due(settings.save, self._unsaved_changes(), now - self._saved_at)
+            if due or self._snapshots.failures_in_a_row:
+                return Job.BGSAVE
+        return None
+
+    def _rewrite_is_waiting(self) -> bool:
+        turning_on = self._fleet.shared.settings.appendonly and not self._holds.logs_are_the_data
+        is_running = self._coordinator.running is Job.REWRITE
+        return Job.REWRITE in self._coordinator.scheduled or (turning_on and not is_running)
+
+    def _unsaved_changes(self) -> int:
+        counts = zip(self._fleet.board.figures(CHANGES), self._recovery.saved_changes, strict=True)
+        return sum(max(now - saved, 0) for now, saved in counts)
+
+    def _log_size(self) -> int:
+        manifest = self._directory.manifest
+        return self._directory.size_of([manifest.base, *manifest.logs])

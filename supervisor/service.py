@@ -1,0 +1,222 @@
+"""The running server, from the children's start to the final save."""
+
+import logging
+import os
+import signal
+import time
+from dataclasses import asdict
+from typing import Any
+
+import trio
+
+from shardkv.commands.admin.acl import initial_users, settings_changed
+from shardkv.commands.admin.server import ShardStatus
+from shardkv.commands.host import PROXY_NUMBER
+from shardkv.commands.shared import CONDITIONS, FUNCTIONS, SETTINGS, USERS, SharedState
+from shardkv.commands.table import commands_by_word
+from shardkv.config.rewrite import rewrite_config
+from shardkv.config.settings import Settings
+from shardkv.net import messages as m
+from shardkv.net.logs import set_log_level
+from shardkv.protocol.errors import BUSY_SCRIPT, ReplyError
+from shardkv.worker.disk import describe
+from shardkv_supervisor.child import DIED, Child
+from shardkv_supervisor.coordinator import Job
+from shardkv_supervisor.directory import DataDirectory
+from shardkv_supervisor.errors import FatalError
+from shardkv_supervisor.fleet import Fleet
+from shardkv_supervisor.holds import Holds
+from shardkv_supervisor.listeners import Listener
+from shardkv_supervisor.recovery import Recovery
+from shardkv_supervisor.requests import run_server_command
+from shardkv_supervisor.saves import Saves
+
+_log = logging.getLogger("shardkv")
+
+
+class Service:
+    """It is the `Server` that commands of server scope are given."""
+
+    persistence: Saves
+    _nursery: trio.Nursery
+
+    def __init__(
+        self, settings: Settings, directory: DataDirectory, listeners: list[Listener]
+    ) -> None:
+        self.shared = SharedState(settings)
+        self.started = time.time()
+        self._directory = directory
+        self._commands = commands_by_word(settings.rename_command)
+        self._fleet = Fleet(self.shared, listeners, directory.lock)
+        self._holds = Holds(self._fleet, self._reload_soon)
+        self._recovery = Recovery(self._fleet, self._holds, directory)
+        self._switching_log = trio.Lock()
+        self._stopping = trio.Lock()
+        self.share(SETTINGS, b"", asdict(settings))
+        self.share(CONDITIONS, b"loading", True)
+        for name, user in initial_users(settings).items():
+            self.share(USERS, name, user)
+
+    async def run(self) -> None:
+        try:
+            async with trio.open_nursery() as self._nursery:
+                self.persistence = Saves(
+                    self._fleet, self._holds, self._directory, self._recovery, self._nursery
+                )
+                await self._nursery.start(self._obey_signals)
+                await self._start()
+                await self.persistence.watch()
+        except* FatalError as failures:
+            raise _first_of(failures) from None
+
+    # Server
+
+    def share(self, topic: str, key: bytes | None, value: Any) -> None:
+        self._fleet.share(topic, key, value)
+
+    async def survey(
+        self, procedure: str, args: list[Any], patience: float = 0.05
+    ) -> dict[int, Any]:
+        return await self._fleet.survey(procedure, args, patience)
+
+    async def configure(self, settings: Settings, nested: bool) -> None:
+        old = self.shared.settings
+        self.share(SETTINGS, b"", asdict(settings))
+        set_log_level(settings)
+        settings_changed(self, old, settings)
+        if settings.appendonly != old.appendonly:
+            if nested or not self._recovery.finished.is_set():
+                self._nursery.start_soon(self._follow_appendonly)
+            else:
+                await self._follow_appendonly()
+
+    async def rewrite_config(self, settings: Settings) -> None:
+        await trio.to_thread.run_sync(rewrite_config, settings)
+
+    async def store_functions(self) -> None:
+        libraries = self.shared.topic(FUNCTIONS)
+        try:
+            await self._directory.commit(lambda old: old.with_functions(libraries))
+        except OSError as error:
+            raise ReplyError(b"MISCONF " + os.fsencode(describe(error))) from None
+
+    async def shut_down(self, options: set[str]) -> None:
+        if "nosave" not in options and any(shard.state == "busy" for shard in self.shards()):
+            _log.error("cannot shut down while a script runs; use SCRIPT KILL or SHUTDOWN NOSAVE")
+            raise ReplyError(BUSY_SCRIPT)
+        if self._recovery.finished.is_set():
+            await self._finish_writing(options)
+        _log.info("shardkv has stopped")
+        self._nursery.cancel_scope.cancel()
+        await trio.sleep_forever()
+
+    def proxy_pid(self) -> int:
+        return self._fleet.pid(PROXY_NUMBER)
+
+    def shards(self) -> list[ShardStatus]:
+        return self._fleet.shards()
+
+    # Internals
+
+    async def _start(self) -> None:
+        try:
+            async with trio.open_nursery() as starting:
+                starting.start_soon(self._recovery.prepare_directory)
+                for number in (PROXY_NUMBER, *self._fleet.workers):
+                    arguments = (number, self._on_message, self._reload)
+                    starting.start_soon(self._nursery.start, self._fleet.keep, *arguments)
+            await self._recovery.load_all()
+        except* (ReplyError, OSError) as failures:
+            raise _refusal_to_start(_first_of(failures), self._directory) from None
+
+    def _on_message(self, child: Child, message: Any) -> None:
+        start_soon = self._nursery.start_soon
+        match message:
+            case m.ServerCommand():
+                start_soon(run_server_command, self, self._commands, child, message)
+            case m.Share():
+                self.share(message.topic, message.key, message.value)
+                child.send(m.Answer(message.ticket))
+            case m.WantHold():
+                start_soon(self._holds.run_for, child, message)
+            case m.Forward():
+                start_soon(self._holds.forward, child, message)
+            case m.FlushedAll():
+                start_soon(self.persistence.after_flush)
+
+    async def _reload(self, child: Child) -> None:
+        await self._recovery.finished.wait()
+        await self.persistence.abort(*Job)
+        await self._recovery.load_again(child)
+
+    def _reload_soon(self, child: Child) -> None:
+        async def reload() -> None:
+            try:
+                await self._reload(child)
+            except ReplyError:
+                child.process.kill()  # its replacement will say why, if it fails too
+
+        self._nursery.start_soon(reload)
+
+    async def _follow_appendonly(self) -> None:
+        await self._recovery.finished.wait()
+        async with self._switching_log:
+            await self.persistence.follow_appendonly()
+
+    async def _finish_writing(self, options: set[str]) -> None:
+        """No write is acknowledged after the last sync or the final snapshot's instant."""
+        saves = self.persistence
+        settings = self.shared.settings
+        # A log that has no base yet is no record, so then only a snapshot keeps the data.
+        unlogged = settings.appendonly and not self._holds.logs_are_the_data
+        wanted = "save" in options or ("nosave" not in options and (settings.save or unlogged))
+        saves.suspended = True
+        self.share(CONDITIONS, b"stopping", True)
+        try:
+            await saves.abort(*Job)
+            await self._directory.sync_logs()
+            if wanted:
+                async with self._stopping:
+                    await saves.save_finally()
+        except (ReplyError, OSError) as error:
+            cause = os.fsdecode(error.text) if isinstance(error, ReplyError) else describe(error)
+            if "force" in options:
+                _log.error("stopping without the final save: %s", cause)
+                return
+            _log.error("the final save failed, so the server stays up: %s", cause)
+            saves.suspended = False
+            self.share(CONDITIONS, b"stopping", None)
+            raise ReplyError(b"ERR Errors trying to SHUTDOWN. Check logs.") from None
+
+    async def _obey_signals(self, task_status: trio.TaskStatus[None]) -> None:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+            task_status.started()
+            async for number in signals:
+                if number == signal.SIGHUP:
+                    continue  # as Redis does
+                _log.info("received %s; shutting down", signal.Signals(number).name)
+                settings = self.shared.settings
+                on_term = number == signal.SIGTERM
+                words = settings.shutdown_on_sigterm if on_term else settings.shutdown_on_sigint
+                try:
+                    await self.shut_down(set(words.split()))
+                except ReplyError:
+                    pass  # it has been logged
+
+
+def _first_of(failures: BaseException) -> BaseException:
+    while isinstance(failures, BaseExceptionGroup):
+        failures = failures.exceptions[0]
+    return failures
+
+
+def _refusal_to_start(failure: BaseException, directory: DataDirectory) -> FatalError:
+    if isinstance(failure, OSError):
+        return FatalError(f"cannot write to {directory.path}: {describe(failure)}")
+    assert isinstance(failure, ReplyError)
+    if failure.text == DIED:
+        return FatalError("a worker died while loading; the data may not fit in memory")
+    return FatalError(
+        f"{os.fsdecode(failure.text)}. Nothing was changed. Restore the file from a backup, or run"
+        f" `shardkv check --repair {directory.path}` to keep what is sound."
+    )
