@@ -1,6 +1,5 @@
 """Replaying a log through the ordinary command code, as a client with no socket."""
 
-import re
 from collections.abc import Iterator
 from typing import Final, final
 
@@ -20,14 +19,14 @@ from shardkv.formats.source import Source
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.numbers import as_int
 from shardkv.protocol.parser import RequestParser
+from shardkv.scripting.source import library_name
 from shardkv.store.database import Database
 
 _ANY_LENGTH: Final = 1 << 62  # what was accepted once must load, whatever the limit is now
 _BYTES_PER_STEP: Final = 32 * 1024
-_LIBRARY_NAME: Final = re.compile(rb"#![^\n]*?\sname=[\"']?(\w+)", re.I)
 _SCRIPT_CALLS: Final = (b"EVAL", b"EVALSHA", b"FCALL")
 _DIRECTIONS: Final = frozenset(
-    [b"SELECT", b"MULTI", b"EXEC", b"FLUSHALL", b"FUNCTION", b"SCRIPT", *_SCRIPT_CALLS]
+    [b"SELECT", b"MULTI", b"EXEC", b"FUNCTION", b"SCRIPT", *_SCRIPT_CALLS]
 )
 
 
@@ -102,10 +101,11 @@ class Replayer:
 
     def add_libraries(self, codes: list[bytes]) -> None:
         for code in codes:
-            match = _LIBRARY_NAME.match(code)
-            if match is None:
-                raise FormatError(f"corrupt: the function library {quote(code)} has no name")
-            self._libraries[match[1]] = code
+            try:
+                self._libraries[library_name(code)] = code
+            except ReplyError as error:
+                refused = f"the function library {quote(code)}"
+                raise FormatError(f"holds {refused}, refused with {quote(error.text)}") from None
 
     def _direction(self, name: bytes) -> bytes:
         direction = self._directions.get(name)
@@ -143,9 +143,6 @@ class Replayer:
             if index is None:
                 raise _failure(direction, args, b"ERR invalid DB index")
             self._db = self.database(index)
-        elif direction == b"FLUSHALL":
-            for db in self._host.keyspace.owned:
-                db.flush()
         elif direction == b"FUNCTION":
             self._change_libraries(args)
         elif direction in _SCRIPT_CALLS:
