@@ -123,18 +123,7 @@ class ScriptRun(ScriptHost):
             _log.warning("script %s is slow; %s KILL ends it unless it has written", *words)
             host.busy_refusal = _BUSY % self._kind
             host.set_mode(BUSY, True)
-        # The commands that are allowed meanwhile must not move the script's clock, or hand its
-        # half-done work to blocked clients.
-        keyspace = host.keyspace
-        moment = keyspace.moment
-        now, client_id, touching = moment.now, moment.client_id, moment.touching
-        ready = keyspace.ready.copy()
-        keyspace.ready.clear()
-        try:
-            host.serve_while_busy()
-        finally:
-            keyspace.ready.extend(ready)
-            moment.now, moment.client_id, moment.touching = now, client_id, touching
+        host.serve_while_busy()
         return self._killed
 
     def kill(self, kind: bytes) -> bytes:
