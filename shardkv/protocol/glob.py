@@ -12,6 +12,7 @@ _BACKSLASH: Final = 0x5C
 _CLOSE: Final = 0x5D
 _CARET: Final = 0x5E
 _MISMATCH: Final = -1
+_MOST_STARS: Final = 1000  # as in Redis, a pattern with more separate stars matches nothing
 
 
 def matches(pattern: bytes, text: bytes, fold_case: bool = False) -> bool:
@@ -26,6 +27,7 @@ def matches(pattern: bytes, text: bytes, fold_case: bool = False) -> bool:
     # Only the latest star is ever retried: whatever an earlier one could take, it can too.
     after_star: i64 = _MISMATCH
     star_reach: i64 = 0
+    stars: i64 = 0
     while index < text_end:
         following: i64 = _MISMATCH
         if at < pattern_end:
@@ -35,6 +37,10 @@ def matches(pattern: bytes, text: bytes, fold_case: bool = False) -> bool:
                 at += 1
                 if at == pattern_end:
                     return True
+                if pattern[at] != _STAR:
+                    stars += 1
+                    if stars > _MOST_STARS:
+                        return False
                 after_star = at
                 star_reach = index
                 continue

@@ -81,3 +81,8 @@ def test_agrees_with_keys_in_real_redis(real_redis):
     for pattern in patterns + [pattern for pattern, _, _ in CASES]:
         ours = {key for key in keys if matches(pattern, key)}
         assert ours == set(real_redis.keys(pattern)), pattern
+
+
+def test_more_than_a_thousand_separate_stars_match_nothing():
+    assert matches(b"**?" * 1000 + b"*", b"a" * 2000)
+    assert not matches(b"*?" * 1001, b"a" * 2000)
