@@ -37,6 +37,7 @@ class Call:
         self.args: list[bytes] = []  # without the name, but with a subcommand's
         self.command = NO_COMMAND
         self.may_block = False
+        self.in_script = False
         self.waiter: Waiter | None = None
         self.unserved = False  # the last run ended in a wait
         self.reach: list[int] = []

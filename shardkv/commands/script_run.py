@@ -41,6 +41,7 @@ class ScriptRun(ScriptHost):
     def __init__(self, host: Host) -> None:
         self._host = host
         self._step = Call(host, Client())
+        self._step.in_script = True
         self._step.client.address = b"lua"
         self._caller = self._step
         self._name = b""

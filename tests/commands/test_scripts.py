@@ -53,6 +53,7 @@ def test_only_the_least_recent_of_evals_scripts_is_evicted(r):
         (("EVAL", "redis.call('get')", 0), "Wrong number of args"),
         (("EVAL", "redis.call('multi')", 0), "not allowed from script"),
         (("EVAL", "redis.call('eval', 'return 1', 0)", 0), "not allowed from script"),
+        (("EVAL", "redis.call('xread', 'block', 0, 'streams', 's', 0)", 0), "BLOCK option"),
         (("EVAL_RO", "redis.call('set', 'k', 1)", 0), "not allowed from read-only scripts"),
         (("EVAL", "#!lua flags=no-writes\nredis.call('set', 'k', 1)", 0), "read-only scripts"),
         (("EVAL_RO", "#!lua\nreturn 1", 0), "with write flag using *_ro"),
