@@ -10,6 +10,7 @@ from typing import Any
 import trio
 
 from shardkv.commands.admin.acl import initial_users, settings_changed
+from shardkv.commands.admin.census import Census
 from shardkv.commands.admin.server import ShardStatus
 from shardkv.commands.host import PROXY_NUMBER
 from shardkv.commands.shared import CONDITIONS, FUNCTIONS, SETTINGS, USERS, SharedState
@@ -17,6 +18,7 @@ from shardkv.commands.table import commands_by_word
 from shardkv.config.rewrite import rewrite_config
 from shardkv.config.settings import Settings
 from shardkv.net import messages as m
+from shardkv.net.board import MEMORY
 from shardkv.net.logs import set_log_level
 from shardkv.protocol.errors import BUSY_SCRIPT, ReplyError
 from shardkv.worker.disk import describe
@@ -33,6 +35,8 @@ from shardkv_supervisor.saves import Saves
 
 _log = logging.getLogger("shardkv")
 
+_PEAK_SAMPLING = 0.25  # seconds
+
 
 class Service:
     """It is the `Server` that commands of server scope are given."""
@@ -45,6 +49,7 @@ class Service:
     ) -> None:
         self.shared = SharedState(settings)
         self.started = time.time()
+        self.census = Census(self)
         self._directory = directory
         self._commands = commands_by_word(settings.rename_command)
         self._fleet = Fleet(self.shared, listeners, directory.lock)
@@ -64,6 +69,7 @@ class Service:
                     self._fleet, self._holds, self._directory, self._recovery, self._nursery
                 )
                 await self._nursery.start(self._obey_signals)
+                self._nursery.start_soon(self._watch_memory)
                 await self._start()
                 await self.persistence.watch()
         except* FatalError as failures:
@@ -157,6 +163,11 @@ class Service:
                 child.process.kill()  # its replacement will say why, if it fails too
 
         self._nursery.start_soon(reload)
+
+    async def _watch_memory(self) -> None:
+        while True:
+            self.census.note_memory(sum(self._fleet.board.figures(MEMORY)))
+            await trio.sleep(_PEAK_SAMPLING)
 
     async def _follow_appendonly(self) -> None:
         await self._recovery.finished.wait()

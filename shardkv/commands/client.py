@@ -22,6 +22,12 @@ REPLY_SKIP: Final = 1 << 12
 # Pushes pass through the proxy, so a client that gets them keeps its socket there.
 PINNED: Final = SUBSCRIBED | MONITORING | TRACKING | REDIRECT_TARGET
 
+_LOCAL: Final = (b"127.", b"[::1]:", b"[::ffff:127.", b"/")
+
+
+def is_local(address: bytes) -> bool:
+    return address.startswith(_LOCAL)
+
 
 @final
 class Client:

@@ -12,7 +12,7 @@ from shardkv.commands.libraries import Libraries
 from shardkv.commands.procedures import PROCEDURES
 from shardkv.commands.roster import Roster
 from shardkv.commands.script_cache import ScriptCache
-from shardkv.commands.shared import CONDITIONS, SETTINGS, USERS, SharedState
+from shardkv.commands.shared import CONDITIONS, SETTINGS, STATS_EPOCH, USERS, SharedState
 from shardkv.commands.stats import Stats
 from shardkv.commands.table import ALL_COMMANDS, commands_by_word
 from shardkv.commands.timers import Timers
@@ -75,6 +75,7 @@ class Host:
         self._pause_timer = 0
         shared.listen(SETTINGS, self._settings_changed)
         shared.listen(CONDITIONS, self._conditions_changed)
+        shared.listen(STATS_EPOCH, self._reset_counts)
         shared.listen(USERS, self._users_changed)
         self._users_changed(None)
         self._apply_settings()
@@ -102,6 +103,7 @@ class Host:
         failed = stopped and b"save-failed" in conditions
         self.write_refusal = SAVE_FAILED if failed else self.log_failure
         self.set_mode(WRITES_REFUSED, len(self.write_refusal) > 0)
+        self.keyspace.expires_unasked = b"lazy expiry only" not in conditions
         until, self.pauses_reads = conditions.get(b"pause", (0, False))
         moment = self.keyspace.moment
         moment.paused = until > moment.now
@@ -177,6 +179,12 @@ class Host:
     def _conditions_changed(self, key: bytes | None) -> None:
         self.review_conditions()
 
+    def _reset_counts(self, key: bytes | None) -> None:
+        self.stats.reset(len(ALL_COMMANDS))
+        self.scripts.evicted = self.keyspace.garbage.freed = 0
+        for db in self.keyspace.owned:
+            db.tally.reset()
+
     def _users_changed(self, key: bytes | None) -> None:
         self.roster.refresh(key)
         self.set_mode(RESTRICTED, self.roster.needs_checks)
@@ -184,5 +192,6 @@ class Host:
     def _apply_settings(self) -> None:
         settings = self.shared.settings
         LIMITS.configure(settings)
+        self.stats.keep_histograms(settings.latency_tracking)
         self.eviction.configure(settings)
         self.set_mode(LIMITED, settings.maxmemory > 0 or any(settings.db_maxmemory.values()))

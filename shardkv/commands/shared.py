@@ -7,12 +7,14 @@ from shardkv.config.settings import Settings
 
 # Topics that the supervisor owns.
 SETTINGS: Final = "settings"  # under b"": the fields of Settings
-# b"loading", b"save-failed", b"stopping", and b"pause": [until, whether reads wait too]
+# b"loading", b"save-failed", b"stopping", b"lazy expiry only",
+# and b"pause": [until, whether reads wait too]
 CONDITIONS: Final = "conditions"
 DISMISSED: Final = "dismissed"  # under b"": the ids of the clients that were last killed
 FUNCTIONS: Final = "functions"  # library name: its code
 LOADED_SCRIPTS: Final = "loaded scripts"  # by SCRIPT LOAD. SHA-1: its body
 SEEN_SCRIPTS: Final = "seen scripts"  # by EVAL. SHA-1: [its body, the worker that may evict it]
+STATS_EPOCH: Final = "stats epoch"  # under b"": how often CONFIG RESETSTAT has run
 USERS: Final = "users"  # ACL user name: its rules
 
 # Topics that the proxy owns start with this. They go when it does, as its clients do.

@@ -297,6 +297,7 @@ class Station(Host):
 
     def _check_health(self) -> None:
         now = self.keyspace.moment.now
+        self.stats.sample(self.instant)
         idle_limit = self.shared.settings.timeout
         for connection in self.connections.values():
             if connection.fd >= 0:

@@ -9,7 +9,7 @@ from typing import Any, Final, final
 from mypy_extensions import i64
 
 from shardkv.commands.access import greet, is_open
-from shardkv.commands.client import Client
+from shardkv.commands.client import Client, is_local
 from shardkv.commands.shared import SETTINGS
 from shardkv.net.board import LAST_CLIENT_ID
 from shardkv.net.poller import READABLE
@@ -24,7 +24,6 @@ _PROTECTED: Final = (
     b" connections from the loopback interface are accepted. Set requirepass or, on a network"
     b" that you trust, protected-mode no.\r\n"
 )
-_LOOPBACK: Final = (b"127.", b"[::1]:", b"[::ffff:127.", b"/")
 
 
 def format_address(address: Any) -> bytes:
@@ -38,7 +37,7 @@ def admit(router: Router, fd: int, address: bytes, local_address: bytes) -> None
     refusal = b""
     if len(router.connections) >= settings.maxclients:
         refusal = _FULL
-    elif not address.startswith(_LOOPBACK) and settings.protected_mode and is_open(router):
+    elif not is_local(address) and settings.protected_mode and is_open(router):
         refusal = _PROTECTED
     if refusal:
         router.stats.rejected_connections += 1

@@ -50,6 +50,10 @@ class Tally:
         self.expired_fields: i64 = 0
         self.evicted: i64 = 0
 
+    def is_used(self) -> bool:
+        lookups = self.hits + self.misses
+        return self.commands + lookups + self.expired + self.expired_fields + self.evicted > 0
+
 
 @final
 class Database:

@@ -29,6 +29,7 @@ class Keyspace:
         self.by_index: list[Database | None] = [None] * databases
         for db in self.owned:
             self.by_index[db.index] = db
+        self.expires_unasked = True
         self._next_to_expire: i64 = 0
 
     def database(self, index: int) -> Database:
@@ -53,7 +54,7 @@ class Keyspace:
 
     def expire_some(self) -> bool:
         """Delete a few due keys, taking the dbs in turn. False when nothing is due."""
-        if self.moment.paused or self.moment.loading:
+        if self.moment.paused or self.moment.loading or not self.expires_unasked:
             return False
         for _ in range(len(self.owned)):
             self._next_to_expire = (self._next_to_expire + 1) % len(self.owned)

@@ -1,4 +1,4 @@
-"""CONFIG GET, SET and REWRITE."""
+"""CONFIG GET, SET, REWRITE and RESETSTAT."""
 
 from shardkv.commands.admin.acl import settings_with_users
 from shardkv.commands.admin.server import ServerCall
@@ -46,4 +46,11 @@ async def rewrite(call: ServerCall) -> None:
         await call.server.rewrite_config(settings_with_users(call.server.shared))
     except ConfigError as error:
         raise ReplyError(b"ERR " + to_bytes(str(error))) from None
+    call.reply.ok()
+
+
+@command("CONFIG|RESETSTAT", "Sets INFO's counters to zero.", arity=2, flags=_FLAGS)
+async def resetstat(call: ServerCall) -> None:
+    call.server.census.reset()
+    call.server.persistence.reset_counts()
     call.reply.ok()

@@ -1,12 +1,15 @@
 """The supervisor, as a command of server scope sees it."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from shardkv.commands.client import Client
 from shardkv.commands.shared import SharedState
 from shardkv.config.settings import Settings
 from shardkv.protocol.reply import Reply
+
+if TYPE_CHECKING:
+    from shardkv.commands.admin.census import Census
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Persistence(Protocol):
 
 class Server(Protocol):
     shared: SharedState
+    census: "Census"
     started: float  # seconds since the epoch
 
     @property
