@@ -1,0 +1,66 @@
+"""redis-cli's connection options, for the tools that talk to a running server."""
+
+import argparse
+import os
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.retry import Retry
+
+_CONNECT_TIMEOUT = 5  # seconds
+
+
+def add_connection_options(parser: argparse.ArgumentParser) -> None:
+    """`-h` is the host, so the parser must be made with `add_help=False`. This adds `--help`."""
+    parser.add_argument("--help", action="help", help="show this help")
+    add = parser.add_argument_group("connection").add_argument
+    add("-h", dest="host", default="127.0.0.1", help="host (default: %(default)s)")
+    add("-p", dest="port", type=_port, default=6379, help="port (default: %(default)s)")
+    add("-s", dest="socket", help="Unix socket, instead of host and port")
+    add("-u", dest="url", type=_url, help="redis://[user:password@]host[:port][/db], or rediss://")
+    add("--user", help="ACL user")
+    add("-a", "--pass", dest="password", help="password; REDISCLI_AUTH keeps it out of ps")
+    add("--tls", action="store_true", help="use TLS")
+    add("--cacert", metavar="FILE", help="authority that signed the server's certificate")
+    add("--cert", metavar="FILE", help="certificate to show the server")
+    add("--key", metavar="FILE", help="private key of that certificate")
+
+
+def connect(options: argparse.Namespace, **overrides: Any) -> redis.Redis:
+    """It connects at its first command, which raises RedisError if it cannot. It never retries."""
+    settings: dict[str, Any] = {
+        "username": options.user,
+        "password": options.password or os.environ.get("REDISCLI_AUTH"),
+        "socket_connect_timeout": _CONNECT_TIMEOUT,
+        "socket_timeout": None,
+        "retry": Retry(NoBackoff(), 0),
+        "protocol": 2,
+    }
+    if options.url:
+        settings |= options.url
+    elif options.socket:
+        settings |= {"connection_class": redis.UnixDomainSocketConnection, "path": options.socket}
+    else:
+        settings |= {"host": options.host, "port": options.port}
+    if options.tls:
+        settings.setdefault("connection_class", redis.SSLConnection)
+    if settings.get("connection_class") is redis.SSLConnection:
+        files = {"ca_certs": options.cacert, "certfile": options.cert, "keyfile": options.key}
+        settings = {f"ssl_{name}": path for name, path in files.items()} | settings
+    return redis.Redis.from_pool(redis.ConnectionPool(**settings | overrides))
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 65536:
+        raise argparse.ArgumentTypeError("a port is a number from 1 to 65535")
+    return int(text)
+
+
+def _url(text: str) -> dict[str, Any]:
+    try:
+        return dict(parse_url(text))
+    except ValueError as error:
+        # argparse would otherwise print the URL, and with it the password.
+        raise argparse.ArgumentTypeError(str(error)) from None
