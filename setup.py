@@ -18,6 +18,7 @@ COMPILED = [
     "commands/*.py",
     "net/backlog.py",
     "net/board.py",
+    "net/client_memory.py",
     "net/connection.py",
     "net/link.py",
     "net/poller.py",

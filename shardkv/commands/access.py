@@ -1,6 +1,5 @@
 """Who a client is, and what it may do."""
 
-from collections.abc import Callable
 from typing import Final
 
 from librt.time import time
@@ -15,9 +14,6 @@ from shardkv.commands.host import RESTRICTED, Host
 from shardkv.commands.permissions import REASONS, Refusal, refusal_of, selector_refusal
 from shardkv.commands.procedures import procedure
 from shardkv.protocol.errors import ReplyError
-
-# Pub/sub adds the function that gives a client's subscriptions: each name, and if it is a pattern.
-SUBSCRIPTION_SOURCES: Final[list[Callable[[Host, Client], list[tuple[bytes, bool]]]]] = []
 
 _REDACTED: Final = b"(redacted)"
 _SECRET_DIRECTIVES: Final = (
@@ -129,6 +125,14 @@ def may_see_db(host: Host, user: bytes, db: int) -> bool:
     return known is not None and known.allows_db(db)
 
 
+def may_hear_of_db(host: Host, client_id: int, db: int) -> bool:
+    """In the proxy: whether a client may be sent a push that tells of a db."""
+    if not host.mode & RESTRICTED:
+        return True
+    call: Call | None = host.find_call(client_id)
+    return call is not None and may_see_db(host, call.client.user, db)
+
+
 @procedure("clients beyond their rights")
 def _clients_beyond_their_rights(host: Host) -> list[int]:
     clients: list[Client] = [call.client for call in host.calls()]
@@ -139,9 +143,9 @@ def _is_within_rights(host: Host, client: Client) -> bool:
     user = host.roster.users.get(client.user)
     if user is None or not client.mode & SUBSCRIBED:
         return user is not None
-    for source in SUBSCRIPTION_SOURCES:
-        for channel, is_pattern in source(host, client):
-            if not user.allows_channel(channel, is_pattern):
+    for registry in host.subscriptions.kinds:
+        for channel in registry.names_of(client.id):
+            if not user.allows_channel(channel, registry is host.subscriptions.patterns):
                 return False
     return True
 

@@ -85,6 +85,7 @@ def stop_waiting(call: Call) -> None:
 def unblock(call: Call, error: bytes | None) -> None:
     """End a wait from outside, as a timeout or with an error."""
     stop_waiting(call)
+    call.reply_start = call.reply.size()
     stats = call.host.stats
     stats.by_command[call.command.number].add(0.0)
     if error is None:

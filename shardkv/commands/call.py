@@ -55,6 +55,16 @@ class Call:
     def note_write(self) -> None:
         self.unlogged = append(append(self.unlogged, self.reply_start), self.reply.size())
 
+    def drop_reply(self) -> None:
+        """Take back the last request's reply."""
+        self.reply.buffer.truncate(self.reply_start)
+        last: i64 = len(self.unlogged) - 1
+        if last > 0 and self.unlogged[last] > self.reply_start:
+            self.unlogged[last] = self.reply_start
+
+    def is_blocked(self) -> bool:
+        return self.waiter is not None
+
     def resume(self) -> None:
         """The blocked command has its reply."""
 

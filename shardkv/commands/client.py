@@ -18,6 +18,12 @@ NO_EVICT: Final = 1 << 9
 REPLY_OFF: Final = 1 << 10
 REPLY_SKIP_NEXT: Final = 1 << 11
 REPLY_SKIP: Final = 1 << 12
+BROADCAST: Final = 1 << 13
+OPT_IN: Final = 1 << 14
+OPT_OUT: Final = 1 << 15
+CACHING_GIVEN: Final = 1 << 16
+
+TRACKING_MODES: Final = TRACKING | BROADCAST | OPT_IN | OPT_OUT | CACHING_GIVEN
 
 # Pushes pass through the proxy, so a client that gets them keeps its socket there.
 PINNED: Final = SUBSCRIBED | MONITORING | TRACKING | REDIRECT_TARGET
@@ -55,6 +61,9 @@ class Client:
     def watch_token(self) -> int:
         """Unique to this round of WATCH, so that a late order to drop a watch does no harm."""
         return int(self.id) << 20 | int(self.watch_round & 0xFFFFF)
+
+    def is_on_unix_socket(self) -> bool:
+        return self.address.endswith(b":0")  # no TCP peer has that port
 
     def export(self) -> list[Any]:
         return [
@@ -101,6 +110,11 @@ class Client:
             self.watched_dbs,
             self.watch_round,
         ) = state
+
+
+def watcher_of(token: int) -> int:
+    """The id of the client that a watch token is from."""
+    return token >> 20
 
 
 def client_from(state: list[Any]) -> Client:

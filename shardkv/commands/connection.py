@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Callable
 from typing import Final
 
 from librt.time import time
@@ -31,15 +30,13 @@ from shardkv.commands.command import (
     SUBSCRIBED_OK,
     UNQUEUED,
 )
+from shardkv.commands.departure import stop_listening
 from shardkv.commands.table import Family
 from shardkv.commands.watching import end_transaction
 from shardkv.protocol.errors import DB_OUT_OF_RANGE, SYNTAX, ReplyError, wrong_arity
 from shardkv.protocol.numbers import format_int, parse_int, parse_int_between
 
 REDIS_VERSION: Final = "7.4.0"
-
-# What RESET does for the features that keep state in the proxy. They add themselves.
-RESET_STEPS: Final[list[Callable[[Call], None]]] = []
 
 command: Final = Family("connection", "connection", CONNECTION)
 server_command: Final = Family("server", scope=CONNECTION)
@@ -58,10 +55,10 @@ _HELLO_NEEDS_AUTH: Final = (
 )
 
 
-def checked_client_name(name: bytes) -> bytes:
-    if not _PRINTABLE.fullmatch(name):
-        raise ReplyError(b"ERR Client names cannot contain spaces, newlines or special characters.")
-    return name
+def checked_label(label: bytes, what: bytes = b"Client names") -> bytes:
+    if not _PRINTABLE.fullmatch(label):
+        raise ReplyError(b"ERR %b cannot contain spaces, newlines or special characters." % what)
+    return label
 
 
 @command("AUTH [username] password", "Logs in as a user.", arity=-2, flags=_HANDSHAKE)
@@ -98,7 +95,7 @@ def hello(call: Call) -> None:
             credentials = args[at + 1 : at + 3]
             at += 3
         elif option == b"SETNAME" and at + 1 < len(args):
-            name = checked_client_name(args[at + 1])
+            name = checked_label(args[at + 1])
             at += 2
         else:
             raise ReplyError(b"ERR Syntax error in HELLO option '%b'" % args[at][:128])
@@ -157,8 +154,7 @@ def quit_(call: Call) -> None:
 )
 def reset(call: Call) -> None:
     client = call.client
-    for step in RESET_STEPS:
-        step(call)
+    stop_listening(call.host, client)
     end_transaction(call.host, client)
     client.mode &= ~(NO_TOUCH | NO_EVICT | REPLY_OFF | REPLY_SKIP | REPLY_SKIP_NEXT)
     client.db = 0

@@ -9,6 +9,7 @@ from shardkv.commands.host import Host
 from shardkv.commands.keyspec import key
 from shardkv.commands.procedures import procedure
 from shardkv.commands.table import Family
+from shardkv.commands.tracked_keys import EVERY_DB
 from shardkv.formats.dump import entry_command
 from shardkv.protocol.errors import DB_OUT_OF_RANGE, SYNTAX, ReplyError
 from shardkv.protocol.numbers import as_int, format_int, parse_int_between
@@ -223,6 +224,8 @@ def flushall(call: Call) -> None:
         if index not in flushed and not host.owns(index):
             flushed.update(host.invoke(index, "flush-owned", []))
     _flush_owned(host)
+    if host.audience.tracking:
+        host.audience.invalidate_all(EVERY_DB)
     if not host.keyspace.moment.loading:
         host.flushed_all()
     call.logged = True
@@ -233,8 +236,10 @@ def flushall(call: Call) -> None:
 def _flush_owned(host: Host) -> list[int]:
     """A shard's log names each db, so that it means the same when shards are merged."""
     keyspace = host.keyspace
+    host.audience.tracked.flushing_all = True
     for db in keyspace.owned:
         if db.size():
             keyspace.journal.record(db.index, b"FLUSHDB", [])
         db.flush()
+    host.audience.tracked.flushing_all = False
     return [db.index for db in keyspace.owned]

@@ -18,7 +18,7 @@ from shardkv.commands.call import (
     NO_COMMAND,
     Call,
 )
-from shardkv.commands.client import IN_MULTI, MULTI_FAILED, NO_TOUCH, client_from
+from shardkv.commands.client import IN_MULTI, MULTI_FAILED, NO_TOUCH, TRACKING, client_from
 from shardkv.commands.command import (
     ALSO_READS,
     CONNECTION,
@@ -29,7 +29,9 @@ from shardkv.commands.command import (
 )
 from shardkv.commands.connection import hang_up_on_http
 from shardkv.commands.gates import admit
-from shardkv.commands.host import PROXY_NUMBER, Host
+from shardkv.commands.host import MONITORED, PROXY_NUMBER, Host
+from shardkv.commands.invalidations import remember_reads
+from shardkv.commands.monitor import show_command
 from shardkv.commands.procedures import procedure
 from shardkv.commands.table import look_up, resolve
 from shardkv.commands.watching import end_transaction
@@ -92,6 +94,7 @@ def reject(call: Call, error: bytes) -> None:
         stats.by_command[call.command.number].rejected += 1
     if call.command.name == b"exec":
         end_transaction(call.host, call.client)
+        show_command(call)
         error = b"EXECABORT Transaction discarded because of: " + error.removeprefix(b"ERR ")
     elif call.client.mode & IN_MULTI:
         call.client.mode |= MULTI_FAILED
@@ -190,6 +193,10 @@ def account(call: Call, seconds: float) -> None:
         tally = call.db.tally
         tally.commands += 1
         tally.seconds += seconds
+    if call.client.mode & TRACKING:
+        remember_reads(call)
+    if call.host.mode & MONITORED and call.waiter is None:  # a woken command was shown before
+        show_command(call)
 
 
 def serve_waiters(host: Host) -> None:

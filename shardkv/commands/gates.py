@@ -6,13 +6,14 @@ from mypy_extensions import i64
 
 from shardkv.commands.access import authorize, needs_auth
 from shardkv.commands.call import ADMITTED, DONE, POSTPONED, Call
-from shardkv.commands.client import IN_MULTI, SUBSCRIBED
+from shardkv.commands.client import IN_MULTI, MONITORING, SUBSCRIBED
 from shardkv.commands.command import (
     BUSY_OK,
     LOADING_OK,
     MAY_WRITE,
     NO_AUTH,
     NO_MULTI,
+    READONLY,
     SUBSCRIBED_OK,
     UNQUEUED,
     WRITE,
@@ -59,6 +60,8 @@ def admit(call: Call) -> i64:
         raise ReplyError(errors.LOADING)
     if host.mode & BUSY and not command.flags & BUSY_OK:
         raise ReplyError(host.busy_refusal)
+    if client.mode & MONITORING and flags & (READONLY | WRITE | MAY_WRITE):
+        raise ReplyError(b"ERR Replica can't interact with the keyspace")
     if host.mode & PAUSED and (host.pauses_reads or flags & (WRITE | MAY_WRITE)):
         return POSTPONED
     if client.mode & IN_MULTI and not flags & UNQUEUED:

@@ -8,19 +8,21 @@ from mypy_extensions import i64, mypyc_attr
 from shardkv.acl.denials import DenialLog
 from shardkv.commands.client import Client
 from shardkv.commands.command import Command
+from shardkv.commands.herald import Herald
 from shardkv.commands.libraries import Libraries
+from shardkv.commands.listeners import Listeners
 from shardkv.commands.procedures import PROCEDURES
 from shardkv.commands.roster import Roster
 from shardkv.commands.script_cache import ScriptCache
-from shardkv.commands.shared import CONDITIONS, SETTINGS, STATS_EPOCH, USERS, SharedState
+from shardkv.commands.shared import CONDITIONS, LISTENERS, SETTINGS, STATS_EPOCH, USERS, SharedState
 from shardkv.commands.stats import Stats
+from shardkv.commands.subscriptions import Subscriptions
 from shardkv.commands.table import ALL_COMMANDS, commands_by_word
 from shardkv.commands.timers import Timers
 from shardkv.protocol.errors import ReplyError
 from shardkv.store.eviction import Eviction
 from shardkv.store.keyspace import Keyspace
 from shardkv.store.limits import LIMITS
-from shardkv.store.observers import Audience
 
 PROXY_NUMBER: Final = -1  # workers count from 0
 
@@ -29,6 +31,7 @@ LOADING: Final = 1 << 0
 BUSY: Final = 1 << 1  # a script has run past its time limit
 PAUSED: Final = 1 << 2
 WRITES_REFUSED: Final = 1 << 3
+MONITORED: Final = 1 << 6
 RESTRICTED: Final = 1 << 8  # some user lacks some right
 LIMITED: Final = 1 << 9  # the server or a db has a memory limit
 
@@ -52,7 +55,9 @@ class Host:
     def __init__(self, shared: SharedState, owned: Iterable[int], number: i64 = 0) -> None:
         self.number = number
         self.shared = shared
-        self.audience = Audience()
+        self.subscriptions: Subscriptions = Subscriptions(self)
+        self.listeners: Listeners = Listeners(self)
+        self.audience: Herald = Herald(self)
         self.keyspace = Keyspace(shared.settings.databases, owned, self.audience)
         self.commands: dict[bytes, Command] = commands_by_word(shared.settings.rename_command)
         self.stats = Stats(len(ALL_COMMANDS))
@@ -77,6 +82,7 @@ class Host:
         shared.listen(CONDITIONS, self._conditions_changed)
         shared.listen(STATS_EPOCH, self._reset_counts)
         shared.listen(USERS, self._users_changed)
+        shared.listen(LISTENERS, self._listeners_changed)
         self._users_changed(None)
         self._apply_settings()
 
@@ -140,8 +146,11 @@ class Host:
         """Have the proxy run a procedure that delivers pushes, in server-wide order."""
         PROCEDURES[procedure](self, *args)
 
-    def push(self, client_id: int, data: bytes) -> None:
-        """In the proxy: send an encoded push to a client, wherever it is."""
+    def deliver(self) -> None:
+        """In the proxy: run now the procedures that have been emitted so far."""
+
+    def push(self, client_id: int, resp2: bytes, resp3: bytes) -> None:
+        """In the proxy: send a client, wherever it is, the form of a push that suits it."""
 
     def calls(self) -> list[Any]:
         """The Call of each client that is here. The proxy lists those that are away too."""
@@ -184,6 +193,9 @@ class Host:
         self.scripts.evicted = self.keyspace.garbage.freed = 0
         for db in self.keyspace.owned:
             db.tally.reset()
+
+    def _listeners_changed(self, key: bytes | None) -> None:
+        self.set_mode(MONITORED, b"monitors" in self.shared.topic(LISTENERS))
 
     def _users_changed(self, key: bytes | None) -> None:
         self.roster.refresh(key)

@@ -19,6 +19,7 @@ from shardkv.commands.command import (
 )
 from shardkv.commands.host import Host
 from shardkv.commands.keyspec import counted_keys
+from shardkv.commands.monitor import show_script
 from shardkv.commands.script_cache import Program, crosses_dbs
 from shardkv.commands.script_run import script_run
 from shardkv.commands.shared import LOADED_SCRIPTS, SEEN_SCRIPTS
@@ -118,6 +119,7 @@ def _key_count(call: Call, if_no_number: bytes) -> i64:
 
 
 def _run(call: Call, program: Program, kind: bytes, key_count: i64) -> None:
+    show_script(call)
     scripts = call.host.scripts
     scripts.uses += 1
     program.last_use = scripts.uses

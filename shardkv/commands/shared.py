@@ -19,6 +19,12 @@ USERS: Final = "users"  # ACL user name: its rules
 
 # Topics that the proxy owns start with this. They go when it does, as its clients do.
 PROXY_TOPICS: Final = "proxy:"
+# Each name, with how many clients listen to it.
+CHANNELS: Final = "proxy:channels"
+PATTERNS: Final = "proxy:patterns"
+SHARD_CHANNELS: Final = "proxy:shard channels"
+PREFIXES: Final = "proxy:prefixes"  # of CLIENT TRACKING's BCAST
+LISTENERS: Final = "proxy:listeners"  # b"trackers" and b"monitors"
 
 # Told which key has changed, or None when the whole topic has been cleared.
 Listener = Callable[[bytes | None], None]

@@ -53,6 +53,7 @@ class Stats:
         self.writes: i64 = 0
         self.input_limit_closes: i64 = 0
         self.output_limit_closes: i64 = 0
+        self.evicted_clients: i64 = 0
 
     def keep_histograms(self, timed: bool) -> None:
         self._timed = timed

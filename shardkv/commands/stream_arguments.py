@@ -5,7 +5,7 @@ from typing import Final
 from mypy_extensions import i64, u64
 
 from shardkv.commands.call import Call
-from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.errors import ReplyError, misused_subcommand
 from shardkv.protocol.reply import Reply
 from shardkv.store.stream import Stream, find_stream
 from shardkv.store.stream_entries import Cursor
@@ -81,10 +81,7 @@ def group_of(stream: Stream, key: bytes, name: bytes) -> Group:
 
 
 def subcommand_syntax(call: Call) -> ReplyError:
-    return ReplyError(
-        b"ERR unknown subcommand or wrong number of arguments for '%b'. Try %b HELP."
-        % (call.args[0], call.command.word)
-    )
+    return misused_subcommand(call.command.word, call.args[0])
 
 
 def reply_entry(reply: Reply, cursor: Cursor) -> None:

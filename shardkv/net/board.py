@@ -19,6 +19,10 @@ LOG_FAILING: Final = 4
 LOADED_BYTES: Final = 5
 SAVED_KEYS: Final = 6
 
+# Figures that the proxy has too, as worker -1, in the row that starts with the cells above.
+CLIENT_MEMORY: Final = 14
+LARGEST_CLIENT: Final = 15
+
 # States.
 DOWN: Final = 0
 LOADING: Final = 1

@@ -11,8 +11,10 @@ from mypy_extensions import i64
 from shardkv.commands.blocking import stop_waiting
 from shardkv.commands.call import BLOCKED, DONE, FOR_SERVER, POSTPONED, Call
 from shardkv.commands.client import CLOSING, MONITORING, SUBSCRIBED, UNAUTHENTICATED, Client
+from shardkv.commands.client_options import end_request
 from shardkv.commands.departure import client_left
 from shardkv.commands.dispatch import accept_answer, execute
+from shardkv.commands.monitor import show_command
 from shardkv.net.backlog import Backlog
 from shardkv.net.link import Link
 from shardkv.net.messages import Answer, Handover, ServerCommand
@@ -135,7 +137,12 @@ class Connection(Call):
             self.is_unsent = True
             self.station.unsent.append(self)
 
+    def is_blocked(self) -> bool:
+        return self.parked in (BLOCKED, POSTPONED)
+
     def resume(self) -> None:
+        if self.parked in (BLOCKED, FOR_SERVER):
+            end_request(self)
         self.parked = FREE
         self.mark_unsent()
         self.wake()
@@ -165,6 +172,7 @@ class Connection(Call):
         """See to a request that did not simply run."""
         self.parked = verdict
         if verdict == BLOCKED:
+            show_command(self)
             if self.hung_up:
                 self.give_up_waiting()
         elif verdict == POSTPONED:
@@ -216,6 +224,11 @@ class Connection(Call):
         else:
             self._update_interest()
 
+    def drop_for_output(self) -> None:
+        _log.warning("closing client %d: over client-output-buffer-limit", self.client.id)
+        self.station.stats.output_limit_closes += 1
+        self.dismissed = True
+
     def buffer_sizes(self) -> tuple[int, int]:
         unsent = self.reply.size() + (self._backlog.size if self._backlog else 0)
         return self.parser.held_size(), unsent
@@ -251,6 +264,7 @@ class Connection(Call):
                 self.divert(verdict)
             elif client.mode or client.db != db or not parser.trusted:
                 parser.trusted = not client.mode & UNAUTHENTICATED or not station.needs_auth(client)
+                end_request(self)
                 self.review()
                 if client.mode & CLOSING:
                     return
@@ -326,9 +340,7 @@ class Connection(Call):
         if backlog.size == 0:
             self._backlog = None
         elif backlog.exceeds(self._output_limits(), self.station.keyspace.moment.now):
-            _log.warning("closing client %d: over client-output-buffer-limit", self.client.id)
-            stats.output_limit_closes += 1
-            self.dismissed = True
+            self.drop_for_output()
 
     def _output_limits(self) -> list[int]:
         listens = self.client.mode & (SUBSCRIBED | MONITORING)

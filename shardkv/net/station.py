@@ -15,6 +15,7 @@ from shardkv.commands.host import Host
 from shardkv.commands.procedures import PROCEDURES
 from shardkv.commands.shared import DISMISSED, SETTINGS, SharedState
 from shardkv.net.board import EVICTABLE, MEMORY, SUPERVISOR_VERSION, Board
+from shardkv.net.client_memory import ClientMemory
 from shardkv.net.connection import Connection
 from shardkv.net.link import Link
 from shardkv.net.messages import Answer, Attach, Change, Invoke, ServerCommand, Share
@@ -64,6 +65,7 @@ class Station(Host):
         self._apply_limits(None)
         self.read_clock()
         self._check_health()
+        self._client_memory: ClientMemory = ClientMemory(self)
 
     # The turn
 
@@ -113,6 +115,8 @@ class Station(Host):
             connection.is_unsent = False
             if not connection.running:
                 connection.flush()
+        if self._client_memory.limit:
+            self._client_memory.review(unsent)
         self.flush_links()
 
     def read_clock(self) -> None:
@@ -246,7 +250,9 @@ class Station(Host):
         self.ask(Share, [topic, key, value])
 
     def calls(self) -> list[Any]:
-        return [connection for connection in self.connections.values() if not connection.closed]
+        return [
+            each for each in self.connections.values() if not each.closed and not each.dismissed
+        ]
 
     def find_call(self, client_id: int) -> Any:
         return self.connections.get(client_id)

@@ -32,3 +32,10 @@ class ProtocolError(ReplyError):
 
 def wrong_arity(command: bytes) -> ReplyError:
     return ReplyError(b"ERR wrong number of arguments for '" + command + b"' command")
+
+
+def misused_subcommand(command: bytes, subcommand: bytes) -> ReplyError:
+    return ReplyError(
+        b"ERR unknown subcommand or wrong number of arguments for '%b'. Try %b HELP."
+        % (subcommand[:128], command)
+    )

@@ -7,10 +7,12 @@ from mypy_extensions import i64
 
 from shardkv.commands.call import ELSEWHERE
 from shardkv.commands.client import PINNED, Client, client_from
+from shardkv.commands.client_options import end_request
 from shardkv.commands.command import BLOCKING
 from shardkv.commands.dispatch import reject
 from shardkv.commands.host import PROXY_NUMBER
 from shardkv.commands.shared import PROXY_TOPICS, SharedState
+from shardkv.commands.tracked_keys import EVERY_DB
 from shardkv.net.board import BUSY, LOG_FAILING, PROXY_VERSION, READY, STATE, Board
 from shardkv.net.connection import AWAY, FREE, LEAVING, Connection
 from shardkv.net.link import Link
@@ -44,7 +46,8 @@ class Route(Connection):
         super().__init__(router, client)
         self.router = router
         self.worker: i64 = _NOWHERE  # that has its batch or its socket, or had the last batch
-        self.held_pushes: list[bytes] = []
+        self.held_pushes: list[tuple[bytes, bytes]] = []
+        self._held_size: i64 = 0
         self._streak: i64 = 0
         self._settling: i64 = _FIRST_SETTLING
 
@@ -67,6 +70,7 @@ class Route(Connection):
         link = self.router.workers[worker]
         if link is None:
             reject(self, LOADING)
+            end_request(self)
             return
         self._streak = self._streak + 1 if worker == self.worker else 1
         self.worker = worker
@@ -137,26 +141,40 @@ class Route(Connection):
         else:
             self.dismiss()
 
-    def push(self, data: bytes) -> None:
+    def push(self, resp2: bytes, resp3: bytes) -> None:
         if self.closed or self.dismissed:
             return
         link = self.router.workers[self.worker] if self.parked == AWAY else None
         if link is not None and not self.held_pushes:
             link.send(Recall(self.client.id))
-        # A batch that makes it a listener has replies that must come first.
-        if self.parked == AWAY or (self.parked == ELSEWHERE and not self.client.mode & PINNED):
-            self.held_pushes.append(data)
+        if self.parked == AWAY or (self.parked == ELSEWHERE and self._replies_come_first()):
+            self._hold_push(resp2, resp3)
         else:
-            self.reply.raw(data)
+            self.reply.raw(resp3 if self.client.resp3 else resp2)
             self.mark_unsent()
+
+    def _replies_come_first(self) -> bool:
+        """The batch may make it a listener, or span processes, whose events outrun its end."""
+        return not self.client.mode & PINNED or self.command.reach is not None
+
+    def _hold_push(self, resp2: bytes, resp3: bytes) -> None:
+        self.held_pushes.append((resp2, resp3))
+        self._held_size += len(resp3)
+        hard_limit = self.router.shared.settings.client_output_buffer_limit["pubsub"][0]
+        if 0 < hard_limit <= int(self._held_size):
+            self.held_pushes = []
+            self.drop_for_output()
+            self.dismiss()
 
     def _may_be_lent(self) -> bool:
         return self.parser.trusted and not self.client.mode & PINNED
 
     def _release_pushes(self) -> None:
         if self.held_pushes:
-            self.reply.raw(b"".join(self.held_pushes))
+            for resp2, resp3 in self.held_pushes:
+                self.reply.raw(resp3 if self.client.resp3 else resp2)
             self.held_pushes = []
+            self._held_size = 0
             self.mark_unsent()
 
     def _tell_worker_of_hang_up(self) -> None:
@@ -268,6 +286,7 @@ class Router(Station):
     def peer_died(self, link: Link) -> None:
         worker = self.workers.index(link)
         self.workers[worker] = None
+        self.emit("invalidate all", [EVERY_DB])  # what was tracked there is lost
         answered = {args[1][0] for _, procedure, args in self.undelivered if not procedure}
         for connection in list(self.connections.values()):
             route = cast(Route, connection)
@@ -296,10 +315,10 @@ class Router(Station):
     def emit(self, procedure: str, args: list[Any]) -> None:
         self.undelivered.append((monotonic_ns(), procedure, args))
 
-    def push(self, client_id: int, data: bytes) -> None:
+    def push(self, client_id: int, resp2: bytes, resp3: bytes) -> None:
         route = self.connections.get(client_id)
         if route is not None:
-            cast(Route, route).push(data)
+            cast(Route, route).push(resp2, resp3)
 
     def refusal_for(self, db: int) -> bytes:
         worker = self.placement[db]

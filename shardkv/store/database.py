@@ -364,7 +364,7 @@ class Database:
         if len(self.waiters) and key in self.waiters:
             self._ready.append((self, key))
         if self._audience.tracking:
-            self._audience.invalidate(self.index, key)
+            self._audience.invalidate(self.index, key, changes != 0)
         self.notify(event_class, event, key)
 
 

@@ -65,8 +65,8 @@ class Audience:
     def notify(self, db: i64, event: bytes, key: bytes) -> None:
         """An event of one of the `event_classes` has happened."""
 
-    def invalidate(self, db: i64, key: bytes) -> None:
-        """A key has changed. Called while `tracking`."""
+    def invalidate(self, db: i64, key: bytes, by_client: bool) -> None:
+        """A key was changed, or else expired or was evicted. Called while `tracking`."""
 
     def invalidate_all(self, db: i64) -> None:
         """A db has been emptied or replaced. Called while `tracking`."""

@@ -146,6 +146,8 @@ class Shard(Station):
 
     def send_outcome(self) -> None:
         """Events must be with the proxy before anyone hears that their command has run."""
+        if self.audience.tracking:
+            self.audience.tracked.broadcast()
         if not self._events and not self.ended_visits:
             return
         outcome = Outcome(self.ended_visits, self._events)
@@ -219,9 +221,11 @@ class Shard(Station):
     # Host
 
     def invoke_owner(self, db: int, procedure: str, args: list[Any]) -> Any:
+        self.send_outcome()  # this worker's events come before those of the next step
         return self.ask(Forward, [self.placement[db], procedure, args])
 
     def invoke_proxy(self, procedure: str, args: list[Any]) -> Any:
+        self.send_outcome()
         value = self.ask(Forward, [PROXY_NUMBER, procedure, args])
         self.clock_is_stopped, was_stopped = True, self.clock_is_stopped
         self.catch_up()

@@ -8,6 +8,7 @@ from mypy_extensions import i64
 from shardkv.commands.blocking import stop_waiting
 from shardkv.commands.call import BLOCKED, DONE, ELSEWHERE, FOR_SERVER, NEEDS_HOLD
 from shardkv.commands.client import PINNED, Client, client_from
+from shardkv.commands.client_options import end_request
 from shardkv.commands.command import MAY_WRITE, WRITE
 from shardkv.commands.dispatch import execute, reject
 from shardkv.commands.table import look_up
@@ -52,10 +53,12 @@ class Visitor(Connection):
         self.resume()
         if self._verdict != DONE:
             self.again = True  # a pause began meanwhile
-        elif error:
-            self.forget_writes()
-            self.reply.buffer.truncate(self.reply_start)
-            self.reply.error(error)
+        else:
+            if error:
+                self.forget_writes()
+                self.reply.buffer.truncate(self.reply_start)
+                self.reply.error(error)
+            end_request(self)
         self.review()
 
     def _want_hold(self) -> None:
@@ -73,7 +76,9 @@ class Visitor(Connection):
     def _hold_refused(self, answer: Answer) -> None:
         del self.shard.wanting_holds[answer.ticket]
         if not self.closed:
+            self.reply_start = self.reply.size()
             reject(self, answer.error)
+            end_request(self)
             self.resume()
 
 

@@ -26,7 +26,7 @@ from shardkv.config.errors import ConfigError
 from shardkv.config.rewrite import replace_file
 from shardkv.config.settings import Settings
 from shardkv.config.text import to_bytes, to_text
-from shardkv.protocol.errors import ReplyError, wrong_arity
+from shardkv.protocol.errors import ReplyError, misused_subcommand, wrong_arity
 from shardkv.protocol.numbers import parse_int
 from shardkv.protocol.reply import Reply
 
@@ -348,7 +348,5 @@ def _reply_denials(reply: Reply, denials: list[Denial]) -> None:
 
 def _optional_argument(args: list[bytes]) -> bytes | None:
     if len(args) > 2:
-        raise ReplyError(
-            b"ERR unknown subcommand or wrong number of arguments for '%b'. Try ACL HELP." % args[0]
-        )
+        raise misused_subcommand(b"ACL", args[0])
     return args[1] if len(args) == 2 else None

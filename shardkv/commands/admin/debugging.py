@@ -7,7 +7,7 @@ from shardkv.commands.client import is_local
 from shardkv.commands.command import ADMIN, ANY_TIME, NO_SCRIPT
 from shardkv.commands.shared import CONDITIONS
 from shardkv.commands.table import Family
-from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.errors import ReplyError, misused_subcommand
 from shardkv.protocol.numbers import parse_float, parse_int
 
 command = Family("server")
@@ -54,7 +54,4 @@ def debug(call: Call) -> None:
             for line in _HELP:
                 call.reply.simple(line)
         case _:
-            raise ReplyError(
-                b"ERR unknown subcommand or wrong number of arguments for '%b'. Try DEBUG HELP."
-                % call.args[0][:128]
-            )
+            raise misused_subcommand(b"DEBUG", call.args[0])

@@ -13,7 +13,7 @@ from shardkv.commands.table import Family
 from shardkv.formats.dump import dump_functions, restore_functions
 from shardkv.formats.errors import FormatError
 from shardkv.protocol import glob
-from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.errors import ReplyError, misused_subcommand
 from shardkv.protocol.reply import Reply
 from shardkv.scripting.source import FLAGS, library_name
 
@@ -54,10 +54,7 @@ async def _install(call: ServerCall, codes: list[bytes], policy: bytes, exists: 
 def _optional_word(call: ServerCall, position: int, default: bytes) -> bytes:
     """The last argument in upper case, if there is one at that position."""
     if len(call.args) > position + 1:
-        raise ReplyError(
-            b"ERR unknown subcommand or wrong number of arguments for '%b'. Try FUNCTION HELP."
-            % call.args[0]
-        )
+        raise misused_subcommand(b"FUNCTION", call.args[0])
     return call.args[position].upper() if len(call.args) > position else default
 
 

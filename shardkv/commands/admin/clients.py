@@ -1,0 +1,220 @@
+"""The CLIENT subcommands that concern every client, wherever it is."""
+
+import time
+from collections.abc import Callable
+from typing import Final
+
+from shardkv.commands.admin.server import Server, ServerCall
+from shardkv.commands.blocking import unblock
+from shardkv.commands.client_rows import FLAG_ORDER, Row
+from shardkv.commands.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
+from shardkv.commands.host import PROXY_NUMBER, Host
+from shardkv.commands.procedures import procedure
+from shardkv.commands.shared import CONDITIONS, DISMISSED, USERS
+from shardkv.commands.table import Family
+from shardkv.protocol.errors import SYNTAX, ReplyError, misused_subcommand
+from shardkv.protocol.numbers import INT64_MAX, parse_int, parse_int_between
+
+command: Final = Family("connection", "connection", SERVER)
+
+_ANYONE: Final = NO_SCRIPT | ANY_TIME
+_ADMINS: Final = ADMIN | _ANYONE
+# Seconds. A busy worker gets only the first; the proxy has the whole list, and so gets them all.
+_PATIENCES: Final = (0.1, 0.5, 5.0)
+_UNBLOCK_PATIENCE: Final = 0.5
+_TYPES: Final = (b"normal", b"pubsub", b"master", b"slave", b"replica")
+_UNBLOCKED: Final = b"UNBLOCKED client unblocked via CLIENT UNBLOCK"
+
+Filter = Callable[[Row], bool]
+
+
+# Listing
+
+
+@command("CLIENT|INFO", "Describes the connection.", arity=2, flags=_ANYONE)
+async def info(call: ServerCall) -> None:
+    rows = await _gather(call.server, [call.client.id])
+    call.reply.verbatim(b"".join(map(_line, rows)))
+
+
+@command(
+    "CLIENT|LIST [TYPE <NORMAL | MASTER | REPLICA | PUBSUB>] [ID client-id [client-id ...]]",
+    "Describes the connections.",
+    arity=-2,
+    flags=_ADMINS,
+)
+async def list_(call: ServerCall) -> None:
+    args = call.args[1:]
+    if not args:
+        rows = await _gather(call.server)
+    elif len(args) == 2 and args[0].lower() == b"type":
+        rows = list(filter(_of_type(args[1]), await _gather(call.server)))
+    elif len(args) >= 2 and args[0].lower() == b"id":
+        ids = [parse_int(word, b"ERR Invalid client ID") for word in args[1:]]
+        rows = await _gather(call.server, ids)
+    else:
+        raise ReplyError(SYNTAX)
+    call.reply.verbatim(b"".join(map(_line, rows)))
+
+
+async def _gather(server: Server, ids: list[int] | None = None) -> list[Row]:
+    """The proxy's list, with what the workers know better."""
+    for patience in _PATIENCES:
+        views = await server.survey("describe clients", [ids], patience)
+        if PROXY_NUMBER in views:
+            break
+    else:
+        raise ReplyError(b"TRYAGAIN The proxy is not answering")
+    rows: dict[int, Row] = {row["id"]: row for row in views.pop(PROXY_NUMBER)[0]}
+    for hosted, _ in views.values():
+        for row in hosted:
+            if row["fd"] >= 0:
+                rows[row["id"]] = row
+            elif row["id"] in rows:  # only a batch of its commands is there
+                rows[row["id"]]["cmd"] = row["cmd"]
+                rows[row["id"]]["flags"] += row["flags"]
+    for _, watched in views.values():
+        for client_id in watched.keys() & rows.keys():
+            rows[client_id]["watch"] += watched[client_id]
+    return [rows[each] for each in (sorted(rows) if ids is None else ids) if each in rows]
+
+
+def _line(row: Row) -> bytes:
+    flags = bytes(letter for letter in FLAG_ORDER if letter in row["flags"])
+    fields = [
+        name.encode() + b"=" + (value if isinstance(value, bytes) else b"%d" % value)
+        for name, value in {**row, "flags": flags or b"N"}.items()
+    ]
+    return b" ".join(fields) + b"\n"
+
+
+def _of_type(name: bytes) -> Filter:
+    wanted = name.lower()
+    if wanted not in _TYPES:
+        raise ReplyError(b"ERR Unknown client type '%b'" % name[:128])
+    return lambda row: wanted == (b"pubsub" if b"P" in row["flags"] else b"normal")
+
+
+# Killing
+
+
+@command(
+    "CLIENT|KILL <ip:port | <[ID client-id] [TYPE <NORMAL | MASTER | REPLICA | PUBSUB>]"
+    " [USER username] [ADDR ip:port] [LADDR ip:port] [SKIPME <YES | NO>] [MAXAGE seconds]>>",
+    "Closes connections.",
+    arity=-3,
+    flags=_ADMINS,
+)
+async def kill(call: ServerCall) -> None:
+    args = call.args[1:]
+    by_address = len(args) == 1
+    filters = [_having("addr", args[0])] if by_address else _kill_filters(call, args)
+    rows = await _gather(call.server)
+    ids = [row["id"] for row in rows if all(accepts(row) for accepts in filters)]
+    if ids:
+        call.server.share(DISMISSED, b"", ids)
+    if not by_address:
+        call.reply.integer(len(ids))
+    elif ids:
+        call.reply.ok()
+    else:
+        raise ReplyError(b"ERR No such client")
+
+
+def _kill_filters(call: ServerCall, args: list[bytes]) -> list[Filter]:
+    filters = {b"skipme": _kill_filter(call, b"skipme", b"yes")}
+    for option, value in zip(args[::2], args[1::2], strict=False):
+        filters[option.lower()] = _kill_filter(call, option.lower(), value)
+    if len(args) % 2:
+        raise ReplyError(SYNTAX)
+    return list(filters.values())
+
+
+def _kill_filter(call: ServerCall, option: bytes, value: bytes) -> Filter:
+    match option:
+        case b"id":
+            error = b"ERR client-id should be greater than 0"
+            return _having("id", parse_int_between(value, 1, INT64_MAX, error))
+        case b"maxage":
+            age = parse_int(value, b"ERR maxage is not an integer or out of range")
+            if age <= 0:
+                raise ReplyError(b"ERR maxage should be greater than 0")
+            return lambda row: row["age"] >= age
+        case b"type":
+            return _of_type(value)
+        case b"addr" | b"laddr":
+            return _having(option.decode(), value)
+        case b"user":
+            if value not in call.server.shared.topic(USERS):
+                raise ReplyError(b"ERR No such user '%b'" % value[:128])
+            return _having("user", value)
+        case b"skipme" if value.lower() in (b"yes", b"no"):
+            return lambda row: value.lower() == b"no" or row["id"] != call.client.id
+    raise ReplyError(SYNTAX)
+
+
+def _having(field: str, value: bytes | int) -> Filter:
+    return lambda row: row[field] == value
+
+
+# Waking and pausing
+
+
+@command(
+    "CLIENT|UNBLOCK client-id [TIMEOUT | ERROR]",
+    "Ends a client's wait for a key.",
+    arity=-3,
+    flags=_ADMINS,
+)
+async def unblock_(call: ServerCall) -> None:
+    reason = _last_option(call, b"timeout")
+    if reason not in (b"timeout", b"error"):
+        raise ReplyError(b"ERR CLIENT UNBLOCK reason should be TIMEOUT or ERROR")
+    request = [parse_int(call.args[1]), _UNBLOCKED if reason == b"error" else None]
+    answers = await call.server.survey("unblock client", request, _UNBLOCK_PATIENCE)
+    call.reply.integer(int(any(answers.values())))
+
+
+@procedure("unblock client")
+def _unblock_here(host: Host, client_id: int, error: bytes | None) -> bool:
+    call = host.find_call(client_id)
+    if call is None or call.waiter is None:
+        return False
+    unblock(call, error)
+    return True
+
+
+@command(
+    "CLIENT|PAUSE timeout [WRITE | ALL]",
+    "Holds back all commands, or all writes, for some milliseconds.",
+    arity=-3,
+    flags=_ADMINS,
+)
+async def pause(call: ServerCall) -> None:
+    extent = _last_option(call, b"all")
+    if extent not in (b"write", b"all"):
+        raise ReplyError(b"ERR CLIENT PAUSE mode must be WRITE or ALL")
+    timeout = parse_int(call.args[1], b"ERR timeout is not an integer or out of range")
+    now = int(time.time() * 1000)
+    if timeout < 0:
+        raise ReplyError(b"ERR timeout is negative")
+    if timeout > INT64_MAX - now:
+        raise ReplyError(b"ERR timeout is out of range")
+    # A pause that is under way becomes neither shorter nor milder.
+    until, of_reads = call.server.shared.topic(CONDITIONS).get(b"pause", (0, False))
+    of_reads = extent == b"all" or (of_reads and until > now)
+    call.server.share(CONDITIONS, b"pause", [max(until, now + timeout), of_reads])
+    call.reply.ok()
+
+
+@command("CLIENT|UNPAUSE", "Ends a pause.", arity=2, flags=_ADMINS)
+async def unpause(call: ServerCall) -> None:
+    call.server.share(CONDITIONS, b"pause", None)
+    call.reply.ok()
+
+
+def _last_option(call: ServerCall, default: bytes) -> bytes:
+    """The word that may follow a subcommand's one argument."""
+    if len(call.args) > 3:
+        raise misused_subcommand(b"CLIENT", call.args[0])
+    return call.args[2].lower() if len(call.args) == 3 else default

@@ -1,0 +1,90 @@
+"""maxmemory-clients. Each process posts what its clients hold; the one with the largest evicts."""
+
+import logging
+from typing import TYPE_CHECKING, Final, final
+
+from shardkv.commands.client import NO_EVICT
+from shardkv.commands.client_rows import client_footprint
+from shardkv.commands.host import PROXY_NUMBER
+from shardkv.commands.shared import SETTINGS
+from shardkv.net.board import CLIENT_MEMORY, LARGEST_CLIENT
+from shardkv.net.connection import Connection
+
+if TYPE_CHECKING:
+    from shardkv.net.station import Station
+
+_log: Final = logging.getLogger("shardkv")
+
+_SMALLEST_LIMIT: Final = 128 * 1024  # so that an administrator can still get in
+_RECOUNT_PERIOD: Final = 100  # milliseconds
+
+
+@final
+class ClientMemory:
+    def __init__(self, station: "Station") -> None:
+        self.limit = 0
+        self._station = station
+        self._sizes: dict[Connection, int] = {}
+        self._total = 0
+        self._largest = 0  # may be too large between recounts
+        self._timer = 0
+        station.shared.listen(SETTINGS, self._configure)
+        self._configure(None)
+
+    def review(self, active: list[Connection]) -> None:
+        """Take in the new sizes of the connections that a turn has dealt with."""
+        for connection in active:
+            self._measure(connection)
+        if self._must_evict():
+            self._recount()
+
+    def _configure(self, key: bytes | None) -> None:
+        settings = self._station.shared.settings
+        limit = settings.maxmemory_clients
+        if limit < 0:
+            limit = settings.maxmemory * -limit // 100
+        self.limit = max(limit, _SMALLEST_LIMIT) if limit else 0
+        self._station.timers.cancel(self._timer)
+        self._tick()
+
+    def _tick(self) -> None:
+        """The largest client may be in a process that has nothing else to do."""
+        self._recount()
+        if self.limit:
+            due = int(self._station.instant * 1000.0) + _RECOUNT_PERIOD
+            self._timer = self._station.timers.schedule(due, self._tick)
+
+    def _recount(self) -> None:
+        self._sizes = {}
+        self._total = self._largest = 0
+        if self.limit:
+            for connection in self._station.connections.values():
+                self._measure(connection)
+        while self._must_evict():
+            self._evict_largest()
+
+    def _measure(self, connection: Connection) -> None:
+        exempt = connection.fd < 0 or connection.dismissed or connection.client.mode & NO_EVICT != 0
+        size = 0 if exempt else client_footprint(connection)
+        self._total += size - self._sizes.pop(connection, 0)
+        if size:
+            self._sizes[connection] = size
+            self._largest = max(self._largest, size)
+
+    def _must_evict(self) -> bool:
+        board = self._station.board
+        board.post(self._station.number, CLIENT_MEMORY, self._total)
+        board.post(self._station.number, LARGEST_CLIENT, self._largest)
+        total = largest = 0
+        for host in range(PROXY_NUMBER, int(board.workers)):
+            total += int(board.figure(host, CLIENT_MEMORY))
+            largest = max(largest, int(board.figure(host, LARGEST_CLIENT)))
+        return total > self.limit and self._largest >= largest > 0
+
+    def _evict_largest(self) -> None:
+        connection = max(self._sizes, key=self._sizes.__getitem__)
+        _log.warning("closing client %d: over maxmemory-clients", connection.client.id)
+        self._station.stats.evicted_clients += 1
+        connection.dismiss()
+        self._total -= self._sizes.pop(connection)
+        self._largest = max(self._sizes.values(), default=0)
