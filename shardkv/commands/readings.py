@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from shardkv.commands.blocking import Wait
 from shardkv.commands.call import Call
+from shardkv.commands.client_rows import client_footprint
 from shardkv.commands.host import PROXY_NUMBER, Host
 from shardkv.commands.procedures import procedure
 from shardkv.commands.shared import STATS_EPOCH
@@ -35,7 +36,7 @@ def _reading(host: Host) -> dict[str, Any]:
         "commands": commands,
         "histograms": histograms,
         "db_counts": {int(db.index): _db_counts(db) for db in dbs if db.tally.is_used()},
-        "levels": _levels(host) | _client_levels(host, held),
+        "levels": _levels(host) | _client_levels(host, held) | _listener_levels(host),
         "db_levels": db_levels,
     }
 
@@ -57,6 +58,7 @@ def _counts(host: Host) -> dict[str, int]:
         "total_net_input_bytes": stats.bytes_in,
         "total_net_output_bytes": stats.bytes_out,
         "rejected_connections": stats.rejected_connections,
+        "evicted_clients": stats.evicted_clients,
         "evicted_scripts": host.scripts.evicted,
         "total_error_replies": stats.error_replies,
         "total_reads_processed": stats.reads,
@@ -94,13 +96,28 @@ def _client_levels(host: Host, held: list[Call]) -> dict[str, int]:
     woken_by_deletion = {(w.db, key) for w in waits if w.wakes_on_delete for key in w.keys}
     return {
         "connected_clients": len(calls) if host.number == PROXY_NUMBER else 0,
-        "blocked_clients": host.blocked_clients,
+        "blocked_clients": sum([call.is_blocked() for call in calls]),
         "clients_in_timeout_table": sum([wait.timer != 0 for wait in waits]),
         "total_blocking_keys_on_nokey": len(woken_by_deletion),
         "watching_clients": sum([len(call.client.watched_dbs) > 0 for call in held]),
-        "mem_clients_normal": sum([unread + unsent for unread, unsent in buffers]),
+        "mem_clients_normal": sum([client_footprint(call) for call in held]),
         "largest_input": max([unread for unread, _ in buffers], default=0),
         "largest_output": max([unsent for _, unsent in buffers], default=0),
+    }
+
+
+def _listener_levels(host: Host) -> dict[str, int]:
+    subscriptions = host.subscriptions
+    subscribers = {client_id for kind in subscriptions.kinds for client_id in kind.by_client}
+    return {
+        "pubsub_clients": len(subscribers),
+        "pubsub_channels": len(subscriptions.channels.by_name),
+        "pubsub_patterns": len(subscriptions.patterns.by_name),
+        "pubsubshard_channels": len(subscriptions.shard_channels.by_name),
+        "tracking_clients": len(host.listeners.trackers),
+        "tracking_total_keys": host.audience.tracked.key_count,
+        "tracking_total_items": host.audience.tracked.item_count,
+        "tracking_total_prefixes": len(host.listeners.prefixes.by_name),
     }
 
 

@@ -12,6 +12,7 @@ from shardkv.commands.admin.memory_report import memory_fields
 from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.command import ANY_TIME, SERVER
 from shardkv.commands.histogram import percentile
+from shardkv.commands.shared import CONDITIONS
 from shardkv.commands.table import Family
 from shardkv.config.text import to_bytes, to_text
 from shardkv.version import REDIS_VERSION, build, version
@@ -93,12 +94,23 @@ def _clients(server: Server, report: Report) -> Fields:
         "client_recent_max_input_buffer": max(host["largest_input"] for host in hosts),
         "client_recent_max_output_buffer": max(host["largest_output"] for host in hosts),
         "blocked_clients": levels["blocked_clients"],
+        "tracking_clients": levels["tracking_clients"],
+        "pubsub_clients": levels["pubsub_clients"],
         "watching_clients": levels["watching_clients"],
         "clients_in_timeout_table": levels["clients_in_timeout_table"],
         "total_watched_keys": levels["total_watched_keys"],
         "total_blocking_keys": levels["total_blocking_keys"],
         "total_blocking_keys_on_nokey": levels["total_blocking_keys_on_nokey"],
+        **_pause(server),
     }
+
+
+def _pause(server: Server) -> Fields:
+    """Redis 7.4 has no such fields; the names are Valkey's."""
+    until, of_reads = server.shared.topic(CONDITIONS).get(b"pause", (0, False))
+    left = max(until - int(time.time() * 1000), 0)
+    actions = "all" if of_reads else "write"
+    return {"paused_actions": actions if left else "none", "paused_timeout_milliseconds": left}
 
 
 def _stats(server: Server, report: Report) -> Fields:
@@ -107,6 +119,9 @@ def _stats(server: Server, report: Report) -> Fields:
 
     def counted(*names: str) -> Fields:
         return {name: counts[name] for name in names}
+
+    def present(*names: str) -> Fields:
+        return {name: total.levels[name] for name in names}
 
     return {
         **counted("total_connections_received", "total_commands_processed"),
@@ -121,11 +136,13 @@ def _stats(server: Server, report: Report) -> Fields:
         "expired_subkeys": total.over_dbs("expired_fields"),
         "expired_keys": total.over_dbs("expired"),
         "evicted_keys": total.over_dbs("evicted"),
-        **counted("evicted_scripts"),
+        **counted("evicted_clients", "evicted_scripts"),
         "keyspace_hits": total.over_dbs("hits"),
         "keyspace_misses": total.over_dbs("misses"),
+        **present("pubsub_channels", "pubsub_patterns", "pubsubshard_channels"),
         "latest_fork_usec": 0,
         "total_forks": 0,
+        **present("tracking_total_keys", "tracking_total_items", "tracking_total_prefixes"),
         **counted("total_error_replies", "total_reads_processed", "total_writes_processed"),
         **counted("client_query_buffer_limit_disconnections"),
         **counted("client_output_buffer_limit_disconnections"),
