@@ -60,7 +60,7 @@ def _port(text: str) -> int:
 
 def _url(text: str) -> dict[str, Any]:
     try:
-        return dict(parse_url(text))
+        return dict(parse_url(text))  # type: ignore[no-untyped-call]
     except ValueError as error:
         # argparse would otherwise print the URL, and with it the password.
         raise argparse.ArgumentTypeError(str(error)) from None
