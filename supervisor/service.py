@@ -18,7 +18,7 @@ from shardkv.commands.table import commands_by_word
 from shardkv.config.rewrite import rewrite_config
 from shardkv.config.settings import Settings
 from shardkv.net import messages as m
-from shardkv.net.board import MEMORY
+from shardkv.net.board import LOG_FAILING, MEMORY
 from shardkv.net.logs import set_log_level
 from shardkv.protocol.errors import BUSY_SCRIPT, ReplyError
 from shardkv.worker.disk import describe
@@ -105,6 +105,15 @@ class Service:
             await self._directory.commit(lambda old: old.with_functions(libraries))
         except OSError as error:
             raise ReplyError(b"MISCONF " + os.fsencode(describe(error))) from None
+
+    async def sync_logs(self) -> bool:
+        if not self._holds.logs_are_the_data or any(self._fleet.board.figures(LOG_FAILING)):
+            return False
+        try:
+            await self._directory.sync_logs()
+        except OSError as error:
+            raise ReplyError(b"MISCONF " + os.fsencode(describe(error))) from None
+        return True
 
     async def shut_down(self, options: set[str]) -> None:
         if "nosave" not in options and any(shard.state == "busy" for shard in self.shards()):

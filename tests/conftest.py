@@ -50,3 +50,14 @@ def any_server(request, make_server):
 def reference(make_server):
     """A running Redis; the test is skipped where there is none."""
     return make_server(real=True).start()
+
+
+@pytest.fixture(scope="module")
+def shared_server(tmp_path_factory):
+    """Like `server`, with DEBUG allowed, but one for all the tests of a module."""
+    flags = ("--workers", 2, "--enable-debug-command", "local")
+    running = ServerProcess(SHARDKV, tmp_path_factory.mktemp("shared") / "data", *flags)
+    try:
+        yield running.start()
+    finally:
+        running.kill()

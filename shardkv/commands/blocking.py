@@ -22,6 +22,7 @@ class Wait(Waiter):
         self.kind = kind
         self.wakes_on_delete = wakes_on_delete
         self.timer = 0
+        self.timeout_reply = b""  # encoded, where it is not a null
 
     def time_out(self) -> None:
         unblock(self.call, None)
@@ -84,11 +85,14 @@ def stop_waiting(call: Call) -> None:
 
 def unblock(call: Call, error: bytes | None) -> None:
     """End a wait from outside, as a timeout or with an error."""
+    wait = call.waiter
     stop_waiting(call)
     call.reply_start = call.reply.size()
     stats = call.host.stats
     stats.by_command[call.command.number].add(0.0)
-    if error is None:
+    if error is None and isinstance(wait, Wait) and wait.timeout_reply:
+        call.reply.raw(wait.timeout_reply)
+    elif error is None:
         call.reply.null_array()
     else:
         stats.by_command[call.command.number].failed += 1

@@ -6,7 +6,7 @@ from typing import Any, Final, cast
 from librt.time import time
 from mypy_extensions import i64
 
-from shardkv.commands.access import authorize
+from shardkv.commands.access import authorize, redacted
 from shardkv.commands.blocking import Wait, stop_waiting
 from shardkv.commands.call import (
     ADMITTED,
@@ -23,8 +23,10 @@ from shardkv.commands.command import (
     ALSO_READS,
     CONNECTION,
     DB,
+    FAST,
     READONLY,
     SERVER,
+    SKIP_SLOWLOG,
     WRITE,
 )
 from shardkv.commands.connection import hang_up_on_http
@@ -197,6 +199,8 @@ def account(call: Call, seconds: float) -> None:
         remember_reads(call)
     if call.host.mode & MONITORED and call.waiter is None:  # a woken command was shown before
         show_command(call)
+    if seconds >= call.host.slowness.threshold:
+        _note_slow(call, seconds)
 
 
 def serve_waiters(host: Host) -> None:
@@ -253,6 +257,16 @@ def _run_for_client(call: Call) -> None:
         call.note_write()
     if not call.unserved:
         account(call, host.instant - started)
+
+
+def _note_slow(call: Call, seconds: float) -> None:
+    command = call.command
+    slowness = call.host.slowness
+    slowness.add_spike(b"fast-command" if command.flags & FAST else b"command", seconds)
+    if seconds >= slowness.slowlog_threshold and not command.flags & SKIP_SLOWLOG:
+        caller: Call = (call.in_script and call.host.find_call(call.client.id)) or call
+        words = [call.name] + redacted(command, call.args)
+        slowness.add_command(caller.client, call.client.db, words, seconds)
 
 
 def _fail(call: Call, reply_start: i64, error: bytes) -> None:

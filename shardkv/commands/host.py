@@ -15,6 +15,7 @@ from shardkv.commands.procedures import PROCEDURES
 from shardkv.commands.roster import Roster
 from shardkv.commands.script_cache import ScriptCache
 from shardkv.commands.shared import CONDITIONS, LISTENERS, SETTINGS, STATS_EPOCH, USERS, SharedState
+from shardkv.commands.slowness import Slowness
 from shardkv.commands.stats import Stats
 from shardkv.commands.subscriptions import Subscriptions
 from shardkv.commands.table import ALL_COMMANDS, commands_by_word
@@ -61,6 +62,7 @@ class Host:
         self.keyspace = Keyspace(shared.settings.databases, owned, self.audience)
         self.commands: dict[bytes, Command] = commands_by_word(shared.settings.rename_command)
         self.stats = Stats(len(ALL_COMMANDS))
+        self.slowness = Slowness(shared)
         self.timers = Timers()
         self.roster = Roster(shared)
         self.denials = DenialLog()

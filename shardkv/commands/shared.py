@@ -12,6 +12,7 @@ SETTINGS: Final = "settings"  # under b"": the fields of Settings
 CONDITIONS: Final = "conditions"
 DISMISSED: Final = "dismissed"  # under b"": the ids of the clients that were last killed
 FUNCTIONS: Final = "functions"  # library name: its code
+LATENCY_RESET: Final = "latency reset"  # under b"": the events last forgotten; none means all
 LOADED_SCRIPTS: Final = "loaded scripts"  # by SCRIPT LOAD. SHA-1: its body
 SEEN_SCRIPTS: Final = "seen scripts"  # by EVAL. SHA-1: [its body, the worker that may evict it]
 STATS_EPOCH: Final = "stats epoch"  # under b"": how often CONFIG RESETSTAT has run

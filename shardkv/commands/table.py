@@ -66,6 +66,8 @@ class Family:
         command.reach = reach
         command.adjust_flags = adjust_flags
         implied = [names for flag, names in _IMPLIED_CATEGORIES.items() if flags & flag]
+        if self._category == "scripting":
+            implied = [names for names in implied if names != "read"]  # +@read grants no scripts
         speed = "" if flags & FAST else "slow"
         named = " ".join([self._category, categories, speed, *implied])
         command.categories = list(dict.fromkeys(named.split()))

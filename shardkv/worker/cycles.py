@@ -1,12 +1,12 @@
 """What a worker does by itself: expiry, freeing memory, and syncing its log."""
 
-import ctypes
 import os
 import time
 from collections.abc import Callable
 
 import trio
 
+from shardkv.commands.admin.memory_report import return_free_memory
 from shardkv.commands.memory_limits import relieve
 from shardkv.net.process import Turns
 from shardkv.store.value import NEVER
@@ -21,7 +21,11 @@ _TRIM_AFTER = 16 << 20  # bytes freed
 
 async def run_housekeeping(shard: Shard, turns: Turns) -> None:
     keyspace = shard.keyspace
-    chores = [keyspace.expire_some, keyspace.garbage.free_some, lambda: relieve(shard)]
+    chores = [
+        _timed(shard, b"expire-cycle", keyspace.expire_some),
+        _timed(shard, b"lazyfree-cycle", keyspace.garbage.free_some),
+        _timed(shard, b"eviction-cycle", lambda: relieve(shard)),
+    ]
     peak = 0
     while True:
         await trio.sleep(_rest(shard))
@@ -37,7 +41,7 @@ async def run_housekeeping(shard: Shard, turns: Turns) -> None:
         peak = max(peak, used)
         if peak - used > max(_TRIM_AFTER, used) and not keyspace.garbage.pending():
             peak = used
-            await trio.to_thread.run_sync(_return_free_memory)
+            await trio.to_thread.run_sync(return_free_memory)
 
 
 def _rest(shard: Shard) -> float:
@@ -59,10 +63,14 @@ def _work_a_slice(shard: Shard, chores: list[Callable[[], bool]]) -> bool:
     return worked
 
 
-def _return_free_memory() -> None:
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc has it; musl has no need
-    if trim is not None:
-        trim(0)
+def _timed(shard: Shard, event: bytes, chore: Callable[[], bool]) -> Callable[[], bool]:
+    def run() -> bool:
+        began = time.monotonic()
+        worked = chore()
+        shard.slowness.add_spike(event, time.monotonic() - began)
+        return worked
+
+    return run
 
 
 async def keep_log_synced(shard: Shard) -> None:

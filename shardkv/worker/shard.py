@@ -5,6 +5,7 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any, Final, final
 
+from librt.time import time
 from mypy_extensions import i64
 
 from shardkv.commands.client import REDIRECT_TARGET, client_from
@@ -79,7 +80,9 @@ class Shard(Station):
         journal = self.keyspace.journal
         if log is None or journal.size() == 0:
             return True
+        began = time()
         logged = log.append(journal.take(), self.syncs_every_turn or len(note) > 0, note)
+        self.slowness.add_spike(b"aof-write", time() - began)
         if not logged:
             self.review_log()
             for connection in self.unsent:

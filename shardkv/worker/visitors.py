@@ -9,7 +9,7 @@ from shardkv.commands.blocking import stop_waiting
 from shardkv.commands.call import BLOCKED, DONE, ELSEWHERE, FOR_SERVER, NEEDS_HOLD
 from shardkv.commands.client import PINNED, Client, client_from
 from shardkv.commands.client_options import end_request
-from shardkv.commands.command import MAY_WRITE, WRITE
+from shardkv.commands.command import BLOCKING, MAY_WRITE, WRITE
 from shardkv.commands.dispatch import execute, reject
 from shardkv.commands.table import look_up
 from shardkv.net.connection import FREE, LEAVING, Connection
@@ -35,6 +35,8 @@ class Visitor(Connection):
         elif verdict == NEEDS_HOLD:
             self._want_hold()
         else:
+            if verdict == FOR_SERVER and self.command.flags & BLOCKING:
+                self.shard.commit()  # WAITAOF has the supervisor sync what this turn has written
             super().divert(verdict)
 
     def review(self) -> None:

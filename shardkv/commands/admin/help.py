@@ -4,13 +4,17 @@ from shardkv.commands.call import Call
 from shardkv.commands.command import ANY_TIME, CONNECTION
 from shardkv.commands.table import COMMANDS, Family
 
+# The ACL categories that HELP shares with the other subcommands.
+_SUBJECTS = {"connection", "keyspace", "scripting", "stream"}
+
 
 def declare_help() -> None:
     for parent in COMMANDS.values():
         if parent.subcommands and b"help" not in parent.subcommands:
             word = parent.word.decode()
             parent.summary = parent.summary or f"Groups the {word} subcommands."
-            declare = Family(parent.family, scope=CONNECTION)
+            shared = _SUBJECTS.intersection(*(c.categories for c in parent.subcommands.values()))
+            declare = Family(parent.family, " ".join(sorted(shared)), CONNECTION)
             declare(f"{word}|HELP", "Lists the subcommands.", arity=2, flags=ANY_TIME)(_help)
 
 

@@ -1,10 +1,21 @@
 """What is said about the server's memory: INFO's section, and MEMORY's subcommands."""
 
+import ctypes
 import os
+from collections.abc import Iterator
 
-from shardkv.commands.admin.census import Report
-from shardkv.commands.admin.server import Server
+from shardkv.commands.admin.census import PATIENCE, Report
+from shardkv.commands.admin.server import Server, ServerCall
+from shardkv.commands.command import SERVER
+from shardkv.commands.host import Host
+from shardkv.commands.procedures import procedure
 from shardkv.commands.shared import FUNCTIONS, LOADED_SCRIPTS, SEEN_SCRIPTS
+from shardkv.commands.table import Family
+
+command = Family("server", scope=SERVER)
+
+_NEARLY_FULL = 0.9
+_NOTABLE = 128 << 20  # bytes; well above what an empty process takes
 
 
 def human_size(size: float) -> str:
@@ -23,7 +34,7 @@ def memory_fields(server: Server, report: Report) -> dict[str, object]:
     used, resident = levels["used_memory"], levels["used_memory_rss"]
     dataset = report.total.over_dbs("used_memory")
     scripts = _script_sizes(server)
-    libraries = sum(map(len, server.shared.topic(FUNCTIONS).values()))
+    libraries = _library_bytes(server)
     lua, function_lua = levels["used_memory_vm_eval"], levels["used_memory_vm_functions"]
 
     def sized(name: str, size: int) -> dict[str, object]:
@@ -66,5 +77,87 @@ def _script_sizes(server: Server) -> list[int]:
     return [len(body) for body in (seen | server.shared.topic(LOADED_SCRIPTS)).values()]
 
 
+def _library_bytes(server: Server) -> int:
+    return sum(map(len, server.shared.topic(FUNCTIONS).values()))
+
+
 def _percent(part: int, whole: int) -> float:
     return 100 * part / max(whole, 1)
+
+
+@command("MEMORY|STATS", "Returns what the memory is used for.", arity=2)
+async def memory_stats(call: ServerCall) -> None:
+    report = await call.server.census.take()
+    levels = report.total.levels
+    used, resident = levels["used_memory"], levels["used_memory_rss"]
+    dataset, keys = report.total.over_dbs("used_memory"), report.total.over_dbs("keys")
+    call.reply.tree(
+        {
+            "peak.allocated": report.peak_memory,
+            "total.allocated": used,
+            "replication.backlog": 0,
+            "clients.slaves": 0,
+            "clients.normal": levels["mem_clients_normal"],
+            "lua.caches": sum(_script_sizes(call.server)),
+            "functions.caches": _library_bytes(call.server),
+            **{
+                f"db.{db}": {"keys.count": row["keys"], "dataset.bytes": row["used_memory"]}
+                for db, row in sorted(report.total.db_levels.items())
+                if row["keys"]
+            },
+            "overhead.total": used - dataset,
+            "keys.count": keys,
+            "keys.bytes-per-key": dataset // max(keys, 1),
+            "dataset.bytes": dataset,
+            "dataset.percentage": _percent(dataset, used),
+            "peak.percentage": _percent(used, report.peak_memory),
+            "fragmentation": resident / max(used, 1),
+            "fragmentation.bytes": resident - used,
+        }
+    )
+
+
+@command("MEMORY|DOCTOR", "Points out what looks wrong with the memory.", arity=2)
+async def memory_doctor(call: ServerCall) -> None:
+    findings = list(_findings(call.server, await call.server.census.take()))
+    call.reply.verbatim("\n".join([*(findings or ["Nothing looks wrong."]), ""]).encode())
+
+
+def _findings(server: Server, report: Report) -> Iterator[str]:
+    settings = server.shared.settings
+    total = report.total
+    limits = [("The server", total.levels["used_memory"], settings.maxmemory)] + [
+        (f"Db {db}", total.db_levels[db]["used_memory"], limit)
+        for db, limit in settings.db_maxmemory.items()
+    ]
+    for subject, used, limit in limits:
+        if limit and used > _NEARLY_FULL * limit:
+            yield f"{subject} uses {human_size(used)} of its limit of {human_size(limit)}."
+    for shard in report.shards:
+        levels = report.hosts[shard.number].levels
+        used, resident = levels["used_memory"], levels["used_memory_rss"]
+        if resident > 2 * used + _NOTABLE:
+            yield (
+                f"Worker {shard.number} holds {human_size(resident)} for {human_size(used)} of"
+                " data. MEMORY PURGE may give some back."
+            )
+    if (buffers := total.levels["mem_clients_normal"]) > _NOTABLE:
+        yield f"Clients' buffers hold {human_size(buffers)}. CLIENT LIST shows whose."
+
+
+@command("MEMORY|PURGE", "Gives free memory back to the system.", arity=2)
+async def memory_purge(call: ServerCall) -> None:
+    await call.server.survey("return free memory", [], PATIENCE)
+    call.reply.ok()
+
+
+@procedure("return free memory")
+def return_free_memory(host: Host | None = None) -> None:
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc has it; musl has no need
+    if trim is not None:
+        trim(0)
+
+
+@command("MEMORY|MALLOC-STATS", "Says that the allocator keeps no figures.", arity=2)
+async def memory_malloc_stats(call: ServerCall) -> None:
+    call.reply.text("Stats not supported for the current allocator")

@@ -1,5 +1,6 @@
 """The supervisor, as a command of server scope sees it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -39,7 +40,7 @@ class Persistence(Protocol):
     def reset_counts(self) -> None: ...
 
 
-class Server(Protocol):
+class Server(Hashable, Protocol):
     shared: SharedState
     census: "Census"
     started: float  # seconds since the epoch
@@ -62,6 +63,9 @@ class Server(Protocol):
 
     async def store_functions(self) -> None:
         """Make the FUNCTIONS topic durable."""
+
+    async def sync_logs(self) -> bool:
+        """Whether every acknowledged write is now on disk."""
 
     async def shut_down(self, options: set[str]) -> None:
         """Returns only by raising, when the final save fails."""

@@ -1,0 +1,145 @@
+"""LATENCY: the spikes of every process, and each command's histogram."""
+
+import statistics
+import time
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from shardkv.commands.admin.census import PATIENCE
+from shardkv.commands.admin.server import Server, ServerCall
+from shardkv.commands.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
+from shardkv.commands.histogram import count_within
+from shardkv.commands.host import Host
+from shardkv.commands.procedures import procedure
+from shardkv.commands.shared import LATENCY_RESET
+from shardkv.commands.slowness import SPIKES_KEPT
+from shardkv.commands.table import Family
+from shardkv.protocol.errors import ReplyError
+
+command = Family("server", scope=SERVER)
+
+_FLAGS = ADMIN | NO_SCRIPT | ANY_TIME
+_BAR_WIDTH = 50
+_ADVICE = {
+    b"command": "SLOWLOG GET names the commands. Each stalls only the dbs of its own worker.",
+    b"fast-command": "These do little work, so the host is probably short of CPU, or swapping.",
+    b"expire-cycle": "One step of expiry ran long, as when a very large value falls due.",
+    b"eviction-cycle": "One step of eviction ran long, as when a very large value is evicted.",
+    b"lazyfree-cycle": "Freeing deleted values ran long.",
+    b"aof-write": "Appending to the log was slow. Check the disk, and appendfsync.",
+}
+
+
+@dataclass
+class _Event:
+    spikes: dict[int, int] = field(default_factory=dict)  # second: milliseconds, oldest first
+    worst: int = 0
+
+    def merge(self, spikes: dict[int, int], worst: int) -> None:
+        seconds = sorted(self.spikes.keys() | spikes.keys())[-SPIKES_KEPT:]
+        self.spikes = {at: max(self.spikes.get(at, 0), spikes.get(at, 0)) for at in seconds}
+        self.worst = max(self.worst, worst)
+
+
+@cache
+def _events_of(server: Server) -> dict[bytes, _Event]:
+    return {}
+
+
+@procedure("latency spikes")
+def _spikes(host: Host) -> list[Any]:
+    slowness = host.slowness
+    return [[event, dict(at), slowness.worst[event]] for event, at in slowness.spikes.items()]
+
+
+async def _gather(server: Server) -> dict[bytes, _Event]:
+    events = _events_of(server)
+    for answer in (await server.survey("latency spikes", [], PATIENCE)).values():
+        for name, spikes, worst in answer:
+            events.setdefault(name, _Event()).merge(spikes, worst)
+    return events
+
+
+@command("LATENCY|LATEST", "Returns each event's last and worst spike.", arity=2, flags=_FLAGS)
+async def latest(call: ServerCall) -> None:
+    events = await _gather(call.server)
+    call.reply.tree([[name, *max(e.spikes.items()), e.worst] for name, e in events.items()])
+
+
+@command("LATENCY|HISTORY event", "Returns an event's spikes.", arity=3, flags=_FLAGS)
+async def history(call: ServerCall) -> None:
+    event = (await _gather(call.server)).get(call.args[1], _Event())
+    call.reply.tree(list(event.spikes.items()))
+
+
+@command(
+    "LATENCY|RESET [event [event ...]]",
+    "Forgets the spikes of some events, or of all.",
+    arity=-2,
+    flags=_FLAGS,
+)
+async def reset(call: ServerCall) -> None:
+    events = await _gather(call.server)
+    forgotten = [events.pop(name) for name in call.args[1:] or list(events) if name in events]
+    call.server.share(LATENCY_RESET, b"", call.args[1:])
+    call.reply.integer(len(forgotten))
+
+
+@command("LATENCY|GRAPH event", "Draws an event's spikes as text.", arity=3, flags=_FLAGS)
+async def graph(call: ServerCall) -> None:
+    name = call.args[1]
+    event = (await _gather(call.server)).get(name)
+    if event is None:
+        raise ReplyError(b"ERR No samples available for event '%b'" % name)
+    high, low = max(event.spikes.values()), min(event.spikes.values())
+    lines = [f"{name.decode()} - high {high} ms, low {low} ms (all time high {event.worst} ms)"]
+    now = int(time.time())
+    for second, spike in event.spikes.items():
+        bar = "#" * max(spike * _BAR_WIDTH // max(high, 1), 1)
+        lines.append(f"{now - second:>7}s ago {spike:>6} ms {bar}")
+    call.reply.verbatim("\n".join([*lines, ""]).encode())
+
+
+@command("LATENCY|DOCTOR", "Explains the spikes.", arity=2, flags=_FLAGS)
+async def doctor(call: ServerCall) -> None:
+    lines = [
+        f"{name.decode()}: {len(event.spikes)} spikes, {statistics.mean(event.spikes.values()):.0f}"
+        f" ms on average and {event.worst} ms at worst. {_ADVICE[name]}"
+        for name, event in (await _gather(call.server)).items()
+    ]
+    threshold = call.server.shared.settings.latency_monitor_threshold
+    if not threshold:
+        lines.append("Spikes are recorded only after CONFIG SET latency-monitor-threshold MS.")
+    elif not lines:
+        lines.append(f"Nothing has taken {threshold} ms or longer.")
+    call.reply.verbatim("\n".join([*lines, ""]).encode())
+
+
+@command(
+    "LATENCY|HISTOGRAM [command [command ...]]",
+    "Returns how many calls of each command took at most each power of two microseconds.",
+    arity=-2,
+    flags=_FLAGS,
+)
+async def histogram(call: ServerCall) -> None:
+    asked = {name.lower() for name in call.args[1:]}
+    histograms = (await call.server.census.take()).total.histograms
+    call.reply.tree(
+        {
+            name: {"calls": counts.total(), "histogram_usec": _cumulative(counts)}
+            for name, counts in histograms.items()
+            if not asked or name in asked or name.partition(b"|")[0] in asked
+        }
+    )
+
+
+def _cumulative(counts: dict[int, int]) -> dict[int, int]:
+    steps: dict[int, int] = {}
+    bound, reached, calls = 1, 0, sum(counts.values())
+    while reached < calls:
+        within = count_within(counts, bound)
+        if within > reached:
+            steps[bound] = reached = within
+        bound *= 2
+    return steps

@@ -1,0 +1,113 @@
+"""SLOWLOG. Each process keeps its own slow commands, which join the one list when it is read."""
+
+import os
+import time
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from shardkv.commands.admin.census import PATIENCE
+from shardkv.commands.admin.server import Server, ServerCall
+from shardkv.commands.command import ADMIN, ANY_TIME, SERVER
+from shardkv.commands.host import Host
+from shardkv.commands.procedures import procedure
+from shardkv.commands.roster import Roster
+from shardkv.commands.table import Family
+from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.numbers import INT64_MAX, parse_int_between
+
+command = Family("server", scope=SERVER)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    id: int
+    db: int
+    fields: list[Any]
+
+
+class _SlowLog:
+    def __init__(self, server: Server) -> None:
+        self.entries: list[_Entry] = []  # oldest first
+        self._server = server
+        self._next_id = 0
+        self._reset_at = 0
+        self._gathered: dict[int, list[int]] = {}  # by host: its pid, and its last serial number
+
+    async def gather(self) -> None:
+        answers = await self._server.survey("slow commands", [self._gathered], PATIENCE)
+        arrivals = []
+        for number, (pid, commands) in answers.items():
+            seen = _last_seen(self._gathered, number, pid)
+            fresh = [serial for serial in commands if serial > seen]  # surveys may overlap
+            if fresh:
+                self._next_id += fresh[0] - seen - 1  # those that it had no room to keep
+                self._gathered[number] = [pid, fresh[-1]]
+                arrivals += [commands[serial] for serial in fresh]
+        for stamp, db, fields in sorted(arrivals, key=lambda arrival: arrival[0]):
+            if stamp > self._reset_at:
+                self.entries.append(_Entry(self._next_id, db, fields))
+            self._next_id += 1
+        del self.entries[: max(len(self.entries) - self._server.shared.settings.slowlog_max_len, 0)]
+
+    def reset(self) -> None:
+        self._reset_at = time.monotonic_ns()
+        self.entries.clear()
+
+
+@cache
+def _slowlog_of(server: Server) -> _SlowLog:
+    return _SlowLog(server)
+
+
+def _last_seen(gathered: dict[int, list[int]], number: int, pid: int) -> int:
+    known_pid, serial = gathered.get(number, (0, 0))
+    return serial if known_pid == pid else 0
+
+
+@procedure("slow commands")
+def _slow_commands(host: Host, gathered: dict[int, list[int]]) -> list[Any]:
+    seen = _last_seen(gathered, host.number, os.getpid())
+    commands = host.slowness.commands
+    return [os.getpid(), {serial: commands[serial] for serial in commands if serial > seen}]
+
+
+async def _visible_entries(call: ServerCall) -> list[_Entry]:
+    """Newest first, and only those from dbs that the caller may use."""
+    slowlog = _slowlog_of(call.server)
+    await slowlog.gather()
+    roster = Roster(call.server.shared)
+    roster.refresh(call.client.user)
+    user = roster.users.get(call.client.user)
+    return [entry for entry in reversed(slowlog.entries) if user and user.allows_db(entry.db)]
+
+
+@command(
+    "SLOWLOG|GET [count]",
+    "Returns the newest slow commands: 10, or with -1 all.",
+    arity=-2,
+    flags=ADMIN | ANY_TIME,
+)
+async def slowlog_get(call: ServerCall) -> None:
+    if len(call.args) > 2:
+        raise ReplyError(
+            b"ERR unknown subcommand or wrong number of arguments for '%b'. Try SLOWLOG HELP."
+            % call.args[0]
+        )
+    complaint = b"ERR count should be greater than or equal to -1"
+    count = parse_int_between(call.args[1], -1, INT64_MAX, complaint) if call.args[1:] else 10
+    entries = await _visible_entries(call)
+    call.reply.tree(
+        [[entry.id, *entry.fields] for entry in entries[: None if count < 0 else count]]
+    )
+
+
+@command("SLOWLOG|LEN", "Counts the slow commands.", arity=2, flags=ADMIN | ANY_TIME)
+async def slowlog_len(call: ServerCall) -> None:
+    call.reply.integer(len(await _visible_entries(call)))
+
+
+@command("SLOWLOG|RESET", "Forgets the slow commands.", arity=2, flags=ADMIN | ANY_TIME)
+async def slowlog_reset(call: ServerCall) -> None:
+    _slowlog_of(call.server).reset()
+    call.reply.ok()
