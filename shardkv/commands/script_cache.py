@@ -105,9 +105,3 @@ class ScriptCache:
             self.by_body.clear()
         elif self.body_of(sha) is None:
             self._drop(sha)
-
-
-def cached_scripts(shared: SharedState) -> dict[bytes, bytes]:
-    """Every script's body, by its SHA-1."""
-    bodies = {sha: seen[0] for sha, seen in shared.topic(SEEN_SCRIPTS).items()}
-    return bodies | shared.topic(LOADED_SCRIPTS)
