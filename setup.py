@@ -5,29 +5,32 @@ import shlex
 import shutil
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
-COMPILED = [
-    "protocol/*.py",
-    "store/*.py",
-    "acl/*.py",
-    "formats/*.py",
-    "scripting/*.py",
-    "commands/*.py",
-    "net/backlog.py",
-    "net/board.py",
-    "net/client_memory.py",
-    "net/connection.py",
-    "net/link.py",
-    "net/poller.py",
-    "net/station.py",
-    "proxy/router.py",
-    "worker/log.py",
-    "worker/shard.py",
-    "worker/visitors.py",
-]
+COMPILED = {
+    "protocol": "*",
+    "store": "*",
+    "acl": "*",
+    "formats": "*",
+    "scripting": "*",
+    "commands": "*",
+    "net": "backlog board connection link poller station",
+    "proxy": "accepting router",
+    "worker": "log shard visitors",
+}
+# What every command runs through shares a C unit with mypyc's runtime, so that it can be inlined.
+CORE = {
+    "protocol": "numbers parser reply",
+    "store": "database journal moment packed table value",
+    "commands": "call command dispatch histogram stats strings",
+    "net": "connection",
+}
+MODULES_PER_UNIT = 12
+CORES = len(os.sched_getaffinity(0))
 
 
 def wants_compiling() -> bool:
@@ -39,16 +42,63 @@ def wants_compiling() -> bool:
     return building_a_wheel and allowed and has_headers and shutil.which(compiler) is not None
 
 
+def modules(selection: dict[str, str]) -> list[Path]:
+    return [
+        path
+        for package, names in selection.items()
+        for name in names.split()
+        for path in sorted(Path("shardkv", package).glob(f"{name}.py"))
+        if path.stem != "__init__"
+    ]
+
+
 def extensions() -> list[Extension]:
     from mypyc.build import mypycify
 
-    paths = [path for pattern in COMPILED for path in sorted(Path("shardkv").glob(pattern))]
-    sources = [str(path) for path in paths if path.name != "__init__.py"]
     options = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
-    level = os.environ.get("SHARDKV_OPT", "2")
-    return mypycify(
-        options + sources, opt_level=level, debug_level="0", group_name="shardkv.native"
+    library, *shims = mypycify(
+        options + [str(path) for path in modules(COMPILED)],
+        opt_level=os.environ.get("SHARDKV_OPT", "2"),
+        debug_level="0",
+        multi_file=True,
+        group_name="shardkv.native",
     )
+    library.depends += library.sources
+    library.sources = join_into_units([Path(source) for source in library.sources])
+    library.include_dirs.append("build/shardkv")
+    # Warnings about generated code only cost time, and some compiler will always have a new one.
+    library.extra_compile_args = [*library.extra_compile_args, "-w"]
+    return [library, *shims]
+
+
+def join_into_units(sources: list[Path]) -> list[str]:
+    """One C file would take minutes on one core, and one a module would reread huge headers."""
+    core_names = {"__native_" + "___".join(path.with_suffix("").parts) for path in modules(CORE)}
+    generated = [path for path in sources if path.stem.startswith("__native_shardkv")]
+    runtime = [path for path in sources if path.stem.endswith("_ops")]
+    core = [path for path in generated if path.stem in core_names]
+    rest = [path for path in generated if path not in core]
+    groups = [rest[at : at + MODULES_PER_UNIT] for at in range(0, len(rest), MODULES_PER_UNIT)]
+    units = []
+    for number, group in enumerate([core + runtime, *groups]):
+        unit = Path("build", f"unit_{number}.c")
+        unit.write_text("".join(f'#include "{path.resolve()}"\n' for path in group))
+        units.append(str(unit))
+    return units + [str(path) for path in sources if path not in generated + runtime]
+
+
+class BuildOnAllCores(build_ext):
+    def build_extensions(self) -> None:
+        compile_files = self.compiler.compile
+
+        def compile_each(sources: list[str], **options: object) -> list[str]:
+            results = pool.map(lambda source: compile_files([source], **options), sources)
+            return [built for objects in results for built in objects]
+
+        self.compiler.compile = compile_each
+        self.parallel = CORES
+        with ThreadPoolExecutor(CORES) as pool:
+            super().build_extensions()
 
 
 setup(
@@ -59,6 +109,7 @@ setup(
     ],
     # PyPI's supervisord owns the import name `supervisor`.
     package_dir={"shardkv": "shardkv", "shardkv_supervisor": "supervisor"},
-    package_data={"": ["*.lua", "py.typed"]},
+    package_data={"": ["*.lua", "lua/*.lua", "py.typed"]},
     ext_modules=extensions() if wants_compiling() else [],
+    cmdclass={"build_ext": BuildOnAllCores},
 )
