@@ -61,3 +61,21 @@ def shared_server(tmp_path_factory):
         yield running.start()
     finally:
         running.kill()
+
+
+@pytest.fixture
+def reused_server(shared_server):
+    """`shared_server`, whose clients, keys, users and settings are put back after each test."""
+    admin = shared_server.wire()
+    admin("HELLO 3")
+    settings = admin("CONFIG GET *")
+    admin.close()
+    yield shared_server
+    admin = shared_server.wire()
+    admin("HELLO 3")
+    for command in ("CLIENT UNPAUSE", "CLIENT KILL SKIPME yes", "FLUSHALL", "CONFIG RESETSTAT"):
+        admin(command)
+    admin("ACL", "DELUSER", "none", *(set(admin("ACL USERS")) - {b"default"}))
+    for name, _ in admin("CONFIG GET *").items() - settings.items():
+        assert admin("CONFIG", "SET", name, settings[name]) == "OK"
+    admin.close()

@@ -64,7 +64,6 @@ def block(
         # The clock is rounded down, and nobody may be woken early.
         wait.timer = call.host.timers.schedule(min(deadline + 1, INT64_MAX), wait.time_out)
     call.waiter = wait
-    call.host.blocked_clients += 1
     return True
 
 
@@ -73,7 +72,6 @@ def stop_waiting(call: Call) -> None:
     if not isinstance(wait, Wait):
         return
     call.waiter = None
-    call.host.blocked_clients -= 1
     call.host.timers.cancel(wait.timer)
     for key in wait.keys:
         queue = wait.db.waiters.get(key)

@@ -65,6 +65,9 @@ class Call:
     def is_blocked(self) -> bool:
         return self.waiter is not None
 
+    def about_to_run(self) -> None:
+        """After a wait or an eviction: only the events so far may come before the reply."""
+
     def resume(self) -> None:
         """The blocked command has its reply."""
 

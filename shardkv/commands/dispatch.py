@@ -225,6 +225,7 @@ def _serve_queue(db: Database, key: bytes) -> None:
         if kind == wait.kind or wait.wakes_on_delete:
             call = wait.call
             call.reply_start = call.reply.size()
+            call.about_to_run()
             _run_again(call)
             if not call.unserved:
                 served.append(call)

@@ -19,7 +19,15 @@ from shardkv.commands.command import (
     WRITE,
     Command,
 )
-from shardkv.commands.host import BUSY, LIMITED, LOADING, PAUSED, RESTRICTED, WRITES_REFUSED
+from shardkv.commands.host import (
+    BUSY,
+    LIMITED,
+    LOADING,
+    PAUSED,
+    PROXY_NUMBER,
+    RESTRICTED,
+    WRITES_REFUSED,
+)
 from shardkv.commands.memory_limits import make_room
 from shardkv.commands.permissions import named_dbs
 from shardkv.commands.table import look_up
@@ -50,6 +58,7 @@ def admit(call: Call) -> i64:
         authorize(call, db)
     if host.mode & LIMITED:
         make_room(call, command, flags, call.args, db)
+        call.about_to_run()
     if client.mode & IN_MULTI and host.mode and command.name == b"exec":
         flags |= _review_queue(call)
     if host.mode & WRITES_REFUSED and (flags & WRITE or command.name == b"ping"):
@@ -65,6 +74,8 @@ def admit(call: Call) -> i64:
     if host.mode & PAUSED and (host.pauses_reads or flags & (WRITE | MAY_WRITE)):
         return POSTPONED
     if client.mode & IN_MULTI and not flags & UNQUEUED:
+        if host.number == PROXY_NUMBER and host.refusal_for(db) == errors.BUSY_SCRIPT:
+            raise ReplyError(errors.BUSY_SCRIPT)  # as the db's own worker would
         client.queue.append([call.name] + call.args)
         client.queue_db = _db_after(call, command, call.args, db)
         for arg in call.args:

@@ -78,7 +78,6 @@ class Host:
         self.write_refusal = b""
         self.busy_refusal = b""
         self.pauses_reads = False
-        self.blocked_clients: i64 = 0
         self._pause_timer = 0
         shared.listen(SETTINGS, self._settings_changed)
         shared.listen(CONDITIONS, self._conditions_changed)

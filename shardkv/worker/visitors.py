@@ -138,8 +138,13 @@ class Guest(Visitor):
         self._started = True
         super().advance()
 
+    def about_to_run(self) -> None:
+        if self.client.mode & PINNED and not self.reply.size():
+            self._stamp = monotonic_ns()
+
     def resume(self) -> None:
-        self._stamp = monotonic_ns() if self.client.mode & PINNED else 0
+        if self.parked != BLOCKED:
+            self._stamp = monotonic_ns() if self.client.mode & PINNED else 0
         super().resume()
 
     def divert(self, verdict: i64) -> None:

@@ -30,7 +30,7 @@ def test_a_client_that_waits_on_several_keys_is_served_once(r, local, waiter):
         r(command)
     assert client.read() == [b"a", b"3"]
     assert r("LLEN b") == 2
-    assert local.host.blocked_clients == 0
+    assert not client.call.is_blocked()
     assert not local.keyspace.database(0).waiters
 
 

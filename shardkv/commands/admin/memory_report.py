@@ -63,6 +63,7 @@ def memory_fields(server: Server, report: Report) -> dict[str, object]:
         "mem_fragmentation_ratio": f"{resident / max(used, 1):.2f}",
         "mem_fragmentation_bytes": resident - used,
         "mem_replication_backlog": 0,
+        "mem_not_counted_for_evict": 0,
         "mem_clients_slaves": 0,
         "mem_clients_normal": levels["mem_clients_normal"],
         "mem_allocator": "pymalloc",

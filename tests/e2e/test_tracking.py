@@ -1,0 +1,152 @@
+"""Client-side caching, across workers."""
+
+import os
+import re
+import signal
+
+import pytest
+from redis.cache import CacheConfig
+
+from support.listening import EVERYTHING, figure, pushes, resp3, settle
+from support.processes import wait_until
+
+
+@pytest.fixture
+def server(reused_server):
+    return reused_server
+
+
+def tracker(server, options="", db=0):
+    wire = resp3(server, db)
+    assert wire(f"CLIENT TRACKING on {options}") == "OK"
+    return wire
+
+
+def invalidated(wire):
+    return [keys for _, keys in pushes(wire)]
+
+
+def test_a_key_that_was_read_is_invalidated_once(server):
+    reader, writer = tracker(server, db=1), server.wire(1)
+    reader("MGET a b")
+    assert [figure(writer, f"tracking_{name}") for name in ("clients", "total_keys")] == ["1", "2"]
+    for command in ["SET a 1", "SET a 2", "SET unread 1"]:
+        writer(command)
+    server.wire(3)("SET b 1")
+    assert invalidated(reader) == [[b"a"]]
+
+
+def test_reads_count_in_scripts_and_in_transactions_across_workers(server):
+    reader = tracker(server)
+    reader("EVAL_RO", "redis.call('get', 'read')", 1, "declared")
+    for command in ["MULTI", "GET own", "SET own 1", "SELECT 1", "GET far"]:
+        reader(command)
+    assert reader("EXEC") == [None, "OK", "OK", None]
+    server.wire()("MSET read 1 declared 1")
+    server.wire(1)("SET far 1")
+    assert invalidated(reader) == [[b"own"], [b"read"], [b"far"]]
+
+
+def test_a_woken_command_is_answered_before_its_own_invalidation(server):
+    reader, writer = tracker(server), server.wire()
+    reader("LLEN to")
+    reader.send("BLMOVE from to LEFT LEFT 0")
+    wait_until(lambda: figure(writer, "blocked_clients") == "1")
+    writer("RPUSH from x")
+    assert [reader.read(), reader.read()] == [b"x", [b"invalidate", [b"to"]]]
+
+
+@pytest.mark.parametrize(
+    ("mode", "answer", "key"), [("OPTIN", "yes", b"a"), ("OPTOUT", "no", b"b")]
+)
+def test_caching_holds_for_one_command(server, mode, answer, key):
+    reader = tracker(server, mode)
+    for command in [f"CLIENT CACHING {answer}", "GET a", "GET b"]:
+        reader(command)
+    server.wire()("MSET a 1 b 1")
+    assert invalidated(reader) == [[key]]
+
+
+def test_noloop_hides_own_writes_but_not_expiry(server):
+    reader = tracker(server, "NOLOOP")
+    for command in ["GET a", "SET a 1", "MULTI", "SET b 1 PX 1", "GET b", "EXEC"]:
+        reader(command)
+    assert reader.read() == [b"invalidate", [b"b"]]
+    assert invalidated(reader) == []
+
+
+def test_broadcast_groups_keys_by_prefix(server):
+    reader = tracker(server, "BCAST PREFIX a: PREFIX b: NOLOOP")
+    server.wire(1)("MSET b:1 x a:2 x c:1 x a:1 x")
+    assert invalidated(reader) == [[b"a:1", b"a:2"], [b"b:1"]]
+    reader("SET a:own x")
+    assert invalidated(reader) == []
+    assert "overlaps with an existing" in reader("CLIENT TRACKING on BCAST PREFIX a").text
+    assert reader("CLIENT TRACKINGINFO") == {
+        b"flags": {b"on", b"bcast", b"noloop"},
+        b"redirect": 0,
+        b"prefixes": [b"a:", b"b:"],
+    }
+
+
+@pytest.mark.parametrize("command", ["FLUSHDB", "FLUSHALL"])
+def test_a_flush_is_announced_once(server, command):
+    reader, writer = tracker(server, db=1), server.wire(1)
+    reader("GET a")
+    writer(command)
+    writer("SET a 1")
+    assert invalidated(reader) == [None]
+
+
+def test_redirection_to_a_subscriber_and_to_a_lent_client(server):
+    subscriber, lodger, writer = server.wire(), settle(server.wire(1)), server.wire()
+    ids = [subscriber("CLIENT ID"), lodger("HELLO 3")[b"id"]]
+    subscriber("SUBSCRIBE __redis__:invalidate")
+    readers = [tracker(server, f"REDIRECT {each}") for each in ids]
+    assert [(wire("GET k"), wire("CLIENT GETREDIR"))[1] for wire in readers] == ids
+    writer("SET k 1")
+    assert subscriber.read() == [b"message", b"__redis__:invalidate", [b"k"]]
+    assert lodger.read() == [b"invalidate", [b"k"]]
+    assert subscriber("QUIT") == "OK"
+    readers[0]("GET k")
+    writer("SET k 2")
+    assert pushes(readers[0]) == [[b"tracking-redir-broken", ids[0]]]
+
+
+def test_the_oldest_keys_go_when_the_table_is_full(server):
+    reader, admin = tracker(server), server.wire()
+    admin("CONFIG SET tracking-table-max-keys 2")
+    reader("MGET a b c")
+    assert invalidated(reader) == [[b"a"]]
+    admin("CONFIG SET tracking-table-max-keys 1")
+    assert reader.read() == [b"invalidate", [b"b"]]
+
+
+def test_a_confined_user_is_told_no_key_of_another_db(server):
+    admin, confined = server.wire(), resp3(server, 1)
+    admin("ACL", "SETUSER", "u", *EVERYTHING, "db=1")
+    confined("AUTH u x")
+    confined("CLIENT TRACKING on BCAST")
+    admin("SET secret 1")
+    admin("FLUSHDB")
+    server.wire(1)("SET own 1")
+    assert invalidated(confined) == [[b"own"]]
+
+
+def test_the_cache_of_redis_py_stays_right(server):
+    writer = server.wire(1)
+    with server.client(1, protocol=3, cache_config=CacheConfig()) as cached:
+        writer("SET k old")
+        assert cached.get("k") == cached.get("k") == b"old"
+        assert figure(writer, "keyspace_hits") == "1"
+        writer("SET k new")
+        wait_until(lambda: cached.get("k") == b"new")
+        writer("FLUSHDB")
+        wait_until(lambda: cached.get("k") is None)
+
+
+def test_caches_are_emptied_when_a_worker_dies(make_server):
+    reader = tracker(make_server().start(), db=1)
+    reader("GET k")
+    os.kill(int(re.match(r"pid=(\d+)", figure(reader, "shard1"))[1]), signal.SIGKILL)
+    assert reader.read() == [b"invalidate", None]
