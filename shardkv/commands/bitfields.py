@@ -130,6 +130,7 @@ def _run_steps(call: Call, steps: list[Step], needed: i64) -> None:
         string = editable(string)
         string.grow(needed)
     changes: i64 = 0
+    event = b""  # growth alone has none
     call.reply.array(len(steps))
     for step in steps:
         old = step.read(string)
@@ -138,9 +139,11 @@ def _run_steps(call: Call, steps: list[Step], needed: i64) -> None:
             call.reply.null()
             continue
         call.reply.integer(new if step.verb == b"INCRBY" else old)
+        if step.verb != b"GET":
+            event = b"setbit"
         if new != old:
             string = editable(string)
             write_field(string, step.offset, step.width, new)
             changes += 1
     if changes or grew:
-        call.db.changed(name, editable(string), b"setbit", max(changes, i64(1)))
+        call.db.changed(name, editable(string), event, max(changes, i64(1)))

@@ -10,6 +10,7 @@ from shardkv.commands.keyspec import key, key_range
 from shardkv.commands.scanning import ScanOptions, parse_cursor, reply_scan
 from shardkv.commands.table import Family
 from shardkv.protocol.errors import NO_SUCH_KEY, ReplyError
+from shardkv.store.observers import GENERIC
 from shardkv.store.value import KIND_NAMES, MISSING
 from shardkv.store.walk import matching_keys, random_key, scan_keys
 
@@ -107,9 +108,11 @@ def _rename(call: Call, replace: bool) -> bool:
         raise ReplyError(NO_SUCH_KEY)
     if source == target or (not replace and db.exists(target)):
         return False
-    entry = db.take(source, b"rename_from")
+    entry = db.take(source, b"")
     assert entry is not None
-    db.place(target, entry, b"rename_to")
+    db.place(target, entry, b"")  # its `new` event comes before these two
+    db.notify(GENERIC, b"rename_from", source)
+    db.notify(GENERIC, b"rename_to", target)
     db.set_clock(target, db.access.touched(clock) if db.moment.touching else clock)
     return True
 

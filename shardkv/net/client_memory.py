@@ -60,8 +60,8 @@ class ClientMemory:
         if self.limit:
             for connection in self._station.connections.values():
                 self._measure(connection)
-        while self._must_evict():
-            self._evict_largest()
+        if self._must_evict():
+            self._evict()
 
     def _measure(self, connection: Connection) -> None:
         exempt = connection.fd < 0 or connection.dismissed or connection.client.mode & NO_EVICT != 0
@@ -81,10 +81,12 @@ class ClientMemory:
             largest = max(largest, int(board.figure(host, LARGEST_CLIENT)))
         return total > self.limit and self._largest >= largest > 0
 
-    def _evict_largest(self) -> None:
-        connection = max(self._sizes, key=self._sizes.__getitem__)
-        _log.warning("closing client %d: over maxmemory-clients", connection.client.id)
-        self._station.stats.evicted_clients += 1
-        connection.dismiss()
-        self._total -= self._sizes.pop(connection)
-        self._largest = max(self._sizes.values(), default=0)
+    def _evict(self) -> None:
+        by_size = sorted(self._sizes, key=self._sizes.__getitem__)
+        while self._must_evict():
+            connection = by_size.pop()
+            _log.warning("closing client %d: over maxmemory-clients", connection.client.id)
+            self._station.stats.evicted_clients += 1
+            connection.dismiss()
+            self._total -= self._sizes.pop(connection)
+            self._largest = self._sizes[by_size[-1]] if by_size else 0

@@ -1,10 +1,11 @@
 """CLIENT. Even dbs are on one worker, and odd dbs on the other."""
 
-import select
+import os
+import signal
 
 import pytest
 
-from support.listening import EVERYTHING, figure, resp3, settle, wait_for_close
+from support.listening import EVERYTHING, figure, resp3, settle, wait_for_close, worker_pid
 from support.processes import wait_until
 from support.resp import Error, encode
 
@@ -83,13 +84,27 @@ def test_the_list_has_what_only_the_workers_know(server):
 
 
 def test_a_busy_worker_does_not_hold_up_the_list(server):
-    admin, spinner = server.wire(), settle(server.wire(1))
-    spinner_id = spinner("CLIENT ID")
-    admin("CONFIG SET busy-reply-threshold 2000")
+    admin = server.wire()
+    lodger_id = settle(server.wire(1))("CLIENT ID")
+    pid = worker_pid(admin, 1)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        assert lodger_id in rows(admin)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_a_command_for_a_busy_worker_is_not_queued(server):
+    admin, spinner, fresh = server.wire(), server.wire(1), server.wire(1)
+    admin("CONFIG SET busy-reply-threshold 1")
     spinner.send("EVAL", "while true do end", 0)
-    assert spinner_id in rows(admin)
-    assert not select.select([spinner.socket], [], [], 0)[0]
-    wait_until(lambda: admin("SCRIPT KILL") == "OK")
+    wait_until(lambda: "state=busy" in figure(admin, "shard1"))
+    fresh("MULTI")
+    refusal = fresh("INCR n")
+    assert admin("SCRIPT KILL") == "OK"
+    spinner.read()
+    assert refusal.text.startswith("BUSY")
+    assert fresh("EXEC").text.startswith("EXECABORT")
 
 
 def test_kill_reaches_clients_wherever_they_are(server):

@@ -1,13 +1,12 @@
 """Client-side caching, across workers."""
 
 import os
-import re
 import signal
 
 import pytest
 from redis.cache import CacheConfig
 
-from support.listening import EVERYTHING, figure, pushes, resp3, settle
+from support.listening import EVERYTHING, figure, pushes, resp3, settle, worker_pid
 from support.processes import wait_until
 
 
@@ -148,5 +147,5 @@ def test_the_cache_of_redis_py_stays_right(server):
 def test_caches_are_emptied_when_a_worker_dies(make_server):
     reader = tracker(make_server().start(), db=1)
     reader("GET k")
-    os.kill(int(re.match(r"pid=(\d+)", figure(reader, "shard1"))[1]), signal.SIGKILL)
+    os.kill(worker_pid(reader, 1), signal.SIGKILL)
     assert reader.read() == [b"invalidate", None]

@@ -33,6 +33,10 @@ def figure(wire, name):
     return next(line.partition(":")[2] for line in lines if line.startswith(name + ":"))
 
 
+def worker_pid(wire, number):
+    return int(figure(wire, f"shard{number}").split(",")[0].removeprefix("pid="))
+
+
 def wait_for_close(wire):
     """Read whatever is left. A connection that stays open times out instead."""
     try:
