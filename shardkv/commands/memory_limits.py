@@ -10,6 +10,7 @@ from librt.time import time
 from mypy_extensions import i64
 
 from shardkv.commands.call import Call
+from shardkv.commands.client import TRACKING
 from shardkv.commands.command import DB, GROWS, MAY_WRITE, WRITE, Command
 from shardkv.commands.host import BUSY, LIMITED, LOADING, PAUSED, Host
 from shardkv.commands.permissions import named_dbs
@@ -28,7 +29,9 @@ def make_room(call: Call, command: Command, flags: i64, args: list[bytes], db: i
     """Evict before a command that will find `db` selected. Raises if it may not grow."""
     host = call.host
     if not flags & (WRITE | MAY_WRITE):
-        if host.eviction.limits_changed and command.scope == DB:
+        # A tracking client hears of the evictions that are due before it gets its reply.
+        urgent = host.eviction.limits_changed or call.client.mode & TRACKING != 0
+        if urgent and command.scope == DB:
             relieve(host)
         return
     # While a backlog is being worked off, a write pays only for itself.

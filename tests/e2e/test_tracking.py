@@ -121,6 +121,14 @@ def test_the_oldest_keys_go_when_the_table_is_full(server):
     assert reader.read() == [b"invalidate", [b"b"]]
 
 
+def test_an_eviction_is_announced_before_the_next_reply(make_server):
+    flags = ("--db-maxmemory", 0, "100kb", "--db-maxmemory-policy", 0, "volatile-random")
+    reader = tracker(make_server(*flags).start())
+    for command in ["SET cached 1 EX 1000", "GET cached", "SETBIT large 2000000 1"]:
+        reader(command)
+    assert [reader("GET cached"), reader.read()] == [[b"invalidate", [b"cached"]], None]
+
+
 def test_a_confined_user_is_told_no_key_of_another_db(server):
     admin, confined = server.wire(), resp3(server, 1)
     admin("ACL", "SETUSER", "u", *EVERYTHING, "db=1")
