@@ -1,5 +1,6 @@
 """The `shardkv` command."""
 
+import importlib
 import sys
 
 from shardkv.config.errors import ConfigError
@@ -9,10 +10,12 @@ from shardkv_supervisor.errors import FatalError
 
 _USAGE = """\
 usage: shardkv [redis.conf] [--directive value ...]
+       shardkv top [--help]
        shardkv --help | --version
 
 Runs a Redis-compatible server in the foreground. A flag overrides the file.
 """
+_TOOLS = ("top",)  # modules of tools/, each with a main(arguments)
 
 
 def main() -> None:
@@ -21,6 +24,8 @@ def main() -> None:
         print(_USAGE, help_text(), sep="\n")
     elif arguments in (["--version"], ["-v"]):
         print(f"shardkv {version()} ({build()})")
+    elif arguments and arguments[0] in _TOOLS:
+        importlib.import_module(f"shardkv_supervisor.tools.{arguments[0]}").main(arguments[1:])
     else:
         from shardkv_supervisor.launch import serve
 

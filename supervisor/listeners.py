@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from shardkv.config.settings import Settings
 from shardkv_supervisor.errors import FatalError
 
+METRICS = "metrics"  # the one purpose that the supervisor serves itself
+
 _WILDCARDS = {"*": "0.0.0.0", "::*": "::"}
 _NOT_ON_THIS_HOST = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EPROTONOSUPPORT)
 
@@ -28,7 +30,7 @@ def open_listeners(settings: Settings, stack: contextlib.ExitStack) -> list[List
         stack.callback(_remove_socket_file, settings.unixsocket)
     if not listeners:
         raise FatalError("there is nothing to listen on; set port, bind or unixsocket")
-    return listeners
+    return listeners + _tcp_listeners(settings, settings.metrics_port, METRICS)
 
 
 def _tcp_listeners(settings: Settings, port: int, purpose: str) -> list[Listener]:
@@ -46,6 +48,8 @@ def _tcp_listeners(settings: Settings, port: int, purpose: str) -> list[Listener
             if address.startswith("-") and error.errno in _NOT_ON_THIS_HOST:
                 continue
             raise _cannot_listen(place, error) from None
+        if purpose == METRICS:
+            place = f"http://{place}/metrics"
         listeners.append(Listener(listening, purpose, place))
     return listeners
 

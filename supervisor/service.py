@@ -28,7 +28,7 @@ from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.fleet import Fleet
 from shardkv_supervisor.holds import Holds
-from shardkv_supervisor.listeners import Listener
+from shardkv_supervisor.listeners import METRICS, Listener
 from shardkv_supervisor.recovery import Recovery
 from shardkv_supervisor.requests import run_server_command
 from shardkv_supervisor.saves import Saves
@@ -52,7 +52,9 @@ class Service:
         self.census = Census(self)
         self._directory = directory
         self._commands = commands_by_word(settings.rename_command)
-        self._fleet = Fleet(self.shared, listeners, directory.lock)
+        self._metrics_listeners = [each for each in listeners if each.purpose == METRICS]
+        for_clients = [each for each in listeners if each.purpose != METRICS]
+        self._fleet = Fleet(self.shared, for_clients, directory.lock)
         self._holds = Holds(self._fleet, self._reload_soon)
         self._recovery = Recovery(self._fleet, self._holds, directory)
         self._switching_log = trio.Lock()
@@ -70,6 +72,7 @@ class Service:
                 )
                 await self._nursery.start(self._obey_signals)
                 self._nursery.start_soon(self._watch_memory)
+                self._nursery.start_soon(self._serve_metrics)
                 await self._start()
                 await self.persistence.watch()
         except* FatalError as failures:
@@ -172,6 +175,13 @@ class Service:
                 child.process.kill()  # its replacement will say why, if it fails too
 
         self._nursery.start_soon(reload)
+
+    async def _serve_metrics(self) -> None:
+        if self._metrics_listeners:
+            # Imported late: prometheus-client costs time and memory that most servers can spare.
+            from shardkv_supervisor.metrics_port import MetricsPort
+
+            await MetricsPort(self).serve(self._metrics_listeners)
 
     async def _watch_memory(self) -> None:
         while True:

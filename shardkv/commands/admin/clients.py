@@ -99,8 +99,8 @@ def _of_type(name: bytes) -> Filter:
 
 
 @command(
-    "CLIENT|KILL <ip:port | <[ID client-id] [TYPE <NORMAL | MASTER | REPLICA | PUBSUB>]"
-    " [USER username] [ADDR ip:port] [LADDR ip:port] [SKIPME <YES | NO>] [MAXAGE seconds]>>",
+    "CLIENT|KILL <ip:port | <ID client-id | TYPE <NORMAL | MASTER | REPLICA | PUBSUB>"
+    " | USER username | ADDR ip:port | LADDR ip:port | SKIPME <YES | NO> | MAXAGE seconds ...>>",
     "Closes connections.",
     arity=-3,
     flags=_ADMINS,
