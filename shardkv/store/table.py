@@ -92,6 +92,7 @@ class Table:
         self.count: i64 = 0
         self.deadline_count: i64 = 0
         self.deadline_sum = 0.0
+        self.timed_values: i64 = 0  # those with parts that have deadlines
         self.deadlines: DeadlineIndex | None = None
         self.sweep: Sweep | None = None
         self._buckets: list[bytes] = [b""]
@@ -517,6 +518,9 @@ class Table:
         if not isinstance(content, bytes):
             content.stored = True
             content.charged = content.footprint()
+            content.timed = content.next_deadline() != NEVER
+            if content.timed:
+                self.timed_values += 1
         self._bytes += _charge(content)
         self._slots[slot] = content
 
@@ -531,6 +535,8 @@ class Table:
         self._bytes -= _charge(content)
         if not isinstance(content, bytes):
             content.stored = False
+            if content.timed:
+                self.timed_values -= 1
 
     def _split(self) -> None:
         target: i64 = len(self._buckets)

@@ -32,6 +32,7 @@ class Value:
         self.shared = False  # a snapshot has yet to write it: edit a clone
         self.stored = False  # a table refers to it
         self.charged: i64 = 0  # the footprint that its table last counted
+        self.timed = False  # its table last counted it as having parts with deadlines
 
     def size(self) -> i64:
         """Elements, or a string's bytes."""

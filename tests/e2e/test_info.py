@@ -36,10 +36,20 @@ def test_figures_are_summed_over_the_workers(fresh):
     assert (info["keyspace_hits"], info["keyspace_misses"]) == (2, 2)
     assert (info["cmdstat_get"]["calls"], info["cmdstat_lpop"]["failed_calls"]) == (4, 2)
     assert info["errorstat_WRONGTYPE"] == {"count": 2}
-    assert list(info["db1"]) == ["keys", "expires", "avg_ttl"]
+    assert list(info["db1"]) == ["keys", "expires", "avg_ttl", "subexpiry"]
     assert 50_000 < info["db1"]["avg_ttl"] <= 100_000
     assert (info["shard1"]["keys"], info["shard1"]["state"]) == (1, "ready")
     assert info["latency_percentiles_usec_get"]["p50"] > 0
+
+
+def test_subexpiry_counts_hashes_with_field_deadlines(fresh):
+    wire, client = fresh.wire(), fresh.client()
+    for key in "abc":
+        wire("HSET", key, "f", 1, "g", 2), wire("HEXPIRE", key, 100, "FIELDS", 1, "f")
+    wire("HSET a h 3"), wire("RENAME b d")
+    assert client.info()["db0"]["subexpiry"] == 3
+    wire("HPERSIST a FIELDS 1 f"), wire("DEL d")
+    assert client.info()["db0"]["subexpiry"] == 1
 
 
 def test_each_client_counts_once_wherever_its_socket_is(server):

@@ -246,8 +246,9 @@ def _databases(server: Server, report: Report) -> Fields:
 
 
 def _keyspace(server: Server, report: Report) -> Fields:
+    names = ("keys", "expires", "avg_ttl", "subexpiry")
     return {
-        f"db{db}": _pairs({name: levels[name] for name in ("keys", "expires", "avg_ttl")})
+        f"db{db}": _pairs({name: levels[name] for name in names})
         for db, levels in sorted(report.total.db_levels.items())
         if levels["keys"]
     }
