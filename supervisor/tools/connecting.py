@@ -23,9 +23,14 @@ def add_connection_options(parser: argparse.ArgumentParser) -> None:
     add("--user", help="ACL user")
     add("-a", "--pass", dest="password", help="password; REDISCLI_AUTH keeps it out of ps")
     add("--tls", action="store_true", help="use TLS")
-    add("--cacert", metavar="FILE", help="authority that signed the server's certificate")
-    add("--cert", metavar="FILE", help="certificate to show the server")
-    add("--key", metavar="FILE", help="private key of that certificate")
+    add(
+        "--cacert",
+        metavar="FILE",
+        type=_file,
+        help="authority that signed the server's certificate",
+    )
+    add("--cert", metavar="FILE", type=_file, help="certificate to show the server")
+    add("--key", metavar="FILE", type=_file, help="private key of that certificate")
 
 
 def connect(options: argparse.Namespace, **overrides: Any) -> redis.Redis:
@@ -56,6 +61,12 @@ def _port(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 65536:
         raise argparse.ArgumentTypeError("a port is a number from 1 to 65535")
     return int(text)
+
+
+def _file(path: str) -> str:
+    if not os.access(path, os.R_OK):
+        raise argparse.ArgumentTypeError(f"cannot read {path}")
+    return path
 
 
 def _url(text: str) -> dict[str, Any]:

@@ -62,6 +62,7 @@ def test_ways_to_connect(make_server, tmp_path_factory):
     [
         (["-p", "70000"], "a port is a number"),
         (["-u", "http://user:secret@localhost"], "schemes"),
+        (["--tls", "--cacert", "missing.pem"], "cannot read missing.pem"),
         (["-i", "nan"], "an interval is from"),
     ],
 )
