@@ -11,11 +11,12 @@ from shardkv_supervisor.errors import FatalError
 _USAGE = """\
 usage: shardkv [redis.conf] [--directive value ...]
        shardkv top [--help]
+       shardkv check [--repair] DIR
        shardkv --help | --version
 
 Runs a Redis-compatible server in the foreground. A flag overrides the file.
 """
-_TOOLS = ("top",)  # modules of tools/, each with a main(arguments)
+_TOOLS = ("check", "top",)  # modules of tools/, each with a main(arguments)
 
 
 def main() -> None:

@@ -13,111 +13,135 @@ from shardkv.config.placement import placement
 from shardkv.config.settings import Settings
 from shardkv.formats.errors import FormatError
 from shardkv.formats.redis_layout import manifest_files
-from shardkv.net.board import new_board
+from shardkv.net.board import Board, new_board
 from shardkv.net.messages import BeginSnapshot, Import, Load, Loaded, Start, WriteSnapshot
+from shardkv.protocol.errors import ReplyError
 from shardkv.scripting.source import library_name
-from shardkv_supervisor.child import Child
+from shardkv_supervisor.child import DIED, Child
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.manifest import Manifest
+from shardkv_supervisor.progress import Progress, Reading
+from shardkv_supervisor.refusals import redis_file_refused
 
 _log = logging.getLogger("shardkv")
 
 
-def load_order(directory: DataDirectory, shard: int, logging: bool) -> tuple[object, ...]:
-    """The fields of the Load for a shard, after its ticket."""
-    manifest = directory.manifest
-    logs = [[directory.file(n, log) for log in manifest.logs] for n in range(manifest.workers)]
-    start = manifest.start()
-    return start and directory.file(shard, start), logs[shard], logs, logging
+class Conversion:
+    def __init__(self, directory: DataDirectory, settings: Settings, progress: Progress) -> None:
+        self._directory = directory
+        self._settings = settings
+        self._progress = progress
+        self._wanted = Manifest(settings.workers, placement(settings))
 
+    async def run(self) -> None:
+        """Afterwards each db's data is in the shard that the settings give it to."""
+        directory, wanted = self._directory, self._wanted
+        is_new = not directory.read_manifest() or directory.manifest.importing
+        old = directory.manifest
+        found = _left_by_redis(directory.path, self._settings)
+        if found and (is_new or directory.never_held_data()):
+            for other in found[1:]:
+                _log.warning("%s is not imported, since %s comes first", other, found[0])
+            await self._import(found[0])
+            return
+        if found:
+            names = " and ".join(map(str, found))
+            _log.info("not importing %s: this directory has a data set of its own", names)
+        if is_new:
+            await directory.commit(lambda _: replace(wanted, pristine=True))
+        elif (
+            old.workers != wanted.workers or old.placement != wanted.placement[: len(old.placement)]
+        ):
+            await self._reshard(old)
 
-async def prepare(directory: DataDirectory, settings: Settings) -> None:
-    """Afterwards the manifest has the placement that the settings ask for."""
-    wanted = Manifest(settings.workers, placement(settings))
-    if not directory.read_manifest() or directory.manifest.importing:
-        await _start_afresh(directory, settings, wanted)
-        return
-    old = directory.manifest
-    if old.workers != wanted.workers or old.placement != wanted.placement[: len(old.placement)]:
+    async def _import(self, source: Path) -> None:
+        directory = self._directory
+        listing = source / f"{self._settings.appendfilename}.manifest"
+        paths = _files_of(listing) if source.is_dir() else [source]
+        _log.info("importing %s", ", ".join(map(str, paths)))
+        size = sum(path.stat().st_size for path in paths if path.exists())
+        order = ([str(path) for path in paths], source.name == self._settings.dbfilename)
+        async with self._converter(0) as (converter, board):
+            try:
+                reading = Reading(f"importing {source.name}", board, {0: size})
+                answer = await self._progress.follow(
+                    reading, converter.request(Import, *order).value
+                )
+            except ReplyError as error:
+                if error.text == DIED:
+                    raise
+                raise redis_file_refused(os.fsdecode(error.text), directory.path) from None
+            # Shard files without a manifest would refuse the next start.
+            await directory.commit(lambda _: replace(self._wanted, importing=True))
+            libraries = {library_name(code): code for code in Loaded(*answer).functions}
+            await self._write_shards(converter, self._wanted.with_functions(libraries))
+
+    async def _reshard(self, old: Manifest) -> None:
+        directory = self._directory
         _log.info("converting the files of %d workers to the new placement", old.workers)
-        async with _converter(directory, settings, len(old.placement)) as converter:
+        async with self._converter(len(old.placement)) as (converter, board):
             for shard in range(old.workers):
-                order = load_order(directory, shard, True)
-                loaded = Loaded(*await converter.request(Load, *order).value())
-            await _write_shards(
-                converter, directory, replace(wanted, functions=old.functions), loaded
+                reading = Reading(
+                    f"converting shard-{shard}", board, {0: directory.load_size(shard)}
+                )
+                request = converter.request(Load, *directory.load_order(shard, True))
+                loaded = Loaded(*await self._progress.follow(reading, request.value))
+            databases, highest = self._settings.databases, max(loaded.keys, default=0)
+            if highest >= databases:
+                raise FatalError(
+                    f"{directory.file(old.placement[highest], '')} holds data in db {highest},"
+                    f" beyond `databases {databases}`. Nothing was changed."
+                    f" Start with --databases {highest + 1} or more."
+                )
+            pristine = directory.never_held_data()
+            await self._write_shards(
+                converter, replace(self._wanted, functions=old.functions, pristine=pristine)
             )
-    elif old.placement != wanted.placement:
-        await directory.commit(lambda old: replace(old, placement=wanted.placement))
+
+    @contextlib.asynccontextmanager
+    async def _converter(self, old_databases: int) -> AsyncIterator[tuple[Child, Board]]:
+        """A worker that owns every db, and serves nobody."""
+        databases = max(self._settings.databases, old_databases)
+        board_fd = new_board(1)
+        child = Child(0, [self._directory.lock, board_fd])
+        board = Board(board_fd)
+        os.close(board_fd)
+        fields = asdict(replace(self._settings, databases=databases))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(child.converse, lambda child, message: None)
+            await child.request(Start, 0, [0] * databases, fields, board_fd, []).value()
+            yield child, board
+            nursery.cancel_scope.cancel()
+
+    async def _write_shards(self, converter: Child, manifest: Manifest) -> None:
+        directory = self._directory
+        name = f"dump-{directory.new_generation()}.rdb"
+        await directory.make_shard_directories(manifest.workers)
+        for shard in range(manifest.workers):
+            path = directory.file(shard, name)
+            _log.info("writing %s", path)
+            dbs = [db for db, worker in enumerate(manifest.placement) if worker == shard]
+            functions = [] if shard else list(manifest.libraries().values())
+            await converter.request(BeginSnapshot, dbs).value()
+            await converter.request(WriteSnapshot, path, False, functions).value()
+        await directory.commit(lambda _: replace(manifest, snapshot=name))
 
 
-async def _start_afresh(directory: DataDirectory, settings: Settings, wanted: Manifest) -> None:
-    directory.manifest = wanted
-    paths = _left_by_redis(directory.path, settings)
-    if not paths:
-        await directory.commit(lambda _: wanted)
-        await directory.make_shard_directories(wanted.workers)
-        return
-    _log.info("importing %s", ", ".join(paths))
-    async with _converter(directory, settings, 0) as converter:
-        loaded = Loaded(*await converter.request(Import, paths).value())
-        # Shard files without a manifest would refuse the next start.
-        await directory.commit(lambda _: replace(wanted, importing=True))
-        libraries = {library_name(code): code for code in loaded.functions}
-        await _write_shards(converter, directory, wanted.with_functions(libraries), loaded)
-
-
-def _left_by_redis(folder: Path, settings: Settings) -> list[str]:
-    """Where there are both, `appendonly` chooses between log and snapshot, as it does in Redis."""
+def _left_by_redis(folder: Path, settings: Settings) -> list[Path]:
+    """The one to import is first: `appendonly` chooses between log and snapshot, as in Redis."""
     snapshot = folder / settings.dbfilename
-    single_log = folder / settings.appendfilename
-    listing = folder / settings.appenddirname / f"{settings.appendfilename}.manifest"
-    if snapshot.exists() and not (
-        settings.appendonly and (listing.exists() or single_log.exists())
-    ):
-        return [str(snapshot)]
-    if listing.exists():
-        try:
-            names = manifest_files(listing.read_bytes())
-        except FormatError as error:
-            raise FatalError(f"{listing}: {error}. Nothing was changed.") from None
-        return [str(listing.with_name(name)) for name in names]
-    if listing.parent.is_dir() and any(listing.parent.iterdir()):
-        raise FatalError(f"{listing} is missing. Nothing was changed. Restore it from a backup.")
-    return [str(single_log)] if single_log.exists() else []
+    logs = [folder / settings.appenddirname, folder / settings.appendfilename]
+    candidates = [*logs, snapshot] if settings.appendonly else [snapshot, *logs]
+    return [path for path in candidates if path.is_file() or (path.is_dir() and os.listdir(path))]
 
 
-@contextlib.asynccontextmanager
-async def _converter(
-    directory: DataDirectory, settings: Settings, old_databases: int
-) -> AsyncIterator[Child]:
-    """A worker that owns every db, and serves nobody."""
-    databases = max(settings.databases, old_databases)
-    board = new_board(1)
-    child = Child(0, [directory.lock, board])
-    os.close(board)
-    fields = asdict(replace(settings, databases=databases))
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(child.converse, lambda child, message: None)
-        await child.request(Start, 0, [0] * databases, fields, board, []).value()
-        yield child
-        nursery.cancel_scope.cancel()
-
-
-async def _write_shards(
-    converter: Child, directory: DataDirectory, manifest: Manifest, loaded: Loaded
-) -> None:
-    databases = len(manifest.placement)
-    if beyond := [db for db in loaded.keys if db >= databases]:
-        raise FatalError(
-            f"{directory.path} holds data in db {max(beyond)}, beyond `databases {databases}`."
-            f" Nothing was changed. Start with --databases {max(beyond) + 1} or more."
-        )
-    name = f"dump-{directory.new_generation()}.rdb"
-    await directory.make_shard_directories(manifest.workers)
-    for shard in range(manifest.workers):
-        dbs = [db for db, worker in enumerate(manifest.placement) if worker == shard]
-        await converter.request(BeginSnapshot, dbs).value()
-        await converter.request(WriteSnapshot, directory.file(shard, name), False, []).value()
-    await directory.commit(lambda _: replace(manifest, snapshot=name))
+def _files_of(listing: Path) -> list[Path]:
+    """Those that the manifest in Redis's appendonlydir names."""
+    try:
+        return [listing.with_name(name) for name in manifest_files(listing.read_bytes())]
+    except FileNotFoundError:
+        problem = "the file is missing"
+    except FormatError as error:
+        problem = str(error)
+    raise redis_file_refused(f"{listing}: {problem}", listing.parent.parent)

@@ -67,6 +67,11 @@ def save_is_due(points: list[list[int]], changes: int, seconds_since_save: float
     return any(changes >= least and seconds_since_save > seconds for seconds, least in points)
 
 
+def rewrite_back_off(failures_in_a_row: int) -> float:
+    """Each failed rewrite leaves one more log, so a log that has merely grown can wait."""
+    return min(5 << min(failures_in_a_row - 1, 10), 3600) if failures_in_a_row else 0
+
+
 def rewrite_is_due(size: int, size_after_last: int, percentage: int, least_size: int) -> bool:
     growth = size * 100 // max(size_after_last, 1) - 100
     return percentage > 0 and size > least_size and growth >= percentage

@@ -7,12 +7,14 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import trio
 
 from shardkv.worker.disk import create_private, sync_path
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.manifest import Manifest
+from shardkv_supervisor.refusals import own_file_refused
 
 _DATA_FILE = re.compile(r"(?:dump|base|log)-(\d+)\.(?:rdb|aof)")
 _SHARD = re.compile(r"shard-\d+")
@@ -27,13 +29,13 @@ class DataDirectory:
         self.manifest = Manifest(0, [])
         self._draft_path = path / "manifest.new"
         self._committing = trio.Lock()
-        self._generation = max((number for _, number in self._data_files()), default=0)
+        self._generation = max((number for _, number in self.data_files()), default=0)
 
     @staticmethod
     @contextlib.contextmanager
-    def locked(path: Path) -> Iterator["DataDirectory"]:
+    def locked(path: Path, *, writing: bool = True) -> Iterator["DataDirectory"]:
         try:
-            if not path.exists():
+            if writing and not path.exists():
                 path.mkdir(0o700, parents=True)
                 sync_path(path.parent)
             lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -41,26 +43,46 @@ class DataDirectory:
             directory = DataDirectory(path, lock)
         except OSError as error:
             raise FatalError(f"cannot use the directory {path}: {error.strerror}") from None
-        if not os.access(path, os.W_OK | os.X_OK):
+        if writing and not os.access(path, os.W_OK | os.X_OK):
             raise FatalError(f"the directory {path} is not writable; choose another with --dir")
-        yield directory
-        os.close(lock)
+        try:
+            yield directory
+        finally:
+            os.close(lock)
 
     def read_manifest(self) -> bool:
         """False for a directory that is new to shardkv."""
         try:
             self.manifest = Manifest.decode(self.manifest_path.read_bytes())
         except FileNotFoundError:
-            if any(self._data_files()):
-                raise FatalError(
-                    f"{self.manifest_path} is missing, though there are shard files. Nothing was"
-                    " changed. Restore it from a backup, or run `shardkv check --repair` on the"
-                    " directory."
-                ) from None
+            if any(self.data_files()):
+                problem = f"{self.manifest_path} is missing, though there are shard files"
+                raise own_file_refused(problem, self.path) from None
             return False
         except ValueError as error:
-            raise FatalError(f"{self.manifest_path}: {error}. Nothing was changed.") from None
+            raise own_file_refused(f"{self.manifest_path}: {error}", self.path) from error
         return True
+
+    def never_held_data(self) -> bool:
+        manifest = self.manifest
+        logs = [Path(path) for name in manifest.logs for path in self.files(name)]
+        logs_are_empty = all(path.is_file() and not path.stat().st_size for path in logs)
+        return manifest.pristine and logs_are_empty and not manifest.functions
+
+    def load_order(self, shard: int, logging: bool) -> tuple[Any, ...]:
+        """The fields of the Load for a shard, after its ticket."""
+        manifest = self.manifest
+        logs = [[self.file(n, log) for log in manifest.logs] for n in range(manifest.workers)]
+        start = manifest.start()
+        return start and self.file(shard, start), logs[shard], logs, logging
+
+    def load_size(self, shard: int) -> int:
+        return self.size_of([self.manifest.start(), *self.manifest.logs], shard)
+
+    def end_of_logs(self, shard: int) -> tuple[str, int]:
+        """The name and size of the last log that has anything in it."""
+        sizes = [(name, self.size_of([name], shard)) for name in self.manifest.logs]
+        return next((mark for mark in reversed(sizes) if mark[1]), sizes[0])
 
     def file(self, shard: int, name: str) -> str:
         return str(self.path / f"shard-{shard}" / name)
@@ -112,7 +134,7 @@ class DataDirectory:
             sync_path(self.path)  # a commit may have failed at this last step
             self._draft_path.unlink(missing_ok=True)
             shards = {f"shard-{shard}" for shard in range(self.manifest.workers)}
-            for path, _ in list(self._data_files()):
+            for path, _ in list(self.data_files()):
                 if path.name not in self.manifest.names() or path.parent.name not in shards:
                     path.unlink(missing_ok=True)
             for folder in self._shard_directories():
@@ -135,7 +157,8 @@ class DataDirectory:
     def _shard_directories(self) -> list[Path]:
         return [path for path in self.path.iterdir() if _SHARD.fullmatch(path.name)]
 
-    def _data_files(self) -> Iterator[tuple[Path, int]]:
+    def data_files(self) -> Iterator[tuple[Path, int]]:
+        """Each with its generation, whether or not the manifest names it."""
         for folder in self._shard_directories():
             for path in folder.iterdir():
                 if match := _DATA_FILE.fullmatch(path.name):

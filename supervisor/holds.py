@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 import trio
 
 from shardkv.commands.host import OUT_OF_REACH, PROXY_NUMBER
+from shardkv.formats.notes import hold_note
 from shardkv.net.messages import (
     Answer,
     Drive,
@@ -19,7 +20,6 @@ from shardkv.net.messages import (
     WantHold,
 )
 from shardkv.protocol.errors import LOADING, ReplyError
-from shardkv.worker.loading import hold_note
 from shardkv_supervisor.child import DIED, Child, Pending
 from shardkv_supervisor.fleet import Fleet
 
@@ -28,7 +28,8 @@ _LAST_PATIENCE = 0.1
 
 
 class Hold:
-    def __init__(self) -> None:
+    def __init__(self, writes: bool = False) -> None:
+        self.writes = writes
         self.stops: dict[Child, Pending] = {}
         self.writers: set[Child] = set()
         self.broken = False  # a worker died in the middle of a step
@@ -36,7 +37,7 @@ class Hold:
 
     def stop(self, child: Child) -> Pending:
         if child not in self.stops:
-            self.stops[child] = child.request(Stop)
+            self.stops[child] = child.request(Stop, self.writes)
         return self.stops[child]
 
     def log_failure(self) -> bytes:
@@ -54,19 +55,25 @@ class Holds:
     def __init__(self, fleet: Fleet, reload: Callable[[Child], None]) -> None:
         self.turn = trio.StrictFIFOLock()  # one attempt at a time
         self.logs_are_the_data = False  # so a worker can go back by loading them
+        self.left_half_done = 0  # how many failed while there was no going back
+        self.count = 0  # of those that may have written
+        # The workers that have shared work which is in no file yet, each with the count by then.
+        self.unsaved_writers: dict[int, int] = {}
         self._fleet = fleet
         self._reload = reload
         self._current = Hold()
 
     @contextlib.asynccontextmanager
-    async def stopped(self, numbers: list[int] | None = None) -> AsyncIterator[Hold]:
+    async def stopped(
+        self, numbers: list[int] | None = None, writes: bool = False
+    ) -> AsyncIterator[Hold]:
         """Raises ReplyError if a worker is down, loading, or stuck in a script."""
         patience = _FIRST_PATIENCE
         laggard: Child | None = None
         while True:
             async with self.turn:
                 children = self._fleet.ready_workers(numbers)
-                self._current = hold = Hold()
+                self._current = hold = Hold(writes)
                 try:
                     if laggard not in children or await self._stop_alone(hold, laggard):
                         laggard = await _stop_together(hold, children, patience)
@@ -82,12 +89,19 @@ class Holds:
     async def run_for(self, driver: Child, wanted: WantHold) -> None:
         """Have a worker run a client's command, with the others taking its steps."""
         try:
-            async with self.stopped(wanted.workers) as hold:
+            async with self.stopped(wanted.workers, wanted.writes) as hold:
                 if driver not in hold.stops:
                     return  # it has been replaced
                 if wanted.writes and hold.log_failure():
                     raise ReplyError(hold.log_failure())
                 await hold.step(driver, driver.request(Drive, wanted.ticket))
+                if not wanted.writes:
+                    # Keys may have expired meanwhile, and each worker logs that by itself.
+                    hold.error = DIED if hold.broken else b""
+                    return
+                self.count += 1
+                if not self.logs_are_the_data:
+                    self.unsaved_writers |= dict.fromkeys(wanted.workers, self.count)
                 hold.error = DIED if hold.broken else await _seal(hold.writers)
                 if hold.error and (hold.broken or len(hold.writers) > 1):
                     await self._undo(hold)
@@ -108,6 +122,9 @@ class Holds:
             answer = Answer(0, error=OUT_OF_REACH)
         asker.send(Answer(step.ticket, answer.value, answer.error))
 
+    def note_saved(self, count: int) -> None:
+        self.unsaved_writers = {n: last for n, last in self.unsaved_writers.items() if last > count}
+
     async def _stop_alone(self, hold: Hold, laggard: Child) -> bool:
         """Waiting for it stalls nobody, until another hold wants its turn."""
         stop = hold.stop(laggard)
@@ -119,6 +136,7 @@ class Holds:
 
     async def _undo(self, hold: Hold) -> None:
         if not self.logs_are_the_data:
+            self.left_half_done += 1
             return
         for child, undo in [(child, child.request(Undo)) for child in hold.stops]:
             try:

@@ -1,17 +1,32 @@
 """The steps of a snapshot and of a rewrite, in the order that survives a crash at any point."""
 
+import contextlib
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import trio
 
 from shardkv.commands.shared import FUNCTIONS
 from shardkv.net.messages import AbortSnapshot, BeginSnapshot, SwitchLog, WriteSnapshot
 from shardkv.protocol.errors import ReplyError
-from shardkv_supervisor.child import all_values
+from shardkv_supervisor.child import DIED, all_values
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.fleet import Fleet
 from shardkv_supervisor.holds import Holds
+from shardkv_supervisor.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Instant:
+    """How things stood while every worker was stopped."""
+
+    changes: list[int]  # each worker's count
+    logs_were_the_data: bool
+    marks: list[tuple[str, int]]
+    holds: int  # how many had written
+
+    def noted_in(self, manifest: Manifest) -> Manifest:
+        return replace(manifest, pristine=manifest.pristine and not any(self.changes))
 
 
 class Jobs:
@@ -26,32 +41,52 @@ class Jobs:
         """Gives each worker's count of changes at the instant."""
         directory = self._directory
         name = f"dump-{directory.new_generation()}.rdb"
-        logs_were_closed = not self._holds.logs_are_the_data
-        changes = await self._write_set(name, None, at_instant)
-        if logs_were_closed:
-            await directory.commit(lambda old: replace(old, snapshot=name, base=None, logs=[]))
-        else:
-            await directory.commit(lambda old: replace(old, snapshot=name))
-        return changes
+        instant = await self._write_set(name, None, at_instant)
+
+        def with_snapshot(old: Manifest) -> Manifest:
+            new = replace(instant.noted_in(old), snapshot=name, marks=instant.marks)
+            return new if instant.logs_were_the_data else replace(new, base=None, logs=[])
+
+        if instant.logs_were_the_data:
+            await directory.sync_logs()  # they win at the next start, so they must have as much
+        await directory.commit(with_snapshot)
+        self._holds.note_saved(instant.holds)
+        return instant.changes
 
     async def rewrite(self, at_instant: Callable[[], None]) -> None:
-        directory = self._directory
+        directory, holds = self._directory, self._holds
         settings = self._fleet.shared.settings
         generation = directory.new_generation()
         base = f"base-{generation}.{'rdb' if settings.aof_use_rdb_preamble else 'aof'}"
         log = f"log-{generation}.aof"
-        self._fleet.ready_workers()
+        children = self._fleet.ready_workers()
+        left_half_done = holds.left_half_done
         await directory.create_logs(log)
-        if self._holds.logs_are_the_data:
+        if holds.logs_are_the_data:
             await directory.commit(lambda old: replace(old, logs=[*old.logs, log]))
-            await directory.sync_logs()  # so that little is left to sync while all are stopped
+            # So that little is left to sync while all are stopped, which is when it counts.
+            with contextlib.suppress(OSError):
+                await directory.sync_logs()
         try:
-            await self._write_set(base, log if settings.appendonly else None, at_instant)
-            await directory.commit(lambda old: replace(old, base=base, logs=[log]))
+            instant = await self._write_set(base, log if settings.appendonly else None, at_instant)
+
+            def with_base(old: Manifest) -> Manifest:
+                return replace(instant.noted_in(old), base=base, logs=[log], marks=[])
+
+            if holds.logs_are_the_data or not settings.appendonly:
+                await directory.commit(with_base)
+            else:
+                async with holds.turn:
+                    # Until now nothing could be undone, and the dead came back without a log.
+                    died = children != self._fleet.ready_workers()
+                    if died or holds.left_half_done != left_half_done:
+                        raise ReplyError(DIED)
+                    await directory.commit(with_base)
+            holds.note_saved(instant.holds)
         finally:
             if settings.appendonly and directory.manifest.logs == [log]:
-                self._holds.logs_are_the_data = True
-            elif not self._holds.logs_are_the_data:
+                holds.logs_are_the_data = True
+            elif not holds.logs_are_the_data:
                 with trio.CancelScope(shield=True):
                     await self.close_logs()
 
@@ -64,17 +99,19 @@ class Jobs:
 
     async def _write_set(
         self, name: str, log: str | None, at_instant: Callable[[], None]
-    ) -> list[int]:
-        file = self._directory.file
+    ) -> Instant:
+        directory, holds = self._directory, self._holds
+        file = directory.file
         children = self._fleet.ready_workers()
         try:
-            async with self._holds.stopped() as hold:
+            async with holds.stopped() as hold:
                 children = sorted(hold.stops, key=lambda child: child.number)
                 if log is not None:
-                    if hold.log_failure():
-                        raise ReplyError(hold.log_failure())
                     await all_values([c.request(SwitchLog, file(c.number, log)) for c in children])
                 changes = await all_values([c.request(BeginSnapshot, None) for c in children])
+                all_logged = holds.logs_are_the_data and not hold.log_failure()
+                marks = [directory.end_of_logs(c.number) for c in children] if all_logged else []
+                instant = Instant(changes, holds.logs_are_the_data, marks, holds.count)
             at_instant()
             functions = list(self._fleet.shared.topic(FUNCTIONS).values())
             writes = []
@@ -87,4 +124,4 @@ class Jobs:
             for child in children:
                 child.send(AbortSnapshot())
             raise
-        return changes
+        return instant

@@ -8,6 +8,10 @@ from typing import Any
 FORMAT = 1
 
 
+class NewerFormatError(ValueError):
+    pass
+
+
 @dataclass(frozen=True)
 class Manifest:
     """Each name is that of a file in every shard's directory."""
@@ -20,6 +24,9 @@ class Manifest:
     logs: list[str] = field(default_factory=list)
     functions: dict[str, str] = field(default_factory=dict)  # bytes, as Latin-1
     importing: bool = False  # what Redis left is still to be converted
+    pristine: bool = False  # no snapshot or base has had anything to keep so far
+    # For each shard, the log and the size that it had at the snapshot's instant. For repairs.
+    marks: list[tuple[str, int]] = field(default_factory=list)
 
     def start(self) -> str | None:
         """The file that a load begins with."""
@@ -48,15 +55,14 @@ class Manifest:
         try:
             fields = dict(json.loads(data))
             version = int(fields["format"])
-        except (ValueError, TypeError, KeyError, RecursionError):
-            raise ValueError("it is corrupt. Restore it from a backup") from None
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            raise ValueError("it is corrupt") from None
         if version > FORMAT:
-            raise ValueError(
-                f"its format version is {version}, newer than {FORMAT}. Run a newer shardkv"
-            )
+            raise NewerFormatError(f"its format version is {version}, newer than {FORMAT}")
         if fields.pop("checksum", None) != _checksum(fields):
-            raise ValueError("it is corrupt (checksum mismatch). Restore it from a backup")
+            raise ValueError("it is corrupt (checksum mismatch)")
         del fields["format"]
+        fields["marks"] = [tuple(mark) for mark in fields.get("marks", [])]
         return Manifest(**fields)
 
 

@@ -1,5 +1,6 @@
 """Having the workers load: all at the start, and one again after a death or an undo."""
 
+import contextlib
 import logging
 import time
 from dataclasses import replace
@@ -7,17 +8,17 @@ from dataclasses import replace
 import trio
 
 from shardkv.commands.shared import CONDITIONS, FUNCTIONS
-from shardkv.net.board import LOADED_BYTES
 from shardkv.net.messages import Load, Loaded, Serve
-from shardkv_supervisor.child import Child, Pending, all_values
-from shardkv_supervisor.conversion import load_order, prepare
+from shardkv_supervisor.child import Child, all_values
+from shardkv_supervisor.conversion import Conversion
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.fleet import Fleet
 from shardkv_supervisor.holds import Holds
+from shardkv_supervisor.progress import Progress, Reading
 
 _log = logging.getLogger("shardkv")
 
-_PROGRESS_PERIOD = 2.0
+_ROLL_CALL_PERIOD = 0.05
 
 
 class Recovery:
@@ -27,35 +28,26 @@ class Recovery:
         self._fleet = fleet
         self._holds = holds
         self._directory = directory
+        self._progress = Progress()
         self._began = time.time()
-        self._sizes: dict[int, int] = {}  # of the files of the workers that are loading
         self._keys = 0
         self._expired = 0
         self._rollbacks = 0
 
     async def prepare_directory(self) -> None:
-        await prepare(self._directory, self._fleet.shared.settings)
+        await Conversion(self._directory, self._fleet.shared.settings, self._progress).run()
 
     async def load_all(self) -> None:
         """No data file changes until every shard has been found sound."""
         fleet, directory = self._fleet, self._directory
         for name, code in directory.manifest.libraries().items():
             fleet.share(FUNCTIONS, name, code)
-        children = fleet.living_workers()
+        while len(children := fleet.living_workers()) < len(fleet.workers):
+            await trio.sleep(_ROLL_CALL_PERIOD)  # one died during the conversion
         appendonly = fleet.shared.settings.appendonly
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._log_progress)
-            answers = await all_values([self._load(child, appendonly) for child in children])
-            nursery.cancel_scope.cancel()
-        results = [Loaded(*answer) for answer in answers]
+        results = await self._load("loading", children, appendonly)
         source = " + ".join(filter(None, [directory.manifest.start(), *directory.manifest.logs]))
-        await directory.make_shard_directories(len(children))
-        if appendonly and not directory.manifest.logs:
-            log = f"log-{directory.new_generation()}.aof"
-            await directory.create_logs(log)
-            await directory.commit(lambda old: replace(old, base=old.snapshot, logs=[log]))
-        self._holds.logs_are_the_data = appendonly
-        await directory.remove_unused()
+        await self._settle_files(appendonly)
         for child, result, shard in zip(children, results, fleet.shards(), strict=True):
             await self._serve(child, result)
             dbs = " ".join(map(str, shard.dbs[:16])) + (" ..." if len(shard.dbs) > 16 else "")
@@ -73,52 +65,60 @@ class Recovery:
         """No job may be running, since one could replace the files."""
         async with self._holds.turn:
             logging = self._holds.logs_are_the_data  # and whatever was to be undone has been
-        self._began = time.time()
         if not logging:
-            self._rollbacks += 1
-            _log.warning("appendonly is off, so %s goes back to its last snapshot", child.name)
-        result = Loaded(*await self._load(child, logging).value())
+            self._note_rollback(child)
+        (result,) = await self._load(f"loading {child.name}", [child], logging)
+        with contextlib.suppress(OSError):  # a worker whose own log cannot be synced will say so
+            await self._directory.sync_logs()
         await self._serve(child, result)
         _log.info("%s is ready again, with %d keys", child.name, sum(result.keys.values()))
 
     def report(self) -> dict[str, int | str]:
-        report: dict[str, int | str] = {
-            "loading": int(not self._fleet.all_ready()),
+        loading = not self._fleet.all_ready()
+        return {
+            "loading": int(loading),
             "async_loading": 0,
             "rdb_last_load_keys_expired": self._expired,
             "rdb_last_load_keys_loaded": self._keys,
             "shard_rollbacks": self._rollbacks,
+            **(self._progress.report() if loading else {}),
         }
-        if report["loading"]:
-            done, total = self._progress()
-            report["loading_start_time"] = int(self._began)
-            report["loading_total_bytes"] = total
-            report["loading_loaded_bytes"] = done
-            report["loading_loaded_perc"] = f"{100 * done / max(total, 1):.2f}"
-            elapsed = time.time() - self._began
-            report["loading_eta_seconds"] = int(elapsed * (total - done) / done) if done else 1
-        return report
 
-    def _load(self, child: Child, logging: bool) -> Pending:
-        manifest = self._directory.manifest
-        names = [manifest.start(), *manifest.logs]
-        self._sizes[child.number] = self._directory.size_of(names, child.number)
-        return child.request(Load, *load_order(self._directory, child.number, logging))
+    async def _load(self, what: str, children: list[Child], logging: bool) -> list[Loaded]:
+        directory = self._directory
+        sizes = {child.number: directory.load_size(child.number) for child in children}
+        requests = [c.request(Load, *directory.load_order(c.number, logging)) for c in children]
+        reading = Reading(what, self._fleet.board, sizes)
+        answers = await self._progress.follow(reading, lambda: all_values(requests))
+        return [Loaded(*answer) for answer in answers]
+
+    async def _settle_files(self, appendonly: bool) -> None:
+        directory, placement = self._directory, self._fleet.placement
+        await directory.make_shard_directories(len(self._fleet.workers))
+        # What a killed server wrote may be in memory only, and is about to be built upon.
+        await directory.sync_logs()
+        if directory.manifest.placement != placement:  # there are more dbs than before
+            await directory.commit(lambda old: replace(old, placement=placement))
+        if appendonly and not directory.manifest.logs:
+            log = f"log-{directory.new_generation()}.aof"
+            await directory.create_logs(log)
+            await directory.commit(lambda old: replace(old, base=old.snapshot, logs=[log]))
+        self._holds.logs_are_the_data = appendonly
+        await directory.remove_unused()
 
     async def _serve(self, child: Child, result: Loaded) -> None:
         log = None
         if self._holds.logs_are_the_data:
             log = self._directory.file(child.number, self._directory.manifest.logs[-1])
         self.saved_changes[child.number] = await child.request(Serve, result.cuts, log).value()
-        del self._sizes[child.number]
         child.ready = True
 
-    def _progress(self) -> tuple[int, int]:
-        done = sum(self._fleet.board.figure(number, LOADED_BYTES) for number in self._sizes)
-        return done, sum(self._sizes.values())
-
-    async def _log_progress(self) -> None:
-        while True:
-            await trio.sleep(_PROGRESS_PERIOD)
-            done, total = self._progress()
-            _log.info("loading: %d%% of %d MB", 100 * done // max(total, 1), total >> 20)
+    def _note_rollback(self, child: Child) -> None:
+        self._rollbacks += 1
+        _log.warning("appendonly is off, so %s goes back to its last snapshot", child.name)
+        if child.number in self._holds.unsaved_writers:
+            _log.warning(
+                "work across workers has involved %s since then: keys that were moved or swapped"
+                " may now be in both dbs, or in neither",
+                child.name,
+            )

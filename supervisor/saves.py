@@ -1,6 +1,7 @@
 """Deciding, running and reporting SAVE, BGSAVE and BGREWRITEAOF for the whole server."""
 
 import logging
+import math
 import os
 import time
 from dataclasses import dataclass, field
@@ -9,12 +10,14 @@ import trio
 
 from shardkv.commands.shared import CONDITIONS
 from shardkv.net.board import CHANGES, LOG_FAILING, SAVED_KEYS
-from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.errors import LOADING, ReplyError
 from shardkv.worker.disk import describe
+from shardkv_supervisor.child import DIED
 from shardkv_supervisor.coordinator import (
     Job,
     SaveCoordinator,
     Verdict,
+    rewrite_back_off,
     rewrite_is_due,
     save_is_due,
 )
@@ -27,7 +30,8 @@ from shardkv_supervisor.recovery import Recovery
 _log = logging.getLogger("shardkv")
 
 _CHECK_PERIOD = 0.1
-_RETRY_DELAY = 5.0
+_RETRY_DELAY = 2.0
+_WORKERS_ABSENT = (LOADING, DIED, b"BUSY ")
 _NAMES = {Job.SAVE: "save", Job.BGSAVE: "background save", Job.REWRITE: "log rewrite"}
 _REFUSALS = {
     (Job.BGSAVE, Job.SAVE): b"ERR Background save already in progress",
@@ -47,7 +51,7 @@ class History:
     count: int = 0
     failures_in_a_row: int = 0
     last_seconds: int = -1
-    retry_at: float = 0.0
+    failed_at: float = -math.inf
 
 
 @dataclass
@@ -56,6 +60,7 @@ class Run:
     began: float = field(default_factory=trio.current_time)
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     has_instant: bool = False
+    sync_failures: int = 0  # by then
     under_way: trio.Event = field(default_factory=trio.Event)  # it has its instant, or has ended
     ended: trio.Event = field(default_factory=trio.Event)
     error: bytes = b""
@@ -84,6 +89,7 @@ class Saves:
         self._snapshots = History()
         self._rewrites = History()
         self._size_after_rewrite = 0
+        self._sync_failures = 0  # that no rewrite has made up for
 
     async def save(self) -> None:
         run = await self._request(Job.SAVE)
@@ -115,16 +121,23 @@ class Saves:
         """What FLUSHALL removed must not come back from a snapshot."""
         await self.abort(Job.BGSAVE)
         if self._fleet.shared.settings.save:
-            self._coordinator.schedule(Job.BGSAVE)
+            self._coordinator.schedule(Job.SAVE)  # as in Redis, a BGSAVE that follows is accepted
             self._start_what_is_due()
+
+    def distrust_logs(self, refusal: bytes) -> None:
+        """A sync has failed. Writes are refused until a rewrite has replaced the logs."""
+        if self._fleet.shared.settings.appendonly:
+            self._sync_failures += 1
+            self._fleet.share(CONDITIONS, b"log-unsound", refusal)
 
     async def follow_appendonly(self) -> None:
         """The directive has changed."""
         await self.abort(Job.REWRITE)
-        self._rewrites.retry_at = 0.0
+        self._rewrites.failed_at = -math.inf
         if not self._fleet.shared.settings.appendonly:
             self._coordinator.unschedule(Job.REWRITE)
             await self._jobs.close_logs()
+            self._forgive_sync_failures(self._sync_failures)
         self._start_what_is_due()
 
     async def watch(self) -> None:
@@ -157,7 +170,7 @@ class Saves:
             "aof_last_bgrewrite_status": "err" if self._rewrites.failures_in_a_row else "ok",
             "aof_rewrites": self._rewrites.count,
             "aof_rewrites_consecutive_failures": self._rewrites.failures_in_a_row,
-            "aof_last_write_status": "err" if any(board.figures(LOG_FAILING)) else "ok",
+            "aof_last_write_status": "err" if self.log_is_failing() else "ok",
             "aof_last_cow_size": 0,
         }
         if appendonly:
@@ -165,6 +178,9 @@ class Saves:
             report["aof_base_size"] = self._size_after_rewrite
             report["aof_pending_rewrite"] = int(self._rewrite_is_waiting())
         return report
+
+    def log_is_failing(self) -> bool:
+        return self._sync_failures > 0 or any(self._fleet.board.figures(LOG_FAILING))
 
     def reset_counts(self) -> None:
         self._snapshots.count = self._rewrites.count = 0
@@ -179,7 +195,7 @@ class Saves:
             if verdict is Verdict.SCHEDULED:
                 return None
             assert self._run is not None
-            if verdict is Verdict.REFUSED:
+            if verdict is Verdict.REFUSED and (defer or not self._run.scope.cancel_called):
                 raise ReplyError(_REFUSALS[self._run.job, job])
             await self._run.ended.wait()
 
@@ -200,6 +216,7 @@ class Saves:
     async def _carry_out(self, run: Run) -> None:
         def at_instant() -> None:
             run.has_instant = True
+            run.sync_failures = self._sync_failures
             run.under_way.set()
 
         history = self._rewrites if run.job is Job.REWRITE else self._snapshots
@@ -209,6 +226,7 @@ class Saves:
                 if run.job is Job.REWRITE:
                     await self._jobs.rewrite(at_instant)
                     self._size_after_rewrite = self._log_size()
+                    self._forgive_sync_failures(run.sync_failures)
                 else:
                     self._note_saved(await self._jobs.snapshot(at_instant))
                 run.error = b""
@@ -226,6 +244,11 @@ class Saves:
         if scheduled is not None:
             self._start_what_is_due()
 
+    def _forgive_sync_failures(self, count: int) -> None:
+        self._sync_failures -= count
+        if count and not self._sync_failures:
+            self._fleet.share(CONDITIONS, b"log-unsound", None)
+
     def _note_saved(self, changes: list[int]) -> None:
         self._recovery.saved_changes = changes
         self.last_save = int(time.time())
@@ -235,13 +258,12 @@ class Saves:
 
     def _note_failure(self, run: Run, history: History, error: ReplyError | OSError) -> None:
         text = error.text if isinstance(error, ReplyError) else os.fsencode(describe(error))
-        disk_failed = not text.partition(b" ")[0].isupper()  # the others come with a code
+        disk_failed = not text.startswith(_WORKERS_ABSENT)
         run.error = b"ERR " + text if disk_failed else text
         _log.error("%s failed: %s. The old files stand.", _NAMES[run.job], os.fsdecode(text))
-        if not disk_failed and not text.startswith(b"MISCONF"):
-            history.retry_at = trio.current_time() + 1  # a worker is dead or busy
+        history.failed_at = trio.current_time()
+        if not disk_failed:
             return
-        history.retry_at = trio.current_time() + _RETRY_DELAY
         if run.job is not Job.SAVE:
             history.failures_in_a_row += 1
         if run.job is Job.BGSAVE:
@@ -258,15 +280,19 @@ class Saves:
     def _due_job(self) -> Job | None:
         settings = self._fleet.shared.settings
         now = trio.current_time()
-        if settings.appendonly and now >= self._rewrites.retry_at:
+        if (
+            settings.appendonly
+            and (since_failure := now - self._rewrites.failed_at) >= _RETRY_DELAY
+        ):
             percentage, least = (
                 settings.auto_aof_rewrite_percentage,
                 settings.auto_aof_rewrite_min_size,
             )
             grown = rewrite_is_due(self._log_size(), self._size_after_rewrite, percentage, least)
-            if grown or not self._holds.logs_are_the_data:
+            rested = since_failure >= rewrite_back_off(self._rewrites.failures_in_a_row)
+            if (grown and rested) or self._sync_failures or not self._holds.logs_are_the_data:
                 return Job.REWRITE
-        if settings.save and now >= self._snapshots.retry_at:
+        if settings.save and now - self._snapshots.failed_at >= _RETRY_DELAY:
             # While writes are refused no change can make a save due, so it is simply tried again.
             due = save_is_due(settings.save, self._unsaved_changes(), now - self._saved_at)
             if due or self._snapshots.failures_in_a_row:

@@ -18,7 +18,7 @@ from shardkv.commands.table import commands_by_word
 from shardkv.config.rewrite import rewrite_config
 from shardkv.config.settings import Settings
 from shardkv.net import messages as m
-from shardkv.net.board import LOG_FAILING, MEMORY
+from shardkv.net.board import MEMORY
 from shardkv.net.logs import set_log_level
 from shardkv.protocol.errors import BUSY_SCRIPT, ReplyError
 from shardkv.worker.disk import describe
@@ -30,12 +30,15 @@ from shardkv_supervisor.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.listeners import METRICS, Listener
 from shardkv_supervisor.recovery import Recovery
+from shardkv_supervisor.refusals import own_file_refused
 from shardkv_supervisor.requests import run_server_command
+from shardkv_supervisor.salvage import save_survivors
 from shardkv_supervisor.saves import Saves
 
 _log = logging.getLogger("shardkv")
 
 _PEAK_SAMPLING = 0.25  # seconds
+_SALVAGE_PATIENCE = 600  # seconds; a worker that hangs must not keep a failed service up
 
 
 class Service:
@@ -59,6 +62,7 @@ class Service:
         self._recovery = Recovery(self._fleet, self._holds, directory)
         self._switching_log = trio.Lock()
         self._stopping = trio.Lock()
+        self._salvaging = trio.Lock()
         self.share(SETTINGS, b"", asdict(settings))
         self.share(CONDITIONS, b"loading", True)
         for name, user in initial_users(settings).items():
@@ -110,7 +114,7 @@ class Service:
             raise ReplyError(b"MISCONF " + os.fsencode(describe(error))) from None
 
     async def sync_logs(self) -> bool:
-        if not self._holds.logs_are_the_data or any(self._fleet.board.figures(LOG_FAILING)):
+        if not self._holds.logs_are_the_data or self.persistence.log_is_failing():
             return False
         try:
             await self._directory.sync_logs()
@@ -141,11 +145,33 @@ class Service:
             async with trio.open_nursery() as starting:
                 starting.start_soon(self._recovery.prepare_directory)
                 for number in (PROXY_NUMBER, *self._fleet.workers):
-                    arguments = (number, self._on_message, self._reload)
-                    starting.start_soon(self._nursery.start, self._fleet.keep, *arguments)
+                    starting.start_soon(self._nursery.start, self._keep, number)
             await self._recovery.load_all()
         except* (ReplyError, OSError) as failures:
             raise _refusal_to_start(_first_of(failures), self._directory) from None
+
+    async def _keep(self, number: int, task_status: trio.TaskStatus[None]) -> None:
+        try:
+            await self._fleet.keep(number, self._on_message, self._reload, task_status)
+        except FatalError:
+            if self._recovery.finished.is_set():
+                with trio.move_on_after(_SALVAGE_PATIENCE):
+                    await self._salvage()
+            raise
+
+    async def _salvage(self) -> None:
+        """The service is about to fail, which must not cost the other workers anything."""
+        settings = self.shared.settings
+        self.persistence.suspended = True
+        self.share(CONDITIONS, b"stopping", True)
+        try:
+            async with self._salvaging:
+                await self.persistence.abort(*Job)
+                await self._directory.sync_logs()
+                if not self._holds.logs_are_the_data and (settings.save or settings.appendonly):
+                    await save_survivors(self._fleet, self._holds, self._directory)
+        except (ReplyError, OSError) as error:
+            _log.error("the other workers' latest writes may be lost: %s", _cause_of(error))
 
     def _on_message(self, child: Child, message: Any) -> None:
         start_soon = self._nursery.start_soon
@@ -159,11 +185,15 @@ class Service:
                 start_soon(self._holds.run_for, child, message)
             case m.Forward():
                 start_soon(self._holds.forward, child, message)
+            case m.SyncFailed():
+                self.persistence.distrust_logs(message.refusal)
             case m.FlushedAll():
                 start_soon(self.persistence.after_flush)
 
     async def _reload(self, child: Child) -> None:
         await self._recovery.finished.wait()
+        if child.ready:
+            return  # it came in time to load with the others
         await self.persistence.abort(*Job)
         await self._recovery.load_again(child)
 
@@ -209,7 +239,7 @@ class Service:
                 async with self._stopping:
                     await saves.save_finally()
         except (ReplyError, OSError) as error:
-            cause = os.fsdecode(error.text) if isinstance(error, ReplyError) else describe(error)
+            cause = _cause_of(error)
             if "force" in options:
                 _log.error("stopping without the final save: %s", cause)
                 return
@@ -234,6 +264,10 @@ class Service:
                     pass  # it has been logged
 
 
+def _cause_of(error: ReplyError | OSError) -> str:
+    return os.fsdecode(error.text) if isinstance(error, ReplyError) else describe(error)
+
+
 def _first_of(failures: BaseException) -> BaseException:
     while isinstance(failures, BaseExceptionGroup):
         failures = failures.exceptions[0]
@@ -246,7 +280,4 @@ def _refusal_to_start(failure: BaseException, directory: DataDirectory) -> Fatal
     assert isinstance(failure, ReplyError)
     if failure.text == DIED:
         return FatalError("a worker died while loading; the data may not fit in memory")
-    return FatalError(
-        f"{os.fsdecode(failure.text)}. Nothing was changed. Restore the file from a backup, or run"
-        f" `shardkv check --repair {directory.path}` to keep what is sound."
-    )
+    return own_file_refused(os.fsdecode(failure.text), directory.path)

@@ -35,6 +35,7 @@ from shardkv.commands.host import MONITORED, PROXY_NUMBER, Host
 from shardkv.commands.invalidations import remember_reads
 from shardkv.commands.monitor import show_command
 from shardkv.commands.procedures import procedure
+from shardkv.commands.resync import log_present_state
 from shardkv.commands.table import look_up, resolve
 from shardkv.commands.watching import end_transaction
 from shardkv.protocol.errors import INTERNAL, ReplyError, wrong_arity
@@ -122,11 +123,21 @@ def run(call: Call) -> None:
         handler(call)
     except ReplyError as error:
         _fail(call, start, error.text)
+        if keyspace.journal.changes != changes and not call.logged:
+            _log_half_done(call)  # logged as it came, it would fail the replay
     except Exception:
         _log.exception("%s failed unexpectedly", command.name.decode())
         _fail(call, start, INTERNAL)
+        _log_half_done(call)
     if command.flags & WRITE and keyspace.journal.changes != changes and not call.logged:
         keyspace.journal.record(call.db.index, command.word, call.args)
+
+
+def _log_half_done(call: Call) -> None:
+    command = call.command
+    if command.flags & WRITE and command.scope == DB and call.host.keyspace.journal.enabled:
+        call.logged = True
+        log_present_state(call)
 
 
 def run_nested(call: Call) -> None:

@@ -108,7 +108,8 @@ class Host:
         self.set_mode(LOADING, self.loading or b"loading" in conditions)
         stopped = settings.stop_writes_on_bgsave_error and len(settings.save) > 0
         failed = stopped and b"save-failed" in conditions
-        self.write_refusal = SAVE_FAILED if failed else self.log_failure
+        log_failure: bytes = self.log_failure or conditions.get(b"log-unsound", b"")
+        self.write_refusal = SAVE_FAILED if failed else log_failure
         self.set_mode(WRITES_REFUSED, len(self.write_refusal) > 0)
         self.keyspace.expires_unasked = b"lazy expiry only" not in conditions
         until, self.pauses_reads = conditions.get(b"pause", (0, False))

@@ -83,6 +83,12 @@ class FlushedAll(NamedTuple):
     pass
 
 
+class SyncFailed(NamedTuple):
+    """The kernel may have dropped some of the log, so only a rewrite makes it sound again."""
+
+    refusal: bytes
+
+
 # The hold.
 
 
@@ -98,6 +104,7 @@ class Stop(NamedTuple):
     """Stop between commands until Release. The answer's value is why the log fails, if it does."""
 
     ticket: int
+    writes: bool  # so the log must have room
 
 
 class Drive(NamedTuple):
@@ -140,6 +147,7 @@ class Import(NamedTuple):
 
     ticket: int
     paths: list[str]
+    is_snapshot: bool
 
 
 class Loaded(NamedTuple):

@@ -8,7 +8,9 @@ import trio
 
 from shardkv.commands.admin.memory_report import return_free_memory
 from shardkv.commands.memory_limits import relieve
+from shardkv.net.messages import SyncFailed
 from shardkv.net.process import Turns
+from shardkv.protocol.errors import LOG_UNWRITABLE
 from shardkv.store.value import NEVER
 from shardkv.worker.shard import Shard
 
@@ -78,16 +80,18 @@ async def keep_log_synced(shard: Shard) -> None:
     while True:
         began = trio.current_time()
         log = shard.log
-        syncs = shard.shared.settings.appendfsync != "no"
         if log is not None and log.failure:
             log.retry(shard.syncs_every_turn)
             shard.review_log()
-        elif log is not None and log.synced_size != log.size and (syncs or log.sync_failure):
+        elif log is not None and log.synced_size != log.size and shard.syncs_in_background:
             size = log.size
             # The log may be closed meanwhile, and its descriptor's number reused.
-            log.sync_failure = await trio.to_thread.run_sync(_sync_and_close, os.dup(log.fd))
-            if not log.sync_failure:
-                log.synced_size = size
+            failure = await trio.to_thread.run_sync(_sync_and_close, os.dup(log.fd))
+            log.sync_failure = log.sync_failure or failure
+            log.synced_size = max(log.synced_size, size)
+            if failure and shard.log is not log:
+                shard.supervisor.send(SyncFailed(LOG_UNWRITABLE + b": " + failure.encode()))
+                shard.nudge()
             shard.review_log()
         await trio.sleep_until(began + (_RETRY_PERIOD if shard.log_failure else _SYNC_PERIOD))
 

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 import trio
 
+from shardkv.formats.notes import sequel_note
 from shardkv.net.board import LOADED_BYTES
 from shardkv.net.messages import Import, Load, Loaded, WriteSnapshot
 from shardkv.net.process import Turns
@@ -24,14 +25,17 @@ class ShardFiles:
         self._shard = shard
         self._turns = turns
         self._snapshot: SnapshotJob | None = None
+        self._loaded_logs: list[str] = []
 
     async def load(self, order: Load | Import) -> Loaded:
         shard = self._shard
         loader = Loader(shard)
+        shard.board.post(shard.number, LOADED_BYTES, 0)
         if isinstance(order, Load):
+            self._loaded_logs = order.logs
             steps = loader.load_shard(order)
         else:
-            steps = loader.load_redis(order.paths)
+            steps = loader.load_redis(order)
         with self._turns.chore():
             await self._run_in_slices(steps)
         shard.keyspace.ready.clear()
@@ -43,7 +47,10 @@ class ShardFiles:
         for path, size in cuts.items():
             os.truncate(path, size)
             sync_path(path)
-        self._shard.use_log(None if log is None else AppendLog(log))
+        opening = b""
+        for path in self._loaded_logs[:-1]:
+            opening = _sequel_to(path, os.stat(path).st_size) or opening
+        self._shard.use_log(None if log is None else AppendLog(log, opening))
         self._shard.set_loading(False)
         for db in self._shard.keyspace.owned:
             db.exchange(db.table)  # whoever waited or watched through a reload has to look again
@@ -62,19 +69,23 @@ class ShardFiles:
 
     def switch_log(self, path: str | None) -> None:
         shard = self._shard
-        if shard.log is not None:
+        old, opening = shard.log, b""
+        if old is not None:
             shard.commit()
-            synced = shard.log.retry(True)
-            if not synced and path is not None:
-                shard.review_log()
-                raise FileError(f"{shard.log.path}: {shard.log.failure}")
-        shard.use_log(None if path is None else AppendLog(path))
+            # One whose sync has failed is past saving; writes wait until a new base replaces it.
+            finished = old.retry(not old.sync_failure)
+            shard.review_log()
+            if not finished and path is not None:
+                raise FileError(f"{old.path}: {old.failure}")
+            opening = _sequel_to(old.path, old.size) or old.opening
+        shard.use_log(None if path is None else AppendLog(path, opening))
 
     def begin_snapshot(self, indexes: list[int] | None) -> int:
         self.abort_snapshot()
         keyspace = self._shard.keyspace
         dbs = [db for db in keyspace.owned if indexes is None or db.index in indexes]
         self._snapshot = SnapshotJob(self._shard, dbs)
+        keyspace.journal.restart()  # a repair may replay the log from here
         return keyspace.journal.changes
 
     def write_snapshot(self, order: WriteSnapshot) -> Callable[[], Awaitable[None]]:
@@ -83,8 +94,12 @@ class ShardFiles:
         assert job is not None
 
         async def write() -> None:
-            with self._turns.chore():
-                await job.write(order)
+            self._shard.count_save(1)
+            try:
+                with self._turns.chore():
+                    await job.write(order)
+            finally:
+                self._shard.count_save(-1)
 
         return write
 
@@ -100,3 +115,7 @@ class ShardFiles:
                 shard.board.post(shard.number, LOADED_BYTES, position)
                 await trio.lowlevel.checkpoint()
                 until = time.monotonic() + _LOAD_SLICE_SECONDS
+
+
+def _sequel_to(path: str, size: int) -> bytes:
+    return sequel_note(os.path.basename(path), size) if size else b""

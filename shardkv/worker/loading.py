@@ -2,38 +2,39 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from shardkv.commands.host import Host
 from shardkv.commands.replay import Replayer, replay_redis_log
 from shardkv.formats.batches import BatchReader
 from shardkv.formats.errors import FormatError
-from shardkv.formats.rdb_reader import RdbReader
+from shardkv.formats.notes import END_OF_BASE, predecessor_of, workers_of
+from shardkv.formats.rdb_reader import RdbReader, starts_rdb
 from shardkv.formats.source import Source
-from shardkv.net.messages import Load, Loaded
+from shardkv.net.messages import Import, Load, Loaded
 from shardkv.worker.disk import FileError
 
 _log = logging.getLogger("shardkv")
 
 _REPLAY_SLICE = 32768
+_PLAIN_CAUSES = ("corrupt", "truncated", "checksum", "has RDB format version")
 
 
-def hold_note(hold_id: str, workers: list[int]) -> bytes:
-    """What marks the batches of one hold, in the logs of the workers that wrote."""
-    return f"{hold_id}@{sum(1 << worker for worker in workers):x}".encode()
-
-
-def _workers_of(note: bytes) -> list[int]:
-    mask = int(note.partition(b"@")[2], 16)
-    return [worker for worker in range(mask.bit_length()) if mask >> worker & 1]
+class Batch(NamedTuple):
+    start: int
+    note: bytes
+    body: bytes
+    is_last: bool
 
 
 @contextmanager
-def open_source(path: str) -> Iterator[Source]:
+def open_source(path: str, offset: int = 0) -> Iterator[Source]:
     try:
         with open(path, "rb", buffering=0) as file:
-            yield Source(file.read, os.fstat(file.fileno()).st_size)
+            file.seek(offset)
+            yield Source(file.read, max(os.fstat(file.fileno()).st_size - offset, 0))
     except FileNotFoundError:
         raise FileError(f"{path}: the file is missing") from None
     except OSError as error:
@@ -42,25 +43,38 @@ def open_source(path: str) -> Iterator[Source]:
         raise FileError(f"{path}: {error}") from None
 
 
-def is_logged_everywhere(note: bytes, logs_by_shard: list[list[str]]) -> bool:
-    """A hold took place only if every part of it is in its worker's log."""
-    return all(_has_batch(logs_by_shard[worker], note) for worker in _workers_of(note))
+@contextmanager
+def _open_own(path: str, offset: int = 0) -> Iterator[Source]:
+    """shardkv can load all that it writes, so here whatever it cannot load is damage."""
+    with open_source(path, offset) as source:
+        try:
+            yield source
+        except FormatError as error:
+            if str(error).startswith(_PLAIN_CAUSES):
+                raise
+            raise FormatError(f"corrupt: it {error}") from None
 
 
-def _has_batch(logs: list[str], note: bytes) -> bool:
-    for path in reversed(logs):
-        with open_source(path) as source:
-            reader = BatchReader(source)
-            while reader.next() is not None:
-                if reader.note == note:
-                    return True
-    return False
+def _batches(reader: BatchReader) -> Iterator[Batch]:
+    """Every sound batch is given before any damage is raised."""
+    start, body = 0, reader.next()
+    while body is not None:
+        note, end = reader.note, reader.sound_size
+        try:
+            following = reader.next()
+        except FormatError:
+            yield Batch(start, note, body, False)
+            raise
+        yield Batch(start, note, body, following is None)
+        start, body = end, following
 
 
 class Loader:
     """Its generators yield the bytes read so far, about every millisecond."""
 
     def __init__(self, host: Host) -> None:
+        self.commands = 0
+        self.salvaging = False  # damage in another shard's log is no reason to give up
         self._host = host
         self._done = 0  # bytes, in the files before the one that is open
         self._expired = 0
@@ -71,55 +85,108 @@ class Loader:
         keys = {db.index: db.size() for db in self._host.keyspace.owned if db.size()}
         return Loaded(keys, self._expired, self._cuts, self._functions)
 
-    def load_shard(self, order: Load) -> Iterator[int]:
+    def load_shard(self, order: Load, log_offset: int = 0) -> Iterator[int]:
+        """`log_offset` is how much of the first log the base already has."""
         if order.base is not None and order.base.endswith(".rdb"):
             # A log may give a key of the base more time, so with one nothing is dropped as due.
             has_log = order.logging or bool(order.logs)
             yield from self._load_rdb(order.base, 0 if has_log else self._host.keyspace.moment.now)
         elif order.base is not None:
-            yield from self._replay(order.base, None)
+            yield from self._replay_base(order.base)
         written = [path for path in order.logs if not os.path.isfile(path) or os.stat(path).st_size]
         for path in written:
-            yield from self._replay(path, order if path == written[-1] else None)
+            offset = log_offset if path == order.logs[0] else 0
+            yield from self._replay_log(path, offset, order, path == written[-1])
 
-    def load_redis(self, paths: list[str]) -> Iterator[int]:
+    def load_redis(self, order: Import) -> Iterator[int]:
         replayer = Replayer(self._host)
-        for path in paths:
+        for path in order.paths:
             with open_source(path) as source:
-                for _ in replay_redis_log(source, replayer, path == paths[-1]):
+                # Otherwise an emptied snapshot would pass for a log with no commands.
+                if (order.is_snapshot or path.endswith(".rdb")) and not starts_rdb(source):
+                    raise FormatError("corrupt at byte 0: it does not start as an RDB file does")
+                for _ in replay_redis_log(source, replayer, path == order.paths[-1]):
                     yield self._done + source.position
                 self._done += source.position
         self._functions = replayer.functions
 
     def _load_rdb(self, path: str, now: int) -> Iterator[int]:
-        with open_source(path) as source:
+        with _open_own(path) as source:
             reader = RdbReader(source, Replayer(self._host).database, now)
             while reader.step():
                 yield self._done + source.position
             self._done += source.position
             self._expired += reader.expired
+            self._functions = reader.functions
 
-    def _replay(self, path: str, last_of: Load | None) -> Iterator[int]:
+    def _replay_base(self, path: str) -> Iterator[int]:
+        replayer = Replayer(self._host)
+        with _open_own(path) as source:
+            reader = BatchReader(source)
+            for batch in _batches(reader):
+                yield from self._apply(replayer, batch)
+            if reader.torn or reader.note != END_OF_BASE:
+                raise FormatError(f"truncated or corrupt after byte {reader.sound_size}")
+            self._done += source.position
+
+    def _replay_log(self, path: str, offset: int, order: Load, is_last: bool) -> Iterator[int]:
         """Only the last log that has anything in it may have an unfinished tail."""
         replayer = Replayer(self._host)
-        with open_source(path) as source:
+        with _open_own(path, offset) as source:
             reader = BatchReader(source)
-            start, body = 0, reader.next()
-            while body is not None:
-                note, end = reader.note, reader.sound_size
-                following = reader.next()
-                in_doubt = following is None and note and last_of is not None
-                if in_doubt and last_of and not is_logged_everywhere(note, last_of.logs_by_shard):
+            for batch in _batches(reader):
+                if batch.start == 0:
+                    _check_predecessor(batch.note, path, order.logs)
+                in_doubt = is_last and batch.is_last
+                if in_doubt and not (yield from self._took_place(batch, order.logs_by_shard)):
                     _log.warning("%s: undoing work across workers that did not finish", path)
-                    self._cuts[path] = start
+                    self._cuts[path] = batch.start
                     break
-                for at in range(0, len(body), _REPLAY_SLICE):
-                    replayer.run(body[at : at + _REPLAY_SLICE])
-                    yield self._done + start + at
-                start, body = end, following
+                yield from self._apply(replayer, batch)
             if reader.torn:
-                if last_of is None or not self._host.shared.settings.aof_load_truncated:
-                    raise FormatError(f"truncated or corrupt after byte {reader.sound_size}")
-                _log.warning("%s: dropping an unfinished write after byte %d", path, start)
-                self._cuts[path] = start
+                sound = reader.sound_size
+                if not is_last:
+                    raise FormatError(f"truncated or corrupt after byte {sound}")
+                if not self._host.shared.settings.aof_load_truncated:
+                    raise FormatError(f"truncated after byte {sound}, and aof-load-truncated is no")
+                _log.warning("%s: dropping an unfinished write after byte %d", path, sound)
+                self._cuts.setdefault(path, sound)
             self._done += source.position
+
+    def _apply(self, replayer: Replayer, batch: Batch) -> Iterator[int]:
+        before = replayer.commands
+        for at in range(0, len(batch.body), _REPLAY_SLICE):
+            replayer.run(batch.body[at : at + _REPLAY_SLICE])
+            yield self._done + batch.start + at
+        self.commands += replayer.commands - before
+
+    def _took_place(
+        self, batch: Batch, logs_by_shard: list[list[str]]
+    ) -> Generator[int, None, bool]:
+        """A hold did only if every part of it is in its worker's log."""
+        for worker in workers_of(batch.note):
+            try:
+                if not (yield from self._find(batch, logs_by_shard[worker])):
+                    return False
+            except (FileError, IndexError):
+                if not self.salvaging:
+                    raise
+        return True
+
+    def _find(self, batch: Batch, logs: list[str]) -> Generator[int, None, bool]:
+        for path in reversed(logs):
+            with _open_own(path) as source:
+                reader = BatchReader(source)
+                while reader.next() is not None:
+                    if reader.note == batch.note:
+                        return True
+                    yield self._done + batch.start
+        return False
+
+
+def _check_predecessor(note: bytes, path: str, logs: list[str]) -> None:
+    """A log that lost whole batches looks sound in itself, but its sequel knows its size."""
+    name, size = predecessor_of(note) or ("", 0)
+    earlier = os.path.join(os.path.dirname(path), name)
+    if earlier in logs and (found := os.stat(earlier).st_size) != size:
+        raise FileError(f"{earlier}: truncated or corrupt: it has {found} bytes, and had {size}")

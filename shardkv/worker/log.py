@@ -12,16 +12,21 @@ from shardkv.formats.batches import batch_header
 class AppendLog:
     """It only ever ends on a whole batch. What cannot be written is kept for another try."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, opening: bytes = b"") -> None:
+        """What it holds must be synced. `opening` is a note to precede an empty log's batches."""
         self.path = path
         self.fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC)
         self.size: i64 = os.fstat(self.fd).st_size
-        self.synced_size: i64 = 0
+        self.synced_size: i64 = self.size
+        self.opening = b"" if self.size else opening
         self.failure = ""  # why the last write failed
-        self.sync_failure = ""  # why the last background sync did
+        self.sync_failure = ""  # for good: a later sync proves nothing about dropped pages
         self._pending: list[bytes] = []
 
     def append(self, effects: bytes, sync: bool, note: bytes = b"") -> bool:
+        if self.opening:
+            self._pending += [batch_header(b"", self.opening), b""]
+            self.opening = b""
         self._pending.append(batch_header(effects, note))
         self._pending.append(effects)
         return not self.failure and self.retry(sync)
@@ -34,7 +39,7 @@ class AppendLog:
             for at in range(0, len(self._pending), 2):
                 size += self._write(self._pending[at], self._pending[at + 1])
             if sync:
-                os.fdatasync(self.fd)
+                self._sync()
                 self.synced_size = size
         except OSError as error:
             self.failure = error.strerror or "write error"
@@ -57,6 +62,14 @@ class AppendLog:
 
     def close(self) -> None:
         os.close(self.fd)
+
+    def _sync(self) -> None:
+        try:
+            os.fdatasync(self.fd)
+        except OSError as error:
+            if self.synced_size != self.size:  # only what is pending can be written again
+                self.sync_failure = error.strerror or "sync error"
+            raise
 
     def _write(self, header: bytes, effects: bytes) -> i64:
         written = os.writev(self.fd, (header, effects))

@@ -1,6 +1,7 @@
 """What the supervisor has a worker do between commands: holds, and work on its files."""
 
 import os
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -8,11 +9,14 @@ import trio
 
 from shardkv.commands.host import BUSY
 from shardkv.net import messages as m
-from shardkv.protocol.errors import LOADING
-from shardkv.worker.disk import FileError, describe
+from shardkv.protocol.errors import LOADING, LOG_UNWRITABLE
+from shardkv.worker.disk import FileError, describe, lack_of_room
 from shardkv.worker.files import ShardFiles
 from shardkv.worker.shard import Shard
 from shardkv.worker.visitors import Visitor
+
+_USUAL_ROOM = 64 << 10
+_GRUDGE_SECONDS = 60  # then work that needs less room than what failed gets its chance
 
 
 class Orders:
@@ -22,6 +26,8 @@ class Orders:
         self._nursery = nursery
         self._driven: Visitor | None = None
         self._sealed_from: int | None = None
+        self._room_lacked = 0  # the size of the last part that could not be logged
+        self._lacked_until = 0.0
         shard.obey = self._obey
 
     def _obey(self) -> None:
@@ -92,7 +98,20 @@ class Orders:
             return
         shard.settle()
         shard.holding = True
-        shard.answer(order.ticket, shard.log_failure)
+        shard.answer(
+            order.ticket, shard.log_failure or (self._probe_log() if order.writes else b"")
+        )
+
+    def _probe_log(self) -> bytes:
+        """A part that cannot be logged makes every writer reload, so it is better not begun."""
+        log = self._shard.log
+        if log is None:
+            return b""
+        lacked = self._room_lacked if time.monotonic() < self._lacked_until else 0
+        if cause := lack_of_room(log.path, log.size, _USUAL_ROOM + lacked):
+            return LOG_UNWRITABLE + b": " + cause.encode()
+        self._room_lacked = 0
+        return b""
 
     def _drive(self, order: m.Drive) -> None:
         shard = self._shard
@@ -106,7 +125,11 @@ class Orders:
     def _seal(self, order: m.Seal) -> None:
         shard = self._shard
         self._sealed_from = None if shard.log is None else shard.log.size
-        shard.answer(order.ticket, error=b"" if shard.commit(order.note) else shard.log_failure)
+        size = shard.keyspace.journal.size()
+        logged = shard.commit(order.note)
+        if not logged:
+            self._room_lacked, self._lacked_until = size, time.monotonic() + _GRUDGE_SECONDS
+        shard.answer(order.ticket, error=b"" if logged else shard.log_failure)
 
     def _undo(self) -> bool:
         shard = self._shard
@@ -120,6 +143,10 @@ class Orders:
         if not shard.holding:
             return  # it refused to stop
         shard.holding = False
+        for connection in shard.unsent if order.error else []:
+            if connection is not self._driven:  # a waiter, served from what has been undone
+                connection.refuse_unlogged(order.error)
+                connection.forget_writes()
         if self._driven is not None:
             self._driven.finish_hold(order.error)
         self._driven = self._sealed_from = None

@@ -8,6 +8,8 @@ from typing import BinaryIO
 import trio
 
 from shardkv.formats.aof_writer import CommandWriter
+from shardkv.formats.batches import batch_header
+from shardkv.formats.notes import END_OF_BASE
 from shardkv.formats.rdb_writer import RdbWriter
 from shardkv.net.board import SAVED_KEYS
 from shardkv.net.messages import WriteSnapshot
@@ -20,6 +22,17 @@ _SLICE_SECONDS = 0.001
 _WRITE_SIZE = 1 << 20
 _SYNC_SIZE = 32 << 20  # syncing as it goes spares the logs one long wait at the end
 _LONGEST_NAP = 0.05
+
+
+def write_rdb(path: str, dbs: list[Database], functions: list[bytes]) -> None:
+    """All at once and durably, for a process that serves nobody."""
+    writer = RdbWriter(Snapshot(dbs), functions, True, True)
+    with create_private(path) as file:
+        file.writelines(iter(writer.step, None))
+        file.seek(0)
+        file.write(writer.header_patch)
+    sync_path(path)
+    sync_path(os.path.dirname(path))
 
 
 class SnapshotJob:
@@ -63,6 +76,8 @@ class SnapshotJob:
         unsynced, finished = 0, False
         while not finished:
             pieces, finished = await self._encode_some(writer)
+            if finished and isinstance(writer, CommandWriter):
+                pieces.append(batch_header(b"", END_OF_BASE))
             unsynced += await trio.to_thread.run_sync(file.write, b"".join(pieces))
             if unsynced > _SYNC_SIZE:
                 unsynced = 0

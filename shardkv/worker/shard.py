@@ -29,6 +29,7 @@ from shardkv.net.messages import (
     Invoke,
     Outcome,
     Recall,
+    SyncFailed,
     Tell,
     Visit,
 )
@@ -50,6 +51,8 @@ class Shard(Station):
         self.proxy: Link | None = None
         self.log: AppendLog | None = None
         self.syncs_every_turn = False
+        self.syncs_in_background = False
+        self._saves_running: i64 = 0
         self.orders: list[Any] = []  # from the supervisor, to be obeyed between commands
         self.obey: Callable[[], None] | None = None
         self.wanting_holds: dict[int, Visitor] = {}
@@ -91,16 +94,23 @@ class Shard(Station):
         return logged
 
     def review_log(self) -> None:
-        cause = "" if self.log is None else self.log.failure or self.log.sync_failure
+        cause = "" if self.log is None else self.log.sync_failure or self.log.failure
         failure = LOG_UNWRITABLE + b": " + cause.encode() if cause else b""
         if failure != self.log_failure:
             if self.log is not None and cause:
                 _log.error("%s: %s. Writes are refused until it clears.", self.log.path, cause)
-            else:
+                if self.log.sync_failure:
+                    self.supervisor.send(SyncFailed(failure))
+                    self.nudge()
+            elif self.log is not None:
                 _log.warning("the log can be written again")
             self.log_failure = failure
             self.review_conditions()
         self.post_figures()
+
+    def count_save(self, change: i64) -> None:
+        self._saves_running += change
+        self._apply_sync_policy(None)
 
     def set_loading(self, loading: bool) -> None:
         self.loading = self.keyspace.moment.loading = loading
@@ -292,5 +302,8 @@ class Shard(Station):
             self.board.post(self.number, figures.STATE, state)
 
     def _apply_sync_policy(self, key: bytes | None) -> None:
-        self.syncs_every_turn = self.shared.settings.appendfsync == "always"
+        settings = self.shared.settings
+        yields = settings.no_appendfsync_on_rewrite and self._saves_running > 0
+        self.syncs_every_turn = settings.appendfsync == "always" and not yields
+        self.syncs_in_background = settings.appendfsync != "no" and not yields
         self._posted_changes = -1  # a new policy changes what can be evicted

@@ -1,0 +1,94 @@
+"""`shardkv check`: verifies a data directory offline, and with --repair mends it."""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from shardkv.commands.table import load_commands
+from shardkv.worker.disk import describe
+from shardkv_supervisor.directory import DataDirectory
+from shardkv_supervisor.errors import FatalError
+from shardkv_supervisor.manifest import NewerFormatError
+from shardkv_supervisor.tools.examining import Examiner
+from shardkv_supervisor.tools.repair import repair
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="shardkv check",
+        description="Verifies the data of a stopped server. Exits with 1 if it is damaged.",
+    )
+    parser.add_argument("directory", type=Path, metavar="DIR")
+    parser.add_argument(
+        "--repair", action="store_true", help="keep what is sound, and set the old files aside"
+    )
+    options = parser.parse_args(arguments)
+    load_commands()
+    logging.getLogger("shardkv").addHandler(logging.NullHandler())
+    path = options.directory.absolute()
+    try:
+        with DataDirectory.locked(path, writing=options.repair) as directory:
+            is_sound = _check(directory, options.repair)
+    except (OSError, FatalError) as error:
+        sys.exit(f"shardkv: {describe(error)}")
+    if not is_sound:
+        sys.exit(1)
+
+
+def _check(directory: DataDirectory, repairs: bool) -> bool:
+    console = Console(stderr=True)
+    bars = Progress(
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        redirect_stdout=sys.stdout.isatty(),
+    )
+    with bars:
+        has_manifest = _read_manifest(directory)
+        manifest = directory.manifest
+        bar = bars.add_task("Checking", total=directory.size_of(list(manifest.names())))
+        examiner = Examiner(directory, lambda count: bars.advance(bar, count))
+        verdicts = [_check_shard(examiner, shard) for shard in range(manifest.workers)]
+        if has_manifest and all(verdicts):
+            print(f"{directory.path} is sound.")
+            return True
+        if repairs:
+            bars.reset(bar, description="Repairing")
+            repair(examiner, has_manifest)
+        else:
+            print(
+                f"{directory.path} is damaged. Nothing was changed. `shardkv check --repair` keeps"
+                " what is sound and sets the rest aside."
+            )
+        return repairs
+
+
+def _read_manifest(directory: DataDirectory) -> bool:
+    try:
+        found = directory.read_manifest()
+    except FatalError as refusal:
+        if isinstance(refusal.__cause__, NewerFormatError):
+            raise
+        print(f"{directory.manifest_path}: {refusal.__cause__ or 'the file is missing'}")
+        return False
+    if not found or directory.manifest.importing:
+        raise FatalError(f"{directory.path} holds no shardkv data set")
+    return True
+
+
+def _check_shard(examiner: Examiner, shard: int) -> bool:
+    manifest = examiner.directory.manifest
+    spare_damage = ""
+    if manifest.snapshot is not None and manifest.snapshot != manifest.start():
+        spare_damage = examiner.file(shard, manifest.snapshot).damage
+    finding = examiner.shard(shard)
+    print(finding.damage or f"shard-{shard}: {sum(finding.loaded.keys.values()):,} keys")
+    for path, size in finding.loaded.cuts.items():
+        print(f"{path}: an unfinished write follows byte {size}; the next start drops it")
+    if spare_damage:
+        print(f"{spare_damage} (a start does not need this file)")
+    return not finding.damage and not spare_damage

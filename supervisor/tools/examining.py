@@ -1,0 +1,64 @@
+"""Loading shards in this process, with no server, to see what they hold."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from shardkv.commands.host import Host
+from shardkv.commands.shared import SharedState
+from shardkv.config.settings import Settings
+from shardkv.net.messages import Load, Loaded
+from shardkv.worker.disk import FileError
+from shardkv.worker.loading import Loader
+from shardkv_supervisor.directory import DataDirectory
+
+UNKNOWN = -1  # in a placement: the db may be in any shard
+
+
+@dataclass(frozen=True)
+class Finding:
+    host: Host  # with what could be loaded
+    loaded: Loaded
+    commands: int
+    damage: str  # empty if there is none
+
+
+class Examiner:
+    def __init__(self, directory: DataDirectory, advance: Callable[[int], None]) -> None:
+        """`advance` is told of the bytes as they are read."""
+        self.directory = directory
+        self._advance = advance
+
+    def shard(self, shard: int) -> Finding:
+        """What a start would load."""
+        return self.load(shard, Load(0, *self.directory.load_order(shard, True)))
+
+    def file(self, shard: int, name: str) -> Finding:
+        """A snapshot or a base by itself."""
+        return self.load(shard, Load(0, self.directory.file(shard, name), [], [], True))
+
+    def load(self, shard: int, order: Load, log_offset: int = 0) -> Finding:
+        host = self.empty_host(shard)
+        loader = Loader(host)
+        loader.salvaging = True
+        damage, done = "", 0
+        try:
+            for position in loader.load_shard(order, log_offset):
+                self._advance(position - done)
+                done = position
+                while host.keyspace.garbage.free_some():
+                    pass
+        except FileError as error:
+            damage = str(error)
+        return Finding(host, loader.result(), loader.commands, damage)
+
+    def empty_host(self, shard: int) -> Host:
+        placement = self.directory.manifest.placement
+        host = Host(SharedState(Settings(databases=len(placement))), self._dbs_of(shard))
+        host.keyspace.moment.loading = True
+        host.keyspace.moment.now = int(time.time() * 1000)
+        return host
+
+    def _dbs_of(self, shard: int) -> Iterable[int]:
+        placement = self.directory.manifest.placement
+        return [db for db, worker in enumerate(placement) if worker in (shard, UNKNOWN)]

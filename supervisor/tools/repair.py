@@ -1,0 +1,137 @@
+"""Making a new data set of what is sound in a damaged one."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import trio
+
+from shardkv.config.settings import MAX_DATABASES, Settings
+from shardkv.net.messages import Load
+from shardkv.scripting.source import library_name
+from shardkv.worker.disk import sync_path
+from shardkv.worker.saving import write_rdb
+from shardkv_supervisor.directory import DataDirectory
+from shardkv_supervisor.errors import FatalError
+from shardkv_supervisor.manifest import Manifest
+from shardkv_supervisor.tools.examining import UNKNOWN, Examiner, Finding
+
+
+def repair(examiner: Examiner, has_manifest: bool) -> None:
+    """Every old file is linked into a new folder first, so a crash at any point loses none."""
+    directory = examiner.directory
+    generation = directory.new_generation()
+    aside = _set_aside(directory, generation)
+    if not has_manifest:
+        _guess_manifest(examiner)
+    old = directory.manifest
+    trio.run(directory.make_shard_directories, old.workers)
+    name = f"dump-{generation}.rdb"
+    owners: dict[int, int] = {}
+    libraries = old.libraries()
+    for shard in range(old.workers):
+        finding, story = _best_of(examiner, shard)
+        print(f"shard-{shard}: kept {sum(finding.loaded.keys.values()):,} keys, {story}")
+        for db in finding.loaded.keys:
+            if owners.setdefault(db, shard) != shard:
+                raise FatalError(f"db {db} is in two shards, so the files are not of one data set")
+        if not has_manifest:
+            libraries |= {library_name(code): code for code in finding.loaded.functions}
+        functions = [] if shard else list(libraries.values())
+        write_rdb(directory.file(shard, name), finding.host.keyspace.owned, functions)
+    placement = old.placement
+    if not has_manifest:
+        databases = max(Settings().databases, max(owners, default=0) + 1)
+        placement = [owners.get(db, db % old.workers) for db in range(databases)]
+        print(f"The manifest is rebuilt, with {old.workers} shards and {len(libraries)} libraries.")
+    repaired = Manifest(old.workers, placement, name).with_functions(libraries)
+    trio.run(directory.commit, lambda _: repaired)
+    trio.run(directory.remove_unused)
+    print(f"The old files are in {aside}. Delete that folder once you no longer need it.")
+
+
+def _set_aside(directory: DataDirectory, generation: int) -> Path:
+    while (aside := directory.path / f"set-aside-{generation}").exists():
+        generation += 1
+    paths = [directory.manifest_path, *(path for path, _ in directory.data_files())]
+    aside.mkdir(0o700)
+    folders = {aside, directory.path}
+    for path in filter(Path.is_file, paths):
+        link = aside / path.relative_to(directory.path)
+        link.parent.mkdir(0o700, exist_ok=True)
+        os.link(path, link)
+        folders.add(link.parent)
+    for folder in folders:
+        sync_path(folder)
+    return aside
+
+
+def _best_of(examiner: Examiner, shard: int) -> tuple[Finding, str]:
+    """The latest state of a shard that its sound files give, and how it came about."""
+    directory = examiner.directory
+    manifest = directory.manifest
+    start = manifest.start()
+    finding = examiner.shard(shard)
+    if not finding.damage:
+        return finding, "which is all of them"
+    start_is_sound = start is None or not finding.damage.startswith(directory.file(shard, start))
+    if manifest.snapshot not in (None, start):
+        later = _from_snapshot(examiner, shard, finding, start_is_sound)
+        if later is not None:
+            return later
+    if start_is_sound:
+        return finding, f"as of the first {finding.commands:,} commands of the log"
+    if "checksum" in finding.damage.rpartition(": ")[2] and str(start).endswith(".rdb"):
+        nothing = replace(finding, host=examiner.empty_host(shard))
+        nothing.loaded.keys.clear()
+        return nothing, f"since any key in {start} may be the damaged one"
+    return finding, f"those that come before the damage in {start}"
+
+
+def _from_snapshot(
+    examiner: Examiner, shard: int, damaged: Finding, start_is_sound: bool
+) -> tuple[Finding, str] | None:
+    """A snapshot that was taken after the damaged place makes up for it."""
+    directory = examiner.directory
+    manifest = directory.manifest
+    assert manifest.snapshot is not None
+    order = Load(0, *directory.load_order(shard, True))
+    log, offset = manifest.marks[shard] if manifest.marks else ("", 0)
+    logs = order.logs[manifest.logs.index(log) :] if log in manifest.logs else []
+    if start_is_sound and not logs:
+        return None  # the snapshot is older than the base, or of unknown age
+    if examiner.file(shard, manifest.snapshot).damage:
+        return None
+    snapshot = directory.file(shard, manifest.snapshot)
+    finding = examiner.load(shard, order._replace(base=snapshot, logs=logs), offset)
+    return finding, f"from {manifest.snapshot} and {finding.commands:,} later commands"
+
+
+def _guess_manifest(examiner: Examiner) -> None:
+    """From the files' generations. A job that was killed leaves later files that are not whole."""
+    directory = examiner.directory
+    files = sorted(directory.data_files(), key=lambda entry: entry[1])
+    generations = {path.name: generation for path, generation in files}
+    logs, bases, dumps = (
+        [name for name in generations if name.startswith(kind)] for kind in ("log", "base", "dump")
+    )
+    holders = [path for path, _ in files if path.name in (logs or dumps or bases)[:1]]
+    workers = max((int(path.parent.name.removeprefix("shard-")) for path in holders), default=0) + 1
+    directory.manifest = Manifest(workers, [UNKNOWN] * MAX_DATABASES)
+
+    def latest_whole(names: list[str]) -> str | None:
+        for name in reversed(names[1:]):
+            if not any(examiner.file(shard, name).damage for shard in range(workers)):
+                return name
+        return names[0] if names else None
+
+    base = None
+    if logs:
+        first = generations[logs[0]]
+        earlier = [name for name in dumps if generations[name] < first]
+        own = [name for name in bases if generations[name] == first]
+        later = [name for name in bases if generations[name] > first]
+        base = latest_whole((own or earlier[-1:] or [""]) + later) or None
+        logs = [name for name in logs if generations[name] >= generations.get(base or "", 0)]
+    snapshot = latest_whole(dumps)
+    directory.manifest = replace(directory.manifest, snapshot=snapshot, base=base, logs=logs)
