@@ -12,7 +12,7 @@ from shardkv.store.stream_groups import UNKNOWN, Group
 from shardkv.store.stream_id import StreamId, before, zero_id
 from shardkv.store.value import STREAM, Value
 
-_OVERHEAD: Final = 420
+_OVERHEAD: Final = 720
 
 
 def one_more(counter: i64) -> i64:
