@@ -18,7 +18,7 @@ COMPILED = {
     "formats": "*",
     "scripting": "*",
     "commands": "*",
-    "net": "backlog board connection link poller station",
+    "net": "backlog board client_memory connection link poller station",
     "proxy": "accepting router",
     "worker": "log shard visitors",
 }
@@ -100,6 +100,10 @@ class BuildOnAllCores(build_ext):
         with ThreadPoolExecutor(CORES) as pool:
             super().build_extensions()
 
+
+if "bdist_wheel" in sys.argv:
+    for leftovers in Path("build").glob("lib*"):
+        shutil.rmtree(leftovers)  # a module that has since been removed would be shipped
 
 setup(
     packages=[

@@ -1,0 +1,89 @@
+"""What is measured, in the order of the report."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import scenarios as s
+from families import WAYS, cpu_per_command
+from load import small_strings
+from workloads import MOVE_ACROSS_WORKERS, WAYS_IN, WORKLOADS
+
+
+@dataclass(frozen=True)
+class Row:
+    group: str
+    name: str
+    unit: str
+    measure: Callable
+
+
+def _members(command, *before):
+    return lambda count: ((command, b"one", *before, b"member:%09d" % n) for n in range(count))
+
+
+def _fields(count):
+    return ((b"HSET", b"one", key, value) for _, key, value in small_strings(count))
+
+
+def _scored(count):
+    return ((b"ZADD", b"one", n * 7919 % count, b"member:%09d" % n) for n in range(count))
+
+
+def _entries(count):
+    return ((b"XADD", b"one", b"*", b"event", b"done", b"job", n) for n in range(count))
+
+
+def all_rows(redis, seconds):
+    for pipeline in (128, 16, 1):
+        for test in ("get", "set"):
+            measure = partial(s.cpu_per_request, test=test, pipeline=pipeline)
+            yield Row("speed", f"{test.upper()}, pipeline {pipeline}", "µs CPU", measure)
+    yield Row("speed", "SET on two dbs, AOF on", "µs", s.two_dbs_logged)
+    yield Row("speed", "One client's round trip", "µs", s.round_trip)
+    yield Row("speed", "Connect, SELECT, GET, close", "µs", s.short_connection)
+    yield Row("speed", "SET at maxmemory", "µs CPU", s.cpu_at_memory_limit)
+    move = partial(cpu_per_command, workload=MOVE_ACROSS_WORKERS, seconds=seconds)
+    yield Row("speed", MOVE_ACROSS_WORKERS.name, "µs CPU", move)
+
+    shapes = {
+        "String, 16 + 32 bytes": small_strings,
+        "The same with a TTL": lambda count: small_strings(count, b"EX", 100_000),
+        "Hash of 3 fields": s.small_hashes,
+        "Field of a large hash": _fields,
+        "Item of a long list": _members(b"RPUSH"),
+        "Member of a large set": _members(b"SADD"),
+        "Member of a large sorted set": _scored,
+        "Entry of a stream": _entries,
+    }
+    for name, commands in shapes.items():
+        measure = partial(s.bytes_per_item, commands=commands, count=s.MILLION)
+        yield Row("memory", name, "bytes", measure)
+    yield Row("memory", "Peak in BGSAVE under writes", "x data", s.save_peak)
+    yield Row("memory", "Left after FLUSHALL of 3 million keys", "MB", s.memory_after_flush)
+    yield Row("memory", "Largest process when idle", "MB", s.idle_memory)
+
+    yield Row("background", "p99 of GET beside KEYS on another db", "ms", s.neighbour_p99)
+    yield Row("background", "Reclaim 100,000 of 600,000 keys", "s", s.reclaim_seconds)
+    yield Row("background", "Start, 3 million keys", "s", partial(s.start_seconds, from_log=False))
+    yield Row("background", "Replay 3 million SETs", "s", partial(s.start_seconds, from_log=True))
+    yield Row("background", "Import 1 million keys", "s", partial(s.import_seconds, redis=redis))
+    yield Row("background", "SAVE, 3 million keys", "s", s.save_seconds)
+    yield Row("background", "Rewrite, 3 million keys", "s", s.rewrite_seconds)
+    pause = partial(s.longest_pause, keys=2 * s.MILLION)
+    yield Row("background", "Longest pause in BGSAVE and FLUSHDB", "ms", pause)
+    yield Row("background", "CPU when idle", "% of a core", s.idle_cpu)
+
+    for workload in WORKLOADS:
+        measure = partial(cpu_per_command, workload=workload, seconds=seconds)
+        yield Row("families", workload.name, "µs CPU", measure)
+    for way in WAYS:
+        measure = partial(cpu_per_command, workload=WAYS_IN, seconds=seconds, way=way)
+        yield Row("ways", f"{WAYS_IN.name}: {way}", "µs CPU", measure)
+
+    keys = 20 * s.MILLION
+    size = partial(s.bytes_per_item, commands=small_strings, count=keys)
+    yield Row("scale", "String, among 20 million", "bytes", size)
+    speed = partial(s.cpu_per_request, test="get", pipeline=128, keys=keys)
+    yield Row("scale", "GET among 20 million, pipeline 128", "µs CPU", speed)
+    yield Row("scale", "Longest pause with 20 million", "ms", partial(s.longest_pause, keys=keys))

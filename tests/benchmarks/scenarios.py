@@ -1,0 +1,227 @@
+"""Whole-server measurements. Each gives a cost for one contender: less is better."""
+
+import statistics
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from load import (
+    connect,
+    fill,
+    requests_per_second,
+    small_strings,
+    start_redis_benchmark,
+)
+
+from support.processes import wait_until
+
+MILLION = 1_000_000
+WITH_LOG = ("--appendonly", "yes", "--auto-aof-rewrite-percentage", "0")
+
+
+def _seconds(action):
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def _persistence(server, field):
+    return server.client().info("persistence")[field]
+
+
+def cpu_per_request(contender, test, pipeline, keys=100_000):
+    requests = {1: 150_000, 16: 1_500_000, 128: 3_000_000}[pipeline]
+    with contender.running() as server:
+        fill(server, small_strings(keys))
+        before = server.cpu_seconds()
+        requests_per_second(start_redis_benchmark(server, test, requests, pipeline, keys=keys))
+        return (server.cpu_seconds() - before) / requests * 1e6
+
+
+def two_dbs_logged(contender):
+    """Wall microseconds a SET."""
+    requests = 2 * MILLION
+    with contender.running(*WITH_LOG) as server:
+
+        def write_both():
+            runs = [start_redis_benchmark(server, "set", requests, 128, 8, db=db) for db in (0, 1)]
+            for run in runs:
+                requests_per_second(run)
+
+        return _seconds(write_both) / (2 * requests) * 1e6
+
+
+def round_trip(contender):
+    with contender.running() as server:
+        return 1e6 / requests_per_second(start_redis_benchmark(server, "get", 50_000, 1, clients=1))
+
+
+def short_connection(contender):
+    def visit():
+        pipe = connect(server, db=1)
+        pipe("GET", "key")
+        pipe.close()
+
+    with contender.running() as server:
+        return statistics.median(_seconds(visit) for _ in range(3000)) * 1e6
+
+
+def _latencies_during(server, is_over, db=0):
+    """In milliseconds, of a GET that is due every millisecond, however late it could be sent."""
+    pipe, latencies = connect(server, db), []
+    for _ in range(8):
+        pipe("GET", "key")
+    due = time.perf_counter()
+    while not is_over():
+        time.sleep(max(due - time.perf_counter(), 0))
+        pipe("GET", "key")
+        latencies.append((time.perf_counter() - due) * 1000)
+        due += 0.001
+    return sorted(latencies)
+
+
+def _in_background(action):
+    thread = threading.Thread(target=action)
+    thread.start()
+    return lambda: not thread.is_alive()
+
+
+def neighbour_p99(contender):
+    with contender.running() as server:
+        fill(server, small_strings(1_500_000), db=1)
+        noisy = connect(server, db=1)
+        is_over = _in_background(lambda: [noisy("KEYS", "*nothing*") for _ in range(8)])
+        latencies = _latencies_during(server, is_over)
+        return latencies[len(latencies) * 99 // 100]
+
+
+def longest_pause(contender, keys):
+    """Milliseconds, while a db is saved, emptied and freed."""
+    with contender.running() as server:
+        fill(server, small_strings(keys))
+        admin = connect(server)
+
+        def churn():
+            admin("BGSAVE")
+            while b"rdb_bgsave_in_progress:1" in admin("INFO", "persistence"):
+                time.sleep(0.1)
+            admin("FLUSHDB", "ASYNC")
+            time.sleep(1 + keys / (5 * MILLION))
+
+        return _latencies_during(server, _in_background(churn))[-1]
+
+
+def small_hashes(count):
+    for number in range(count):
+        fields = (b"name", b"user%d" % number, b"visits", number % 1000, b"plan", b"free")
+        yield (b"HSET", b"key:%012d" % number, *fields)
+
+
+def bytes_per_item(contender, commands, count):
+    with contender.running() as server:
+        fill(server, small_strings(1000), db=2)
+        before = server.memory()
+        fill(server, commands(count))
+        return (server.memory() - before) / count
+
+
+def _filled(server, keys):
+    for db in (0, 1):
+        fill(server, small_strings(keys // 2), db)
+    return server
+
+
+def start_seconds(contender, from_log):
+    with contender.running(*(WITH_LOG if from_log else ())) as server:
+        _filled(server, 3 * MILLION)
+        if not from_log:
+            connect(server)("SAVE")
+        server.stop()
+        return _seconds(server.start)
+
+
+def import_seconds(contender, redis):
+    with redis.running() as source, contender.running() as server:
+        connect(_filled(source, MILLION))("SAVE")
+        server.stop()
+        with tempfile.TemporaryDirectory() as folder:
+            (source.directory / "dump.rdb").rename(Path(folder, "dump.rdb"))
+            return _seconds(lambda: server.start("--dir", folder))
+
+
+def save_seconds(contender):
+    with contender.running() as server:
+        pipe = connect(_filled(server, 3 * MILLION))
+        return _seconds(lambda: pipe("SAVE"))
+
+
+def rewrite_seconds(contender):
+    with contender.running(*WITH_LOG) as server:
+        pipe = connect(_filled(server, 3 * MILLION))
+
+        def rewrite():
+            pipe("BGREWRITEAOF")
+            wait_until(lambda: b"aof_rewrite_in_progress:0" in pipe("INFO", "persistence"))
+
+        return _seconds(rewrite)
+
+
+def save_peak(contender):
+    """The most memory during a BGSAVE under writes, over what the data took before it."""
+    keys = 3 * MILLION
+    with contender.running() as server:
+        empty = server.memory()
+        fill(server, small_strings(keys))
+        peak = full = server.memory()
+        writes = start_redis_benchmark(server, "set", 500 * MILLION, 16, 8, keys=keys)
+        try:
+            connect(server)("BGSAVE")
+            while _persistence(server, "rdb_bgsave_in_progress"):
+                peak = max(peak, server.memory())
+                time.sleep(0.05)
+        finally:
+            writes.kill()
+            writes.communicate()
+        return (peak - empty) / (full - empty)
+
+
+def reclaim_seconds(contender, patience=15):
+    with contender.running() as server:
+        fill(server, small_strings(500_000, b"EX", 100_000))
+        due = time.time() + 2
+        fill(server, small_strings(100_000, b"PXAT", int(due * 1000), first=500_000))
+        pipe = connect(server)
+        time.sleep(due - time.time())
+        while pipe("DBSIZE") > 500_000 and time.time() < due + patience:
+            time.sleep(0.005)
+        return time.time() - due
+
+
+def cpu_at_memory_limit(contender):
+    with contender.running("--maxmemory", "32mb", "--maxmemory-policy", "allkeys-lru") as server:
+        fill(server, small_strings(MILLION))
+        before = server.cpu_seconds()
+        fill(server, small_strings(MILLION, first=MILLION))
+        return server.cpu_seconds() - before
+
+
+def memory_after_flush(contender):
+    """Megabytes above an empty server's, three seconds after FLUSHALL."""
+    with contender.running() as server:
+        empty = server.memory()
+        connect(_filled(server, 3 * MILLION))("FLUSHALL")
+        time.sleep(3)
+        return max(server.memory() - empty, 0) / 1e6
+
+
+def idle_cpu(contender):
+    with contender.running() as server:
+        before = server.cpu_seconds()
+        time.sleep(3)
+        return (server.cpu_seconds() - before) / 3 * 100
+
+
+def idle_memory(contender):
+    with contender.running() as server:
+        return max(server.memory_by_process()) / 1e6
