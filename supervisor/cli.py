@@ -16,7 +16,10 @@ usage: shardkv [redis.conf] [--directive value ...]
 
 Runs a Redis-compatible server in the foreground. A flag overrides the file.
 """
-_TOOLS = ("check", "top",)  # modules of tools/, each with a main(arguments)
+_TOOLS = (
+    "check",
+    "top",
+)  # modules of tools/, each with a main(arguments)
 
 
 def main() -> None:

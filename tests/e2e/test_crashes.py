@@ -1,0 +1,173 @@
+"""kill -9 of everything, and of each kind of process."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+
+import pytest
+
+from support.disks import (
+    WatchedDisk,
+    info,
+    kill_worker,
+    living_processes,
+    shard_info,
+    stray_files,
+    wait_for_worker,
+)
+from support.processes import wait_until
+from support.resp import Error
+from support.workload import Workload, read, verify_atomicity
+
+SLOW = "CONFIG SET rdb-key-save-delay 100000000"
+
+
+@pytest.mark.parametrize("policy", ["always", "everysec"])
+def test_killing_everything_loses_no_acknowledged_write(make_server, policy):
+    rng = random.Random(policy)
+    server = make_server("--appendfsync", policy).start()
+    workload = Workload(server)
+    for job in ["PING", "BGSAVE", "BGREWRITEAOF"]:
+        wire = server.wire()
+        with workload.running():
+            workload.wait_for(rng.randrange(1, 10))
+            wire("CONFIG", "SET", "rdb-key-save-delay", rng.choice([0, 1000, 10_000]))
+            assert not isinstance(wire(job), Error)
+            time.sleep(rng.uniform(0, 0.02))  # this picks the moment; it waits for nothing
+            server.kill()
+        workload.verify(server.start().wire())
+        assert not stray_files(server.directory)
+
+
+def test_killing_a_conversion_loses_nothing(server):
+    workload = Workload(server)
+    with workload.running():
+        workload.wait_for(5)
+        server.kill()
+    for workers, step in [(3, "shard-0/dump"), (1, "shard-0/dump"), (3, "shard-2/dump")]:
+        server.launch("--workers", workers)
+        wait_until(lambda step=step: step in server.log() or "Ready" in server.log())
+        server.kill()
+    workload.verify(server.start().wire())
+    assert not stray_files(server.directory)
+
+
+def test_a_snapshot_is_one_instant_and_a_killed_save_leaves_it_whole(make_server):
+    server = make_server("--appendonly", "no").start()
+    wire = server.wire()
+    workload = Workload(server)
+    with workload.running():
+        workload.wait_for(3)
+        wire("CONFIG SET rdb-key-save-delay 10000")
+        before = workload.acknowledged.copy()
+        assert wire("SAVE") == "OK"
+        wire("SET unsaved v")
+        wire(SLOW)
+        wire("BGSAVE")
+        wait_until(lambda: len(stray_files(server.directory)) == 2)
+        server.kill()
+    wire = server.start().wire()
+    assert wire("EXISTS unsaved") == 0
+    assert all(count >= before[name] for name, count in verify_atomicity(wire).items())
+    assert not stray_files(server.directory)
+
+
+def test_workers_killed_under_load_come_back_with_everything(server):
+    rng = random.Random(4)
+    workload = Workload(server)
+    for victim, job in [(1, "PING"), (0, "BGREWRITEAOF"), (1, "BGSAVE")]:
+        bystander, own = server.wire(9 - victim), server.wire(8 + victim)
+        assert own("SET k v") == "OK"
+        bystander("CONFIG SET rdb-key-save-delay 20000")
+        with workload.running():
+            workload.wait_for(rng.randrange(1, 10))
+            bystander(job)
+            restarts = kill_worker(bystander, victim)
+            with contextlib.suppress(ConnectionError):
+                assert own("GET k") is not None
+            wait_for_worker(bystander, victim, restarts)
+            workload.wait_for(2)
+        workload.verify(server.wire())
+    assert bystander("SAVE") == "OK"
+    server.kill()
+    workload.verify(server.start().wire())
+
+
+def test_a_dead_worker_does_not_pause_the_others(make_server):
+    disk = WatchedDisk(make_server())
+    server = disk.start()
+    even = server.wire()
+    disk.order("workers-cannot-start")
+    kill_worker(even, 1)
+    wait_until(lambda: shard_info(even, 1)["state"] == "down")
+    assert [even("INCR count"), server.wire(2)("INCR count")] == [1, 1]
+    for refused in (server.wire(1)("GET k"), even("MOVE count 1"), even("BGSAVE")):
+        assert refused.text.startswith("LOADING")
+
+
+def test_a_death_inside_a_hold_is_settled_one_way_for_all(make_server):
+    disk = WatchedDisk(make_server())
+    server = disk.start()
+    workload = Workload(server)
+    for victim, moment in [(0, "before"), (1, "before"), (1, "after")]:
+        bystander, waiter, wire = server.wire(1 - victim), server.wire(8), server.wire(8)
+        waiter.send("BLPOP queue 0")
+        wait_until(lambda wire=wire: info(wire, "clients")["blocked_clients"])
+        restarts = int(shard_info(bystander, victim)["restarts"])
+        disk.order(f"shard-{victim}-dies-{moment}-its-part")
+        for command in ["MULTI", "RPUSH queue job", "SWAPDB 6 7", "SET done 1"]:
+            wire(command)
+        wire.send("EXEC")
+        for client in (wire, waiter) if victim else ():
+            assert "worker died" in client.read().text
+        wait_for_worker(bystander, victim, restarts)
+        wire = server.wire()
+        workload.verify(wire)
+        assert [read(wire, 6, "GET side"), read(wire, 8, "DBSIZE")] == [b"left", 0]
+
+
+def test_without_a_log_a_dead_worker_goes_back_and_says_so(make_server):
+    server = make_server("--appendonly", "no").start()
+    even, odd = server.wire(), server.wire(1)
+    assert [odd("SET saved 1"), odd("SAVE"), odd("SET unsaved 1")] == ["OK"] * 3
+    assert [even("SET kept 1"), odd("MOVE saved 0")] == ["OK", 1]
+    wait_for_worker(even, 1, kill_worker(even, 1))
+    assert server.wire(1)("KEYS *") == [b"saved"]
+    assert sorted(even("KEYS *")) == [b"kept", b"saved"]
+    assert info(even)["shard_rollbacks"] == 1
+    assert "worker-1 goes back to its last snapshot" in server.log()
+    assert "may now be in both dbs, or in neither" in server.log()
+
+
+def test_a_worker_that_keeps_dying_fails_the_service_but_costs_the_others_nothing(make_server):
+    disk = WatchedDisk(make_server("--appendonly", "no"))
+    server = disk.start()
+    even = server.wire()
+    assert [server.wire(1)("SET saved 1"), even("SAVE"), even("SET unsaved 1")] == ["OK"] * 3
+    disk.order("workers-cannot-start")
+    kill_worker(even, 1)
+    assert server.process.wait(60) == 1
+    assert "worker-1 died of exit status 3, and cannot be kept running" in server.log()
+    assert "Traceback" not in server.log()
+    server.start()
+    assert [server.wire(db)("KEYS *") for db in (0, 1)] == [[b"unsaved"], [b"saved"]]
+
+
+def test_the_proxy_is_replaced_and_the_supervisor_takes_everyone_with_it(server):
+    workload = Workload(server)
+    before = info(server.wire(), "shards")
+    with workload.running():
+        workload.wait_for(3)
+        os.kill(before["proxy_pid"], signal.SIGKILL)
+        wait_until(lambda: "starting another" in server.log())
+        workload.wait_for(3)
+        wire = server.wire()
+        assert info(wire, "shards")["proxy_pid"] != before["proxy_pid"]
+        assert [shard_info(wire, number)["restarts"] for number in (0, 1)] == ["0", "0"]
+        wire(SLOW)
+        wire("BGSAVE")
+        assert server.stop(signal.SIGKILL) == -signal.SIGKILL
+        wait_until(lambda: not living_processes(server), 5)
+    workload.verify(server.start().wire())
