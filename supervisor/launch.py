@@ -13,6 +13,8 @@ from shardkv.commands.table import load_commands
 from shardkv.config.placement import worker_count
 from shardkv.config.settings import Settings
 from shardkv.net.logs import start_logging
+from shardkv.proxy.certificates import server_context
+from shardkv.proxy.tls import MOST_HANDSHAKES
 from shardkv.version import build, version
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.errors import FatalError
@@ -31,6 +33,8 @@ def serve(settings: Settings, without_effect: list[str]) -> None:
         start_logging(settings, "supervisor")
     except OSError as error:
         raise FatalError(f"cannot open logfile {settings.logfile}: {error.strerror}") from None
+    if settings.tls_port:
+        server_context(settings)  # or else refuse the start
     load_commands()
     settings = replace(settings, workers=worker_count(settings))
     with contextlib.ExitStack() as stack:
@@ -50,6 +54,8 @@ def _fit_open_file_limit(settings: Settings) -> Settings:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     room = max(most - _SPARE_DESCRIPTORS - 2 * settings.workers, 1)
+    if settings.tls_port:
+        room = max((room - MOST_HANDSHAKES) // 3, 1)  # a socket and a socket pair each
     if settings.maxclients <= room:
         return settings
     _log.warning("maxclients is lowered to %d, since the open-file limit is %d", room, most)

@@ -13,6 +13,7 @@ from shardkv_supervisor.errors import FatalError
 METRICS = "metrics"  # the one purpose that the supervisor serves itself
 
 _WILDCARDS = {"*": "0.0.0.0", "::*": "::"}
+_SHOWN = {"redis": "{}", "tls": "{} (TLS)", METRICS: "http://{}/metrics"}
 _NOT_ON_THIS_HOST = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EPROTONOSUPPORT)
 
 
@@ -25,6 +26,7 @@ class Listener:
 
 def open_listeners(settings: Settings, stack: contextlib.ExitStack) -> list[Listener]:
     listeners = _tcp_listeners(settings, settings.port, "redis")
+    listeners += _tcp_listeners(settings, settings.tls_port, "tls")
     if settings.unixsocket:
         listeners.append(_unix_listener(settings))
         stack.callback(_remove_socket_file, settings.unixsocket)
@@ -48,9 +50,7 @@ def _tcp_listeners(settings: Settings, port: int, purpose: str) -> list[Listener
             if address.startswith("-") and error.errno in _NOT_ON_THIS_HOST:
                 continue
             raise _cannot_listen(place, error) from None
-        if purpose == METRICS:
-            place = f"http://{place}/metrics"
-        listeners.append(Listener(listening, purpose, place))
+        listeners.append(Listener(listening, purpose, _SHOWN[purpose].format(place)))
     return listeners
 
 

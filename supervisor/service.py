@@ -21,6 +21,7 @@ from shardkv.net import messages as m
 from shardkv.net.board import MEMORY
 from shardkv.net.logs import set_log_level
 from shardkv.protocol.errors import BUSY_SCRIPT, ReplyError
+from shardkv.proxy.certificates import server_context, tls_directives
 from shardkv.worker.disk import describe
 from shardkv_supervisor.child import DIED, Child
 from shardkv_supervisor.coordinator import Job
@@ -94,6 +95,8 @@ class Service:
 
     async def configure(self, settings: Settings, nested: bool) -> None:
         old = self.shared.settings
+        if settings.tls_port and tls_directives(settings) != tls_directives(old):
+            server_context(settings)  # or else refuse the change
         self.share(SETTINGS, b"", asdict(settings))
         set_log_level(settings)
         settings_changed(self, old, settings)

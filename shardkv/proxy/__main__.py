@@ -1,18 +1,24 @@
 """The proxy process, as the supervisor starts it."""
 
+from functools import partial
+
 import trio
 
 from shardkv.net.process import Turns, adopt_listener, be_born
-from shardkv.proxy.accepting import Acceptor
+from shardkv.proxy.accepting import Acceptor, admit
 from shardkv.proxy.router import Router
+from shardkv.proxy.tls import TlsGate
 
 
 async def main() -> None:
     birth = be_born()
     router = Router(birth.shared, birth.start.placement, birth.board, birth.supervisor)
     router.catch_up()
-    for fd, _purpose in birth.start.listeners:
-        Acceptor(router, adopt_listener(fd))
+    tls = TlsGate(router)
+    for fd, purpose in birth.start.listeners:
+        Acceptor(
+            router, adopt_listener(fd), tls.admit if purpose == "tls" else partial(admit, router)
+        )
     await Turns(router).run()
 
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import socket
+from collections.abc import Callable
 from typing import Any, Final, final
 
 from mypy_extensions import i64
@@ -68,8 +69,13 @@ def set_tcp_options(listener: socket.socket, keepalive: int) -> None:
 
 @final
 class Acceptor:
-    def __init__(self, router: Router, listener: socket.socket) -> None:
+    """`take` is given each new socket, with its address and the local one."""
+
+    def __init__(
+        self, router: Router, listener: socket.socket, take: Callable[[int, bytes, bytes], None]
+    ) -> None:
         self._router = router
+        self._take = take
         self._listener = listener
         self._is_tcp = listener.family != socket.AF_UNIX
         router.shared.listen(SETTINGS, self._configure)
@@ -103,4 +109,4 @@ class Acceptor:
             address = local_address = os.fsencode(local) + b":0"
         router.read_clock()
         router.catch_up()  # a password that was just set holds for this client
-        admit(router, accepted.detach(), address, local_address)
+        self._take(accepted.detach(), address, local_address)

@@ -1,0 +1,233 @@
+"""TLS: the proxy decrypts into a socket pair, whose other end is a client like any other."""
+
+import logging
+import os
+import socket
+import ssl
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from shardkv.net.poller import BROKEN, READABLE, WRITABLE
+from shardkv.proxy.accepting import admit
+from shardkv.proxy.certificates import CurrentContext
+from shardkv.proxy.router import Router
+
+_log: Final = logging.getLogger("shardkv")
+
+MOST_HANDSHAKES: Final = 512
+_HANDSHAKE_SECONDS: Final = 10
+_FAREWELL_SECONDS: Final = 30  # for a client that has stopped taking its last replies
+_READ_SIZE: Final = 65536
+_RECORD_SIZE: Final = 16384
+_MOST_UNSENT: Final = 1 << 20  # only a client that asks for new keys and never reads gets here
+
+
+@final
+class TlsGate:
+    def __init__(self, router: Router) -> None:
+        self.router = router
+        self.handshakes: dict[Tunnel, None] = {}  # the oldest first
+        self._context = CurrentContext()
+        if router.shared.settings.tls_port:
+            self._context.get(router.shared.settings)
+
+    def admit(self, fd: int, address: bytes, local_address: bytes) -> None:
+        context = self._context.get(self.router.shared.settings)
+        if context is None:
+            os.close(fd)
+            return
+        if len(self.handshakes) >= MOST_HANDSHAKES:
+            next(iter(self.handshakes)).close()  # silent peers must not keep honest ones out
+        self.handshakes[Tunnel(self, context, fd, address, local_address)] = None
+
+
+@final
+class Tunnel:
+    """Each direction holds one read's worth, and reads no more until that has been taken."""
+
+    def __init__(
+        self, gate: TlsGate, context: ssl.SSLContext, fd: int, address: bytes, local_address: bytes
+    ) -> None:
+        self._gate = gate
+        self._router = gate.router
+        self._address = address
+        self._local_address = local_address
+        self._received = ssl.MemoryBIO()
+        self._produced = ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._received, self._produced, server_side=True)
+        self._outer = fd
+        self._inner = -1  # during the handshake, and once the server has closed its end
+        self._outer_interest: i64 = READABLE
+        self._inner_interest: i64 = READABLE
+        self._to_client = b""
+        self._to_server = b""
+        self._established = False
+        self._client_done = False
+        self._server_done = False
+        self._timer = 0
+        self._router.poller.register(fd, READABLE, self._on_outer)
+        idle_limit = self._router.shared.settings.timeout or _HANDSHAKE_SECONDS
+        self._close_in(min(idle_limit, _HANDSHAKE_SECONDS))
+
+    def close(self) -> None:
+        self._gate.handshakes.pop(self, None)
+        self._router.timers.cancel(self._timer)
+        self._close_inner()
+        self._router.poller.unregister(self._outer)
+        os.close(self._outer)
+        self._outer = -1
+
+    def _on_outer(self, ready: i64) -> None:
+        try:
+            if ready & READABLE:
+                self._receive()
+            elif ready & BROKEN:
+                raise ConnectionResetError
+            self._carry_on()
+        except OSError as error:
+            self._fail(error)
+
+    def _on_inner(self, ready: i64) -> None:
+        try:
+            if ready & BROKEN:
+                self._take_last_replies()
+            else:
+                if ready & READABLE:
+                    self._encrypt_replies()
+                if ready & WRITABLE:
+                    self._pass_to_server()
+            self._carry_on()
+        except OSError as error:
+            self._fail(error)
+
+    # From the client
+
+    def _receive(self) -> None:
+        try:
+            data = os.read(self._outer, _READ_SIZE)
+        except BlockingIOError:
+            return
+        if not data:
+            if not self._established:
+                raise ConnectionAbortedError
+            self._client_done = True  # OpenSSL is not told, since it would then refuse to write
+        if self._server_done:
+            return
+        self._received.write(data)
+        try:
+            if not self._established:
+                self._tls.do_handshake()
+                self._establish()
+            self._decrypt()
+        except ssl.SSLWantReadError:
+            pass
+        if self._inner >= 0:
+            self._pass_to_server()
+
+    def _establish(self) -> None:
+        router = self._router
+        ours, theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self._established = True
+        del self._gate.handshakes[self]
+        router.timers.cancel(self._timer)
+        self._inner = ours.detach()
+        router.poller.register(self._inner, READABLE, self._on_inner)
+        router.read_clock()
+        router.catch_up()
+        admit(router, theirs.detach(), self._address, self._local_address)
+
+    def _decrypt(self) -> None:
+        while self._received.pending and not self._client_done:
+            record = self._tls.read(_RECORD_SIZE)
+            self._to_server += record
+            self._client_done = not record
+
+    def _pass_to_server(self) -> None:
+        try:
+            if self._to_server:
+                self._to_server = self._to_server[os.write(self._inner, self._to_server) :]
+        except BlockingIOError:
+            return
+        except OSError:
+            self._to_server = b""  # the server has closed, and its last replies are still to come
+        if self._client_done and not self._to_server:
+            inner = socket.socket(fileno=self._inner)
+            try:
+                inner.shutdown(socket.SHUT_WR)
+            finally:
+                inner.detach()
+
+    # From the server
+
+    def _encrypt_replies(self) -> bool:
+        """False if there were none."""
+        try:
+            replies = os.read(self._inner, _READ_SIZE)
+        except (BlockingIOError, ConnectionResetError):
+            return False
+        if replies:
+            self._tls.write(replies)
+        return len(replies) > 0
+
+    def _take_last_replies(self) -> None:
+        """They are at most what the socket pair holds."""
+        while self._encrypt_replies():
+            pass
+        self._close_inner()
+        self._server_done = True
+        self._to_server = b""
+        self._close_in(_FAREWELL_SECONDS)
+        try:
+            self._tls.unwrap()
+        except ssl.SSLError:
+            pass  # our notice of closing is written, and the client's is not waited for
+
+    def _send(self) -> None:
+        self._to_client += self._produced.read()
+        if self._to_client:
+            try:
+                self._to_client = self._to_client[os.write(self._outer, self._to_client) :]
+            except BlockingIOError:
+                return
+            if self._server_done:
+                self._close_in(_FAREWELL_SECONDS)
+
+    # Both ways
+
+    def _carry_on(self) -> None:
+        self._send()
+        if self._server_done and not self._to_client:
+            self.close()
+            return
+        outer: i64 = WRITABLE if self._to_client else 0
+        if not self._client_done and not self._to_server and len(self._to_client) < _MOST_UNSENT:
+            outer |= READABLE
+        if outer != self._outer_interest:
+            self._outer_interest = outer
+            self._router.poller.modify(self._outer, outer)
+        inner: i64 = (0 if self._to_client else READABLE) | (WRITABLE if self._to_server else 0)
+        if inner != self._inner_interest and self._inner >= 0:
+            self._inner_interest = inner
+            self._router.poller.modify(self._inner, inner)
+
+    def _fail(self, error: OSError) -> None:
+        if isinstance(error, ssl.SSLError):
+            _log.debug("TLS with %s failed: %s", self._address.decode(), error)
+            try:
+                self._send()  # the alert that tells the client why
+            except OSError:
+                pass
+        self.close()
+
+    def _close_in(self, seconds: int) -> None:
+        router = self._router
+        router.timers.cancel(self._timer)
+        router.read_clock()
+        self._timer = router.timers.schedule(int((router.instant + seconds) * 1000), self.close)
+
+    def _close_inner(self) -> None:
+        if self._inner >= 0:
+            self._router.poller.unregister(self._inner)
+            os.close(self._inner)
+            self._inner = -1
