@@ -33,9 +33,10 @@ class DataDirectory:
 
     @staticmethod
     @contextlib.contextmanager
-    def locked(path: Path, *, writing: bool = True) -> Iterator["DataDirectory"]:
+    def locked(path: Path, *, as_found: bool = False) -> Iterator["DataDirectory"]:
+        """Unless it is taken as found, it is made if need be, and must be writable."""
         try:
-            if writing and not path.exists():
+            if not as_found and not path.exists():
                 path.mkdir(0o700, parents=True)
                 sync_path(path.parent)
             lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -43,7 +44,7 @@ class DataDirectory:
             directory = DataDirectory(path, lock)
         except OSError as error:
             raise FatalError(f"cannot use the directory {path}: {error.strerror}") from None
-        if writing and not os.access(path, os.W_OK | os.X_OK):
+        if not as_found and not os.access(path, os.W_OK | os.X_OK):
             raise FatalError(f"the directory {path} is not writable; choose another with --dir")
         try:
             yield directory

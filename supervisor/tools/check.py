@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> None:
     logging.getLogger("shardkv").addHandler(logging.NullHandler())
     path = options.directory.absolute()
     try:
-        with DataDirectory.locked(path, writing=options.repair) as directory:
+        with DataDirectory.locked(path, as_found=True) as directory:
             is_sound = _check(directory, options.repair)
     except (OSError, FatalError) as error:
         sys.exit(f"shardkv: {describe(error)}")

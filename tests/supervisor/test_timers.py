@@ -1,0 +1,197 @@
+"""Save points, retries, restarts and holds, on a mock clock and with no processes."""
+
+import itertools
+import math
+from types import SimpleNamespace
+
+import pytest
+import trio
+
+from shardkv.commands.shared import CONDITIONS, SharedState
+from shardkv.config.settings import Settings
+from shardkv.net.board import CHANGES
+from shardkv.net.messages import Answer, Release, Stop
+from shardkv.protocol.errors import ReplyError
+from shardkv_supervisor import fleet as fleet_module
+from shardkv_supervisor import saves as saves_module
+from shardkv_supervisor.child import Pending
+from shardkv_supervisor.errors import FatalError
+from shardkv_supervisor.fleet import Fleet
+from shardkv_supervisor.holds import Holds
+from shardkv_supervisor.manifest import Manifest
+
+
+def new_fleet(**settings):
+    return Fleet(SharedState(Settings(workers=2, **settings)), [], -1)
+
+
+def gaps(times):
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+class Worker:
+    """It hears a message only between commands, each of which takes `command_seconds`."""
+
+    def __init__(self, number, nursery, command_seconds=0):
+        self.number = number
+        self.ready = True
+        self.stalls = []
+        self._orders, inbox = trio.open_memory_channel(math.inf)
+        nursery.start_soon(self._run, inbox, command_seconds)
+
+    def send(self, message, pending=None):
+        self._orders.send_nowait((message, pending))
+
+    def request(self, kind, *fields):
+        pending = Pending()
+        self.send(kind(0, *fields), pending)
+        return pending
+
+    async def _run(self, inbox, command_seconds):
+        async for message, pending in inbox:
+            if isinstance(message, Stop):
+                if not inbox.statistics().current_buffer_used:
+                    await trio.sleep(command_seconds)
+                stopped_at = trio.current_time()
+                pending.answer = Answer(0)
+                pending.answered.set()
+            elif isinstance(message, Release):
+                self.stalls.append(trio.current_time() - stopped_at)
+
+
+class TimedJobs:
+    """Each takes a second, or fails at once while the disk is full."""
+
+    def __init__(self, board):
+        self.board = board
+        self.disk_is_full = False
+        self.log_size = 0
+        self.began = []
+
+    async def snapshot(self, at_instant):
+        self.began.append(trio.current_time())
+        changes = self.board.figures(CHANGES)
+        at_instant()
+        if self.disk_is_full:
+            raise OSError(28, "No space left on device")
+        await trio.sleep(1)
+        return changes
+
+    rewrite = snapshot
+
+
+async def watch_saves(nursery, monkeypatch, **settings):
+    fleet = new_fleet(**settings)
+    fleet.children = {number: Worker(number, nursery) for number in fleet.workers}
+    jobs = TimedJobs(fleet.board)
+    monkeypatch.setattr(saves_module, "Jobs", lambda *parts: jobs)
+    holds = Holds(fleet, None)
+    holds.logs_are_the_data = fleet.shared.settings.appendonly
+    directory = SimpleNamespace(
+        manifest=Manifest(2, []),
+        size_of=lambda names: jobs.log_size,
+        remove_unused=trio.lowlevel.checkpoint,
+    )
+    recovery = SimpleNamespace(saved_changes=[0, 0], report=dict)
+    saves = saves_module.Saves(fleet, holds, directory, recovery, nursery)
+    nursery.start_soon(saves.watch)
+    await trio.sleep(0.01)
+    return fleet, jobs, saves
+
+
+async def test_a_save_point_sums_the_workers_and_counts_from_the_last_save(
+    nursery, monkeypatch, autojump_clock
+):
+    fleet, jobs, saves = await watch_saves(nursery, monkeypatch, save=[[100, 6]])
+    fleet.board.post(0, CHANGES, 3)
+    fleet.board.post(1, CHANGES, 2)
+    await trio.sleep_until(150)
+    assert jobs.began == []
+    fleet.board.post(1, CHANGES, 3)
+    await trio.sleep(0.5)
+    fleet.board.post(1, CHANGES, 9)  # while it saves
+    await trio.sleep(5)
+    assert saves.report()["rdb_changes_since_last_save"] == 6
+    await trio.sleep_until(400)
+    assert jobs.began == pytest.approx([150.05, 251.15], abs=0.11)
+
+
+async def test_a_failed_save_stops_writes_and_is_tried_until_it_works(
+    nursery, monkeypatch, autojump_clock
+):
+    fleet, jobs, saves = await watch_saves(nursery, monkeypatch, save=[[3600, 1]])
+    jobs.disk_is_full = True
+    await saves.background_save(schedule=False, defer=False)
+    await trio.sleep(7)
+    assert b"save-failed" in fleet.shared.topic(CONDITIONS)
+    jobs.disk_is_full = False
+    await trio.sleep(20)
+    assert b"save-failed" not in fleet.shared.topic(CONDITIONS)
+    assert gaps(jobs.began) == pytest.approx([2.05] * 4, abs=0.06)
+
+
+async def test_automatic_rewrites_back_off(nursery, monkeypatch, autojump_clock):
+    _, jobs, saves = await watch_saves(nursery, monkeypatch, save=[])
+    jobs.disk_is_full, jobs.log_size = True, 1 << 30
+    await trio.sleep(40)
+    assert gaps(jobs.began) == pytest.approx([5, 10, 20], abs=0.11)
+    assert saves.report()["aof_rewrites_consecutive_failures"] == 4
+
+
+async def test_a_busy_worker_neither_stalls_the_other_nor_starves_the_hold(nursery, autojump_clock):
+    fleet = new_fleet()
+    idle, busy = Worker(0, nursery), Worker(1, nursery, command_seconds=3)
+    fleet.children = {0: idle, 1: busy}
+    async with Holds(fleet, None).stopped() as hold:
+        assert all(stop.answered.is_set() for stop in hold.stops.values())
+    await trio.sleep(0.001)
+    assert trio.current_time() < 7
+    assert 0 < sum(idle.stalls) < 0.005
+
+
+async def test_patience_grows_until_two_busy_workers_are_stopped_together(nursery, autojump_clock):
+    fleet = new_fleet()
+    fleet.children = {number: Worker(number, nursery, 0.09) for number in fleet.workers}
+    with trio.fail_after(2):
+        async with Holds(fleet, None).stopped():
+            pass
+    assert max(fleet.children[0].stalls + fleet.children[1].stalls) <= 0.1
+
+
+async def test_a_hold_is_refused_while_a_worker_loads(nursery):
+    fleet = new_fleet()
+    fleet.children = {number: Worker(number, nursery) for number in fleet.workers}
+    fleet.children[1].ready = False
+    with pytest.raises(ReplyError, match="LOADING"):
+        async with Holds(fleet, None).stopped():
+            pass
+
+
+async def test_restarts_back_off_and_a_healthy_life_resets_them(monkeypatch, autojump_clock):
+    lives = iter([0] * 6 + [60] + [0] * 100)
+    births = []
+
+    class ShortLived:
+        name = "worker-0"
+
+        def __init__(self, number, inherited):
+            self.number = number
+            births.append(trio.current_time())
+
+        def request(self, *fields):
+            return SimpleNamespace(value=trio.lowlevel.checkpoint)
+
+        def send(self, message):
+            pass
+
+        async def converse(self, on_message):
+            await trio.sleep(next(lives))
+
+        def cause_of_death(self):
+            return "boredom"
+
+    monkeypatch.setattr(fleet_module, "Child", ShortLived)
+    with pytest.raises(FatalError, match="worker-0 died of boredom, and cannot be kept running"):
+        await new_fleet().keep(0, None, lambda child: trio.lowlevel.checkpoint())
+    growing = [0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1]
+    assert gaps(births) == pytest.approx([0, 0, 0, *growing[:3], 60, 0, 0, *growing])
