@@ -18,16 +18,16 @@ COMPILED = {
     "formats": "*",
     "scripting": "*",
     "commands": "*",
-    "net": "backlog board client_memory connection link poller station",
+    "net": "backlog board client_memory connection link lookahead poller station",
     "proxy": "accepting router tls",
     "worker": "log shard visitors",
 }
 # What every command runs through shares a C unit with mypyc's runtime, so that it can be inlined.
 CORE = {
-    "protocol": "numbers parser reply",
-    "store": "database journal moment packed table value",
+    "protocol": "compare numbers parser reply",
+    "store": "database hashing journal moment packed table value",
     "commands": "call command dispatch histogram stats strings",
-    "net": "connection",
+    "net": "connection lookahead",
 }
 MODULES_PER_UNIT = 12
 CORES = len(os.sched_getaffinity(0))
@@ -67,7 +67,7 @@ def extensions() -> list[Extension]:
     library.sources = join_into_units([Path(source) for source in library.sources])
     library.include_dirs.append("build/shardkv")
     # Warnings about generated code only cost time, and some compiler will always have a new one.
-    library.extra_compile_args = [*library.extra_compile_args, "-w"]
+    library.extra_compile_args = [*library.extra_compile_args, "-w", "-fno-plt"]
     return [library, *shims]
 
 

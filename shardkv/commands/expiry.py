@@ -90,7 +90,7 @@ def pexpireat(call: Call) -> None:
 
 def _expire(call: Call, unit: i64, since: i64) -> None:
     name = call.args[0]
-    conditions = _parse_conditions(call.args[2:]) if len(call.args) > 2 else 0
+    conditions = _parse_conditions(call.args[2:]) if len(call.args) > 2 else i64(0)
     deadline = parse_deadline(call, call.args[1], unit, since, False)
     current = call.db.deadline(name)
     if current == MISSING or not _allows(conditions, current, deadline):

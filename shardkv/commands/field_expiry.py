@@ -181,7 +181,7 @@ def hsetex(call: Call) -> None:
         if any((value is not None) != wanted for value in fields.get_all(names)):
             call.reply.integer(0)
             return
-    deadline = KEEP_DEADLINE if options.timing == b"KEEPTTL" else options.deadline
+    deadline = i64(KEEP_DEADLINE) if options.timing == b"KEEPTTL" else options.deadline
     fields.put_all(options.items, 0, deadline)
     call.db.changed(name, fields, b"hset", len(names))
     if options.deadline and call.db.moment.has_passed(deadline):
@@ -237,8 +237,8 @@ def _allows(condition: bytes, current: i64, deadline: i64) -> bool:
     if condition == b"XX":
         return current != NO_DEADLINE
     if condition == b"GT":
-        return deadline > (current or NEVER)
-    return condition != b"LT" or deadline < (current or NEVER)
+        return deadline > (current or i64(NEVER))
+    return condition != b"LT" or deadline < (current or i64(NEVER))
 
 
 def _persist(call: Call, fields: Hash, names: list[bytes]) -> list[int]:

@@ -60,7 +60,7 @@ class Herald(Audience):
     def invalidate(self, db: i64, key: bytes, by_client: bool) -> None:
         moment = self._host.keyspace.moment
         if not moment.loading:
-            self.tracked.changed(db, key, moment.client_id if by_client else 0)
+            self.tracked.changed(db, key, moment.client_id if by_client else i64(0))
 
     def invalidate_all(self, db: i64) -> None:
         self.tracked.flushed(db)
@@ -78,7 +78,7 @@ class Herald(Audience):
     def _subscriptions_changed(self, key: bytes | None) -> None:
         subscriptions = self._host.subscriptions
         heard = len(subscriptions.channels.counts) + len(subscriptions.patterns.counts) > 0
-        self.event_classes = self._wanted_classes if heard else 0
+        self.event_classes = self._wanted_classes if heard else i64(0)
 
     def _listeners_changed(self, key: bytes | None) -> None:
         self.tracking = b"trackers" in self._host.shared.topic(LISTENERS)

@@ -24,7 +24,7 @@ _ZERO_RANK: Final = (
 @command("LLEN key", "Returns a list's length.", arity=2, flags=READONLY | FAST, keys=key("RO"))
 def llen(call: Call) -> None:
     items = find_list(call.db, call.args[0])
-    call.reply.integer(0 if items is None else items.size())
+    call.reply.integer(i64(0) if items is None else items.size())
 
 
 @command(

@@ -89,7 +89,7 @@ class ScriptCache:
             if seen[1] == self._host_number:
                 count += 1
                 program = self._by_sha.get(sha)
-                last_use: i64 = 0 if program is None else program.last_use
+                last_use: i64 = i64(0) if program is None else program.last_use
                 if last_use < oldest_use:
                     oldest, oldest_use = sha, last_use
         return oldest if count >= MOST_SEEN else None

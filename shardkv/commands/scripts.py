@@ -149,7 +149,7 @@ def eval_(call: Call) -> None:
 
 @_with_read_only_form("EVALSHA", "sha1", "a cached script", _evalsha_reach, _evalsha_flags)
 def evalsha(call: Call) -> None:
-    key_count = _key_count(call, NOT_INTEGER) if len(call.args[0]) == 40 else 0
+    key_count = _key_count(call, NOT_INTEGER) if len(call.args[0]) == 40 else i64(0)
     program = call.host.scripts.find(call.args[0])
     if program is None:
         raise ReplyError(b"NOSCRIPT No matching script. Please use EVAL.")

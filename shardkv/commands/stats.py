@@ -24,7 +24,7 @@ class CommandStats:
         self.calls += 1
         self.seconds += seconds
         if self.timed:
-            bucket = bucket_of(i64(seconds * 1e6))
+            bucket = i64(0) if seconds < 1e-6 else bucket_of(i64(seconds * 1e6))
             while bucket >= len(self.histogram):
                 self.histogram = append(self.histogram, 0)
             self.histogram[bucket] += 1

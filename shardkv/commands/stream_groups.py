@@ -136,7 +136,7 @@ def xgroup_delconsumer(call: Call) -> None:
     stream = _require_stream(call)
     group = group_of(stream, name, group_name)
     consumer = group.consumers.get(who)
-    call.reply.integer(0 if consumer is None else group.pending_count(consumer))
+    call.reply.integer(i64(0) if consumer is None else group.pending_count(consumer))
     if consumer is not None:
         group.remove_consumer(consumer)
         call.db.annotated(name, stream, b"xgroup-delconsumer")

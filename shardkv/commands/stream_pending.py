@@ -163,7 +163,7 @@ class _Claim:
             return
         deliveries = terms.deliveries
         if deliveries < 0:
-            deliveries = 1 if pending is None else pending.deliveries
+            deliveries = i64(1) if pending is None else pending.deliveries
             if not terms.ids_only:
                 deliveries = one_more(deliveries)
         self._group.assign(entry_id, self._consumer, terms.time, deliveries)

@@ -89,7 +89,7 @@ def xnack(call: Call) -> None:
         pending = group.pending(entry_id)
         if pending is None and not (forced and stream.entries.contains(entry_id)):
             continue
-        deliveries: i64 = 0 if pending is None else pending.deliveries
+        deliveries: i64 = i64(0) if pending is None else pending.deliveries
         if mode == b"SILENT" and deliveries:
             deliveries -= 1
         nobody = group.consumer_or_new(NOBODY, call.db.moment.now)

@@ -38,7 +38,7 @@ class TrimOptions:
         self._policy = KEEPREF
         at: i64 = 1
         while at < len(args):
-            words = self._read(args, at, adding, replaying) if is_option(args[at]) else 0
+            words = self._read(args, at, adding, replaying) if is_option(args[at]) else i64(0)
             if words == 0:
                 if not adding:
                     raise ReplyError(SYNTAX)

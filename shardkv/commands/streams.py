@@ -55,7 +55,7 @@ def xadd(call: Call) -> None:
     db = call.db
     name = args[0]
     options = TrimOptions(args, True, db.moment.loading) if is_option(args[1]) else None
-    id_at: i64 = 1 if options is None else options.end
+    id_at: i64 = i64(1) if options is None else options.end
     given, wanted = _parse_new_id(args[id_at] if id_at < len(args) else b"*")
     if options is not None:
         options.check(True, db.moment.loading)
@@ -125,7 +125,7 @@ def xtrim(call: Call) -> None:
     options = TrimOptions(call.args, False, call.db.moment.loading)
     options.check(False, call.db.moment.loading)
     stream = find_stream(call.db, name)
-    removed: i64 = 0 if stream is None else options.trim(stream)
+    removed: i64 = i64(0) if stream is None else options.trim(stream)
     if stream is not None and removed:
         call.db.changed(name, stream, b"xtrim", removed)
         call.log(b"XTRIM", [name] + exact_trim(stream))
@@ -155,7 +155,7 @@ def xdel(call: Call) -> None:
 @command("XLEN key", "Counts a stream's entries.", arity=2, flags=READONLY | FAST, keys=key("RO"))
 def xlen(call: Call) -> None:
     stream = find_stream(call.db, call.args[0])
-    call.reply.integer(0 if stream is None else stream.size())
+    call.reply.integer(i64(0) if stream is None else stream.size())
 
 
 @command(

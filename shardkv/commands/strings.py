@@ -72,7 +72,7 @@ def set_(call: Call) -> None:
 def _set_with_options(call: Call, name: bytes, value: bytes) -> None:
     db = call.db
     options, time = _parse_options(call.args, 2, _PERSIST)
-    deadline = _deadline(call, options, time) if options & _TIMED else NO_DEADLINE
+    deadline = _deadline(call, options, time) if options & _TIMED else i64(NO_DEADLINE)
     if options & _GET:
         db.moment.reading = True
         call.reply.bulk_or_null(db.string(name))
@@ -115,7 +115,7 @@ def _parse_options(args: list[bytes], at: i64, refused: i64) -> tuple[i64, bytes
 
 def _deadline(call: Call, options: i64, time: bytes) -> i64:
     unit = SECONDS if options & (_EX | _EXAT) else MILLISECONDS
-    since = call.db.moment.now if options & (_EX | _PX) else 0
+    since = call.db.moment.now if options & (_EX | _PX) else i64(0)
     return parse_deadline(call, time, unit, since, True)
 
 

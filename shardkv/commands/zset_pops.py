@@ -30,7 +30,7 @@ def _take(call: Call, name: bytes, lowest: bool, most: int) -> tuple[list[bytes]
         return members, scores
     size = zset.size()
     count: i64 = min(most, int(size))
-    start: i64 = 0 if lowest else size - count
+    start: i64 = i64(0) if lowest else size - count
     zset.read(start, start + count, members, scores)
     zset.remove_range(start, start + count)
     call.db.changed(name, zset, b"zpopmin" if lowest else b"zpopmax", count)

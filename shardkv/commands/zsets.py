@@ -146,7 +146,7 @@ def zrem(call: Call) -> None:
 )
 def zcard(call: Call) -> None:
     zset = find_zset(call.db, call.args[0])
-    call.reply.integer(0 if zset is None else zset.size())
+    call.reply.integer(i64(0) if zset is None else zset.size())
 
 
 @command(

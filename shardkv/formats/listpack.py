@@ -80,7 +80,7 @@ def _payload_bounds(data: bytes, at: i64, first: i64) -> tuple[i64, i64]:
 
 
 def _integer_size(encoding: i64) -> i64:
-    return 8 if encoding == _INT_64 else encoding - _INT_16 + 2
+    return i64(8) if encoding == _INT_64 else encoding - _INT_16 + 2
 
 
 def _back_length_size(size: i64) -> i64:

@@ -58,7 +58,7 @@ def _write_collection(out: BytesWriter, value: Value, compress: bool) -> Iterato
             item = pieces.items[at]
             if timed and at & 1 == 0:
                 deadline = cast(Hash, value).field_deadline(item)
-                write_length(out, deadline - earliest + 1 if deadline else 0)
+                write_length(out, deadline - earliest + 1 if deadline else i64(0))
             if len(item) <= SLICE:
                 write_string(out, item, compress)
             else:

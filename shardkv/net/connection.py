@@ -230,7 +230,7 @@ class Connection(Call):
         self.dismissed = True
 
     def buffer_sizes(self) -> tuple[int, int]:
-        unsent = self.reply.size() + (self._backlog.size if self._backlog else 0)
+        unsent = self.reply.size() + (self._backlog.size if self._backlog else i64(0))
         return self.parser.held_size(), unsent
 
     def descriptor(self) -> int:
@@ -253,10 +253,15 @@ class Connection(Call):
         moment = station.keyspace.moment
         stop_at = station.instant + _TURN_SECONDS
         parser.trusted = not client.mode & UNAUTHENTICATED or not station.needs_auth(client)
+        warmed: i64 = 0
         while self.again or parser.next():
             self.again = False
             db = client.db
-            if not station.clock_is_stopped:
+            if warmed:
+                warmed -= 1
+            elif parser.unread_size():
+                warmed = station.lookahead.warm(station.keyspace.by_index[db], parser)
+            if station.instant * 1000.0 >= float(moment.now + 1) and not station.clock_is_stopped:
                 moment.now = i64(station.instant * 1000.0)
             client.last_active = moment.now
             verdict = execute(self, parser.name, parser.args)
@@ -305,7 +310,7 @@ class Connection(Call):
         stats.bytes_in += len(data)
         if not self.client.mode & CLOSING:
             self.parser.feed(data)
-        limit = self.station.input_limit if self.parser.trusted else _UNAUTHENTICATED_BUFFER
+        limit = self.station.input_limit if self.parser.trusted else i64(_UNAUTHENTICATED_BUFFER)
         if self.parser.held_size() + self.client.queue_size > limit:
             _log.warning("closing client %d: over client-query-buffer-limit", self.client.id)
             stats.input_limit_closes += 1

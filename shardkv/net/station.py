@@ -18,6 +18,7 @@ from shardkv.net.board import EVICTABLE, MEMORY, SUPERVISOR_VERSION, Board
 from shardkv.net.client_memory import ClientMemory
 from shardkv.net.connection import Connection
 from shardkv.net.link import Link
+from shardkv.net.lookahead import Lookahead
 from shardkv.net.messages import Answer, Attach, Change, Invoke, ServerCommand, Share
 from shardkv.net.poller import READABLE, WRITABLE, Poller
 from shardkv.protocol.errors import INTERNAL, ReplyError
@@ -48,6 +49,7 @@ class Station(Host):
         self.board = board
         self.supervisor = supervisor
         self.poller = Poller()
+        self.lookahead = Lookahead()
         self.clock_is_stopped = False  # a turn is running inside a script
         self.bulk_limit: i64 = 0
         self.input_limit: i64 = 0

@@ -4,8 +4,8 @@ import math
 import re
 from typing import Final
 
-from librt.strings import BytesWriter
-from mypy_extensions import i64, u8
+from librt.strings import BytesWriter, write_i16_le
+from mypy_extensions import i16, i64, u8
 
 from shardkv.protocol.errors import NOT_FLOAT, NOT_INTEGER, ReplyError
 from shardkv.protocol.grisu import decimal_digits
@@ -106,11 +106,15 @@ def parse_float(text: bytes, error: bytes = NOT_FLOAT) -> float:
 
 def write_digits(out: BytesWriter, number: i64) -> None:
     """Append a number that is not negative."""
-    if number >= 10:
-        rest = number // 10
+    if number < 10:
+        out.append(u8(_ZERO + number))
+        return
+    if number >= 100:
+        rest = number // 100
         write_digits(out, rest)
-        number -= rest * 10
-    out.append(u8(_ZERO + number))
+        number -= rest * 100
+    tens = (number * 103) >> 10
+    write_i16_le(out, i16(0x3030 + tens + ((number - tens * 10) << 8)))
 
 
 def write_int(out: BytesWriter, number: int) -> None:

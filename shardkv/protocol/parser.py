@@ -5,6 +5,7 @@ from typing import Final, final
 from librt.strings import BytesWriter
 from mypy_extensions import i64
 
+from shardkv.protocol.compare import equal_at
 from shardkv.protocol.errors import ProtocolError
 from shardkv.protocol.numbers import as_int
 from shardkv.protocol.reply import ARRAY, BULK, write_bulk, write_command, write_header
@@ -59,6 +60,10 @@ class RequestParser:
 
     def is_idle(self) -> bool:
         return self._missing == 0 and self.unread_size() == 0
+
+    def upcoming(self) -> tuple[bytes, i64]:
+        """After a request: the buffer, and where the next one starts in it."""
+        return self._buffer, self._at
 
     def next(self) -> bool:
         while True:
@@ -131,17 +136,18 @@ class RequestParser:
         already: i64 = len(args)
         while self._missing:
             header_at = self._at
-            length = self._bulk_length() if header_at < size else _INCOMPLETE
+            length = self._bulk_length() if header_at < size else i64(_INCOMPLETE)
             start = self._at
             if length == _INCOMPLETE or start + length + 2 > size:
-                self._needed = 0 if length == _INCOMPLETE else start + length + 2 - header_at
+                self._needed = i64(0) if length == _INCOMPLETE else start + length + 2 - header_at
                 self._at = header_at
                 self._partial_size += header_at - began + (len(args) - already) * _ARGUMENT_OVERHEAD
                 return False
             if self._named:
                 args.append(buffer[start : start + length])
             else:
-                self.name = buffer[start : start + length]
+                if length != len(self.name) or not equal_at(buffer, start, self.name):
+                    self.name = buffer[start : start + length]
                 self._named = True
             self._at = start + length + 2
             self._missing -= 1

@@ -2,8 +2,8 @@
 
 from typing import Final, final
 
-from librt.strings import BytesWriter, write_i16_le
-from mypy_extensions import i64, u8
+from librt.strings import BytesWriter, write_i16_le, write_i32_le
+from mypy_extensions import i32, i64, u8
 
 from shardkv.protocol.numbers import format_double, write_digits, write_int
 
@@ -20,9 +20,12 @@ _KEPT_CAPACITY: Final = 65536
 
 
 def write_header(out: BytesWriter, marker: i64, count: i64) -> None:
-    out.append(u8(marker))  # given an i64, append compiles to a generic call
-    write_digits(out, count)
-    write_i16_le(out, _CRLF)
+    if count < 10:
+        write_i32_le(out, i32(marker | (48 + count) << 8 | _CRLF << 16))
+    else:
+        out.append(u8(marker))  # given an i64, append compiles to a generic call
+        write_digits(out, count)
+        write_i16_le(out, _CRLF)
 
 
 def write_bulk(out: BytesWriter, data: bytes) -> None:

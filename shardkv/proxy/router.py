@@ -72,7 +72,7 @@ class Route(Connection):
             reject(self, LOADING)
             end_request(self)
             return
-        self._streak = self._streak + 1 if worker == self.worker else 1
+        self._streak = self._streak + 1 if worker == self.worker else i64(1)
         self.worker = worker
         settled = self._streak >= self._settling
         if self._may_be_lent() and (settled or self.command.flags & BLOCKING):

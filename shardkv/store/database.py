@@ -90,11 +90,11 @@ class Database:
         return self._look_up(key, True)
 
     def kind(self, key: bytes) -> i64:
-        return self.table.kind() if self._look_up(key, False) else MISSING
+        return self.table.kind() if self._look_up(key, False) else i64(MISSING)
 
     def deadline(self, key: bytes) -> i64:
         """NO_DEADLINE for a key without one, MISSING for no key."""
-        return self.table.deadline() if self._look_up(key, False) else MISSING
+        return self.table.deadline() if self._look_up(key, False) else i64(MISSING)
 
     def find(self, key: bytes, kind: i64) -> bytes | Value | None:
         """A key's packed form or object, for its type's module to wrap. May raise WRONGTYPE."""
@@ -123,10 +123,10 @@ class Database:
 
     def clock(self, key: bytes) -> i64:
         """For `access` to interpret; MISSING for no key."""
-        return self.table.clock() if self._look_up(key, False) else MISSING
+        return self.table.clock() if self._look_up(key, False) else i64(MISSING)
 
     def footprint(self, key: bytes) -> i64:
-        return self.table.record_footprint() if self._look_up(key, False) else MISSING
+        return self.table.record_footprint() if self._look_up(key, False) else i64(MISSING)
 
     def is_edited_string(self, key: bytes) -> bool:
         return self.is_live(key) and self.table.stored_kind() == EDITED_STRING
@@ -167,7 +167,7 @@ class Database:
             self._announce(key, 1 << value.kind, event, count)
             self.notify(GENERIC, b"del", key)
         else:
-            kind = EDITED_STRING if value.kind == STRING else value.kind
+            kind = i64(EDITED_STRING) if value.kind == STRING else value.kind
             self._put(key, kind, _content_of(value), KEEP_DEADLINE)
             self._announce(key, 1 << value.kind, event, count)
 

@@ -39,7 +39,7 @@ class _Node:
                 return slot
             child = self.children[slot]
             assert child is not None
-            below = child.first_due(now, randrange(_FAN) if start else 0)
+            below = child.first_due(now, randrange(_FAN) if start else i64(0))
             if below >= 0:
                 return slot << self.shift | below
             self.earliest[slot] = child.least()
@@ -74,7 +74,7 @@ class DeadlineIndex:
             return NEVER
         while node is not None and node.shift:
             node = node.children[(bucket >> node.shift) & (_FAN - 1)]
-        return NEVER if node is None else node.earliest[bucket & (_FAN - 1)]
+        return i64(NEVER) if node is None else node.earliest[bucket & (_FAN - 1)]
 
     def earliest(self) -> i64:
         return self._root.least()

@@ -64,7 +64,7 @@ class Evictor:
         db.access.decay_minutes = settings.lfu_decay_time
 
     def excess(self) -> i64:
-        return self.db.table.footprint() - self.limit if self.limit else 0
+        return self.db.table.footprint() - self.limit if self.limit else i64(0)
 
     def can_evict(self) -> bool:
         table = self.db.table
@@ -87,7 +87,7 @@ class Evictor:
                 seen += self._inspect(index, sparse)
             if seen >= self._samples:
                 break
-        return self._pool[-1].rank if self._pool else _NO_CANDIDATE
+        return self._pool[-1].rank if self._pool else i64(_NO_CANDIDATE)
 
     def evict_nominee(self) -> i64:
         """Evict the best candidate that has not been used since, if any. Gives the bytes freed."""

@@ -97,7 +97,7 @@ class Hash(Value):
         """True if the field is new. Its old deadline stays only with KEEP_DEADLINE."""
         if deadline == KEEP_DEADLINE:
             deadline = self.field_deadline(field)
-        self._earliest = min(self._earliest, deadline or NEVER)
+        self._earliest = min(self._earliest, deadline or i64(NEVER))
         if self._table is not None:
             return self._table.put(field, value, deadline)
         packed = self._packed
@@ -170,7 +170,7 @@ class Hash(Value):
 
     def field_deadline(self, field: bytes) -> i64:
         if self._table is not None:
-            return self._table.deadline() if self._table.find(field) else NO_DEADLINE
+            return self._table.deadline() if self._table.find(field) else i64(NO_DEADLINE)
         return NO_DEADLINE if self._deadlines is None else self._deadlines.get(field, NO_DEADLINE)
 
     def set_field_deadline(self, field: bytes, deadline: i64) -> None:
@@ -181,7 +181,7 @@ class Hash(Value):
             self.put(field, self._table.data(), deadline)
 
     def next_deadline(self) -> i64:
-        return self._earliest if self.has_deadlines() else NEVER
+        return self._earliest if self.has_deadlines() else i64(NEVER)
 
     def expire_parts(self, now: i64) -> list[bytes]:
         due: list[bytes] = []

@@ -9,10 +9,11 @@ from typing import Final, cast, final
 from librt.strings import BytesWriter, read_i64_le, write_i16_le, write_i64_le
 from mypy_extensions import i64
 
+from shardkv.protocol.compare import equal_at
 from shardkv.protocol.reply import BULK, write_bulk, write_header
 from shardkv.store.database import Database
 from shardkv.store.limits import LIMITS
-from shardkv.store.packed import bounds, count_items, equal_at, item_at, skip, splice, unpack
+from shardkv.store.packed import bounds, count_items, item_at, skip, splice, unpack
 from shardkv.store.pieces import Pieces
 from shardkv.store.value import LIST, Value
 
@@ -82,8 +83,8 @@ class List(Value):
             pieces.put(end, added + data if left else data + added, pieces.count(end) + 1)
         else:
             # The outermost piece stays apart, lest a push and a pop join and split it by turns.
-            self._join(1 if left else end - 2)
-            self._insert_piece(0 if left else pieces.length, item)
+            self._join(i64(1) if left else end - 2)
+            self._insert_piece(i64(0) if left else pieces.length, item)
         self._resized(1)
 
     def pop(self, left: bool) -> bytes:
@@ -199,7 +200,7 @@ class List(Value):
             items += self._items_in(cursor)
             size += len(data)
             cursor += 1
-        return cursor if cursor < pieces.length else 0
+        return cursor if cursor < pieces.length else i64(0)
 
     # By content
 
@@ -257,7 +258,7 @@ class List(Value):
 
     def _items_in(self, index: i64) -> i64:
         count = self._pieces.count(index)
-        return 1 if count == _BARE else count
+        return i64(1) if count == _BARE else count
 
     def _locate(self, position: i64) -> tuple[i64, i64]:
         """The index of an item's piece, and how many items come before it there."""

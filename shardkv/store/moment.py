@@ -60,5 +60,5 @@ class AccessClock:
 
     def frequency(self, clock: i64) -> i64:
         minutes = (self._moment.now // 60000 - (clock >> 8)) & 0xFFFF
-        decay = minutes // self.decay_minutes if self.decay_minutes else 0
+        decay = minutes // self.decay_minutes if self.decay_minutes else i64(0)
         return max((clock & 0xFF) - decay, i64(0))

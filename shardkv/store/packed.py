@@ -2,28 +2,13 @@
 
 from typing import Final
 
-from librt.strings import BytesWriter, read_i32_le, read_i64_le, write_i32_le
+from librt.strings import BytesWriter, read_i32_le, write_i32_le
 from mypy_extensions import i64
+
+from shardkv.protocol.compare import equal_at
 
 _LONG: Final = 255  # in place of a one-byte length: four bytes of length follow
 _scratch: Final = BytesWriter()
-
-
-def equal_at(data: bytes, at: i64, item: bytes) -> bool:
-    """Compare without making a slice. `data` must be long enough."""
-    size: i64 = len(item)
-    if size < 8:
-        for offset in range(size):  # noqa: SIM110 (a generator is slow when compiled)
-            if data[at + offset] != item[offset]:
-                return False
-        return True
-    # Names tend to differ at their ends.
-    offset = size - 8
-    while offset > 0:
-        if read_i64_le(data, at + offset) != read_i64_le(item, offset):
-            return False
-        offset -= 8
-    return read_i64_le(data, at) == read_i64_le(item, 0)
 
 
 def write_item(out: BytesWriter, item: bytes) -> None:

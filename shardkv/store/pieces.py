@@ -74,7 +74,7 @@ class Pieces:
             self._grow()
 
     def footprint(self) -> i64:
-        ring = 0 if self._capacity == 1 else _RING_OVERHEAD + 9 * self._capacity
+        ring = i64(0) if self._capacity == 1 else _RING_OVERHEAD + 9 * self._capacity
         return self.total_bytes + self.length * BYTES_OVERHEAD + ring
 
     def copy(self) -> "Pieces":
@@ -113,7 +113,7 @@ class Pieces:
             extra = self.length // 2 + 4
             self._ring[first:first] = [b""] * extra
             self._counts[first:first] = b"\0" * extra
-            self._first = first + extra if self.length else 0
+            self._first = first + extra if self.length else i64(0)
         self._capacity = len(self._ring)
 
     def _drop_free_slots(self) -> None:

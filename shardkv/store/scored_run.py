@@ -5,7 +5,8 @@ from typing import Final
 from librt.strings import BytesWriter, read_f64_le, write_f64_le
 from mypy_extensions import i64
 
-from shardkv.store.packed import bounds, equal_at, write_item
+from shardkv.protocol.compare import equal_at
+from shardkv.store.packed import bounds, write_item
 
 SCORE_SIZE: Final = 8
 

@@ -84,7 +84,7 @@ class Set(Value):
         end = min(cursor + PIECE, self.size())
         for rank in range(cursor, end):
             out.append(format_int(number_at(self._packed, rank)))
-        return end if end < self.size() else 0
+        return end if end < self.size() else i64(0)
 
     def scan(self, cursor: i64, count: i64, out: list[bytes]) -> i64:
         """One step of SSCAN. A small set comes whole."""

@@ -10,8 +10,9 @@ from typing import Final, final
 from librt.strings import BytesWriter
 from mypy_extensions import i64, u64
 
+from shardkv.protocol.compare import equal_at
 from shardkv.store.limits import LIMITS
-from shardkv.store.packed import bounds, equal_at, splice, unpack, write_item
+from shardkv.store.packed import bounds, splice, unpack, write_item
 from shardkv.store.stream_chunks import Chunk, Chunks, Meter
 from shardkv.store.stream_id import StreamId, before, max_id, successor, zero_id
 
@@ -111,7 +112,7 @@ class Entries:
             return -1, 0
         chunk = self.chunks.at(index)
         at = _seek(chunk, entry_id)
-        return (index if _entry_at(chunk, at)[0] == entry_id else -1), at
+        return (index if _entry_at(chunk, at)[0] == entry_id else i64(-1)), at
 
 
 @final
@@ -162,7 +163,7 @@ class Cursor:
     def _step_forward(self) -> i64:
         if self._end < len(self._chunk.data):
             return self._end
-        return _seek(self._chunk, self._low) if self._enter_chunk() else -1
+        return _seek(self._chunk, self._low) if self._enter_chunk() else i64(-1)
 
     def _step_back(self) -> i64:
         while not self._offsets:

@@ -10,10 +10,12 @@ from typing import Final, cast, final
 
 from librt.random import randrange
 from librt.strings import BytesWriter, read_i32_le, read_i64_le, write_i32_le, write_i64_le
+from librt.vecs import vec
 from mypy_extensions import i64, u8
 
+from shardkv.protocol.compare import equal_at
 from shardkv.store.deadlines import DeadlineIndex
-from shardkv.store.packed import equal_at
+from shardkv.store.hashing import hash_of
 from shardkv.store.value import (
     BYTES_OVERHEAD,
     EDITED_STRING,
@@ -39,7 +41,6 @@ _CLOCK_SHIFT: Final = 39
 
 # The tag repeats the hash bits from here up, which spares most splits the hashing.
 _TAG_FROM: Final = 10
-_HASH_MASK: Final = (1 << 48) - 1
 _KEY_LIMIT: Final = 255
 _SLOT_SIZE: Final = 4
 _MOST_PER_BUCKET: Final = 5
@@ -100,6 +101,7 @@ class Table:
         self._bytes: i64 = 0
         self._slots: list[bytes | Value | None] = []
         self._free_slots: list[int] = []
+        self._warmed: i64 = 0  # kept only so that the compiler does not drop the reads
         # The cursor. `_sought` is the key of the last find, while its result stands.
         self._sought: bytes | None = None
         self._found = False
@@ -111,8 +113,8 @@ class Table:
         self._start: i64 = 0
 
     def footprint(self) -> i64:
-        index = 0 if self.deadlines is None else 12
-        return self._bytes + (len(self._buckets) - 1) * (BYTES_OVERHEAD + index)
+        per_bucket: i64 = BYTES_OVERHEAD if self.deadlines is None else BYTES_OVERHEAD + 12
+        return self._bytes + (self.bucket_count() - 1) * per_bucket
 
     def reserve(self, count: i64) -> None:
         """Size an empty table for what is about to be loaded."""
@@ -127,12 +129,13 @@ class Table:
     def find(self, key: bytes) -> bool:
         if key is self._sought:
             return self._found
-        code: i64 = hash(key) & _HASH_MASK
+        size: i64 = len(key)
+        code = hash_of(key, 0, size)
         index = self.bucket_of(code)
         bucket = self._buckets[index]
-        short = len(key) <= _KEY_LIMIT
+        short = size <= _KEY_LIMIT
         identity = (code >> _TAG_FROM) & _TAG_MASK
-        identity |= len(key) << _TAG_BITS if short else _SLOT_SIZE << _TAG_BITS | _KEY_IN_SLOT
+        identity |= size << _TAG_BITS if short else i64(_SLOT_SIZE << _TAG_BITS | _KEY_IN_SLOT)
         self._sought = key
         self._identity = identity
         self._index = index
@@ -153,6 +156,20 @@ class Table:
             at += 8
         self._found = False
         return False
+
+    def warm(self, codes: vec[i64], count: i64) -> None:
+        """Read from the buckets of some hash codes, with no read waiting for another."""
+        buckets = self._buckets
+        total: i64 = 0
+        for at in range(count):
+            total += len(buckets[self.bucket_of(codes[at])])
+        for at in range(count):
+            bucket = buckets[self.bucket_of(codes[at])]
+            last: i64 = len(bucket) - 1
+            if last > 0:
+                total += i64(bucket[last >> 2]) + i64(bucket[last >> 1])
+                total += i64(bucket[last - (last >> 2)]) + i64(bucket[last])
+        self._warmed = total
 
     def bucket_count(self) -> i64:
         return len(self._buckets)
@@ -229,7 +246,7 @@ class Table:
 
     def kind(self) -> i64:
         kind = self.stored_kind()
-        return STRING if kind == EDITED_STRING else kind
+        return i64(STRING) if kind == EDITED_STRING else kind
 
     def stored_kind(self) -> i64:
         return (self._header >> _KIND_SHIFT) & 7
@@ -244,7 +261,7 @@ class Table:
 
     def next_deadline(self) -> i64:
         """The record's own or that of a part of its value, whichever comes first, or NEVER."""
-        due = self.deadline() or NEVER
+        due = self.deadline() or i64(NEVER)
         value = self.value()
         return due if value is None else min(due, value.next_deadline())
 
@@ -284,7 +301,7 @@ class Table:
         self.preserve()
         header = self._identity | kind << _KIND_SHIFT | clock << _CLOCK_SHIFT
         size = _key_size(header)
-        due = deadline or NEVER
+        due = deadline or i64(NEVER)
         inline: bytes | None = None
         if isinstance(content, bytes):
             if len(content) <= INLINE_LIMIT:
@@ -337,7 +354,7 @@ class Table:
             return False
         self._store(out.getvalue())
         self.count += 1
-        if self.count > len(self._buckets) * _MOST_PER_BUCKET:
+        if self.count > self.bucket_count() * _MOST_PER_BUCKET:
             self._split()
         return True
 
@@ -355,7 +372,7 @@ class Table:
         out.write(self._bucket[self._header_at + 8 : self._start])
         self._finish_rewrite(out)
         self.count -= 1
-        if self.count < (len(self._buckets) - 1) * _LEAST_PER_BUCKET:
+        if self.count < (self.bucket_count() - 1) * _LEAST_PER_BUCKET:
             self._merge()
         if self.count == 0 and self._slots:
             self._slots = []
@@ -368,7 +385,7 @@ class Table:
         The caller must remove each or put it again: the index has forgotten them.
         """
         deadlines = self.deadlines
-        index = -1 if deadlines is None else deadlines.first_due(now)
+        index = i64(-1) if deadlines is None else deadlines.first_due(now)
         if deadlines is None or index < 0:
             return None
         keys: list[bytes] = []
@@ -473,6 +490,10 @@ class Table:
         self._header_at = -8
         self._start = len(bucket)
 
+    def _hash_here(self) -> i64:
+        key = self.key()
+        return hash_of(key, 0, len(key))
+
     def _deadline_index(self) -> DeadlineIndex:
         if self.deadlines is None:
             self.deadlines = DeadlineIndex()
@@ -551,7 +572,7 @@ class Table:
         self.enter(source)
         while self.advance():
             header = self._header
-            moving = (header & in_tag if in_tag else i64(hash(self.key()) & bit)) != 0
+            moving = (header & in_tag if in_tag else self._hash_here() & bit) != 0
             write_i64_le(_spill if moving else _scratch, header)
             payloads.append(self._bucket[self._start : self._start + _payload_size(header)])
             moves.append(moving)

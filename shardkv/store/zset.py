@@ -106,7 +106,7 @@ class SortedSet(Value):
         if self._index is None:
             return find_member(self._run, member)[1]
         score = self.score(member)
-        return -1 if score is None else self._count_below(score, member)
+        return i64(-1) if score is None else self._count_below(score, member)
 
     def score_rank(self, score: float, past: bool) -> i64:
         """How many members score less or, with `past`, no more."""
@@ -151,7 +151,7 @@ class SortedSet(Value):
     def scored_chunk(self, cursor: i64, members: list[bytes], scores: list[float]) -> i64:
         stop = min(cursor + _CHUNK, self._size)
         self.read(cursor, stop, members, scores)
-        return stop if stop < self._size else 0
+        return stop if stop < self._size else i64(0)
 
     def members(self) -> list[bytes]:
         members: list[bytes] = []

@@ -1,0 +1,54 @@
+"""Brings the keys of a pipeline's next requests into the CPU's cache, all at once.
+
+In a large table each lookup waits for memory. Done together, those waits overlap. This is
+only a hint: input that is not plain RESP ends it, and a wrong guess costs nothing but time.
+"""
+
+from typing import Final, final
+
+from librt.vecs import vec
+from mypy_extensions import i64
+
+from shardkv.protocol.parser import RequestParser
+from shardkv.protocol.reply import ARRAY
+from shardkv.store.database import Database
+from shardkv.store.hashing import hash_of
+
+_REQUESTS_AHEAD: Final = 16
+_SMALLEST_TABLE: Final = 1 << 20  # bytes; a smaller one stays in the cache anyway
+_MOST_WORDS: Final = 8
+
+
+@final
+class Lookahead:
+    def __init__(self) -> None:
+        self._codes = vec[i64]([0] * _REQUESTS_AHEAD)
+
+    def warm(self, db: Database | None, parser: RequestParser) -> i64:
+        """Takes each first argument for a key. Gives the requests to run before the next call."""
+        if db is None or db.table.footprint() < _SMALLEST_TABLE:
+            return _REQUESTS_AHEAD
+        buffer, at = parser.upcoming()
+        codes = self._codes
+        count: i64 = 0
+        end: i64 = len(buffer) - 8  # so that a header can be read without looking
+        while count < _REQUESTS_AHEAD and at < end and buffer[at] == ARRAY:
+            words = i64(buffer[at + 1]) - 48
+            if words < 1 or words > _MOST_WORDS:
+                break
+            at += 4
+            word: i64 = 0
+            while word < words and at < end:
+                size = i64(buffer[at + 1]) & 15
+                at += 2
+                while buffer[at] != 13 and at < end and size < end:
+                    size = size * 10 + (i64(buffer[at]) & 15)
+                    at += 1
+                if word == 1 and at + size < end:
+                    codes[count] = hash_of(buffer, at + 2, size)
+                    count += 1
+                at += size + 4
+                word += 1
+        if count > 1:
+            db.table.warm(codes, count)
+        return _REQUESTS_AHEAD - 1
