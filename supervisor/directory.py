@@ -11,7 +11,8 @@ from typing import Any
 
 import trio
 
-from shardkv.worker.disk import create_private, sync_path
+from shardkv.worker.disk import FileError, create_private, sync_path
+from shardkv.worker.loading import notes_in
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.manifest import Manifest
 from shardkv_supervisor.refusals import own_file_refused
@@ -84,6 +85,24 @@ class DataDirectory:
         """The name and size of the last log that has anything in it."""
         sizes = [(name, self.size_of([name], shard)) for name in self.manifest.logs]
         return next((mark for mark in reversed(sizes) if mark[1]), sizes[0])
+
+    async def secure_batch(self, shard: int, after: tuple[str, int], note: bytes) -> bool:
+        """Whether a dead worker logged this after an earlier `end_of_logs`. If so, it is synced."""
+        first, offset = after
+        logs = self.manifest.logs  # a rewrite may have dropped the first meanwhile
+        names = logs[logs.index(first) :] if first in logs else logs
+
+        def search() -> bool:
+            for name in names:
+                if note in notes_in(self.file(shard, name), offset if name == first else 0):
+                    sync_path(self.file(shard, name))
+                    return True
+            return False
+
+        try:
+            return await trio.to_thread.run_sync(search)
+        except (OSError, FileError):
+            return False
 
     def file(self, shard: int, name: str) -> str:
         return str(self.path / f"shard-{shard}" / name)

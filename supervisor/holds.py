@@ -21,6 +21,7 @@ from shardkv.net.messages import (
 )
 from shardkv.protocol.errors import LOADING, ReplyError
 from shardkv_supervisor.child import DIED, Child, Pending
+from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.fleet import Fleet
 
 _FIRST_PATIENCE = 0.004
@@ -52,7 +53,9 @@ class Hold:
 
 
 class Holds:
-    def __init__(self, fleet: Fleet, reload: Callable[[Child], None]) -> None:
+    def __init__(
+        self, fleet: Fleet, directory: DataDirectory, reload: Callable[[Child], None]
+    ) -> None:
         self.turn = trio.StrictFIFOLock()  # one attempt at a time
         self.logs_are_the_data = False  # so a worker can go back by loading them
         self.left_half_done = 0  # how many failed while there was no going back
@@ -60,6 +63,7 @@ class Holds:
         # The workers that have shared work which is in no file yet, each with the count by then.
         self.unsaved_writers: dict[int, int] = {}
         self._fleet = fleet
+        self._directory = directory
         self._reload = reload
         self._current = Hold()
 
@@ -102,7 +106,7 @@ class Holds:
                 self.count += 1
                 if not self.logs_are_the_data:
                     self.unsaved_writers |= dict.fromkeys(wanted.workers, self.count)
-                hold.error = DIED if hold.broken else await _seal(hold.writers)
+                hold.error = DIED if hold.broken else await self._seal(hold.writers)
                 if hold.error and (hold.broken or len(hold.writers) > 1):
                     await self._undo(hold)
         except ReplyError as error:
@@ -134,6 +138,26 @@ class Holds:
             if stop.answered.is_set() or self.turn.statistics().tasks_waiting:
                 return stop.answered.is_set()
 
+    async def _seal(self, writers: set[Child]) -> bytes:
+        """Have every part logged. Gives the error, if one is not."""
+        numbers = [child.number for child in writers]
+        note = hold_note(secrets.token_hex(8), numbers) if len(writers) > 1 else b""
+        directory = self._directory
+        can_undo = note and self.logs_are_the_data
+        ends = {number: directory.end_of_logs(number) for number in numbers if can_undo}
+        seals = {child.number: child.request(Seal, note) for child in writers}
+        for seal in seals.values():
+            await seal.answered.wait()
+        for number, seal in seals.items():
+            error = seal.answer.error
+            # One that died may have logged its part first, which spares the others a reload.
+            in_doubt = error == DIED and number in ends
+            if error and not (
+                in_doubt and await directory.secure_batch(number, ends[number], note)
+            ):
+                return error
+        return b""
+
     async def _undo(self, hold: Hold) -> None:
         if not self.logs_are_the_data:
             self.left_half_done += 1
@@ -158,13 +182,3 @@ async def _stop_together(hold: Hold, children: list[Child], patience: float) -> 
                 raise ReplyError(LOADING if stop.answer.error == DIED else stop.answer.error)
         return None
     return next((child for child, stop in stops.items() if not stop.answered.is_set()), children[0])
-
-
-async def _seal(writers: set[Child]) -> bytes:
-    """Have every part logged. Gives the error, if one is not."""
-    numbers = [child.number for child in writers]
-    note = hold_note(secrets.token_hex(8), numbers) if len(writers) > 1 else b""
-    seals = [child.request(Seal, note) for child in writers]
-    for seal in seals:
-        await seal.answered.wait()
-    return next((seal.answer.error for seal in seals if seal.answer.error), b"")

@@ -101,7 +101,8 @@ class Saves:
     async def save_finally(self) -> None:
         while not self._fleet.all_ready():
             await trio.sleep(_CHECK_PERIOD)
-        await self.abort(*Job)
+        while self._run is not None:  # a client's job may have been waiting for the last to end
+            await self.abort(*Job)
         await self.save()
 
     async def background_save(self, *, schedule: bool, defer: bool) -> bool:

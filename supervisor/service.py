@@ -59,7 +59,7 @@ class Service:
         self._metrics_listeners = [each for each in listeners if each.purpose == METRICS]
         for_clients = [each for each in listeners if each.purpose != METRICS]
         self._fleet = Fleet(self.shared, for_clients, directory.lock)
-        self._holds = Holds(self._fleet, self._reload_soon)
+        self._holds = Holds(self._fleet, directory, self._reload_soon)
         self._recovery = Recovery(self._fleet, self._holds, directory)
         self._switching_log = trio.Lock()
         self._stopping = trio.Lock()

@@ -69,6 +69,14 @@ def _batches(reader: BatchReader) -> Iterator[Batch]:
         start, body = end, following
 
 
+def notes_in(path: str, offset: int = 0) -> Iterator[bytes]:
+    """That of each sound batch, most of them empty."""
+    with _open_own(path, offset) as source:
+        reader = BatchReader(source)
+        while reader.next() is not None:
+            yield reader.note
+
+
 class Loader:
     """Its generators yield the bytes read so far, about every millisecond."""
 
@@ -175,12 +183,10 @@ class Loader:
 
     def _find(self, batch: Batch, logs: list[str]) -> Generator[int, None, bool]:
         for path in reversed(logs):
-            with _open_own(path) as source:
-                reader = BatchReader(source)
-                while reader.next() is not None:
-                    if reader.note == batch.note:
-                        return True
-                    yield self._done + batch.start
+            for note in notes_in(path):
+                if note == batch.note:
+                    return True
+                yield self._done + batch.start
         return False
 
 

@@ -120,12 +120,15 @@ def test_a_death_inside_a_hold_is_settled_one_way_for_all(make_server):
         for command in ["MULTI", "RPUSH queue job", "SWAPDB 6 7", "SET done 1"]:
             wire(command)
         wire.send("EXEC")
-        for client in (wire, waiter) if victim else ():
-            assert "worker died" in client.read().text
+        if moment == "after":
+            assert [wire.read(), waiter.read()] == [[1, "OK", "OK"], [b"queue", b"job"]]
+        elif victim:
+            assert all("worker died" in client.read().text for client in (wire, waiter))
         wait_for_worker(bystander, victim, restarts)
         wire = server.wire()
         workload.verify(wire)
-        assert [read(wire, 6, "GET side"), read(wire, 8, "DBSIZE")] == [b"left", 0]
+        outcome = [read(wire, 6, "GET side"), read(wire, 8, "KEYS *")]
+        assert outcome == ([b"right", [b"done"]] if moment == "after" else [b"left", []])
 
 
 def test_without_a_log_a_dead_worker_goes_back_and_says_so(make_server):

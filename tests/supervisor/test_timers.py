@@ -85,7 +85,7 @@ async def watch_saves(nursery, monkeypatch, **settings):
     fleet.children = {number: Worker(number, nursery) for number in fleet.workers}
     jobs = TimedJobs(fleet.board)
     monkeypatch.setattr(saves_module, "Jobs", lambda *parts: jobs)
-    holds = Holds(fleet, None)
+    holds = Holds(fleet, None, None)
     holds.logs_are_the_data = fleet.shared.settings.appendonly
     directory = SimpleNamespace(
         manifest=Manifest(2, []),
@@ -142,7 +142,7 @@ async def test_a_busy_worker_neither_stalls_the_other_nor_starves_the_hold(nurse
     fleet = new_fleet()
     idle, busy = Worker(0, nursery), Worker(1, nursery, command_seconds=3)
     fleet.children = {0: idle, 1: busy}
-    async with Holds(fleet, None).stopped() as hold:
+    async with Holds(fleet, None, None).stopped() as hold:
         assert all(stop.answered.is_set() for stop in hold.stops.values())
     await trio.sleep(0.001)
     assert trio.current_time() < 7
@@ -153,7 +153,7 @@ async def test_patience_grows_until_two_busy_workers_are_stopped_together(nurser
     fleet = new_fleet()
     fleet.children = {number: Worker(number, nursery, 0.09) for number in fleet.workers}
     with trio.fail_after(2):
-        async with Holds(fleet, None).stopped():
+        async with Holds(fleet, None, None).stopped():
             pass
     assert max(fleet.children[0].stalls + fleet.children[1].stalls) <= 0.1
 
@@ -163,7 +163,7 @@ async def test_a_hold_is_refused_while_a_worker_loads(nursery):
     fleet.children = {number: Worker(number, nursery) for number in fleet.workers}
     fleet.children[1].ready = False
     with pytest.raises(ReplyError, match="LOADING"):
-        async with Holds(fleet, None).stopped():
+        async with Holds(fleet, None, None).stopped():
             pass
 
 
