@@ -79,3 +79,23 @@ def reused_server(shared_server):
     for name, _ in admin("CONFIG GET *").items() - settings.items():
         assert admin("CONFIG", "SET", name, settings[name]) == "OK"
     admin.close()
+
+
+@pytest.fixture(scope="module", params=[1, 2, 3], ids="{}-workers".format)
+def any_shared_server(request, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("shared") / "data"
+    running = ServerProcess(SHARDKV, directory, "--workers", request.param)
+    try:
+        yield running.start()
+    finally:
+        running.kill()
+
+
+@pytest.fixture
+def any_reused_server(any_shared_server):
+    """Like `any_server`, but one for a module, which loses its clients and keys after each test."""
+    yield any_shared_server
+    admin = any_shared_server.wire()
+    admin("CLIENT KILL SKIPME yes")
+    assert admin("FLUSHALL") == "OK"
+    admin.close()

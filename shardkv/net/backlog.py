@@ -2,6 +2,7 @@
 
 import os
 from collections import deque
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, Final, final
 
@@ -24,7 +25,10 @@ class Backlog:
 
     def write_to(self, fd: int) -> i64:
         pieces = self._pieces
-        written = os.writev(fd, list(islice(pieces, _PIECES_PER_WRITE)))
+        try:
+            written = os.writev(fd, list(islice(pieces, _PIECES_PER_WRITE)))
+        except BlockingIOError:
+            return 0
         self.size -= written
         rest = written
         while rest:
@@ -35,8 +39,13 @@ class Backlog:
             rest -= len(piece)
         return written
 
-    def joined(self) -> bytes:
-        return b"".join(self._pieces)
+    def drain(self, limit: int) -> Iterator[Any]:
+        """Give it all up, in pieces of at most that size."""
+        while self._pieces:
+            piece = memoryview(self._pieces.popleft())
+            self.size -= len(piece)
+            for at in range(0, len(piece), limit):
+                yield piece[at : at + limit]
 
     def exceeds(self, limits: list[int], now: i64) -> bool:
         """Whether it is past `client-output-buffer-limit`'s hard, soft and seconds."""

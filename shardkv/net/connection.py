@@ -18,7 +18,7 @@ from shardkv.commands.monitor import show_command
 from shardkv.net.backlog import Backlog
 from shardkv.net.link import Link
 from shardkv.net.messages import Answer, Handover, ServerCommand
-from shardkv.net.poller import BROKEN, PEER_DONE, READABLE, WRITABLE
+from shardkv.net.poller import BROKEN, ONCE, PEER_DONE, READABLE, WRITABLE
 from shardkv.protocol.errors import ProtocolError
 from shardkv.protocol.parser import RequestParser
 
@@ -32,6 +32,8 @@ _TURN_OUTPUT: Final = 262144
 _TURN_SECONDS: Final = 0.002
 # A client that leaves this much unread is served no further, and then read no further.
 _BACK_PRESSURE: Final = 64 * 1024 * 1024
+# Input is read this far ahead of requests that are only waiting their turn.
+READ_AHEAD: Final = 262144
 _UNAUTHENTICATED_BUFFER: Final = 1024 * 1024
 
 # Why a connection's next request has to wait, besides the verdicts of `execute`.
@@ -64,16 +66,15 @@ class Connection(Call):
 
     # The socket
 
-    def attach(self, fd: int, unread: bytes = b"", unsent: bytes = b"") -> None:
+    def attach(self, fd: int, unread: bytes = b"") -> None:
         self.fd = fd
         self.parked = FREE
         self._interest = READABLE
         self.station.poller.register(fd, READABLE, self.on_ready)
         self.reply.resp3 = self.client.resp3
         self.dismissed = self.dismissed or self.station.was_dismissed(self.client.id)
-        if unread or unsent or self.dismissed or self.client.mode:
+        if unread or self.dismissed or self.client.mode:
             self.parser.feed(unread)
-            self.reply.raw(unsent)
             self.wake()
 
     def hand_over(self, link: Link) -> None:
@@ -81,19 +82,20 @@ class Connection(Call):
         if self.again:
             self.again = False
             self.parser.put_back()
-        unsent = (self._backlog.joined() if self._backlog else b"") + self.reply.take()
-        message = Handover(self.client.export(), self.parser.take_unread(), unsent)
-        link.send(message, self._detach())
+        self.send_baggage(link)
+        link.send(Handover(self.client.export(), self.parser.take_unread()), self._detach())
         self.parser.args = self.args = []
+        self.client.queue = []
         self.hung_up = False  # the next holder will read the end for itself
         self.parked = AWAY
 
+    def send_baggage(self, link: Link) -> None:
+        """Before a handover, send in pieces what one message would take many copies of."""
+
     def on_ready(self, ready: i64) -> None:
-        if ready & READABLE:
+        if ready & (READABLE | BROKEN):
             self._read()
-        elif ready & BROKEN:
-            self.dismiss()
-        elif ready & PEER_DONE and self.parked == BLOCKED:
+        elif ready & PEER_DONE and self.is_waiting():
             self.hang_up()
         if ready & WRITABLE:
             self.mark_unsent()
@@ -140,7 +142,12 @@ class Connection(Call):
     def is_blocked(self) -> bool:
         return self.parked in (BLOCKED, POSTPONED)
 
+    def is_waiting(self) -> bool:
+        """For a key, which may take for ever, and which a hang-up must end."""
+        return self.parked == BLOCKED
+
     def resume(self) -> None:
+        self.client.last_active = self.station.keyspace.moment.now
         if self.parked in (BLOCKED, FOR_SERVER):
             end_request(self)
         self.parked = FREE
@@ -216,13 +223,21 @@ class Connection(Call):
             return
         if self.reply.size() or self._backlog is not None:
             self._write()
-        if self.dismissed:
-            if self.parked != FOR_SERVER:  # it may be the one that asked
-                self.close()
-        elif self.client.mode & CLOSING and self._backlog is None:
+        done = self.dismissed or (self.client.mode & CLOSING != 0 and self._backlog is None)
+        if done and self.parked != FOR_SERVER:  # it may be the one that asked to be killed
             self.close()
         else:
             self._update_interest()
+
+    def backlog(self) -> Backlog:
+        """With every reply so far moved into it."""
+        if self._backlog is None:
+            self._backlog = Backlog()
+        self._backlog.add(self.reply.take())
+        return self._backlog
+
+    def is_backed_up(self) -> bool:
+        return self._backlog is not None
 
     def drop_for_output(self) -> None:
         _log.warning("closing client %d: over client-output-buffer-limit", self.client.id)
@@ -278,7 +293,9 @@ class Connection(Call):
             if station.instant > stop_at or self.reply.size() > self.turn_output:
                 self.wake()
                 return
-        if len(self.args) and parser.is_idle():
+        if not parser.is_idle():
+            client.last_active = moment.now
+        elif len(self.args):
             parser.args = self.args = []  # an idle client must not keep a large value alive
         self.input_ran_out()
 
@@ -299,6 +316,8 @@ class Connection(Call):
             data = os.read(self.fd, _READ_SIZE)
         except BlockingIOError:
             return
+        except ConnectionError:
+            data = b""
         except OSError:
             self.dismiss()
             return
@@ -318,52 +337,76 @@ class Connection(Call):
         self.wake()
 
     def _write(self) -> None:
-        data = self.reply.take()
-        backlog = self._backlog
         written: i64 = 0
-        if backlog is not None:
-            backlog.add(data)
         try:
-            written = os.write(self.fd, data) if backlog is None else backlog.write_to(self.fd)
-        except BlockingIOError:
-            pass
-        except OSError:
-            self.dismissed = True
+            if self._backlog is not None or self.reply.size() >= self.station.least_output_limit:
+                written = self._write_backlog()
+            else:
+                written = self._write_replies()
+        except OSError as error:
+            # A client may leave without waiting for the replies, and its last requests still run.
+            owed_much = self._backlog is not None or self.parser.unread_size() > _READ_SIZE
+            if owed_much or not isinstance(error, ConnectionError):
+                self.dismissed = True
             self._backlog = None
-            return
         stats = self.station.stats
         stats.writes += 1
         stats.bytes_out += written
-        if backlog is None:
-            if written == len(data):
-                return
-            backlog = self._backlog = Backlog()
-            backlog.add(data, written)
-        elif written:
+
+    def _write_replies(self) -> i64:
+        data = self.reply.take()
+        written: i64 = 0
+        try:
+            written = os.write(self.fd, data)
+        except BlockingIOError:
+            pass
+        if written < len(data):
+            self.backlog().add(data, written)
+            self._keep_to_output_limits()
+        return written
+
+    def _write_backlog(self) -> i64:
+        backlog = self.backlog()
+        written = backlog.write_to(self.fd) if self._keep_to_output_limits() else 0
+        if written:
             self.client.last_active = self.station.keyspace.moment.now
             self.wake()  # it may have been held back
         if backlog.size == 0:
             self._backlog = None
-        elif backlog.exceeds(self._output_limits(), self.station.keyspace.moment.now):
-            self.drop_for_output()
+        return written
 
-    def _output_limits(self) -> list[int]:
+    def _keep_to_output_limits(self) -> bool:
+        """False if the client had to be dropped."""
         listens = self.client.mode & (SUBSCRIBED | MONITORING)
-        limits = self.station.shared.settings.client_output_buffer_limit
-        return limits["pubsub" if listens else "normal"]
+        by_class = self.station.shared.settings.client_output_buffer_limit
+        limits = by_class["pubsub" if listens else "normal"]
+        if not self.backlog().exceeds(limits, self.station.keyspace.moment.now):
+            return True
+        self._backlog = None
+        self.drop_for_output()
+        return False
 
     def _update_interest(self) -> None:
-        interest: i64 = 0 if self._backlog is None else WRITABLE
-        stalled = self.parked or self.is_runnable or self._backlog is not None
-        if self.hung_up:
-            pass
-        elif not stalled or self.parser.unread_size() < _BACK_PRESSURE:
-            interest |= READABLE
-        elif self.parked == BLOCKED:
-            interest |= PEER_DONE
+        interest: i64 = READABLE
+        if self.parked or self.is_runnable or self.hung_up or self._backlog is not None:
+            interest = self._interest_when_behind()
         if interest != self._interest:
             self._interest = interest
             self.station.poller.modify(self.fd, interest)
+
+    def _interest_when_behind(self) -> i64:
+        if self.dismissed:
+            return ONCE
+        interest: i64 = 0 if self._backlog is None else WRITABLE
+        if self.hung_up:
+            return interest or ONCE
+        unread = self.parser.unread_size()
+        if self.is_waiting():
+            return interest | (READABLE if unread < _BACK_PRESSURE else PEER_DONE)
+        if self._is_held_back():  # it may read nothing until it has sent everything
+            return interest | (READABLE if unread < _BACK_PRESSURE else 0)
+        has_enough = unread >= READ_AHEAD and (self.parked != FREE or self.is_runnable)
+        return interest if has_enough else interest | READABLE
 
     def _detach(self) -> int:
         fd = self.fd

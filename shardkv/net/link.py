@@ -57,6 +57,7 @@ class Link:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.closed = False
+        self.inbox: deque[Any] = deque()  # received, for the owner to handle
         self._socket = socket.socket(fileno=fd)
         self._socket.setblocking(False)
         self._packer = _new_packer()

@@ -214,6 +214,13 @@ class Handover(NamedTuple):
 
     client: list[Any]
     unread: bytes
+
+
+class Baggage(NamedTuple):
+    """A piece of a client's input or output, ahead of its Handover or of the end of its visit."""
+
+    client_id: int
+    unread: bytes
     unsent: bytes
 
 

@@ -10,6 +10,7 @@ READABLE: Final = 0x001
 WRITABLE: Final = 0x004
 BROKEN: Final = 0x008 | 0x010
 PEER_DONE: Final = 0x2000
+ONCE: Final = 1 << 30  # BROKEN is reported whether or not it is asked for
 
 _EVENTS_PER_TURN: Final = 256
 

@@ -53,6 +53,7 @@ class Station(Host):
         self.clock_is_stopped = False  # a turn is running inside a script
         self.bulk_limit: i64 = 0
         self.input_limit: i64 = 0
+        self.least_output_limit: i64 = 0
         self._this_turn: list[Connection] = []
         self._links: dict[Link, bool] = {}  # each with whether it is waiting for room
         self._version: i64 = 0
@@ -139,8 +140,10 @@ class Station(Host):
     def read_link(self, link: Link) -> None:
         if link not in self._links:
             return
-        for message in link.receive():
-            self.handle(link, message)
+        # A handler may wait on this very link, and must then find the next message first.
+        link.inbox.extend(link.receive())
+        while link.inbox:
+            self.handle(link, link.inbox.popleft())
         if link.closed:
             self.drop_link(link)
 
@@ -171,7 +174,9 @@ class Station(Host):
         """Block, serving no client, until a link has news or has sent some of its backlog."""
         backlog = link.has_unsent()
         link.flush()
-        if link is self.supervisor:
+        if link.inbox or self.supervisor.inbox:
+            self.read_link(self.supervisor)
+        elif link is self.supervisor:
             link.wait()
         elif not backlog or link.has_unsent():
             self.supervisor.flush()
@@ -316,6 +321,8 @@ class Station(Host):
         settings = self.shared.settings
         self.bulk_limit = min(settings.proto_max_bulk_len, _LARGEST)
         self.input_limit = min(settings.client_query_buffer_limit, _LARGEST)
+        hard_limits = [limits[0] for limits in settings.client_output_buffer_limit.values()]
+        self.least_output_limit = min(_LARGEST, *[limit or _LARGEST for limit in hard_limits])
         for connection in self.connections.values():
             connection.parser.bulk_limit = self.bulk_limit
 

@@ -16,6 +16,8 @@ _ARGUMENT_LIMIT: Final = 2147483647
 _UNTRUSTED_ARGUMENT_LIMIT: Final = 10
 _UNTRUSTED_BULK_LIMIT: Final = 16384
 _ARGUMENT_OVERHEAD: Final = 48
+_JOINED_SIZE: Final = 65536
+_SMALL_CHUNK: Final = 512
 _INCOMPLETE: Final = -2
 _INVALID: Final = -3
 _CR: Final = 13
@@ -47,9 +49,12 @@ class RequestParser:
         if self._at == len(self._buffer) and self._chunks_size == 0:
             self._buffer = data
             self._at = 0
+            return
+        self._chunks_size += len(data)
+        if self._chunks and len(self._chunks[-1]) + len(data) <= _SMALL_CHUNK:
+            self._chunks[-1] += data
         else:
             self._chunks.append(data)
-            self._chunks_size += len(data)
 
     def unread_size(self) -> i64:
         return len(self._buffer) - self._at + self._chunks_size
@@ -110,10 +115,18 @@ class RequestParser:
         return out.getvalue()
 
     def _join(self) -> None:
-        self._chunks.insert(0, self._buffer[self._at :])
-        self._buffer = b"".join(self._chunks)
-        self._chunks = []
-        self._chunks_size = self._at = self._needed = 0
+        """The buffer stays as small as the request allows, since `prepend` copies it."""
+        pieces = [self._buffer[self._at :]]
+        size: i64 = len(pieces[0])
+        for chunk in self._chunks:
+            pieces.append(chunk)
+            size += len(chunk)
+            self._chunks_size -= len(chunk)
+            if size >= self._needed and size >= _JOINED_SIZE:
+                break
+        del self._chunks[: len(pieces) - 1]
+        self._buffer = b"".join(pieces)
+        self._at = self._needed = 0
 
     def _parse(self) -> bool:
         buffer = self._buffer

@@ -14,9 +14,10 @@ from shardkv.commands.host import PROXY_NUMBER
 from shardkv.commands.shared import PROXY_TOPICS, SharedState
 from shardkv.commands.tracked_keys import EVERY_DB
 from shardkv.net.board import BUSY, LOG_FAILING, PROXY_VERSION, READY, STATE, Board
-from shardkv.net.connection import AWAY, FREE, LEAVING, Connection
+from shardkv.net.connection import AWAY, FREE, LEAVING, READ_AHEAD, Connection
 from shardkv.net.link import Link
 from shardkv.net.messages import (
+    Baggage,
     Change,
     Closed,
     Handover,
@@ -48,6 +49,7 @@ class Route(Connection):
         self.worker: i64 = _NOWHERE  # that has its batch or its socket, or had the last batch
         self.held_pushes: list[tuple[bytes, bytes]] = []
         self._held_size: i64 = 0
+        self._arrived_output: list[bytes] = []
         self._streak: i64 = 0
         self._settling: i64 = _FIRST_SETTLING
 
@@ -75,7 +77,8 @@ class Route(Connection):
         self._streak = self._streak + 1 if worker == self.worker else i64(1)
         self.worker = worker
         settled = self._streak >= self._settling
-        if self._may_be_lent() and (settled or self.command.flags & BLOCKING):
+        travels_light = self.parser.unread_size() <= 2 * READ_AHEAD
+        if self._may_be_lent() and travels_light and (settled or self.command.flags & BLOCKING):
             self.again = True
             self.parked = LEAVING
         else:
@@ -93,6 +96,9 @@ class Route(Connection):
                 self.worker = worker
                 self.parked = LEAVING
 
+    def is_waiting(self) -> bool:
+        return self.parked == ELSEWHERE and self.command.flags & BLOCKING != 0
+
     def hang_up(self) -> None:
         super().hang_up()
         self._tell_worker_of_hang_up()
@@ -101,7 +107,7 @@ class Route(Connection):
         super().flush()
         if self.parked == LEAVING and not self.closed:
             link = self.router.workers[self.worker]
-            if link is None:
+            if link is None or self.is_backed_up():
                 self.resume()
             else:
                 self.hand_over(link)
@@ -113,6 +119,12 @@ class Route(Connection):
         else:
             super().forget()
 
+    def take_baggage(self, baggage: Baggage) -> None:
+        if baggage.unread:
+            self.parser.feed(baggage.unread)
+        if baggage.unsent:
+            self._arrived_output.append(baggage.unsent)
+
     def finish_visit(self, state: list[Any], replies: bytes, unread: bytes) -> None:
         self.client.restore(state)
         self.parked = FREE
@@ -120,6 +132,7 @@ class Route(Connection):
             self.forget()
             return
         self.reply.resp3 = self.client.resp3
+        self._release_output()
         self.reply.raw(replies)
         if unread:
             self.parser.prepend(unread)
@@ -130,8 +143,10 @@ class Route(Connection):
         self.client.restore(handover.client)
         self._streak = 0
         self._settling = min(self._settling * 4, i64(_LAST_SETTLING))
-        self.attach(fd, handover.unread, handover.unsent)
+        self.attach(fd, handover.unread)
+        self._release_output()
         self._release_pushes()
+        self.wake()
 
     def abandon(self) -> None:
         """Its socket or its batch has gone with a worker, so nobody knows what was done."""
@@ -167,7 +182,14 @@ class Route(Connection):
             self.dismiss()
 
     def _may_be_lent(self) -> bool:
-        return self.parser.trusted and not self.client.mode & PINNED
+        return self.parser.trusted and not self.client.mode & PINNED and not self.is_backed_up()
+
+    def _release_output(self) -> None:
+        if self._arrived_output:
+            backlog = self.backlog()
+            for piece in self._arrived_output:
+                backlog.add(piece)
+            self._arrived_output = []
 
     def _release_pushes(self) -> None:
         if self.held_pushes:
@@ -258,6 +280,8 @@ class Router(Station):
                 route.abandon()
             else:
                 route.come_back(fd, message)
+        elif isinstance(message, Baggage):
+            cast(Route, self.connections[message.client_id]).take_baggage(message)
         elif isinstance(message, Closed):
             closed = self.connections.get(message.client_id)
             if closed is not None:

@@ -33,6 +33,7 @@ from shardkv.net.messages import (
     Tell,
     Visit,
 )
+from shardkv.net.poller import READABLE
 from shardkv.net.station import Station
 from shardkv.protocol.errors import LOG_UNWRITABLE
 from shardkv.worker.log import AppendLog
@@ -291,7 +292,9 @@ class Shard(Station):
         if fd < 0:
             link.send(Closed(client.id))
         else:
-            Lodger(self, client).attach(fd, handover.unread, handover.unsent)
+            lodger = Lodger(self, client)
+            lodger.attach(fd, handover.unread)
+            lodger.on_ready(READABLE)  # one that has left meanwhile must not wait for a key
 
     def _post_state(self) -> None:
         state: i64 = figures.BUSY if self.mode & BUSY_MODE else figures.READY

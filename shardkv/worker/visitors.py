@@ -7,18 +7,20 @@ from mypy_extensions import i64
 
 from shardkv.commands.blocking import stop_waiting
 from shardkv.commands.call import BLOCKED, DONE, ELSEWHERE, FOR_SERVER, NEEDS_HOLD
-from shardkv.commands.client import PINNED, Client, client_from
+from shardkv.commands.client import CLOSING, PINNED, Client, client_from
 from shardkv.commands.client_options import end_request
 from shardkv.commands.command import BLOCKING, MAY_WRITE, WRITE
 from shardkv.commands.dispatch import execute, reject
 from shardkv.commands.table import look_up
 from shardkv.net.connection import FREE, LEAVING, Connection
-from shardkv.net.messages import Answer, Closed, Visit, WantHold
+from shardkv.net.link import Link
+from shardkv.net.messages import Answer, Baggage, Closed, Visit, WantHold
 
 if TYPE_CHECKING:
     from shardkv.worker.shard import Shard
 
 _BATCH_OUTPUT: Final = 65536
+_PIECE_SIZE: Final = 131072
 
 
 class Visitor(Connection):
@@ -62,6 +64,10 @@ class Visitor(Connection):
                 self.reply.error(error)
             end_request(self)
         self.review()
+
+    def send_output_ahead(self, proxy: Link) -> None:
+        for piece in self.backlog().drain(_PIECE_SIZE):
+            proxy.send(Baggage(self.client.id, b"", piece))
 
     def _want_hold(self) -> None:
         shard = self.shard
@@ -109,6 +115,11 @@ class Lodger(Visitor):
                 del self.shard.connections[self.client.id]
                 self.closed = True
 
+    def send_baggage(self, link: Link) -> None:
+        self.send_output_ahead(link)
+        while self.parser.unread_size() > _PIECE_SIZE:
+            link.send(Baggage(self.client.id, self.parser.take_unread(_PIECE_SIZE), b""))
+
     def forget(self) -> None:
         super().forget()
         self.shard.stranded.pop(self, None)
@@ -124,7 +135,7 @@ class Guest(Visitor):
         super().__init__(shard, client_from(visit.client))
         self.turn_output = _BATCH_OUTPUT
         self.parser.name = visit.name
-        self.parser.args = visit.args
+        self.parser.args = self._first_args = visit.args
         self.parser.feed(visit.more)
         self.again = True
         self._stamp = 0
@@ -149,7 +160,8 @@ class Guest(Visitor):
 
     def divert(self, verdict: i64) -> None:
         # Only a worker that holds the socket sees a disconnect in time to keep an element back.
-        needs_socket = verdict == BLOCKED and not self.client.mode & PINNED
+        # If the batch began with this request, the proxy had its reasons not to lend it.
+        needs_socket = verdict == BLOCKED and self.parser.args is not self._first_args
         if needs_socket or verdict == FOR_SERVER or self.reply.size():
             stop_waiting(self)
             verdict = ELSEWHERE
@@ -163,6 +175,10 @@ class Guest(Visitor):
         stop_waiting(self)
         if self.again:
             self.parser.put_back()
+        if self.dismissed:
+            self.client.mode |= CLOSING  # a reply may be missing
+        if self.reply.size() > _PIECE_SIZE and self.shard.proxy is not None:
+            self.send_output_ahead(self.shard.proxy)
         self.closed = True
         del self.shard.connections[self.client.id]
         self.shard.ended_visits.append(
