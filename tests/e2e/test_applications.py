@@ -1,0 +1,109 @@
+"""Celery, RQ and Django's cache, unchanged, on three dbs of one server."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import rq
+from celery import Celery, chord
+from django.core.cache.backends.redis import RedisCache
+
+from support import jobs
+from support.processes import HOST, wait_until
+
+CELERY_DB, RQ_DB, CACHE_DB = 1, 2, 3
+PATIENCE = 90
+
+
+@pytest.fixture
+def run_worker(tmp_path):
+    workers = []
+
+    def run(module, *arguments):
+        with (tmp_path / f"{module}.log").open("ab") as log:
+            worker = subprocess.Popen(
+                [sys.executable, "-m", module, *arguments],
+                cwd=Path(jobs.__file__).parents[1],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        workers.append(worker)
+        return worker
+
+    yield run
+    for worker in workers:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(worker.pid, signal.SIGKILL)
+        worker.wait()
+
+
+def outcome(job):
+    wait_until(lambda: job.get_status() in ("finished", "failed"), PATIENCE)
+    result = job.latest_result()
+    return result.return_value if result.exc_string is None else result.exc_string
+
+
+def test_they_work_side_by_side_and_across_a_crash(server, run_worker):
+    def url(db):
+        return f"redis://{HOST}:{server.port}/{db}"
+
+    def start_rq():
+        return run_worker("rq.cli", "worker", "--url", url(RQ_DB))
+
+    broker = url(CELERY_DB)
+    celery = Celery(broker=broker, backend=broker, set_as_current=False)
+    add, total, fail = jobs.register(celery)
+    queue = rq.Queue(connection=server.client(RQ_DB))
+    cache = RedisCache(url(CACHE_DB), {})
+    run_worker(
+        "celery",
+        *("--app", "support.jobs", "--broker", broker, "--result-backend", broker),
+        *("worker", "--concurrency", "1", "--without-mingle", "--queues", "celery"),
+    )
+    rq_worker = start_rq()
+
+    assert [add.delay(number, 1).get(PATIENCE) for number in range(5)] == [1, 2, 3, 4, 5]
+    assert chord([add.s(n, n) for n in range(10)], app=celery)(total.s()).get(PATIENCE) == 90
+    with pytest.raises(ValueError, match="as planned"):
+        fail.delay().get(PATIENCE)
+    celery_done = add.apply_async((20, 22), countdown=0.1)
+    assert celery_done.get(PATIENCE) == 42
+
+    rq_done = queue.enqueue(jobs.add, 2, 3)
+    assert outcome(queue.enqueue(jobs.total, [4, 5], depends_on=rq_done)) == 9
+    assert "as planned" in outcome(queue.enqueue(jobs.fail))
+    assert queue.failed_job_registry.count == 1
+
+    cache.set_many({"page": {"title": "Home"}, "visits": 1}, timeout=1000)
+    assert cache.incr("visits") == 2
+    assert not cache.add("page", "other")
+
+    # Work that nobody has taken yet must outlive the crash.
+    rq_worker.terminate()
+    assert rq_worker.wait(PATIENCE) == 0
+    rq_waiting = queue.enqueue(jobs.add, 30, 3)
+    celery_waiting = add.apply_async((70, 7), queue="later").id
+    server.kill()
+    server.start()
+
+    cache = RedisCache(url(CACHE_DB), {})
+    assert cache.get_many(["page", "visits"]) == {"page": {"title": "Home"}, "visits": 2}
+    assert 0 < server.client(CACHE_DB).ttl(cache.make_key("page")) <= 1000
+    cache.clear()
+    assert cache.get("page") is None
+
+    start_rq()
+    assert (outcome(rq_done), outcome(rq_waiting)) == (5, 33)
+
+    assert add.delay(1, 1).get(PATIENCE) == 2  # the worker has found its way back
+    assert celery.AsyncResult(celery_done.id).result == 42
+    wait_until(lambda: celery.control.add_consumer("later", reply=True, limit=1), PATIENCE)
+    assert celery.AsyncResult(celery_waiting).get(PATIENCE) == 77
+    celery.close()
+    assert "Traceback" not in server.log()
