@@ -118,9 +118,10 @@ class Saves:
             run.scope.cancel()
             await run.ended.wait()
 
-    async def after_flush(self) -> None:
+    def after_flush(self) -> None:
         """What FLUSHALL removed must not come back from a snapshot."""
-        await self.abort(Job.BGSAVE)
+        if self._run is not None and self._run.job is Job.BGSAVE:
+            self._run.scope.cancel()
         if self._fleet.shared.settings.save:
             self._coordinator.schedule(Job.SAVE)  # as in Redis, a BGSAVE that follows is accepted
             self._start_what_is_due()

@@ -191,7 +191,7 @@ class Service:
             case m.SyncFailed():
                 self.persistence.distrust_logs(message.refusal)
             case m.FlushedAll():
-                start_soon(self.persistence.after_flush)
+                self.persistence.after_flush()  # at once, or it could abort a later BGSAVE
 
     async def _reload(self, child: Child) -> None:
         await self._recovery.finished.wait()

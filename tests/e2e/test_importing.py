@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import signal
+import time
+from pathlib import Path
 
 import pytest
 
@@ -79,18 +82,31 @@ def test_a_long_import_shows_its_progress_and_clients_are_told_to_wait(make_serv
     log = encode("INCR", "count") * 200_000
     (server.directory / "appendonly.aof").write_bytes(log)
     server.launch()
-    wait_until(lambda: "importing" in server.log())
+
+    def workers():
+        titles = {
+            pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in living_processes(server)
+        }
+        return [pid for pid, title in titles.items() if re.search(rb"shardkv(\.|: )worker", title)]
+
+    def signal_workers(number):
+        for pid in workers():
+            os.kill(pid, number)
+
+    def has_begun():
+        signal_workers(signal.SIGCONT)
+        time.sleep(0.02)  # the length of a step
+        signal_workers(signal.SIGSTOP)
+        return info(wire)["loading_loaded_bytes"]
+
+    # The workers, and the one that imports, run only in short steps: a long load on any machine.
+    wait_until(lambda: len(workers()) == 3)
+    signal_workers(signal.SIGSTOP)
     wire = server.wire()
-    wait_until(lambda: info(wire)["loading_loaded_bytes"])
-    # Stopping the readers makes the load long on any machine. The proxy goes on answering.
-    spared = (server.process.pid, info(wire, "shards")["proxy_pid"])
-    readers = [pid for pid in living_processes(server) if pid not in spared]
-    for pid in readers:
-        os.kill(pid, signal.SIGSTOP)
+    wait_until(has_begun, 120)
     figures = info(wire)
     assert 0 < figures["loading_loaded_bytes"] < figures["loading_total_bytes"] == len(log)
     assert all(wire(command).text.startswith("LOADING") for command in ("PING", "GET count"))
     wait_until(lambda: "% of 5.0 MB" in server.log())
-    for pid in readers:
-        os.kill(pid, signal.SIGCONT)
+    signal_workers(signal.SIGCONT)
     wait_until(lambda: wire("GET count") == b"200000")
