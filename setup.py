@@ -19,7 +19,7 @@ COMPILED = {
     "scripting": "*",
     "commands": "*",
     "net": "backlog board client_memory connection link lookahead poller station",
-    "proxy": "accepting router tls",
+    "proxy": "accepting deserters router tls",
     "worker": "log shard visitors",
 }
 # What every command runs through shares a C unit with mypyc's runtime, so that it can be inlined.

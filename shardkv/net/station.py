@@ -164,6 +164,9 @@ class Station(Host):
                     self._links[link] = not was_waiting
                     self.poller.modify(link.fd, READABLE if was_waiting else READABLE | WRITABLE)
 
+    def is_clogged(self, link: Link) -> bool:
+        return self._links[link]
+
     def catch_up(self) -> None:
         """Apply every change to shared state that has been acknowledged to anyone."""
         wanted = self.board.get(SUPERVISOR_VERSION)

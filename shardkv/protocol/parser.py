@@ -112,6 +112,9 @@ class RequestParser:
             end: i64 = min(i64(len(self._buffer)), self._at + limit - len(out))
             out.write(self._buffer[self._at : end])
             self._at = end
+        if self._at == len(self._buffer):
+            self._buffer = b""  # it may have held a large request
+            self._at = 0
         return out.getvalue()
 
     def _join(self) -> None:

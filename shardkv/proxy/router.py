@@ -30,6 +30,7 @@ from shardkv.net.messages import (
 )
 from shardkv.net.station import Station
 from shardkv.protocol.errors import BUSY_SCRIPT, LOADING, LOG_UNWRITABLE
+from shardkv.proxy.deserters import NOT_ANSWERING, Deserters
 
 _BATCH_INPUT: Final = 16384
 _LARGE_INPUT: Final = 131072
@@ -70,15 +71,14 @@ class Route(Connection):
         client.chose_db = True
         worker: i64 = self.router.placement[client.db]
         link = self.router.workers[worker]
-        if link is None:
-            reject(self, LOADING)
+        if link is None or (self.router.deserters.count and self.router.is_stuck(worker)):
+            reject(self, LOADING if link is None else NOT_ANSWERING)
             end_request(self)
             return
         self._streak = self._streak + 1 if worker == self.worker else i64(1)
         self.worker = worker
         settled = self._streak >= self._settling
-        travels_light = self.parser.unread_size() <= 2 * READ_AHEAD
-        if self._may_be_lent() and travels_light and (settled or self.command.flags & BLOCKING):
+        if (settled or self.command.flags & BLOCKING) and self._may_be_lent() and self._fits(link):
             self.again = True
             self.parked = LEAVING
         else:
@@ -86,7 +86,7 @@ class Route(Connection):
             link.send(Visit(client.export(), self.name, self.args, more))
             self.parked = ELSEWHERE
             if self.hung_up:
-                link.send(HungUp(client.id))
+                self._tell_worker_of_hang_up()
 
     def input_ran_out(self) -> None:
         super().input_ran_out()
@@ -128,6 +128,8 @@ class Route(Connection):
     def finish_visit(self, state: list[Any], replies: bytes, unread: bytes) -> None:
         self.client.restore(state)
         self.parked = FREE
+        if self.router.deserters.count:
+            self.router.deserters.discard(self.worker, self.client.id)
         if self.closed:
             self.forget()
             return
@@ -151,6 +153,7 @@ class Route(Connection):
     def abandon(self) -> None:
         """Its socket or its batch has gone with a worker, so nobody knows what was done."""
         self.parked = FREE
+        self.router.deserters.discard(self.worker, self.client.id)
         if self.fd < 0:
             self.close()
         else:
@@ -184,6 +187,10 @@ class Route(Connection):
     def _may_be_lent(self) -> bool:
         return self.parser.trusted and not self.client.mode & PINNED and not self.is_backed_up()
 
+    def _fits(self, link: Link) -> bool:
+        """Much input is dear to move, and nobody watches a socket that is stuck in a link."""
+        return self.parser.unread_size() <= 2 * READ_AHEAD and not self.router.is_clogged(link)
+
     def _release_output(self) -> None:
         if self._arrived_output:
             backlog = self.backlog()
@@ -203,6 +210,7 @@ class Route(Connection):
         link = self.router.workers[self.worker] if self.parked == ELSEWHERE else None
         if link is not None:
             link.send(HungUp(self.client.id))
+            self.router.deserters.add(self.worker, self.client.id, self.router.keyspace.moment.now)
 
 
 @final
@@ -212,6 +220,7 @@ class Router(Station):
     ) -> None:
         super().__init__(shared, placement, [], PROXY_NUMBER, board, supervisor)
         self.workers: list[Link | None] = [None] * board.workers
+        self.deserters = Deserters(board.workers)
         # Stamp, then a procedure and its arguments, or "" and the end of a visit.
         self.undelivered: list[tuple[int, str, list[Any]]] = []
         self._drained = False  # in this turn, since the clients were read
@@ -221,6 +230,10 @@ class Router(Station):
         route = Route(self, client)
         self.connections[client.id] = route
         return route
+
+    def is_stuck(self, worker: i64) -> bool:
+        maxclients = self.shared.settings.maxclients
+        return self.deserters.crowd(worker, maxclients, self.keyspace.moment.now)
 
     def deliver(self) -> None:
         """Deliver events in the order of their stamps, as far as no earlier one can still come."""

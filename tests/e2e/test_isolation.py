@@ -77,6 +77,27 @@ def test_work_that_waits_for_a_stopped_worker_holds_up_nobody_else(reused_server
         assert wire.read() == reply
 
 
+@pytest.mark.parametrize("command", ["GET k", "BLPOP q 0"])
+def test_clients_that_give_up_on_a_stopped_worker_do_not_pile_up(reused_server, command):
+    server = reused_server
+    admin = server.wire()
+    admin("CONFIG SET maxclients 1000")
+
+    def is_turned_away():
+        wire = server.wire(1)
+        wire.send(command)
+        admin("DBSIZE")
+        reply = is_answered(wire) and wire.read()
+        wire.close()
+        return reply
+
+    with stopped_worker(server):
+        assert wait_until(is_turned_away).text.startswith("BUSY The worker of this db")
+        assert server.wire(2)("DBSIZE") == 0
+    wait_until(lambda: figure(admin, "connected_clients") == "3")
+    assert server.wire(1)("DBSIZE") == 0
+
+
 def test_a_flood_for_a_stopped_worker_waits_in_its_clients(reused_server):
     server = reused_server
     flooders = [server.wire(1) for _ in range(40)]

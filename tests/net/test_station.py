@@ -1,0 +1,35 @@
+import socket
+
+import pytest
+
+from shardkv.commands.procedures import PROCEDURES
+from shardkv.commands.shared import SharedState
+from shardkv.config.settings import Settings
+from shardkv.net.board import Board, new_board
+from shardkv.net.link import Link
+from shardkv.net.messages import Answer, Change, Invoke
+from shardkv.proxy.router import Router
+
+TOPIC = "notes"
+
+
+@pytest.mark.timeout(20)
+def test_messages_keep_their_order_when_a_handler_waits_on_the_link(monkeypatch):
+    ours, theirs = (Link(end.detach()) for end in socket.socketpair())
+    shared = SharedState(Settings())
+    router = Router(shared, [0] * 16, Board(new_board(1)), ours)
+
+    def send(*messages):
+        for message in messages:
+            theirs.send(message)
+        theirs.flush()
+
+    def ask(host):
+        send(Change(2, TOPIC, b"k", "later"), Answer(1))
+        host.share(TOPIC, b"other", "anything")
+
+    monkeypatch.setitem(PROCEDURES, "ask", ask)
+    send(Invoke(7, "ask", []), Change(1, TOPIC, b"k", "earlier"))
+    router.turn(0.0)
+    assert shared.topic(TOPIC)[b"k"] == "later"
+    assert theirs.receive()[-1][:3] == (7, None, b"")
