@@ -1,9 +1,11 @@
 """The running server, from the children's start to the final save."""
 
+import contextlib
 import logging
 import os
 import signal
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -11,7 +13,7 @@ import trio
 
 from shardkv.commands.admin.acl import initial_users, settings_changed
 from shardkv.commands.admin.census import Census
-from shardkv.commands.admin.server import ShardStatus
+from shardkv.commands.admin.server import Result, ShardStatus
 from shardkv.commands.host import PROXY_NUMBER
 from shardkv.commands.shared import CONDITIONS, FUNCTIONS, SETTINGS, USERS, SharedState
 from shardkv.commands.table import commands_by_word
@@ -54,6 +56,7 @@ class Service:
         self.shared = SharedState(settings)
         self.started = time.time()
         self.census = Census(self)
+        self.functions_lock: contextlib.AbstractAsyncContextManager[None] = trio.Lock()
         self._directory = directory
         self._commands = commands_by_word(settings.rename_command)
         self._metrics_listeners = [each for each in listeners if each.purpose == METRICS]
@@ -109,12 +112,18 @@ class Service:
     async def rewrite_config(self, settings: Settings) -> None:
         await trio.to_thread.run_sync(rewrite_config, settings)
 
-    async def store_functions(self) -> None:
-        libraries = self.shared.topic(FUNCTIONS)
+    async def store_functions(self, libraries: dict[bytes, bytes]) -> None:
+        live = self.shared.topic(FUNCTIONS)
         try:
             await self._directory.commit(lambda old: old.with_functions(libraries))
         except OSError as error:
+            if self._directory.manifest.libraries() != live:  # only the last sync failed
+                with contextlib.suppress(OSError):
+                    await self._directory.commit(lambda old: old.with_functions(live))
             raise ReplyError(b"MISCONF " + os.fsencode(describe(error))) from None
+
+    async def in_thread(self, work: Callable[[], Result]) -> Result:
+        return await trio.to_thread.run_sync(work)
 
     async def sync_logs(self) -> bool:
         if not self._holds.logs_are_the_data or self.persistence.log_is_failing():

@@ -48,7 +48,14 @@ class SharedState:
         self._listeners.setdefault(topic, []).append(listener)
 
     def apply(self, topic: str, key: bytes | None, value: Any) -> None:
-        """Set a key; a value of None deletes it, and a key of None clears the topic."""
+        """Set a key; a value of None deletes it.
+
+        A key of None clears the topic, or with a dict makes each of its changes in one step.
+        """
+        if key is None and value is not None:
+            for each_key, each_value in value.items():
+                self.apply(topic, each_key, each_value)
+            return
         entries = self.topic(topic)
         if key is None:
             entries.clear()

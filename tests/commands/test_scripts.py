@@ -4,8 +4,10 @@ import pytest
 
 from shardkv.commands.host import Host
 from shardkv.commands.procedures import PROCEDURES
-from shardkv.commands.script_cache import MOST_SEEN
+from shardkv.commands.script_cache import MOST_SEEN, Program
 from shardkv.commands.shared import CONDITIONS, FUNCTIONS
+from shardkv.scripting.sandbox import Sandbox
+from shardkv.scripting.source import UNDECLARED
 from support.local import LocalServer
 
 LIBRARY = b"""#!lua name=lib
@@ -158,3 +160,22 @@ def test_a_script_that_has_written_cannot_be_killed():
     body = "redis.call('set', 'k', 1) for i = 1, 3e6 do end return 'done'"
     assert run_busy(body, lambda other, kill: heard.add(kill(b"SCRIPT")[:10])) == b"done"
     assert heard == {b"UNKILLABLE"}
+
+
+def test_one_change_moves_a_function_between_libraries(r, local):
+    local.host.share(FUNCTIONS, b"lib", LIBRARY)
+    assert r("FCALL put 1 k v") == "OK"
+    local.host.share(FUNCTIONS, None, {b"lib": None, b"new": LIBRARY.replace(b"=lib", b"=new")})
+    assert list(local.host.libraries.functions()) == [b"new"]
+    assert r("FCALL peek 1 k") == b"v"
+
+
+def test_writes_before_lua_runs_out_of_memory_are_logged(r, local):
+    body = b"redis.call('set', 'k', 1) return string.rep('x', 2^30)"
+    sandbox = Sandbox(memory_limit=8 * 1024**2)
+    program = Program(sandbox, sandbox.compile(body), b"name", body, UNDECLARED, False)
+    local.host.scripts.by_body[body] = program
+    assert "not enough memory" in r("EVAL", body, 0).text
+    assert r("GET k") == b"1"
+    logged = [b" ".join(words) for words in local.effects()]
+    assert logged == [b"SELECT 0", b"MULTI", b"SET k 1", b"EXEC"]

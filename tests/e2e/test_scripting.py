@@ -1,6 +1,7 @@
 """Scripts and functions across workers. Even dbs are on one worker, and odd dbs on the other."""
 
 import hashlib
+import select
 
 import pytest
 
@@ -125,3 +126,47 @@ def test_dumps_pass_to_and_from_redis(server, reference):
     assert theirs("FCALL f 0") == 7
     assert ours("FUNCTION", "RESTORE", theirs("FUNCTION DUMP"), "FLUSH") == "OK"
     assert ours("FCALL f 0") == 7
+
+
+def test_a_change_that_cannot_be_stored_does_not_happen(server):
+    wire = server.wire()
+    wire("FUNCTION", "LOAD", library("lib", "f", "return 1"))
+    obstacle = server.directory / "manifest.new"
+    obstacle.mkdir()
+    for change in (
+        ("LOAD", "REPLACE", library("lib", "f", "return 2")),
+        ("DELETE", "lib"),
+        ("FLUSH",),
+    ):
+        assert wire("FUNCTION", *change).text.startswith("MISCONF")
+        assert wire("FCALL f 0") == 1
+    obstacle.rmdir()
+    assert wire("FUNCTION DELETE lib") == "OK"
+
+
+def test_libraries_loaded_at_once_are_all_stored(server):
+    wires = [server.wire(db) for db in range(4)]
+    for number, wire in enumerate(wires):
+        wire.send("FUNCTION", "LOAD", library(f"lib{number}", f"f{number}"))
+    assert [wire.read() for wire in wires] == [b"lib0", b"lib1", b"lib2", b"lib3"]
+    server.kill()
+    assert len(server.start().wire()("FUNCTION LIST")) == 4
+
+
+def test_the_supervisor_answers_while_a_library_loops(server):
+    loader, other = server.wire(), server.wire()
+    loader.send("FUNCTION", "LOAD", f"#!lua name=lib\nredis.log(3, 'looping') {SPIN}")
+    wait_until(lambda: "looping" in server.log())
+    assert other("CONFIG GET databases") == [b"databases", b"16"]
+    assert not select.select([loader.socket], [], [], 0)[0]
+    assert "FUNCTION LOAD timeout" in loader.read().text
+
+
+def test_a_script_that_writes_and_fails_leaves_memory_and_log_alike(server):
+    wire = server.wire()
+    endings = ["error('x')", "redis.call('incr', KEYS[1])", "local function f() f() end f()"]
+    for key, ending in enumerate(endings):
+        assert isinstance(wire("EVAL", "redis.call('set', KEYS[1], 'v') " + ending, 1, key), Error)
+    assert wire("MGET 0 1 2") == [b"v"] * 3
+    server.kill()
+    assert server.start().wire()("MGET 0 1 2") == [b"v"] * 3

@@ -1,9 +1,11 @@
 """FUNCTION, and the commands that look for a busy script on every worker."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import cache
 from typing import Final
 
-from shardkv.commands.admin.server import ServerCall
+from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.command import BUSY_OK, GROWS, NO_SCRIPT, SERVER, WRITE
 from shardkv.commands.libraries import Libraries
 from shardkv.commands.script_cache import Program
@@ -25,30 +27,42 @@ def libraries_of(shared: SharedState) -> Libraries:
     return Libraries(shared)
 
 
-async def _install(call: ServerCall, codes: list[bytes], policy: bytes, exists: bytes) -> None:
+@asynccontextmanager
+async def _loaded(server: Server) -> AsyncIterator[dict[bytes, list[Program]]]:
+    """Each library's functions, which nobody else changes meanwhile."""
+    async with server.functions_lock:
+        yield await server.in_thread(libraries_of(server.shared).functions)
+
+
+async def _change(server: Server, changes: dict[bytes, bytes | None]) -> None:
+    """Set or delete libraries: on disk first, and then on every worker in one step."""
+    merged = server.shared.topic(FUNCTIONS) | changes
+    await server.store_functions({name: code for name, code in merged.items() if code is not None})
+    server.share(FUNCTIONS, None, changes)
+
+
+async def _install(server: Server, codes: list[bytes], policy: bytes, exists: bytes) -> None:
     """Add libraries, all or none. `exists` is the error for a name that is taken."""
-    server = call.server
-    libraries = libraries_of(server.shared)
-    present = libraries.functions()
-    incoming: dict[bytes, bytes] = {}
-    for code in codes:
-        name = library_name(code)
-        if name in incoming or (policy == b"APPEND" and name in present):
-            raise ReplyError(exists % name)
-        incoming[name] = code
-    others = [name for name in present if name not in incoming]
-    kept, dropped = ([], others) if policy == b"FLUSH" else (others, [])
-    taken = {function.name.lower() for name in kept for function in present[name]}
+    async with _loaded(server) as present:
+        incoming: dict[bytes, bytes] = {}
+        for code in codes:
+            name = library_name(code)
+            if name in incoming or (policy == b"APPEND" and name in present):
+                raise ReplyError(exists % name)
+            incoming[name] = code
+        others = [name for name in present if name not in incoming]
+        kept, dropped = ([], others) if policy == b"FLUSH" else (others, [])
+        taken = {function.name.lower() for name in kept for function in present[name]}
+        await server.in_thread(lambda: _try_out(libraries_of(server.shared), codes, taken))
+        await _change(server, {**dict.fromkeys(dropped), **incoming})
+
+
+def _try_out(libraries: Libraries, codes: list[bytes], taken: set[bytes]) -> None:
     for code in codes:
         for name in libraries.try_out(code):
             if name.lower() in taken:
                 raise ReplyError(b"ERR Function %b already exists" % name)
             taken.add(name.lower())
-    for name in dropped:
-        server.share(FUNCTIONS, name, None)
-    for name, code in incoming.items():
-        server.share(FUNCTIONS, name, code)
-    await server.store_functions()
 
 
 def _optional_word(call: ServerCall, position: int, default: bytes) -> bytes:
@@ -70,16 +84,16 @@ async def function_load(call: ServerCall) -> None:
         if option.upper() != b"REPLACE":
             raise ReplyError(b"ERR Unknown option given: " + option)
     policy = b"REPLACE" if options else b"APPEND"
-    await _install(call, [code], policy, b"ERR Library '%b' already exists")
+    await _install(call.server, [code], policy, b"ERR Library '%b' already exists")
     call.reply.bulk(library_name(code))
 
 
 @command("FUNCTION|DELETE library-name", "Deletes a library.", arity=3, flags=NO_SCRIPT | WRITE)
 async def function_delete(call: ServerCall) -> None:
-    if call.args[1] not in call.server.shared.topic(FUNCTIONS):
-        raise ReplyError(b"ERR Library not found")
-    call.server.share(FUNCTIONS, call.args[1], None)
-    await call.server.store_functions()
+    async with call.server.functions_lock:
+        if call.args[1] not in call.server.shared.topic(FUNCTIONS):
+            raise ReplyError(b"ERR Library not found")
+        await _change(call.server, {call.args[1]: None})
     call.reply.ok()
 
 
@@ -89,8 +103,9 @@ async def function_delete(call: ServerCall) -> None:
 async def function_flush(call: ServerCall) -> None:
     if _optional_word(call, 1, b"SYNC") not in (b"SYNC", b"ASYNC"):
         raise ReplyError(b"ERR FUNCTION FLUSH only supports SYNC|ASYNC option")
-    call.server.share(FUNCTIONS, None, None)
-    await call.server.store_functions()
+    async with call.server.functions_lock:
+        await call.server.store_functions({})
+        call.server.share(FUNCTIONS, None, None)
     call.reply.ok()
 
 
@@ -115,7 +130,7 @@ async def function_restore(call: ServerCall) -> None:
         codes = restore_functions(call.args[1])
     except FormatError as error:
         raise ReplyError(f"ERR {error}".encode()) from None
-    await _install(call, codes, policy, b"ERR Library %b already exists")
+    await _install(call.server, codes, policy, b"ERR Library %b already exists")
     call.reply.ok()
 
 
@@ -139,17 +154,17 @@ async def function_list(call: ServerCall) -> None:
         else:
             raise ReplyError(b"ERR Unknown argument " + option)
     shared, reply = call.server.shared, call.reply
-    functions = libraries_of(shared).functions()
-    names = [name for name in functions if pattern is None or glob.matches(pattern, name, True)]
-    reply.array(len(names))
-    for name in names:
-        reply.map(4 if with_code else 3)
-        reply.bulks([b"library_name", name, b"engine", b"LUA", b"functions"])
-        reply.array(len(functions[name]))
-        for function in functions[name]:
-            _describe(function, reply)
-        if with_code:
-            reply.bulks([b"library_code", shared.topic(FUNCTIONS)[name]])
+    async with _loaded(call.server) as present:
+        names = [name for name in present if pattern is None or glob.matches(pattern, name, True)]
+        reply.array(len(names))
+        for name in names:
+            reply.map(4 if with_code else 3)
+            reply.bulks([b"library_name", name, b"engine", b"LUA", b"functions"])
+            reply.array(len(present[name]))
+            for function in present[name]:
+                _describe(function, reply)
+            if with_code:
+                reply.bulks([b"library_code", shared.topic(FUNCTIONS)[name]])
 
 
 def _describe(function: Program, reply: Reply) -> None:
@@ -174,11 +189,11 @@ async def function_stats(call: ServerCall) -> None:
     for busy in (await call.server.survey("busy script", [])).values():
         if busy is not None and busy[0] == b"FUNCTION":
             running = dict(zip(("name", "command", "duration_ms"), busy[1:], strict=True))
-    functions = libraries_of(call.server.shared).functions()
-    counts = {
-        "libraries_count": len(functions),
-        "functions_count": sum(map(len, functions.values())),
-    }
+    async with _loaded(call.server) as present:
+        counts = {
+            "libraries_count": len(present),
+            "functions_count": sum(map(len, present.values())),
+        }
     call.reply.tree({"running_script": running, "engines": {"LUA": counts}})
 
 

@@ -1,8 +1,9 @@
 """The supervisor, as a command of server scope sees it."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from shardkv.commands.client import Client
 from shardkv.commands.shared import SharedState
@@ -11,6 +12,8 @@ from shardkv.protocol.reply import Reply
 
 if TYPE_CHECKING:
     from shardkv.commands.admin.census import Census
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Server(Hashable, Protocol):
     shared: SharedState
     census: "Census"
     started: float  # seconds since the epoch
+    functions_lock: AbstractAsyncContextManager[None]  # held to read or change the libraries
 
     @property
     def persistence(self) -> Persistence: ...
@@ -61,8 +65,11 @@ class Server(Hashable, Protocol):
 
     async def rewrite_config(self, settings: Settings) -> None: ...
 
-    async def store_functions(self) -> None:
-        """Make the FUNCTIONS topic durable."""
+    async def store_functions(self, libraries: dict[bytes, bytes]) -> None:
+        """Make these the libraries that the next start loads, or else raise ReplyError."""
+
+    async def in_thread(self, work: Callable[[], Result]) -> Result:
+        """For work that may take long, so that the supervisor goes on with its duties."""
 
     async def sync_logs(self) -> bool:
         """Whether every acknowledged write is now on disk."""
