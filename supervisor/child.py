@@ -1,5 +1,6 @@
 """One child process, and the conversation with it."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -64,15 +65,20 @@ class Child:
         if self._link.has_unsent():
             self._backed_up.set()
 
-    def request(self, kind: Any, *fields: Any) -> Pending:
+    def request(self, kind: Any, *fields: Any, descriptor: int = -1) -> Pending:
         pending = Pending()
         if self.dead.is_set():
             pending.answered.set()
+            if descriptor >= 0:
+                os.close(descriptor)
         else:
             self._last_ticket += 1
             self._pending[self._last_ticket] = pending
-            self.send(kind(self._last_ticket, *fields))
+            self.send(kind(self._last_ticket, *fields), descriptor)
         return pending
+
+    def take_descriptor(self) -> int:
+        return self._link.take_descriptor()
 
     async def converse(self, on_message: Callable[["Child", Any], None]) -> None:
         """Until it dies. If cancelled, this kills it."""

@@ -11,15 +11,15 @@ from shardkv_supervisor.errors import FatalError
 _USAGE = """\
 usage: shardkv [redis.conf] [--directive value ...]
        shardkv top [--help]
+       shardkv backup [--db N] FILE
+       shardkv restore --db N [--from-db N] [--replace] FILE
        shardkv check [--repair] DIR
        shardkv --help | --version
 
 Runs a Redis-compatible server in the foreground. A flag overrides the file.
 """
-_TOOLS = (
-    "check",
-    "top",
-)  # modules of tools/, each with a main(arguments)
+# Modules of tools/, each with a main(arguments).
+_TOOLS = ("backup", "check", "restore", "top")
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ class Job(Enum):
     SAVE = auto()
     BGSAVE = auto()
     REWRITE = auto()
+    TRANSFER = auto()  # a backup or a restore
 
 
 class Verdict(Enum):
@@ -38,6 +39,8 @@ class SaveCoordinator:
             verdict = Verdict.START
         elif self.running is Job.SAVE:
             verdict = Verdict.WAIT  # in Redis, nobody is heard during a SAVE
+        elif Job.TRANSFER in (self.running, job):
+            verdict = Verdict.SCHEDULED if schedule or job is Job.REWRITE else Verdict.WAIT
         else:
             verdict = _RULES[self.running, job][schedule or defer]
         if defer and verdict is not Verdict.REFUSED:

@@ -41,7 +41,7 @@ class Jobs:
         """Gives each worker's count of changes at the instant."""
         directory = self._directory
         name = f"dump-{directory.new_generation()}.rdb"
-        instant = await self._write_set(name, None, at_instant)
+        instant = await self.write_set(name, None, at_instant)
 
         def with_snapshot(old: Manifest) -> Manifest:
             new = replace(instant.noted_in(old), snapshot=name, marks=instant.marks)
@@ -68,7 +68,7 @@ class Jobs:
             with contextlib.suppress(OSError):
                 await directory.sync_logs()
         try:
-            instant = await self._write_set(base, log if settings.appendonly else None, at_instant)
+            instant = await self.write_set(base, log if settings.appendonly else None, at_instant)
 
             def with_base(old: Manifest) -> Manifest:
                 return replace(instant.noted_in(old), base=base, logs=[log], marks=[])
@@ -97,23 +97,25 @@ class Jobs:
             for child in self._fleet.living_workers():
                 child.request(SwitchLog, None)
 
-    async def _write_set(
-        self, name: str, log: str | None, at_instant: Callable[[], None]
+    async def write_set(
+        self, name: str, log: str | None, at_instant: Callable[[], None], db: int | None = None
     ) -> Instant:
+        """With `db`, of that db alone, and only its worker takes part."""
+        dbs, workers = (None, None) if db is None else ([db], [self._fleet.placement[db]])
         directory, holds = self._directory, self._holds
         file = directory.file
-        children = self._fleet.ready_workers()
+        children = self._fleet.ready_workers(workers)
         try:
-            async with holds.stopped() as hold:
+            async with holds.stopped(workers) as hold:
                 children = sorted(hold.stops, key=lambda child: child.number)
                 if log is not None:
                     await all_values([c.request(SwitchLog, file(c.number, log)) for c in children])
-                changes = await all_values([c.request(BeginSnapshot, None) for c in children])
+                changes = await all_values([c.request(BeginSnapshot, dbs) for c in children])
                 all_logged = holds.logs_are_the_data and not hold.log_failure()
                 marks = [directory.end_of_logs(c.number) for c in children] if all_logged else []
                 instant = Instant(changes, holds.logs_are_the_data, marks, holds.count)
             at_instant()
-            functions = list(self._fleet.shared.topic(FUNCTIONS).values())
+            functions = list(self._fleet.shared.topic(FUNCTIONS).values()) if db is None else []
             writes = []
             for child in children:
                 path = file(child.number, name)

@@ -1,15 +1,17 @@
 """Running a client's command of server scope."""
 
 import logging
+from functools import partial
 
-from shardkv.commands.admin.server import Server, ServerCall
+from shardkv.commands.admin.server import Server, ServerCall, Transfer
 from shardkv.commands.client import client_from
 from shardkv.commands.command import Command
 from shardkv.commands.table import resolve
-from shardkv.net.messages import Answer, ServerCommand
+from shardkv.net.messages import Answer, ServerCommand, SocketCommand
 from shardkv.protocol.errors import INTERNAL, ReplyError
 from shardkv.protocol.reply import Reply
 from shardkv_supervisor.child import Child
+from shardkv_supervisor.transfers import Transfers
 
 _log = logging.getLogger("shardkv")
 
@@ -17,15 +19,39 @@ _log = logging.getLogger("shardkv")
 async def run_server_command(
     server: Server, commands: dict[bytes, Command], asker: Child, request: ServerCommand
 ) -> None:
+    asker.send(Answer(request.ticket, await _reply_to(server, commands, request, None)))
+
+
+async def run_socket_command(
+    server: Server,
+    commands: dict[bytes, Command],
+    transfers: Transfers,
+    asker: Child,
+    request: SocketCommand,
+    fd: int,
+) -> None:
+    run = partial(_reply_to, server, commands, ServerCommand(*request, nested=False))
+    client = client_from(request.client)
+    asker.send(Answer(request.ticket, await transfers.serve(client.id, client.user, fd, run)))
+
+
+async def _reply_to(
+    server: Server,
+    commands: dict[bytes, Command],
+    request: ServerCommand,
+    transfer: Transfer | None,
+) -> bytes:
     client = client_from(request.client)
     reply = Reply(client.resp3)
     try:
         command = resolve(commands, request.name, request.args)
         assert command.handler is not None
-        await command.handler(ServerCall(server, client, request.args, reply, request.nested))
+        await command.handler(
+            ServerCall(server, client, request.args, reply, request.nested, transfer)
+        )
     except Exception as error:
         if not isinstance(error, ReplyError):
             _log.exception("%s failed unexpectedly", client.last_command.decode())
         reply.take()
         reply.error(error.text if isinstance(error, ReplyError) else INTERNAL)
-    asker.send(Answer(request.ticket, reply.take()))
+    return reply.take()

@@ -1,9 +1,11 @@
 """Deciding, running and reporting SAVE, BGSAVE and BGREWRITEAOF for the whole server."""
 
+import contextlib
 import logging
 import math
 import os
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 import trio
@@ -110,6 +112,28 @@ class Saves:
 
     async def rewrite_log(self, *, defer: bool) -> bool:
         return await self._start(Job.REWRITE, False, defer)
+
+    @contextlib.asynccontextmanager
+    async def exclusively(self) -> AsyncIterator[Jobs]:
+        """Run a backup or a restore as the one job, once its turn has come."""
+        while self._run is not None:
+            await self._run.ended.wait()
+        if self.suspended:
+            raise ReplyError(b"ERR The server is shutting down")
+        self._coordinator.request(Job.TRANSFER)
+        run = self._run = Run(Job.TRANSFER)
+        try:
+            with run.scope:
+                yield self._jobs
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._directory.remove_unused()
+            self._run = None
+            self._coordinator.finish()
+            run.ended.set()
+            self._start_what_is_due()  # before the next transfer, so that they starve no save
+        if run.scope.cancelled_caught:
+            raise ReplyError(b"ERR Aborted, because the server is stopping or a worker has died")
 
     async def abort(self, *jobs: Job) -> None:
         """End the running job if it is one of these, and wait until it has."""
@@ -230,7 +254,7 @@ class Saves:
                     self._size_after_rewrite = self._log_size()
                     self._forgive_sync_failures(run.sync_failures)
                 else:
-                    self._note_saved(await self._jobs.snapshot(at_instant))
+                    self.note_saved(await self._jobs.snapshot(at_instant))
                 run.error = b""
                 history.count += 1
                 history.failures_in_a_row = 0
@@ -251,7 +275,7 @@ class Saves:
         if count and not self._sync_failures:
             self._fleet.share(CONDITIONS, b"log-unsound", None)
 
-    def _note_saved(self, changes: list[int]) -> None:
+    def note_saved(self, changes: list[int]) -> None:
         self._recovery.saved_changes = changes
         self.last_save = int(time.time())
         self._saved_at = trio.current_time()

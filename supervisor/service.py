@@ -25,6 +25,7 @@ from shardkv.net.logs import set_log_level
 from shardkv.protocol.errors import BUSY_SCRIPT, ReplyError
 from shardkv.proxy.certificates import server_context, tls_directives
 from shardkv.worker.disk import describe
+from shardkv_supervisor.backups import Backups
 from shardkv_supervisor.child import DIED, Child
 from shardkv_supervisor.coordinator import Job
 from shardkv_supervisor.directory import DataDirectory
@@ -34,9 +35,10 @@ from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.listeners import METRICS, Listener
 from shardkv_supervisor.recovery import Recovery
 from shardkv_supervisor.refusals import own_file_refused
-from shardkv_supervisor.requests import run_server_command
+from shardkv_supervisor.requests import run_server_command, run_socket_command
 from shardkv_supervisor.salvage import save_survivors
 from shardkv_supervisor.saves import Saves
+from shardkv_supervisor.transfers import Transfers
 
 _log = logging.getLogger("shardkv")
 
@@ -49,6 +51,7 @@ class Service:
 
     persistence: Saves
     _nursery: trio.Nursery
+    _transfers: Transfers
 
     def __init__(
         self, settings: Settings, directory: DataDirectory, listeners: list[Listener]
@@ -78,6 +81,8 @@ class Service:
                 self.persistence = Saves(
                     self._fleet, self._holds, self._directory, self._recovery, self._nursery
                 )
+                backups = Backups(self._fleet, self._holds, self._directory, self.persistence)
+                self._transfers = Transfers(self.shared, backups)
                 await self._nursery.start(self._obey_signals)
                 self._nursery.start_soon(self._watch_memory)
                 self._nursery.start_soon(self._serve_metrics)
@@ -190,6 +195,9 @@ class Service:
         match message:
             case m.ServerCommand():
                 start_soon(run_server_command, self, self._commands, child, message)
+            case m.SocketCommand():
+                arguments = (self._transfers, child, message, child.take_descriptor())
+                start_soon(run_socket_command, self, self._commands, *arguments)
             case m.Share():
                 self.share(message.topic, message.key, message.value)
                 child.send(m.Answer(message.ticket))

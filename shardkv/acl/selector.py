@@ -62,7 +62,10 @@ class Selector:
         return self.all_keys
 
     def reads_all_keys(self) -> bool:
-        return self.all_keys or self._keys.get(b"*", 0) & READ != 0
+        return self.grants_all(READ)
+
+    def grants_all(self, access: int) -> bool:
+        return self.all_keys or self._keys.get(b"*", 0) & access != 0
 
     def allows_channel(self, channel: bytes, is_pattern: bool) -> bool:
         """A pattern is allowed only by a rule that spells it the same."""

@@ -33,6 +33,7 @@ ALSO_READS: Final = 1 << 15  # a write whose lookups count as hits and misses
 MAY_WRITE: Final = 1 << 16  # CLIENT PAUSE WRITE holds it back
 UNQUEUED: Final = 1 << 17  # runs at once inside MULTI
 SUBSCRIBED_OK: Final = 1 << 18  # allowed to a RESP2 subscriber
+TAKES_SOCKET: Final = 1 << 19  # the supervisor answers on the socket itself, and closes it
 
 ANY_TIME: Final = LOADING_OK | STALE_OK
 

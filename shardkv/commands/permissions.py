@@ -31,7 +31,10 @@ _SPECIAL_USES: Final = {
     b"move": _USES_SELECTED | _NAMES_DBS,
     b"copy": _USES_SELECTED | _NAMES_DBS,
     b"flushall": _USES_ALL,
+    b"sync": _USES_ALL,
+    b"dumpall": _USES_ALL,
 }
+_ON_EVERY_KEY: Final = {b"dumpdb": READ, b"dumpall": READ, b"restoredb": WRITE}
 
 _db_uses: Final[list[int]] = []  # by command number
 _key_needs: Final[dict[str, int]] = {}  # by access flags
@@ -87,6 +90,8 @@ def selector_refusal(
     if command.flags & PUBSUB:
         return _channel_refusal(selector, command.name, args)
     if not selector.all_keys:
+        if command.name in _ON_EVERY_KEY and not selector.grants_all(_ON_EVERY_KEY[command.name]):
+            return Refusal(_BY_KEY, b"*")
         for spec in command.keys:
             for at, access in spec.locate(args):
                 if not selector.allows_key(args[at - 1], _needs(access)):

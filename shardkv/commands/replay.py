@@ -21,12 +21,13 @@ from shardkv.protocol.numbers import as_int
 from shardkv.protocol.parser import RequestParser
 from shardkv.scripting.source import library_name
 from shardkv.store.database import Database
+from shardkv.store.stage import STAGE_INDEX, new_stage, swap_in
 
 _ANY_LENGTH: Final = 1 << 62  # what was accepted once must load, whatever the limit is now
 _BYTES_PER_STEP: Final = 32 * 1024
 _SCRIPT_CALLS: Final = (b"EVAL", b"EVALSHA", b"FCALL")
 _DIRECTIONS: Final = frozenset(
-    [b"SELECT", b"MULTI", b"EXEC", b"FUNCTION", b"SCRIPT", *_SCRIPT_CALLS]
+    [b"SELECT", b"MULTI", b"EXEC", b"FUNCTION", b"SCRIPT", b"RESTOREDB", *_SCRIPT_CALLS]
 )
 
 
@@ -43,6 +44,7 @@ class Replayer:
         self._libraries: dict[bytes, bytes] = {}
         self._transaction: list[tuple[bytes, list[bytes]]] | None = None
         self._db: Database | None = None
+        self._stage: Database | None = None  # of a restore that has begun
         # Names as they were spelled, in upper case if the replayer obeys them itself.
         self._directions: dict[bytes, bytes] = {}
 
@@ -142,12 +144,26 @@ class Replayer:
             index = as_int(args[0]) if len(args) == 1 else None
             if index is None:
                 raise _failure(direction, args, b"ERR invalid DB index")
-            self._db = self.database(index)
+            staged = self._stage if index == STAGE_INDEX else None
+            self._db = self.database(index) if staged is None else staged
+        elif direction == b"RESTOREDB":
+            self._restore(args)
         elif direction == b"FUNCTION":
             self._change_libraries(args)
         elif direction in _SCRIPT_CALLS:
             raise unsupported(f"a whole script ({direction.decode()}) in place of its effects")
         # That leaves SCRIPT LOAD and FLUSH, which Redis 6 logs. They change no data.
+
+    def _restore(self, args: list[bytes]) -> None:
+        """A stage that is never committed is simply dropped."""
+        index = as_int(args[1]) if len(args) == 2 else None
+        if index is not None and args[0] == b"BEGIN":
+            self._stage = new_stage(self._host.keyspace, self.database(index))
+        elif index is not None and args[0] == b"COMMIT" and self._stage is not None:
+            swap_in(self._host.keyspace, self._stage, self.database(index))
+            self._stage = None
+        else:
+            raise _failure(b"RESTOREDB", args, b"ERR no restore has begun")
 
     def _change_libraries(self, args: list[bytes]) -> None:
         action = args[0].upper() if args else b""

@@ -18,6 +18,7 @@ EVICTABLE: Final = 3
 LOG_FAILING: Final = 4
 LOADED_BYTES: Final = 5
 SAVED_KEYS: Final = 6
+RESTORE_PROGRESS: Final = 7  # percent
 
 # Figures that the proxy has too, as worker -1, in the row that starts with the cells above.
 CLIENT_MEMORY: Final = 14

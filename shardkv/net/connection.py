@@ -10,14 +10,15 @@ from mypy_extensions import i64
 
 from shardkv.commands.blocking import stop_waiting
 from shardkv.commands.call import BLOCKED, DONE, FOR_SERVER, POSTPONED, Call
-from shardkv.commands.client import CLOSING, MONITORING, SUBSCRIBED, UNAUTHENTICATED, Client
+from shardkv.commands.client import CLOSING, MONITORING, PINNED, SUBSCRIBED, UNAUTHENTICATED, Client
 from shardkv.commands.client_options import end_request
+from shardkv.commands.command import TAKES_SOCKET
 from shardkv.commands.departure import client_left
-from shardkv.commands.dispatch import accept_answer, execute
+from shardkv.commands.dispatch import accept_answer, execute, reject
 from shardkv.commands.monitor import show_command
 from shardkv.net.backlog import Backlog
 from shardkv.net.link import Link
-from shardkv.net.messages import Answer, Handover, ServerCommand
+from shardkv.net.messages import Answer, Handover, ServerCommand, SocketCommand
 from shardkv.net.poller import BROKEN, ONCE, PEER_DONE, READABLE, WRITABLE
 from shardkv.protocol.errors import ProtocolError
 from shardkv.protocol.parser import RequestParser
@@ -35,6 +36,7 @@ _BACK_PRESSURE: Final = 64 * 1024 * 1024
 # Input is read this far ahead of requests that are only waiting their turn.
 READ_AHEAD: Final = 262144
 _UNAUTHENTICATED_BUFFER: Final = 1024 * 1024
+_NOT_ALONE: Final = b"ERR This command cannot be pipelined, or sent by a client that gets pushes"
 
 # Why a connection's next request has to wait, besides the verdicts of `execute`.
 FREE: Final = DONE
@@ -185,6 +187,8 @@ class Connection(Call):
         elif verdict == POSTPONED:
             self.again = True
             self.station.postponed[self] = None
+        elif verdict == FOR_SERVER and self.command.flags & TAKES_SOCKET:
+            self._give_socket_to_server()
         elif verdict == FOR_SERVER:
             self._asked_at = time()
             ticket = self.station.expect(self._on_answer)
@@ -304,6 +308,21 @@ class Connection(Call):
             self.reply_start = self.reply.size()
             accept_answer(self, answer.value, self._asked_at)
             self.resume()
+
+    def _give_socket_to_server(self) -> None:
+        pending = self.reply.size() or self._backlog is not None or self.parser.unread_size()
+        if pending or self.client.mode & PINNED:
+            self.parked = FREE
+            reject(self, _NOT_ALONE)
+            return
+        self._asked_at = time()
+        ticket = self.station.expect(self._on_socket_closed)
+        request = SocketCommand(ticket, self.client.export(), self.name, self.args)
+        self.station.supervisor.send(request, self._detach())
+
+    def _on_socket_closed(self, answer: Answer) -> None:
+        self._on_answer(answer)
+        self.close()
 
     def _is_held_back(self) -> bool:
         if self._backlog is None:

@@ -63,6 +63,15 @@ class ServerCommand(NamedTuple):
     nested: bool
 
 
+class SocketCommand(NamedTuple):
+    """A command that takes the client's socket. It comes with the descriptor."""
+
+    ticket: int
+    client: list[Any]
+    name: bytes
+    args: list[bytes]
+
+
 class Share(NamedTuple):
     ticket: int
     topic: str
@@ -187,6 +196,25 @@ class WriteSnapshot(NamedTuple):
 
 
 class AbortSnapshot(NamedTuple):
+    pass
+
+
+class Stage(NamedTuple):
+    """Build a db's next content from an RDB file, which comes as a descriptor."""
+
+    ticket: int
+    db: int
+    from_db: int | None
+    replace: bool
+
+
+class SwapStage(NamedTuple):
+    """Answers with counts of keys, or with None while writes are paused."""
+
+    ticket: int
+
+
+class DropStage(NamedTuple):
     pass
 
 

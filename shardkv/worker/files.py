@@ -9,11 +9,12 @@ import trio
 
 from shardkv.formats.notes import sequel_note
 from shardkv.net.board import LOADED_BYTES
-from shardkv.net.messages import Import, Load, Loaded, WriteSnapshot
+from shardkv.net.messages import Import, Load, Loaded, Stage, WriteSnapshot
 from shardkv.net.process import Turns
 from shardkv.worker.disk import FileError, sync_path
 from shardkv.worker.loading import Loader
 from shardkv.worker.log import AppendLog
+from shardkv.worker.restoring import Restoration
 from shardkv.worker.saving import SnapshotJob
 from shardkv.worker.shard import Shard
 
@@ -25,6 +26,7 @@ class ShardFiles:
         self._shard = shard
         self._turns = turns
         self._snapshot: SnapshotJob | None = None
+        self._restoration: Restoration | None = None
         self._loaded_logs: list[str] = []
 
     async def load(self, order: Load | Import) -> Loaded:
@@ -106,6 +108,20 @@ class ShardFiles:
     def abort_snapshot(self) -> None:
         if self._snapshot is not None:
             self._snapshot.abort()
+
+    def stage(self, order: Stage) -> Callable[[], Awaitable[None]]:
+        fd = self._shard.staged_files.pop(0)
+        restoration = self._restoration = Restoration(self._shard, order, fd)
+        return lambda: restoration.stage(self._turns)
+
+    def swap_stage(self) -> dict[bytes, int] | None:
+        assert self._restoration is not None
+        return self._restoration.swap()
+
+    def drop_stage(self) -> None:
+        if self._restoration is not None:
+            self._restoration.drop()
+            self._restoration = None
 
     async def _run_in_slices(self, steps: Iterator[int]) -> None:
         shard = self._shard

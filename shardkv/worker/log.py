@@ -53,6 +53,10 @@ class AppendLog:
         self._pending = []
         return True
 
+    def withdraw_last(self) -> None:
+        """The batch that has just failed is not to be tried again."""
+        del self._pending[-2:]
+
     def cut(self, size: i64) -> None:
         """Durably drop all that was appended, or is waiting to be, after `size`."""
         self._pending = []

@@ -9,7 +9,7 @@ import trio
 
 from shardkv.commands.host import BUSY
 from shardkv.net import messages as m
-from shardkv.protocol.errors import LOADING, LOG_UNWRITABLE
+from shardkv.protocol.errors import LOADING, LOG_UNWRITABLE, ReplyError
 from shardkv.worker.disk import FileError, describe, lack_of_room
 from shardkv.worker.files import ShardFiles
 from shardkv.worker.shard import Shard
@@ -72,6 +72,12 @@ class Orders:
                 self._in_task(order.ticket, files.write_snapshot(order))
             case m.AbortSnapshot():
                 files.abort_snapshot()
+            case m.Stage():
+                self._in_task(order.ticket, files.stage(order))
+            case m.SwapStage():
+                self._at_once(order.ticket, files.swap_stage)
+            case m.DropStage():
+                files.drop_stage()
             case m.Load() | m.Import():
                 self._in_task(order.ticket, lambda: files.load(order))
 
@@ -80,6 +86,8 @@ class Orders:
             self._shard.answer(ticket, job())
         except (OSError, FileError) as failure:
             self._shard.answer(ticket, error=os.fsencode(describe(failure)))
+        except ReplyError as refusal:
+            self._shard.answer(ticket, error=refusal.text)
 
     def _in_task(self, ticket: int, job: Callable[[], Awaitable[Any]]) -> None:
         async def run() -> None:
@@ -87,6 +95,8 @@ class Orders:
                 self._shard.answer(ticket, await job())
             except (OSError, FileError) as failure:
                 self._shard.answer(ticket, error=os.fsencode(describe(failure)))
+            except ReplyError as refusal:
+                self._shard.answer(ticket, error=refusal.text)
             self._shard.nudge()
 
         self._nursery.start_soon(run)

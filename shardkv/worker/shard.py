@@ -29,6 +29,7 @@ from shardkv.net.messages import (
     Invoke,
     Outcome,
     Recall,
+    Stage,
     SyncFailed,
     Tell,
     Visit,
@@ -55,6 +56,7 @@ class Shard(Station):
         self.syncs_in_background = False
         self._saves_running: i64 = 0
         self.orders: list[Any] = []  # from the supervisor, to be obeyed between commands
+        self.staged_files: list[int] = []  # the descriptors that came with those
         self.obey: Callable[[], None] | None = None
         self.wanting_holds: dict[int, Visitor] = {}
         self.stranded: dict[Lodger, None] = {}  # ready to go back, while there is no proxy
@@ -181,6 +183,8 @@ class Shard(Station):
             if isinstance(message, Answer | Change | Invoke | Attach):
                 super().handle(link, message)
             else:
+                if isinstance(message, Stage):
+                    self.staged_files.append(link.take_descriptor())
                 self.orders.append(message)
         elif isinstance(message, Visit):
             Guest(self, message)

@@ -43,6 +43,18 @@ class Persistence(Protocol):
     def reset_counts(self) -> None: ...
 
 
+class Transfer(Protocol):
+    """The socket of a client whose command is TAKES_SOCKET."""
+
+    async def send_rdb(self, db: int | None, framed: bool) -> None:
+        """Of one db or all. Framed, it is a series of replies; if not, it is as SYNC sends it."""
+
+    async def restore(
+        self, db: int, size: int, from_db: int | None, replace: bool
+    ) -> dict[bytes, int]:
+        """Receive a file. Gives the counts of keys that were loaded, expired and evicted."""
+
+
 class Server(Hashable, Protocol):
     shared: SharedState
     census: "Census"
@@ -91,3 +103,4 @@ class ServerCall:
     args: list[bytes]
     reply: Reply
     nested: bool
+    transfer: Transfer | None = None

@@ -1,0 +1,91 @@
+"""The jobs behind a backup and a restore. They take their turn with the saves."""
+
+import contextlib
+import logging
+import os
+import shutil
+import tempfile
+from typing import BinaryIO
+
+import trio
+
+from shardkv.formats.rdb_writer import JoinedRdb, join_rdbs
+from shardkv.net.board import RESTORE_PROGRESS
+from shardkv.net.messages import DropStage, Stage, SwapStage
+from shardkv.protocol.errors import ReplyError
+from shardkv.worker.loading import open_source
+from shardkv_supervisor.directory import DataDirectory
+from shardkv_supervisor.fleet import Fleet
+from shardkv_supervisor.holds import Holds
+from shardkv_supervisor.saves import Saves
+
+_log = logging.getLogger("shardkv")
+
+_PAUSE_GLANCE = 0.05  # seconds
+
+
+class Backups:
+    """Its methods raise ReplyError or OSError."""
+
+    def __init__(self, fleet: Fleet, holds: Holds, directory: DataDirectory, saves: Saves) -> None:
+        self._fleet = fleet
+        self._holds = holds
+        self._directory = directory
+        self._saves = saves
+
+    async def take(self, db: int | None, files: contextlib.ExitStack) -> JoinedRdb:
+        """Its parts have lost their names on return, so a slow reader holds up no other job."""
+        directory = self._directory
+        workers = self._fleet.workers if db is None else [self._fleet.placement[db]]
+        async with self._saves.exclusively() as jobs:
+            name = f"dump-{directory.new_generation()}.rdb"
+            await jobs.write_set(name, None, lambda: None, db)
+            paths = [directory.file(worker, name) for worker in workers]
+            return join_rdbs([files.enter_context(open_source(path)) for path in paths])
+
+    def spool(self, size: int) -> BinaryIO:
+        """A nameless file, which no crash can leave behind."""
+        if size > shutil.disk_usage(self._directory.path).free // 2:
+            raise ReplyError(b"ERR The file would take over half of the server's free disk space")
+        return tempfile.TemporaryFile(dir=self._directory.path)
+
+    async def restore(
+        self, db: int, file: BinaryIO, from_db: int | None, replace: bool
+    ) -> dict[bytes, int]:
+        worker = self._fleet.placement[db]
+        async with self._saves.exclusively() as jobs:
+            (child,) = self._fleet.ready_workers([worker])
+            try:
+                copy = os.dup(file.fileno())
+                await child.request(Stage, db, from_db, replace, descriptor=copy).value()
+                await self._directory.sync_logs()  # so that the swap has little left to sync
+                counts, logged = await self._swap(worker)
+            finally:
+                child.send(DropStage())
+            _log.info("db %d was restored, with %d keys", db, counts[b"keys"])
+            if not logged and self._keeps_files():
+                try:
+                    self._saves.note_saved(await jobs.snapshot(lambda: None))
+                except (ReplyError, OSError) as error:
+                    cause = error.text if isinstance(error, ReplyError) else os.fsencode(str(error))
+                    raise ReplyError(b"ERR The db is restored, but not saved: " + cause) from None
+            return counts
+
+    def progress(self, db: int) -> int:
+        """Of the restore that is running, in percent."""
+        return self._fleet.board.figure(self._fleet.placement[db], RESTORE_PROGRESS)
+
+    async def _swap(self, worker: int) -> tuple[dict[bytes, int], bool]:
+        """Gives the worker's counts, and whether its log has made the swap durable."""
+        while True:
+            async with self._holds.stopped([worker]) as hold:
+                (child,) = hold.stops
+                with trio.CancelScope(shield=True):  # a stopped worker answers at once
+                    counts = await child.request(SwapStage).value()
+                if counts is not None:
+                    return counts, self._holds.logs_are_the_data
+            await trio.sleep(_PAUSE_GLANCE)
+
+    def _keeps_files(self) -> bool:
+        settings = self._fleet.shared.settings
+        return bool(settings.save or settings.appendonly or self._directory.manifest.names())

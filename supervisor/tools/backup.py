@@ -1,0 +1,53 @@
+"""`shardkv backup`: takes an RDB file of one db, or of all, from a running server."""
+
+import argparse
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from shardkv.worker.disk import sync_path
+from shardkv_supervisor.tools.connecting import add_connection_options
+from shardkv_supervisor.tools.transferring import chosen_db, conversation, db_index
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "shardkv backup", description="Writes an RDB file of one instant.", add_help=False
+    )
+    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("--db", type=db_index, help="this db alone (default: the URL's, or all)")
+    add_connection_options(parser)
+    options = parser.parse_args(arguments)
+    db = chosen_db(options)
+    with conversation(options, db or 0) as (server, bars), _replacing(options.file) as file:
+        bar = bars.add_task("Taking a snapshot", total=None)
+        server.send_command("DUMPALL" if db is None else "DUMPDB")
+        while not isinstance(size := server.read_response(), int):
+            pass
+        bars.update(bar, description="Downloading", total=size)
+        left = size
+        while left:
+            left -= file.write(server.read_response())
+            bars.update(bar, completed=size - left)
+    print(f"Backed up {'every db' if db is None else f'db {db}'}: {size} bytes in {options.file}")
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """An older backup stands until the new one is whole and on disk."""
+    if path.exists() and not path.is_file():
+        raise OSError(0, "it is not a regular file")
+    path = path.resolve()
+    fd, draft = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
+    try:
+        with open(fd, "wb") as file:
+            yield file
+        sync_path(draft)
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise
+    sync_path(path.parent)
