@@ -1,12 +1,14 @@
 """The `shardkv` command."""
 
 import importlib
+import os
 import sys
 
 from shardkv.config.errors import ConfigError
 from shardkv.config.reader import help_text, read_settings
 from shardkv.version import build, version
 from shardkv_supervisor.errors import FatalError
+from shardkv_supervisor.first_process import leave_init_behind
 
 _USAGE = """\
 usage: shardkv [redis.conf] [--directive value ...]
@@ -31,6 +33,9 @@ def main() -> None:
     elif arguments and arguments[0] in _TOOLS:
         importlib.import_module(f"shardkv_supervisor.tools.{arguments[0]}").main(arguments[1:])
     else:
+        if os.getpid() == 1:
+            leave_init_behind()
+            arguments += ["--daemonize", "no"]  # that would end the container
         from shardkv_supervisor.launch import serve
 
         try:

@@ -16,10 +16,12 @@ from shardkv.net.logs import start_logging
 from shardkv.proxy.certificates import server_context
 from shardkv.proxy.tls import MOST_HANDSHAKES
 from shardkv.version import build, version
+from shardkv_supervisor.daemon import in_background, pid_file
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.errors import FatalError
-from shardkv_supervisor.listeners import open_listeners
+from shardkv_supervisor.listeners import open_listeners, passed_listeners, with_ports_of
 from shardkv_supervisor.service import Service
+from shardkv_supervisor.systemd import Notifier, take_passed_sockets
 
 _log = logging.getLogger("shardkv")
 
@@ -27,6 +29,9 @@ _SPARE_DESCRIPTORS = 64
 
 
 def serve(settings: Settings, without_effect: list[str]) -> None:
+    notifier = Notifier()
+    passed = passed_listeners(take_passed_sockets())
+    settings = with_ports_of(passed, settings)
     # The title replaces the command line, which may hold a password.
     setproctitle.setproctitle(f"shardkv: supervisor, port {settings.port}")
     try:
@@ -37,9 +42,16 @@ def serve(settings: Settings, without_effect: list[str]) -> None:
         server_context(settings)  # or else refuse the start
     load_commands()
     settings = replace(settings, workers=worker_count(settings))
+    if settings.supervised == "systemd" and not notifier.is_heard:
+        _log.warning("supervised is systemd, but NOTIFY_SOCKET is not set; use Type=notify")
     with contextlib.ExitStack() as stack:
+        on_ready = None
+        if settings.daemonize and not notifier.is_heard:  # systemd follows the process it started
+            on_ready = stack.enter_context(in_background())
         directory = stack.enter_context(DataDirectory.locked(Path(settings.dir)))
-        listeners = open_listeners(settings, stack)
+        listeners = open_listeners(settings, passed, stack)
+        if settings.pidfile:
+            stack.enter_context(pid_file(Path(settings.pidfile)))
         places = ", ".join(listener.place for listener in listeners)
         _log.info("shardkv %s (%s) listens on %s", version(), build(), places)
         if build() != "compiled":
@@ -47,7 +59,12 @@ def serve(settings: Settings, without_effect: list[str]) -> None:
         if without_effect:
             _log.info("these directives have no effect here: %s", ", ".join(without_effect))
         settings = _fit_open_file_limit(settings)
-        trio.run(Service(settings, directory, listeners).run)
+        try:
+            trio.run(Service(settings, directory, listeners, notifier).run, on_ready)
+        except FatalError as error:
+            if settings.logfile:
+                _log.error("%s", error)  # a daemon has no other place to say it
+            raise
 
 
 def _fit_open_file_limit(settings: Settings) -> Settings:

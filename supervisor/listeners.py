@@ -5,14 +5,17 @@ import errno
 import os
 import socket
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from shardkv.config.settings import Settings
+from shardkv.proxy.accepting import format_address
 from shardkv_supervisor.errors import FatalError
 
 METRICS = "metrics"  # the one purpose that the supervisor serves itself
 
 _WILDCARDS = {"*": "0.0.0.0", "::*": "::"}
+_PORTS = {"redis": "port", "tls": "tls_port", METRICS: "metrics_port"}
 _SHOWN = {"redis": "{}", "tls": "{} (TLS)", METRICS: "http://{}/metrics"}
 _NOT_ON_THIS_HOST = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EPROTONOSUPPORT)
 
@@ -24,15 +27,40 @@ class Listener:
     place: str  # for people
 
 
-def open_listeners(settings: Settings, stack: contextlib.ExitStack) -> list[Listener]:
-    listeners = _tcp_listeners(settings, settings.port, "redis")
-    listeners += _tcp_listeners(settings, settings.tls_port, "tls")
-    if settings.unixsocket:
+def passed_listeners(sockets: list[tuple[socket.socket, str]]) -> list[Listener]:
+    """A socket that is named neither tls nor metrics is for plain clients."""
+    listeners = []
+    for passed, name in sockets:
+        purpose = name if name in _SHOWN else "redis"
+        address = passed.getsockname()
+        place = address if passed.family == socket.AF_UNIX else format_address(address)
+        listeners.append(Listener(passed, purpose, _SHOWN[purpose].format(os.fsdecode(place))))
+    return listeners
+
+
+def with_ports_of(passed: list[Listener], settings: Settings) -> Settings:
+    ports: dict[str, Any] = {
+        _PORTS[listener.purpose]: listener.socket.getsockname()[1]
+        for listener in passed
+        if listener.socket.family != socket.AF_UNIX
+    }
+    return replace(settings, **ports)
+
+
+def open_listeners(
+    settings: Settings, passed: list[Listener], stack: contextlib.ExitStack
+) -> list[Listener]:
+    """Sockets that were passed for a purpose stand in for its port."""
+    listeners = list(passed)
+    for purpose, directive in _PORTS.items():
+        if not any(listener.purpose == purpose for listener in passed):
+            listeners += _tcp_listeners(settings, getattr(settings, directive), purpose)
+    if settings.unixsocket and not any(each.place == settings.unixsocket for each in passed):
         listeners.append(_unix_listener(settings))
         stack.callback(_remove_socket_file, settings.unixsocket)
-    if not listeners:
+    if all(listener.purpose == METRICS for listener in listeners):
         raise FatalError("there is nothing to listen on; set port, bind or unixsocket")
-    return listeners + _tcp_listeners(settings, settings.metrics_port, METRICS)
+    return listeners
 
 
 def _tcp_listeners(settings: Settings, port: int, purpose: str) -> list[Listener]:

@@ -38,6 +38,7 @@ from shardkv_supervisor.refusals import own_file_refused
 from shardkv_supervisor.requests import run_server_command, run_socket_command
 from shardkv_supervisor.salvage import save_survivors
 from shardkv_supervisor.saves import Saves
+from shardkv_supervisor.systemd import Notifier
 from shardkv_supervisor.transfers import Transfers
 
 _log = logging.getLogger("shardkv")
@@ -54,13 +55,18 @@ class Service:
     _transfers: Transfers
 
     def __init__(
-        self, settings: Settings, directory: DataDirectory, listeners: list[Listener]
+        self,
+        settings: Settings,
+        directory: DataDirectory,
+        listeners: list[Listener],
+        notifier: Notifier,
     ) -> None:
         self.shared = SharedState(settings)
         self.started = time.time()
         self.census = Census(self)
         self.functions_lock: contextlib.AbstractAsyncContextManager[None] = trio.Lock()
         self._directory = directory
+        self._notifier = notifier
         self._commands = commands_by_word(settings.rename_command)
         self._metrics_listeners = [each for each in listeners if each.purpose == METRICS]
         for_clients = [each for each in listeners if each.purpose != METRICS]
@@ -75,7 +81,7 @@ class Service:
         for name, user in initial_users(settings).items():
             self.share(USERS, name, user)
 
-    async def run(self) -> None:
+    async def run(self, on_ready: Callable[[], None] | None) -> None:
         try:
             async with trio.open_nursery() as self._nursery:
                 self.persistence = Saves(
@@ -86,7 +92,10 @@ class Service:
                 await self._nursery.start(self._obey_signals)
                 self._nursery.start_soon(self._watch_memory)
                 self._nursery.start_soon(self._serve_metrics)
+                self._nursery.start_soon(self._notifier.keep_reporting, self)
                 await self._start()
+                if on_ready is not None:
+                    on_ready()
                 await self.persistence.watch()
         except* FatalError as failures:
             raise _first_of(failures) from None
@@ -145,6 +154,7 @@ class Service:
             raise ReplyError(BUSY_SCRIPT)
         if self._recovery.finished.is_set():
             await self._finish_writing(options)
+        self._notifier.stopping()  # no sooner, or systemd would kill a server that stays up
         _log.info("shardkv has stopped")
         self._nursery.cancel_scope.cancel()
         await trio.sleep_forever()
@@ -275,6 +285,7 @@ class Service:
                 if number == signal.SIGHUP:
                     continue  # as Redis does
                 _log.info("received %s; shutting down", signal.Signals(number).name)
+                self._notifier.stopping()
                 settings = self.shared.settings
                 on_term = number == signal.SIGTERM
                 words = settings.shutdown_on_sigterm if on_term else settings.shutdown_on_sigint
