@@ -80,7 +80,8 @@ class Tunnel:
 
     def _on_outer(self, ready: i64) -> None:
         try:
-            if ready & READABLE:
+            # A new descriptor may get the stale event of one that has just had its number.
+            if ready & READABLE or (ready & BROKEN and not self._established):
                 self._receive()
             elif ready & BROKEN:
                 raise ConnectionResetError
@@ -90,13 +91,13 @@ class Tunnel:
 
     def _on_inner(self, ready: i64) -> None:
         try:
+            if ready & WRITABLE:
+                self._pass_to_server()
             if ready & BROKEN:
-                self._take_last_replies()
-            else:
-                if ready & READABLE:
-                    self._encrypt_replies()
-                if ready & WRITABLE:
-                    self._pass_to_server()
+                while self._encrypt_replies():  # at most what the socket pair holds
+                    pass
+            elif ready & READABLE:
+                self._encrypt_replies()
             self._carry_on()
         except OSError as error:
             self._fail(error)
@@ -164,16 +165,17 @@ class Tunnel:
         """False if there were none."""
         try:
             replies = os.read(self._inner, _READ_SIZE)
-        except (BlockingIOError, ConnectionResetError):
+        except BlockingIOError:
             return False
+        except ConnectionResetError:
+            replies = b""
         if replies:
             self._tls.write(replies)
+        else:
+            self._say_farewell()
         return len(replies) > 0
 
-    def _take_last_replies(self) -> None:
-        """They are at most what the socket pair holds."""
-        while self._encrypt_replies():
-            pass
+    def _say_farewell(self) -> None:
         self._close_inner()
         self._server_done = True
         self._to_server = b""
