@@ -17,6 +17,8 @@ from shardkv.net.process import process_name
 from shardkv.protocol.errors import ReplyError
 
 DIED = b"ERR A worker died while this command ran, so it may or may not have taken effect"
+# Or glibc hands the pages of each large value back to the kernel, and faults them in again.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(16 << 20)}
 _SUPERVISORS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
@@ -49,6 +51,7 @@ class Child:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", program, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
+                env=_ALLOCATOR | os.environ,
                 pass_fds=[theirs.fileno(), *inherited],
             )
         finally:

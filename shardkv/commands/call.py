@@ -57,7 +57,7 @@ class Call:
 
     def drop_reply(self) -> None:
         """Take back the last request's reply."""
-        self.reply.buffer.truncate(self.reply_start)
+        self.reply.truncate(self.reply_start)
         last: i64 = len(self.unlogged) - 1
         if last > 0 and self.unlogged[last] > self.reply_start:
             self.unlogged[last] = self.reply_start

@@ -282,7 +282,7 @@ def _note_slow(call: Call, seconds: float) -> None:
 
 
 def _fail(call: Call, reply_start: i64, error: bytes) -> None:
-    call.reply.buffer.truncate(reply_start)
+    call.reply.truncate(reply_start)
     call.reply.error(error)
     call.failure = error
     call.host.stats.by_command[call.command.number].failed += 1

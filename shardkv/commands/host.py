@@ -169,9 +169,9 @@ class Host:
     def serve_while_busy(self) -> None:
         """Answer other clients from inside a script. Set `busy_refusal` and BUSY first."""
 
-    def memory_elsewhere(self) -> tuple[int, int]:
-        """The sum and the largest of the other workers' footprints."""
-        return 0, 0
+    def memory_elsewhere(self) -> i64:
+        """The sum of the other workers' footprints."""
+        return 0
 
     def evictable_elsewhere(self) -> tuple[int, int, int]:
         """What the other workers could evict: the sum, the largest share, and a db of its owner."""

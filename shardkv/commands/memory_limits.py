@@ -88,7 +88,7 @@ def _is_full_for_peer(host: Host, db: int) -> bool:
 
 def _excess(host: Host) -> i64:
     limit = host.eviction.limit
-    return host.keyspace.footprint() + host.memory_elsewhere()[0] - limit if limit else i64(0)
+    return host.keyspace.footprint() + host.memory_elsewhere() - limit if limit else i64(0)
 
 
 def _evict(host: Host, evictor: Evictor | None, quota: i64) -> bool:

@@ -135,7 +135,7 @@ class Replayer:
         call.client.db = db.index
         call.args = args
         run(call)
-        call.reply.buffer.truncate(0)
+        call.reply.truncate(0)
         if call.failure is not None:
             raise _failure(name, args, call.failure)
 

@@ -42,7 +42,9 @@ class SharedState:
 
     def topic(self, name: str) -> dict[bytes, Any]:
         """Always the same dict for a name, so it may be kept."""
-        return self.topics.setdefault(name, {})
+        if name not in self.topics:
+            self.topics[name] = {}
+        return self.topics[name]
 
     def listen(self, topic: str, listener: Listener) -> None:
         self._listeners.setdefault(topic, []).append(listener)
@@ -60,7 +62,8 @@ class SharedState:
         if key is None:
             entries.clear()
         elif value is None:
-            entries.pop(key, None)
+            if key in entries:
+                del entries[key]
         else:
             entries[key] = value
         if topic == SETTINGS:

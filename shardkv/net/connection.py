@@ -1,7 +1,7 @@
 """A client's socket and the requests that come through it, in the proxy and in the workers."""
 
 import logging
-import os
+from os import close, read, write
 from typing import TYPE_CHECKING, Final
 
 from librt.time import time
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _log: Final = logging.getLogger("shardkv")
 
 _READ_SIZE: Final = 65536
+_LONG_READ: Final = 1 << 20  # in the middle of a large value
 _TURN_OUTPUT: Final = 262144
 _TURN_SECONDS: Final = 0.002
 # A client that leaves this much unread is served no further, and then read no further.
@@ -122,7 +123,7 @@ class Connection(Call):
         self.closed = True
         stop_waiting(self)
         if self.fd >= 0:
-            os.close(self._detach())
+            close(self._detach())
         self.forget()
 
     def forget(self) -> None:
@@ -237,7 +238,8 @@ class Connection(Call):
         """With every reply so far moved into it."""
         if self._backlog is None:
             self._backlog = Backlog()
-        self._backlog.add(self.reply.take())
+        for piece in self.reply.take_pieces():
+            self._backlog.add(piece)
         return self._backlog
 
     def is_backed_up(self) -> bool:
@@ -331,8 +333,9 @@ class Connection(Call):
         return self._backlog.size > (_UNAUTHENTICATED_BUFFER if untrusted else _BACK_PRESSURE)
 
     def _read(self) -> None:
+        size = min(max(self.parser.shortfall(), i64(_READ_SIZE)), i64(_LONG_READ))
         try:
-            data = os.read(self.fd, _READ_SIZE)
+            data = read(self.fd, size)
         except BlockingIOError:
             return
         except ConnectionError:
@@ -358,7 +361,8 @@ class Connection(Call):
     def _write(self) -> None:
         written: i64 = 0
         try:
-            if self._backlog is not None or self.reply.size() >= self.station.least_output_limit:
+            is_large = self.reply.size() >= self.station.least_output_limit
+            if self._backlog is not None or self.reply.is_in_pieces() or is_large:
                 written = self._write_backlog()
             else:
                 written = self._write_replies()
@@ -376,7 +380,7 @@ class Connection(Call):
         data = self.reply.take()
         written: i64 = 0
         try:
-            written = os.write(self.fd, data)
+            written = write(self.fd, data)
         except BlockingIOError:
             pass
         if written < len(data):

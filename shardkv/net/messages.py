@@ -17,7 +17,7 @@ class Answer(NamedTuple):
 
 
 class Change(NamedTuple):
-    """Shared state, from its owner: the supervisor or the proxy."""
+    """To shared state that the supervisor owns."""
 
     version: int
     topic: str
@@ -219,6 +219,13 @@ class DropStage(NamedTuple):
 
 
 # Between the proxy and a worker.
+
+
+class Changes(NamedTuple):
+    """A turn's, to shared state that the proxy owns: topic, key and value."""
+
+    version: int
+    changes: list[tuple[str, bytes | None, Any]]
 
 
 class Visit(NamedTuple):

@@ -57,6 +57,9 @@ class Station(Host):
         self._this_turn: list[Connection] = []
         self._links: dict[Link, bool] = {}  # each with whether it is waiting for room
         self._version: i64 = 0
+        self._others_are_read = False
+        self._others_memory: i64 = 0
+        self._others_evictable = (0, 0, 0)
         self._last_ticket = 0
         self._expected: dict[int, Callable[[Answer], None]] = {}
         self._dismissals: list[set[int]] = []
@@ -124,6 +127,7 @@ class Station(Host):
 
     def read_clock(self) -> None:
         self.instant = time()
+        self._others_are_read = False
         if not self.clock_is_stopped:
             self.keyspace.moment.now = i64(self.instant * 1000.0)
 
@@ -267,13 +271,13 @@ class Station(Host):
     def find_call(self, client_id: int) -> Any:
         return self.connections.get(client_id)
 
-    def memory_elsewhere(self) -> tuple[int, int]:
-        total, largest, _ = self._others_figures(MEMORY)
-        return total, largest
+    def memory_elsewhere(self) -> i64:
+        self._read_others()
+        return self._others_memory
 
     def evictable_elsewhere(self) -> tuple[int, int, int]:
-        total, largest, worker = self._others_figures(EVICTABLE)
-        return total, largest, self.placement.index(worker) if largest else 0
+        self._read_others()
+        return self._others_evictable
 
     def retry_postponed(self) -> None:
         for connection in self.postponed:
@@ -289,6 +293,14 @@ class Station(Host):
     def was_dismissed(self, client_id: int) -> bool:
         """A client that was between processes when it was killed is caught on arrival."""
         return any(client_id in dismissed for dismissed in self._dismissals)
+
+    def _read_others(self) -> None:
+        """Once a turn, which is as often as they post."""
+        if not self._others_are_read:
+            self._others_are_read = True
+            self._others_memory = self._others_figures(MEMORY)[0]
+            total, largest, worker = self._others_figures(EVICTABLE)
+            self._others_evictable = total, largest, self.placement.index(worker) if largest else 0
 
     def _others_figures(self, figure: i64) -> tuple[i64, i64, i64]:
         """Their sum, the largest, and whose that is."""

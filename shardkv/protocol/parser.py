@@ -63,6 +63,10 @@ class RequestParser:
         """The memory that input takes, a half-read request included."""
         return self.unread_size() + self._partial_size
 
+    def shortfall(self) -> i64:
+        """Bytes that the value under way still lacks."""
+        return self._needed - self.unread_size()
+
     def is_idle(self) -> bool:
         return self._missing == 0 and self.unread_size() == 0
 

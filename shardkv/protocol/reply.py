@@ -16,6 +16,7 @@ _PUSH: Final = 62
 _VERBATIM: Final = 61
 _CRLF: Final = 0x0A0D
 _ONE_LINE: Final = bytes.maketrans(b"\r\n", b"  ")
+_LARGE: Final = 16384
 _KEPT_CAPACITY: Final = 65536
 
 
@@ -48,20 +49,44 @@ class Reply:
     def __init__(self, resp3: bool = False) -> None:
         self.buffer = BytesWriter()
         self.resp3 = resp3
+        # What comes before the buffer. A large value stands here as it is, and is never copied.
+        self._pieces: list[bytes] = []
+        self._pieces_size: i64 = 0
 
     def size(self) -> i64:
-        return len(self.buffer)
+        return self._pieces_size + len(self.buffer)
+
+    def is_in_pieces(self) -> bool:
+        return self._pieces_size > 0
 
     def take(self) -> bytes:
-        data = self.buffer.getvalue()
-        if len(data) > _KEPT_CAPACITY:
-            self.buffer = BytesWriter()
-        else:
+        return b"".join(self.take_pieces()) if self._pieces_size else self._take_buffer()
+
+    def take_pieces(self) -> list[bytes]:
+        pieces = self._pieces
+        pieces.append(self._take_buffer())
+        self._pieces = []
+        self._pieces_size = 0
+        return pieces
+
+    def truncate(self, size: i64) -> None:
+        """Go back to an earlier size."""
+        while size < self._pieces_size:
+            piece = self._pieces.pop()
+            self._pieces_size -= len(piece)
             self.buffer.truncate(0)
-        return data
+            if size > self._pieces_size:
+                self.buffer.write(piece)
+        self.buffer.truncate(size - self._pieces_size)
 
     def raw(self, encoded: bytes) -> None:
-        self.buffer.write(encoded)
+        if len(encoded) < _LARGE:
+            self.buffer.write(encoded)
+            return
+        self._pieces_size += len(self.buffer) + len(encoded)
+        self._pieces.append(self.buffer.getvalue())
+        self._pieces.append(encoded)
+        self.buffer.truncate(0)
 
     def ok(self) -> None:
         self.buffer.write(b"+OK\r\n")
@@ -86,13 +111,15 @@ class Reply:
             self.bulk(format_double(number))
 
     def bulk(self, data: bytes) -> None:
-        write_bulk(self.buffer, data)
+        write_header(self.buffer, BULK, len(data))
+        self.raw(data)
+        write_i16_le(self.buffer, _CRLF)
 
     def bulk_or_null(self, data: bytes | None) -> None:
         if data is None:
             self.null()
         else:
-            write_bulk(self.buffer, data)
+            self.bulk(data)
 
     def text(self, text: str) -> None:
         self.bulk(text.encode(errors="surrogateescape"))
@@ -127,9 +154,8 @@ class Reply:
 
     def bulks(self, items: list[bytes]) -> None:
         """The items alone, after a header that the caller has written."""
-        out = self.buffer
         for item in items:
-            write_bulk(out, item)
+            self.bulk(item)
 
     def bulk_array(self, items: list[bytes]) -> None:
         self.array(len(items))
@@ -157,6 +183,14 @@ class Reply:
             self.array(len(item))
             for value in item:
                 self.tree(value)
+
+    def _take_buffer(self) -> bytes:
+        data = self.buffer.getvalue()
+        if len(data) > _KEPT_CAPACITY:
+            self.buffer = BytesWriter()
+        else:
+            self.buffer.truncate(0)
+        return data
 
     def _line(self, marker: bytes, text: bytes) -> None:
         out = self.buffer

@@ -18,7 +18,7 @@ from shardkv.net.connection import AWAY, FREE, LEAVING, READ_AHEAD, Connection
 from shardkv.net.link import Link
 from shardkv.net.messages import (
     Baggage,
-    Change,
+    Changes,
     Closed,
     Handover,
     Hosting,
@@ -225,6 +225,7 @@ class Router(Station):
         self.undelivered: list[tuple[int, str, list[Any]]] = []
         self._drained = False  # in this turn, since the clients were read
         self._delivering = False
+        self._unshared: list[tuple[str, bytes | None, Any]] = []
 
     def route(self, client: Client) -> Route:
         route = Route(self, client)
@@ -307,18 +308,29 @@ class Router(Station):
         else:
             self.tell(message.db, message.procedure, message.args)
 
+    def flush_links(self) -> None:
+        self._send_changes()
+        super().flush_links()
+
+    def answer(self, ticket: int, value: Any = None, error: bytes = b"") -> None:
+        self._send_changes()
+        super().answer(ticket, value, error)
+
     def peer_started(self, peer: int, link: Link) -> None:
         old = self.workers[peer]
         if old is not None:
             self.read_link(old)
             self.drop_link(old)
+        self._send_changes()
         self.workers[peer] = link
         self.watch_link(link)
-        for topic, entries in self.shared.topics.items():
-            if topic.startswith(PROXY_TOPICS):
-                for key, value in entries.items():
-                    link.send(Change(0, topic, key, value))
-        link.send(Change(self.board.get(PROXY_VERSION), PROXY_TOPICS, None, None))
+        state: list[tuple[str, bytes | None, Any]] = [
+            (topic, key, value)
+            for topic, entries in self.shared.topics.items()
+            if topic.startswith(PROXY_TOPICS)
+            for key, value in entries.items()
+        ]
+        link.send(Changes(self.board.get(PROXY_VERSION), state))
 
     def peer_died(self, link: Link) -> None:
         worker = self.workers.index(link)
@@ -338,11 +350,7 @@ class Router(Station):
             super().share(topic, key, value)
             return
         self.shared.apply(topic, key, value)
-        version = self.board.get(PROXY_VERSION) + 1
-        for link in self.workers:
-            if link is not None:
-                link.send(Change(version, topic, key, value))
-        self.board.set(PROXY_VERSION, version)
+        self._unshared.append((topic, key, value))
 
     def tell(self, db: int, procedure: str, args: list[Any]) -> None:
         link = self.workers[self.placement[db]]
@@ -363,6 +371,16 @@ class Router(Station):
         if state == READY:
             return LOG_UNWRITABLE if self.board.figure(worker, LOG_FAILING) else b""
         return BUSY_SCRIPT if state == BUSY else LOADING
+
+    def _send_changes(self) -> None:
+        """Before anyone is told that they were made."""
+        if self._unshared:
+            changes = Changes(self.board.get(PROXY_VERSION) + 1, self._unshared)
+            self._unshared = []
+            for link in self.workers:
+                if link is not None:
+                    link.send(changes)
+            self.board.set(PROXY_VERSION, changes.version)
 
     def _known(self, state: list[Any]) -> Route:
         known = self.connections.get(state[0])

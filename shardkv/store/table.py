@@ -607,4 +607,4 @@ class Table:
 
 
 def _charge(content: bytes | Value) -> i64:
-    return len(content) + BYTES_OVERHEAD if isinstance(content, bytes) else content.charged
+    return i64(len(content)) + BYTES_OVERHEAD if isinstance(content, bytes) else content.charged

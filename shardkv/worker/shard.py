@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from time import monotonic_ns
-from typing import Any, Final, final
+from typing import Any, Final, cast, final
 
 from librt.time import time
 from mypy_extensions import i64
@@ -20,6 +20,7 @@ from shardkv.net.messages import (
     Answer,
     Attach,
     Change,
+    Changes,
     Closed,
     FlushedAll,
     Forward,
@@ -190,9 +191,10 @@ class Shard(Station):
             Guest(self, message)
         elif isinstance(message, Handover):
             self._take_in(link, message)
-        elif isinstance(message, Change):
+        elif isinstance(message, Changes):
             self._proxy_version = message.version
-            self.shared.apply(message.topic, message.key, message.value)
+            for topic, key, value in cast(list[Any], message.changes):
+                self.shared.apply(topic, key, value)
         elif isinstance(message, Tell):
             self.run_procedure(message.procedure, message.args)
         elif message.client_id in self.connections:

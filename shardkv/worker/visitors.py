@@ -60,7 +60,7 @@ class Visitor(Connection):
         else:
             if error:
                 self.forget_writes()
-                self.reply.buffer.truncate(self.reply_start)
+                self.reply.truncate(self.reply_start)
                 self.reply.error(error)
             end_request(self)
         self.review()

@@ -67,13 +67,15 @@ def short_connection(contender):
         return statistics.median(_seconds(visit) for _ in range(3000)) * 1e6
 
 
-def _latencies_during(server, is_over, db=0):
+def _latencies_during(server, action):
     """In milliseconds, of a GET that is due every millisecond, however late it could be sent."""
-    pipe, latencies = connect(server, db), []
+    pipe, latencies = connect(server), []
     for _ in range(8):
         pipe("GET", "key")
+    background = threading.Thread(target=action)
+    background.start()
     due = time.perf_counter()
-    while not is_over():
+    while background.is_alive():
         time.sleep(max(due - time.perf_counter(), 0))
         pipe("GET", "key")
         latencies.append((time.perf_counter() - due) * 1000)
@@ -81,18 +83,11 @@ def _latencies_during(server, is_over, db=0):
     return sorted(latencies)
 
 
-def _in_background(action):
-    thread = threading.Thread(target=action)
-    thread.start()
-    return lambda: not thread.is_alive()
-
-
 def neighbour_p99(contender):
     with contender.running() as server:
         fill(server, small_strings(1_500_000), db=1)
         noisy = connect(server, db=1)
-        is_over = _in_background(lambda: [noisy("KEYS", "*nothing*") for _ in range(8)])
-        latencies = _latencies_during(server, is_over)
+        latencies = _latencies_during(server, lambda: [noisy("KEYS", "*none*") for _ in range(8)])
         return latencies[len(latencies) * 99 // 100]
 
 
@@ -109,7 +104,7 @@ def longest_pause(contender, keys):
             admin("FLUSHDB", "ASYNC")
             time.sleep(1 + keys / (5 * MILLION))
 
-        return _latencies_during(server, _in_background(churn))[-1]
+        return _latencies_during(server, churn)[-1]
 
 
 def small_hashes(count):

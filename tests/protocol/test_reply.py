@@ -50,3 +50,18 @@ def test_a_command_is_an_array_of_bulks():
     out = BytesWriter()
     write_command(out, b"GET", [b"k"])
     assert out.getvalue() == b"*2\r\n$3\r\nGET\r\n$1\r\nk\r\n"
+
+
+@pytest.mark.parametrize("kept", range(5))
+def test_replies_with_large_values_can_be_cut_back_to_any_earlier_one(kept):
+    values = [b"a", b"b" * 20_000, b"c" * 70_000, b"d"]
+    reply, sizes = Reply(), [0]
+    for value in values:
+        reply.bulk(value)
+        sizes.append(reply.size())
+    reply.truncate(sizes[kept])
+    reply.ok()
+    expected = b"".join(b"$%d\r\n%b\r\n" % (len(value), value) for value in values[:kept])
+    assert reply.size() == len(expected) + 5
+    assert reply.take() == expected + b"+OK\r\n"
+    assert reply.size() == 0
