@@ -25,7 +25,7 @@ COMPILED = {
 # What every command runs through shares a C unit with mypyc's runtime, so that it can be inlined.
 CORE = {
     "protocol": "compare numbers parser reply",
-    "store": "database hashing journal moment packed table value",
+    "store": "bucket database hashing journal moment packed slots table value",
     "commands": "call command dispatch histogram stats strings",
     "net": "connection lookahead",
 }

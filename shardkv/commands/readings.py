@@ -159,6 +159,6 @@ def _db_levels(db: Database) -> dict[str, int]:
         "keys": table.count,
         "expires": expires,
         "avg_ttl": max(mean_deadline - int(db.moment.now), 0),
-        "subexpiry": table.timed_values,
+        "subexpiry": table.slots.timed_values,
         "used_memory": table.footprint(),
     }

@@ -1,43 +1,43 @@
 """The hash table behind databases, large hashes, sets and sorted sets.
 
 It is a list of immutable buckets, grown and shrunk one bucket at a time by linear hashing.
-A bucket is `header n ... header 1, payload 1 ... payload n`, so a search reads only its
-front, and a record is added by wrapping the bucket. A payload is key, content, deadline.
-A long key or content is an object in a side list, and the payload has its slot number.
 """
 
-from typing import Final, cast, final
+from typing import Final, final
 
 from librt.random import randrange
 from librt.strings import BytesWriter, read_i32_le, read_i64_le, write_i32_le, write_i64_le
 from librt.vecs import vec
-from mypy_extensions import i64, u8
+from mypy_extensions import i32, i64
 
 from shardkv.protocol.compare import equal_at
+from shardkv.store.bucket import (
+    CLOCK_SHIFT,
+    CONTENT_IN_SLOT,
+    HAS_DEADLINE,
+    IDENTITY_MASK,
+    KEY_IN_SLOT,
+    KIND_SHIFT,
+    SIZE_SHIFT,
+    TAG_BITS,
+    TAG_MASK,
+    Cursor,
+    headers_end,
+    key_size,
+    overwrite_header,
+    payload_size,
+)
 from shardkv.store.deadlines import DeadlineIndex
 from shardkv.store.hashing import hash_of
+from shardkv.store.slots import weight_of
 from shardkv.store.value import (
     BYTES_OVERHEAD,
-    EDITED_STRING,
     INLINE_LIMIT,
     NEVER,
     NO_DEADLINE,
-    STRING,
     Entry,
     Value,
 )
-
-# The fields of a header, from its lowest bit: tag, key length, key flag, payload size, ...
-_TAG_BITS: Final = 15
-_TAG_MASK: Final = (1 << 15) - 1
-_KEY_IN_SLOT: Final = 1 << 23
-_IDENTITY_MASK: Final = (1 << 24) - 1
-_SIZE_SHIFT: Final = 24
-_SIZE_MASK: Final = (1 << 10) - 1
-_CONTENT_IN_SLOT: Final = 1 << 34
-_HAS_DEADLINE: Final = 1 << 35
-_KIND_SHIFT: Final = 36
-_CLOCK_SHIFT: Final = 39
 
 # The tag repeats the hash bits from here up, which spares most splits the hashing.
 _TAG_FROM: Final = 10
@@ -52,28 +52,6 @@ _scratch: Final = BytesWriter()
 _spill: Final = BytesWriter()
 
 
-def _payload_size(header: i64) -> i64:
-    return (header >> _SIZE_SHIFT) & _SIZE_MASK
-
-
-def _key_size(header: i64) -> i64:
-    return (header >> _TAG_BITS) & 0xFF
-
-
-def _headers_end(bucket: bytes) -> i64:
-    at: i64 = 0
-    end: i64 = len(bucket)
-    while at < end:
-        end -= _payload_size(read_i64_le(bucket, at))
-        at += 8
-    return at
-
-
-def _overwrite_header(out: BytesWriter, at: i64, header: i64) -> None:
-    for offset in range(i64(3), i64(8)):  # the first three bytes identify the key, and stay
-        out[at + offset] = u8((header >> (offset * 8)) & 0xFF)
-
-
 @final
 class Sweep:
     """One pass over a table as it was at an instant. Buckets are kept before they change."""
@@ -86,35 +64,29 @@ class Sweep:
 
 
 @final
-class Table:
-    """`find`, `advance` and `sample` put a cursor on a record; the readers below use it."""
+class Table(Cursor):
+    """`find`, `advance` and `sample` put the cursor on a record."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.count: i64 = 0
         self.deadline_count: i64 = 0
         self.deadline_sum = 0.0
-        self.timed_values: i64 = 0  # those with parts that have deadlines
         self.deadlines: DeadlineIndex | None = None
         self.sweep: Sweep | None = None
         self._buckets: list[bytes] = [b""]
         self._mask: i64 = 1  # covers the buckets of the round of splits under way
         self._bytes: i64 = 0
-        self._slots: list[bytes | Value | None] = []
-        self._free_slots: list[int] = []
         self._warmed: i64 = 0  # kept only so that the compiler does not drop the reads
-        # The cursor. `_sought` is the key of the last find, while its result stands.
+        # `_sought` is the key of the last find, while its result stands.
         self._sought: bytes | None = None
         self._found = False
         self._identity: i64 = 0
         self._index: i64 = 0
-        self._bucket = b""
-        self._header: i64 = 0
-        self._header_at: i64 = 0
-        self._start: i64 = 0
 
     def footprint(self) -> i64:
         per_bucket: i64 = BYTES_OVERHEAD if self.deadlines is None else BYTES_OVERHEAD + 12
-        return self._bytes + (self.bucket_count() - 1) * per_bucket
+        return self._bytes + self.slots.weight + (self.bucket_count() - 1) * per_bucket
 
     def reserve(self, count: i64) -> None:
         """Size an empty table for what is about to be loaded."""
@@ -134,8 +106,8 @@ class Table:
         index = self.bucket_of(code)
         bucket = self._buckets[index]
         short = size <= _KEY_LIMIT
-        identity = (code >> _TAG_FROM) & _TAG_MASK
-        identity |= size << _TAG_BITS if short else i64(_SLOT_SIZE << _TAG_BITS | _KEY_IN_SLOT)
+        identity = (code >> _TAG_FROM) & TAG_MASK
+        identity |= size << TAG_BITS if short else i64(_SLOT_SIZE << TAG_BITS | KEY_IN_SLOT)
         self._sought = key
         self._identity = identity
         self._index = index
@@ -144,8 +116,8 @@ class Table:
         start: i64 = len(bucket)
         while at < start:
             header = read_i64_le(bucket, at)
-            start -= _payload_size(header)
-            if header & _IDENTITY_MASK == identity and (
+            start -= payload_size(header)
+            if header & IDENTITY_MASK == identity and (
                 equal_at(bucket, start, key) if short else self._slot_at(start) == key
             ):
                 self._header = header
@@ -195,21 +167,11 @@ class Table:
         self._index = index
         self._enter(self._buckets[index])
 
-    def advance(self) -> bool:
-        """Step to the next record of the bucket that was entered."""
-        at = self._header_at + 8
-        if at >= self._start:
-            return False
-        self._header_at = at
-        self._header = read_i64_le(self._bucket, at)
-        self._start -= _payload_size(self._header)
-        return True
-
     def sample(self) -> None:
         """Stand on a record chosen by chance. The table must not be empty."""
         while True:
             self.enter(randrange(len(self._buckets)))
-            records = _headers_end(self._bucket) >> 3
+            records = headers_end(self._bucket) >> 3
             # Drawing from a fixed width gives the records of full and thin buckets one chance.
             place = randrange(max(records, i64(_SAMPLE_WIDTH)))
             if place < records:
@@ -217,74 +179,23 @@ class Table:
                     self.advance()
                 return
 
-    # Reading the record under the cursor
-
-    def key(self) -> bytes:
-        if self._header & _KEY_IN_SLOT:
-            return cast(bytes, self._slot_at(self._start))
-        return self._bucket[self._start : self._start + _key_size(self._header)]
-
-    def content(self) -> bytes | Value:
-        header = self._header
-        start = self._start + _key_size(header)
-        if header & _CONTENT_IN_SLOT:
-            return self._slot_at(start)
-        end = self._start + _payload_size(header)
-        return self._bucket[start : end - 8 if header & _HAS_DEADLINE else end]
-
-    def data(self) -> bytes:
-        """The content, in a table that holds nothing but bytes."""
-        return cast(bytes, self.content())
-
-    def value(self) -> Value | None:
-        """The content, if it is an object."""
-        if self._header & _CONTENT_IN_SLOT:
-            content = self.content()
-            if not isinstance(content, bytes):
-                return content
-        return None
-
-    def kind(self) -> i64:
-        kind = self.stored_kind()
-        return i64(STRING) if kind == EDITED_STRING else kind
-
-    def stored_kind(self) -> i64:
-        return (self._header >> _KIND_SHIFT) & 7
-
-    def clock(self) -> i64:
-        return self._header >> _CLOCK_SHIFT
-
-    def deadline(self) -> i64:
-        if self._header & _HAS_DEADLINE:
-            return read_i64_le(self._bucket, self._start + _payload_size(self._header) - 8)
-        return NO_DEADLINE
-
-    def next_deadline(self) -> i64:
-        """The record's own or that of a part of its value, whichever comes first, or NEVER."""
-        due = self.deadline() or i64(NEVER)
-        value = self.value()
-        return due if value is None else min(due, value.next_deadline())
-
-    def entry(self) -> Entry:
-        return Entry(self.key(), self.kind(), self.content(), self.deadline())
-
     def record_footprint(self) -> i64:
-        total = 8 + _payload_size(self._header) + BYTES_OVERHEAD // _MOST_PER_BUCKET
-        if self._header & _KEY_IN_SLOT:
-            total += _charge(self.key())
-        if self._header & _CONTENT_IN_SLOT:
-            total += _charge(self.content())
+        total = 8 + payload_size(self._header) + BYTES_OVERHEAD // _MOST_PER_BUCKET
+        if self._header & KEY_IN_SLOT:
+            total += weight_of(self.key())
+        if self._header & CONTENT_IN_SLOT:
+            total += weight_of(self.content())
         return total
 
     # Changing
 
     def set_clock(self, clock: i64) -> None:
         """Set the access clock of the record that `find` stands on."""
-        self._header = self._header & ((1 << _CLOCK_SHIFT) - 1) | clock << _CLOCK_SHIFT
+        self._header = self._header & ((1 << CLOCK_SHIFT) - 1) | clock << CLOCK_SHIFT
         out = _scratch
         out.truncate(0)
         out.write(self._bucket)
-        _overwrite_header(out, self._header_at, self._header)
+        overwrite_header(out, self._header_at, self._header)
         self._bucket = out.getvalue()
         self._buckets[self._index] = self._bucket
 
@@ -299,8 +210,8 @@ class Table:
         """Add or replace a record, or count a value's growth. True if the key is new."""
         found = self.find(key)
         self.preserve()
-        header = self._identity | kind << _KIND_SHIFT | clock << _CLOCK_SHIFT
-        size = _key_size(header)
+        header = self._identity | kind << KIND_SHIFT | clock << CLOCK_SHIFT
+        size = key_size(header)
         due = deadline or i64(NEVER)
         inline: bytes | None = None
         if isinstance(content, bytes):
@@ -309,40 +220,38 @@ class Table:
         else:
             due = min(due, content.next_deadline())
         if inline is None:
-            header |= _CONTENT_IN_SLOT
+            header |= CONTENT_IN_SLOT
             size += _SLOT_SIZE
         else:
             size += len(inline)
         if deadline:
-            header |= _HAS_DEADLINE
+            header |= HAS_DEADLINE
             size += 8
-        header |= size << _SIZE_SHIFT
+        header |= size << SIZE_SHIFT
         if due != NEVER:
             self._deadline_index().lower(self._index, due)
 
         bucket = self._bucket
         if found and inline is None and header == self._header and deadline == self.deadline():
-            slot = self._content_slot()
-            self._forget(slot)
-            self._fill(slot, content)
+            self.slots.refill(self._content_slot(), content)
             return False
         out = _scratch
         out.truncate(0)
         if found:
             self._release_content()
             out.write(bucket)
-            out.truncate(self._start + _key_size(header))
+            out.truncate(self._start + key_size(header))
             if header != self._header:
-                _overwrite_header(out, self._header_at, header)
+                overwrite_header(out, self._header_at, header)
         else:
             write_i64_le(out, header)
             out.write(bucket)
-            if header & _KEY_IN_SLOT:
-                write_i32_le(out, int(self._occupy(key)))
+            if header & KEY_IN_SLOT:
+                write_i32_le(out, i32(self.slots.occupy(key)))
             else:
                 out.write(key)
         if inline is None:
-            write_i32_le(out, int(self._occupy(content)))
+            write_i32_le(out, i32(self.slots.occupy(content)))
         else:
             out.write(inline)
         if deadline:
@@ -363,8 +272,8 @@ class Table:
             return False
         self.preserve()
         self._release_content()
-        if self._header & _KEY_IN_SLOT:
-            self._vacate(i64(read_i32_le(self._bucket, self._start)))
+        if self._header & KEY_IN_SLOT:
+            self.slots.vacate(i64(read_i32_le(self._bucket, self._start)))
         out = _scratch
         out.truncate(0)
         out.write(self._bucket)
@@ -374,9 +283,6 @@ class Table:
         self.count -= 1
         if self.count < (self.bucket_count() - 1) * _LEAST_PER_BUCKET:
             self._merge()
-        if self.count == 0 and self._slots:
-            self._slots = []
-            self._free_slots = []
         return True
 
     def due_keys(self, now: i64) -> list[bytes] | None:
@@ -410,20 +316,13 @@ class Table:
         twin._buckets = self._buckets.copy()
         twin._mask = self._mask
         twin._bytes = self._bytes
-        twin._slots = self._slots.copy()
-        twin._free_slots = self._free_slots.copy()
+        twin.slots = self.slots.clone()
         return twin
 
     def shred(self, large_values: list[Value]) -> bool:
         """Free a part of a discarded table, handing over its objects. True once it is empty."""
-        for _ in range(min(len(self._slots), _SHRED_BATCH)):
-            content = self._slots.pop()
-            if isinstance(content, Value):
-                content.stored = False
-                large_values.append(content)
         del self._buckets[-_SHRED_BATCH:]
-        del self._free_slots[-_SHRED_BATCH:]
-        return not self._buckets and not self._slots
+        return self.slots.shred(_SHRED_BATCH, large_values) and not self._buckets
 
     # Snapshots
 
@@ -465,8 +364,8 @@ class Table:
             return False
         sweep.done[index] = 1
         bucket = self._buckets[index]
-        for at in range(i64(0), _headers_end(bucket), 8):
-            if read_i64_le(bucket, at) & (_KEY_IN_SLOT | _CONTENT_IN_SLOT):
+        for at in range(i64(0), headers_end(bucket), 8):
+            if read_i64_le(bucket, at) & (KEY_IN_SLOT | CONTENT_IN_SLOT):
                 sought = self._sought
                 self._enter(bucket)
                 self._share_entries(sweep.kept_entries)
@@ -500,7 +399,7 @@ class Table:
         return self.deadlines
 
     def _finish_rewrite(self, out: BytesWriter) -> None:
-        end = self._start + _payload_size(self._header)
+        end = self._start + payload_size(self._header)
         if end < len(self._bucket):
             out.write(self._bucket[end:])
         self._store(out.getvalue())
@@ -512,59 +411,20 @@ class Table:
         self._sought = None
 
     def _release_content(self) -> None:
-        if self._header & _CONTENT_IN_SLOT:
-            self._vacate(self._content_slot())
-        if self._header & _HAS_DEADLINE:
+        if self._header & CONTENT_IN_SLOT:
+            self.slots.vacate(self._content_slot())
+        if self._header & HAS_DEADLINE:
             self.deadline_count -= 1
             self.deadline_sum -= float(self.deadline())
             if self.deadline_count == 0:
                 self.deadline_sum = 0.0
-
-    def _content_slot(self) -> i64:
-        return i64(read_i32_le(self._bucket, self._start + _key_size(self._header)))
-
-    def _slot_at(self, at: i64) -> bytes | Value:
-        content = self._slots[i64(read_i32_le(self._bucket, at))]
-        assert content is not None
-        return content
-
-    def _occupy(self, content: bytes | Value) -> i64:
-        slot: i64 = self._free_slots.pop() if self._free_slots else len(self._slots)
-        if slot == len(self._slots):
-            self._slots.append(None)
-        self._fill(slot, content)
-        return slot
-
-    def _fill(self, slot: i64, content: bytes | Value) -> None:
-        if not isinstance(content, bytes):
-            content.stored = True
-            content.charged = content.footprint()
-            content.timed = content.next_deadline() != NEVER
-            if content.timed:
-                self.timed_values += 1
-        self._bytes += _charge(content)
-        self._slots[slot] = content
-
-    def _vacate(self, slot: i64) -> None:
-        self._forget(slot)
-        self._slots[slot] = None
-        self._free_slots.append(slot)
-
-    def _forget(self, slot: i64) -> None:
-        content = self._slots[slot]
-        assert content is not None
-        self._bytes -= _charge(content)
-        if not isinstance(content, bytes):
-            content.stored = False
-            if content.timed:
-                self.timed_values -= 1
 
     def _split(self) -> None:
         target: i64 = len(self._buckets)
         bit = (self._mask >> 1) + 1
         source = target - bit
         self._keep(source)
-        in_tag = (bit >> _TAG_FROM) & _TAG_MASK
+        in_tag = (bit >> _TAG_FROM) & TAG_MASK
         _scratch.truncate(0)
         _spill.truncate(0)
         payloads: list[bytes] = []
@@ -574,7 +434,7 @@ class Table:
             header = self._header
             moving = (header & in_tag if in_tag else self._hash_here() & bit) != 0
             write_i64_le(_spill if moving else _scratch, header)
-            payloads.append(self._bucket[self._start : self._start + _payload_size(header)])
+            payloads.append(self._bucket[self._start : self._start + payload_size(header)])
             moves.append(moving)
         for at in range(i64(len(moves) - 1), -1, -1):
             (_spill if moves[at] else _scratch).write(payloads[at])
@@ -593,7 +453,7 @@ class Table:
         self._keep(target)
         inner = self._buckets.pop()
         outer = self._buckets[target]
-        middle = _headers_end(outer)
+        middle = headers_end(outer)
         self._buckets[target] = outer[:middle] + inner + outer[middle:]
         self._inherit_bound(target, source)
         if self.deadlines is not None:
@@ -604,7 +464,3 @@ class Table:
             bound = self.deadlines.bound(source)
             if bound != NEVER:
                 self.deadlines.lower(heir, bound)
-
-
-def _charge(content: bytes | Value) -> i64:
-    return i64(len(content)) + BYTES_OVERHEAD if isinstance(content, bytes) else content.charged

@@ -142,7 +142,7 @@ class Restoration:
         settings = shard.shared.settings
         limit = settings.db_maxmemory.get(index) or NEVER
         if settings.maxmemory:
-            fixed = shard.memory_elsewhere()[0] - shard.evictable_elsewhere()[0]
+            fixed = shard.memory_elsewhere() - shard.evictable_elsewhere()[0]
             for other in shard.eviction.evictors:
                 if other.db is not self._db and not other.can_evict():
                     fixed += other.db.table.footprint()

@@ -1,0 +1,84 @@
+"""The objects that a table's records refer to by number, and what they weigh."""
+
+from typing import final
+
+from mypy_extensions import i64
+
+from shardkv.store.value import BYTES_OVERHEAD, NEVER, Value
+
+
+def weight_of(content: bytes | Value) -> i64:
+    return i64(len(content)) + BYTES_OVERHEAD if isinstance(content, bytes) else content.charged
+
+
+@final
+class Slots:
+    def __init__(self) -> None:
+        self.weight: i64 = 0
+        self.timed_values: i64 = 0  # those with parts that have deadlines
+        self._contents: list[bytes | Value | None] = []
+        self._free: list[int] = []
+
+    def get(self, slot: i64) -> bytes | Value:
+        content = self._contents[slot]
+        assert content is not None
+        return content
+
+    def occupy(self, content: bytes | Value) -> i64:
+        if len(self._free):
+            slot: i64 = self._free.pop()
+        else:
+            slot = len(self._contents)
+            self._contents.append(None)
+        self._fill(slot, content)
+        return slot
+
+    def refill(self, slot: i64, content: bytes | Value) -> None:
+        """With another content, or with the same value in order to weigh it again."""
+        self._forget(slot)
+        self._fill(slot, content)
+
+    def vacate(self, slot: i64) -> None:
+        self._forget(slot)
+        if len(self._free) + 1 == len(self._contents):
+            self._contents = []
+            self._free = []
+        else:
+            self._contents[slot] = None
+            self._free.append(slot)
+
+    def clone(self) -> "Slots":
+        """Of slots that hold nothing but bytes."""
+        twin = Slots()
+        twin.weight = self.weight
+        twin._contents = self._contents.copy()
+        twin._free = self._free.copy()
+        return twin
+
+    def shred(self, count: int, values: list[Value]) -> bool:
+        """Drop some contents, handing over the values among them. True once none is left."""
+        for _ in range(min(len(self._contents), count)):
+            content = self._contents.pop()
+            if isinstance(content, Value):
+                content.stored = False
+                values.append(content)
+        del self._free[-count:]
+        return not self._contents
+
+    def _fill(self, slot: i64, content: bytes | Value) -> None:
+        if not isinstance(content, bytes):
+            content.stored = True
+            content.charged = content.footprint()
+            content.timed = content.next_deadline() != NEVER
+            if content.timed:
+                self.timed_values += 1
+        self.weight += weight_of(content)
+        self._contents[slot] = content
+
+    def _forget(self, slot: i64) -> None:
+        content = self.get(slot)
+        self.weight -= weight_of(content)
+        if not isinstance(content, bytes):
+            content.stored = False
+            if content.timed:
+                self.timed_values -= 1
