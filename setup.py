@@ -18,16 +18,16 @@ COMPILED = {
     "formats": "*",
     "scripting": "*",
     "commands": "*",
-    "net": "backlog board client_memory connection link lookahead poller station",
+    "net": "backlog board client_memory connection link poller station",
     "proxy": "accepting deserters router tls",
     "worker": "log shard visitors",
 }
 # What every command runs through shares a C unit with mypyc's runtime, so that it can be inlined.
 CORE = {
     "protocol": "compare numbers parser reply",
-    "store": "bucket database hashing journal moment packed slots table value",
+    "store": "bucket database hashing journal lookahead moment packed slots table value",
     "commands": "call command dispatch histogram stats strings",
-    "net": "connection lookahead",
+    "net": "connection",
 }
 MODULES_PER_UNIT = 12
 CORES = len(os.sched_getaffinity(0))

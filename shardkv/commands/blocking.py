@@ -7,10 +7,11 @@ from mypy_extensions import i64
 
 from shardkv.commands.call import Call
 from shardkv.protocol.errors import ReplyError
-from shardkv.protocol.numbers import INT64_MAX, parse_float
+from shardkv.protocol.numbers import INT64_MAX, fits_int64, parse_float
 from shardkv.store.observers import Waiter
 
 FOREVER: Final = 0
+_MOST_MILLISECONDS: Final = float(INT64_MAX)
 
 
 @final
@@ -31,7 +32,7 @@ class Wait(Waiter):
 def parse_timeout(call: Call, seconds: bytes) -> int:
     """The deadline that a timeout in seconds sets, or FOREVER."""
     milliseconds = parse_float(seconds, b"ERR timeout is not a float or out of range") * 1000.0
-    if milliseconds > INT64_MAX:
+    if milliseconds > _MOST_MILLISECONDS:
         raise ReplyError(b"ERR timeout is out of range")
     return deadline_after(call, math.ceil(max(milliseconds, -1.0)))
 
@@ -40,7 +41,7 @@ def deadline_after(call: Call, milliseconds: int) -> int:
     now: int = call.db.moment.now
     if milliseconds < 0:
         raise ReplyError(b"ERR timeout is negative")
-    if milliseconds > INT64_MAX - now:
+    if not fits_int64(now + milliseconds):
         raise ReplyError(b"ERR timeout is out of range")
     return now + milliseconds if milliseconds else FOREVER
 

@@ -52,6 +52,10 @@ class Call:
         self.logged = True
         self.host.keyspace.journal.record(self.db.index, name, args)
 
+    def is_logging(self) -> bool:
+        """Whether an effect is worth composing."""
+        return self.host.keyspace.journal.enabled
+
     def note_write(self) -> None:
         self.unlogged = append(append(self.unlogged, self.reply_start), self.reply.size())
 

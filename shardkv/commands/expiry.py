@@ -9,7 +9,7 @@ from shardkv.commands.command import FAST, READONLY, WRITE
 from shardkv.commands.keyspec import key
 from shardkv.commands.table import Family
 from shardkv.protocol.errors import ReplyError
-from shardkv.protocol.numbers import INT64_MAX, INT64_MIN, format_int, parse_int
+from shardkv.protocol.numbers import fits_int64, format_int, parse_int
 from shardkv.store.value import MISSING, NO_DEADLINE
 
 command: Final = Family("generic", "keyspace")
@@ -28,7 +28,7 @@ def parse_deadline(call: Call, text: bytes, unit: i64, since: i64, positive: boo
     """The absolute deadline that is `text` units after `since`. It is never NO_DEADLINE."""
     span = parse_int(text) * int(unit)
     deadline = span + int(since)
-    if (positive and span <= 0) or span < INT64_MIN or deadline > INT64_MAX:
+    if (positive and span <= 0) or not fits_int64(span) or not fits_int64(deadline):
         raise ReplyError(b"ERR invalid expire time in '" + call.command.name + b"' command")
     return deadline or -1
 
@@ -41,7 +41,8 @@ def expire_at(call: Call, name: bytes, deadline: i64) -> None:
         call.log(b"DEL", [name])
     else:
         db.set_deadline(name, max(deadline, i64(1)))
-        call.log(b"PEXPIREAT", [name, format_int(deadline)])
+        if call.is_logging():
+            call.log(b"PEXPIREAT", [name, format_int(deadline)])
 
 
 @command(
@@ -191,4 +192,4 @@ def _report(call: Call, unit: i64, since: i64) -> None:
         call.reply.integer(-1)
     else:
         span = max(deadline - since, i64(0))
-        call.reply.integer(span // unit + (1 if span % unit * 2 >= unit else 0))
+        call.reply.integer(span // unit + i64(span % unit * 2 >= unit))

@@ -15,10 +15,13 @@ _BAD_COUNT: Final = b"ERR Number of fields must be a positive integer"
 
 def parse_fields(args: list[bytes], at: i64, bad_count: bytes = _BAD_COUNT) -> list[bytes]:
     """The fields of a block that starts at `at` and ends the command."""
-    if args[at].upper() != b"FIELDS":
+    if args[at] != b"FIELDS" and args[at].upper() != b"FIELDS":
         raise ReplyError(b"ERR Mandatory argument FIELDS is missing or not at the right position")
     names = args[at + 2 :]
-    if parse_int_between(args[at + 1], 1, INT64_MAX, bad_count) != len(names):
+    count = parse_int(args[at + 1], bad_count)
+    if count < 1:
+        raise ReplyError(bad_count)
+    if count != len(names):
         raise ReplyError(b"ERR The `numfields` parameter must match the number of arguments")
     return names
 

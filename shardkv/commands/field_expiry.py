@@ -197,11 +197,11 @@ def _expire(call: Call, unit: int, relative: bool) -> None:
     args = call.args
     fields = hash_or_new(call.db, args[0])
     deadline = parse_field_deadline(call, args[1], unit, relative)
-    condition = args[2].upper()
-    if condition not in (b"NX", b"XX", b"GT", b"LT"):
+    condition = args[2].upper() if len(args[2]) == 2 else b""
+    if len(condition) and condition not in (b"NX", b"XX", b"GT", b"LT"):
         condition = b""
     bad_count = b"ERR Parameter `numFields` should be greater than 0"
-    names = parse_fields(args, 3 if condition else 2, bad_count)
+    names = parse_fields(args, 3 if len(condition) else 2, bad_count)
     _reply_outcomes(call.reply, _set_deadlines(call, fields, names, deadline, condition))
 
 
@@ -211,23 +211,26 @@ def _set_deadlines(
     passed = call.db.moment.has_passed(deadline)
     values = fields.get_all(names)
     outcomes: list[int] = []
-    chosen: dict[bytes, None] = {}
-    for at in range(len(names)):
+    chosen: list[bytes] = []
+    doomed: set[bytes] | None = set() if passed else None
+    for at in range(i64(len(names))):
         name = names[at]
-        if values[at] is None or (passed and name in chosen):
+        if values[at] is None or (doomed is not None and name in doomed):
             outcomes.append(_NO_FIELD)
-        elif not _allows(condition, fields.field_deadline(name), deadline):
+        elif len(condition) and not _allows(condition, fields.field_deadline(name), deadline):
             outcomes.append(_REFUSED)
         else:
-            chosen[name] = None
+            chosen.append(name)
             outcomes.append(_DELETED if passed else _CHANGED)
-            if not passed:
+            if doomed is None:
                 fields.set_field_deadline(name, deadline)
+            else:
+                doomed.add(name)
     if passed:
-        _delete(call, fields, list(chosen))
+        _delete(call, fields, chosen)
     elif chosen:
         call.db.changed(call.args[0], fields, b"hexpire", len(chosen))
-        log_deadline(call, deadline, list(chosen))
+        log_deadline(call, deadline, chosen)
     return outcomes
 
 

@@ -12,7 +12,7 @@ from shardkv.commands.scanning import ScanOptions, parse_cursor, reply_scan
 from shardkv.commands.table import Family
 from shardkv.protocol.errors import ReplyError, wrong_arity
 from shardkv.protocol.long_double import add_long_doubles, check_finite
-from shardkv.protocol.numbers import INT64_MAX, INT64_MIN, format_int, parse_int
+from shardkv.protocol.numbers import fits_int64, format_int, parse_int
 from shardkv.protocol.reply import Reply
 from shardkv.store.database import KEEP_DEADLINE
 from shardkv.store.hash import find_hash, hash_or_new
@@ -27,8 +27,9 @@ def reply_values(reply: Reply, values: list[bytes | None]) -> None:
 
 
 def log_deadline(call: Call, deadline: i64, names: list[bytes]) -> None:
-    head = [call.args[0], format_int(deadline), b"FIELDS", format_int(len(names))]
-    call.log(b"HPEXPIREAT", head + names)
+    if call.is_logging():
+        head = [call.args[0], format_int(deadline), b"FIELDS", format_int(len(names))]
+        call.log(b"HPEXPIREAT", head + names)
 
 
 # Writing
@@ -59,11 +60,12 @@ def hmset(call: Call) -> None:
 
 def _store_pairs(call: Call) -> i64:
     args = call.args
-    if len(args) & 1 == 0:
+    words: i64 = len(args)
+    if words & 1 == 0:
         raise wrong_arity(call.command.name)
     fields = hash_or_new(call.db, args[0])
     added = fields.put_all(args, 1)
-    call.db.changed(args[0], fields, b"hset", len(args) >> 1)
+    call.db.changed(args[0], fields, b"hset", words >> 1)
     return added
 
 
@@ -113,7 +115,7 @@ def hincrby(call: Call) -> None:
     current = fields.get(field)
     if current is not None:
         total += parse_int(current, b"ERR hash value is not an integer")
-    if total < INT64_MIN or total > INT64_MAX:
+    if not fits_int64(total):
         raise ReplyError(b"ERR increment or decrement would overflow")
     fields.put(field, format_int(total), KEEP_DEADLINE)
     call.db.changed(name, fields, b"hincrby")

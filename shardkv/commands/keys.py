@@ -143,7 +143,9 @@ def scan(call: Call) -> None:
         kind = KIND_NAMES.index(options.type_name) if options.type_name in KIND_NAMES else MISSING
     found: list[bytes] = []
     cursor = scan_keys(call.db, cursor, options.count, found, kind)
-    reply_scan(call.reply, cursor, [name for name in found if options.accepts(name)])
+    if options.pattern is not None:
+        found = [name for name in found if options.accepts(name)]
+    reply_scan(call.reply, cursor, found)
 
 
 @command("RANDOMKEY", "Returns a key chosen by chance.", arity=1, flags=READONLY)

@@ -82,7 +82,7 @@ def rpushx(call: Call) -> None:
 def _take(call: Call, name: bytes, items: List, left: bool, count: int) -> int:
     """Pop up to `count` items into the reply, with no header, and say how many."""
     taken = min(count, int(items.size()))
-    for _ in range(taken):
+    for _item in range(taken):
         call.reply.bulk(items.pop(left))
     if taken:
         call.db.changed(name, items, b"lpop" if left else b"rpop", taken)

@@ -21,6 +21,7 @@ from shardkv.protocol.numbers import as_int
 from shardkv.protocol.parser import RequestParser
 from shardkv.scripting.source import library_name
 from shardkv.store.database import Database
+from shardkv.store.lookahead import Lookahead
 from shardkv.store.stage import STAGE_INDEX, new_stage, swap_in
 
 _ANY_LENGTH: Final = 1 << 62  # what was accepted once must load, whatever the limit is now
@@ -40,6 +41,7 @@ class Replayer:
         self._host = host
         self._table = commands_by_word({})  # a log has the names that rename-command hides
         self._parser = RequestParser(_ANY_LENGTH)
+        self._lookahead = Lookahead()
         self._call = Call(host, Client())
         self._libraries: dict[bytes, bytes] = {}
         self._transaction: list[tuple[bytes, list[bytes]]] | None = None
@@ -62,15 +64,18 @@ class Replayer:
         """Replay more RESP, which may be split anywhere."""
         parser = self._parser
         parser.feed(data)
+        warmed: i64 = 0
         try:
             while parser.next():
+                warmed = warmed - 1 if warmed else self._lookahead.warm(self._db, parser)
                 self.apply(parser.name, parser.args)
         except ReplyError as error:
             raise FormatError(f"corrupt: {quote(error.text)}") from None
 
     def apply(self, name: bytes, args: list[bytes]) -> None:
-        direction = self._direction(name)
         transaction = self._transaction
+        # A name that has just run as a command is no direction.
+        direction = b"" if name == self._call.name else self._direction(name)
         if direction == b"MULTI" or direction == b"EXEC":
             if (transaction is None) != (direction == b"MULTI"):
                 raise FormatError("corrupt: MULTI and EXEC do not pair up")
@@ -80,7 +85,7 @@ class Replayer:
         elif transaction is not None:
             transaction.append((name, args))
             return
-        elif direction:
+        elif len(direction):
             self._obey(direction, args)
         else:
             self._run_command(name, args)

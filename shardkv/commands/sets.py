@@ -33,7 +33,7 @@ def reply_members(reply: Reply, members: list[bytes]) -> None:
 )
 def sadd(call: Call) -> None:
     members = set_or_new(call.db, call.args[0])
-    added = members.add_all(call.args[1:])
+    added = members.add_all(call.args, 1)
     if added:
         call.db.changed(call.args[0], members, b"sadd", added)
     call.reply.integer(added)
@@ -48,7 +48,7 @@ def sadd(call: Call) -> None:
 )
 def srem(call: Call) -> None:
     members = set_or_new(call.db, call.args[0])
-    removed = members.remove_all(call.args[1:])
+    removed = members.remove_all(call.args, 1)
     if removed:
         call.db.changed(call.args[0], members, b"srem", removed)
     call.reply.integer(removed)

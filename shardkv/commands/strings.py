@@ -12,6 +12,7 @@ from shardkv.commands.table import Family
 from shardkv.protocol.errors import SYNTAX, ReplyError, wrong_arity
 from shardkv.protocol.numbers import format_int
 from shardkv.store.database import KEEP_DEADLINE
+from shardkv.store.lookahead import AHEAD, warm_keys
 from shardkv.store.observers import GENERIC
 from shardkv.store.value import NO_DEADLINE
 
@@ -122,7 +123,8 @@ def _deadline(call: Call, options: i64, time: bytes) -> i64:
 def _set_until(call: Call, name: bytes, value: bytes, deadline: i64) -> None:
     call.db.set_string(name, value, b"set", deadline)
     call.db.notify(GENERIC, b"expire", name)
-    call.log(b"SET", [name, value, b"PXAT", format_int(deadline)])
+    if call.is_logging():
+        call.log(b"SET", [name, value, b"PXAT", format_int(deadline)])
 
 
 @command(
@@ -216,9 +218,12 @@ def getset(call: Call) -> None:
     keys=key_range("RO access"),
 )
 def mget(call: Call) -> None:
-    call.reply.array(len(call.args))
-    for name in call.args:
-        call.reply.bulk_or_null(string_or_none(call, name))
+    names = call.args
+    call.reply.array(len(names))
+    for at in range(i64(len(names))):
+        if at & (AHEAD - 1) == 0:
+            warm_keys(call.db.table, names, at, 1)
+        call.reply.bulk_or_null(string_or_none(call, names[at]))
 
 
 def string_or_none(call: Call, name: bytes) -> bytes | None:

@@ -8,7 +8,7 @@ import zlib
 from typing import Final, final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from shardkv.formats.errors import FormatError
 from shardkv.formats.source import Source
@@ -43,7 +43,7 @@ def _write_crc(out: BytesWriter, data: bytes) -> None:
     crc: i64 = zlib.crc32(data)
     out.append(_SPACE)
     for shift in range(i64(28), -1, -4):
-        out.append(_HEX_DIGITS[(crc >> shift) & 15])
+        out.append(u8(_HEX_DIGITS[(crc >> shift) & 15]))
 
 
 def _crc_text(data: bytes) -> bytes:

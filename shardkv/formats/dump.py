@@ -3,7 +3,7 @@
 from typing import Final
 
 from librt.strings import BytesWriter, read_u16_le, write_u16_le
-from mypy_extensions import i64, u16
+from mypy_extensions import i64, u8, u16
 
 from shardkv.formats import rdb_codes as rdb
 from shardkv.formats.checksum import CHECKSUM_SIZE, checksum_bytes, crc64
@@ -26,7 +26,7 @@ class FooterError(FormatError):
 
 def dump_value(kind: i64, content: bytes | Value) -> bytes:
     out = BytesWriter()
-    out.append(type_of(kind, content))
+    out.append(u8(type_of(kind, content)))
     rest = write_value(out, kind, content, True)
     if rest is not None:
         for _ in rest:

@@ -13,7 +13,7 @@ from librt.strings import (
     write_i32_le,
     write_u32_be,
 )
-from mypy_extensions import i16, i32, i64, u32
+from mypy_extensions import i16, i32, i64, u8, u32
 
 from shardkv.formats.source import Source
 from shardkv.protocol.numbers import INT64_MAX, as_int, format_int
@@ -28,7 +28,7 @@ _INT_16: Final = 0xC1
 _INT_32: Final = 0xC2
 _LZF: Final = 0xC3
 _LONGEST_INT_32: Final = 11
-_WORTH_COMPRESSING: Final = 21
+_WORTH_COMPRESSING: Final = 96  # shorter strings seldom shrink, and trying takes long
 _LEAST_SAVING: Final = 4
 _LZF_BEST_RATIO: Final = 88  # three bytes stand for 264 at most
 _LZF_LONGEST: Final = (1 << 31) - 1
@@ -108,10 +108,10 @@ def write_unsigned(out: BytesWriter, number: int) -> None:
 
 def write_length(out: BytesWriter, length: i64) -> None:
     if length < _LENGTH_14:
-        out.append(length)
+        out.append(u8(length))
     elif length < 1 << 14:
-        out.append(_LENGTH_14 | length >> 8)
-        out.append(length & 0xFF)
+        out.append(u8(_LENGTH_14 | length >> 8))
+        out.append(u8(length & 0xFF))
     elif length < 1 << 32:
         out.append(_LENGTH_32)
         write_u32_be(out, u32(length))
@@ -173,7 +173,7 @@ def _write_integer(out: BytesWriter, data: bytes) -> bool:
     number: i64 = parsed
     if -0x80 <= number < 0x80:
         out.append(_INT_8)
-        out.append(number & 0xFF)
+        out.append(u8(number & 0xFF))
     elif -0x8000 <= number < 0x8000:
         out.append(_INT_16)
         write_i16_le(out, i16(number))

@@ -3,7 +3,7 @@
 from typing import Final, final
 
 from librt.strings import BytesWriter, read_u16_le, read_u32_le, write_u16_le, write_u32_le
-from mypy_extensions import i64, u16, u32
+from mypy_extensions import i64, u8, u16, u32
 
 from shardkv.formats.encoding import read_string
 from shardkv.formats.source import Source
@@ -103,18 +103,18 @@ class ListpackWriter:
         out = self._out
         start = len(out)
         if 0 <= number < _STRING_6:
-            out.append(number)
+            out.append(u8(number))
         elif -0x1000 <= number < 0x1000:
-            out.append(_INT_13 | (number >> 8) & 0x1F)
-            out.append(number & 0xFF)
+            out.append(u8(_INT_13 | (number >> 8) & 0x1F))
+            out.append(u8(number & 0xFF))
         else:
             encoding: i64 = _INT_16
             magnitude = ~number if number < 0 else number
             while magnitude >> (8 * _integer_size(encoding) - 1):
                 encoding += 1
-            out.append(encoding)
+            out.append(u8(encoding))
             for offset in range(_integer_size(encoding)):
-                out.append((number >> (8 * offset)) & 0xFF)
+                out.append(u8((number >> (8 * offset)) & 0xFF))
         self._end_item(len(out) - start)
 
     def string(self, item: bytes) -> None:
@@ -126,10 +126,10 @@ class ListpackWriter:
         start = len(out)
         size: i64 = len(item)
         if size < 1 << 6:
-            out.append(_STRING_6 | size)
+            out.append(u8(_STRING_6 | size))
         elif size < 1 << 12:
-            out.append(_STRING_12 | size >> 8)
-            out.append(size & 0xFF)
+            out.append(u8(_STRING_12 | size >> 8))
+            out.append(u8(size & 0xFF))
         else:
             out.append(_STRING_32)
             write_u32_le(out, u32(size))
@@ -147,7 +147,7 @@ class ListpackWriter:
     def _end_item(self, size: i64) -> None:
         # The longer form where there are two, as in the Redis whose RDB version we write.
         count = _back_length_size(size + 1 if size > 127 else size)
-        self._out.append(size >> (7 * (count - 1)))
+        self._out.append(u8(size >> (7 * (count - 1))))
         for place in range(count - 2, -1, -1):
-            self._out.append((size >> (7 * place)) & 0x7F | 0x80)
+            self._out.append(u8((size >> (7 * place)) & 0x7F | 0x80))
         self.count += 1

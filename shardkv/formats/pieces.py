@@ -2,7 +2,7 @@
 
 from typing import cast, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.store.hash import Hash
 from shardkv.store.list import List
@@ -21,6 +21,7 @@ def has_field_deadlines(content: bytes | Value) -> bool:
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class Pieces:
     """Each `advance` brings the next `items`: a hash's alternate, a sorted set's have `scores`."""
 

@@ -15,6 +15,7 @@ from shardkv.formats.errors import FormatError, quote, unsupported
 from shardkv.formats.source import Source
 from shardkv.formats.value_reader import ValueReader, module_refusal
 from shardkv.store.database import Database
+from shardkv.store.lookahead import AHEAD, warm_keys
 from shardkv.store.value import NO_DEADLINE, STRING, Entry, Value
 
 _STEP_SECONDS: Final = 0.001
@@ -68,6 +69,9 @@ class RdbReader:
         self._db: Database | None = None
         self._selected = False
         self._ended = False
+        # Read, and waiting to be stored together
+        self._entries: list[Entry] = []
+        self._names: list[bytes] = []
         # The entry under way
         self._key = b""
         self._deadline: i64 = NO_DEADLINE
@@ -83,6 +87,7 @@ class RdbReader:
             enough = self._source.position + _BYTES_PER_GLANCE
             while not self._ended and self._source.position < enough:
                 self._read_next()
+        self._load_entries()
         return not self._ended
 
     def _read_next(self) -> None:
@@ -111,14 +116,27 @@ class RdbReader:
         if db is not None and (isinstance(content, bytes) or not content.is_gone()):
             if self._deadline and self._deadline < self._now:
                 self.expired += 1
-            elif db.load(Entry(self._key, kind, content, self._deadline)):
-                self.keys += 1
+            else:
+                self._entries.append(Entry(self._key, kind, content, self._deadline))
+                self._names.append(self._key)
+                if len(self._entries) == AHEAD or self._clock != _UNSAID:
+                    self._load_entries()
                 if self._clock != _UNSAID:
                     db.set_clock(self._key, self._clock)
-            else:
-                raise self._source.corrupt(f"the key {quote(self._key)} occurs twice")
         self._deadline = NO_DEADLINE
         self._clock = _UNSAID
+
+    def _load_entries(self) -> None:
+        db = self._db
+        if db is None:
+            return
+        warm_keys(db.table, self._names, 0, 1)
+        for entry in self._entries:
+            if not db.load(entry):
+                raise self._source.corrupt(f"the key {quote(entry.key)} occurs twice")
+            self.keys += 1
+        self._entries.clear()
+        self._names.clear()
 
     def _obey(self, opcode: i64) -> None:
         source = self._source
@@ -172,5 +190,6 @@ class RdbReader:
             raise source.corrupt(f"unknown opcode {opcode}")
 
     def _select(self, index: i64) -> None:
+        self._load_entries()
         self._db = self._database_for(index)
         self._selected = True

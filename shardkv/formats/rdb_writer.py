@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Final, final
 
 from librt.strings import BytesWriter, write_i64_le
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from shardkv.formats import rdb_codes as rdb
 from shardkv.formats.checksum import CHECKSUM_SIZE, checksum_bytes, combine, crc64
@@ -65,7 +65,7 @@ class RdbWriter(SnapshotWriter):
         rdb_type = type_of(entry.kind, entry.content)
         if rdb_type == rdb.TYPE_HASH_DEADLINES and not self.header_patch:
             self.header_patch = rdb.header_for(rdb.FIELD_DEADLINE_VERSION)
-        out.append(rdb_type)
+        out.append(u8(rdb_type))
         write_string(out, entry.key)
         return write_value(out, entry.kind, entry.content, self._compress)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.formats import rdb_codes as rdb
 from shardkv.formats.encoding import read_count, read_length, read_string, read_unsigned
@@ -55,6 +55,7 @@ _HASH_TYPES: Final = (
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class ValueReader:
     """Call `step` until it returns False. Then `value` is whole, though it may be empty."""
 
@@ -73,6 +74,8 @@ class ValueReader:
         items = _read_packed(source, rdb_type)
         if items is None:
             self._left = read_count(source)
+            if isinstance(self.value, (Hash, Set)):
+                self.value.reserve(self._left)
         else:
             self._add(items)
 
@@ -89,15 +92,15 @@ class ValueReader:
             count = 1
             self._add(self._read_node())
         elif isinstance(value, SortedSet):
-            for _ in range(count):
+            for _item in range(count):
                 member = read_string(self._source)
                 self._add_scored(value, member, self._read_score())
         elif isinstance(value, Hash) and self._type != rdb.TYPE_HASH:
-            for _ in range(count):
+            for _item in range(count):
                 self._read_field(value)
         else:
             strings = count * 2 if self._type == rdb.TYPE_HASH else count
-            self._add([read_string(self._source) for _ in range(strings)])
+            self._add([read_string(self._source) for _item in range(strings)])
         self._left -= count
         return self._left > 0
 

@@ -25,7 +25,7 @@ _TYPE_OF_KIND: Final = bytes(
 
 
 def type_of(kind: i64, content: bytes | Value) -> i64:
-    return rdb.TYPE_HASH_DEADLINES if has_field_deadlines(content) else _TYPE_OF_KIND[kind]
+    return i64(rdb.TYPE_HASH_DEADLINES if has_field_deadlines(content) else _TYPE_OF_KIND[kind])
 
 
 def write_value(
@@ -42,7 +42,21 @@ def write_value(
         return write_long_string(out, string_data(content), compress)
     if isinstance(content, Stream):
         return write_stream(out, content, compress)
-    return _write_collection(out, as_collection(kind, content), compress)
+    if isinstance(content, bytes):
+        _write_small(out, as_collection(kind, content), compress)
+        return None
+    return _write_collection(out, content, compress)
+
+
+def _write_small(out: BytesWriter, value: Value, compress: bool) -> None:
+    """What came packed is short, and has no field deadlines."""
+    write_length(out, value.size())
+    pieces = Pieces(value)
+    while pieces.advance():
+        for at in range(i64(len(pieces.items))):
+            write_string(out, pieces.items[at], compress)
+            if value.kind == ZSET:
+                write_f64_le(out, pieces.scores[at])
 
 
 def _write_collection(out: BytesWriter, value: Value, compress: bool) -> Iterator[None]:

@@ -18,10 +18,10 @@ from shardkv.net.board import EVICTABLE, MEMORY, SUPERVISOR_VERSION, Board
 from shardkv.net.client_memory import ClientMemory
 from shardkv.net.connection import Connection
 from shardkv.net.link import Link
-from shardkv.net.lookahead import Lookahead
 from shardkv.net.messages import Answer, Attach, Change, Invoke, ServerCommand, Share
 from shardkv.net.poller import READABLE, WRITABLE, Poller
 from shardkv.protocol.errors import INTERNAL, ReplyError
+from shardkv.store.lookahead import Lookahead
 
 _log: Final = logging.getLogger("shardkv")
 

@@ -46,6 +46,11 @@ def as_int(text: bytes) -> int | None:
     return large if INT64_MIN <= large <= INT64_MAX else None
 
 
+def fits_int64(number: int) -> bool:
+    # The limits themselves are too large for compiled code to compare quickly.
+    return -_SAFE_LIMIT < number < _SAFE_LIMIT or INT64_MIN <= number <= INT64_MAX
+
+
 def parse_int(text: bytes, error: bytes = NOT_INTEGER) -> int:
     number = as_int(text)
     if number is None:

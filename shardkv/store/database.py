@@ -22,6 +22,7 @@ from shardkv.store.table import Table
 from shardkv.store.text import String, Text
 from shardkv.store.value import (
     EDITED_STRING,
+    EVERYTHING,
     HASH,
     INLINE_LIMIT,
     MISSING,
@@ -32,6 +33,7 @@ from shardkv.store.value import (
 )
 
 KEEP_DEADLINE: Final = -1
+_FIELD_BUCKETS_PER_STEP: Final = 8
 
 
 @final
@@ -146,7 +148,7 @@ class Database:
         if table.kind() == HASH:
             value = table.value()
             if value is not None and self.is_due(value.next_deadline()) and not self.moment.paused:
-                return self._expire_fields(key, value)
+                return self._expire_fields(key, value, EVERYTHING)
         return True
 
     def is_due(self, deadline: i64) -> bool:
@@ -222,7 +224,7 @@ class Database:
 
     def notify(self, event_class: i64, event: bytes, key: bytes) -> None:
         """A keyspace event alone, for a change that has more than one."""
-        if self._audience.event_classes & event_class and event:
+        if self._audience.event_classes & event_class and len(event):
             self._audience.notify(self.index, event, key)
 
     def evict(self, key: bytes) -> None:
@@ -269,12 +271,16 @@ class Database:
         return self._load_into(self.table, entry)
 
     def expire_some(self) -> bool:
-        """Delete the due keys of one bucket. False when nothing is due."""
+        """Delete the due keys of one bucket, and some due fields. False when nothing is due."""
         keys = self.table.due_keys(self.moment.now)
         if keys is None:
             return False
         for key in keys:
-            self.is_live(key)
+            value = self.table.value() if self.table.find(key) else None
+            if value is None or self.is_due(self.table.deadline()):
+                self.is_live(key)
+            else:
+                self._expire_fields(key, value, _FIELD_BUCKETS_PER_STEP)
         return True
 
     # Internals
@@ -300,9 +306,9 @@ class Database:
                     self.table.set_clock(clock)
         return True
 
-    def _expire_fields(self, key: bytes, value: Value) -> bool:
+    def _expire_fields(self, key: bytes, value: Value, effort: i64) -> bool:
         value = self._unshare(key, value)
-        fields = value.expire_parts(self.moment.now)
+        fields = value.expire_parts(self.moment.now, effort)
         table = self.table
         gone = value.is_gone()
         if gone:

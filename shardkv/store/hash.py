@@ -3,14 +3,15 @@
 from typing import Final, cast, final
 
 from librt.random import randrange
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.store.database import KEEP_DEADLINE, Database
 from shardkv.store.limits import LIMITS
-from shardkv.store.listing import EVERYTHING, PIECE, list_packed, list_table
+from shardkv.store.listing import PIECE, list_packed, list_table
+from shardkv.store.lookahead import AHEAD, warm_keys
 from shardkv.store.packed import count_items, find_item, item_at, pack, skip, splice, unpack
 from shardkv.store.table import Table
-from shardkv.store.value import BYTES_OVERHEAD, HASH, NEVER, NO_DEADLINE, Value
+from shardkv.store.value import BYTES_OVERHEAD, EVERYTHING, HASH, NEVER, NO_DEADLINE, Value
 from shardkv.store.walk import scan_table
 
 _OBJECT_OVERHEAD: Final = 104
@@ -22,6 +23,7 @@ _UNCOUNTED: Final = -1
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class Hash(Value):
     def __init__(self, packed: bytes = b"") -> None:
         super().__init__(HASH)
@@ -53,7 +55,7 @@ class Hash(Value):
 
     def get_all(self, fields: list[bytes]) -> list[bytes | None]:
         # With more requests than fields, the repeats should share one copy of each value.
-        if len(fields) <= (_FEW * 2 if self._table is None else self._table.count):
+        if len(fields) <= (i64(_FEW * 2) if self._table is None else self._table.count):
             return [self.get(field) for field in fields]
         values = self._unpacked()
         return [values.get(field) for field in fields]
@@ -93,6 +95,12 @@ class Hash(Value):
 
     # Editing
 
+    def reserve(self, count: i64) -> None:
+        """Prepare an empty hash for so many fields."""
+        if count > LIMITS.hash_entries:
+            self._table = Table()
+            self._table.reserve(count)
+
     def put(self, field: bytes, value: bytes, deadline: i64 = NO_DEADLINE) -> bool:
         """True if the field is new. Its old deadline stays only with KEEP_DEADLINE."""
         if deadline == KEEP_DEADLINE:
@@ -116,8 +124,11 @@ class Hash(Value):
     def put_all(self, pairs: list[bytes], start: i64 = 0, deadline: i64 = NO_DEADLINE) -> i64:
         """Put the fields and values that alternate from `start` on. Returns how many were new."""
         added: i64 = 0
-        if self._table is not None or len(pairs) - start <= _FEW * 2:
+        few = i64(len(pairs)) - start <= _FEW * 2
+        if self._table is not None or few:
             for at in range(start, i64(len(pairs)), 2):
+                if not few and self._table is not None and (at - start) & (AHEAD * 2 - 1) == 0:
+                    warm_keys(self._table, pairs, at, 2)
                 if self.put(pairs[at], pairs[at + 1], deadline):
                     added += 1
             return added
@@ -171,7 +182,9 @@ class Hash(Value):
     def field_deadline(self, field: bytes) -> i64:
         if self._table is not None:
             return self._table.deadline() if self._table.find(field) else i64(NO_DEADLINE)
-        return NO_DEADLINE if self._deadlines is None else self._deadlines.get(field, NO_DEADLINE)
+        if self._deadlines is None:
+            return NO_DEADLINE
+        return self._deadlines.get(field, NO_DEADLINE)
 
     def set_field_deadline(self, field: bytes, deadline: i64) -> None:
         """Give a field that exists an absolute deadline, or with NO_DEADLINE take it away."""
@@ -183,12 +196,13 @@ class Hash(Value):
     def next_deadline(self) -> i64:
         return self._earliest if self.has_deadlines() else i64(NEVER)
 
-    def expire_parts(self, now: i64) -> list[bytes]:
+    def expire_parts(self, now: i64, effort: i64) -> list[bytes]:
         due: list[bytes] = []
         self._earliest = NEVER
         table = self._table
         if table is not None and table.deadlines is not None:
-            while (fields := table.due_keys(now)) is not None:
+            while effort and (fields := table.due_keys(now)) is not None:
+                effort -= 1
                 self.remove_all(fields)
                 due.extend(fields)
             self._earliest = table.deadlines.earliest()
@@ -208,7 +222,7 @@ class Hash(Value):
             return _OBJECT_OVERHEAD + _TABLE_OVERHEAD + self._table.footprint()
         total: i64 = _OBJECT_OVERHEAD + BYTES_OVERHEAD + len(self._packed)
         if self._deadlines is not None:
-            total += _DICT_OVERHEAD + len(self._deadlines) * _DEADLINE_OVERHEAD
+            total += _DICT_OVERHEAD + i64(len(self._deadlines)) * _DEADLINE_OVERHEAD
         return total
 
     def clone(self) -> "Hash":
@@ -229,7 +243,7 @@ class Hash(Value):
         return self._packed if self._table is None and self._deadlines is None else None
 
     def is_gone(self) -> bool:
-        return not self._packed if self._table is None else self._table.count == 0
+        return len(self._packed) == 0 if self._table is None else self._table.count == 0
 
     def shred(self) -> bool:
         return self._table is None or self._table.shred([])
@@ -279,7 +293,7 @@ def find_hash(db: Database, key: bytes) -> Hash | None:
     if db.moment.paused and db.is_due(fields.next_deadline()):
         # While writes are paused, due fields must look gone but stay.
         fields = fields.clone()
-        fields.expire_parts(db.moment.now)
+        fields.expire_parts(db.moment.now, EVERYTHING)
         return None if fields.is_gone() else fields
     return fields
 

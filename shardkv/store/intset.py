@@ -11,7 +11,7 @@ from librt.strings import (
     write_i32_le,
     write_i64_le,
 )
-from mypy_extensions import i16, i32, i64
+from mypy_extensions import i16, i32, i64, u8
 
 # Read as packed items this is the empty member twice, which no set has.
 _MARK: Final = b"\0\0"
@@ -65,7 +65,7 @@ def pack_numbers(ascending: list[int]) -> bytes:
     width = max(_width_of(ascending[0]), _width_of(ascending[-1]))
     out = BytesWriter()
     out.write(_MARK)
-    out.append(width)
+    out.append(u8(width))
     for number in ascending:
         _write_number(out, number, width)
     return out.getvalue()

@@ -7,7 +7,7 @@ never copied. Pushes and pops rebuild a small piece at the end; further in, piec
 from typing import Final, cast, final
 
 from librt.strings import BytesWriter, read_i64_le, write_i16_le, write_i64_le
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr, u8
 
 from shardkv.protocol.compare import equal_at
 from shardkv.protocol.reply import BULK, write_bulk, write_header
@@ -33,6 +33,7 @@ _CRLF: Final = 0x0A0D
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class List(Value):
     def __init__(self, packed: bytes = b"") -> None:
         super().__init__(LIST)
@@ -78,9 +79,9 @@ class List(Value):
         pieces = self._pieces
         end = self._nth_piece(0, left)
         if pieces.length and self._has_room_at_end(end, item):
-            added = splice(b"", 0, 0, item)
             data = pieces.data(end)
-            pieces.put(end, added + data if left else data + added, pieces.count(end) + 1)
+            at = i64(0) if left else i64(len(data))
+            pieces.put(end, splice(data, at, at, item), pieces.count(end) + 1)
         else:
             # The outermost piece stays apart, lest a push and a pop join and split it by turns.
             self._join(i64(1) if left else end - 2)
@@ -264,17 +265,13 @@ class List(Value):
         """The index of an item's piece, and how many items come before it there."""
         left = position * 2 < self._size
         distance = position if left else self._size - 1 - position
-        index = self._nth_piece(0, left)
-        count = self._items_in(index)
-        while distance >= count:
-            distance -= count
-            index += 1 if left else -1
-            count = self._items_in(index)
-        return index, distance if left else count - 1 - distance
+        nth, distance = self._pieces.seek(distance, left)
+        index = self._nth_piece(nth, left)
+        return index, distance if left else self._items_in(index) - 1 - distance
 
     def _match(self, index: i64, item: bytes, left: bool, ordinals: list[int]) -> bool:
         """Set `ordinals` to where `item` is in a piece, as met from one end. False if nowhere."""
-        if ordinals:
+        if len(ordinals):
             ordinals.clear()
         data = self._pieces.data(index)
         count = self._pieces.count(index)
@@ -389,7 +386,7 @@ def _without(data: bytes, ordinals: list[int]) -> bytes:
 
 
 def _write_packed(out: BytesWriter, data: bytes, at: i64, number: i64) -> None:
-    for _ in range(number):
+    for _item in range(number):
         start, at = bounds(data, at)
         if at - start > _COPIED_BY_WORD:
             write_bulk(out, data[start:at])
@@ -400,7 +397,7 @@ def _write_packed(out: BytesWriter, data: bytes, at: i64, number: i64) -> None:
             write_i64_le(out, read_i64_le(data, start))
             start += 8
         while start < at:
-            out.append(data[start])
+            out.append(u8(data[start]))
             start += 1
         write_i16_le(out, _CRLF)
 

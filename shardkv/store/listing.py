@@ -4,11 +4,11 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from shardkv.store.lookahead import AHEAD, warm_buckets
 from shardkv.store.packed import bounds
 from shardkv.store.table import Table
 
 PIECE: Final = 128  # even, so that a field stays with its value
-EVERYTHING: Final = 1 << 62
 
 
 def list_table(table: Table, cursor: i64, most: i64, out: list[bytes], with_data: bool) -> i64:
@@ -17,6 +17,8 @@ def list_table(table: Table, cursor: i64, most: i64, out: list[bytes], with_data
     while cursor < table.bucket_count():
         if listed >= most:
             return cursor
+        if cursor & (AHEAD - 1) == 0:
+            warm_buckets(table, cursor)
         table.enter(cursor)
         while table.advance():
             out.append(table.key())

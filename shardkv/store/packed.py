@@ -3,17 +3,18 @@
 from typing import Final
 
 from librt.strings import BytesWriter, read_i32_le, write_i32_le
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from shardkv.protocol.compare import equal_at
 
 _LONG: Final = 255  # in place of a one-byte length: four bytes of length follow
+_KEPT_CAPACITY: Final = 65536
 _scratch: Final = BytesWriter()
 
 
 def write_item(out: BytesWriter, item: bytes) -> None:
     if len(item) < _LONG:
-        out.append(len(item))
+        out.append(u8(len(item)))
     else:
         out.append(_LONG)
         write_i32_le(out, len(item))
@@ -34,27 +35,44 @@ def item_at(packed: bytes, at: i64) -> bytes:
 
 
 def skip(packed: bytes, at: i64, items: i64 = 1) -> i64:
-    for _ in range(items):
-        at = bounds(packed, at)[1]
+    while items:
+        # The loops here spell out the usual case of `bounds`, as a call costs more than a step.
+        length: i64 = packed[at]
+        at = at + 1 + length if length < _LONG else bounds(packed, at)[1]
+        items -= 1
     return at
 
 
 def find_item(packed: bytes, item: bytes, stride: i64 = 1) -> i64:
     """The offset of `item` among every `stride`th item, or -1."""
+    size: i64 = len(item)
+    span = size + 1 if size < _LONG else size + 5
+    last = i64(item[size - 1]) if size else i64(0)  # an empty item ends in its length
+    total: i64 = len(packed)
     at: i64 = 0
-    while at < len(packed):
-        start, end = bounds(packed, at)
-        if end - start == len(item) and equal_at(packed, start, item):
+    ordinal: i64 = 0
+    while at < total:
+        length: i64 = packed[at]
+        end = at + 1 + length if length < _LONG else bounds(packed, at)[1]
+        if (
+            end - at == span
+            and i64(packed[end - 1]) == last
+            and equal_at(packed, end - size, item)
+            and (stride == 1 or ordinal % stride == 0)
+        ):
             return at
-        at = skip(packed, end, stride - 1)
+        at = end
+        ordinal += 1
     return -1
 
 
 def count_items(packed: bytes) -> i64:
+    total: i64 = len(packed)
     at: i64 = 0
     count: i64 = 0
-    while at < len(packed):
-        at = bounds(packed, at)[1]
+    while at < total:
+        length: i64 = packed[at]
+        at = at + 1 + length if length < _LONG else bounds(packed, at)[1]
         count += 1
     return count
 
@@ -79,8 +97,12 @@ def splice(
     packed: bytes, start: i64, end: i64, first: bytes | None = None, second: bytes | None = None
 ) -> bytes:
     """Replace the items between two offsets with none, one or two others."""
-    small = len(packed) + len(first or b"") + len(second or b"") < 65536
-    out = _scratch if small else BytesWriter()
+    size: i64 = len(packed)
+    if first is not None:
+        size += len(first)
+    if second is not None:
+        size += len(second)
+    out = _scratch if size < _KEPT_CAPACITY else BytesWriter()
     out.truncate(0)
     if start:
         out.write(packed)
@@ -90,5 +112,5 @@ def splice(
     if second is not None:
         write_item(out, second)
     if end < len(packed):
-        out.write(packed[end:])
+        out.write(packed[end:] if end else packed)
     return out.getvalue()

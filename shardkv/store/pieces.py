@@ -2,17 +2,18 @@
 
 from typing import Final, final
 
-from mypy_extensions import i64
+from librt.vecs import vec
+from mypy_extensions import i64, mypyc_attr, u8
 
 from shardkv.store.value import BYTES_OVERHEAD
 
 _NO_RING: Final[list[bytes]] = []
-_NO_COUNTS: Final = bytearray()
 _RING_OVERHEAD: Final = 130
 _SMALL_RING: Final = 16
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class Pieces:
     """A ring, which is only made once there is a second piece. Counts are below 256."""
 
@@ -22,7 +23,7 @@ class Pieces:
         self._capacity: i64 = 1
         self._first: i64 = 0
         self._ring = _NO_RING  # free slots hold b""
-        self._counts = _NO_COUNTS
+        self._counts = vec[u8]()
         self._only = b""
         self._only_count: i64 = 0
 
@@ -30,22 +31,48 @@ class Pieces:
         return self._only if self._capacity == 1 else self._ring[self._slot(index)]
 
     def count(self, index: i64) -> i64:
-        return self._only_count if self._capacity == 1 else self._counts[self._slot(index)]
+        return self._only_count if self._capacity == 1 else i64(self._counts[self._slot(index)])
+
+    def seek(self, distance: i64, left: bool) -> tuple[i64, i64]:
+        """The pieces that lie wholly within `distance` of one end, and what is left of it.
+
+        A piece with a count of 0 takes up 1.
+        """
+        if self._capacity == 1:
+            return 0, distance
+        counts = self._counts
+        last = self._capacity - 1
+        slot = self._slot(i64(0) if left else self.length - 1)
+        step = i64(1) if left else i64(-1)
+        passed: i64 = 0
+        while True:
+            count = max(i64(counts[slot]), i64(1))
+            if distance < count:
+                return passed, distance
+            distance -= count
+            passed += 1
+            slot += step
+            if slot < 0:
+                slot = last
+            elif slot > last:
+                slot = 0
 
     def put(self, index: i64, data: bytes, count: i64) -> None:
-        self.total_bytes += len(data) - len(self.data(index))
+        self.total_bytes += i64(len(data))
         if self._capacity == 1:
+            self.total_bytes -= i64(len(self._only))
             self._only = data
             self._only_count = count
         else:
             slot = self._slot(index)
+            self.total_bytes -= i64(len(self._ring[slot]))
             self._ring[slot] = data
-            self._counts[slot] = count
+            self._counts[slot] = u8(count)
 
     def insert(self, index: i64, data: bytes, count: i64) -> None:
         """Takes time in proportion to the distance from the nearer end, as `remove` does."""
         if self.length == self._capacity:
-            self._grow()
+            self._grow(self._first)
         if index * 2 < self.length:
             self._first = self._slot(self._capacity - 1)
             for at in range(index):
@@ -70,8 +97,7 @@ class Pieces:
             for at in range(index, self.length):
                 self._move(at + number, at)
         if self._capacity > _SMALL_RING and self.length * 3 < self._capacity:
-            self._drop_free_slots()
-            self._grow()
+            self._grow(self._drop_free_slots())
 
     def footprint(self) -> i64:
         ring = i64(0) if self._capacity == 1 else _RING_OVERHEAD + 9 * self._capacity
@@ -87,7 +113,7 @@ class Pieces:
         twin._only_count = self._only_count
         if self._capacity > 1:
             twin._ring = self._ring.copy()
-            twin._counts = bytearray(self._counts)
+            twin._counts = self._counts[:]
         return twin
 
     def _slot(self, index: i64) -> i64:
@@ -101,24 +127,27 @@ class Pieces:
         self._counts[free] = self._counts[source]
         self._ring[source] = b""
 
-    def _grow(self) -> None:
+    def _grow(self, first: i64) -> None:
         """Open free slots where a full ring's ends meet. The pieces themselves are not touched."""
         if self._ring is _NO_RING:
             self._ring = [self._only, b"", b"", b""]
-            self._counts = bytearray(b"\0\0\0\0")
-            self._counts[0] = self._only_count
             self._only = b""
         else:
-            first = self._first
             extra = self.length // 2 + 4
             self._ring[first:first] = [b""] * extra
-            self._counts[first:first] = b"\0" * extra
-            self._first = first + extra if self.length else i64(0)
-        self._capacity = len(self._ring)
+            first = first + extra if self.length else i64(0)
+        capacity: i64 = len(self._ring)
+        counts = vec[u8](bytes(capacity))
+        for index in range(self.length):
+            slot = first + index
+            counts[slot if slot < capacity else slot - capacity] = u8(self.count(index))
+        self._counts = counts
+        self._first = first
+        self._capacity = capacity
 
-    def _drop_free_slots(self) -> None:
+    def _drop_free_slots(self) -> i64:
+        """Says where in the ring the first piece is then."""
         end = self._first + self.length
         start = max(end - self._capacity, i64(0))
         del self._ring[end:], self._ring[start : self._first]
-        del self._counts[end:], self._counts[start : self._first]
-        self._first = start
+        return start

@@ -3,7 +3,7 @@
 from typing import Final, cast, final
 
 from librt.random import randrange
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.protocol.numbers import as_int, format_int
 from shardkv.store.database import Database
@@ -19,10 +19,11 @@ from shardkv.store.intset import (
     unpack_numbers,
 )
 from shardkv.store.limits import LIMITS
-from shardkv.store.listing import EVERYTHING, PIECE, list_packed, list_table
+from shardkv.store.listing import PIECE, list_packed, list_table
+from shardkv.store.lookahead import AHEAD, warm_keys
 from shardkv.store.packed import count_items, find_item, item_at, pack, skip, splice, unpack
 from shardkv.store.table import Table
-from shardkv.store.value import BYTES_OVERHEAD, SET, Value
+from shardkv.store.value import BYTES_OVERHEAD, EVERYTHING, SET, Value
 from shardkv.store.walk import scan_table
 
 _OBJECT_OVERHEAD: Final = 88
@@ -32,10 +33,11 @@ _UNCOUNTED: Final = -1
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class Set(Value):
     def __init__(self, packed: bytes = b"") -> None:
         super().__init__(SET)
-        self._packed = packed or EMPTY_INTSET
+        self._packed = packed if len(packed) else EMPTY_INTSET
         self._count: i64 = _UNCOUNTED  # of packed members that are not an intset
         self._table: Table | None = None
 
@@ -95,6 +97,11 @@ class Set(Value):
 
     # Editing
 
+    def reserve(self, count: i64) -> None:
+        """Prepare an empty set for so many members."""
+        if count > max(LIMITS.set_entries, LIMITS.intset_entries):
+            self._spread([], count)
+
     def add(self, member: bytes) -> bool:
         if self._table is not None:
             return not self._table.find(member) and self._table.put(member, b"")
@@ -118,14 +125,18 @@ class Set(Value):
         self._merge([member])
         return True
 
-    def add_all(self, members: list[bytes]) -> i64:
-        """Returns how many were new."""
+    def add_all(self, members: list[bytes], start: i64 = 0) -> i64:
+        """Add those from `start` on. Returns how many were new."""
         before = self.size()
-        if self._table is None and (len(members) > _FEW or before == 0):
-            self._merge(members)
+        end: i64 = len(members)
+        few = end - start <= _FEW
+        if self._table is None and (not few or before == 0):
+            self._merge(members[start:])
         else:
-            for member in members:
-                self.add(member)
+            for at in range(start, end):
+                if not few and self._table is not None and (at - start) & (AHEAD - 1) == 0:
+                    warm_keys(self._table, members, at, 1)
+                self.add(members[at])
         return self.size() - before
 
     def remove(self, member: bytes) -> bool:
@@ -147,18 +158,19 @@ class Set(Value):
         self._packed = splice(packed, at, skip(packed, at))
         return True
 
-    def remove_all(self, members: list[bytes]) -> i64:
-        """Returns how many were there."""
+    def remove_all(self, members: list[bytes], start: i64 = 0) -> i64:
+        """Remove those from `start` on. Returns how many were there."""
         before = self.size()
-        if self._table is not None or len(members) <= _FEW:
-            for member in members:
-                self.remove(member)
+        end: i64 = len(members)
+        if self._table is not None or end - start <= _FEW:
+            for at in range(start, end):
+                self.remove(members[at])
         elif is_intset(self._packed):
-            numbers = {as_int(member) for member in members}
+            numbers = {as_int(member) for member in members[start:]}
             kept = [number for number in unpack_numbers(self._packed) if number not in numbers]
             self._packed = pack_numbers(kept)
         else:
-            leaving = set(members)
+            leaving = set(members[start:])
             self._packed = pack([member for member in self.members() if member not in leaving])
             self._count = _UNCOUNTED
         return before - self.size()
@@ -183,9 +195,9 @@ class Set(Value):
         else:
             self._spread(members)
 
-    def _spread(self, members: list[bytes]) -> None:
+    def _spread(self, members: list[bytes], room: i64 = 0) -> None:
         table = Table()
-        table.reserve(len(members))
+        table.reserve(max(i64(len(members)), room))
         for member in members:
             table.put(member, b"")
         self._table = table

@@ -5,6 +5,7 @@ from typing import final
 from mypy_extensions import i64
 
 from shardkv.store.database import Database
+from shardkv.store.lookahead import warm_buckets
 from shardkv.store.table import Table
 from shardkv.store.value import Entry
 
@@ -33,7 +34,9 @@ class Snapshot:
         """Add about `wanted` entries of one db, and say which. None at the end."""
         part = self._most_urgent()
         if part is not None:
-            for _ in range(wanted):
+            if part.table.sweep is not None:
+                warm_buckets(part.table, part.table.sweep.next)
+            for _step in range(wanted):
                 if len(out) >= wanted or not part.table.sweep_some(out):
                     break
         return part

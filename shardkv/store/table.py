@@ -175,7 +175,7 @@ class Table(Cursor):
             # Drawing from a fixed width gives the records of full and thin buckets one chance.
             place = randrange(max(records, i64(_SAMPLE_WIDTH)))
             if place < records:
-                for _ in range(place + 1):
+                for _step in range(place + 1):
                     self.advance()
                 return
 

@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.store.value import INLINE_LIMIT, STRING, Value
 
@@ -10,6 +10,7 @@ _OVERHEAD: Final = 160
 
 
 @final
+@mypyc_attr(acyclic=True)
 class Text(Value):
     def __init__(self, data: bytearray) -> None:
         super().__init__(STRING)
@@ -21,8 +22,11 @@ class Text(Value):
             self.data += bytes(size - len(self.data))
 
     def write(self, at: i64, piece: bytes) -> None:
-        self.grow(at)
-        self.data[at : at + len(piece)] = piece
+        if at < len(self.data):
+            self.data[at : at + len(piece)] = piece
+        else:
+            self.grow(at)
+            self.data += piece
 
     def size(self) -> i64:
         return len(self.data)

@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 MISSING: Final = -1
 STRING: Final = 0
@@ -17,10 +17,13 @@ KIND_NAMES: Final = (b"string", b"list", b"set", b"zset", b"hash", b"stream")
 NO_DEADLINE: Final = 0
 NEVER: Final = 9223372036854775807
 
+EVERYTHING: Final = 1 << 60  # as a limit on work
+
 INLINE_LIMIT: Final = 160  # the longest content that sits inside a record
 BYTES_OVERHEAD: Final = 49  # a bytes object's header, its rounding, and a pointer to it
 
 
+@mypyc_attr(acyclic=True)
 class Value:
     """A collection or an edited string.
 
@@ -65,12 +68,13 @@ class Value:
         """No later than the earliest deadline of any part."""
         return NEVER
 
-    def expire_parts(self, now: i64) -> list[bytes]:
-        """Remove and name the parts whose deadlines are before `now`."""
+    def expire_parts(self, now: i64, effort: i64) -> list[bytes]:
+        """Remove and name the parts whose deadlines are before `now`, in `effort` buckets."""
         return []
 
 
 @final
+@mypyc_attr(acyclic=True)
 class Entry:
     """A key with all that it holds. Bytes are a string, or a collection's packed form."""
 

@@ -6,8 +6,8 @@ from mypy_extensions import i64
 
 from shardkv.protocol.glob import matches
 from shardkv.store.database import Database
+from shardkv.store.lookahead import AHEAD, warm_buckets
 from shardkv.store.table import Table
-from shardkv.store.value import HASH
 
 _PAUSED_TRIES: Final = 100
 
@@ -28,11 +28,22 @@ def scan_table(table: Table, cursor: i64, count: i64, out: list[bytes], with_dat
 
 def scan_keys(db: Database, cursor: i64, count: i64, out: list[bytes], kind: i64 | None) -> i64:
     """Like `scan_table`, for a db's live keys: all of them, or those of one kind."""
-    keys: list[bytes] = []
-    cursor = scan_table(db.table, cursor, count, keys, False)
+    table = db.table
+    doubtful: list[bytes] = []
+    while True:
+        table.enter(table.bucket_of(cursor))
+        while table.advance():
+            if _may_be_gone(db):
+                doubtful.append(table.key())
+            elif kind is None or table.kind() == kind:
+                out.append(table.key())
+            count -= 1
+        cursor = table.next_cursor(cursor)
+        if cursor == 0 or count <= 0:
+            break
     # Expiry rearranges buckets, so it waits until the walk is over.
-    for key in keys:
-        if db.is_live(key) and (kind is None or db.table.kind() == kind):
+    for key in doubtful:
+        if db.is_live(key) and (kind is None or table.kind() == kind):
             out.append(key)
     return cursor
 
@@ -42,17 +53,24 @@ def matching_keys(db: Database, pattern: bytes) -> list[bytes]:
     keys: list[bytes] = []
     doubtful: list[bytes] = []
     for index in range(table.bucket_count()):
+        if index & (AHEAD - 1) == 0:
+            warm_buckets(table, index)
         table.enter(index)
         while table.advance():
             key = table.key()
-            if db.is_due(table.deadline()) or not matches(pattern, key):
+            if not matches(pattern, key):
                 continue
-            value = table.value() if table.kind() == HASH else None
-            if value is not None and db.is_due(value.next_deadline()):
-                doubtful.append(key)  # its last field may be due
-            else:
+            if not _may_be_gone(db):
                 keys.append(key)
-    return keys + [key for key in doubtful if db.is_live(key)]
+            elif not db.is_due(table.deadline()):
+                doubtful.append(key)
+    keys.extend([key for key in doubtful if db.is_live(key)])
+    return keys
+
+
+def _may_be_gone(db: Database) -> bool:
+    """Whether the key under the cursor is due, or has a field that is, maybe its last."""
+    return db.table.deadlines is not None and db.is_due(db.table.next_deadline())
 
 
 def random_key(db: Database) -> bytes | None:

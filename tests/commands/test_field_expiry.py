@@ -155,3 +155,18 @@ def test_the_newer_commands_answer_as_redis_does(r, reference):
         pytest.skip("this Redis has no HSETEX")
     r("DEL h")
     compare(r, theirs, SimpleNamespace(commands=newer_commands, unordered=set()), 1, 1500)
+
+
+def test_the_cycle_removes_many_due_fields_in_short_steps(r, local):
+    names = [b"field%d" % number for number in range(6000)]
+    r("HSET", "big", "kept", "v", *[word for name in names for word in (name, "v")])
+    r("HPEXPIRE", "big", 10, "FIELDS", len(names), *names)
+    local.effects()
+    local.advance(11)
+    removed = []
+    while local.keyspace.expire_some():
+        step = [name for effect in local.effects() for name in effect[2:]]
+        assert len(step) < 2500
+        removed += step
+    assert sorted(removed) == sorted(names)
+    assert r("HKEYS big") == [b"kept"]

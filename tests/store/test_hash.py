@@ -4,7 +4,7 @@ import pytest
 
 from shardkv.store.database import KEEP_DEADLINE
 from shardkv.store.hash import Hash
-from shardkv.store.value import NEVER, NO_DEADLINE
+from shardkv.store.value import EVERYTHING, NEVER, NO_DEADLINE
 
 
 def chunked(fields):
@@ -41,7 +41,7 @@ def test_behaves_like_a_dict_with_deadlines(local, limit, seed):
             fields.set_field_deadline(names[0], deadlines[names[0]])
         else:
             gone = [name for name, due in deadlines.items() if 0 < due < now]
-            assert sorted(fields.expire_parts(now)) == sorted(gone)
+            assert sorted(fields.expire_parts(now, EVERYTHING)) == sorted(gone)
             assert fields.next_deadline() >= now
         for name in gone:
             del model[name]
@@ -64,6 +64,6 @@ def test_a_clone_is_independent(local, size):
     for number in range(size):
         fields.put(b"%d" % number, b"v", 10)
     twin = fields.clone()
-    fields.expire_parts(11)
+    fields.expire_parts(11, EVERYTHING)
     assert fields.is_gone()
-    assert len(twin.expire_parts(11)) == size
+    assert len(twin.expire_parts(11, EVERYTHING)) == size

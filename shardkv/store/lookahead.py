@@ -1,4 +1,4 @@
-"""Brings the keys of a pipeline's next requests into the CPU's cache, all at once.
+"""Brings what is about to be looked up into the CPU's cache, all at once.
 
 In a large table each lookup waits for memory. Done together, those waits overlap. This is
 only a hint: input that is not plain RESP ends it, and a wrong guess costs nothing but time.
@@ -13,26 +13,52 @@ from shardkv.protocol.parser import RequestParser
 from shardkv.protocol.reply import ARRAY
 from shardkv.store.database import Database
 from shardkv.store.hashing import hash_of
+from shardkv.store.table import Table
 
-_REQUESTS_AHEAD: Final = 16
+AHEAD: Final = 16  # lookups that wait together
 _SMALLEST_TABLE: Final = 1 << 20  # bytes; a smaller one stays in the cache anyway
 _MOST_WORDS: Final = 8
+_codes: Final = vec[i64]([0] * AHEAD)
+
+
+def warm_keys(table: Table, keys: list[bytes], start: i64, step: i64) -> None:
+    """For the next few of every `step`th key."""
+    if table.footprint() < _SMALLEST_TABLE:
+        return
+    codes = _codes
+    count: i64 = 0
+    while count < AHEAD and start < len(keys):
+        key = keys[start]
+        codes[count] = hash_of(key, 0, len(key))
+        count += 1
+        start += step
+    table.warm(codes, count)
+
+
+def warm_buckets(table: Table, first: i64) -> None:
+    """For the next few buckets of a walk in index order."""
+    if table.footprint() < _SMALLEST_TABLE:
+        return
+    codes = _codes
+    for at in range(i64(AHEAD)):
+        codes[at] = first + at
+    table.warm(codes, AHEAD)
 
 
 @final
 class Lookahead:
     def __init__(self) -> None:
-        self._codes = vec[i64]([0] * _REQUESTS_AHEAD)
+        self._codes = vec[i64]([0] * AHEAD)
 
     def warm(self, db: Database | None, parser: RequestParser) -> i64:
         """Takes each first argument for a key. Gives the requests to run before the next call."""
         if db is None or db.table.footprint() < _SMALLEST_TABLE:
-            return _REQUESTS_AHEAD
+            return AHEAD
         buffer, at = parser.upcoming()
         codes = self._codes
         count: i64 = 0
         end: i64 = len(buffer) - 8  # so that a header can be read without looking
-        while count < _REQUESTS_AHEAD and at < end and buffer[at] == ARRAY:
+        while count < AHEAD and at < end and buffer[at] == ARRAY:
             words = i64(buffer[at + 1]) - 48
             if words < 1 or words > _MOST_WORDS:
                 break
@@ -51,4 +77,4 @@ class Lookahead:
                 word += 1
         if count > 1:
             db.table.warm(codes, count)
-        return _REQUESTS_AHEAD - 1
+        return AHEAD - 1
