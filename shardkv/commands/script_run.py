@@ -98,7 +98,7 @@ class ScriptRun(ScriptHost):
         step.name = words[0]
         step.args = words[1:]
         refusal = self._refusal(step)
-        if refusal:
+        if len(refusal):
             reject(step, refusal)
         elif self._logged:
             run_nested(step)
@@ -168,7 +168,7 @@ class ScriptRun(ScriptHost):
         if command.flags & NO_SCRIPT:
             return b"ERR This Redis command is not allowed from script"
         denied = refusal_in_script(step, self._caller.client)
-        if denied:
+        if len(denied):
             return denied
         if self._read_only and command.flags & (WRITE | MAY_WRITE):
             return b"ERR Write commands are not allowed from read-only scripts."

@@ -1,7 +1,7 @@
 """What a running script can ask of Python."""
 
 import logging
-from time import monotonic
+import time
 from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr
@@ -10,6 +10,8 @@ from shardkv.protocol.numbers import format_double, format_int
 from shardkv.protocol.words import quote
 from shardkv.scripting import replies
 from shardkv.scripting.heap import ITEM_OVERHEAD, Heap, NoRoom
+from shardkv.scripting.json_decode import JsonReader
+from shardkv.scripting.json_tokens import JsonError, Tokens
 from shardkv.scripting.source import sha1hex
 
 # A call returns a value, or a value and one of these outcomes.
@@ -19,11 +21,13 @@ BAD_WORD: Final = 3
 NO_WORDS: Final = 4
 NO_ROOM: Final = 5
 STOPPED: Final = 6
+OK: Final = 7
 
 NEVER: Final = float("inf")
 _SECONDS_BETWEEN_PULSES: Final = 0.001
 _LARGEST_WHOLE_WORD: Final = 2**62 - 1
-_OK: Final[object] = (b"OK", STATUS)
+_OK: Final[object] = (None, OK)
+_monotonic: Final = time.monotonic
 _LOG_LEVELS: Final = (logging.DEBUG, logging.DEBUG + 5, logging.INFO, logging.WARNING)
 _log: Final = logging.getLogger("shardkv")
 
@@ -59,6 +63,7 @@ class Bridge:
         self._host = ScriptHost()
         self._deadline = NEVER
         self._stashed: list[object] = []
+        self._null: object = None
         self.protocol: i64 = 2
         self.running = False
         self.stopped = False
@@ -66,7 +71,7 @@ class Bridge:
 
     def begin(self, host: ScriptHost, time_limit: float) -> None:
         self._host = host
-        self._deadline = monotonic() + time_limit
+        self._deadline = _monotonic() + time_limit
         self.protocol = 2
         self.running = True
 
@@ -91,10 +96,12 @@ class Bridge:
         try:
             reply = self._host.dispatch(words, self.protocol)
             kind: i64 = reply[0]
+            if kind == replies.STATUS and reply == b"+OK\r\n":
+                return _OK
             if kind != replies.INTEGER and not self._heap.has_room(len(reply) + ITEM_OVERHEAD):
                 return None, NO_ROOM
             if kind == replies.STATUS:
-                return _OK if reply == b"+OK\r\n" else (reply[1:-2], STATUS)
+                return reply[1:-2], STATUS
             if kind == replies.ERROR:
                 return reply[1:-2], ERROR
             return self._reader.read(reply)
@@ -125,12 +132,12 @@ class Bridge:
             return self._stop_for(fault)
 
     def must_stop(self) -> bool:
-        if not self.stopped and monotonic() >= self._deadline:
+        if not self.stopped and _monotonic() >= self._deadline:
             try:
                 self.stopped = self._host.pulse()
             except BaseException as fault:
                 self._stop_for(fault)
-            self._deadline = monotonic() + _SECONDS_BETWEEN_PULSES
+            self._deadline = _monotonic() + _SECONDS_BETWEEN_PULSES
         return self.stopped
 
     def get_protocol(self) -> int:
@@ -144,6 +151,19 @@ class Bridge:
             self._host.set_logged(logged)
         except BaseException as fault:
             self._stop_for(fault)
+
+    def set_json_null(self, null: object) -> None:
+        self._null = null
+
+    def decode_json(self, text: bytes, deepest: i64, lenient: bool) -> object:
+        try:
+            return JsonReader(self._heap, Tokens(text, lenient), self._null, deepest).read()
+        except JsonError as error:
+            return (error.text, ERROR) if self._heap.has_room(ITEM_OVERHEAD) else (None, NO_ROOM)
+        except NoRoom:
+            return None, NO_ROOM
+        except BaseException as fault:
+            return self._stop_for(fault)
 
     def sha1hex(self, text: bytes) -> object:
         return self._short_string(sha1hex(text))

@@ -23,6 +23,11 @@ _QUICK_TO_SWEEP: Final = 1024**2
 _NO_MEMORY: Final = b"ERR not enough memory"
 _KILLED: Final = b"ERR Script killed by user with SCRIPT KILL..."
 
+# A run returns a plain value (a string, a number or nil), or one of these and what it names.
+_PLAIN_ARRAY: Final = 1  # its items
+_ENCODED: Final = 2  # RESP, and `counted`
+_FAILED: Final = 3  # a message, `counted` and a place
+
 
 class RunError(ReplyError):
     """`counted` if it is a command's error, which the statistics have seen already."""
@@ -121,7 +126,7 @@ class Sandbox:
         if not self._make_room(size + 3 * ITEM_OVERHEAD):
             raise RunError(_NO_MEMORY, False)
         self._bridge.begin(host, time_limit)
-        result: Any
+        result: object
         try:
             if len(arguments) <= _MOST_DIRECT_ARGUMENTS:
                 result = self._run(program, protocol, key_count, *arguments)
@@ -130,24 +135,23 @@ class Sandbox:
                 others = self._heap.runtime.table_from(arguments[key_count:])
                 result = self._run_with_tables(program, protocol, keys, others)
         except self._heap.lua_error:
-            result = (_NO_MEMORY, False, False)
+            result = (_FAILED, _NO_MEMORY, False, False)
         killed = self._bridge.end()
-        if isinstance(result, bytes):
-            reply.bulk(result)
-        elif result is None:
-            reply.null()
-        elif isinstance(result, int):
-            reply.integer(result)
-        elif isinstance(result, float):
-            # C's conversion, as on x86.
-            reply.integer(int(result) if abs(result) < 2.0**63 else -(2**63))
-        elif len(result) == 2:
-            encoded: bytes = result[0]
+        if not isinstance(result, tuple):
+            _write_plain(reply, result)
+            return
+        form: i64 = result[0]
+        if form == _PLAIN_ARRAY:
+            reply.array(len(result) - 1)
+            for at in range(1, len(result)):
+                _write_plain(reply, result[at])
+        elif form == _ENCODED:
+            encoded: bytes = result[1]
             if encoded.startswith(b"-"):
-                raise RunError(encoded[1:-2], result[1])
+                raise RunError(encoded[1:-2], result[2])
             reply.raw(encoded)
         else:
-            message, counted, place = result
+            _, message, counted, place = result
             if message == _NO_MEMORY:
                 self._recover()
             origin = b" script: " + name + (b", on " + place if place else b"") + b"."
@@ -198,6 +202,8 @@ class Sandbox:
             b"set_logged": self._bridge.set_logged,
             b"sha1hex": self._bridge.sha1hex,
             b"format_double": self._bridge.format_double,
+            b"set_json_null": self._bridge.set_json_null,
+            b"decode_json": self._bridge.decode_json,
             b"log": self._bridge.log,
             b"register": self._register,
             b"for_functions": for_functions,
@@ -205,6 +211,10 @@ class Sandbox:
             b"FLAGS": self._heap.table(FLAGS, 0),
             b"BAD_NAME": BAD_NAME,
             b"WORDS_AT_ONCE": _WORDS_AT_ONCE,
+            b"PLAIN_ARRAY": _PLAIN_ARRAY,
+            b"ENCODED": _ENCODED,
+            b"FAILED": _FAILED,
+            b"OK": bridge.OK,
             b"STATUS": bridge.STATUS,
             b"ERROR": bridge.ERROR,
             b"BAD_WORD": bridge.BAD_WORD,
@@ -215,3 +225,15 @@ class Sandbox:
         return self._heap.runtime.execute(
             boot, self._heap.table(sources, 0), self._heap.table(host, 0), name="=shardkv"
         )
+
+
+def _write_plain(reply: Reply, value: object) -> None:
+    if isinstance(value, bytes):
+        reply.bulk(value)
+    elif isinstance(value, int):
+        reply.integer(value)
+    elif isinstance(value, float):
+        # C's conversion, as on x86.
+        reply.integer(int(value) if abs(value) < 2.0**63 else -(2**63))
+    else:
+        reply.null()

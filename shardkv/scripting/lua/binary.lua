@@ -6,14 +6,19 @@ local binary = {}
 
 -- Two's complement. Dividing by 256 is exact for every whole double.
 local function pack_integer(value, size)
-  if size == 1 then return char(value % 256) end
-  if size == 2 then return char(floor(value / 256) % 256, value % 256) end
-  local bytes = {}
-  for index = size, 1, -1 do
-    bytes[index] = value % 256
-    value = floor(value / 256)
-  end
-  return char(unpack(bytes))
+  if size == 0 then return "" end
+  local a = value % 256
+  if size == 1 then return char(a) end
+  value = (value - a) / 256
+  local b = value % 256
+  if size == 2 then return char(b, a) end
+  value = (value - b) / 256
+  local c = value % 256
+  if size == 3 then return char(c, b, a) end
+  value = (value - c) / 256
+  local d = value % 256
+  if size == 4 then return char(d, c, b, a) end
+  return pack_integer((value - d) / 256, size - 4) .. char(d, c, b, a)
 end
 binary.pack_integer = pack_integer
 
@@ -30,8 +35,8 @@ end
 binary.unpack_integer = unpack_integer
 
 local function round_to_even(value)
-  local whole = floor(value)
-  local rest = value - whole
+  local rest = value % 1
+  local whole = value - rest
   return (rest > 0.5 or rest == 0.5 and whole % 2 == 1) and whole + 1 or whole
 end
 
@@ -49,15 +54,18 @@ function binary.pack_float(value, size)
     exponent = infinite
   elseif value ~= 0 then
     value = negative and -value or value
-    exponent = math.max(select(2, frexp(value)) - 1 + bias, 1)
+    local _, power = frexp(value)
+    exponent = power + bias > 1 and power + bias - 1 or 1
     fraction = round_to_even(ldexp(value, bits + bias - exponent))
     -- This carries a fraction that was rounded up, and borrows for a subnormal number.
-    exponent, fraction = exponent + floor(fraction / one) - 1, fraction % one
+    local kept = fraction % one
+    exponent, fraction = exponent + (fraction - kept) / one - 1, kept
     if exponent >= infinite then exponent, fraction = infinite, 0 end
   end
-  local rest = 2 ^ (8 * size - 16)
-  local head = (negative and 0x8000 or 0) + exponent * (one / rest) + floor(fraction / rest)
-  return pack_integer(head, 2) .. pack_integer(fraction % rest, size - 2)
+  if negative then exponent = exponent + infinite + 1 end
+  if size == 4 then return pack_integer(exponent * one + fraction, 4) end
+  local low = fraction % 2 ^ 32
+  return pack_integer(exponent * 2 ^ 20 + (fraction - low) / 2 ^ 32, 4) .. pack_integer(low, 4)
 end
 
 function binary.unpack_float(data, position, size)

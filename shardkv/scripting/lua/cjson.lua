@@ -1,10 +1,11 @@
 -- The cjson library and its settings.
-local errors = require("errors")
-local encode, decode = require("json_encode"), require("json_decode")
+local errors, host, watchdog = require("errors"), require("host"), require("watchdog")
+local encode, decode, select = require("json_encode"), host.decode_json, select
 
 local null = newproxy(true)
 getmetatable(null).__tostring = function() return "userdata: (nil)" end
 getmetatable(null).__metatable = false
+host.set_json_null(null)
 
 local function integer(least, most)
   return function(value, index, name)
@@ -70,7 +71,11 @@ local function new()
 
   function cjson.decode(...)
     if select("#", ...) ~= 1 then errors.bad_argument(1, "decode", "expected 1 argument") end
-    return decode(errors.check_string(..., 1, "decode"), settings)
+    local text = errors.check_string(..., 1, "decode")
+    local value, outcome = decode(text, settings.decode_depth, settings.decode_invalid)
+    if not outcome then return value end
+    if outcome == host.ERROR then errors.fail(value) end
+    watchdog.abort(outcome)
   end
 
   return cjson

@@ -1,5 +1,6 @@
 -- The cmsgpack library: MessagePack without its binary and extension types.
-local binary, errors = require("binary"), require("errors")
+local binary, errors, pieces = require("binary"), require("errors"), require("pieces")
+local select, frexp, huge = select, math.frexp, math.huge
 local byte, char, sub, type, next = string.byte, string.char, string.sub, type, next
 local pack_integer, unpack_integer = binary.pack_integer, binary.unpack_integer
 
@@ -7,41 +8,47 @@ local pack_integer, unpack_integer = binary.pack_integer, binary.unpack_integer
 local DEEPEST_PACKED = 16
 local DEEPEST_UNPACKED = 4000
 
+local BYTES = {}
+for code = 0, 255 do BYTES[code] = char(code) end
+
+-- A float has 24 significant bits, none of them below 2^-149 or above 2^127.
+local function fits_a_float(value)
+  if value == huge or value == -huge then return true end
+  local fraction, exponent = frexp(value)
+  return fraction * 2 ^ 24 % 1 == 0 and exponent <= 128 and value * 2 ^ 149 % 1 == 0
+end
+
 local function pack_number(value)
   if value % 1 ~= 0 or value >= 2 ^ 63 or value < -2 ^ 63 then
-    local single = binary.pack_float(value, 4)
-    if binary.unpack_float(single, 1, 4) == value then return "\202" .. single end
+    if fits_a_float(value) then return "\202" .. binary.pack_float(value, 4) end
     return "\203" .. binary.pack_float(value, 8)
   end
-  if value >= -32 and value < 128 then return char(value % 256) end
+  if value >= -32 and value < 128 then return BYTES[value % 256] end
   local marker, size, magnitude = 0xcc, 1, value
   if value < 0 then marker, magnitude = 0xd0, (-value - 1) * 2 end
   while size < 8 and magnitude >= 256 ^ size do marker, size = marker + 1, size * 2 end
-  return char(marker) .. pack_integer(value, size)
+  return BYTES[marker] .. pack_integer(value, size)
 end
 
 local function wide_header(marker, length)
-  if length < 2 ^ 16 then return char(marker) .. pack_integer(length, 2) end
-  return char(marker + 1) .. pack_integer(length, 4)
+  if length < 2 ^ 16 then return BYTES[marker] .. pack_integer(length, 2) end
+  return BYTES[marker + 1] .. pack_integer(length, 4)
 end
 
 local function string_header(length)
-  if length < 32 then return char(0xa0 + length) end
+  if length < 32 then return BYTES[0xa0 + length] end
   return length < 256 and char(0xd9, length) or wide_header(0xda, length)
 end
 
--- How many entries a table has, and whether its keys are exactly 1 to that number.
-local function measure(subject)
+-- The length of a table whose keys are exactly 1 to some number.
+local function array_length(subject)
   local size, highest = 0, 0
   for key in next, subject do
     size = size + 1
-    if type(key) ~= "number" or key < 1 or key % 1 ~= 0 then
-      highest = math.huge
-    elseif key > highest then
-      highest = key
-    end
+    if type(key) ~= "number" or key < 1 or key % 1 ~= 0 then return nil end
+    if key > highest then highest = key end
   end
-  return size, highest == size
+  return highest == size and size
 end
 
 local function pack(value, parts, count, depth)
@@ -55,15 +62,18 @@ local function pack(value, parts, count, depth)
   elseif kind == "boolean" then
     parts[count] = value and "\195" or "\194"
   elseif kind == "table" and depth < DEEPEST_PACKED then
-    local size, is_array = measure(value)
-    if is_array then
-      parts[count] = size < 16 and char(0x90 + size) or wide_header(0xdc, size)
+    local size = array_length(value)
+    if size then
+      parts[count] = size < 16 and BYTES[0x90 + size] or wide_header(0xdc, size)
       for index = 1, size do count = pack(value[index], parts, count, depth + 1) end
     else
-      parts[count] = size < 16 and char(0x80 + size) or wide_header(0xde, size)
+      local header = count
+      parts[header], size = false, 0
       for key, member in next, value do
         count = pack(member, parts, pack(key, parts, count, depth + 1), depth + 1)
+        size = size + 1
       end
+      parts[header] = size < 16 and BYTES[0x80 + size] or wide_header(0xde, size)
     end
   else
     parts[count] = "\192"
@@ -146,10 +156,15 @@ end
 local cmsgpack = {}
 
 function cmsgpack.pack(...)
-  local total, values, parts, count = select("#", ...), { ... }, {}, 0
+  local total = select("#", ...)
   if total == 0 then errors.bad_argument(0, "pack", "MessagePack pack needs input.") end
-  for index = 1, total do count = pack(values[index], parts, count, 0) end
-  return table.concat(parts)
+  local parts = pieces.list()
+  local count = pack(..., parts, 0, 0)
+  if total > 1 then
+    local values = { ... }
+    for index = 2, total do count = pack(values[index], parts, count, 0) end
+  end
+  return pieces.join(parts, count)
 end
 
 function cmsgpack.unpack(data)

@@ -1,5 +1,6 @@
 -- Errors that point at the script's line, as they do when Redis raises them from C.
 local getinfo = require("debug").getinfo
+local type = type
 
 local errors = { OWN_SOURCE = getinfo(1, "S").source }
 local DEEPEST_SEARCH = 5000

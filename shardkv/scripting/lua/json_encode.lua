@@ -1,5 +1,5 @@
 -- Lua values to JSON, as cjson writes it.
-local errors = require("errors")
+local errors, pieces = require("errors"), require("pieces")
 local type, next, rawget, find, gsub, format =
   type, next, rawget, string.find, string.gsub, string.format
 
@@ -21,6 +21,8 @@ local function escaped(text)
   if plain_length == #text then return text end
   return (gsub(text, '["\\/%z\1-\31\127]', ESCAPES))
 end
+
+local NAMES = pieces.remembered(function(key) return '"' .. escaped(key) .. '":' end)
 
 local function number_text(value, settings)
   if value - value ~= 0 then
@@ -49,41 +51,42 @@ local function array_length(subject, settings)
   return size > 0 and highest or nil
 end
 
--- Appends `prefix` and the value to `parts`, which holds `count` so far; returns the new count.
-local function write(prefix, value, parts, count, depth, settings)
+-- Appends a value to `parts`, which holds `count` so far, and returns the new count.
+local function write(value, parts, count, depth, settings)
   local kind = type(value)
   count = count + 1
   if kind == "string" then
-    parts[count] = prefix .. '"' .. escaped(value) .. '"'
+    parts[count], parts[count + 1], parts[count + 2] = '"', escaped(value), '"'
+    return count + 2
   elseif kind == "number" then
-    parts[count] = prefix .. number_text(value, settings)
+    parts[count] = number_text(value, settings)
   elseif kind == "table" then
     if depth > settings.encode_depth then
       errors.fail("Cannot serialise, excessive nesting (" .. depth .. ")")
     end
-    local length, comma = array_length(value, settings), ""
-    parts[count] = prefix .. (length and "[" or "{")
+    local length, start = array_length(value, settings), count
+    parts[count] = length and "[" or "{"
     if length then
       for index = 1, length do
-        count = write(comma, rawget(value, index), parts, count, depth + 1, settings)
-        comma = ","
+        count = write(rawget(value, index), parts, count, depth + 1, settings) + 1
+        parts[count] = ","
       end
     else
       for key, member in next, value do
         local key_kind = type(key)
-        local name = key_kind == "string" and escaped(key)
-          or key_kind == "number" and number_text(key, settings)
+        parts[count + 1] = key_kind == "string" and NAMES[key]
+          or key_kind == "number" and '"' .. number_text(key, settings) .. '":'
           or cannot(key, "table key must be a number or string")
-        count = write(comma .. '"' .. name .. '":', member, parts, count, depth + 1, settings)
-        comma = ","
+        count = write(member, parts, count + 1, depth + 1, settings) + 1
+        parts[count] = ","
       end
     end
-    count = count + 1
-    parts[count] = length and "]" or "}"
+    -- The end takes the place of the last comma.
+    parts[count] = count == start and "{}" or length and "]" or "}"
   elseif kind == "boolean" then
-    parts[count] = prefix .. (value and "true" or "false")
+    parts[count] = value and "true" or "false"
   elseif value == nil or value == settings.null then
-    parts[count] = prefix .. "null"
+    parts[count] = "null"
   else
     cannot(value, "type not supported")
   end
@@ -91,7 +94,6 @@ local function write(prefix, value, parts, count, depth, settings)
 end
 
 return function(value, settings)
-  local parts = {}
-  write("", value, parts, 0, 1, settings)
-  return table.concat(parts)
+  local parts = pieces.list()
+  return pieces.join(parts, write(value, parts, 0, 1, settings))
 end

@@ -1,7 +1,7 @@
 -- The `redis` table.
-local errors, host, STOP = require("errors"), require("host"), require("watchdog").STOP
+local errors, host, watchdog = require("errors"), require("host"), require("watchdog")
 local select, unpack, type, refuse = select, unpack, type, errors.refuse
-local host_call, WORDS_AT_ONCE = host.call, host.WORDS_AT_ONCE
+local host_call, WORDS_AT_ONCE, OK = host.call, host.WORDS_AT_ONCE, host.OK
 local STATUS, ERROR, BAD_WORD, NO_WORDS = host.STATUS, host.ERROR, host.BAD_WORD, host.NO_WORDS
 
 local function error_table(message)
@@ -33,7 +33,7 @@ local function failure(value, outcome)
   elseif outcome == NO_WORDS then
     return { err = "ERR Please specify at least one argument for this redis lib call" }
   end
-  error(outcome == host.NO_ROOM and "not enough memory" or STOP, 0)
+  watchdog.abort(outcome)
 end
 
 local function caller(raises)
@@ -45,6 +45,7 @@ local function caller(raises)
       value, outcome = in_pieces(host.call_stashed, ...)
     end
     if not outcome then return value end
+    if outcome == OK then return { ok = "OK" } end
     if outcome == STATUS then return { ok = value } end
     if raises then error(failure(value, outcome)) end
     return failure(value, outcome)

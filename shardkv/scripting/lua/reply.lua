@@ -1,11 +1,17 @@
--- A script's result as RESP.
-local host = require("host")
-local type, next, rawget, concat, gsub, format =
-  type, next, rawget, table.concat, string.gsub, string.format
+-- A script's result on its way to Python.
+local host, pieces = require("host"), require("pieces")
+local type, next, rawget, unpack, gsub, format =
+  type, next, rawget, unpack, string.gsub, string.format
 local real_metatable = require("debug").getmetatable
+local PLAIN_ARRAY, ENCODED = host.PLAIN_ARRAY, host.ENCODED
 
+-- Python copies each item, even if they are all one string, so its share is bounded here.
+local MOST_PLAIN_ITEMS, MOST_PLAIN_BYTES = 4000, 2 ^ 20
 local DEEPEST = 1000
 local parts, count, resp3, errors_counted
+
+local BULK_HEADERS = pieces.remembered(function(size) return format("$%d\r\n", size) end)
+local ARRAY_HEADERS = pieces.remembered(function(size) return format("*%d\r\n", size) end)
 
 local function one_line(text)
   return (gsub(text, "[\r\n]", " "))
@@ -18,7 +24,7 @@ end
 
 local function add_bulk(text, marker)
   parts[count + 1], parts[count + 2], parts[count + 3] =
-    format(marker or "$%d\r\n", #text), text, "\r\n"
+    marker and format(marker, #text) or BULK_HEADERS[#text], text, "\r\n"
   count = count + 3
 end
 
@@ -39,7 +45,7 @@ local function add_entries(entries, with_values, depth)
   if resp3 then
     parts[header] = format(with_values and "%%%d\r\n" or "~%d\r\n", size)
   else
-    parts[header] = format("*%d\r\n", with_values and size * 2 or size)
+    parts[header] = ARRAY_HEADERS[with_values and size * 2 or size]
   end
 end
 
@@ -83,13 +89,16 @@ local function add_tagged(value, depth)
   return true
 end
 
+local function has_tag(value)
+  return value.err or value.ok or value.double or value.big_number
+    or value.verbatim_string or value.map or value.set
+end
+
 local function add_table(value, depth)
   if depth > DEEPEST then return add("-ERR reached lua stack limit\r\n") end
   -- None of the script's code may run once it has returned.
   if real_metatable(value) then value = without_metatable(value) end
-  local tagged = value.err or value.ok or value.double or value.big_number
-    or value.verbatim_string or value.map or value.set
-  if tagged and add_tagged(value, depth) then return end
+  if has_tag(value) and add_tagged(value, depth) then return end
   count = count + 1
   local header, size, item = count, 0, value[1]
   parts[header] = false
@@ -98,7 +107,7 @@ local function add_table(value, depth)
     size = size + 1
     item = value[size + 1]
   end
-  parts[header] = format("*%d\r\n", size)
+  parts[header] = ARRAY_HEADERS[size]
 end
 
 function add_value(value, depth)
@@ -118,15 +127,35 @@ function add_value(value, depth)
   end
 end
 
+-- The length of an array that holds only strings and numbers, and is neither empty nor large.
+local function plain_length(value)
+  if real_metatable(value) or value[1] == nil or has_tag(value) then return nil end
+  local size = 0
+  for index = 1, MOST_PLAIN_ITEMS do
+    local item = value[index]
+    if item == nil then return size <= MOST_PLAIN_BYTES and index - 1 end
+    local kind = type(item)
+    if kind == "string" then
+      size = size + #item
+    elseif kind ~= "number" then
+      return nil
+    end
+  end
+end
+
 local reply = {}
 
--- Also returns whether the reply is an error that a command has already had counted.
-function reply.encode(value, protocol)
-  parts, count, resp3, errors_counted = {}, 0, protocol == 3, false
+-- Python encodes plain values faster than we can, so they cross as they are.
+function reply.hand_over(value, protocol)
+  local kind = type(value)
+  if kind == "string" or kind == "number" or value == nil then return value end
+  local length = kind == "table" and plain_length(value)
+  if length then return PLAIN_ARRAY, unpack(value, 1, length) end
+  parts, count, resp3, errors_counted = pieces.list(), 0, protocol == 3, false
   add_value(value, 0)
-  local encoded = count == 1 and parts[1] or concat(parts)
+  local encoded = pieces.join(parts, count)
   parts = nil
-  return encoded, errors_counted
+  return ENCODED, encoded, errors_counted
 end
 
 -- Lets go of what an interrupted encoding had gathered.

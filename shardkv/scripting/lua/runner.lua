@@ -1,8 +1,8 @@
 -- What Python calls: compile, load a library, run, forget.
 local errors, globals, reply = require("errors"), require("globals"), require("reply")
 local host, library = require("host"), require("library")
-local names, encode, for_functions = globals.names, reply.encode, host.for_functions
-local type, select, xpcall, rawget = type, select, xpcall, rawget
+local names, hand_over, for_functions = globals.names, reply.hand_over, host.for_functions
+local type, select, unpack, xpcall, rawget = type, select, unpack, xpcall, rawget
 
 names.redis = require("readonly").view(require("redis").running)
 
@@ -61,17 +61,16 @@ local function failure(report)
   return report.message, report.counted, report.place
 end
 
--- Python encodes a lone string, number or nil faster than we can.
 local function invoke()
-  local result
-  if for_functions then result = program(keys, arguments) else result = program() end
-  if result == nil then return nil end
-  local kind = type(result)
-  if kind == "string" or kind == "number" then return result end
-  return encode(result, protocol)
+  if for_functions then return hand_over(program(keys, arguments), protocol) end
+  return hand_over(program(), protocol)
 end
 
--- Returns such a value; or RESP and `counted`; or a message, `counted` and a place.
+local function finish(ok, ...)
+  if ok then return ... end
+  return host.FAILED, failure(...)
+end
+
 local function run_with_tables(number, client_protocol, key_list, argument_list)
   program, protocol = programs[number], client_protocol
   if for_functions then
@@ -79,22 +78,16 @@ local function run_with_tables(number, client_protocol, key_list, argument_list)
   else
     names.KEYS, names.ARGV = key_list, argument_list
   end
-  local ok, result, counted = xpcall(invoke, describe)
-  if not ok then return failure(result) end
-  if counted == nil then return result end
-  return result, counted
+  return finish(xpcall(invoke, describe))
 end
 runner.run_with_tables = run_with_tables
 
-local function split_one(key, ...)
-  return { key }, { ... }
-end
-
-function runner.run(number, client_protocol, key_count, ...)
-  if key_count == 0 then return run_with_tables(number, client_protocol, {}, { ... }) end
-  if key_count == 1 then return run_with_tables(number, client_protocol, split_one(...)) end
-  local key_list = { unpack({ ... }, 1, key_count) }
-  return run_with_tables(number, client_protocol, key_list, { select(key_count + 1, ...) })
+function runner.run(number, client_protocol, key_count, first, ...)
+  if key_count == 1 then return run_with_tables(number, client_protocol, { first }, { ... }) end
+  local words = first and { first, ... } or {}
+  if key_count == 0 then return run_with_tables(number, client_protocol, {}, words) end
+  local key_list = { unpack(words, 1, key_count) }
+  return run_with_tables(number, client_protocol, key_list, { select(key_count, ...) })
 end
 
 -- Hands each registered function to the host. Returns nothing, or an error message.

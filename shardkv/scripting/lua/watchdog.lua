@@ -1,12 +1,18 @@
 -- Lets the host stop a script, and replaces each way of catching an error with one that
 -- cannot swallow the stop.
-local errors, must_stop = require("errors"), require("host").must_stop
+local errors, host = require("errors"), require("host")
+local must_stop = host.must_stop
 local sethook = require("debug").sethook
 local pcall, type, resume = pcall, type, coroutine.resume
 
 local INSTRUCTIONS_BETWEEN_CHECKS = 100000
 local STOP = {}
-local watchdog = { STOP = STOP }
+local watchdog = {}
+
+-- For a request that the host could not carry out.
+function watchdog.abort(outcome)
+  error(outcome == host.NO_ROOM and "not enough memory" or STOP, 0)
+end
 
 local function check()
   if must_stop() then error(STOP) end
