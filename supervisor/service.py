@@ -127,6 +127,8 @@ class Service:
         await trio.to_thread.run_sync(rewrite_config, settings)
 
     async def store_functions(self, libraries: dict[bytes, bytes]) -> None:
+        if libraries == self._directory.manifest.libraries():
+            return  # many clients load their library again at every start
         live = self.shared.topic(FUNCTIONS)
         try:
             await self._directory.commit(lambda old: old.with_functions(libraries))

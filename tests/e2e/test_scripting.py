@@ -140,6 +140,7 @@ def test_a_change_that_cannot_be_stored_does_not_happen(server):
     ):
         assert wire("FUNCTION", *change).text.startswith("MISCONF")
         assert wire("FCALL f 0") == 1
+    assert wire("FUNCTION", "LOAD", "REPLACE", library("lib", "f", "return 1")) == b"lib"
     obstacle.rmdir()
     assert wire("FUNCTION DELETE lib") == "OK"
 

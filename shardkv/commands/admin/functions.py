@@ -43,26 +43,31 @@ async def _change(server: Server, changes: dict[bytes, bytes | None]) -> None:
 
 async def _install(server: Server, codes: list[bytes], policy: bytes, exists: bytes) -> None:
     """Add libraries, all or none. `exists` is the error for a name that is taken."""
-    async with _loaded(server) as present:
-        incoming: dict[bytes, bytes] = {}
-        for code in codes:
-            name = library_name(code)
-            if name in incoming or (policy == b"APPEND" and name in present):
-                raise ReplyError(exists % name)
-            incoming[name] = code
-        others = [name for name in present if name not in incoming]
-        kept, dropped = ([], others) if policy == b"FLUSH" else (others, [])
-        taken = {function.name.lower() for name in kept for function in present[name]}
-        await server.in_thread(lambda: _try_out(libraries_of(server.shared), codes, taken))
-        await _change(server, {**dict.fromkeys(dropped), **incoming})
+    async with server.functions_lock:
+        libraries = libraries_of(server.shared)
+        changes = await server.in_thread(lambda: _plan(libraries, codes, policy, exists))
+        await _change(server, changes)
 
 
-def _try_out(libraries: Libraries, codes: list[bytes], taken: set[bytes]) -> None:
+def _plan(
+    libraries: Libraries, codes: list[bytes], policy: bytes, exists: bytes
+) -> dict[bytes, bytes | None]:
+    present = libraries.functions()
+    incoming: dict[bytes, bytes] = {}
+    for code in codes:
+        name = library_name(code)
+        if name in incoming or (policy == b"APPEND" and name in present):
+            raise ReplyError(exists % name)
+        incoming[name] = code
+    others = [name for name in present if name not in incoming]
+    kept, dropped = ([], others) if policy == b"FLUSH" else (others, [])
+    taken = {function.name.lower() for name in kept for function in present[name]}
     for code in codes:
         for name in libraries.try_out(code):
             if name.lower() in taken:
                 raise ReplyError(b"ERR Function %b already exists" % name)
             taken.add(name.lower())
+    return {**dict.fromkeys(dropped), **incoming}
 
 
 def _optional_word(call: ServerCall, position: int, default: bytes) -> bytes:
