@@ -19,3 +19,11 @@ def equal_at(data: bytes, at: i64, item: bytes) -> bool:
             return False
         offset -= 8
     return read_i64_le(data, at) == read_i64_le(item, 0)
+
+
+def upper_case(word: bytes) -> bytes:
+    """Options mostly come in upper case, and `upper` is a generic call that makes a copy."""
+    for at in range(i64(len(word))):
+        if word[at] >= 97:
+            return word.upper()
+    return word

@@ -2,8 +2,19 @@
 
 from typing import Final
 
+from librt.strings import BytesWriter
+from mypy_extensions import i64
+
 from shardkv.protocol.errors import NOT_FLOAT, ReplyError
-from shardkv.protocol.numbers import DECIMAL, HEXADECIMAL, INFINITY, as_int
+from shardkv.protocol.numbers import (
+    DECIMAL,
+    HEXADECIMAL,
+    INFINITY,
+    power_of_ten,
+    split_decimal,
+    write_fraction,
+    write_int,
+)
 
 _PRECISION: Final = 64
 _LEAST_EXPONENT: Final = -16445  # of the last bit of the smallest number
@@ -12,20 +23,21 @@ _LONGEST_TEXT: Final = 5119
 _HOPELESS_POWER: Final = 40_000  # no digits that fit bring it back into range
 _DECIMALS: Final = 17
 _DECIMAL_UNIT: Final = 100_000_000_000_000_000
+_FIVES_IN_UNIT: Final = 762_939_453_125  # 5**17
 _DIGITS_AT_ONCE: Final = 4000  # Python refuses to convert many more
 _DIGITS_UNIT: Final[int] = 10**_DIGITS_AT_ONCE
+_scratch: Final = BytesWriter()
 
 # A number is a significand and a power of two. An infinity is one that is out of range.
-Number = tuple[int, int]
+Number = tuple[int, i64]
 
 
 def add_long_doubles(current: bytes, increment: bytes, bad_current: bytes) -> bytes:
     """The sum as Redis prints it. `bad_current` is the error if `current` is no number."""
     left = _parse(current, bad_current)
     right = _parse(increment, NOT_FLOAT)
-    exponent = min(left[1], right[1])
-    exact = (left[0] << left[1] - exponent) + (right[0] << right[1] - exponent)
-    total = _nearest(exact, 1, exponent)
+    fine, coarse = (left, right) if left[1] < right[1] else (right, left)
+    total = _rounded(fine[0] + (coarse[0] << int(coarse[1] - fine[1])), fine[1])
     if _is_infinite(left) or _is_infinite(right) or _is_infinite(total):
         raise ReplyError(b"ERR increment would produce NaN or Infinity")
     return _format(total)
@@ -38,13 +50,15 @@ def check_finite(increment: bytes) -> None:
 
 
 def _is_infinite(number: Number) -> bool:
-    return number[0].bit_length() + number[1] > _RANGE_BITS
+    return i64(number[0].bit_length()) + number[1] > _RANGE_BITS
 
 
 def _parse(text: bytes, error: bytes) -> Number:
-    whole = as_int(text)
-    if whole is not None:
-        return whole, 0
+    whole, fraction, places = split_decimal(text)
+    if places >= 0:
+        unit = power_of_ten(places)
+        digits = int(whole) * int(unit) + int(fraction)
+        return _nearest(-digits if text.startswith(b"-") else digits, unit >> places, -places)
     if len(text) > _LONGEST_TEXT:
         raise ReplyError(error)
     decimal = DECIMAL.fullmatch(text)
@@ -69,38 +83,62 @@ def _parse(text: bytes, error: bytes) -> Number:
         power -= len(after)
         number = _nearest(digits * 5 ** max(power, 0), 5 ** max(-power, 0), power)
     else:
-        number = _nearest(digits, 1, power - 4 * len(after))
+        number = _rounded(digits, power - 4 * len(after))
     if number[0] == 0 or _is_infinite(number):
         raise ReplyError(error)
     return number
 
 
-def _nearest(numerator: int, denominator: int, exponent: int) -> Number:
-    """Round a fraction times two to the `exponent`."""
-    if numerator == 0:
-        return 0, 0
-    size = abs(numerator)
-    bits = size.bit_length() - denominator.bit_length()
-    if size << max(-bits, 0) >= denominator << max(bits, 0):
-        bits += 1
-    shift = max(bits - _PRECISION, _LEAST_EXPONENT - exponent)
-    significand = _divide(size << max(-shift, 0), denominator << max(shift, 0))
-    return -significand if numerator < 0 else significand, exponent + shift
+def _nearest(numerator: int, denominator: int, exponent: i64) -> Number:
+    """Round a fraction times two to the `exponent`. The denominator is odd."""
+    if numerator % denominator == 0:
+        return _rounded(numerator // denominator, exponent)
+    # The quotient gets bits to spare, and an odd last one stands for the remainder.
+    shift = max(
+        i64(denominator.bit_length()) - i64(numerator.bit_length()) + _PRECISION + 2, i64(0)
+    )
+    quotient = (numerator << int(shift)) // denominator
+    return _rounded(quotient | 1, exponent - shift)
 
 
-def _divide(numerator: int, denominator: int) -> int:
+def _rounded(significand: int, exponent: i64) -> Number:
+    excess = max(i64(significand.bit_length()) - _PRECISION, _LEAST_EXPONENT - exponent)
+    if excess <= 0:
+        return significand, exponent
+    return _drop_bits(significand, excess), exponent + excess
+
+
+def _drop_bits(number: int, bits: int) -> int:
     """To the nearest, and a tie to the even one."""
-    quotient = numerator // denominator
-    twice_left = (numerator - quotient * denominator) * 2
-    return quotient + 1 if twice_left + (quotient & 1) > denominator else quotient
+    halves = number >> bits - 1
+    kept = halves >> 1
+    last_two = halves & 3
+    rounds_up = last_two == 3 or (last_two == 1 and halves << bits - 1 != number)
+    return kept + 1 if rounds_up else kept
 
 
 def _format(number: Number) -> bytes:
     significand, exponent = number
-    scaled = _divide(abs(significand) * _DECIMAL_UNIT << max(exponent, 0), 1 << max(-exponent, 0))
-    digits = _write_digits(scaled).rjust(_DECIMALS + 1, b"0")
-    text = digits[:-_DECIMALS] + (b"." + digits[-_DECIMALS:]).rstrip(b"0").rstrip(b".")
-    return b"-" + text if significand < 0 and scaled else text
+    size = abs(significand)
+    fraction: i64 = 0
+    if exponent >= 0:
+        whole = size << int(exponent)
+    else:
+        bits = int(-exponent)
+        whole = size >> bits
+        scaled = (size - (whole << bits)) * _FIVES_IN_UNIT
+        bits -= _DECIMALS
+        fraction = _drop_bits(scaled, bits) if bits > 0 else scaled << -bits
+        if fraction == _DECIMAL_UNIT:
+            whole += 1
+            fraction = 0
+    out = _scratch
+    out.truncate(0)
+    if significand < 0 and (whole != 0 or fraction != 0):
+        out.write(b"-")
+    _write_digits(out, whole)
+    write_fraction(out, fraction, _DECIMALS)
+    return out.getvalue()
 
 
 def _read_digits(digits: bytes) -> int:
@@ -109,8 +147,9 @@ def _read_digits(digits: bytes) -> int:
     return int(digits[:-_DIGITS_AT_ONCE]) * _DIGITS_UNIT + int(digits[-_DIGITS_AT_ONCE:])
 
 
-def _write_digits(number: int) -> bytes:
+def _write_digits(out: BytesWriter, number: int) -> None:
     if number < _DIGITS_UNIT:
-        return b"%d" % number
-    high, low = divmod(number, _DIGITS_UNIT)
-    return b"%d" % high + (b"%d" % low).zfill(_DIGITS_AT_ONCE)
+        write_int(out, number)
+    else:
+        high, low = divmod(number, _DIGITS_UNIT)
+        out.write(b"%d" % high + (b"%d" % low).zfill(_DIGITS_AT_ONCE))

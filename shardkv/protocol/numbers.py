@@ -2,9 +2,10 @@
 
 import math
 import re
+import struct
 from typing import Final
 
-from librt.strings import BytesWriter, write_i16_le
+from librt.strings import BytesWriter, read_i64_le, write_i16_le
 from mypy_extensions import i16, i64, u8
 
 from shardkv.protocol.errors import NOT_FLOAT, NOT_INTEGER, ReplyError
@@ -14,11 +15,15 @@ INT64_MAX: Final = 9223372036854775807
 INT64_MIN: Final = -9223372036854775808
 
 _MINUS: Final = 45
+_POINT: Final = 46
 _ZERO: Final = 48
 _SAFE_DIGITS: Final = 18  # so many digits cannot overflow an i64
 _SAFE_LIMIT: Final = 1_000_000_000_000_000_000
 _WHOLE_DOUBLE_LIMIT: Final = 4611686018427387904.0
 _LEAST_NORMAL: Final = 2.2250738585072014e-308
+_EXACT_DOUBLE_LIMIT: Final = 9007199254740992.0  # every whole number below it is a double
+_FEW_PLACES_LIMIT: Final = 1e12
+_POWERS_OF_TEN: Final = struct.pack("<19q", *[10**power for power in range(19)])
 DECIMAL: Final = re.compile(rb"[+-]?(\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
 HEXADECIMAL: Final = re.compile(rb"[+-]?0x([\da-f]+(?:\.[\da-f]*)?|\.[\da-f]+)(?:p[+-]?\d+)?", re.I)
 INFINITY: Final = re.compile(rb"[+-]?inf(?:inity)?", re.I)
@@ -67,13 +72,50 @@ def parse_int_between(text: bytes, least: int, most: int, error: bytes = b"") ->
     return number
 
 
+def power_of_ten(power: i64) -> i64:
+    """Up to the 18th."""
+    return read_i64_le(_POWERS_OF_TEN, power * 8)
+
+
+def split_decimal(text: bytes) -> tuple[i64, i64, i64]:
+    """A plain decimal such as `-1.50`, less its sign: whole part, fraction and places (1, 50, 2).
+
+    The places are -1 for other text, and for more than 18 digits on a side of the point.
+    """
+    size: i64 = len(text)
+    start: i64 = 1 if size and text[0] == _MINUS else 0
+    whole, point = _read_digits(text, start)
+    if point == start or (point < size and text[point] != _POINT):
+        return 0, 0, -1
+    if point == size:
+        return whole, 0, 0
+    fraction, end = _read_digits(text, point + 1)
+    return whole, fraction, end - point - 1 if end == size else i64(-1)
+
+
+def _read_digits(text: bytes, at: i64) -> tuple[i64, i64]:
+    """The number that up to 18 digits make, and where they end."""
+    stop = min(i64(len(text)), at + _SAFE_DIGITS)
+    total: i64 = 0
+    while at < stop:
+        digit = i64(text[at]) - _ZERO
+        if digit < 0 or digit > 9:
+            break
+        total = total * 10 + digit
+        at += 1
+    return total, at
+
+
 def as_float(text: bytes) -> float | None:
     """What strtod makes of the whole of `text`; None for NaN, overflow and underflow."""
-    whole = as_int(text)
-    if whole is not None:
-        return float(whole)
-    if _is_plain_decimal(text):
-        return float(text)
+    whole, fraction, places = split_decimal(text)
+    if places >= 0:
+        unit = float(power_of_ten(places))
+        digits = float(whole) * unit + float(fraction)
+        if digits >= _EXACT_DOUBLE_LIMIT:
+            return float(text)
+        # Both are exact, so the division is the only rounding.
+        return -(digits / unit) if text[0] == _MINUS else digits / unit
     if INFINITY.fullmatch(text):
         return float(text)
     if match := DECIMAL.fullmatch(text):
@@ -87,19 +129,6 @@ def as_float(text: bytes) -> float | None:
         return None
     underflowed = number == 0.0 and len(match[1].strip(b"0.")) > 0
     return None if math.isinf(number) or underflowed else number
-
-
-def _is_plain_decimal(text: bytes) -> bool:
-    size: i64 = len(text)
-    if size < 3 or size > 40:
-        return False
-    points: i64 = 0
-    for at in range(i64(1 if text[0] == _MINUS else 0), size):
-        if text[at] == 46:
-            points += 1
-        elif text[at] < _ZERO or text[at] > _ZERO + 9:
-            return False
-    return points <= 1
 
 
 def parse_float(text: bytes, error: bytes = NOT_FLOAT) -> float:
@@ -138,28 +167,66 @@ def format_int(number: int) -> bytes:
     return _scratch.getvalue()
 
 
+def write_fraction(out: BytesWriter, fraction: i64, places: i64) -> None:
+    """Append a point and up to 18 places, less trailing zeros. Nothing for a fraction of 0."""
+    if fraction == 0:
+        return
+    while fraction % 10 == 0:
+        fraction //= 10
+        places -= 1
+    # A leading 1 keeps the fraction's zeros, and then makes way for the point.
+    point: i64 = len(out)
+    write_digits(out, power_of_ten(places) + fraction)
+    out[point] = _POINT
+
+
 def format_double(number: float) -> bytes:
     """Text that reads back as `number`, with Redis's choice of digits and notation."""
-    if number == 0.0:
-        return b"-0" if math.copysign(1.0, number) < 0 else b"0"
-    if abs(number) <= _WHOLE_DOUBLE_LIMIT and number == float(int(number)):
-        return format_int(int(number))
     size = abs(number)
-    if not _LEAST_NORMAL <= size < math.inf:
+    if size != 0.0 and not _LEAST_NORMAL <= size < math.inf:
         return repr(number).encode()
-    digits, scale = decimal_digits(size)
-    text = _place_point(format_int(digits), scale)
-    return b"-" + text if number < 0 else text
+    out = _scratch
+    out.truncate(0)
+    if math.copysign(1.0, number) < 0:
+        out.append(_MINUS)
+    if size <= _WHOLE_DOUBLE_LIMIT and size == float(int(size)):
+        write_digits(out, int(size))
+        return out.getvalue()
+    # With up to three places and 15 digits, a decimal is too far from the edges of what rounds
+    # to its double for Grisu to miss it.
+    thousandths: i64 = int(size * 1000.0 + 0.5) if size < _FEW_PLACES_LIMIT else 0
+    if float(thousandths) / 1000.0 == size:
+        write_digits(out, thousandths // 1000)
+        write_fraction(out, thousandths % 1000, 3)
+    else:
+        digits, scale = decimal_digits(size)
+        _write_scaled(out, digits, scale)
+    return out.getvalue()
 
 
-def _place_point(digits: bytes, scale: i64) -> bytes:
+def _write_scaled(out: BytesWriter, digits: i64, scale: i64) -> None:
     """Spell `digits` times ten to the `scale`."""
-    before = len(digits) + scale
+    start: i64 = len(out)
+    write_digits(out, digits)
+    before = len(out) - start + scale
     if 0 <= scale < 8:
-        return digits + b"0" * scale
-    if scale < 0 and (scale > -7 or -3 < before < 5):
+        out.write(b"0" * scale)
+    elif scale < 0 and (scale > -7 or -3 < before < 5):
         if before > 0:
-            return digits[:before] + b"." + digits[before:]
-        return b"0." + b"0" * -before + digits
-    mantissa = digits[:1] + b"." + digits[1:] if len(digits) > 1 else digits
-    return mantissa + (b"e+" if before > 0 else b"e") + format_int(before - 1)
+            _insert_point(out, start + before)
+        else:
+            out.truncate(start)
+            out.write(b"0." + b"0" * -before)
+            write_digits(out, digits)
+    else:
+        if digits >= 10:
+            _insert_point(out, start + 1)
+        out.write(b"e+" if before > 0 else b"e")
+        write_int(out, before - 1)
+
+
+def _insert_point(out: BytesWriter, at: i64) -> None:
+    out.append(_POINT)
+    for place in range(len(out) - 1, at, -1):
+        out[place] = out[place - 1]
+    out[at] = _POINT

@@ -22,6 +22,8 @@ def add(current, increment):
         (b"0.1", b"0.2", b"0.3"),
         (b"5.0e3", b"2.0e2", b"5200"),
         (b"1000.1", b"1.1", b"1001.19999999999999996"),
+        (b"0.999999999999999999", b"0", b"1"),
+        (b"-2.50", b"2.5", b"0"),
         (b"0", b"-1e-30", b"0"),
         (b"0x1p64", b"1", b"18446744073709551616"),
         (b"0x1p64", b"3", b"18446744073709551620"),
@@ -61,6 +63,11 @@ def test_sums_are_those_of_redis(reference):
             b"%.*fe%d" % (rng.randrange(25), rng.uniform(-99, 99), power + rng.randrange(32))
             for _ in range(2)
         )
+        if rng.random() < 0.5:
+            current, increment = (
+                b"%.*f" % (rng.randrange(20), rng.uniform(-1, 1) * 10 ** rng.randrange(20))
+                for _ in range(2)
+            )
         wire("SET", "k", current)
         expected = wire("INCRBYFLOAT", "k", increment)
         if isinstance(expected, bytes):

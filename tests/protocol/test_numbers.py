@@ -19,6 +19,7 @@ def random_doubles(count):
         any_bits = struct.unpack("d", rng.randbytes(8))[0]
         if abs(any_bits) >= sys.float_info.min:
             yield any_bits
+        yield rng.randrange(1, 10 ** rng.randint(1, 16)) / 10 ** rng.randint(1, 6)
         yield rng.uniform(-1, 1) * 10 ** rng.randint(-12, 25)
         yield float(f"{rng.randrange(10 ** rng.randint(1, 15))}e{rng.randint(-20, 20)}")
 
@@ -48,6 +49,14 @@ def test_a_range_error_names_the_range():
 )
 def test_doubles_are_read_as_strtod_reads_them(text, number):
     assert as_float(text) == number
+
+
+def test_plain_decimals_are_rounded_once():
+    rng = random.Random(1)
+    for _ in range(3000):
+        whole, fraction = ("".join(rng.choices("0123456789", k=rng.randint(1, 20))) for _ in "ab")
+        text = rng.choice(["", "-"]) + whole + "." + fraction[rng.randrange(20) :]
+        assert repr(as_float(text.encode())) == repr(float(text))
 
 
 @pytest.mark.parametrize("text", NOT_DOUBLES)
