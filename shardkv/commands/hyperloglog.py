@@ -8,7 +8,7 @@ from shardkv.commands.keyspec import key, key_range
 from shardkv.commands.table import Family
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.numbers import format_int
-from shardkv.store.hyperloglog import HyperLogLog, find_hyperloglog
+from shardkv.store.hyperloglog import HyperLogLog, find_hyperloglog, union_of
 
 command: Final = Family("hyperloglog", "hyperloglog")
 
@@ -40,15 +40,14 @@ def pfadd(call: Call) -> None:
 
 def _union(call: Call) -> tuple[HyperLogLog, bool]:
     """The union of all the keys in the call, and whether any of them is dense."""
-    union = HyperLogLog()
-    union.make_dense()
+    sketches: list[HyperLogLog] = []
     any_dense = False
     for name in call.args:
         sketch = find_hyperloglog(call.db, name)
         if sketch is not None:
-            union.absorb(sketch)
+            sketches.append(sketch)
             any_dense = any_dense or sketch.is_dense()
-    return union, any_dense
+    return union_of(sketches), any_dense
 
 
 @command(
@@ -87,7 +86,7 @@ def pfmerge(call: Call) -> None:
     target = find_hyperloglog(call.db, call.args[0]) or HyperLogLog()
     if any_dense:
         target.make_dense()
-    target.absorb(union)
+    target.become(union)
     target.store(call.db, call.args[0], b"pfadd")
     call.reply.ok()
 

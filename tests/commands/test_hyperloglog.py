@@ -79,3 +79,12 @@ def test_an_addition_that_meets_corruption_changes_nothing(r):
 
 def test_the_self_test_passes(r):
     assert r("PFSELFTEST") == "OK"
+
+
+def test_a_merge_keeps_the_higher_of_any_two_ranks(r):
+    ranks = {"a": [n % 64 for n in range(16384)], "b": [n // 64 % 64 for n in range(16384)]}
+    for name, registers in ranks.items():
+        number = sum(rank << 6 * index for index, rank in enumerate(registers))
+        r("SET", name, b"HYLL" + bytes(12) + number.to_bytes(12288, "little"))
+    r("PFMERGE both a b")
+    assert r("PFDEBUG GETREG both") == list(map(max, ranks["a"], ranks["b"]))
