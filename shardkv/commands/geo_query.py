@@ -5,6 +5,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from shardkv.commands.geo import parse_position, parse_unit
+from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import parse_float, parse_int
 from shardkv.store.geohash import Area, position_of
@@ -76,7 +77,7 @@ class GeoQuery:
 
     def _parse_option(self, args: list[bytes], at: i64, accepted: i64) -> i64:
         """Returns how many values the option has."""
-        option = args[at].upper()
+        option = upper_case(args[at])
         has_value = at + 1 < len(args)
         if option == b"WITHDIST":
             self.with_distance = True
@@ -108,8 +109,8 @@ class GeoQuery:
 
     def _parse_area_option(self, option: bytes, values: list[bytes]) -> i64:
         """An option may be repeated, but not be mixed with its alternative."""
-        may_centre = self._centre_option in (b"", option)
-        may_shape = self._shape_option in (b"", option)
+        may_centre = len(self._centre_option) == 0 or self._centre_option == option
+        may_shape = len(self._shape_option) == 0 or self._shape_option == option
         if option == b"FROMMEMBER" and may_centre and len(values) >= 1:
             self._centre_option = option
             self.centre_on_member(values[0])

@@ -65,11 +65,10 @@ def _search(call: Call, query: GeoQuery, event: bytes) -> None:
     if query.destination is None:
         _reply_matches(call, query, matches)
         return
-    scores = {
-        match.member: match.metres / query.area.unit if query.stores_distance else match.score
-        for match in matches
-    }
-    call.db.replace(query.destination, zset_from(scores), event)
+    unit = query.area.unit
+    scores = [match.metres / unit if query.stores_distance else match.score for match in matches]
+    result = zset_from([match.member for match in matches], scores)
+    call.db.replace(query.destination, result, event)
     call.reply.integer(len(matches))
 
 

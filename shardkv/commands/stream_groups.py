@@ -44,7 +44,8 @@ def log_position(call: Call, name: bytes, group: Group) -> None:
 def log_deliveries(
     call: Call, name: bytes, group: Group, who: bytes, ids: list[bytes], time: i64, count: i64
 ) -> None:
-    call.log(b"XCLAIM", claim_arguments(name, group, who, ids, time, count))
+    if call.host.keyspace.journal.enabled:
+        call.log(b"XCLAIM", claim_arguments(name, group, who, ids, time, count))
 
 
 @command(

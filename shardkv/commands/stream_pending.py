@@ -18,6 +18,7 @@ from shardkv.commands.stream_arguments import (
 )
 from shardkv.commands.stream_groups import log_deliveries, log_position, meet_consumer
 from shardkv.commands.table import Family
+from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, format_int, parse_int, parse_int_between
 from shardkv.protocol.reply import Reply
@@ -70,7 +71,7 @@ def xpending(call: Call) -> None:
         raise ReplyError(SYNTAX)
     least_idle: i64 = 0
     at: i64 = 2
-    if args[2].upper() == b"IDLE":
+    if upper_case(args[2]) == b"IDLE":
         least_idle = parse_int(args[3])
         if len(args) < 7:
             raise ReplyError(SYNTAX)
@@ -222,7 +223,7 @@ def _parse_claim_options(call: Call, at: i64, terms: _Terms) -> None:
     now: int = call.db.moment.now
     time = now
     while at < len(args):
-        option = args[at].upper()
+        option = upper_case(args[at])
         at += 1
         if option == b"FORCE":
             terms.forced = True
@@ -259,7 +260,7 @@ def xautoclaim(call: Call) -> None:
     most: i64 = _DEFAULT_CLAIMS
     at: i64 = 5
     while at < len(args):
-        option = args[at].upper()
+        option = upper_case(args[at])
         at += 1
         if option == b"COUNT" and at < len(args):
             most = parse_int_between(args[at], 1, _MOST_CLAIMS, b"ERR COUNT must be > 0")

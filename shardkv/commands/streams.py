@@ -17,6 +17,7 @@ from shardkv.commands.stream_arguments import (
 )
 from shardkv.commands.stream_trimming import TrimOptions, exact_trim, is_option
 from shardkv.commands.table import Family
+from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import NO_SUCH_KEY, SYNTAX, ReplyError, wrong_arity
 from shardkv.protocol.numbers import INT64_MAX, parse_int
 from shardkv.store.stream import Stream, find_stream
@@ -184,7 +185,7 @@ def _range(call: Call, low: StreamId, high: StreamId, backwards: bool) -> None:
     args = call.args
     most: i64 = INT64_MAX
     for at in range(3, len(args), 2):
-        if at + 1 == len(args) or args[at].upper() != b"COUNT":
+        if at + 1 == len(args) or upper_case(args[at]) != b"COUNT":
             raise ReplyError(SYNTAX)
         most = parse_int(args[at + 1])
     stream = find_stream(call.db, args[0])
@@ -209,7 +210,7 @@ def xsetid(call: Call) -> None:
     added: i64 = -1
     max_deleted_id = zero_id()
     for at in range(2, len(args), 2):
-        option = args[at].upper() if at + 1 < len(args) else b""
+        option = upper_case(args[at]) if at + 1 < len(args) else b""
         if option == b"ENTRIESADDED":
             added = parse_int(args[at + 1])
             if added < 0:

@@ -32,6 +32,8 @@ _AGGREGATES: Final = {b"SUM": _SUM, b"MIN": _MIN, b"MAX": _MAX}
 _KEYS: Final = "numkeys key [key ...]"
 _SCORING: Final = "[WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX>]"
 
+_Scored = tuple[list[bytes], list[float]]  # distinct members, and their scores
+
 
 @final
 class _Source:
@@ -66,7 +68,7 @@ class _Source:
         cursor = self._plain.chunk(cursor, members)
         return members, [1.0] * len(members), cursor
 
-    def everything(self) -> tuple[list[bytes], list[float]]:
+    def everything(self) -> _Scored:
         if self._plain is not None:
             return self._plain.members(), [1.0] * self.size
         members: list[bytes] = []
@@ -102,7 +104,7 @@ class _Operation:
         self._sources = [_Source(call.db, name) for name in args[1 : count + 1]]
         self._parse_options(args, count + 1, stores)
 
-    def result(self) -> dict[bytes, float]:
+    def result(self) -> _Scored:
         if self._kind == _DIFFERENCE:
             return self._difference()
         # Smallest first, which also fixes the order in which scores are summed.
@@ -139,18 +141,25 @@ class _Operation:
         wins = score < total if self._aggregate == _MIN else score > total
         return score if wins else total
 
-    def _union(self) -> dict[bytes, float]:
-        result: dict[bytes, float] = {}
+    def _union(self) -> _Scored:
+        found: list[bytes] = []
+        totals: list[float] = []
+        places: dict[bytes, int] = {}
         for source in self._sources:
             members, scores = source.everything()
             for at in range(source.size):
                 score = _zero_if_nan(scores[at] * source.weight)
-                total = result.get(members[at])
-                result[members[at]] = score if total is None else self._combine(total, score)
-        return result
+                place = places.setdefault(members[at], len(found))
+                if place == len(found):
+                    found.append(members[at])
+                    totals.append(score)
+                else:
+                    totals[place] = self._combine(totals[place], score)
+        return found, totals
 
-    def _intersection(self) -> dict[bytes, float]:
-        result: dict[bytes, float] = {}
+    def _intersection(self) -> _Scored:
+        found: list[bytes] = []
+        totals: list[float] = []
         smallest = self._sources[0]
         others = self._sources[1:]
         cursor: i64 = 0
@@ -164,13 +173,14 @@ class _Operation:
                         break
                     total = self._combine(total, score * source.weight)
                 else:
-                    result[members[at]] = total
-                    if len(result) == self._limit:
-                        return result
+                    found.append(members[at])
+                    totals.append(total)
+                    if len(found) == self._limit:
+                        return found, totals
             if cursor == 0:
-                return result
+                return found, totals
 
-    def _difference(self) -> dict[bytes, float]:
+    def _difference(self) -> _Scored:
         members, scores = self._sources[0].everything()
         result = dict(zip(members, scores, strict=True))
         for source in self._sources[1:]:
@@ -179,17 +189,19 @@ class _Operation:
                     result.pop(member, None)
             else:
                 result = {m: score for m, score in result.items() if source.score(m) is None}
-        return result
+        return list(result), list(result.values())
 
 
 def _reply_result(call: Call, kind: i64) -> None:
     operation = _Operation(call, kind, False)
-    members, scores = in_order(operation.result())
+    members, scores = operation.result()
+    members, scores = in_order(members, scores)
     reply_members(call.reply, members, scores if operation.with_scores else None)
 
 
 def _store_result(call: Call, kind: i64) -> None:
-    result = zset_from(_Operation(call, kind, True).result())
+    members, scores = _Operation(call, kind, True).result()
+    result = zset_from(members, scores)
     call.db.replace(call.args[0], result, call.command.name)
     call.reply.integer(result.size())
 
@@ -268,4 +280,4 @@ def zdiffstore(call: Call) -> None:
     keys=counted_keys("RO access"),
 )
 def zintercard(call: Call) -> None:
-    call.reply.integer(len(_Operation(call, _CARDINALITY, False).result()))
+    call.reply.integer(len(_Operation(call, _CARDINALITY, False).result()[0]))

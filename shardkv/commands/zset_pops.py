@@ -31,8 +31,7 @@ def _take(call: Call, name: bytes, lowest: bool, most: int) -> tuple[list[bytes]
     size = zset.size()
     count: i64 = min(most, int(size))
     start: i64 = i64(0) if lowest else size - count
-    zset.read(start, start + count, members, scores)
-    zset.remove_range(start, start + count)
+    zset.take(start, start + count, members, scores)
     call.db.changed(name, zset, b"zpopmin" if lowest else b"zpopmax", count)
     call.log(
         b"ZPOPMIN" if lowest else b"ZPOPMAX", [name, format_int(count)] if most > 1 else [name]

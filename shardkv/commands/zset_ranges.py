@@ -10,6 +10,7 @@ from shardkv.commands.keyspec import key
 from shardkv.commands.table import Family
 from shardkv.commands.zset_intervals import BY_LEX, BY_RANK, BY_SCORE, parse_interval
 from shardkv.commands.zset_replies import reply_members
+from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import parse_int
 from shardkv.store.zset import SortedSet, zset_or_new
@@ -31,7 +32,7 @@ class _Query:
         may_reverse = by == _BY_OPTION
         at = key_at + 3
         while at < len(args):
-            option = args[at].upper()
+            option = upper_case(args[at])
             if option == b"WITHSCORES" and key_at == 0:
                 self.with_scores = True
             elif option == b"LIMIT" and at + 2 < len(args):

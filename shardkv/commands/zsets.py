@@ -12,6 +12,7 @@ from shardkv.commands.sampling import draw, parse_draw
 from shardkv.commands.scanning import ScanOptions, parse_cursor, reply_scan
 from shardkv.commands.table import Family
 from shardkv.commands.zset_replies import reply_members, reply_score
+from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError, wrong_arity
 from shardkv.protocol.numbers import format_double, parse_float
 from shardkv.store.zset import SortedSet, find_zset, zset_or_new
@@ -36,7 +37,7 @@ def parse_add_options(args: list[bytes], allowed: i64) -> tuple[i64, i64]:
         word = args[at]
         if len(word) == 0 or word[0] < _LETTER_A:  # spares a number the change of case
             break
-        option: i64 = _OPTIONS.get(word.upper(), 0)
+        option: i64 = _OPTIONS.get(upper_case(word), 0)
         if option & allowed == 0:
             break
         options |= option
@@ -181,7 +182,7 @@ def _reply_rank(call: Call, reverse: bool) -> None:
     if len(args) > 3:
         raise wrong_arity(call.command.name)
     with_score = len(args) == 3
-    if with_score and args[2].upper() != b"WITHSCORE":
+    if with_score and upper_case(args[2]) != b"WITHSCORE":
         raise ReplyError(SYNTAX)
     zset = zset_or_new(call.db, args[0])
     rank = zset.rank(args[1])

@@ -13,10 +13,13 @@ MAX_LONGITUDE: Final = 180.0
 MAX_LATITUDE: Final = 85.05112878  # where the Web Mercator map ends
 
 _FINEST: Final = 26  # a grid of level n has 2**n cells each way
+_FINEST_SHARE: Final = 1.4901161193847656e-08  # 2**-26
 _EARTH_RADIUS: Final = 6372797.560856
 _HALF_EQUATOR: Final = 20037726.37
 _DEGREE: Final = 0.017453292519943295
+_ROUNDING_MARGIN: Final = 1.0  # metres; two ways to find one distance differ by far less
 _TWO_TO_63: Final = 9223372036854775808.0
+_arcsine: Final = math.asin  # looked up once
 _BASE32: Final = b"0123456789bcdefghjkmnpqrstuvwxyz"
 # Steps east and north. Unsorted results come in this order of cells.
 _AROUND: Final = [(0, 0), (0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, 1), (1, -1), (-1, -1)]
@@ -48,13 +51,18 @@ def _cell(degrees: float, limit: float, level: i64) -> i64:
     return int((degrees + limit) / (limit * 2) * float(i64(1) << level))
 
 
+def _angle(share: float, limit: float) -> float:
+    return share * (limit * 2) - limit
+
+
 def _edge(cell: i64, limit: float, level: i64) -> float:
     """Where a column or row starts."""
-    return float(cell) / float(i64(1) << level) * (limit * 2) - limit
+    return _angle(float(cell) / float(i64(1) << level), limit)
 
 
 def _middle(cell: i64, limit: float) -> float:
-    return min((_edge(cell, limit, _FINEST) + _edge(cell + 1, limit, _FINEST)) / 2, limit)
+    share = float(cell) * _FINEST_SHARE
+    return min((_angle(share, limit) + _angle(share + _FINEST_SHARE, limit)) * 0.5, limit)
 
 
 def _beside(cell: i64, step: i64, level: i64) -> i64:
@@ -96,7 +104,7 @@ def distance(longitude: float, latitude: float, to_longitude: float, to_latitude
     end = to_latitude * _DEGREE
     along = math.sin((end - start) / 2)
     haversine = along * along + math.cos(start) * math.cos(end) * across * across
-    return 2.0 * _EARTH_RADIUS * math.asin(math.sqrt(min(haversine, 1.0)))
+    return 2.0 * _EARTH_RADIUS * _arcsine(math.sqrt(min(haversine, 1.0)))
 
 
 @final
@@ -115,10 +123,13 @@ class Area:
         """Metres from the centre to a place, or a negative number if it lies outside."""
         longitude, latitude = position_of(score)
         reach = self.half_width * self.unit
-        if self.is_box and (
-            _meridian_distance(latitude, self.latitude) > self.half_height * self.unit
-            or distance(longitude, latitude, self.longitude, latitude) > reach
-        ):
+        rise = _meridian_distance(latitude, self.latitude)
+        if self.is_box:
+            if rise > self.half_height * self.unit:
+                return -1.0
+            if distance(longitude, latitude, self.longitude, latitude) > reach:
+                return -1.0
+        elif rise > reach + _ROUNDING_MARGIN:
             return -1.0
         metres = distance(self.longitude, self.latitude, longitude, latitude)
         return metres if self.is_box or metres <= reach else -1.0

@@ -21,6 +21,11 @@ def write_item(out: BytesWriter, item: bytes) -> None:
     out.write(item)
 
 
+def packed_size(item: bytes) -> i64:
+    size: i64 = len(item)
+    return size + 1 if size < _LONG else size + 5
+
+
 def bounds(packed: bytes, at: i64) -> tuple[i64, i64]:
     """Where the bytes of the item at `at` start and end. The next item is at that end."""
     length: i64 = packed[at]

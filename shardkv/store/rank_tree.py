@@ -13,9 +13,9 @@ from shardkv.store.scored_run import (
     record_end,
     seek,
     shared_prefix,
-    skip_records,
     sorts_before,
     with_record,
+    without_record,
     without_records,
 )
 
@@ -83,6 +83,17 @@ class _Node:
             self.children[slot].insert(score, member)
         self.divide(slot)
 
+    def remove(self, score: float, member: bytes) -> None:
+        slot = self.slot_for(score, member)
+        self.sizes[slot] -= 1
+        if self.sizes[slot] == 0:
+            self._close(slot)
+        elif self.lowest:
+            self.runs[slot] = without_record(self.runs[slot], score, member)
+        else:
+            self.children[slot].remove(score, member)
+        self._join_neighbours(slot)
+
     def read(
         self, start: i64, count: i64, members: list[bytes], scores: list[float] | None
     ) -> None:
@@ -107,15 +118,13 @@ class _Node:
             else:
                 self.sizes[slot] -= part
                 if self.lowest:
-                    run = self.runs[slot]
-                    self.runs[slot] = without_records(run, skip_records(run, 0, start), part)
+                    self.runs[slot] = without_records(self.runs[slot], start, part)
                 else:
                     self.children[slot].cut(start, part)
                 slot += 1
             count -= part
             start = 0
-        self._join_if_thin(first)
-        self._join_if_thin(first - 1)
+        self._join_neighbours(first)
 
     def divide(self, slot: i64) -> None:
         """Cut what a slot holds into pieces, if it has outgrown the slot."""
@@ -205,6 +214,15 @@ class _Node:
                 self.open(slot + number, size, piece.fence_scores[0], piece.fence_members[0])
                 self.children.insert(slot + number, piece)
 
+    def _join_neighbours(self, slot: i64) -> None:
+        if slot < self.width():
+            if self.lowest and self.sizes[slot] > _RUN_RECORDS // 2:
+                return
+            if not self.lowest and self.children[slot].width() > _WIDTH // 2:
+                return
+        self._join_if_thin(slot)
+        self._join_if_thin(slot - 1)
+
     def _join_if_thin(self, slot: i64) -> None:
         """Join a slot and the next if they fill no more than half of one."""
         after = slot + 1
@@ -282,12 +300,14 @@ class RankTree:
         self._root.insert(score, member)
         self._grow()
 
+    def remove(self, score: float, member: bytes) -> None:
+        """The record must be there."""
+        self._root.remove(score, member)
+        self._shrink()
+
     def cut(self, start: i64, stop: i64) -> None:
         self._root.cut(start, stop - start)
-        while len(self._root.children) == 1:
-            self._root = self._root.children[0]
-        if self._root.width() == 0:
-            self._root = _lowest_node(b"", 0)
+        self._shrink()
 
     def clone(self) -> "RankTree":
         twin = RankTree()
@@ -305,3 +325,9 @@ class RankTree:
             root.children.append(self._root)
             root.divide(0)
             self._root = root
+
+    def _shrink(self) -> None:
+        while len(self._root.children) == 1:
+            self._root = self._root.children[0]
+        if self._root.width() == 0:
+            self._root = _lowest_node(b"", 0)

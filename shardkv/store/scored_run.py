@@ -24,15 +24,16 @@ def record_end(run: bytes, at: i64) -> i64:
 
 
 def skip_records(run: bytes, at: i64, count: i64) -> i64:
-    for _ in range(count):
+    for _record in range(count):  # a bare `_` is boxed when compiled
         at = record_end(run, at)
     return at
 
 
 def count_records(run: bytes) -> i64:
+    limit: i64 = len(run)
     at: i64 = 0
     count: i64 = 0
-    while at < len(run):
+    while at < limit:
         at = record_end(run, at)
         count += 1
     return count
@@ -86,22 +87,29 @@ def seek(run: bytes, score: float, member: bytes) -> tuple[i64, i64]:
 
 
 def with_record(run: bytes, score: float, member: bytes) -> bytes:
+    out = _copy_of(run, len(member))
     at = seek(run, score, member)[0]
-    out = _writer_with(run, at, len(member))
+    out.truncate(at)
     write_record(out, score, member)
     if at < len(run):
         out.write(run[at:])
     return out.getvalue()
 
 
-def without_records(run: bytes, at: i64, count: i64) -> bytes:
-    """Leave out `count` records from an offset on."""
-    end = skip_records(run, at, count)
-    if at == 0:
-        return run[end:]
-    out = _writer_with(run, at, 0)
-    out.write(run[end:])
+def without_record(run: bytes, score: float, member: bytes) -> bytes:
+    """The record must be there."""
+    out = _copy_of(run, 0)
+    at = seek(run, score, member)[0]
+    out.truncate(at)
+    out.write(run[record_end(run, at) :])
     return out.getvalue()
+
+
+def without_records(run: bytes, start: i64, count: i64) -> bytes:
+    """Leave out `count` records from rank `start` on."""
+    at = skip_records(run, 0, start)
+    rest = run[skip_records(run, at, count) :]
+    return run[:at] + rest if at else rest
 
 
 def read_records(
@@ -109,17 +117,16 @@ def read_records(
 ) -> None:
     """Append the records from rank `start` up to rank `stop`."""
     at = skip_records(run, 0, start)
-    for _ in range(stop - start):
+    for _record in range(stop - start):
         if scores is not None:
             scores.append(read_f64_le(run, at))
         begin, at = bounds(run, at + SCORE_SIZE)
         members.append(run[begin:at])
 
 
-def _writer_with(run: bytes, kept: i64, growth: i64) -> BytesWriter:
+def _copy_of(run: bytes, growth: i64) -> BytesWriter:
+    """Made before a search, which would otherwise wait for one cache line after another."""
     out = _scratch if len(run) + growth < _SCRATCH_LIMIT else BytesWriter()
     out.truncate(0)
-    if kept:
-        out.write(run)
-        out.truncate(kept)
+    out.write(run)
     return out

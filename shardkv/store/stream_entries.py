@@ -8,11 +8,11 @@ The body is packed items: the values, or names and values alternating.
 from typing import Final, final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64, u64
+from mypy_extensions import i64, u8, u64
 
 from shardkv.protocol.compare import equal_at
 from shardkv.store.limits import LIMITS
-from shardkv.store.packed import bounds, splice, unpack, write_item
+from shardkv.store.packed import bounds, packed_size, splice, unpack, write_item
 from shardkv.store.stream_chunks import Chunk, Chunks, Meter
 from shardkv.store.stream_id import StreamId, before, max_id, successor, zero_id
 
@@ -53,9 +53,8 @@ class Entries:
         chunk = chunks.at(chunks.count() - 1)
         out = _scratch if payload < _LARGEST_CHUNK else BytesWriter()
         out.truncate(0)
-        out.write(chunk.data)
         _write_entry(out, chunk, entry_id, items, start)
-        chunks.fill(chunk, out.getvalue())
+        chunks.fill(chunk, chunk.data + out.getvalue())
         chunk.last = entry_id
         chunk.count += 1
         chunk.added += 1
@@ -75,7 +74,7 @@ class Entries:
         if entry_id == chunk.last:
             at = 0
             while at < len(chunk.data):
-                chunk.last, _, at, _ = _entry_at(chunk, at)
+                chunk.last, _start, at, _named = _entry_at(chunk, at)
         return True
 
     def drop_chunks(self, most: i64, highest: StreamId) -> None:
@@ -97,7 +96,7 @@ class Entries:
         chunk = self.chunks.at(0)
         at: i64 = 0
         while self.length > keep:
-            entry_id, _, end, _ = _entry_at(chunk, at)
+            entry_id, _start, end, _named = _entry_at(chunk, at)
             if before(highest, entry_id):
                 break
             at = end
@@ -171,7 +170,7 @@ class Cursor:
                 return -1
             at: i64 = 0
             while at < len(self._chunk.data):
-                entry_id, _, end, _ = _entry_at(self._chunk, at)
+                entry_id, _start, end, _named = _entry_at(self._chunk, at)
                 if before(self._high, entry_id):
                     break
                 self._offsets.append(at)
@@ -229,15 +228,18 @@ def _write_entry(
     out: BytesWriter, chunk: Chunk, entry_id: StreamId, items: list[bytes], start: i64
 ) -> None:
     named = not _has_names(chunk.names, items, start)
-    body = BytesWriter()
+    size: i64 = 0
     for index in range(start, len(items), 2):
         if named:
-            write_item(body, items[index])
-        write_item(body, items[index + 1])
+            size += packed_size(items[index])
+        size += packed_size(items[index + 1])
     _write_varint(out, entry_id[0] - chunk.base[0])
     _write_varint(out, entry_id[1])
-    _write_varint(out, u64(len(body) * 2 + (1 if named else 0)))
-    out.write(body.getvalue())
+    _write_varint(out, u64(size * 2 + (1 if named else 0)))
+    for index in range(start, len(items), 2):
+        if named:
+            write_item(out, items[index])
+        write_item(out, items[index + 1])
 
 
 def _entry_at(chunk: Chunk, at: i64) -> tuple[StreamId, i64, i64, bool]:
@@ -253,7 +255,7 @@ def _seek(chunk: Chunk, low: StreamId) -> i64:
     """The offset of the first entry from `low` on, in a chunk that has one."""
     at: i64 = 0
     while True:
-        entry_id, _, end, _ = _entry_at(chunk, at)
+        entry_id, _start, end, _named = _entry_at(chunk, at)
         if not before(entry_id, low):
             return at
         at = end
@@ -261,9 +263,9 @@ def _seek(chunk: Chunk, low: StreamId) -> i64:
 
 def _write_varint(out: BytesWriter, number: u64) -> None:
     while number >= 128:
-        out.append(i64(number & 127) | 128)
+        out.append(u8(i64(number & 127) | 128))
         number >>= 7
-    out.append(i64(number))
+    out.append(u8(i64(number)))
 
 
 def _read_varint(data: bytes, at: i64) -> tuple[u64, i64]:

@@ -2,12 +2,26 @@
 
 from typing import Final, final
 
+from librt.strings import BytesWriter
 from mypy_extensions import i64
 
 from shardkv.store.stream_chunks import Chunk, Chunks, Meter
 from shardkv.store.stream_id import StreamId, before, max_id, raw_id_at, successor, zero_id
 
 _CHUNK_BYTES: Final = 2048
+_scratch: Final = BytesWriter()
+
+
+def _spliced(data: bytes, start: i64, end: i64, record: bytes) -> bytes:
+    if start == 0:
+        return record + data[end:] if len(record) else data[end:]
+    out = _scratch
+    out.truncate(0)
+    out.write(data)
+    out.truncate(start)
+    out.write(record)
+    out.write(data[end:])
+    return out.getvalue()
 
 
 @final
@@ -46,10 +60,10 @@ class IdIndex:
         data = chunk.data
         at = self._seek(data, entry_id)
         if raw_id_at(data, at) == entry_id:
-            self.chunks.fill(chunk, data[:at] + record + data[at + self._width :])
+            self.chunks.fill(chunk, _spliced(data, at, at + self._width, record))
             return data[at : at + self._width]
         self.count += 1
-        data = data[:at] + record + data[at:]
+        data = _spliced(data, at, at, record)
         if len(data) > _CHUNK_BYTES:
             half = len(data) // self._width // 2 * self._width
             front = Chunk(raw_id_at(data, half - self._width))
@@ -70,7 +84,7 @@ class IdIndex:
         if raw_id_at(data, at) != entry_id:
             return None
         self.count -= 1
-        rest = data[:at] + data[at + self._width :]
+        rest = _spliced(data, at, at + self._width, b"")
         if index > 0 and len(self.chunks.at(index - 1).data) + len(rest) <= _CHUNK_BYTES // 2:
             # Stragglers would otherwise keep a chunk each.
             self.chunks.remove(index)
@@ -98,7 +112,7 @@ class IdIndex:
 
     def _seek(self, data: bytes, entry_id: StreamId) -> i64:
         low: i64 = 0
-        high: i64 = len(data) // self._width
+        high = i64(len(data)) // self._width
         while low < high:
             middle = (low + high) >> 1
             if before(raw_id_at(data, middle * self._width), entry_id):

@@ -19,6 +19,7 @@ from shardkv.store.scored_run import (
     seek,
     skip_records,
     with_record,
+    without_record,
     without_records,
     write_record,
 )
@@ -114,6 +115,8 @@ class SortedSet(Value):
             if score == math.inf:
                 return self._size
             score = math.nextafter(score, math.inf)
+        elif score == -math.inf:
+            return 0
         return self._count_below(score, b"")
 
     def lex_rank(self, member: bytes, past: bool) -> i64:
@@ -206,19 +209,22 @@ class SortedSet(Value):
         self._size -= 1
         return True
 
-    def remove_range(self, start: i64, stop: i64) -> None:
+    def take(self, start: i64, stop: i64, members: list[bytes], scores: list[float] | None) -> None:
+        """Read a range into empty lists, and remove it."""
         if start >= stop:
             return
+        self.read(start, stop, members, scores)
         index = self._index
         if index is None:
-            self._run = without_records(self._run, skip_records(self._run, 0, start), stop - start)
+            self._run = without_records(self._run, start, stop - start)
         else:
-            members: list[bytes] = []
-            index.order.read(start, stop, members, None)
             index.order.cut(start, stop)
             for member in members:
                 index.forget(member)
         self._size -= stop - start
+
+    def remove_range(self, start: i64, stop: i64) -> None:
+        self.take(start, stop, [], None)
 
     def fill(self, members: list[bytes], scores: list[float]) -> None:
         """Give an empty set distinct members that are already in order."""
@@ -270,10 +276,9 @@ class SortedSet(Value):
         """Take a member out of the order alone."""
         index = self._index
         if index is None:
-            self._run = without_records(self._run, seek(self._run, score, member)[0], 1)
+            self._run = without_record(self._run, score, member)
         else:
-            rank = index.order.rank(score, member)
-            index.order.cut(rank, rank + 1)
+            index.order.remove(score, member)
 
     def _expand(self) -> None:
         members: list[bytes] = []
@@ -300,17 +305,28 @@ def _packed_score(score: float) -> float:
     return 0.0 if score == 0.0 else score
 
 
-def in_order(scores: dict[bytes, float]) -> tuple[list[bytes], list[float]]:
+def in_order(members: list[bytes], scores: list[float]) -> tuple[list[bytes], list[float]]:
     """Members and their scores, as a sorted set would have them."""
-    members = sorted(scores)
-    members.sort(key=scores.__getitem__)
-    return members, [scores[member] for member in members]
+    size: i64 = len(members)
+    order = list(range(len(members)))
+    order.sort(key=scores.__getitem__)
+    # Comparing members is slow, so only those with equal scores are compared.
+    start: i64 = 0
+    for end in range(i64(1), size + 1):
+        if end == size or scores[order[end]] != scores[order[start]]:
+            if end - start > 1:
+                tied = order[start:end]
+                tied.sort(key=members.__getitem__)
+                order[start:end] = tied
+            start = end
+    return [members[at] for at in order], [scores[at] for at in order]
 
 
-def zset_from(scores: dict[bytes, float]) -> SortedSet:
-    members, ordered_scores = in_order(scores)
+def zset_from(members: list[bytes], scores: list[float]) -> SortedSet:
+    """The members are distinct, and in any order."""
+    members, scores = in_order(members, scores)
     zset = SortedSet()
-    zset.fill(members, ordered_scores)
+    zset.fill(members, scores)
     return zset
 
 

@@ -16,7 +16,12 @@ JSON_SCRIPT = (
     "local job = cjson.decode(ARGV[1]) job.tries = job.tries + 1"
     " return redis.call('HSET', KEYS[1], 'job', cmsgpack.pack(job), 'json', cjson.encode(job))"
 )
-SCRIPTS = (GET_SCRIPT, LIMIT_SCRIPT, JSON_SCRIPT)
+PENDING_SCRIPT = (
+    "redis.call('XADD', KEYS[1], ARGV[1], 'job', 'x')"
+    " redis.pcall('XGROUP', 'CREATE', KEYS[1], 'g', 0)"
+    " return #redis.call('XREADGROUP', 'GROUP', 'g', 'me', 'STREAMS', KEYS[1], '>')"
+)
+SCRIPTS = (PENDING_SCRIPT, GET_SCRIPT, LIMIT_SCRIPT, JSON_SCRIPT)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,9 @@ _LIST = f"RPUSH l:# {_many('item%', 100)}"
 _BIG_HASH = "HSET hash field:# @"
 _BIG_SET = "SADD set member:#"
 _BIG_ZSET = "ZADD zset #.25 member:#"
+_DENSE_SKETCH = f"PFADD p:# {_many('user:#:%', 5000)}"
+_WIDE_ZSET = f"ZADD z:# {_many('#%.5 member%', 1000)}"
+_PENDING = f"EVALSHA {_sha(PENDING_SCRIPT)} 1 stream #-1"
 
 WORKLOADS = [
     Workload("GET, 8 bytes", "GET s:#", _STRING, value_size=8),
@@ -59,13 +67,19 @@ WORKLOADS = [
     Workload("MSET, 10 keys", f"MSET {_many('s:#:% @', 10)}"),
     Workload("INCR", "INCR n:#"),
     Workload("INCRBYFLOAT", "INCRBYFLOAT f:# 0.25"),
+    Workload("INCRBYFLOAT, inexact", "INCRBYFLOAT f:# 19.99"),
     Workload("APPEND", "APPEND a:# @", spread=100),
     Workload("EXPIRE and TTL", "EXPIRE s:# 1000; TTL s:#", _STRING),
     Workload("EXISTS", "EXISTS s:#", _STRING),
     Workload("SCAN, 100 keys", "SCAN # COUNT 100", _STRING),
     Workload("SETBIT and GETBIT", "SETBIT bits # 1; GETBIT bits #", spread=LARGE),
     Workload("BITCOUNT, 16 KB", "BITCOUNT s:#", _STRING, spread=100, value_size=16384),
+    Workload("BITOP, 16 KB", "BITOP AND both s:# s:0", _STRING, spread=100, value_size=16384),
+    Workload("BITPOS, 16 KB", "BITPOS b:# 1", "SETBIT b:# 131071 1", spread=100),
     Workload("PFADD", "PFADD visitors user:#", spread=LARGE),
+    Workload("PFADD, sparse", "PFADD p:# user:#", f"PFADD p:# {_many('user:#:%', 200)}", 1000),
+    Workload("PFCOUNT, 2 keys", "PFCOUNT p:# p:0", _DENSE_SKETCH, 10),
+    Workload("PFMERGE, 2 keys", "PFMERGE all p:# p:0", _DENSE_SKETCH, 10),
     Workload("LPUSH and RPOP, short", "LPUSH l:# @; RPOP l:#", "RPUSH l:# a b c"),
     Workload("LPUSH and RPOP, long", "LPUSH list @; RPOP list", "RPUSH list @", LARGE),
     Workload("LPUSH and BRPOP, 1 KB", "LPUSH queue @; BRPOP queue 1", value_size=1024),
@@ -86,11 +100,18 @@ WORKLOADS = [
     Workload("SINTER, 50 members", "SINTER s:# s:0", f"SADD s:# {_many('m%', 50)}", 1000),
     Workload("ZADD, 10 members", "ZADD z:# # member3", _ZSET),
     Workload("ZRANGE, 10 members", "ZRANGE z:# 0 -1 WITHSCORES", _ZSET),
+    Workload(
+        "ZRANGE, 10 timestamps",
+        "ZRANGE z:# 0 -1 WITHSCORES",
+        f"ZADD z:# {_many('179876123%.123456 member%', 10)}",
+    ),
     Workload("ZINCRBY, large", "ZINCRBY zset 1000 member:#", _BIG_ZSET, LARGE),
     Workload("ZSCORE, large", "ZSCORE zset member:#", _BIG_ZSET, LARGE),
     Workload("ZRANK, large", "ZRANK zset member:#", _BIG_ZSET, LARGE),
     Workload("ZRANGEBYSCORE, large", "ZRANGEBYSCORE zset # +inf LIMIT 0 10", _BIG_ZSET, LARGE),
     Workload("ZADD and ZPOPMIN, large", "ZADD zset # new:#; ZPOPMIN zset", _BIG_ZSET, LARGE),
+    Workload("ZUNIONSTORE, 1,000 members", "ZUNIONSTORE out 2 z:# z:0", _WIDE_ZSET, 10),
+    Workload("ZINTERSTORE, 1,000 members", "ZINTERSTORE out 2 z:# z:0", _WIDE_ZSET, 10),
     Workload("GEOADD", "GEOADD map 13.# 52.# place:#"),
     Workload(
         "GEOSEARCH",
@@ -105,6 +126,16 @@ WORKLOADS = [
         "XADD stream * job #; XREADGROUP GROUP g0 me COUNT 1 STREAMS stream >",
         "XGROUP CREATE stream g# $ MKSTREAM",
         spread=1,
+    ),
+    Workload(
+        "XCLAIM and XACK",
+        "XCLAIM stream g me 0 #-1 FORCE JUSTID; XACK stream g #-1",
+        _PENDING,
+    ),
+    Workload(
+        "XAUTOCLAIM, 10 entries",
+        "XAUTOCLAIM stream g other 0 #-0 COUNT 10",
+        _PENDING,
     ),
     Workload("MULTI, INCR, EXPIRE, EXEC", "MULTI; INCR n:#; EXPIRE n:# 1000; EXEC"),
     Workload("EVALSHA, one GET", f"EVALSHA {_sha(GET_SCRIPT)} 1 s:#", _STRING),
