@@ -77,7 +77,9 @@ class Route(Connection):
             return
         self._streak = self._streak + 1 if worker == self.worker else i64(1)
         self.worker = worker
-        settled = self._streak >= self._settling
+        # Relaying widens the gap between WATCH and EXEC, in which another client's write aborts it.
+        watches = self._settling == _FIRST_SETTLING and self.command.name == b"watch"
+        settled = watches or self._streak >= self._settling
         if (settled or self.command.flags & BLOCKING) and self._may_be_lent() and self._fits(link):
             self.again = True
             self.parked = LEAVING
