@@ -63,6 +63,7 @@ class Bridge:
         self._host = ScriptHost()
         self._deadline = NEVER
         self._stashed: list[object] = []
+        self._stashed_size: i64 = 0
         self._null: object = None
         self.protocol: i64 = 2
         self.running = False
@@ -112,17 +113,28 @@ class Bridge:
 
     def stash(self, position: int, *arguments: object) -> None:
         """Takes one piece of a long command. The first is at position 1."""
-        del self._stashed[position - 1 :]
+        if position == 1:
+            self._stashed, self._stashed_size = [], 0
         for argument in arguments:
+            # Every word is a copy, even if in Lua they are all one string.
+            if isinstance(argument, bytes):
+                self._stashed_size += len(argument)
+            if self._stashed_size > self._heap.limit:
+                self._stashed = []
+                return
             # Holding on to a table would use up the heap's spare references.
             self._stashed.append(argument if isinstance(argument, (bytes, int, float)) else None)
 
     def call_stashed(self) -> object:
         arguments, self._stashed = self._stashed, []
+        if self._stashed_size > self._heap.limit:
+            return None, NO_ROOM
         return self.call(*arguments)
 
     def permits_stashed(self) -> object:
         arguments, self._stashed = tuple(self._stashed), []
+        if self._stashed_size > self._heap.limit:
+            return None, NO_ROOM
         words = _words(arguments)
         if not words:
             return None, BAD_WORD if arguments else NO_WORDS

@@ -34,6 +34,7 @@ class Heap:
         self.lua_error: type[Exception] = lua51.LuaError
         self._used: Any = self.runtime.get_memory_used
         self._table_from: Any = self.runtime.table_from
+        self.limit: i64 = limit
         self._safe_size: i64 = limit // 2
         # Python's view of a Lua table takes a slot in Lua's registry. Freed slots are reused,
         # so making some now means that a table passed to Python never allocates.

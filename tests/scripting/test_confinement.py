@@ -100,6 +100,7 @@ def test_shared_tables_are_read_only(lua, body):
         "local t = {} for i = 1, 1e9 do t[i] = redis.call('x') end",
         "local t = {1} for i = 1, 100 do t = {t, t} end return t",
         "local t = {('x'):rep(1e5)} for i = 2, 1000 do t[i] = t[1] end return t",
+        "local t = {('x'):rep(1e5)} for i = 2, 1000 do t[i] = t[1] end redis.call(unpack(t))",
         "cjson.decode('[' .. ('[],'):rep(3e5) .. '0]')",
         "cjson.decode('[' .. ('0,'):rep(6e5) .. '0]')",
         "local json = cjson.new() json.decode_max_depth(1e9) json.decode(('['):rep(1e6))",
