@@ -31,8 +31,12 @@ class Timers:
             heapq.heapify(self._heap)
 
     def run_due(self, now: int) -> None:
+        """What the actions schedule waits for the next run, even if it is due already."""
+        due: list[int] = []
         while self._heap and self._heap[0][0] <= now:
-            action = self._actions.pop(heapq.heappop(self._heap)[1], None)
+            due.append(heapq.heappop(self._heap)[1])
+        for ticket in due:
+            action = self._actions.pop(ticket, None)
             if action is not None:
                 action()
         self.next_due = self._heap[0][0] if self._heap else NEVER

@@ -171,3 +171,16 @@ def test_a_script_that_writes_and_fails_leaves_memory_and_log_alike(server):
     assert wire("MGET 0 1 2") == [b"v"] * 3
     server.kill()
     assert server.start().wire()("MGET 0 1 2") == [b"v"] * 3
+
+
+def test_a_pause_that_ends_during_a_busy_script_leaves_it_killable(make_server):
+    server = make_server("--busy-reply-threshold", 10).start()
+    runner, neighbour, other = server.wire(1), server.wire(3), server.wire(0)
+    runner.send("EVAL", SPIN, 0)
+    wait_until_busy(neighbour)
+    assert other("CLIENT PAUSE 50 WRITE") == "OK"
+    assert other("SET k v") == "OK"  # once the pause is over
+    assert neighbour("GET k").text.startswith("BUSY")
+    assert other("SCRIPT KILL") == "OK"
+    assert "killed by user" in runner.read().text
+    assert neighbour("SET k v") == "OK"
