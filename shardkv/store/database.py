@@ -141,13 +141,15 @@ class Database:
         if table.deadlines is None:
             return True
         if self.is_due(table.deadline()):
-            if not self.moment.paused:
+            if not self.moment.keeps_due_keys():
                 self.tally.expired += 1
                 self._drop(key, EXPIRED, b"expired")
             return False
         if table.kind() == HASH:
             value = table.value()
-            if value is not None and self.is_due(value.next_deadline()) and not self.moment.paused:
+            if value is None or self.moment.keeps_due_keys():
+                return True
+            if self.is_due(value.next_deadline()):
                 return self._expire_fields(key, value, EVERYTHING)
         return True
 

@@ -22,6 +22,10 @@ class Moment:
         self.touching = True
         self.client_id: i64 = 0
 
+    def keeps_due_keys(self) -> bool:
+        """A write that a pause has overtaken must delete them, or its replay would meet them."""
+        return self.paused and not self.writing
+
     def has_passed(self, deadline: i64) -> bool:
         """Whether setting this deadline should delete at once."""
         return deadline <= self.now and not self.loading

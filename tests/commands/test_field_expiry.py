@@ -170,3 +170,13 @@ def test_the_cycle_removes_many_due_fields_in_short_steps(r, local):
         removed += step
     assert sorted(removed) == sorted(names)
     assert r("HKEYS big") == [b"kept"]
+
+
+def test_a_write_that_a_pause_has_overtaken_logs_the_expiry_first(r, local):
+    r("HPEXPIRE h 1 FIELDS 1 a")
+    r("SET k v PX 1")
+    local.effects()
+    local.advance(5)
+    local.keyspace.moment.paused = True  # as by CLIENT PAUSE earlier in a transaction
+    assert (r("HINCRBY h a 5"), r("RPUSH k x"), r("LLEN k")) == (5, 1, 1)
+    assert logged(local) == ["HDEL h a", "HINCRBY h a 5", "DEL k", "RPUSH k x"]
