@@ -41,6 +41,9 @@ class Heap:
         spare = [self.runtime.table() for _ in range(_SPARE_REFERENCES)]
         spare.clear()
 
+    def close(self) -> None:
+        self.runtime = self._used = self._table_from = None
+
     def used(self) -> i64:
         size: i64 = self._used()
         return size

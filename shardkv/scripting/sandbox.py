@@ -1,6 +1,7 @@
 """Compiles and runs Lua scripts and function libraries."""
 
 import random
+from functools import partial
 from importlib import resources
 from typing import Any, Final, NamedTuple, final
 
@@ -68,6 +69,11 @@ class Sandbox:
         self._collect: Any = runner[b"collect"]
         self._empty_size = self._heap.used()
 
+    def __del__(self) -> None:
+        # Lua holds the bridge, which holds Lua, and a server never collects old cycles.
+        self._bridge.set_json_null(None)
+        self._heap.close()
+
     def is_running(self) -> bool:
         return self._bridge.running
 
@@ -92,7 +98,8 @@ class Sandbox:
             problem = _NO_MEMORY
         if self._bridge.end():
             problem = b"ERR FUNCTION LOAD timeout"
-        functions, self._registered = self._registered, []
+        functions = self._registered.copy()
+        self._registered.clear()
         if problem is not None:
             self._forgotten.extend([function.program for function in functions])
             self._recover()
@@ -183,9 +190,6 @@ class Sandbox:
         except self._heap.lua_error:
             pass  # Shrinking a table needs memory too; what was swept until then is free.
 
-    def _register(self, program: int, name: bytes, description: bytes | None, flags: int) -> None:
-        self._registered.append(Function(program, name, description, flags))
-
     def _boot(self, for_functions: bool) -> Any:
         sources = {
             file.name.removesuffix(".lua").encode(): file.read_bytes()
@@ -205,7 +209,7 @@ class Sandbox:
             b"set_json_null": self._bridge.set_json_null,
             b"decode_json": self._bridge.decode_json,
             b"log": self._bridge.log,
-            b"register": self._register,
+            b"register": partial(_register, self._registered),
             b"for_functions": for_functions,
             b"seed": random.getrandbits(32),
             b"FLAGS": self._heap.table(FLAGS, 0),
@@ -225,6 +229,12 @@ class Sandbox:
         return self._heap.runtime.execute(
             boot, self._heap.table(sources, 0), self._heap.table(host, 0), name="=shardkv"
         )
+
+
+def _register(
+    registered: list[Function], program: int, name: bytes, description: bytes | None, flags: int
+) -> None:
+    registered.append(Function(program, name, description, flags))
 
 
 def _write_plain(reply: Reply, value: object) -> None:

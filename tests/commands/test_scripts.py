@@ -1,3 +1,4 @@
+import gc
 import hashlib
 
 import pytest
@@ -179,3 +180,19 @@ def test_writes_before_lua_runs_out_of_memory_are_logged(r, local):
     assert r("GET k") == b"1"
     logged = [b" ".join(words) for words in local.effects()]
     assert logged == [b"SELECT 0", b"MULTI", b"SET k 1", b"EXEC"]
+
+
+def test_a_flush_frees_the_lua_state_without_the_cycle_collector(r):
+    def states():
+        return sum(type(each).__name__ == "LuaRuntime" for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()  # a server never runs a full collection
+    try:
+        before = states()
+        r("EVAL", "return cjson.decode('[null]')", 0)
+        assert states() == before + 1
+        r("SCRIPT FLUSH")
+        assert states() == before
+    finally:
+        gc.enable()
