@@ -49,7 +49,6 @@ class ScriptRun(ScriptHost):
         self._started = 0.0
         self._flags: i64 = 0
         self._read_only = False
-        self._logged = True
         self._wrote = False
         self._killed = False
 
@@ -69,7 +68,6 @@ class ScriptRun(ScriptHost):
         self._started = host.instant
         self._flags = program.flags
         self._read_only = read_only or program.flags & NO_WRITES != 0
-        self._logged = True
         self._wrote = self._killed = False
         self._check_declaration(read_only)
         threshold = host.shared.settings.busy_reply_threshold
@@ -100,10 +98,8 @@ class ScriptRun(ScriptHost):
         refusal = self._refusal(step)
         if len(refusal):
             reject(step, refusal)
-        elif self._logged:
-            run_nested(step)
         else:
-            self._run_unlogged(step)
+            run_nested(step)
         return step.reply.take()
 
     def permits(self, words: list[bytes]) -> bool | None:
@@ -113,9 +109,6 @@ class ScriptRun(ScriptHost):
         except ReplyError:
             return None
         return may_run(self._host, self._step.client, command, args)
-
-    def set_logged(self, logged: bool) -> None:
-        self._logged = logged
 
     def pulse(self) -> bool:
         host = self._host
@@ -180,14 +173,6 @@ class ScriptRun(ScriptHost):
                 return OUT_OF_MEMORY
             self._wrote = True
         return b""
-
-    def _run_unlogged(self, step: Call) -> None:
-        journal = self._host.keyspace.journal
-        enabled, journal.enabled = journal.enabled, False
-        try:
-            run_nested(step)
-        finally:
-            journal.enabled = enabled
 
 
 def script_run(host: Host) -> ScriptRun:

@@ -44,10 +44,6 @@ class ScriptHost:
         """Whether the caller may run a command, or None if there is no such command."""
         raise NotImplementedError
 
-    def set_logged(self, logged: bool) -> None:
-        """Says whether the script's writes go to the AOF from here on."""
-        raise NotImplementedError
-
     def pulse(self) -> bool:
         """Called again and again once the time limit has passed. True kills the script."""
         raise NotImplementedError
@@ -157,12 +153,6 @@ class Bridge:
 
     def set_protocol(self, protocol: int) -> None:
         self.protocol = protocol
-
-    def set_logged(self, logged: bool) -> None:
-        try:
-            self._host.set_logged(logged)
-        except BaseException as fault:
-            self._stop_for(fault)
 
     def set_json_null(self, null: object) -> None:
         self._null = null

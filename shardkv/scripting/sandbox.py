@@ -203,7 +203,6 @@ class Sandbox:
             b"must_stop": self._bridge.must_stop,
             b"protocol": self._bridge.get_protocol,
             b"set_protocol": self._bridge.set_protocol,
-            b"set_logged": self._bridge.set_logged,
             b"sha1hex": self._bridge.sha1hex,
             b"format_double": self._bridge.format_double,
             b"set_json_null": self._bridge.set_json_null,

@@ -69,7 +69,7 @@ def test_refusals(r, words, message):
     assert r("GET k") is None
 
 
-def test_effects_are_logged_as_one_group(r, local):
+def test_effects_are_logged_as_one_group_whatever_set_repl_says(r, local):
     body = """
         redis.call('set', 'a', 1) redis.call('get', 'a')
         redis.set_repl(redis.REPL_NONE) redis.call('set', 'b', 1)
@@ -77,7 +77,7 @@ def test_effects_are_logged_as_one_group(r, local):
     """
     assert "halfway" in r("EVAL", body, 0).text
     logged = [b" ".join(words) for words in local.effects()]
-    assert logged == [b"SELECT 0", b"MULTI", b"SET a 1", b"SET c 1", b"EXEC"]
+    assert logged == [b"SELECT 0", b"MULTI", b"SET a 1", b"SET b 1", b"SET c 1", b"EXEC"]
 
 
 def test_select_and_setresp_stay_inside_the_script(r):

@@ -13,7 +13,6 @@ class Lua(ScriptHost):
         self.reply = b"+OK\r\n"
         self.commands = []
         self.protocols = []
-        self.logged = []
         self.error_counted = None
         self.pulses = 0
         self.kill_at_pulse = None
@@ -46,9 +45,6 @@ class Lua(ScriptHost):
 
     def permits(self, words):
         return {b"get": True, b"set": False}.get(words[0])
-
-    def set_logged(self, logged):
-        self.logged.append(logged)
 
     def pulse(self):
         self.pulses += 1

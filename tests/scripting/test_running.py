@@ -127,14 +127,6 @@ def test_setresp_lasts_for_one_run(lua):
     assert lua.protocols == [3, 2]
 
 
-def test_set_repl_tells_the_host_about_the_aof(lua):
-    lua(
-        "for _, name in ipairs({'NONE', 'AOF', 'REPLICA', 'ALL'}) do "
-        "redis.set_repl(redis['REPL_' .. name]) end"
-    )
-    assert lua.logged == [False, True, False, True]
-
-
 def test_acl_check_cmd(lua):
     check = "redis.acl_check_cmd"
     assert lua(f"return {{{check}('get', 'k'), {check}('set')}}") == b"*2\r\n:1\r\n$-1\r\n"

@@ -116,12 +116,12 @@ function redis.setresp(...)
   host.set_protocol(version)
 end
 
+-- Every write is logged all the same: a later command might not replay without it.
 function redis.set_repl(...)
   local targets = only_number("set_repl", ...)
   if not (targets >= redis.REPL_NONE and targets <= redis.REPL_ALL) then
     refuse("Invalid replication flags. Use REPL_AOF, REPL_REPLICA, REPL_ALL or REPL_NONE.")
   end
-  host.set_logged(targets % 2 == redis.REPL_AOF)
 end
 
 if not host.for_functions then
