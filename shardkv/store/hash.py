@@ -3,6 +3,7 @@
 from typing import Final, cast, final
 
 from librt.random import randrange
+from librt.vecs import vec
 from mypy_extensions import i64, mypyc_attr
 
 from shardkv.store.database import KEEP_DEADLINE, Database
@@ -244,6 +245,10 @@ class Hash(Value):
 
     def is_gone(self) -> bool:
         return len(self._packed) == 0 if self._table is None else self._table.count == 0
+
+    def warm(self, codes: vec[i64], count: i64) -> None:
+        if self._table is not None:
+            self._table.warm(codes, count)
 
     def shred(self) -> bool:
         return self._table is None or self._table.shred([])

@@ -14,10 +14,13 @@ from shardkv.protocol.reply import ARRAY
 from shardkv.store.database import Database
 from shardkv.store.hashing import hash_of
 from shardkv.store.table import Table
+from shardkv.store.value import HASH, SET, ZSET, Value
 
 AHEAD: Final = 16  # lookups that wait together
-_SMALLEST_TABLE: Final = 1 << 20  # bytes; a smaller one stays in the cache anyway
+_SMALLEST_TABLE: Final = 1 << 17  # bytes; a smaller one stays in the cache anyway
+_SMALLEST_COLLECTION: Final = 4096
 _MOST_WORDS: Final = 8
+_LONGEST_MEMBER: Final = 256  # anything longer is likely a value
 _codes: Final = vec[i64]([0] * AHEAD)
 
 
@@ -49,11 +52,21 @@ def warm_buckets(table: Table, first: i64) -> None:
 class Lookahead:
     def __init__(self) -> None:
         self._codes = vec[i64]([0] * AHEAD)
+        self._member_codes = vec[i64]([0] * (AHEAD * 2))
 
     def warm(self, db: Database | None, parser: RequestParser) -> i64:
-        """Takes each first argument for a key. Gives the requests to run before the next call."""
-        if db is None or db.table.footprint() < _SMALLEST_TABLE:
+        """Gives the requests to run before the next call.
+
+        Takes each first argument for a key. If this request is for a large collection, takes
+        the second and last arguments of those that follow for members of it.
+        """
+        if db is None:
             return AHEAD
+        collection = _large_collection(db.table, parser.args)
+        if collection is None and db.table.footprint() < _SMALLEST_TABLE:
+            return AHEAD
+        member_codes = self._member_codes
+        members: i64 = 0
         buffer, at = parser.upcoming()
         codes = self._codes
         count: i64 = 0
@@ -70,11 +83,25 @@ class Lookahead:
                 while buffer[at] != 13 and at < end and size < end:
                     size = size * 10 + (i64(buffer[at]) & 15)
                     at += 1
-                if word == 1 and at + size < end:
+                if at + size >= end:
+                    at = end
+                elif word == 1:
                     codes[count] = hash_of(buffer, at + 2, size)
                     count += 1
+                elif collection is not None and word > 1 and (word == 2 or word == words - 1):
+                    member_codes[members] = hash_of(buffer, at + 2, min(size, i64(_LONGEST_MEMBER)))
+                    members += 1
                 at += size + 4
                 word += 1
         if count > 1:
             db.table.warm(codes, count)
+            if collection is not None:
+                collection.warm(member_codes, members)
         return AHEAD - 1
+
+
+def _large_collection(table: Table, args: list[bytes]) -> Value | None:
+    value = table.value() if len(args) > 1 and table.find(args[0]) else None
+    if value is None or (value.kind != HASH and value.kind != SET and value.kind != ZSET):
+        return None
+    return value if value.size() >= _SMALLEST_COLLECTION else None

@@ -3,6 +3,7 @@
 from typing import Final, cast, final
 
 from librt.random import randrange
+from librt.vecs import vec
 from mypy_extensions import i64, mypyc_attr
 
 from shardkv.protocol.numbers import as_int, format_int
@@ -116,9 +117,13 @@ class Set(Value):
                 if size < LIMITS.intset_entries:
                     self._packed = insert_number(packed, rank, number)
                     return True
+            elif size == 0 and _has_room(0, member):
+                self._packed = splice(b"", 0, 0, member)
+                self._count = 1
+                return True
         elif find_item(packed, member) >= 0:
             return False
-        elif size < LIMITS.set_entries and len(member) <= LIMITS.set_value:
+        elif _has_room(size, member):
             self._packed = splice(packed, len(packed), len(packed), member)
             self._count += 1
             return True
@@ -130,7 +135,7 @@ class Set(Value):
         before = self.size()
         end: i64 = len(members)
         few = end - start <= _FEW
-        if self._table is None and (not few or before == 0):
+        if self._table is None and not few:
             self._merge(members[start:])
         else:
             for at in range(start, end):
@@ -224,6 +229,10 @@ class Set(Value):
     def inline(self) -> bytes | None:
         return self._packed if self._table is None else None
 
+    def warm(self, codes: vec[i64], count: i64) -> None:
+        if self._table is not None:
+            self._table.warm(codes, count)
+
     def shred(self) -> bool:
         return self._table is None or self._table.shred([])
 
@@ -260,6 +269,10 @@ def _leading_numbers(members: list[bytes]) -> list[int]:
 
 def _distinct(members: list[bytes]) -> list[bytes]:
     return members if len(members) == 1 else list(dict.fromkeys(members))
+
+
+def _has_room(size: i64, member: bytes) -> bool:
+    return size < LIMITS.set_entries and i64(len(member)) <= LIMITS.set_value
 
 
 def _fit_packed(members: list[bytes]) -> bool:

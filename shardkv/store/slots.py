@@ -67,10 +67,11 @@ class Slots:
 
     def _fill(self, slot: i64, content: bytes | Value) -> None:
         if not isinstance(content, bytes):
-            content.stored = True
-            content.charged = content.footprint()
-            content.timed = content.next_deadline() != NEVER
-            if content.timed:
+            value = content  # each use of `content` would check its type again
+            value.stored = True
+            value.charged = value.footprint()
+            value.timed = value.next_deadline() != NEVER
+            if value.timed:
                 self.timed_values += 1
         self.weight += weight_of(content)
         self._contents[slot] = content

@@ -46,8 +46,10 @@ _SLOT_SIZE: Final = 4
 _MOST_PER_BUCKET: Final = 5
 _LEAST_PER_BUCKET: Final = 2
 _SAMPLE_WIDTH: Final = 12
+_DRAWS: Final = 4  # buckets fetched together for a sample, since most are turned down
 _SHRED_BATCH: Final = 512
 
+_draws: Final = vec[i64]([0] * _DRAWS)
 _scratch: Final = BytesWriter()
 _spill: Final = BytesWriter()
 
@@ -169,8 +171,15 @@ class Table(Cursor):
 
     def sample(self) -> None:
         """Stand on a record chosen by chance. The table must not be empty."""
+        draws = _draws
+        turn: i64 = 0
         while True:
-            self.enter(randrange(len(self._buckets)))
+            if turn == 0:
+                for at in range(i64(_DRAWS)):
+                    draws[at] = randrange(len(self._buckets))
+                self.warm(draws, _DRAWS)
+            self.enter(draws[turn])
+            turn = (turn + 1) & (_DRAWS - 1)
             records = headers_end(self._bucket) >> 3
             # Drawing from a fixed width gives the records of full and thin buckets one chance.
             place = randrange(max(records, i64(_SAMPLE_WIDTH)))
@@ -228,7 +237,7 @@ class Table(Cursor):
             header |= HAS_DEADLINE
             size += 8
         header |= size << SIZE_SHIFT
-        if due != NEVER:
+        if due != NEVER and not (found and self._is_indexed_by(due)):
             self._deadline_index().lower(self._index, due)
 
         bucket = self._bucket
@@ -392,6 +401,10 @@ class Table(Cursor):
     def _hash_here(self) -> i64:
         key = self.key()
         return hash_of(key, 0, len(key))
+
+    def _is_indexed_by(self, due: i64) -> bool:
+        """Whether the index is sure to have a bound for this record that is no later."""
+        return self._header & CONTENT_IN_SLOT == 0 and NO_DEADLINE < self.deadline() < due
 
     def _deadline_index(self) -> DeadlineIndex:
         if self.deadlines is None:

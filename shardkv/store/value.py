@@ -2,6 +2,7 @@
 
 from typing import Final, final
 
+from librt.vecs import vec
 from mypy_extensions import i64, mypyc_attr
 
 MISSING: Final = -1
@@ -55,6 +56,9 @@ class Value:
     def inline(self) -> bytes | None:
         """The packed form, if that is all there is to it. A short one replaces the object."""
         return None
+
+    def warm(self, codes: vec[i64], count: i64) -> None:
+        """A hint that members with these hash codes are about to be looked up."""
 
     def is_gone(self) -> bool:
         """Whether its key should go, as an empty collection's does."""

@@ -5,6 +5,7 @@ from typing import Final, cast, final
 
 from librt.random import randrange
 from librt.strings import BytesWriter, read_f64_le, write_f64_le
+from librt.vecs import vec
 from mypy_extensions import i64
 
 from shardkv.store.database import Database
@@ -88,6 +89,10 @@ class SortedSet(Value):
 
     def inline(self) -> bytes | None:
         return self._run if self._index is None else None
+
+    def warm(self, codes: vec[i64], count: i64) -> None:
+        if self._index is not None:
+            self._index.scores.warm(codes, count)
 
     def shred(self) -> bool:
         index = self._index
