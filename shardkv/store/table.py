@@ -46,10 +46,8 @@ _SLOT_SIZE: Final = 4
 _MOST_PER_BUCKET: Final = 5
 _LEAST_PER_BUCKET: Final = 2
 _SAMPLE_WIDTH: Final = 12
-_DRAWS: Final = 4  # buckets fetched together for a sample, since most are turned down
 _SHRED_BATCH: Final = 512
 
-_draws: Final = vec[i64]([0] * _DRAWS)
 _scratch: Final = BytesWriter()
 _spill: Final = BytesWriter()
 
@@ -171,15 +169,8 @@ class Table(Cursor):
 
     def sample(self) -> None:
         """Stand on a record chosen by chance. The table must not be empty."""
-        draws = _draws
-        turn: i64 = 0
         while True:
-            if turn == 0:
-                for at in range(i64(_DRAWS)):
-                    draws[at] = randrange(len(self._buckets))
-                self.warm(draws, _DRAWS)
-            self.enter(draws[turn])
-            turn = (turn + 1) & (_DRAWS - 1)
+            self.enter(randrange(len(self._buckets)))
             records = headers_end(self._bucket) >> 3
             # Drawing from a fixed width gives the records of full and thin buckets one chance.
             place = randrange(max(records, i64(_SAMPLE_WIDTH)))
