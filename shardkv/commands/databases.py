@@ -134,9 +134,11 @@ def _exists(host: Host, index: int, name: bytes) -> bool:
 
 
 @procedure("place")
-def _place(host: Host, index: int, entry: Entry, event: bytes, logs_it: bool) -> None:
+def _place(host: Host, index: int, entry: Entry, event: bytes, from_afar: bool) -> None:
+    if from_afar:
+        host.keyspace.moment.client_id = 0  # the last client here is not the writer
     host.keyspace.database(index).place(entry.key, entry, event)
-    if logs_it:
+    if from_afar:
         name, args = entry_command(entry)
         host.keyspace.journal.record(index, name, args)
 

@@ -74,6 +74,15 @@ def test_noloop_hides_own_writes_but_not_expiry(server):
     assert invalidated(reader) == []
 
 
+@pytest.mark.parametrize("command", ["COPY k k DB 1", "MOVE k 1"])
+def test_noloop_hears_of_a_key_that_arrives_from_another_worker(server, command):
+    reader, writer = tracker(server, "NOLOOP", db=1), server.wire(0)
+    writer("SET k v")
+    reader("GET k")
+    assert writer(command) == 1
+    assert invalidated(reader) == [[b"k"]]
+
+
 def test_broadcast_groups_keys_by_prefix(server):
     reader = tracker(server, "BCAST PREFIX a: PREFIX b: NOLOOP")
     server.wire(1)("MSET b:1 x a:2 x c:1 x a:1 x")
