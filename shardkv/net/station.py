@@ -135,6 +135,12 @@ class Station(Host):
         """Have a turn run soon. For tasks, which must not run one themselves."""
         os.eventfd_write(self._nudges, 1)
 
+    def nudge_if_behind(self) -> None:
+        """For a task that has caught up, and so taken the messages that would have woken a turn."""
+        has_unsent = any(link.has_unsent() for link in self._links)
+        if has_unsent or self.has_work() or self.keyspace.journal.size():
+            self.nudge()
+
     # Links
 
     def watch_link(self, link: Link) -> None:

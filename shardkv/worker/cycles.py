@@ -37,8 +37,7 @@ async def run_housekeeping(shard: Shard, turns: Turns) -> None:
                 shard.nudge()
                 await trio.lowlevel.checkpoint()
         shard.post_figures()
-        if shard.keyspace.journal.size():
-            shard.nudge()
+        shard.nudge_if_behind()
         used = keyspace.footprint()
         peak = max(peak, used)
         if peak - used > max(_TRIM_AFTER, used) and not keyspace.garbage.pending():

@@ -1,3 +1,4 @@
+import select
 import socket
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 from shardkv.commands.procedures import PROCEDURES
 from shardkv.commands.shared import SharedState
 from shardkv.config.settings import Settings
-from shardkv.net.board import Board, new_board
+from shardkv.net.board import SUPERVISOR_VERSION, Board, new_board
 from shardkv.net.link import Link
 from shardkv.net.messages import Answer, Change, Invoke
 from shardkv.proxy.router import Router
@@ -33,3 +34,23 @@ def test_messages_keep_their_order_when_a_handler_waits_on_the_link(monkeypatch)
     router.turn(0.0)
     assert shared.topic(TOPIC)[b"k"] == "later"
     assert theirs.receive()[-1][:3] == (7, None, b"")
+
+
+def test_a_task_that_catches_up_gets_a_turn_for_what_it_has_read(monkeypatch):
+    monkeypatch.setitem(PROCEDURES, "idle", lambda host: None)
+    ours, theirs = (Link(end.detach()) for end in socket.socketpair())
+    router = Router(SharedState(Settings()), [0] * 16, Board(new_board(1)), ours)
+
+    def turn_is_due():
+        router.nudge_if_behind()
+        return bool(select.select([router.poller], [], [], 0)[0])
+
+    assert not turn_is_due()
+    theirs.send(Invoke(7, "idle", []))
+    theirs.send(Change(1, TOPIC, b"k", "v"))
+    theirs.flush()
+    router.board.set(SUPERVISOR_VERSION, 1)
+    router.catch_up()
+    assert turn_is_due()
+    router.turn(0.0)
+    assert theirs.receive()[0].ticket == 7

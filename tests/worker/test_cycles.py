@@ -29,7 +29,7 @@ class ClockedShard:
     def catch_up(self):
         pass
 
-    post_figures = nudge = review_log = catch_up
+    post_figures = nudge = nudge_if_behind = review_log = catch_up
 
 
 @pytest.fixture
