@@ -31,6 +31,7 @@ from shardkv.net.messages import (
 from shardkv.net.station import Station
 from shardkv.protocol.errors import BUSY_SCRIPT, LOADING, LOG_UNWRITABLE
 from shardkv.proxy.deserters import NOT_ANSWERING, Deserters
+from shardkv.proxy.kernel_queue import shorten_kernel_queue
 
 _BATCH_INPUT: Final = 16384
 _LARGE_INPUT: Final = 131072
@@ -51,6 +52,7 @@ class Route(Connection):
         self.held_pushes: list[tuple[bytes, bytes]] = []
         self._held_size: i64 = 0
         self._arrived_output: list[bytes] = []
+        self._got_a_push = False
         self._streak: i64 = 0
         self._settling: i64 = _FIRST_SETTLING
 
@@ -170,6 +172,9 @@ class Route(Connection):
         if self.parked == AWAY or (self.parked == ELSEWHERE and self._replies_come_first()):
             self._hold_push(resp2, resp3)
         else:
+            if not self._got_a_push and self.fd >= 0:
+                self._got_a_push = True
+                shorten_kernel_queue(self.fd)
             self.reply.raw(resp3 if self.client.resp3 else resp2)
             self.mark_unsent()
 

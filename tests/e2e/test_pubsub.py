@@ -204,3 +204,11 @@ def test_a_confined_monitor_sees_only_its_dbs(server):
     own("EVAL", "redis.call('select', 0) redis.call('get', 'secret')", 0)
     own("GET own")
     assert shown(monitor, 1) == ['1 "GET" "own"']
+
+
+def test_the_kernel_hides_little_of_a_stalled_subscribers_output(server):
+    publisher, stalled = server.wire(), server.wire()
+    publisher("CONFIG", "SET", "client-output-buffer-limit", "pubsub 100kb 0 0")
+    stalled("SUBSCRIBE news")
+    receivers = [publisher("PUBLISH", "news", b"x" * 10_000) for _ in range(150)]
+    assert (receivers[0], receivers[-1]) == (1, 0)
