@@ -56,6 +56,14 @@ class Call:
         """Whether an effect is worth composing."""
         return self.host.keyspace.journal.enabled
 
+    def dbs_told_of(self) -> list[int]:
+        """Those whose keys or values the arguments may name."""
+        dbs: list[int] = [self.client.db]
+        reach = self.command.reach
+        if reach is not None and len(self.command.keys):
+            dbs += reach(self.host, self.client, self.client.db, self.args)
+        return dbs
+
     def note_write(self) -> None:
         self.unlogged = append(append(self.unlogged, self.reply_start), self.reply.size())
 

@@ -278,7 +278,7 @@ def _note_slow(call: Call, seconds: float) -> None:
     if seconds >= slowness.slowlog_threshold and not command.flags & SKIP_SLOWLOG:
         caller: Call = (call.in_script and call.host.find_call(call.client.id)) or call
         words = [call.name] + redacted(command, call.args)
-        slowness.add_command(caller.client, call.client.db, words, seconds)
+        slowness.add_command(caller.client, call.dbs_told_of(), words, seconds)
 
 
 def _fail(call: Call, reply_start: i64, error: bytes) -> None:

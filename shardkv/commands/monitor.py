@@ -36,26 +36,23 @@ def monitor(call: Call) -> None:
 def show_command(call: Call) -> None:
     """Tell the monitors of a command that has run, or has begun to wait."""
     if call.host.mode & MONITORED and not call.command.flags & (ADMIN | SKIP_MONITOR):
-        _show(call, [])
+        _show(call)
 
 
 def show_script(call: Call) -> None:
-    """A script comes before its commands. Its arguments may name keys of any db that it reaches."""
+    """A script comes before its commands."""
     if call.host.mode & MONITORED:
-        reach = call.command.reach
-        _show(
-            call, [] if reach is None else reach(call.host, call.client, call.client.db, call.args)
-        )
+        _show(call)
 
 
-def _show(call: Call, other_dbs: list[int]) -> None:
+def _show(call: Call) -> None:
     client = call.client
     source = client.address
     if client.is_on_unix_socket():
         source = b"unix:" + source.removesuffix(b":0")
     words = b" ".join([quote(word) for word in [call.name] + redacted(call.command, call.args)])
     line = b"+%.6f [%d %b] %b\r\n" % (time(), client.db, source, words)
-    call.host.emit("monitor", [[int(client.db)] + other_dbs, line])
+    call.host.emit("monitor", [call.dbs_told_of(), line])
 
 
 @procedure("monitor")

@@ -31,10 +31,12 @@ class Slowness:
         shared.listen(LATENCY_RESET, self._forget_spikes)
         self._configure(None)
 
-    def add_command(self, client: Client, db: int, words: list[bytes], seconds: float) -> None:
+    def add_command(
+        self, client: Client, dbs: list[int], words: list[bytes], seconds: float
+    ) -> None:
         self._serial += 1
         fields = [int(time()), int(seconds * 1e6), _trimmed(words), client.address, client.name]
-        self.commands[self._serial] = [monotonic_ns(), db, fields]
+        self.commands[self._serial] = [monotonic_ns(), dbs, fields]
         self._trim()
 
     def add_spike(self, event: bytes, seconds: float) -> None:

@@ -202,6 +202,7 @@ def test_a_confined_monitor_sees_only_its_dbs(server):
     monitor("MONITOR")
     admin("SET secret 1")
     own("EVAL", "redis.call('select', 0) redis.call('get', 'secret')", 0)
+    own("COPY own secret DB 0")
     own("GET own")
     assert shown(monitor, 1) == ['1 "GET" "own"']
 

@@ -59,6 +59,11 @@ def test_a_confined_user_sees_only_its_own_dbs(shared_server, wire):
     tenant("AUTH tenant x"), tenant("SET own value")
     assert [entry[3][1] for entry in logged(tenant, b"SET")] == [b"own"]
     assert len(logged(wire, b"SET")) == 2
+    visitor = shared_server.wire(1)
+    visitor("COPY own secret DB 0")
+    visitor("EVAL", "redis.call('select', 0) redis.call('get', KEYS[1])", 1, "secret")
+    assert "secret" not in repr(tenant("SLOWLOG GET -1"))
+    assert len(logged(wire, b"COPY") + logged(wire, b"EVAL")) == 2
 
 
 def test_the_threshold_decides(wire):

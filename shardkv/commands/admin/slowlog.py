@@ -22,7 +22,7 @@ command = Family("server", scope=SERVER)
 @dataclass(frozen=True)
 class _Entry:
     id: int
-    db: int
+    dbs: list[int]
     fields: list[Any]
 
 
@@ -44,9 +44,9 @@ class _SlowLog:
                 self._next_id += fresh[0] - seen - 1  # those that it had no room to keep
                 self._gathered[number] = [pid, fresh[-1]]
                 arrivals += [commands[serial] for serial in fresh]
-        for stamp, db, fields in sorted(arrivals, key=lambda arrival: arrival[0]):
+        for stamp, dbs, fields in sorted(arrivals, key=lambda arrival: arrival[0]):
             if stamp > self._reset_at:
-                self.entries.append(_Entry(self._next_id, db, fields))
+                self.entries.append(_Entry(self._next_id, dbs, fields))
             self._next_id += 1
         del self.entries[: max(len(self.entries) - self._server.shared.settings.slowlog_max_len, 0)]
 
@@ -79,7 +79,8 @@ async def _visible_entries(call: ServerCall) -> list[_Entry]:
     roster = Roster(call.server.shared)
     roster.refresh(call.client.user)
     user = roster.users.get(call.client.user)
-    return [entry for entry in reversed(slowlog.entries) if user and user.allows_db(entry.db)]
+    newest_first = reversed(slowlog.entries)
+    return [entry for entry in newest_first if user and all(map(user.allows_db, entry.dbs))]
 
 
 @command(
