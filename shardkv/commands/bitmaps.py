@@ -1,7 +1,6 @@
 """Strings as arrays of bits."""
 
 import operator
-from collections.abc import Callable
 from typing import Final
 
 from mypy_extensions import i64
@@ -14,23 +13,23 @@ from shardkv.commands.substrings import clamp_span, is_too_long, string_or_empty
 from shardkv.commands.table import Family
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import parse_int, parse_int_between
-from shardkv.store.bits import bit_at, combine, count_bits, find_bit, invert, set_bit
+from shardkv.store.bits import Operation, bit_at, combine, count_bits, find_bit, invert, set_bit
 from shardkv.store.text import String, editable, length_of
 
 command: Final = Family("bitmap", "bitmap")
 
 _BAD_OFFSET: Final = b"ERR bit offset is not an integer or out of range"
-_OFFSET_BITS: Final = 62  # whatever the settings, sums of offsets stay within an i64
-_OPERATIONS: Final[dict[bytes, Callable[[int, int], int]]] = {
-    b"AND": operator.and_,
-    b"OR": operator.or_,
-    b"XOR": operator.xor,
+_HIGHEST_OFFSET: Final = (1 << 62) - 1  # whatever the settings, sums of offsets stay within an i64
+_OPERATIONS: Final[dict[bytes, Operation]] = {
+    b"AND": operator.iand,
+    b"OR": operator.ior,
+    b"XOR": operator.ixor,
 }
 
 
 def parse_offset(call: Call, text: bytes, unit: int = 1) -> i64:
     offset = parse_int(text, _BAD_OFFSET) * unit
-    if offset >> _OFFSET_BITS or is_too_long(call, (offset >> 3) + 1):
+    if offset < 0 or offset > _HIGHEST_OFFSET or is_too_long(call, (i64(offset) >> 3) + 1):
         raise ReplyError(_BAD_OFFSET)
     return offset
 
