@@ -8,7 +8,7 @@ from shardkv.commands.keyspec import key
 from shardkv.commands.table import Family
 from shardkv.protocol.errors import NOT_FLOAT, ReplyError
 from shardkv.protocol.long_double import add_long_doubles
-from shardkv.protocol.numbers import INT64_MAX, INT64_MIN, format_int, parse_int
+from shardkv.protocol.numbers import INT64_MIN, fits_int64, format_int, parse_int
 from shardkv.store.database import KEEP_DEADLINE
 
 command: Final = Family("string", "string")
@@ -44,7 +44,7 @@ def _add(call: Call, increment: int) -> None:
     name = call.args[0]
     current = call.db.string(name)
     total = increment if current is None else parse_int(current) + increment
-    if total < INT64_MIN or total > INT64_MAX:
+    if not fits_int64(total):
         raise ReplyError(b"ERR increment or decrement would overflow")
     call.db.set_string(name, format_int(total), b"incrby", KEEP_DEADLINE)
     call.reply.integer(total)

@@ -5,8 +5,8 @@ import re
 import struct
 from typing import Final
 
-from librt.strings import BytesWriter, read_i64_le, write_i16_le
-from mypy_extensions import i16, i64, u8
+from librt.strings import BytesWriter, read_i64_le, write_i16_le, write_i32_le
+from mypy_extensions import i16, i32, i64, u8
 
 from shardkv.protocol.errors import NOT_FLOAT, NOT_INTEGER, ReplyError
 from shardkv.protocol.grisu import decimal_digits
@@ -19,6 +19,8 @@ _POINT: Final = 46
 _ZERO: Final = 48
 _SAFE_DIGITS: Final = 18  # so many digits cannot overflow an i64
 _SAFE_LIMIT: Final = 1_000_000_000_000_000_000
+_NOT_SHORT: Final = _SAFE_LIMIT
+_LONG_INT: Final = re.compile(rb"-?[1-9]\d+")
 _WHOLE_DOUBLE_LIMIT: Final = 4611686018427387904.0
 _LEAST_NORMAL: Final = 2.2250738585072014e-308
 _EXACT_DOUBLE_LIMIT: Final = 9007199254740992.0  # every whole number below it is a double
@@ -32,23 +34,23 @@ _scratch: Final = BytesWriter()
 
 def as_int(text: bytes) -> int | None:
     """The 64-bit integer that `text` spells canonically: no plus sign, space or leading zero."""
+    number = _short_int(text)
+    if number != _NOT_SHORT:
+        return number
+    if _SAFE_DIGITS < len(text) <= 20 and _LONG_INT.fullmatch(text):
+        large = int(text)
+        return large if fits_int64(large) else None
+    return None
+
+
+def _short_int(text: bytes) -> i64:
+    """Up to 18 digits. Unlike an optional result, this one is not boxed."""
     size: i64 = len(text)
-    if size == 0 or size > 20:
-        return None
-    start: i64 = 1 if text[0] == _MINUS else 0
-    if start == size or (text[start] == _ZERO and size > 1):
-        return None
-    total: i64 = 0
-    for at in range(start, size):
-        digit: i64 = text[at] - _ZERO
-        if digit < 0 or digit > 9:
-            return None
-        if at - start < _SAFE_DIGITS:
-            total = total * 10 + digit
-    if size - start <= _SAFE_DIGITS:
-        return -total if start else total
-    large = int(text)
-    return large if INT64_MIN <= large <= INT64_MAX else None
+    start: i64 = 1 if size and text[0] == _MINUS else 0
+    total, end = _read_digits(text, start)
+    if end == start or end < size or (text[start] == _ZERO and size > 1):
+        return _NOT_SHORT
+    return -total if start else total
 
 
 def fits_int64(number: int) -> bool:
@@ -57,6 +59,9 @@ def fits_int64(number: int) -> bool:
 
 
 def parse_int(text: bytes, error: bytes = NOT_INTEGER) -> int:
+    short = _short_int(text)
+    if short != _NOT_SHORT:
+        return short
     number = as_int(text)
     if number is None:
         raise ReplyError(error)
@@ -64,7 +69,7 @@ def parse_int(text: bytes, error: bytes = NOT_INTEGER) -> int:
 
 
 def parse_int_between(text: bytes, least: int, most: int, error: bytes = b"") -> int:
-    number = parse_int(text, error or NOT_INTEGER)
+    number = parse_int(text, error if len(error) else NOT_INTEGER)
     if number < least or number > most:
         raise ReplyError(
             error or b"ERR value is out of range, value must between %d and %d" % (least, most)
@@ -143,12 +148,24 @@ def write_digits(out: BytesWriter, number: i64) -> None:
     if number < 10:
         out.append(u8(_ZERO + number))
         return
-    if number >= 100:
-        rest = number // 100
+    if number >= 10000:
+        rest = number // 10000
         write_digits(out, rest)
-        number -= rest * 100
+        number -= rest * 10000
+        hundreds = (number * 5243) >> 19
+        write_i32_le(out, i32(_two_digits(hundreds) | _two_digits(number - hundreds * 100) << 16))
+        return
+    if number >= 100:
+        hundreds = (number * 5243) >> 19
+        write_digits(out, hundreds)
+        number -= hundreds * 100
+    write_i16_le(out, i16(_two_digits(number)))
+
+
+def _two_digits(number: i64) -> i64:
+    """Their characters, the first one lowest."""
     tens = (number * 103) >> 10
-    write_i16_le(out, i16(0x3030 + tens + ((number - tens * 10) << 8)))
+    return 0x3030 + tens + ((number - tens * 10) << 8)
 
 
 def write_int(out: BytesWriter, number: int) -> None:

@@ -47,7 +47,7 @@ _TIDIED_RUNS: Final = 5
 # Eight registers fill six bytes, and are handled all at once. They are read as the top of a
 # word, so that the last read does not pass the end.
 _FIRST_WORD: Final = _HEADER - 2
-_WORDS_END: Final = _DENSE_SIZE - 2
+_GROUPS: Final = 2048
 _TOP_BITS: Final = 0x820820820820
 _scratch: Final = BytesWriter()
 
@@ -251,7 +251,8 @@ def _dense_maximum(one: bytes, other: bytes) -> bytes:
     out = _scratch
     out.truncate(0)
     out.write(one[:_HEADER])
-    for at in range(i64(_FIRST_WORD), _WORDS_END, 6):
+    for group in range(i64(_GROUPS)):
+        at = _FIRST_WORD + group * 6
         ranks = _lane_maximum(read_i64_le(one, at) >> 16, read_i64_le(other, at) >> 16)
         write_u32_le(out, u32(ranks & 0xFFFFFFFF))
         write_u16_le(out, u16((ranks >> 32) & 0xFFFF))
@@ -261,18 +262,23 @@ def _dense_maximum(one: bytes, other: bytes) -> bytes:
 def _dense_histogram(data: bytes) -> vec[i64]:
     # Counting registers in pairs halves the additions, and they seldom wait for each other.
     pairs = vec[i64]([0] * (RANKS * RANKS))
-    for at in range(i64(_FIRST_WORD), _WORDS_END, 6):
+    for group in range(i64(_GROUPS)):
+        at = _FIRST_WORD + group * 6
         ranks = read_i64_le(data, at) >> 16
         pairs[ranks & _PAIR_MASK] += 1
         pairs[(ranks >> 12) & _PAIR_MASK] += 1
         pairs[(ranks >> 24) & _PAIR_MASK] += 1
         pairs[(ranks >> 36) & _PAIR_MASK] += 1
     histogram = vec[i64]([0] * RANKS)
-    for pair in range(i64(RANKS * RANKS)):
+    uncounted: i64 = _GROUPS * 4
+    pair: i64 = 0
+    while uncounted:
         count = pairs[pair]
         if count:
             histogram[pair & _RANK_MASK] += count
             histogram[pair >> 6] += count
+            uncounted -= count
+        pair += 1
     return histogram
 
 

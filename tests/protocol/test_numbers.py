@@ -37,6 +37,11 @@ def test_only_canonical_integers_are_read(text):
     assert as_int(str(text).encode()) is None
 
 
+def test_every_group_of_digits_is_written():
+    for number in range(20_000):
+        assert format_int(number) == b"%d" % number
+
+
 def test_a_range_error_names_the_range():
     assert parse_int_between(b"5", 1, 5) == 5
     with pytest.raises(ReplyError, match="between 1 and 5"):
