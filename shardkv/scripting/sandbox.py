@@ -55,9 +55,12 @@ class _LoadingHost(ScriptHost):
 class Sandbox:
     """One Lua state, for EVAL's scripts or for libraries. Compiled code is known by number."""
 
+    _has_lua = False  # until then `__del__` has nothing to read
+
     def __init__(self, for_functions: bool = False, memory_limit: int = MEMORY_LIMIT) -> None:
         self._heap = Heap(memory_limit)
         self._bridge = Bridge(self._heap)
+        self._has_lua = True
         self._registered: list[Function] = []
         self._forgotten: list[int] = []
         runner = self._boot(for_functions)
@@ -71,8 +74,9 @@ class Sandbox:
 
     def __del__(self) -> None:
         # Lua holds the bridge, which holds Lua, and a server never collects old cycles.
-        self._bridge.set_json_null(None)
-        self._heap.close()
+        if self._has_lua:
+            self._bridge.set_json_null(None)
+            self._heap.close()
 
     def is_running(self) -> bool:
         return self._bridge.running
