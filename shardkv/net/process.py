@@ -26,7 +26,7 @@ from shardkv.net.station import Station
 _PR_SET_PDEATHSIG = 1
 _STAY = 0.005
 _STAY_BESIDE_CHORES = 0.001
-_LINGER = 0.001
+_LINGER = 0.005  # a wait shorter than the kernel's tick has to set a hardware timer
 
 
 @dataclass(frozen=True)

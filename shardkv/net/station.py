@@ -79,8 +79,10 @@ class Station(Host):
         """Run turns for about so long, or until nothing has come for `linger` seconds."""
         self.turn(0.0)
         began = self.instant
-        while began <= self.instant < began + seconds and self.turn(linger):
-            pass
+        while began <= self.instant < began + seconds:
+            timer_is_near = float(self.timers.next_due) < (self.instant + linger) * 1000.0
+            if not self.turn(0.0 if timer_is_near else linger):
+                break
 
     def turn(self, timeout: float) -> bool:
         """Read every ready client, execute, write the log, then reply. False if it was idle."""

@@ -1,6 +1,6 @@
 """Reading requests, RESP or inline, from bytes that arrive in any pieces."""
 
-from typing import Final, final
+from typing import Any, Final, final
 
 from librt.strings import BytesWriter
 from mypy_extensions import i64
@@ -83,7 +83,10 @@ class RequestParser:
                 self._at = 0
             if self._chunks_size == 0 or self.unread_size() < self._needed:
                 return False
-            self._join()
+            if self._needed < _JOINED_SIZE or not self._named:
+                self._join()
+            elif self._take_large_value():
+                return True
 
     def put_back(self) -> None:
         """Make the request that `next()` just returned unread again."""
@@ -108,18 +111,37 @@ class RequestParser:
             for word in words:
                 write_bulk(out, word)
         self._missing = self._needed = self._partial_size = 0
-        while len(out) < limit and self.unread_size():
+        return b"".join([out.getvalue(), *self._take(limit - len(out))])
+
+    def _take(self, size: i64) -> list[Any]:
+        """So much of the input, or all that there is, without copying it."""
+        pieces: list[Any] = []
+        used: i64 = 0
+        while size > 0 and self.unread_size():
             if self._at == len(self._buffer):
-                self._buffer = self._chunks.pop(0)
+                self._buffer = self._chunks[used]
                 self._chunks_size -= len(self._buffer)
                 self._at = 0
-            end: i64 = min(i64(len(self._buffer)), self._at + limit - len(out))
-            out.write(self._buffer[self._at : end])
+                used += 1
+            end: i64 = min(i64(len(self._buffer)), self._at + size)
+            pieces.append(memoryview(self._buffer)[self._at : end])
+            size -= end - self._at
             self._at = end
+        del self._chunks[:used]
         if self._at == len(self._buffer):
             self._buffer = b""  # it may have held a large request
             self._at = 0
-        return out.getvalue()
+        return pieces
+
+    def _take_large_value(self) -> bool:
+        """Make an argument straight from the chunks that it came in. True if it is the last."""
+        length = self._bulk_length()
+        self.args.append(b"".join(self._take(length)))
+        self._take(2)
+        self._needed = 0
+        self._missing -= 1
+        self._partial_size = self._partial_size + length if self._missing else i64(0)
+        return self._missing == 0
 
     def _join(self) -> None:
         """The buffer stays as small as the request allows, since `prepend` copies it."""

@@ -6,6 +6,8 @@ from shardkv.protocol.errors import ProtocolError
 from shardkv.protocol.parser import RequestParser
 from support.resp import encode
 
+SIZES = [0, 1, 5, 12, 300] * 20 + [70_000]
+
 
 def drain(parser):
     requests = []
@@ -21,7 +23,7 @@ def random_stream(rng):
             requests.append([b"SET", b"a b", b"1"])
             stream += rng.choice([b'SET "a b" 1\r\n', b"\r\n*0\r\n*-1\r\nSET  'a b' 1\n"])
         else:
-            sizes = [rng.choice([0, 1, 5, 12, 300]) for _ in range(rng.randrange(1, 13))]
+            sizes = [rng.choice(SIZES) for _ in range(rng.randrange(1, 13))]
             requests.append([rng.randbytes(size) for size in sizes])
             stream += encode(*requests[-1])
     return requests, stream
@@ -33,7 +35,7 @@ def test_any_split_of_the_bytes_gives_the_same_requests(seed):
     requests, stream = random_stream(rng)
     parser, parsed, at = RequestParser(), [], 0
     while at < len(stream):
-        size = rng.choice([1, 1, 2, 7, 100, 2000])
+        size = rng.choice([1, 1, 2, 7, 100, 2000, 2000, 20_000])
         parser.feed(stream[at : at + size])
         at += size
         if rng.random() < 0.7:
