@@ -63,6 +63,7 @@ class Run:
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     has_instant: bool = False
     sync_failures: int = 0  # by then
+    flushes: int = 0
     under_way: trio.Event = field(default_factory=trio.Event)  # it has its instant, or has ended
     ended: trio.Event = field(default_factory=trio.Event)
     error: bytes = b""
@@ -91,6 +92,7 @@ class Saves:
         self._snapshots = History()
         self._rewrites = History()
         self._size_after_rewrite = 0
+        self._flushes = 0  # of all dbs, that no snapshot has recorded
         self._sync_failures = 0  # that no rewrite has made up for
 
     async def save(self) -> None:
@@ -147,6 +149,7 @@ class Saves:
         if self._run is not None and self._run.job is Job.BGSAVE:
             self._run.scope.cancel()
         if self._fleet.shared.settings.save:
+            self._flushes += 1
             self._coordinator.schedule(Job.SAVE)  # as in Redis, a BGSAVE that follows is accepted
             self._start_what_is_due()
 
@@ -243,6 +246,7 @@ class Saves:
         def at_instant() -> None:
             run.has_instant = True
             run.sync_failures = self._sync_failures
+            run.flushes = self._flushes
             run.under_way.set()
 
         history = self._rewrites if run.job is Job.REWRITE else self._snapshots
@@ -255,6 +259,7 @@ class Saves:
                     self._forgive_sync_failures(run.sync_failures)
                 else:
                     self.note_saved(await self._jobs.snapshot(at_instant))
+                    self._flushes -= run.flushes
                 run.error = b""
                 history.count += 1
                 history.failures_in_a_row = 0
@@ -306,14 +311,10 @@ class Saves:
     def _due_job(self) -> Job | None:
         settings = self._fleet.shared.settings
         now = trio.current_time()
-        if (
-            settings.appendonly
-            and (since_failure := now - self._rewrites.failed_at) >= _RETRY_DELAY
-        ):
-            percentage, least = (
-                settings.auto_aof_rewrite_percentage,
-                settings.auto_aof_rewrite_min_size,
-            )
+        since_failure = now - self._rewrites.failed_at
+        if settings.appendonly and since_failure >= _RETRY_DELAY:
+            percentage = settings.auto_aof_rewrite_percentage
+            least = settings.auto_aof_rewrite_min_size
             grown = rewrite_is_due(self._log_size(), self._size_after_rewrite, percentage, least)
             rested = since_failure >= rewrite_back_off(self._rewrites.failures_in_a_row)
             if (grown and rested) or self._sync_failures or not self._holds.logs_are_the_data:
@@ -321,7 +322,7 @@ class Saves:
         if settings.save and now - self._snapshots.failed_at >= _RETRY_DELAY:
             # While writes are refused no change can make a save due, so it is simply tried again.
             due = save_is_due(settings.save, self._unsaved_changes(), now - self._saved_at)
-            if due or self._snapshots.failures_in_a_row:
+            if due or self._snapshots.failures_in_a_row or self._flushes:
                 return Job.BGSAVE
         return None
 

@@ -5,6 +5,7 @@ from typing import Any, Final
 
 from mypy_extensions import i64
 
+from shardkv.commands.access import may_see_db
 from shardkv.commands.call import Call
 from shardkv.commands.client import Client
 from shardkv.commands.command import (
@@ -32,13 +33,18 @@ command: Final = Family("scripting", "scripting")
 _NO_DBS: Final[list[int]] = []
 
 
-def _all_dbs_if(crosses: bool, host: Host) -> list[int]:
-    return list(range(len(host.keyspace.by_index))) if crosses else _NO_DBS
+def _all_dbs_if(crosses: bool, host: Host, client: Client) -> list[int]:
+    """All that its user may touch, so that one tenant's script holds no other's worker."""
+    if not crosses:
+        return _NO_DBS
+    return [db for db in range(len(host.keyspace.by_index)) if may_see_db(host, client.user, db)]
 
 
 def _eval_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
     program = host.scripts.by_body.get(args[0])
-    return _all_dbs_if(crosses_dbs(args[0]) if program is None else program.crosses_dbs, host)
+    return _all_dbs_if(
+        crosses_dbs(args[0]) if program is None else program.crosses_dbs, host, client
+    )
 
 
 def _evalsha_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
@@ -46,12 +52,12 @@ def _evalsha_reach(host: Host, client: Client, db: int, args: list[bytes]) -> li
         program = host.scripts.find(args[0])
     except ReplyError:
         return _NO_DBS  # the command itself reports it
-    return _all_dbs_if(program is not None and program.crosses_dbs, host)
+    return _all_dbs_if(program is not None and program.crosses_dbs, host, client)
 
 
 def _fcall_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
     function = host.libraries.find(args[0])
-    return _all_dbs_if(function is not None and function.crosses_dbs, host)
+    return _all_dbs_if(function is not None and function.crosses_dbs, host, client)
 
 
 def _as_command_flags(flags: int, declared: int) -> int:
