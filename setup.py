@@ -17,7 +17,7 @@ COMPILED = {
     "acl": "*",
     "formats": "*",
     "scripting": "*",
-    "commands": "*",
+    "commands": "* families/* figures/* lua/* pushes/*",
     "net": "backlog board client_memory connection link poller station",
     "proxy": "accepting deserters router tls",
     "worker": "log shard visitors",
@@ -26,7 +26,7 @@ COMPILED = {
 CORE = {
     "protocol": "compare numbers parser reply",
     "store": "bucket database hashing journal lookahead moment packed slots table value",
-    "commands": "call command dispatch histogram stats strings",
+    "commands": "call command dispatch families/strings figures/histogram figures/stats",
     "net": "connection",
 }
 MODULES_PER_UNIT = 12

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from shardkv.commands.admin.census import Report
 from shardkv.commands.admin.server import Server
-from shardkv.commands.histogram import count_within
+from shardkv.commands.figures.histogram import count_within
 from shardkv.net.board import STATE_NAMES
 from shardkv.net.process import process_name
 from shardkv.version import REDIS_VERSION, build, version

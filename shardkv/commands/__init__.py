@@ -1,1 +1,1 @@
-"""Commands, one file a family, and the dispatcher that runs them."""
+"""The command table, the dispatcher and its gates, and the commands about a connection."""

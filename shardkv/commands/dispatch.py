@@ -32,9 +32,9 @@ from shardkv.commands.command import (
 from shardkv.commands.connection import hang_up_on_http
 from shardkv.commands.gates import admit
 from shardkv.commands.host import MONITORED, PROXY_NUMBER, Host
-from shardkv.commands.invalidations import remember_reads
-from shardkv.commands.monitor import show_command
 from shardkv.commands.procedures import procedure
+from shardkv.commands.pushes.invalidations import remember_reads
+from shardkv.commands.pushes.monitor import show_command
 from shardkv.commands.resync import log_present_state
 from shardkv.commands.table import look_up, resolve
 from shardkv.commands.watching import end_transaction

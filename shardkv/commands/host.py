@@ -8,16 +8,16 @@ from mypy_extensions import i64, mypyc_attr
 from shardkv.acl.denials import DenialLog
 from shardkv.commands.client import Client
 from shardkv.commands.command import Command
-from shardkv.commands.herald import Herald
-from shardkv.commands.libraries import Libraries
-from shardkv.commands.listeners import Listeners
+from shardkv.commands.figures.slowness import Slowness
+from shardkv.commands.figures.stats import Stats
+from shardkv.commands.lua.libraries import Libraries
+from shardkv.commands.lua.script_cache import ScriptCache
 from shardkv.commands.procedures import PROCEDURES
+from shardkv.commands.pushes.herald import Herald
+from shardkv.commands.pushes.listeners import Listeners
+from shardkv.commands.pushes.subscriptions import Subscriptions
 from shardkv.commands.roster import Roster
-from shardkv.commands.script_cache import ScriptCache
 from shardkv.commands.shared import CONDITIONS, LISTENERS, SETTINGS, STATS_EPOCH, USERS, SharedState
-from shardkv.commands.slowness import Slowness
-from shardkv.commands.stats import Stats
-from shardkv.commands.subscriptions import Subscriptions
 from shardkv.commands.table import ALL_COMMANDS, commands_by_word
 from shardkv.commands.timers import Timers
 from shardkv.protocol.errors import ReplyError

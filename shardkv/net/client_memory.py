@@ -4,7 +4,7 @@ import logging
 from typing import TYPE_CHECKING, Final, final
 
 from shardkv.commands.client import NO_EVICT
-from shardkv.commands.client_rows import client_footprint
+from shardkv.commands.figures.client_rows import client_footprint
 from shardkv.commands.host import PROXY_NUMBER
 from shardkv.commands.shared import SETTINGS
 from shardkv.net.board import CLIENT_MEMORY, LARGEST_CLIENT

@@ -15,7 +15,7 @@ from shardkv.commands.client_options import end_request
 from shardkv.commands.command import TAKES_SOCKET
 from shardkv.commands.departure import client_left
 from shardkv.commands.dispatch import accept_answer, execute, reject
-from shardkv.commands.monitor import show_command
+from shardkv.commands.pushes.monitor import show_command
 from shardkv.net.backlog import Backlog
 from shardkv.net.link import Link
 from shardkv.net.messages import Answer, Handover, ServerCommand, SocketCommand

@@ -11,8 +11,8 @@ from shardkv.commands.client_options import end_request
 from shardkv.commands.command import BLOCKING
 from shardkv.commands.dispatch import reject
 from shardkv.commands.host import PROXY_NUMBER
+from shardkv.commands.pushes.tracked_keys import EVERY_DB
 from shardkv.commands.shared import PROXY_TOPICS, SharedState
-from shardkv.commands.tracked_keys import EVERY_DB
 from shardkv.net.board import BUSY, LOG_FAILING, PROXY_VERSION, READY, STATE, Board
 from shardkv.net.connection import AWAY, FREE, LEAVING, READ_AHEAD, Connection
 from shardkv.net.link import Link

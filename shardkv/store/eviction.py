@@ -77,7 +77,7 @@ class Evictor:
         deadlines = table.deadlines
         sparse = self._timed_only and table.deadline_count * _SPARSE < table.count
         seen: i64 = 0
-        for _ in range(min(table.bucket_count(), i64(_MOST_BUCKETS))):
+        for _bucket in range(min(table.bucket_count(), i64(_MOST_BUCKETS))):
             if sparse and deadlines is not None:
                 index = deadlines.any_timed()
             else:

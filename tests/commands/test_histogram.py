@@ -1,6 +1,6 @@
 from collections import Counter
 
-from shardkv.commands.histogram import bucket_of, count_within, percentile, upper_edge
+from shardkv.commands.figures.histogram import bucket_of, count_within, percentile, upper_edge
 
 
 def test_a_bucket_is_at_most_an_eighth_wider_than_its_durations():

@@ -4,8 +4,8 @@ import hashlib
 import pytest
 
 from shardkv.commands.host import Host
+from shardkv.commands.lua.script_cache import MOST_SEEN, Program
 from shardkv.commands.procedures import PROCEDURES
-from shardkv.commands.script_cache import MOST_SEEN, Program
 from shardkv.commands.shared import CONDITIONS, FUNCTIONS
 from shardkv.scripting.sandbox import Sandbox
 from shardkv.scripting.source import UNDECLARED

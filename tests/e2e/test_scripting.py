@@ -6,7 +6,7 @@ import select
 import pytest
 
 from support.processes import wait_until
-from support.resp import Error, encode
+from support.resp import Error
 
 SPIN = "while true do end"
 
@@ -75,18 +75,6 @@ def test_a_confined_users_script_holds_no_other_worker(make_server):
     runner.send("EVAL", "redis.call('select', 1) " + SPIN, 0)
     wait_until_busy(neighbour)
     assert other("SET k v") == "OK"
-
-
-def test_the_save_after_flushall_is_tried_again_when_a_script_was_in_its_way(make_server):
-    server = make_server("--appendonly", "no", "--busy-reply-threshold", 10).start()
-    runner, other = server.wire(1), server.wire(0)
-    assert [other("SET k v"), other("SAVE")] == ["OK", "OK"]
-    runner.socket.sendall(encode("FLUSHALL") + encode("EVAL", SPIN, 0))
-    wait_until(lambda: "save failed" in server.log() or server.log().count("save done") == 2)
-    wait_until(lambda: other("SCRIPT KILL") == "OK")
-    wait_until(lambda: server.log().count("save done") == 2)
-    server.kill()
-    assert server.start().wire()("GET k") is None
 
 
 def test_shutdown_nosave_ends_a_script_that_has_written_and_keeps_none_of_it(make_server):

@@ -130,6 +130,19 @@ async def test_a_failed_save_stops_writes_and_is_tried_until_it_works(
     assert gaps(jobs.began) == pytest.approx([2.05] * 4, abs=0.06)
 
 
+async def test_the_save_after_flushall_is_tried_until_it_works(
+    nursery, monkeypatch, autojump_clock
+):
+    _, jobs, saves = await watch_saves(nursery, monkeypatch, save=[[3600, 1]])
+    jobs.disk_is_full = True
+    saves.after_flush()
+    await trio.sleep(1)
+    jobs.disk_is_full = False
+    await trio.sleep(20)
+    assert len(jobs.began) == 2
+    assert saves.report()["rdb_saves"] == 1
+
+
 async def test_automatic_rewrites_back_off(nursery, monkeypatch, autojump_clock):
     _, jobs, saves = await watch_saves(nursery, monkeypatch, save=[])
     jobs.disk_is_full, jobs.log_size = True, 1 << 30

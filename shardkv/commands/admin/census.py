@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardkv.commands.admin.server import Server, ShardStatus
+from shardkv.commands.figures.readings import cpu_microseconds, resident_bytes
 from shardkv.commands.host import PROXY_NUMBER
-from shardkv.commands.readings import cpu_microseconds, resident_bytes
 from shardkv.commands.shared import STATS_EPOCH
 
 PATIENCE = 0.2  # seconds, after which a worker counts as busy

@@ -6,8 +6,8 @@ from typing import Final
 
 from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.blocking import unblock
-from shardkv.commands.client_rows import FLAG_ORDER, Row
 from shardkv.commands.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
+from shardkv.commands.figures.client_rows import FLAG_ORDER, Row
 from shardkv.commands.host import PROXY_NUMBER, Host
 from shardkv.commands.procedures import procedure
 from shardkv.commands.shared import CONDITIONS, DISMISSED, USERS

@@ -7,9 +7,9 @@ from typing import Final
 
 from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.command import BUSY_OK, GROWS, NO_SCRIPT, SERVER, WRITE
-from shardkv.commands.libraries import Libraries
-from shardkv.commands.script_cache import Program
-from shardkv.commands.script_run import NOT_BUSY
+from shardkv.commands.lua.libraries import Libraries
+from shardkv.commands.lua.script_cache import Program
+from shardkv.commands.lua.script_run import NOT_BUSY
 from shardkv.commands.shared import FUNCTIONS, SharedState
 from shardkv.commands.table import Family
 from shardkv.formats.dump import dump_functions, restore_functions

@@ -11,7 +11,7 @@ from shardkv.commands.admin.census import Report
 from shardkv.commands.admin.memory_report import memory_fields
 from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.command import ANY_TIME, SERVER
-from shardkv.commands.histogram import percentile
+from shardkv.commands.figures.histogram import percentile
 from shardkv.commands.shared import CONDITIONS
 from shardkv.commands.table import Family
 from shardkv.config.text import to_bytes, to_text

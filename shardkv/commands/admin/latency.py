@@ -9,11 +9,11 @@ from typing import Any
 from shardkv.commands.admin.census import PATIENCE
 from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
-from shardkv.commands.histogram import count_within
+from shardkv.commands.figures.histogram import count_within
+from shardkv.commands.figures.slowness import SPIKES_KEPT
 from shardkv.commands.host import Host
 from shardkv.commands.procedures import procedure
 from shardkv.commands.shared import LATENCY_RESET
-from shardkv.commands.slowness import SPIKES_KEPT
 from shardkv.commands.table import Family
 from shardkv.protocol.errors import ReplyError
 

@@ -1,0 +1,116 @@
+"""The longest common subsequence of two strings."""
+
+from typing import Final
+
+from librt.strings import BytesWriter
+from mypy_extensions import i64
+
+from shardkv.commands.call import Call
+from shardkv.commands.command import READONLY
+from shardkv.commands.families.substrings import is_too_long
+from shardkv.commands.keyspec import key_range
+from shardkv.commands.table import Family
+from shardkv.protocol.errors import SYNTAX, ReplyError
+from shardkv.protocol.numbers import parse_int
+
+command: Final = Family("string", "string")
+
+_CELL_BYTES: Final = 4  # Redis's. A cell here is one bit, but the limit also bounds the time.
+
+# Where a common stretch starts in each string, and its length.
+Run = tuple[int, int, int]
+
+
+@command(
+    "LCS key1 key2 [LEN] [IDX] [MINMATCHLEN min-match-len] [WITHMATCHLEN]",
+    "Finds the longest common subsequence of two strings.",
+    arity=-3,
+    flags=READONLY,
+    keys=key_range("RO access", 1, 2),
+)
+def lcs(call: Call) -> None:
+    try:
+        first = call.db.string(call.args[0]) or b""
+        second = call.db.string(call.args[1]) or b""
+    except ReplyError:
+        raise ReplyError(b"ERR The specified keys must contain string values") from None
+    options, shortest = _parse_options(call.args)
+    if is_too_long(call, (len(first) + 1) * (len(second) + 1) * _CELL_BYTES):
+        raise ReplyError(
+            b"ERR Insufficient memory, transient memory for LCS exceeds proto-max-bulk-len"
+        )
+    runs = _common_runs(first, second) if first and second else []
+    total = sum(run[2] for run in runs)
+    if b"IDX" in options:
+        shown = 3 if b"WITHMATCHLEN" in options else 2
+        matches = [
+            [[at, at + size - 1], [other_at, other_at + size - 1], size][:shown]
+            for at, other_at, size in runs
+            if size >= shortest
+        ]
+        call.reply.tree({b"matches": matches, b"len": total})
+    elif b"LEN" in options:
+        call.reply.integer(total)
+    else:
+        call.reply.bulk(b"".join([first[at : at + size] for at, _, size in reversed(runs)]))
+
+
+def _parse_options(args: list[bytes]) -> tuple[set[bytes], int]:
+    options: set[bytes] = set()
+    shortest = 0
+    at = 2
+    while at < len(args):
+        option = args[at].upper()
+        at += 1
+        if option == b"MINMATCHLEN" and at < len(args):
+            shortest = parse_int(args[at])
+            at += 1
+        elif option in (b"IDX", b"LEN", b"WITHMATCHLEN"):
+            options.add(option)
+        else:
+            raise ReplyError(SYNTAX)
+    if b"IDX" in options and b"LEN" in options:
+        raise ReplyError(b"ERR If you want both the length and indexes, please just use IDX.")
+    return options, shortest
+
+
+def _common_runs(first: bytes, second: bytes) -> list[Run]:
+    """The stretches of one longest subsequence, last first. Ties go the way they do in Redis."""
+    width: i64 = (len(second) + 7) >> 3
+    rows = _flat_steps(first, second, width)
+    runs: list[Run] = []
+    row: i64 = len(first) - 1
+    column: i64 = len(second) - 1
+    while row >= 0 and column >= 0:
+        size: i64 = 0
+        while row >= 0 and column >= 0 and first[row] == second[column]:
+            size += 1
+            row -= 1
+            column -= 1
+        if size:
+            runs.append((row + 1, column + 1, size))
+        elif rows[row * width + (column >> 3)] >> (column & 7) & 1:
+            column -= 1
+        else:
+            row -= 1
+    return runs
+
+
+def _flat_steps(first: bytes, second: bytes, width: i64) -> bytes:
+    """The usual table of lengths, a row at a time by Hyyrö's bit-parallel method.
+
+    A row has `width` bytes, and a bit is set where the length is the same as to its left.
+    """
+    backwards = second[::-1]
+    places = {
+        byte: int(backwards.translate(b"0" * byte + b"1" + b"0" * (255 - byte)), 2)
+        for byte in set(first)
+    }
+    full = (1 << len(second)) - 1
+    flat = full
+    rows = BytesWriter()
+    for byte in first:
+        matched = flat & places[byte]
+        flat = ((flat + matched) | (flat - matched)) & full
+        rows.write(flat.to_bytes(width, "little"))
+    return rows.getvalue()

@@ -1,0 +1,149 @@
+"""Intersections, unions and differences of sets."""
+
+from mypy_extensions import i64
+
+from shardkv.commands.call import Call
+from shardkv.commands.command import ALSO_READS, GROWS, READONLY, WRITE
+from shardkv.commands.families.sets import command, reply_members
+from shardkv.commands.keyspec import counted_keys, key, key_range
+from shardkv.protocol.errors import SYNTAX, ReplyError
+from shardkv.protocol.numbers import INT64_MAX, parse_int_between
+from shardkv.store.set import Set, in_set_order, set_or_new
+
+
+@command(
+    "SINTER key [key ...]",
+    "Returns the members that all the sets have.",
+    arity=-2,
+    flags=READONLY,
+    keys=key_range("RO access"),
+)
+def sinter(call: Call) -> None:
+    reply_members(call.reply, _intersection(_find_all(call, call.args)))
+
+
+@command(
+    "SINTERSTORE destination key [key ...]",
+    "Stores the members that all the sets have.",
+    arity=-3,
+    flags=WRITE | GROWS | ALSO_READS,
+    keys=key("OW update") + key_range("RO access", 2),
+)
+def sinterstore(call: Call) -> None:
+    _store(call, _intersection(_find_all(call, call.args[1:])))
+
+
+@command(
+    "SUNION key [key ...]",
+    "Returns the members that any of the sets has.",
+    arity=-2,
+    flags=READONLY,
+    keys=key_range("RO access"),
+)
+def sunion(call: Call) -> None:
+    reply_members(call.reply, in_set_order(_union(_find_all(call, call.args))))
+
+
+@command(
+    "SUNIONSTORE destination key [key ...]",
+    "Stores the members that any of the sets has.",
+    arity=-3,
+    flags=WRITE | GROWS | ALSO_READS,
+    keys=key("OW update") + key_range("RO access", 2),
+)
+def sunionstore(call: Call) -> None:
+    _store(call, _union(_find_all(call, call.args[1:])))
+
+
+@command(
+    "SDIFF key [key ...]",
+    "Returns the members that the first set alone has.",
+    arity=-2,
+    flags=READONLY,
+    keys=key_range("RO access"),
+)
+def sdiff(call: Call) -> None:
+    reply_members(call.reply, in_set_order(_difference(_find_all(call, call.args))))
+
+
+@command(
+    "SDIFFSTORE destination key [key ...]",
+    "Stores the members that the first set alone has.",
+    arity=-3,
+    flags=WRITE | GROWS | ALSO_READS,
+    keys=key("OW update") + key_range("RO access", 2),
+)
+def sdiffstore(call: Call) -> None:
+    _store(call, _difference(_find_all(call, call.args[1:])))
+
+
+@command(
+    "SINTERCARD numkeys key [key ...] [LIMIT limit]",
+    "Counts the members that all the sets have.",
+    arity=-3,
+    flags=READONLY,
+    keys=counted_keys("RO access"),
+)
+def sintercard(call: Call) -> None:
+    args = call.args
+    end = parse_int_between(args[0], 1, INT64_MAX, b"ERR numkeys should be greater than 0") + 1
+    if end > len(args):
+        raise ReplyError(b"ERR Number of keys can't be greater than number of args")
+    limit = 0
+    for at in range(end, len(args), 2):
+        if args[at].upper() != b"LIMIT" or at + 1 == len(args):
+            raise ReplyError(SYNTAX)
+        limit = parse_int_between(args[at + 1], 0, INT64_MAX, b"ERR LIMIT can't be negative")
+    call.reply.integer(len(_intersection(_find_all(call, args[1:end]), limit or INT64_MAX)))
+
+
+def _find_all(call: Call, names: list[bytes]) -> list[Set]:
+    return [set_or_new(call.db, name) for name in names]
+
+
+def _store(call: Call, members: list[bytes]) -> None:
+    result = Set()
+    result.add_all(members)
+    call.db.replace(call.args[0], result, call.command.name)
+    call.reply.integer(len(members))
+
+
+def _size_of(members: Set) -> int:
+    return members.size()
+
+
+def _intersection(sets: list[Set], limit: i64 = INT64_MAX) -> list[bytes]:
+    sets.sort(key=_size_of)
+    others = sets[1:]
+    common: list[bytes] = []
+    cursor: i64 = 0
+    while True:
+        piece: list[bytes] = []
+        cursor = sets[0].chunk(cursor, piece)
+        for other in others:
+            piece = [member for member in piece if other.has(member)]
+        common.extend(piece)
+        if len(common) >= limit:
+            return common[:limit]
+        if cursor == 0:
+            return common
+
+
+def _union(sets: list[Set]) -> list[bytes]:
+    united: dict[bytes, None] = {}
+    for members in sets:
+        for member in members.members():
+            united[member] = None
+    return list(united)
+
+
+def _difference(sets: list[Set]) -> list[bytes]:
+    left: dict[bytes, None] = dict.fromkeys(sets[0].members())
+    for other in sets[1:]:
+        # Going through the smaller side keeps both many sets and one huge set cheap.
+        if other.size() <= len(left):
+            for member in other.members():
+                left.pop(member, None)
+        else:
+            left = {member: None for member in left if not other.has(member)}
+    return list(left)

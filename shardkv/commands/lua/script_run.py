@@ -1,0 +1,192 @@
+"""A script as it runs: its commands, and the other clients once it has taken too long."""
+
+import logging
+from typing import Any, Final, final
+
+from librt.time import time
+from mypy_extensions import i64
+
+from shardkv.commands.access import may_run, refusal_in_script
+from shardkv.commands.call import NO_COMMAND, Call
+from shardkv.commands.client import IN_MULTI, SUBSCRIBED, Client
+from shardkv.commands.command import GROWS, MAY_WRITE, NO_SCRIPT, WRITE
+from shardkv.commands.dispatch import reject, run_nested
+from shardkv.commands.host import BUSY, WRITES_REFUSED, Host
+from shardkv.commands.lua.script_cache import Program
+from shardkv.commands.memory_limits import is_out_of_memory
+from shardkv.commands.procedures import procedure
+from shardkv.commands.table import look_up
+from shardkv.protocol.errors import OUT_OF_MEMORY, ReplyError
+from shardkv.scripting.bridge import NEVER, ScriptHost
+from shardkv.scripting.sandbox import RunError
+from shardkv.scripting.source import ALLOW_OOM, NO_WRITES, UNDECLARED
+
+NOT_BUSY: Final = b"NOTBUSY No scripts in execution right now."
+_BUSY: Final = b"BUSY Redis is busy running a script. You can only call %b KILL or SHUTDOWN NOSAVE."
+_UNKILLABLE: Final = (
+    b"UNKILLABLE Sorry the script already executed write commands against the dataset. You can"
+    b" either wait the script termination or kill the server in a hard way using the SHUTDOWN"
+    b" NOSAVE command."
+)
+_NOT_WHEN_FULL: Final = (
+    b"OOM allow-oom flag is not set on the script, can not run it when used memory > 'maxmemory'"
+)
+_log: Final = logging.getLogger("shardkv")
+
+
+@final
+class ScriptRun(ScriptHost):
+    """A host has one, which serves each of its scripts in turn."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._step = Call(host, Client())
+        self._step.in_script = True
+        self._step.client.address = b"lua"
+        self._caller = self._step
+        self._name = b""
+        self._kind = b""  # SCRIPT or FUNCTION, as in the command that kills it
+        self._started = 0.0
+        self._flags: i64 = 0
+        self._read_only = False
+        self._wrote = False
+        self._killed = False
+
+    def run(
+        self, call: Call, program: Program, kind: bytes, key_count: i64, read_only: bool
+    ) -> None:
+        """Runs a program for `call`, whose keys and arguments follow its first two."""
+        host = self._host
+        client = self._step.client
+        client.id = call.client.id
+        client.db = call.client.db
+        client.user = call.client.user
+        client.mode = call.client.mode & ~(IN_MULTI | SUBSCRIBED)
+        self._caller = call
+        self._name = program.name
+        self._kind = kind
+        self._started = host.instant
+        self._flags = program.flags
+        self._read_only = read_only or program.flags & NO_WRITES != 0
+        self._wrote = self._killed = False
+        self._check_declaration(read_only)
+        threshold = host.shared.settings.busy_reply_threshold
+        time_limit = threshold / 1000.0 if threshold else NEVER
+        journal = host.keyspace.journal
+        journal.begin_group()
+        try:
+            program.sandbox.run(
+                self, program.number, program.name, call.args[2:], key_count, call.reply, time_limit
+            )
+        except RunError as error:
+            if not error.counted:
+                raise
+            host.stats.by_command[call.command.number].failed += 1
+            call.failure = error.text
+            call.reply.error(error.text)
+        finally:
+            journal.end_group()
+            self._caller = self._step
+            if host.mode & BUSY:
+                host.set_mode(BUSY, False)
+
+    def dispatch(self, words: list[bytes], protocol: i64) -> bytes:
+        step = self._step
+        step.client.resp3 = step.reply.resp3 = protocol == 3
+        step.name = words[0]
+        step.args = words[1:]
+        refusal = self._refusal(step)
+        if len(refusal):
+            reject(step, refusal)
+        else:
+            run_nested(step)
+        return step.reply.take()
+
+    def permits(self, words: list[bytes]) -> bool | None:
+        args = words[1:]
+        try:
+            command = look_up(self._host.commands, words[0], args)
+        except ReplyError:
+            return None
+        return may_run(self._host, self._step.client, command, args)
+
+    def pulse(self) -> bool:
+        host = self._host
+        if not host.mode & BUSY:
+            words = (self._name.decode(), self._kind.decode())
+            _log.warning("script %s is slow; %s KILL ends it unless it has written", *words)
+            host.busy_refusal = _BUSY % self._kind
+            host.set_mode(BUSY, True)
+        host.serve_while_busy()
+        return self._killed
+
+    def kill(self, kind: bytes) -> bytes:
+        """Why the busy script cannot be killed, if it cannot."""
+        if self._wrote:
+            return _UNKILLABLE
+        if kind != self._kind:
+            return self._host.busy_refusal
+        self._killed = True
+        return b""
+
+    def describe(self) -> list[Any]:
+        """The busy script's kind, name, command and age in milliseconds."""
+        words = [self._caller.name] + self._caller.args
+        return [self._kind, self._name, words, int((time() - self._started) * 1000)]
+
+    def _check_declaration(self, read_only: bool) -> None:
+        """A script that declares flags is refused at the start, if at all."""
+        if self._flags & (UNDECLARED | NO_WRITES):
+            return
+        if self._host.mode & WRITES_REFUSED:
+            raise ReplyError(self._host.write_refusal)
+        if read_only:
+            raise ReplyError(b"ERR Can not execute a script with write flag using *_ro command.")
+        if self._lacks_memory():
+            raise ReplyError(_NOT_WHEN_FULL)
+
+    def _lacks_memory(self) -> bool:
+        return not self._flags & ALLOW_OOM and is_out_of_memory(self._host, self._step.client.db)
+
+    def _refusal(self, step: Call) -> bytes:
+        """Finds the step's command, and says why the script may not run it, if it may not."""
+        host = self._host
+        try:
+            step.command = command = look_up(host.commands, step.name, step.args)
+        except ReplyError:
+            step.command = NO_COMMAND
+            return b"ERR Unknown Redis command called from script"
+        if not command.accepts(step.args):
+            return b"ERR Wrong number of args calling Redis command from script"
+        if command.flags & NO_SCRIPT:
+            return b"ERR This Redis command is not allowed from script"
+        denied = refusal_in_script(step, self._caller.client)
+        if len(denied):
+            return denied
+        if self._read_only and command.flags & (WRITE | MAY_WRITE):
+            return b"ERR Write commands are not allowed from read-only scripts."
+        # Once a script has written, stopping it would leave half its work done.
+        if command.flags & WRITE and not self._wrote:
+            if host.mode & WRITES_REFUSED:
+                return host.write_refusal
+            if command.flags & GROWS and self._lacks_memory():
+                return OUT_OF_MEMORY
+            self._wrote = True
+        return b""
+
+
+def script_run(host: Host) -> ScriptRun:
+    if host.script_run is None:
+        host.script_run = ScriptRun(host)
+    run: ScriptRun = host.script_run
+    return run
+
+
+@procedure("kill script")
+def _kill(host: Host, kind: bytes) -> bytes:
+    return script_run(host).kill(kind) if host.mode & BUSY else NOT_BUSY
+
+
+@procedure("busy script")
+def _describe(host: Host) -> list[Any] | None:
+    return script_run(host).describe() if host.mode & BUSY else None

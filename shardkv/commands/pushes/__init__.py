@@ -1,0 +1,1 @@
+"""What clients are sent unasked: pub/sub, keyspace events, invalidations and MONITOR."""
