@@ -10,7 +10,7 @@ import trio
 
 from shardkv.commands.admin.server import ShardStatus
 from shardkv.commands.host import PROXY_NUMBER
-from shardkv.commands.shared import SharedState
+from shardkv.commands.shared import FLEET, SharedState
 from shardkv.config.placement import placement
 from shardkv.net.board import STATE, STATE_NAMES, SUPERVISOR_VERSION, Board, new_board
 from shardkv.net.messages import Attach, Change, Invoke, Start
@@ -136,9 +136,10 @@ class Fleet:
             one_end, other_end = socket.socketpair()
             child.send(Attach(0, peer.number), one_end.detach())
             peer.send(Attach(self._version, child.number), other_end.detach())
-        self.share("", None, None)  # nobody runs another command before taking the new links
+        self.share(FLEET, None, None)  # nobody runs another command before taking the new links
 
     def _strike_off(self, child: Child) -> None:
         self.children.pop(child.number, None)
         if child.number != PROXY_NUMBER:
             self.board.clear(child.number)
+        self.share(FLEET, None, None)

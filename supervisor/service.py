@@ -43,7 +43,7 @@ from shardkv_supervisor.transfers import Transfers
 
 _log = logging.getLogger("shardkv")
 
-_PEAK_SAMPLING = 0.25  # seconds
+_PEAK_SAMPLING = 0.5  # seconds
 _SALVAGE_PATIENCE = 600  # seconds; a worker that hangs must not keep a failed service up
 
 

@@ -7,7 +7,7 @@ import socket
 import trio
 
 from shardkv.commands.admin.server import Server
-from shardkv.commands.shared import CONDITIONS
+from shardkv.commands.shared import CONDITIONS, FLEET
 from shardkv_supervisor.errors import FatalError
 
 _log = logging.getLogger("shardkv")
@@ -46,7 +46,8 @@ class Notifier:
             return
         conditions = server.shared.topic(CONDITIONS)
         changed = trio.Event()
-        server.shared.listen(CONDITIONS, lambda _: changed.set())
+        for topic in (CONDITIONS, FLEET):
+            server.shared.listen(topic, lambda _: changed.set())
         period = min(self._watchdog / 3 or _REPORT_PERIOD, _REPORT_PERIOD)
         said: list[str] = []
         while True:

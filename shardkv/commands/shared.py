@@ -10,6 +10,7 @@ SETTINGS: Final = "settings"  # under b"": the fields of Settings
 # b"loading", b"save-failed", b"stopping", b"lazy expiry only",
 # and b"pause": [until, whether reads wait too]
 CONDITIONS: Final = "conditions"
+FLEET: Final = "fleet"  # always empty; cleared whenever a process joins or dies
 DISMISSED: Final = "dismissed"  # under b"": the ids of the clients that were last killed
 FUNCTIONS: Final = "functions"  # library name: its code
 LATENCY_RESET: Final = "latency reset"  # under b"": the events last forgotten; none means all

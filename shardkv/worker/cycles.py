@@ -16,6 +16,7 @@ from shardkv.worker.shard import Shard
 
 _SLICE_SECONDS = 0.001
 _SHORTEST_REST = 0.01
+_LONGEST_REST = 1.0
 _SYNC_PERIOD = 1.0
 _RETRY_PERIOD = 0.25
 _TRIM_AFTER = 16 << 20  # bytes freed
@@ -30,7 +31,7 @@ async def run_housekeeping(shard: Shard, turns: Turns) -> None:
     ]
     peak = 0
     while True:
-        await trio.sleep(_rest(shard))
+        await _wait_for_work(shard)
         with turns.chore():
             while _work_a_slice(shard, chores):
                 shard.post_figures()
@@ -45,12 +46,17 @@ async def run_housekeeping(shard: Shard, turns: Turns) -> None:
             await trio.to_thread.run_sync(return_free_memory)
 
 
-def _rest(shard: Shard) -> float:
-    """One period of `hz`, or less if a deadline comes sooner."""
+async def _wait_for_work(shard: Shard) -> None:
+    """Wake at the next deadline, or after a change, which counts at most `hz` times a second."""
     period = 1 / shard.shared.settings.hz
     moment = shard.keyspace.moment
     due = NEVER if moment.paused or moment.loading else shard.keyspace.next_deadline()
-    return min(period, max((due + 1 - moment.now) / 1000, _SHORTEST_REST))
+    rest = min(max(period, _LONGEST_REST), max((due + 1 - moment.now) / 1000, _SHORTEST_REST))
+    with trio.move_on_after(rest):
+        changed = trio.Event()
+        shard.on_next_change = changed.set
+        await trio.sleep(period)
+        await changed.wait()
 
 
 def _work_a_slice(shard: Shard, chores: list[Callable[[], bool]]) -> bool:

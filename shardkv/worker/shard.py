@@ -58,6 +58,7 @@ class Shard(Station):
         self._saves_running: i64 = 0
         self.orders: list[Any] = []  # from the supervisor, to be obeyed between commands
         self.staged_files: list[int] = []  # the descriptors that came with those
+        self.on_next_change: Callable[[], None] | None = None
         self.obey: Callable[[], None] | None = None
         self.wanting_holds: dict[int, Visitor] = {}
         self.stranded: dict[Lodger, None] = {}  # ready to go back, while there is no proxy
@@ -123,6 +124,9 @@ class Shard(Station):
 
     def post_figures(self) -> None:
         board = self.board
+        if self.on_next_change is not None:
+            self.on_next_change()
+            self.on_next_change = None
         self._posted_changes = self.keyspace.journal.changes
         board.post(self.number, figures.CHANGES, self._posted_changes)
         board.post(self.number, figures.MEMORY, self.keyspace.footprint())

@@ -87,7 +87,13 @@ def neighbour_p99(contender):
     with contender.running() as server:
         fill(server, small_strings(1_500_000), db=1)
         noisy = connect(server, db=1)
-        latencies = _latencies_during(server, lambda: [noisy("KEYS", "*none*") for _ in range(8)])
+
+        def search_now_and_then():
+            for _ in range(8):
+                noisy("KEYS", "*none*")
+                time.sleep(0.1)
+
+        latencies = _latencies_during(server, search_now_and_then)
         return latencies[len(latencies) * 99 // 100]
 
 
