@@ -83,11 +83,13 @@ class RdbReader:
         if self._version == _UNSAID:
             self._version = read_version(self._source)
         until = time.perf_counter() + _STEP_SECONDS
-        while not self._ended and time.perf_counter() < until:
-            enough = self._source.position + _BYTES_PER_GLANCE
-            while not self._ended and self._source.position < enough:
-                self._read_next()
-        self._load_entries()
+        try:
+            while not self._ended and time.perf_counter() < until:
+                enough = self._source.position + _BYTES_PER_GLANCE
+                while not self._ended and self._source.position < enough:
+                    self._read_next()
+        finally:
+            self._load_entries()  # a repair keeps what comes before the damage
         return not self._ended
 
     def _read_next(self) -> None:
@@ -131,12 +133,13 @@ class RdbReader:
         if db is None:
             return
         warm_keys(db.table, self._names, 0, 1)
-        for entry in self._entries:
+        entries = self._entries
+        self._entries = []
+        self._names.clear()
+        for entry in entries:
             if not db.load(entry):
                 raise self._source.corrupt(f"the key {quote(entry.key)} occurs twice")
             self.keys += 1
-        self._entries.clear()
-        self._names.clear()
 
     def _obey(self, opcode: i64) -> None:
         source = self._source

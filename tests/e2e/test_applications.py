@@ -86,7 +86,8 @@ def test_they_work_side_by_side_and_across_a_crash(server, run_worker):
 
     # Work that nobody has taken yet must outlive the crash.
     rq_worker.terminate()
-    assert rq_worker.wait(PATIENCE) == 0
+    # Its exit can lag a minute: RQ stops its listening thread only after unsubscribing.
+    wait_until(lambda: rq.Worker.count(connection=queue.connection) == 0, PATIENCE)
     rq_waiting = queue.enqueue(jobs.add, 30, 3)
     celery_waiting = add.apply_async((70, 7), queue="later").id
     server.kill()
