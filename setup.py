@@ -29,6 +29,16 @@ CORE = {
     "commands": "call command dispatch families/strings figures/histogram figures/stats",
     "net": "connection",
 }
+# Nearly half of the generated code reports errors. Marked cold, it stays out of the hot paths.
+PRELUDE = '#include "CPy.h"\n' + "".join(
+    f"extern __typeof__({name}) {name} __attribute__((cold));\n"
+    for name in (
+        "CPy_AddTraceback",
+        "CPy_TypeErrorTraceback",
+        "CPy_TypeError",
+        "CPy_AttributeError",
+    )
+)
 MODULES_PER_UNIT = 12
 CORES = len(os.sched_getaffinity(0))
 
@@ -67,7 +77,12 @@ def extensions() -> list[Extension]:
     library.sources = join_into_units([Path(source) for source in library.sources])
     library.include_dirs.append("build/shardkv")
     # Warnings about generated code only cost time, and some compiler will always have a new one.
-    library.extra_compile_args = [*library.extra_compile_args, "-w", "-fno-plt"]
+    library.extra_compile_args = [
+        *library.extra_compile_args,
+        "-w",
+        "-fno-plt",
+        "-finline-limit=200",
+    ]
     return [library, *shims]
 
 
@@ -82,7 +97,7 @@ def join_into_units(sources: list[Path]) -> list[str]:
     units = []
     for number, group in enumerate([core + runtime, *groups]):
         unit = Path("build", f"unit_{number}.c")
-        unit.write_text("".join(f'#include "{path.resolve()}"\n' for path in group))
+        unit.write_text(PRELUDE + "".join(f'#include "{path.resolve()}"\n' for path in group))
         units.append(str(unit))
     return units + [str(path) for path in sources if path not in generated + runtime]
 
