@@ -55,7 +55,7 @@ def serve(settings: Settings, without_effect: list[str]) -> None:
         places = ", ".join(listener.place for listener in listeners)
         _log.info("shardkv %s (%s) listens on %s", version(), build(), places)
         if build() != "compiled":
-            _log.warning("this build is slow; install it with a C compiler on PATH to compile it")
+            _log.warning("this build is slow; reinstall it with a C compiler and Python's headers")
         if without_effect:
             _log.info("these directives have no effect here: %s", ", ".join(without_effect))
         settings = _fit_open_file_limit(settings)

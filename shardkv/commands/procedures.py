@@ -1,6 +1,6 @@
 """Functions that one process can have another run.
 
-A procedure takes the host that runs it, then plain data or entries, and returns the same.
+A procedure takes the host that runs it, then plain data, and returns the same.
 """
 
 from collections.abc import Callable

@@ -10,9 +10,7 @@ from typing import Any, Final, final
 
 import msgpack
 
-from shardkv.formats.dump import dump_value, restore_value
 from shardkv.net.messages import KINDS
-from shardkv.store.value import Entry
 
 _CODES: Final[dict[Any, int]] = {kind: code for code, kind in enumerate(KINDS)}
 _CHUNK: Final = 65536
@@ -22,22 +20,8 @@ _TRUNCATED: Final = int(socket.MSG_CTRUNC)
 _TEXT: Final = "surrogateescape"  # settings may hold any bytes
 
 
-def _pack_entry(entry: Entry) -> Any:
-    content = entry.content
-    is_packed = isinstance(content, bytes)
-    data = content if is_packed else dump_value(entry.kind, content)
-    return msgpack.ExtType(
-        0, msgpack.packb((entry.key, entry.kind, is_packed, data, entry.deadline))
-    )
-
-
-def _unpack_entry(code: int, fields: bytes) -> Entry:
-    key, kind, is_packed, data, deadline = msgpack.unpackb(fields)
-    return Entry(key, kind, data if is_packed else restore_value(data)[1], deadline)
-
-
 def _new_packer() -> Any:
-    return msgpack.Packer(default=_pack_entry, unicode_errors=_TEXT, buf_size=4096)
+    return msgpack.Packer(unicode_errors=_TEXT, buf_size=4096)
 
 
 def _new_unpacker() -> Any:
@@ -46,7 +30,6 @@ def _new_unpacker() -> Any:
         read_size=_CHUNK,
         strict_map_key=False,
         unicode_errors=_TEXT,
-        ext_hook=_unpack_entry,
     )
 
 

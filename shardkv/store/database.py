@@ -250,15 +250,6 @@ class Database:
         self._journal.changes += self.table.count
         self._garbage.add_table(self.exchange(Table()))
 
-    def refill(self, entries: list[Entry]) -> None:
-        """Replace the whole content."""
-        table = Table()
-        table.reserve(len(entries))
-        for entry in entries:
-            self._load_into(table, entry)
-        self._journal.changes += 1
-        self._garbage.add_table(self.exchange(table))
-
     def entries(self) -> list[Entry]:
         table = self.table
         entries: list[Entry] = []
@@ -270,7 +261,13 @@ class Database:
 
     def load(self, entry: Entry) -> bool:
         """Add a key from a file, with nobody told. False if the key was there already."""
-        return self._load_into(self.table, entry)
+        return self.load_into(self.table, entry)
+
+    def load_into(self, table: Table, entry: Entry) -> bool:
+        content = entry.content
+        if not isinstance(content, bytes):
+            content = _content_of(content)
+        return table.put(entry.key, content, entry.deadline, entry.kind, self.access.fresh())
 
     def expire_some(self) -> bool:
         """Delete the due keys of one bucket, and some due fields. False when nothing is due."""
@@ -286,12 +283,6 @@ class Database:
         return True
 
     # Internals
-
-    def _load_into(self, table: Table, entry: Entry) -> bool:
-        content = entry.content
-        if not isinstance(content, bytes):
-            content = _content_of(content)
-        return table.put(entry.key, content, entry.deadline, entry.kind, self.access.fresh())
 
     def _look_up(self, key: bytes, touch: bool) -> bool:
         moment = self.moment

@@ -43,9 +43,6 @@ class Journal:
             self._group_open = False
             write_command(self._buffer, b"EXEC", [])
 
-    def in_group(self) -> bool:
-        return self._group_depth > 0
-
     def take(self) -> bytes:
         effects = self._buffer.getvalue()
         if len(effects) > 1 << 20:

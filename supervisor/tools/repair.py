@@ -76,7 +76,7 @@ def _best_of(examiner: Examiner, shard: int) -> tuple[Finding, str]:
         return finding, "which is all of them"
     start_is_sound = start is None or not finding.damage.startswith(directory.file(shard, start))
     if manifest.snapshot not in (None, start):
-        later = _from_snapshot(examiner, shard, finding, start_is_sound)
+        later = _from_snapshot(examiner, shard, start_is_sound)
         if later is not None:
             return later
     if start_is_sound:
@@ -89,7 +89,7 @@ def _best_of(examiner: Examiner, shard: int) -> tuple[Finding, str]:
 
 
 def _from_snapshot(
-    examiner: Examiner, shard: int, damaged: Finding, start_is_sound: bool
+    examiner: Examiner, shard: int, start_is_sound: bool
 ) -> tuple[Finding, str] | None:
     """A snapshot that was taken after the damaged place makes up for it."""
     directory = examiner.directory

@@ -70,6 +70,8 @@ def all_rows(redis, seconds):
     yield Row("background", "Import 1 million keys", "s", partial(s.import_seconds, redis=redis))
     yield Row("background", "SAVE, 3 million keys", "s", s.save_seconds)
     yield Row("background", "Rewrite, 3 million keys", "s", s.rewrite_seconds)
+    yield Row("background", "Backup, 1 million keys", "s", s.backup_seconds)
+    yield Row("background", "Restore, 1 million keys", "s", s.restore_seconds)
     pause = partial(s.longest_pause, keys=2 * s.MILLION)
     yield Row("background", "Longest pause in BGSAVE and FLUSHDB", "ms", pause)
     yield Row("background", "CPU when idle", "% of a core", s.idle_cpu)

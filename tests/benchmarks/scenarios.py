@@ -1,9 +1,11 @@
 """Whole-server measurements. Each gives a cost for one contender: less is better."""
 
 import statistics
+import subprocess
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 from load import (
@@ -14,7 +16,7 @@ from load import (
     start_redis_benchmark,
 )
 
-from support.processes import wait_until
+from support.processes import SHARDKV, wait_until
 
 MILLION = 1_000_000
 WITH_LOG = ("--appendonly", "yes", "--auto-aof-rewrite-percentage", "0")
@@ -166,6 +168,27 @@ def rewrite_seconds(contender):
             wait_until(lambda: b"aof_rewrite_in_progress:0" in pipe("INFO", "persistence"))
 
         return _seconds(rewrite)
+
+
+def backup_seconds(contender):
+    with contender.running("--repl-diskless-sync-delay", "0") as server:
+        _filled(server, MILLION)
+        argv = ["redis-cli", "-p", str(server.port), "--rdb", server.directory / "backup"]
+        return _seconds(lambda: subprocess.run(argv, check=True, capture_output=True))
+
+
+def restore_seconds(contender):
+    """Redis cannot restore one db, so its figure is for reloading the same file, blocked."""
+    with contender.running("--enable-debug-command", "yes") as server:
+        fill(server, small_strings(MILLION))
+        pipe, file = connect(server), server.directory / "backup"
+        if contender.name != "shardkv":
+            pipe("SAVE")
+            return _seconds(lambda: pipe("DEBUG", "RELOAD", "NOSAVE"))
+        tool = partial(subprocess.run, check=True, capture_output=True)
+        where = ["-p", str(server.port), "--db", "0", file]
+        tool([*SHARDKV, "backup", *where])
+        return _seconds(lambda: tool([*SHARDKV, "restore", "--replace", *where]))
 
 
 def save_peak(contender):

@@ -11,9 +11,11 @@ from shardkv.commands.procedures import procedure
 from shardkv.commands.pushes.tracked_keys import EVERY_DB
 from shardkv.commands.table import Family
 from shardkv.formats.dump import entry_command
+from shardkv.formats.parcels import pack_entry, pack_table, unpack_parcel
 from shardkv.protocol.errors import DB_OUT_OF_RANGE, SYNTAX, ReplyError
 from shardkv.protocol.numbers import as_int, format_int, parse_int_between
 from shardkv.store.database import Database
+from shardkv.store.table import Table
 from shardkv.store.value import Entry
 
 command: Final = Family("generic", "keyspace")
@@ -76,7 +78,7 @@ def move(call: Call) -> None:
         return
     apart = not host.owns(target)
     try:
-        host.invoke(target, "place", [target, entry, b"move_to", apart])
+        _deliver(host, target, entry, b"move_to")
     except ReplyError:
         call.db.place(name, entry, b"")
         call.logged = True
@@ -122,7 +124,7 @@ def copy(call: Call) -> None:
     if not apart and not isinstance(content, bytes):
         content = content.clone()
     entry = Entry(args[1], source.kind, content, source.deadline)
-    host.invoke(target, "place", [target, entry, b"copy_to", apart])
+    _deliver(host, target, entry, b"copy_to")
     call.logged = apart
     call.reply.integer(1)
 
@@ -133,12 +135,23 @@ def _exists(host: Host, index: int, name: bytes) -> bool:
     return host.keyspace.database(index).exists(name)
 
 
+def _deliver(host: Host, index: int, entry: Entry, event: bytes) -> None:
+    if host.owns(index):
+        host.keyspace.database(index).place(entry.key, entry, event)
+    else:
+        host.invoke(index, "place", [index, pack_entry(entry), event])
+
+
 @procedure("place")
-def _place(host: Host, index: int, entry: Entry, event: bytes, from_afar: bool) -> None:
-    if from_afar:
-        host.keyspace.moment.client_id = 0  # the last client here is not the writer
-    host.keyspace.database(index).place(entry.key, entry, event)
-    if from_afar:
+def _place(host: Host, index: int, parcel: bytes, event: bytes) -> None:
+    host.keyspace.moment.client_id = 0  # the last client here is not the writer
+    (entry,) = unpack_parcel(parcel)
+    _deliver(host, index, entry, event)
+    _log_arrival(host, index, entry)
+
+
+def _log_arrival(host: Host, index: int, entry: Entry) -> None:
+    if host.keyspace.journal.enabled:
         name, args = entry_command(entry)
         host.keyspace.journal.record(index, name, args)
 
@@ -170,25 +183,27 @@ def _swap(host: Host, first: int, second: int) -> None:
         keyspace.journal.record(first, b"SWAPDB", [format_int(first), format_int(second)])
         keyspace.journal.changes += 1
     else:
-        replace_content(host, db, host.invoke(second, "trade-db", [second, db.entries()]))
+        _refill(host, db, host.invoke(second, "trade-db", [second, pack_table(db.table)]))
 
 
 @procedure("trade-db")
-def _trade(host: Host, index: int, entries: list[Entry]) -> list[Entry]:
+def _trade(host: Host, index: int, parcels: list[bytes]) -> list[bytes]:
     db = host.keyspace.database(index)
-    old = db.entries()
-    replace_content(host, db, entries)
+    old = pack_table(db.table)
+    _refill(host, db, parcels)
     return old
 
 
-def replace_content(host: Host, db: Database, entries: list[Entry]) -> None:
-    journal = host.keyspace.journal
-    db.refill(entries)
-    if journal.enabled:
-        journal.record(db.index, b"FLUSHDB", [])
-        for entry in entries:
-            name, args = entry_command(entry)
-            journal.record(db.index, name, args)
+def _refill(host: Host, db: Database, parcels: list[bytes]) -> None:
+    keyspace = host.keyspace
+    keyspace.journal.record(db.index, b"FLUSHDB", [])
+    keyspace.journal.changes += 1
+    table = Table()
+    while parcels:
+        for entry in unpack_parcel(parcels.pop()):
+            db.load_into(table, entry)
+            _log_arrival(host, db.index, entry)
+    keyspace.garbage.add_table(db.exchange(table))
 
 
 def _check_flush_options(args: list[bytes]) -> None:
