@@ -30,7 +30,7 @@ def main():
 
     contenders = find_contenders(options.workers, options.valkey)
     results = []
-    for row in all_rows(contenders[1], options.seconds):
+    for row in all_rows(contenders[0], options.seconds):
         if not re.search(options.pattern, f"{row.group}: {row.name}"):
             continue
         if not results or results[-1].row.group != row.group:

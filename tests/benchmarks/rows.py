@@ -34,7 +34,7 @@ def _entries(count):
     return ((b"XADD", b"one", b"*", b"event", b"done", b"job", n) for n in range(count))
 
 
-def all_rows(redis, seconds):
+def all_rows(shardkv, seconds):
     for pipeline in (128, 16, 1):
         for test in ("get", "set"):
             measure = partial(s.cpu_per_request, test=test, pipeline=pipeline)
@@ -67,7 +67,7 @@ def all_rows(redis, seconds):
     yield Row("background", "Reclaim 100,000 of 600,000 keys", "s", s.reclaim_seconds)
     yield Row("background", "Start, 3 million keys", "s", partial(s.start_seconds, from_log=False))
     yield Row("background", "Replay 3 million SETs", "s", partial(s.start_seconds, from_log=True))
-    yield Row("background", "Import 1 million keys", "s", partial(s.import_seconds, redis=redis))
+    yield Row("background", "Import 1 million keys", "s", partial(s.import_seconds, writer=shardkv))
     yield Row("background", "SAVE, 3 million keys", "s", s.save_seconds)
     yield Row("background", "Rewrite, 3 million keys", "s", s.rewrite_seconds)
     yield Row("background", "Backup, 1 million keys", "s", s.backup_seconds)

@@ -144,13 +144,18 @@ def start_seconds(contender, from_log):
         return _seconds(server.start)
 
 
-def import_seconds(contender, redis):
-    with redis.running() as source, contender.running() as server:
-        connect(_filled(source, MILLION))("SAVE")
+def import_seconds(contender, writer):
+    """The file is one that all can read, which Redis 8's is not."""
+    with writer.running() as source, contender.running() as server:
         server.stop()
         with tempfile.TemporaryDirectory() as folder:
-            (source.directory / "dump.rdb").rename(Path(folder, "dump.rdb"))
+            _download(_filled(source, MILLION), Path(folder, "dump.rdb"))
             return _seconds(lambda: server.start("--dir", folder))
+
+
+def _download(server, path):
+    argv = ["redis-cli", "-p", str(server.port), "--rdb", path]
+    subprocess.run(argv, check=True, capture_output=True)
 
 
 def save_seconds(contender):
@@ -173,8 +178,7 @@ def rewrite_seconds(contender):
 def backup_seconds(contender):
     with contender.running("--repl-diskless-sync-delay", "0") as server:
         _filled(server, MILLION)
-        argv = ["redis-cli", "-p", str(server.port), "--rdb", server.directory / "backup"]
-        return _seconds(lambda: subprocess.run(argv, check=True, capture_output=True))
+        return _seconds(lambda: _download(server, server.directory / "backup"))
 
 
 def restore_seconds(contender):
