@@ -93,9 +93,10 @@ class Fleet:
     def share(self, topic: str, key: bytes | None, value: Any) -> None:
         self.shared.apply(topic, key, value)
         self._version += 1
+        # First, since a client may learn of the change from one child and then go to another.
+        self.board.set(SUPERVISOR_VERSION, self._version)
         for child in self.children.values():
             child.send(Change(self._version, topic, key, value))
-        self.board.set(SUPERVISOR_VERSION, self._version)
 
     async def survey(self, procedure: str, args: list[Any], patience: float) -> dict[int, Any]:
         asked = {
