@@ -15,10 +15,9 @@ from shardkv.net.link import Link
 from shardkv.net.messages import Answer
 from shardkv.net.process import process_name
 from shardkv.protocol.errors import ReplyError
+from shardkv_supervisor.forking import Fork
 
 DIED = b"ERR A worker died while this command ran, so it may or may not have taken effect"
-# Or glibc hands the pages of each large value back to the kernel, and faults them in again.
-_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(16 << 20)}
 _SUPERVISORS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
@@ -37,7 +36,7 @@ class Pending:
 
 
 class Child:
-    def __init__(self, number: int, inherited: Iterable[int]) -> None:
+    def __init__(self, number: int, inherited: Iterable[int], forked: bool = False) -> None:
         self.number = number
         self.name = process_name(number)
         self.ready = False  # a worker, that has loaded
@@ -47,13 +46,8 @@ class Child:
         # It keeps these blocked, so a signal to the whole group leaves it there for the last save.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SUPERVISORS_SIGNALS)
         try:
-            # Not trio's, which forks in a thread: the parent-death signal follows that thread.
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", program, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                env=_ALLOCATOR | os.environ,
-                pass_fds=[theirs.fileno(), *inherited],
-            )
+            start = Fork if forked else _execute
+            self.process = start(program, str(theirs.fileno()), [theirs.fileno(), *inherited])
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
@@ -107,7 +101,7 @@ class Child:
                 pending.answered.set()
 
     def cause_of_death(self) -> str:
-        code = self.process.returncode
+        code = self.process.returncode or 0
         return f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
 
     def _resolve(self, answer: Answer) -> None:
@@ -122,6 +116,12 @@ class Child:
             while self._link.has_unsent():
                 await trio.lowlevel.wait_writable(self._link.fd)
                 self._link.flush()
+
+
+def _execute(program: str, argument: str, pass_fds: list[int]) -> subprocess.Popen[bytes]:
+    """Not with trio's, which forks in a thread: the parent-death signal follows that thread."""
+    argv = [sys.executable, "-P", "-m", program, argument]
+    return subprocess.Popen(argv, stdin=subprocess.DEVNULL, pass_fds=pass_fds)
 
 
 async def all_values(requests: list[Pending]) -> list[Any]:

@@ -37,6 +37,11 @@ class Fleet:
         self._lock = lock
         self._restarts = dict.fromkeys([PROXY_NUMBER, *self.workers], 0)
         self._version = 0
+        self._forked: dict[int, Child] = {}
+
+    def fork_children(self) -> None:
+        """The first of each number, before trio runs. A replacement has to be a new program."""
+        self._forked = {number: self._new_child(number, forked=True) for number in self._restarts}
 
     async def keep(
         self,
@@ -49,12 +54,11 @@ class Fleet:
         early_deaths = 0
         while True:
             serving_since = None
-            listeners = self._listeners if number == PROXY_NUMBER else []
-            child = Child(number, [self._lock, self._board_fd, *(fd for fd, _ in listeners)])
+            child = self._forked.pop(number, None) or self._new_child(number, forked=False)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(child.converse, on_message)
                 try:
-                    await self._enrol(child, listeners)
+                    await self._enrol(child)
                     if not self._restarts[number]:
                         task_status.started()
                     elif number != PROXY_NUMBER:
@@ -124,8 +128,15 @@ class Fleet:
     def pid(self, number: int) -> int:
         return self.children[number].process.pid if number in self.children else 0
 
-    async def _enrol(self, child: Child, listeners: list[tuple[int, str]]) -> None:
-        settings = asdict(self.shared.settings)
+    def _listeners_of(self, number: int) -> list[tuple[int, str]]:
+        return self._listeners if number == PROXY_NUMBER else []
+
+    def _new_child(self, number: int, forked: bool) -> Child:
+        listeners = [fd for fd, _ in self._listeners_of(number)]
+        return Child(number, [self._lock, self._board_fd, *listeners], forked)
+
+    async def _enrol(self, child: Child) -> None:
+        settings, listeners = asdict(self.shared.settings), self._listeners_of(child.number)
         fields = (child.number, self.placement, settings, self._board_fd, listeners)
         await child.request(Start, *fields).value()
         for topic, entries in self.shared.topics.items():

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import setproctitle
-import trio
 
 from shardkv.commands.table import load_commands
 from shardkv.config.placement import worker_count
@@ -60,7 +59,7 @@ def serve(settings: Settings, without_effect: list[str]) -> None:
             _log.info("these directives have no effect here: %s", ", ".join(without_effect))
         settings = _fit_open_file_limit(settings)
         try:
-            trio.run(Service(settings, directory, listeners, notifier).run, on_ready)
+            Service(settings, directory, listeners, notifier).run(on_ready)
         except FatalError as error:
             if settings.logfile:
                 _log.error("%s", error)  # a daemon has no other place to say it

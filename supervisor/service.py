@@ -63,6 +63,7 @@ class Service:
     ) -> None:
         self.shared = SharedState(settings)
         self.started = time.time()
+        self.under_systemd = notifier.is_heard
         self.census = Census(self)
         self.functions_lock: contextlib.AbstractAsyncContextManager[None] = trio.Lock()
         self._directory = directory
@@ -81,7 +82,11 @@ class Service:
         for name, user in initial_users(settings).items():
             self.share(USERS, name, user)
 
-    async def run(self, on_ready: Callable[[], None] | None) -> None:
+    def run(self, on_ready: Callable[[], None] | None) -> None:
+        self._fleet.fork_children()
+        trio.run(self._supervise, on_ready)
+
+    async def _supervise(self, on_ready: Callable[[], None] | None) -> None:
         try:
             async with trio.open_nursery() as self._nursery:
                 self.persistence = Saves(

@@ -24,6 +24,8 @@ from shardkv.net.messages import Answer, Start
 from shardkv.net.station import Station
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _STAY = 0.005
 _STAY_BESIDE_CHORES = 0.001
 _LINGER = 0.005  # a wait shorter than the kernel's tick has to set a hardware timer
@@ -43,7 +45,12 @@ def process_name(number: int) -> str:
 
 def be_born() -> Birth:
     """Greet the supervisor, whose link is this program's argument, and take its orders."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if hasattr(libc, "mallopt"):
+        # Or glibc hands the pages of each large value back to the kernel, and faults them in again.
+        libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
     load_commands()
     supervisor = Link(int(sys.argv[1]))
     while not (messages := supervisor.receive()):

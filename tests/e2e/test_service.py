@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from support.disks import kill_worker, shard_info, wait_for_worker
 from support.processes import HOST, SHARDKV, Wire, free_port, wait_until
 
 # As systemd does: the sockets become descriptors 3 and up of the process that LISTEN_PID names.
@@ -66,6 +67,7 @@ def test_systemd_hears_of_the_load_a_death_and_the_final_save(make_server, syste
     assert [server.wire(db)("SET key 1") for db in (0, 1)] == ["OK", "OK"]
 
     admin = server.client()
+    assert admin.info("server")["process_supervised"] == "systemd"
     os.kill(admin.info("shards")["shard0"]["pid"], signal.SIGKILL)
     assert "worker-0 is" in systemd.hear("STATUS=Degraded")[-1]
     systemd.hear("STATUS=Ready")
@@ -115,12 +117,23 @@ def test_passed_sockets_stand_in_for_the_ports(make_server, systemd):
     assert urllib.request.urlopen(f"http://{HOST}:{metrics_port}/healthz").status == 200
     with pytest.raises(ConnectionRefusedError):
         server.wire()
-    children = children_of(server.process.pid)
-    assert len(children) == 3
-    for child in children:
-        environment = Path(f"/proc/{child}/environ").read_bytes()
-        assert b"SPT_NOENV" in environment  # which keeps the title from overwriting the rest
-        assert b"LISTEN_" not in environment and b"NOTIFY_SOCKET" not in environment
+    wait_for_worker(early, 1, kill_worker(early, 1))
+    environment = Path(f"/proc/{shard_info(early, 1)['pid']}/environ").read_bytes()
+    assert b"SPT_NOENV" in environment  # which keeps the title from overwriting the rest
+    assert b"LISTEN_" not in environment and b"NOTIFY_SOCKET" not in environment
+
+
+def test_a_forked_worker_has_no_more_descriptors_than_its_replacement(make_server, tmp_path):
+    server = make_server("--logfile", tmp_path / "log", "--metrics-port", free_port())
+    wire = server.start("--unixsocket", tmp_path / "socket").wire()
+
+    def descriptors():
+        paths = Path(f"/proc/{shard_info(wire, 1)['pid']}/fd").iterdir()
+        return sorted(os.readlink(path).partition(":[")[0] for path in paths)
+
+    forked = descriptors()
+    wait_for_worker(wire, 1, kill_worker(wire, 1))
+    assert forked == descriptors()
 
 
 def test_sockets_for_another_process_are_left_alone(make_server):

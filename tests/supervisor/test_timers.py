@@ -187,7 +187,7 @@ async def test_restarts_back_off_and_a_healthy_life_resets_them(monkeypatch, aut
     class ShortLived:
         name = "worker-0"
 
-        def __init__(self, number, inherited):
+        def __init__(self, number, inherited, forked):
             self.number = number
             births.append(trio.current_time())
 

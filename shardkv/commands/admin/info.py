@@ -70,7 +70,7 @@ def _server(server: Server, report: Report) -> Fields:
     return {
         **_identity(),
         "process_id": os.getpid(),
-        "process_supervised": "systemd" if "NOTIFY_SOCKET" in os.environ else "no",
+        "process_supervised": "systemd" if server.under_systemd else "no",
         "run_id": server.census.run_id,
         "tcp_port": settings.port or settings.tls_port,
         "server_time_usec": int(now * 1e6),

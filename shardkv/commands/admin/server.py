@@ -59,6 +59,7 @@ class Server(Hashable, Protocol):
     shared: SharedState
     census: "Census"
     started: float  # seconds since the epoch
+    under_systemd: bool
     functions_lock: AbstractAsyncContextManager[None]  # held to read or change the libraries
 
     @property
