@@ -3,9 +3,10 @@
 from typing import Final, final
 
 from librt.strings import BytesWriter, read_u16_le, read_u32_le, write_u16_le, write_u32_le
-from mypy_extensions import i64, u8, u16, u32
+from mypy_extensions import i64, mypyc_attr, u8, u16, u32
 
 from shardkv.formats.encoding import read_string
+from shardkv.formats.errors import FormatError
 from shardkv.formats.source import Source
 from shardkv.protocol.numbers import as_int, format_int
 
@@ -22,43 +23,89 @@ _END: Final = 0xFF
 
 def read_listpack(source: Source) -> list[bytes]:
     """Read the RDB string that holds a listpack. Its integers come back as decimal text."""
-    items = parse_listpack(read_string(source))
-    if items is None:
-        raise source.corrupt("malformed listpack")
+    reader = ListpackReader(source, read_string(source), "malformed listpack")
+    items: list[bytes] = []
+    while reader.has_more():
+        items.append(reader.string())
     return items
 
 
-def parse_listpack(data: bytes) -> list[bytes] | None:
-    """None if it is malformed."""
-    last: i64 = len(data) - 1
-    if last < _HEADER_SIZE or i64(read_u32_le(data, 0)) != len(data) or data[last] != _END:
-        return None
-    items: list[bytes] = []
-    at: i64 = _HEADER_SIZE
-    while at < last:
+@final
+@mypyc_attr(acyclic=True, free_list_len=1)
+class ListpackReader:
+    """The listpack is known to be sound only once `has_more` has said no."""
+
+    def __init__(self, source: Source, data: bytes, complaint: str) -> None:
+        self.taken: i64 = 0
+        self._source = source
+        self._data = data
+        self._complaint = complaint
+        self._at: i64 = _HEADER_SIZE
+        last: i64 = len(data) - 1
+        self._last = last
+        if last < _HEADER_SIZE or i64(read_u32_le(data, 0)) != last + 1 or data[last] != _END:
+            raise self.malformed()
+
+    def malformed(self) -> FormatError:
+        return self._source.corrupt(self._complaint)
+
+    def has_more(self) -> bool:
+        if self._at < self._last:
+            return True
+        count = i64(read_u16_le(self._data, 4))
+        if count != self.taken and count != _UNCOUNTED:
+            raise self.malformed()
+        return False
+
+    def string(self) -> bytes:
+        first, start, end = self._advance()
+        if _is_string(first):
+            return self._data[start:end]
+        return format_int(_integer_at(self._data, first, start, end))
+
+    def integer(self) -> i64:
+        first, start, end = self._advance()
+        if not _is_string(first):
+            return _integer_at(self._data, first, start, end)
+        number = as_int(self._data[start:end])
+        if number is None:
+            raise self.malformed()
+        return number
+
+    def _advance(self) -> tuple[i64, i64, i64]:
+        """Pass an item. Gives its first byte, and the bounds of its payload."""
+        data = self._data
+        at = self._at
         first: i64 = data[at]
         start, end = _payload_bounds(data, at, first)
-        if end >= last:
-            return None
-        if first < _STRING_6:
-            items.append(format_int(first))
-        elif _INT_13 <= first < _STRING_12:
-            items.append(format_int((((first & 0x1F) << 8 | data[start]) ^ 0x1000) - 0x1000))
-        elif first >= _INT_16:
-            items.append(format_int(signed_at(data, start, end - start)))
-        else:
-            items.append(data[start:end])
+        if end >= self._last:
+            raise self.malformed()
         # Before Redis 8, a size that just fills its bytes got one more, a leading zero.
-        at = end + _back_length_size(end - at) + (1 if data[end] == 0 else 0)
-    count = i64(read_u16_le(data, 4))
-    return items if at == last and (count == len(items) or count == _UNCOUNTED) else None
+        self._at = end + _back_length_size(end - at) + (i64(1) if data[end] == 0 else i64(0))
+        if self._at > self._last:
+            raise self.malformed()
+        self.taken += 1
+        return first, start, end
+
+
+def _is_string(first: i64) -> bool:
+    return _STRING_6 <= first < _INT_13 or _STRING_12 <= first < _INT_16
+
+
+def _integer_at(data: bytes, first: i64, start: i64, end: i64) -> i64:
+    if first < _STRING_6:
+        return first
+    if first < _STRING_12:
+        return (((first & 0x1F) << 8 | i64(data[start])) ^ 0x1000) - 0x1000
+    return signed_at(data, start, end - start)
 
 
 def signed_at(data: bytes, at: i64, size: i64) -> i64:
     """A two's complement number of `size` bytes, lowest first."""
-    number: i64 = (data[at + size - 1] ^ 0x80) - 0x80
-    for offset in range(size - 2, -1, -1):
-        number = number * 256 + data[at + offset]
+    number: i64 = (i64(data[at + size - 1]) ^ 0x80) - 0x80
+    while size > 1:
+        size -= 1
+        number = number * 256 + i64(data[at + size - 1])
     return number
 
 
@@ -145,9 +192,12 @@ class ListpackWriter:
         return whole.getvalue()
 
     def _end_item(self, size: i64) -> None:
+        self.count += 1
+        if size <= 127:
+            self._out.append(u8(size))
+            return
         # The longer form where there are two, as in the Redis whose RDB version we write.
-        count = _back_length_size(size + 1 if size > 127 else size)
+        count = _back_length_size(size + 1)
         self._out.append(u8(size >> (7 * (count - 1))))
         for place in range(count - 2, -1, -1):
             self._out.append(u8((size >> (7 * place)) & 0x7F | 0x80))
-        self.count += 1

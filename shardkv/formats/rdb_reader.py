@@ -110,7 +110,7 @@ class RdbReader:
         if code == rdb.TYPE_STRING:
             self._store(STRING, read_string(source))
         else:
-            self._collection = ValueReader(source, code, self._version)
+            self._collection = ValueReader(source, code, self._version, self._db is not None)
 
     def _store(self, kind: i64, content: bytes | Value) -> None:
         db = self._db
@@ -183,7 +183,7 @@ class RdbReader:
                 read_length(source)
         elif opcode == rdb.OP_SLOT_IMPORT and self._version == rdb.VALKEY_VERSION:
             read_string(source)
-            for _ in range(read_count(source) * 2):
+            for _bound in range(read_count(source) * 2):
                 read_length(source)
         elif opcode == rdb.OP_KEY_METADATA:
             raise unsupported("a module's metadata on a key")

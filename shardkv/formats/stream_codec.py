@@ -40,22 +40,25 @@ _WITH_RELEASED: Final = 27
 _PENDING_PER_SLICE: Final = 512
 
 
-def read_stream(source: Source, rdb_type: i64, stream: Stream) -> Iterator[None]:
-    """Fill an empty stream, a slice at a time."""
-    for _ in range(read_count(source)):
-        read_node(source, stream.entries)
+def read_stream(source: Source, rdb_type: i64, stream: Stream, wanted: bool) -> Iterator[None]:
+    """Fill an empty stream, a slice at a time. One that is not wanted gets no entries."""
+    for _node in range(read_count(source)):
+        if wanted:
+            read_node(source, stream.entries)
+        else:
+            read_string(source)
+            read_string(source)
         yield
+    if read_unsigned(source) != int(stream.size()) and wanted:
+        raise source.corrupt("a stream's length is not that of its entries")
     _read_counters(source, rdb_type, stream)
-    for _ in range(read_count(source)):
-        _read_group(source, rdb_type, stream)
-        yield
+    for _group in range(read_count(source)):
+        yield from _read_group(source, rdb_type, stream)
     if rdb_type >= _WITH_PRODUCERS:
         _skip_producers(source)
 
 
 def _read_counters(source: Source, rdb_type: i64, stream: Stream) -> None:
-    if read_unsigned(source) != int(stream.size()):
-        raise source.corrupt("a stream's length is not that of its entries")
     stream.last_id = _read_id(source)
     if before(stream.last_id, stream.entries.top_id()):
         raise source.corrupt("a stream has entries above its last id")
@@ -69,7 +72,7 @@ def _read_counters(source: Source, rdb_type: i64, stream: Stream) -> None:
     stream.entries_added = max(_read_counter(source), stream.size())
 
 
-def _read_group(source: Source, rdb_type: i64, stream: Stream) -> None:
+def _read_group(source: Source, rdb_type: i64, stream: Stream) -> Iterator[None]:
     name = read_string(source)
     if name in stream.groups:
         raise source.corrupt("a stream has the same group twice")
@@ -81,20 +84,22 @@ def _read_group(source: Source, rdb_type: i64, stream: Stream) -> None:
         group = stream.add_group(name, last_id, stream.position_of(last_id))
 
     unowned: dict[bytes, tuple[i64, i64]] = {}
-    for _ in range(read_count(source)):
+    for index in range(read_count(source)):
         raw_id = source.take(RAW_ID_SIZE)
         if raw_id in unowned:
             raise source.corrupt("a stream's group has the same pending entry twice")
         unowned[raw_id] = _read_time(source, 0), _read_counter(source)
-    for _ in range(read_count(source)):
+        if index % _PENDING_PER_SLICE == 0:
+            yield
+    for _consumer in range(read_count(source)):
         consumer = _read_consumer(source, rdb_type, group)
-        for _ in range(read_count(source)):
-            _read_owned(source, group, consumer, unowned)
-    if rdb_type >= _WITH_RELEASED:
-        for _ in range(read_count(source)):
-            _read_owned(source, group, group.consumer_or_new(NOBODY, 0), unowned)
+        yield from _read_owned(source, group, consumer, read_count(source), unowned)
+    released = read_count(source) if rdb_type >= _WITH_RELEASED else i64(0)
+    if released:
+        yield from _read_owned(source, group, group.consumer_or_new(NOBODY, 0), released, unowned)
     if unowned:
         raise source.corrupt("a stream's pending entry has no consumer")
+    yield
 
 
 def _read_consumer(source: Source, rdb_type: i64, group: Group) -> Consumer:
@@ -108,22 +113,29 @@ def _read_consumer(source: Source, rdb_type: i64, group: Group) -> Consumer:
 
 
 def _read_owned(
-    source: Source, group: Group, consumer: Consumer, unowned: dict[bytes, tuple[i64, i64]]
-) -> None:
-    raw_id = source.take(RAW_ID_SIZE)
-    if raw_id not in unowned:
-        raise source.corrupt("a consumer has an entry that is not pending, or is another's")
-    time, deliveries = unowned.pop(raw_id)
-    group.assign(raw_id_at(raw_id, 0), consumer, time, deliveries)
+    source: Source,
+    group: Group,
+    consumer: Consumer,
+    count: i64,
+    unowned: dict[bytes, tuple[i64, i64]],
+) -> Iterator[None]:
+    for index in range(count):
+        raw_id = source.take(RAW_ID_SIZE)
+        if raw_id not in unowned:
+            raise source.corrupt("a consumer has an entry that is not pending, or is another's")
+        time, deliveries = unowned.pop(raw_id)
+        group.assign(raw_id_at(raw_id, 0), consumer, time, deliveries)
+        if index % _PENDING_PER_SLICE == 0:
+            yield
 
 
 def _skip_producers(source: Source) -> None:
     """What Redis 8 remembers for a while, so that XADD ... IDMP can spot a repeat."""
     read_unsigned(source)  # for how long
     read_unsigned(source)  # and how many
-    for _ in range(read_count(source)):
+    for _producer in range(read_count(source)):
         read_string(source)
-        for _ in range(read_count(source)):
+        for _entry in range(read_count(source)):
             read_string(source)
             _read_id(source)
     read_unsigned(source)  # how many it has recorded

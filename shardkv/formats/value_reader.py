@@ -52,32 +52,44 @@ _HASH_TYPES: Final = (
     rdb.TYPE_HASH_DEADLINES,
     rdb.TYPE_HASH_LISTPACK_DEADLINES,
 )
+_LISTPACK_TYPES: Final = (
+    rdb.TYPE_HASH_LISTPACK,
+    rdb.TYPE_SET_LISTPACK,
+    rdb.TYPE_ZSET_LISTPACK,
+    rdb.TYPE_HASH_LISTPACK_DEADLINES,
+)
+_ZIPLIST_TYPES: Final = (rdb.TYPE_HASH_ZIPLIST, rdb.TYPE_ZSET_ZIPLIST, rdb.TYPE_LIST_ZIPLIST)
 
 
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class ValueReader:
-    """Call `step` until it returns False. Then `value` is whole, though it may be empty."""
+    """Call `step` until it returns False. Then `value` is whole, though it may be empty.
 
-    def __init__(self, source: Source, rdb_type: i64, version: i64) -> None:
+    One that is not `wanted` is only passed over, and gets no elements.
+    """
+
+    def __init__(self, source: Source, rdb_type: i64, version: i64, wanted: bool = True) -> None:
         self.value = _begin(source, rdb_type, version)
         self._source = source
         self._type = rdb_type
+        self._wanted = wanted
         self._left: i64 = 0  # elements, or a list's nodes
         self._earliest: i64 = 0  # the deadline from which those of the fields count
         self._stream_slices: Iterator[None] | None = None
         if isinstance(self.value, Stream):
-            self._stream_slices = read_stream(source, rdb_type, self.value)
+            self._stream_slices = read_stream(source, rdb_type, self.value, wanted)
             return
         if rdb_type == rdb.TYPE_HASH_DEADLINES or rdb_type == rdb.TYPE_HASH_LISTPACK_DEADLINES:
             self._earliest = source.int64()
-        items = _read_packed(source, rdb_type)
-        if items is None:
+        if not _is_packed(rdb_type):
             self._left = read_count(source)
-            if isinstance(self.value, (Hash, Set)):
+            if wanted and isinstance(self.value, (Hash, Set)):
                 self.value.reserve(self._left)
+        elif wanted:
+            self._add(_read_packed(source, rdb_type))
         else:
-            self._add(items)
+            read_string(source)
 
     def step(self) -> bool:
         if self._stream_slices is not None:
@@ -92,9 +104,12 @@ class ValueReader:
             count = 1
             self._add(self._read_node())
         elif isinstance(value, SortedSet):
+            members: list[bytes] = []
+            scores: list[float] = []
             for _item in range(count):
-                member = read_string(self._source)
-                self._add_scored(value, member, self._read_score())
+                members.append(read_string(self._source))
+                scores.append(self._read_score())
+            self._add_scored(value, members, scores)
         elif isinstance(value, Hash) and self._type != rdb.TYPE_HASH:
             for _item in range(count):
                 self._read_field(value)
@@ -108,13 +123,13 @@ class ValueReader:
         if self._type == rdb.TYPE_LIST_ZIPLISTS:
             return read_ziplist(self._source)
         container = read_length(self._source)
-        if container == _PLAIN_NODE:
+        if container == _PLAIN_NODE or (container == _PACKED_NODE and not self._wanted):
             return [read_string(self._source)]
         if container == _PACKED_NODE:
             return read_listpack(self._source)
         raise self._source.corrupt("unknown kind of list node")
 
-    def _read_score(self) -> float | None:
+    def _read_score(self) -> float:
         if self._type == rdb.TYPE_ZSET:
             return self._source.double()
         size = self._source.byte()
@@ -122,7 +137,7 @@ class ValueReader:
             return math.inf
         if size == _TEXT_MINUS_INFINITY:
             return -math.inf
-        return None if size == _TEXT_NAN else as_float(self._source.take(size))
+        return math.nan if size == _TEXT_NAN else _score_in(self._source.take(size))
 
     def _read_field(self, fields: Hash) -> None:
         source = self._source
@@ -137,9 +152,12 @@ class ValueReader:
             stored: int = source.int64()
             if stored != _VALKEY_NO_DEADLINE:
                 deadline = min(max(stored, 1), _LAST_FIELD_DEADLINE)
-        self._add_field(fields, field, data, deadline)
+        if self._wanted:
+            self._add_field(fields, field, data, deadline)
 
     def _add(self, items: list[bytes]) -> None:
+        if not self._wanted:
+            return
         value = self.value
         count: i64 = len(items)
         if isinstance(value, List):
@@ -149,8 +167,8 @@ class ValueReader:
             self._require_distinct(value.add_all(items) == count)
         elif isinstance(value, SortedSet):
             self._require_groups(count, 2)
-            for at in range(i64(0), count, 2):
-                self._add_scored(value, items[at], as_float(items[at + 1]))
+            scores = [_score_in(items[at]) for at in range(i64(1), count, 2)]
+            self._add_scored(value, items[::2], scores)
         elif isinstance(value, Hash) and self._type == rdb.TYPE_HASH_LISTPACK_DEADLINES:
             self._require_groups(count, 3)
             for at in range(i64(0), count, 3):
@@ -159,10 +177,18 @@ class ValueReader:
             self._require_groups(count, 2)
             self._require_distinct(value.put_all(items) * 2 == count)
 
-    def _add_scored(self, members: SortedSet, member: bytes, score: float | None) -> None:
-        if score is None or math.isnan(score):
-            raise self._source.corrupt("a score is not a number")
-        self._require_distinct(members.put(member, score))
+    def _add_scored(self, zset: SortedSet, members: list[bytes], scores: list[float]) -> None:
+        if not self._wanted:
+            return
+        for score in scores:
+            if math.isnan(score):
+                raise self._source.corrupt("a score is not a number")
+        if zset.size() == 0 and _are_in_order(members, scores):
+            self._require_distinct(len(set(members)) == len(members))
+            zset.fill(members, scores)
+        else:
+            for at in range(i64(len(members))):
+                self._require_distinct(zset.put(members[at], scores[at]))
 
     def _add_field(self, fields: Hash, field: bytes, data: bytes, deadline: int | None) -> None:
         if deadline is None or deadline < 0 or deadline > _LAST_FIELD_DEADLINE:
@@ -200,20 +226,32 @@ def _begin(source: Source, rdb_type: i64, version: i64) -> Value:
     raise source.corrupt(f"unknown value type {rdb_type}")
 
 
-def _read_packed(source: Source, rdb_type: i64) -> list[bytes] | None:
-    """The items of a type that is one packed string. None for the other types."""
-    if rdb_type in (
-        rdb.TYPE_HASH_LISTPACK,
-        rdb.TYPE_SET_LISTPACK,
-        rdb.TYPE_ZSET_LISTPACK,
-        rdb.TYPE_HASH_LISTPACK_DEADLINES,
-    ):
+def _is_packed(rdb_type: i64) -> bool:
+    """Whether the value is one string."""
+    if rdb_type in _LISTPACK_TYPES or rdb_type in _ZIPLIST_TYPES:
+        return True
+    return rdb_type in (rdb.TYPE_SET_INTSET, rdb.TYPE_HASH_ZIPMAP)
+
+
+def _read_packed(source: Source, rdb_type: i64) -> list[bytes]:
+    if rdb_type in _LISTPACK_TYPES:
         return read_listpack(source)
-    if rdb_type in (rdb.TYPE_HASH_ZIPLIST, rdb.TYPE_ZSET_ZIPLIST, rdb.TYPE_LIST_ZIPLIST):
+    if rdb_type in _ZIPLIST_TYPES:
         return read_ziplist(source)
-    if rdb_type == rdb.TYPE_SET_INTSET:
-        return read_intset(source)
-    return read_zipmap(source) if rdb_type == rdb.TYPE_HASH_ZIPMAP else None
+    return read_intset(source) if rdb_type == rdb.TYPE_SET_INTSET else read_zipmap(source)
+
+
+def _score_in(text: bytes) -> float:
+    score = as_float(text)
+    return math.nan if score is None else score
+
+
+def _are_in_order(members: list[bytes], scores: list[float]) -> bool:
+    for at in range(i64(1), i64(len(members))):
+        earlier, later = scores[at - 1], scores[at]
+        if later < earlier or (later == earlier and members[at] < members[at - 1]):
+            return False
+    return True
 
 
 def module_refusal(source: Source) -> FormatError:

@@ -1,6 +1,16 @@
 import pytest
+from librt.strings import BytesWriter
 
-from shardkv.formats.listpack import ListpackWriter, parse_listpack
+from shardkv.formats.encoding import write_string
+from shardkv.formats.errors import FormatError
+from shardkv.formats.listpack import ListpackWriter, read_listpack
+from shardkv.formats.source import source_of
+
+
+def parse_listpack(data):
+    out = BytesWriter()
+    write_string(out, data)
+    return read_listpack(source_of(out.getvalue()))
 
 
 def packed(items):
@@ -46,4 +56,5 @@ def test_the_bytes_are_those_of_redis():
     ],
 )
 def test_a_malformed_one_is_told(data):
-    assert parse_listpack(data) is None
+    with pytest.raises(FormatError, match="malformed listpack"):
+        parse_listpack(data)

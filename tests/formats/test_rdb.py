@@ -1,6 +1,7 @@
 import random
 import shutil
 import subprocess
+import tracemalloc
 
 import pytest
 
@@ -10,6 +11,7 @@ from shardkv.formats.rdb_writer import RdbWriter, join_rdbs
 from shardkv.formats.source import Source, source_of
 from shardkv.store.snapshot import Snapshot
 from support.datasets import (
+    FIXTURES,
     KINDS,
     commands_for,
     dataset,
@@ -96,6 +98,33 @@ def test_due_keys_and_unwanted_dbs_are_left_out(local, r):
         pass
     assert (reader.keys, reader.expired) == (1, 1)
     assert list(dataset(twin.client())) == [(0, b"later")]
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted(set(FIXTURES.glob("*/*.rdb")) - {FIXTURES / "redis-8.8.0/array.rdb"}),
+    ids=lambda path: str(path.relative_to(FIXTURES)),
+)
+def test_every_form_of_value_can_be_passed_over(path):
+    source = source_of(path.read_bytes())
+    reader = RdbReader(source, lambda db: None, 0)
+    while reader.step():
+        pass
+    assert (reader.keys, source.remaining()) == (0, 0)
+
+
+def test_a_db_that_is_passed_over_takes_no_memory(local, r):
+    populate(r, random.Random(1), sizes=[1], dbs=[0])
+    r("SADD", "set", *range(60_000))
+    r("ZADD", "zset", *range(60_000))
+    source = source_of(save_rdb(local))
+    reader = RdbReader(source, lambda db: None, 0)
+    tracemalloc.start()
+    while reader.step():
+        pass
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 800_000  # the source's buffers
 
 
 def test_any_cut_or_changed_byte_is_refused(local, r):

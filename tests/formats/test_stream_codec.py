@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import random
 
 import pytest
@@ -31,7 +32,7 @@ RELEASED = bytes.fromhex(
 
 def read(body, rdb_type=21):
     stream, source = Stream(), source_of(body)
-    list(read_stream(source, rdb_type, stream))
+    list(read_stream(source, rdb_type, stream, True))
     return stream, source.remaining()
 
 
@@ -148,3 +149,13 @@ def test_damage_is_refused_or_gives_a_sound_stream():
     assert 0 < len(accepted) < 1500
     for stream in accepted:
         assert written(read(written(stream))[0]) == written(stream)
+
+
+def test_a_long_pending_list_is_read_in_slices(local, r):
+    for number in range(1, 5001):
+        r("XADD", "s", number, "f", "v")
+    r("XGROUP CREATE s group 0")
+    r("XREADGROUP GROUP group reader STREAMS s >")
+    source = source_of(written(find_stream(local.keyspace.database(0), b"s")))
+    pauses = [0, *(source.position for _ in read_stream(source, 21, Stream(), True))]
+    assert max(later - earlier for earlier, later in itertools.pairwise(pauses)) < 20_000
