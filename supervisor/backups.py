@@ -13,6 +13,7 @@ from shardkv.formats.rdb_writer import JoinedRdb, join_rdbs
 from shardkv.net.board import RESTORE_PROGRESS
 from shardkv.net.messages import DropStage, Stage, SwapStage
 from shardkv.protocol.errors import ReplyError
+from shardkv.worker.disk import describe
 from shardkv.worker.loading import open_source
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.fleet import Fleet
@@ -67,7 +68,7 @@ class Backups:
                 try:
                     self._saves.note_saved(await jobs.snapshot(lambda: None))
                 except (ReplyError, OSError) as error:
-                    cause = error.text if isinstance(error, ReplyError) else os.fsencode(str(error))
+                    cause = os.fsencode(describe(error))
                     raise ReplyError(b"ERR The db is restored, but not saved: " + cause) from None
             return counts
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import trio
 
-from shardkv.config.placement import placement
 from shardkv.config.settings import Settings
 from shardkv.formats.errors import FormatError
 from shardkv.formats.redis_layout import manifest_files
@@ -17,9 +16,10 @@ from shardkv.net.board import Board, new_board
 from shardkv.net.messages import BeginSnapshot, Import, Load, Loaded, Start, WriteSnapshot
 from shardkv.protocol.errors import ReplyError
 from shardkv.scripting.source import library_name
-from shardkv_supervisor.child import DIED, Child
+from shardkv_supervisor.child import DIED, Child, all_values
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.errors import FatalError
+from shardkv_supervisor.fleet import Fleet
 from shardkv_supervisor.manifest import Manifest
 from shardkv_supervisor.progress import Progress, Reading
 from shardkv_supervisor.refusals import redis_file_refused
@@ -28,14 +28,18 @@ _log = logging.getLogger("shardkv")
 
 
 class Conversion:
-    def __init__(self, directory: DataDirectory, settings: Settings, progress: Progress) -> None:
+    def __init__(self, directory: DataDirectory, fleet: Fleet, progress: Progress) -> None:
         self._directory = directory
-        self._settings = settings
+        self._settings = fleet.shared.settings
+        self._board = fleet.board
         self._progress = progress
-        self._wanted = Manifest(settings.workers, placement(settings))
+        self._wanted = Manifest(len(fleet.workers), fleet.placement)
 
-    async def run(self) -> None:
-        """Afterwards each db's data is in the shard that the settings give it to."""
+    async def run(self, workers: list[Child]) -> list[Loaded] | None:
+        """Afterwards each db's data is in the shard that the settings give it to.
+
+        If that has left the workers with the data, it gives what each has loaded.
+        """
         directory, wanted = self._directory, self._wanted
         is_new = not directory.read_manifest() or directory.manifest.importing
         old = directory.manifest
@@ -43,8 +47,7 @@ class Conversion:
         if found and (is_new or directory.never_held_data()):
             for other in found[1:]:
                 _log.warning("%s is not imported, since %s comes first", other, found[0])
-            await self._import(found[0])
-            return
+            return await self._import(found[0], workers)
         if found:
             names = " and ".join(map(str, found))
             _log.info("not importing %s: this directory has a data set of its own", names)
@@ -54,28 +57,39 @@ class Conversion:
             old.workers != wanted.workers or old.placement != wanted.placement[: len(old.placement)]
         ):
             await self._reshard(old)
+        return None
 
-    async def _import(self, source: Path) -> None:
+    async def _import(self, source: Path, workers: list[Child]) -> list[Loaded] | None:
+        """Each worker can pick its dbs out of a snapshot. A log's commands may span them."""
+        if source.is_file() and source.name == self._settings.dbfilename:
+            return await self._import_by(workers, self._board, source, True)
+        async with self._converter(0) as (converter, board):
+            await self._import_by([converter], board, source, False)
+        return None
+
+    async def _import_by(
+        self, readers: list[Child], board: Board, source: Path, is_snapshot: bool
+    ) -> list[Loaded]:
         directory = self._directory
         listing = source / f"{self._settings.appendfilename}.manifest"
-        paths = _files_of(listing) if source.is_dir() else [source]
-        _log.info("importing %s", ", ".join(map(str, paths)))
-        size = sum(path.stat().st_size for path in paths if path.exists())
-        order = ([str(path) for path in paths], source.name == self._settings.dbfilename)
-        async with self._converter(0) as (converter, board):
-            try:
-                reading = Reading(f"importing {source.name}", board, {0: size})
-                answer = await self._progress.follow(
-                    reading, converter.request(Import, *order).value
-                )
-            except ReplyError as error:
-                if error.text == DIED:
-                    raise
-                raise redis_file_refused(os.fsdecode(error.text), directory.path) from None
-            # Shard files without a manifest would refuse the next start.
-            await directory.commit(lambda _: replace(self._wanted, importing=True))
-            libraries = {library_name(code): code for code in Loaded(*answer).functions}
-            await self._write_shards(converter, self._wanted.with_functions(libraries))
+        paths = list(map(str, _files_of(listing) if source.is_dir() else [source]))
+        _log.info("importing %s", ", ".join(paths))
+        size = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
+        sizes = {reader.number: size for reader in readers}
+        try:
+            results = await self._progress.follow(
+                Reading(f"importing {source.name}", board, sizes, len(readers)),
+                [reader.request(Import, paths, is_snapshot) for reader in readers],
+            )
+        except ReplyError as error:
+            if error.text == DIED:
+                raise
+            raise redis_file_refused(os.fsdecode(error.text), directory.path) from None
+        # Shard files without a manifest would refuse the next start.
+        await directory.commit(lambda _: replace(self._wanted, importing=True))
+        libraries = {library_name(code): code for code in results[0].functions}
+        await self._write_shards(readers, self._wanted.with_functions(libraries))
+        return results
 
     async def _reshard(self, old: Manifest) -> None:
         directory = self._directory
@@ -86,7 +100,7 @@ class Conversion:
                     f"converting shard-{shard}", board, {0: directory.load_size(shard)}
                 )
                 request = converter.request(Load, *directory.load_order(shard, True))
-                loaded = Loaded(*await self._progress.follow(reading, request.value))
+                (loaded,) = await self._progress.follow(reading, [request])
             databases, highest = self._settings.databases, max(loaded.keys, default=0)
             if highest >= databases:
                 raise FatalError(
@@ -96,7 +110,7 @@ class Conversion:
                 )
             pristine = directory.never_held_data()
             await self._write_shards(
-                converter, replace(self._wanted, functions=old.functions, pristine=pristine)
+                [converter], replace(self._wanted, functions=old.functions, pristine=pristine)
             )
 
     @contextlib.asynccontextmanager
@@ -114,17 +128,23 @@ class Conversion:
             yield child, board
             nursery.cancel_scope.cancel()
 
-    async def _write_shards(self, converter: Child, manifest: Manifest) -> None:
+    async def _write_shards(self, writers: list[Child], manifest: Manifest) -> None:
+        """By their own workers together, or by one converter in turn."""
         directory = self._directory
         name = f"dump-{directory.new_generation()}.rdb"
         await directory.make_shard_directories(manifest.workers)
+        writes = []
         for shard in range(manifest.workers):
             path = directory.file(shard, name)
             _log.info("writing %s", path)
             dbs = [db for db, worker in enumerate(manifest.placement) if worker == shard]
             functions = [] if shard else list(manifest.libraries().values())
-            await converter.request(BeginSnapshot, dbs).value()
-            await converter.request(WriteSnapshot, path, False, functions).value()
+            writer = writers[shard % len(writers)]
+            await writer.request(BeginSnapshot, dbs).value()
+            writes.append(writer.request(WriteSnapshot, path, False, functions))
+            if len(writes) == len(writers):
+                await all_values(writes)
+                writes = []
         await directory.commit(lambda _: replace(manifest, snapshot=name))
 
 

@@ -2,17 +2,17 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import trio
 
 from shardkv.net.board import LOADED_BYTES, Board
+from shardkv.net.messages import Loaded
+from shardkv_supervisor.beside import beside
+from shardkv_supervisor.child import Pending, all_values
 
 _log = logging.getLogger("shardkv")
 
-_T = TypeVar("_T")
 _LOG_PERIOD = 1.0
 
 
@@ -23,31 +23,28 @@ class Reading:
     what: str
     board: Board
     sizes: dict[int, int]  # by worker
+    readers: int = 1  # of each file
     began: float = field(default_factory=time.time)
 
     def total(self) -> int:
-        return sum(self.sizes.values())
+        return sum(self.sizes.values()) // self.readers
 
     def done(self) -> int:
-        return sum(min(self.board.figure(n, LOADED_BYTES), size) for n, size in self.sizes.items())
+        done = [min(self.board.figure(n, LOADED_BYTES), size) for n, size in self.sizes.items()]
+        return sum(done) // self.readers
 
 
 class Progress:
     def __init__(self) -> None:
         self._readings: list[Reading] = []
 
-    async def follow(self, reading: Reading, work: Callable[[], Awaitable[_T]]) -> _T:
+    async def follow(self, reading: Reading, requests: list[Pending]) -> list[Loaded]:
         self._readings.append(reading)
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(_log_now_and_then, reading)
-                result = await work()
-                nursery.cancel_scope.cancel()
-        except BaseExceptionGroup as failures:
-            raise failures.exceptions[0] from None  # only `work` can fail
+            async with beside(lambda: _log_now_and_then(reading)):
+                return [Loaded(*answer) for answer in await all_values(requests)]
         finally:
             self._readings.remove(reading)
-        return result
 
     def report(self) -> dict[str, int | str]:
         began = min((reading.began for reading in self._readings), default=time.time())

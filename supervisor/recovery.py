@@ -9,7 +9,7 @@ import trio
 
 from shardkv.commands.shared import CONDITIONS, FUNCTIONS
 from shardkv.net.messages import Load, Loaded, Serve
-from shardkv_supervisor.child import Child, all_values
+from shardkv_supervisor.child import Child
 from shardkv_supervisor.conversion import Conversion
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.fleet import Fleet
@@ -34,18 +34,17 @@ class Recovery:
         self._expired = 0
         self._rollbacks = 0
 
-    async def prepare_directory(self) -> None:
-        await Conversion(self._directory, self._fleet.shared.settings, self._progress).run()
-
     async def load_all(self) -> None:
         """No data file changes until every shard has been found sound."""
         fleet, directory = self._fleet, self._directory
+        children = await self._roll_call()
+        results = await Conversion(directory, fleet, self._progress).run(children)
         for name, code in directory.manifest.libraries().items():
             fleet.share(FUNCTIONS, name, code)
-        while len(children := fleet.living_workers()) < len(fleet.workers):
-            await trio.sleep(_ROLL_CALL_PERIOD)  # one died during the conversion
         appendonly = fleet.shared.settings.appendonly
-        results = await self._load("loading", children, appendonly)
+        if results is None:
+            children = await self._roll_call()  # one may have died during a conversion
+            results = await self._load("loading", children, appendonly)
         source = " + ".join(filter(None, [directory.manifest.start(), *directory.manifest.logs]))
         await self._settle_files(appendonly)
         for child, result, shard in zip(children, results, fleet.shards(), strict=True):
@@ -84,13 +83,16 @@ class Recovery:
             **(self._progress.report() if loading else {}),
         }
 
+    async def _roll_call(self) -> list[Child]:
+        while len(children := self._fleet.living_workers()) < len(self._fleet.workers):
+            await trio.sleep(_ROLL_CALL_PERIOD)
+        return children
+
     async def _load(self, what: str, children: list[Child], logging: bool) -> list[Loaded]:
         directory = self._directory
         sizes = {child.number: directory.load_size(child.number) for child in children}
         requests = [c.request(Load, *directory.load_order(c.number, logging)) for c in children]
-        reading = Reading(what, self._fleet.board, sizes)
-        answers = await self._progress.follow(reading, lambda: all_values(requests))
-        return [Loaded(*answer) for answer in answers]
+        return await self._progress.follow(Reading(what, self._fleet.board, sizes), requests)
 
     async def _settle_files(self, appendonly: bool) -> None:
         directory, placement = self._directory, self._fleet.placement

@@ -288,7 +288,7 @@ class Saves:
             self._fleet.share(CONDITIONS, b"save-failed", None)
 
     def _note_failure(self, run: Run, history: History, error: ReplyError | OSError) -> None:
-        text = error.text if isinstance(error, ReplyError) else os.fsencode(describe(error))
+        text = os.fsencode(describe(error))
         disk_failed = not text.startswith(_WORKERS_ABSENT)
         run.error = b"ERR " + text if disk_failed else text
         _log.error("%s failed: %s. The old files stand.", _NAMES[run.job], os.fsdecode(text))

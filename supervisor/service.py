@@ -177,7 +177,6 @@ class Service:
     async def _start(self) -> None:
         try:
             async with trio.open_nursery() as starting:
-                starting.start_soon(self._recovery.prepare_directory)
                 for number in (PROXY_NUMBER, *self._fleet.workers):
                     starting.start_soon(self._nursery.start, self._keep, number)
             await self._recovery.load_all()
@@ -205,7 +204,7 @@ class Service:
                 if not self._holds.logs_are_the_data and (settings.save or settings.appendonly):
                     await save_survivors(self._fleet, self._holds, self._directory)
         except (ReplyError, OSError) as error:
-            _log.error("the other workers' latest writes may be lost: %s", _cause_of(error))
+            _log.error("the other workers' latest writes may be lost: %s", describe(error))
 
     def _on_message(self, child: Child, message: Any) -> None:
         start_soon = self._nursery.start_soon
@@ -276,7 +275,7 @@ class Service:
                 async with self._stopping:
                     await saves.save_finally()
         except (ReplyError, OSError) as error:
-            cause = _cause_of(error)
+            cause = describe(error)
             if "force" in options:
                 _log.error("stopping without the final save: %s", cause)
                 return
@@ -300,10 +299,6 @@ class Service:
                     await self.shut_down(set(words.split()))
                 except ReplyError:
                     pass  # it has been logged
-
-
-def _cause_of(error: ReplyError | OSError) -> str:
-    return os.fsdecode(error.text) if isinstance(error, ReplyError) else describe(error)
 
 
 def _first_of(failures: BaseException) -> BaseException:

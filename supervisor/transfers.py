@@ -13,6 +13,7 @@ from shardkv.commands.shared import DISMISSED, SharedState
 from shardkv.protocol.errors import ReplyError
 from shardkv.worker.disk import FileError, describe
 from shardkv_supervisor.backups import Backups
+from shardkv_supervisor.beside import beside
 
 MOST_PER_USER = 4  # each may keep a copy of its data on the disk
 _STALL_SECONDS = 60
@@ -64,7 +65,7 @@ class _SocketTransfer:
 
     async def send_rdb(self, db: int | None, framed: bool) -> None:
         with _as_replies(), contextlib.ExitStack() as files:
-            async with _beside(lambda: self._pulse(lambda: b"+WAIT\r\n" if framed else b"\n")):
+            async with beside(lambda: self._pulse(lambda: b"+WAIT\r\n" if framed else b"\n")):
                 rdb = await self._backups.take(db, files)
             await self.send((b":%d\r\n" if framed else b"$%d\r\n") % rdb.size)
             try:
@@ -84,7 +85,7 @@ class _SocketTransfer:
         with _as_replies(), self._backups.spool(size) as file:
             await self.send(b"+CONTINUE\r\n")
             await self._receive_into(file, size)
-            async with _beside(self._watch_for_end, lambda: self._pulse(progress)):
+            async with beside(self._watch_for_end, lambda: self._pulse(progress)):
                 return await self._backups.restore(db, file, from_db, replace)
 
     async def send(self, data: bytes) -> None:
@@ -134,18 +135,3 @@ def _as_replies() -> Iterator[None]:
         if error.text.startswith(b"/"):  # a worker's failure to write names the file
             raise ReplyError(b"ERR " + error.text) from None
         raise
-
-
-@contextlib.asynccontextmanager
-async def _beside(*tasks: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
-    """Run tasks that never fail for as long as the body does."""
-    try:
-        async with trio.open_nursery() as nursery:
-            for task in tasks:
-                nursery.start_soon(task)
-            try:
-                yield
-            finally:
-                nursery.cancel_scope.cancel()
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None

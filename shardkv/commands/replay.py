@@ -106,6 +106,10 @@ class Replayer:
             raise FormatError(f"holds data for db {index}, but {reason}")
         return db
 
+    def database_if_owned(self, index: int) -> Database | None:
+        dbs = self._host.keyspace.by_index
+        return dbs[index] if index < len(dbs) else self.database(index)
+
     def add_libraries(self, codes: list[bytes]) -> None:
         for code in codes:
             try:

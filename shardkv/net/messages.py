@@ -156,7 +156,7 @@ class Import(NamedTuple):
 
     ticket: int
     paths: list[str]
-    is_snapshot: bool
+    is_snapshot: bool  # so the dbs of other workers can be passed over
 
 
 class Loaded(NamedTuple):

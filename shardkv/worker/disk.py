@@ -5,6 +5,8 @@ import os
 import tempfile
 from typing import BinaryIO
 
+from shardkv.protocol.errors import ReplyError
+
 
 class FileError(Exception):
     """Its text names a file and what is wrong with it."""
@@ -13,7 +15,7 @@ class FileError(Exception):
 def describe(failure: Exception) -> str:
     if isinstance(failure, OSError):
         return f"{failure.filename or 'a data file'}: {failure.strerror}"
-    return str(failure)
+    return os.fsdecode(failure.text) if isinstance(failure, ReplyError) else str(failure)
 
 
 def create_private(path: str | os.PathLike[str]) -> BinaryIO:

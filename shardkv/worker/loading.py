@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from shardkv.formats.notes import END_OF_BASE, predecessor_of, workers_of
 from shardkv.formats.rdb_reader import RdbReader, starts_rdb
 from shardkv.formats.source import Source
 from shardkv.net.messages import Import, Load, Loaded
+from shardkv.store.database import Database
 from shardkv.worker.disk import FileError
 
 _log = logging.getLogger("shardkv")
@@ -98,7 +99,8 @@ class Loader:
         if order.base is not None and order.base.endswith(".rdb"):
             # A log may give a key of the base more time, so with one nothing is dropped as due.
             has_log = order.logging or bool(order.logs)
-            yield from self._load_rdb(order.base, 0 if has_log else self._host.keyspace.moment.now)
+            with _open_own(order.base) as source:
+                yield from self._read_rdb(source, Replayer(self._host).database, not has_log)
         elif order.base is not None:
             yield from self._replay_base(order.base)
         written = [path for path in order.logs if not os.path.isfile(path) or os.stat(path).st_size]
@@ -113,19 +115,30 @@ class Loader:
                 # Otherwise an emptied snapshot would pass for a log with no commands.
                 if (order.is_snapshot or path.endswith(".rdb")) and not starts_rdb(source):
                     raise FormatError("corrupt at byte 0: it does not start as an RDB file does")
-                for _ in replay_redis_log(source, replayer, path == order.paths[-1]):
-                    yield self._done + source.position
-                self._done += source.position
+                if order.is_snapshot:
+                    yield from self._import_snapshot(source, replayer)
+                else:
+                    for _ in replay_redis_log(source, replayer, path == order.paths[-1]):
+                        yield self._done + source.position
+                    self._done += source.position
         self._functions = replayer.functions
 
-    def _load_rdb(self, path: str, now: int) -> Iterator[int]:
-        with _open_own(path) as source:
-            reader = RdbReader(source, Replayer(self._host).database, now)
-            while reader.step():
-                yield self._done + source.position
-            self._done += source.position
-            self._expired += reader.expired
-            self._functions = reader.functions
+    def _import_snapshot(self, source: Source, replayer: Replayer) -> Iterator[int]:
+        yield from self._read_rdb(source, replayer.database_if_owned, drops_due=True)
+        replayer.add_libraries(self._functions)
+        end = source.position
+        if not source.only_padding_left():
+            raise FormatError(f"corrupt at byte {end}: more follows the end of the snapshot")
+
+    def _read_rdb(
+        self, source: Source, database_for: Callable[[int], Database | None], drops_due: bool
+    ) -> Iterator[int]:
+        reader = RdbReader(source, database_for, self._host.keyspace.moment.now if drops_due else 0)
+        while reader.step():
+            yield self._done + source.position
+        self._done += source.position
+        self._expired += reader.expired
+        self._functions = reader.functions
 
     def _replay_base(self, path: str) -> Iterator[int]:
         replayer = Replayer(self._host)

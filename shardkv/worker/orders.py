@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import trio
@@ -82,24 +83,23 @@ class Orders:
                 self._in_task(order.ticket, lambda: files.load(order))
 
     def _at_once(self, ticket: int, job: Callable[[], Any]) -> None:
-        try:
+        with self._answering_failure(ticket):
             self._shard.answer(ticket, job())
-        except (OSError, FileError) as failure:
-            self._shard.answer(ticket, error=os.fsencode(describe(failure)))
-        except ReplyError as refusal:
-            self._shard.answer(ticket, error=refusal.text)
 
     def _in_task(self, ticket: int, job: Callable[[], Awaitable[Any]]) -> None:
         async def run() -> None:
-            try:
+            with self._answering_failure(ticket):
                 self._shard.answer(ticket, await job())
-            except (OSError, FileError) as failure:
-                self._shard.answer(ticket, error=os.fsencode(describe(failure)))
-            except ReplyError as refusal:
-                self._shard.answer(ticket, error=refusal.text)
             self._shard.nudge()
 
         self._nursery.start_soon(run)
+
+    @contextmanager
+    def _answering_failure(self, ticket: int) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, FileError, ReplyError) as failure:
+            self._shard.answer(ticket, error=os.fsencode(describe(failure)))
 
     def _stop(self, order: m.Stop) -> None:
         shard = self._shard

@@ -35,6 +35,11 @@ def test_a_directory_is_imported_and_left_as_it_was(make_server, name):
     assert len(wire("FUNCTION LIST")) == EXPECTED[name]["libraries"]
     assert before.items() <= files_in(server.directory).items()
     assert ("dump.rdb is not imported" in server.log()) != name.endswith(".rdb")
+    server.kill()
+    wire = server.start().wire()
+    assert "not importing" in server.log()
+    assert digests(dataset(wire)) == EXPECTED[name]["keys"]
+    assert len(wire("FUNCTION LIST")) == EXPECTED[name]["libraries"]
 
 
 def test_a_file_is_imported_once_into_a_directory_that_never_held_data(server):
@@ -62,10 +67,12 @@ def test_a_file_never_replaces_data(make_server, how):
     [
         ("dump.rdb", (FIXTURES / "redis-8.8.0/array.rdb").read_bytes(), "array", "Remove that"),
         ("dump.rdb", b"", "corrupt", "redis-check-rdb"),
+        ("dump.rdb", ONE_KEY.read_bytes() + encode("DEL", "tao"), "more follows", "redis-check"),
+        ("dump.rdb", b"REDIS0011\xfe\x14\0\1k\1v\xff" + bytes(8), "db 20", "larger --databases"),
         ("appendonly.aof", encode("SELECT", 20), "db 20", "larger --databases"),
         ("appendonly.aof", encode("RENAME", "a", "b"), "RENAME a", "BGREWRITEAOF"),
     ],
-    ids=["type", "emptied", "db", "command"],
+    ids=["type", "emptied", "trailing", "saved-db", "logged-db", "command"],
 )
 def test_what_cannot_be_imported_is_refused_by_name(make_server, name, content, cause, way_out):
     server = make_server()
