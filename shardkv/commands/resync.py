@@ -1,7 +1,7 @@
 """Bringing the log level with memory after a write command that failed half-way."""
 
 from shardkv.commands.call import Call
-from shardkv.formats.dump import entry_command
+from shardkv.formats.dump import log_entry
 from shardkv.store.database import Database
 from shardkv.store.journal import Journal
 from shardkv.store.value import Entry
@@ -47,5 +47,4 @@ def _log_entries(journal: Journal, db: Database, entries: list[Entry]) -> None:
         if not isinstance(content, bytes) and content.is_gone():
             db.delete(entry.key)  # it was emptied, and the command did not get to say so
         else:
-            name, args = entry_command(entry)
-            journal.record(db.index, name, args)
+            log_entry(journal, db.index, entry)

@@ -15,6 +15,7 @@ from shardkv.formats.source import Source, source_of
 from shardkv.formats.value_reader import ValueReader
 from shardkv.formats.value_writer import type_of, write_value
 from shardkv.protocol.numbers import format_int
+from shardkv.store.journal import Journal
 from shardkv.store.value import STRING, Entry, Value
 
 _FOOTER_SIZE: Final = 2 + CHECKSUM_SIZE
@@ -72,12 +73,17 @@ def restore_functions(payload: bytes) -> list[bytes]:
     return codes
 
 
-def entry_command(entry: Entry) -> tuple[bytes, list[bytes]]:
-    """The name and arguments of one command that makes its key hold the entry."""
+def log_entry(journal: Journal, db: i64, entry: Entry) -> None:
+    """Record one command that makes its key hold the entry."""
+    if not journal.enabled:
+        return
     if entry.kind == STRING:
-        return b"SET", set_arguments(entry.key, bytes(string_data(entry.content)), entry.deadline)
-    payload = dump_value(entry.kind, entry.content)
-    return b"RESTORE", [entry.key, format_int(entry.deadline), payload, b"ABSTTL", b"REPLACE"]
+        data = bytes(string_data(entry.content))
+        journal.record(db, b"SET", set_arguments(entry.key, data, entry.deadline))
+    else:
+        payload = dump_value(entry.kind, entry.content)
+        args = [entry.key, format_int(entry.deadline), payload, b"ABSTTL", b"REPLACE"]
+        journal.record(db, b"RESTORE", args)
 
 
 def set_arguments(key: bytes, data: bytes, deadline: i64) -> list[bytes]:

@@ -6,11 +6,12 @@ from librt.strings import BytesWriter, read_i64_le, write_i64_le
 from mypy_extensions import i64, u8
 
 from shardkv.formats.dump import dump_value, restore_value
+from shardkv.store.database import Database
+from shardkv.store.lookahead import AHEAD, warm_buckets
 from shardkv.store.packed import bounds, write_item
-from shardkv.store.table import Table
 from shardkv.store.value import Entry
 
-_PARCEL_SIZE: Final = 1 << 20
+_PARCEL_SIZE: Final = 1 << 18
 _DUMPED: Final = 0x80  # with the kind: the content is a DUMP payload
 
 
@@ -20,17 +21,17 @@ def pack_entry(entry: Entry) -> bytes:
     return out.getvalue()
 
 
-def pack_table(table: Table) -> list[bytes]:
-    parcels: list[bytes] = []
+def pack_some(db: Database, cursor: i64) -> tuple[bytes, i64]:
+    """One parcel of a db that does not change meanwhile. The cursor is 0 at either end."""
     out = BytesWriter()
-    for index in range(table.bucket_count()):
-        table.enter(index)
-        while table.advance():
-            _write(out, table.entry())
-        if len(out) >= _PARCEL_SIZE or index + 1 == table.bucket_count():
-            parcels.append(out.getvalue())
-            out.truncate(0)
-    return parcels
+    while cursor < db.table.bucket_count():
+        if len(out) >= _PARCEL_SIZE:
+            return out.getvalue(), cursor
+        warm_buckets(db.table, cursor)
+        for entry in db.entries(cursor, AHEAD):
+            _write(out, entry)
+        cursor += AHEAD
+    return out.getvalue(), 0
 
 
 def unpack_parcel(parcel: bytes) -> list[Entry]:

@@ -250,10 +250,11 @@ class Database:
         self._journal.changes += self.table.count
         self._garbage.add_table(self.exchange(Table()))
 
-    def entries(self) -> list[Entry]:
+    def entries(self, first: i64 = 0, buckets: i64 = EVERYTHING) -> list[Entry]:
+        """All of them, or those of some buckets."""
         table = self.table
         entries: list[Entry] = []
-        for index in range(table.bucket_count()):
+        for index in range(first, min(first + buckets, table.bucket_count())):
             table.enter(index)
             while table.advance():
                 entries.append(table.entry())

@@ -5,8 +5,9 @@ import struct
 import pytest
 
 from shardkv.formats.checksum import checksum_bytes, crc64
-from shardkv.formats.dump import dump_functions, entry_command, restore_functions
-from support.datasets import dataset, populate
+from shardkv.formats.dump import dump_functions, log_entry, restore_functions
+from shardkv.store.journal import Journal
+from support.datasets import dataset, load_redis_logs, populate
 from support.local import START, LocalServer
 from support.resp import Error
 
@@ -55,12 +56,13 @@ def test_libraries_go_to_redis_and_back(reference):
 
 def test_one_command_recreates_an_entry(local, r):
     populate(r, random.Random(3), dbs=[0], sizes=[5])
-    twin = LocalServer().client()
+    twin, journal = LocalServer(), Journal()
+    journal.enabled = True
     for key in r("KEYS *"):
-        twin("SET", key, "in the way", "EX", 5)
-        name, args = entry_command(local.keyspace.database(0).entry(key))
-        assert twin(name, *args) == "OK"
-    assert dataset(twin) == dataset(r)
+        twin.client()("SET", key, "in the way", "EX", 5)
+        log_entry(journal, 0, local.keyspace.database(0).entry(key))
+    load_redis_logs(twin, journal.take())
+    assert dataset(twin.client()) == dataset(r)
 
 
 def test_a_key_is_replaced_only_on_request(r):

@@ -8,6 +8,7 @@ import redis
 
 from support import cross_db
 from support.differential import contents
+from support.processes import wait_until
 from support.resp import encode
 
 
@@ -117,6 +118,26 @@ def test_a_swapped_db_is_always_whole(server):
 
     beside(lambda: [swapper("SWAPDB 0 1") for _ in range(41)], read)
     assert reader("GET k0") == b"0"
+
+
+def test_a_swap_of_many_parcels_reaches_watchers_waiters_and_the_log(make_server):
+    server = make_server().start()
+    for db in (0, 1):
+        server.client(db).mset({f"{db}:{number}": bytes(300) for number in range(3000 + db)})
+        server.client(db).rpush(f"list:{db}", "a", "b")
+    watchers, waiters = ([server.wire(db) for db in (0, 1)] for _ in range(2))
+    for db in (0, 1):
+        watchers[db]("WATCH", f"{1 - db}:2999")
+        waiters[db].send("BLPOP", f"list:{1 - db}", 0)
+    wait_until(lambda: server.client().info()["blocked_clients"] == 2)
+    before = [set(server.client(db).keys()) for db in (0, 1)]
+    assert server.wire()("SWAPDB 0 1") == "OK"
+    assert [waiter.read() for waiter in waiters] == [[b"list:1", b"a"], [b"list:0", b"a"]]
+    assert [transaction(watcher, "PING") for watcher in watchers] == [None, None]
+    assert [set(server.client(db).keys()) for db in (1, 0)] == before
+    server.kill()
+    server.start()
+    assert [set(server.client(db).keys()) for db in (1, 0)] == before
 
 
 def test_flushall_empties_every_db_at_one_instant(server):

@@ -7,13 +7,14 @@ from shardkv.commands.client import Client
 from shardkv.commands.command import ALSO_READS, FAST, GROWS, WRITE
 from shardkv.commands.host import Host
 from shardkv.commands.keyspec import key
+from shardkv.commands.permissions import named_dbs
 from shardkv.commands.procedures import procedure
 from shardkv.commands.pushes.tracked_keys import EVERY_DB
-from shardkv.commands.table import Family
-from shardkv.formats.dump import entry_command
-from shardkv.formats.parcels import pack_entry, pack_table, unpack_parcel
+from shardkv.commands.table import COMMANDS, Family
+from shardkv.formats.dump import log_entry
+from shardkv.formats.parcels import pack_entry, pack_some, unpack_parcel
 from shardkv.protocol.errors import DB_OUT_OF_RANGE, SYNTAX, ReplyError
-from shardkv.protocol.numbers import as_int, format_int, parse_int_between
+from shardkv.protocol.numbers import format_int, parse_int_between
 from shardkv.store.database import Database
 from shardkv.store.table import Table
 from shardkv.store.value import Entry
@@ -35,22 +36,16 @@ def _checked(host: Host, index: int) -> int:
     return index
 
 
-def _dbs_among(host: Host, words: list[bytes]) -> list[int]:
-    numbers = [as_int(word) for word in words]
-    return [db for db in numbers if db is not None and 0 <= db < len(host.keyspace.by_index)]
-
-
 def _move_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
-    return _dbs_among(host, args[1:])
+    return named_dbs(COMMANDS[b"move"], args, len(host.keyspace.by_index))
 
 
 def _copy_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
-    named = [args[at] for at in range(3, len(args)) if args[at - 1].upper() == b"DB"]
-    return _dbs_among(host, named)
+    return named_dbs(COMMANDS[b"copy"], args, len(host.keyspace.by_index))
 
 
 def _swap_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
-    return _dbs_among(host, args)
+    return named_dbs(COMMANDS[b"swapdb"], args, len(host.keyspace.by_index))
 
 
 def _every_db(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
@@ -147,13 +142,7 @@ def _place(host: Host, index: int, parcel: bytes, event: bytes) -> None:
     host.keyspace.moment.client_id = 0  # the last client here is not the writer
     (entry,) = unpack_parcel(parcel)
     _deliver(host, index, entry, event)
-    _log_arrival(host, index, entry)
-
-
-def _log_arrival(host: Host, index: int, entry: Entry) -> None:
-    if host.keyspace.journal.enabled:
-        name, args = entry_command(entry)
-        host.keyspace.journal.record(index, name, args)
+    log_entry(host.keyspace.journal, index, entry)
 
 
 @server_command(
@@ -183,27 +172,53 @@ def _swap(host: Host, first: int, second: int) -> None:
         keyspace.journal.record(first, b"SWAPDB", [format_int(first), format_int(second)])
         keyspace.journal.changes += 1
     else:
-        _refill(host, db, host.invoke(second, "trade-db", [second, pack_table(db.table)]))
+        _trade(host, db, second)
 
 
-@procedure("trade-db")
-def _trade(host: Host, index: int, parcels: list[bytes]) -> list[bytes]:
+def _trade(host: Host, db: Database, other: int) -> None:
+    """Swap with another worker's db a parcel at a time, which is all that the supervisor holds."""
+    arrivals: list[bytes] = []
+    cursor = 0
+    while cursor or not arrivals:
+        parcel, cursor, size = host.invoke(other, "pack-db", [other, cursor])
+        arrivals.append(parcel)
+    host.invoke(other, "clear-db", [other, db.size()])
+    while True:
+        parcel, cursor = pack_some(db, cursor)
+        host.invoke(other, "fill-db", [other, parcel])
+        if not cursor:
+            break
+    _clear(host, db.index, size)
+    while arrivals:
+        _fill(host, db.index, arrivals.pop())
+
+
+@procedure("pack-db")
+def _pack(host: Host, index: int, cursor: int) -> tuple[bytes, int, int]:
     db = host.keyspace.database(index)
-    old = pack_table(db.table)
-    _refill(host, db, parcels)
-    return old
+    parcel, cursor = pack_some(db, cursor)
+    return parcel, cursor, db.size()
 
 
-def _refill(host: Host, db: Database, parcels: list[bytes]) -> None:
+@procedure("clear-db")
+def _clear(host: Host, index: int, room: int) -> None:
     keyspace = host.keyspace
-    keyspace.journal.record(db.index, b"FLUSHDB", [])
+    db = keyspace.database(index)
+    keyspace.journal.record(index, b"FLUSHDB", [])
     keyspace.journal.changes += 1
-    table = Table()
-    while parcels:
-        for entry in unpack_parcel(parcels.pop()):
-            db.load_into(table, entry)
-            _log_arrival(host, db.index, entry)
-    keyspace.garbage.add_table(db.exchange(table))
+    keyspace.garbage.add_table(db.exchange(Table()))
+    db.table.reserve(room)
+
+
+@procedure("fill-db")
+def _fill(host: Host, index: int, parcel: bytes) -> None:
+    """Clearing the db has told the trackers, and has had the waiters look again afterwards."""
+    db = host.keyspace.database(index)
+    for entry in unpack_parcel(parcel):
+        db.load(entry)
+        if len(db.watches.by_key):
+            db.watches.spoil(entry.key)
+        log_entry(host.keyspace.journal, index, entry)
 
 
 def _check_flush_options(args: list[bytes]) -> None:
