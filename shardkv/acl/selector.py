@@ -61,9 +61,6 @@ class Selector:
                 return True
         return self.all_keys
 
-    def reads_all_keys(self) -> bool:
-        return self.grants_all(READ)
-
     def grants_all(self, access: int) -> bool:
         return self.all_keys or self._keys.get(b"*", 0) & access != 0
 

@@ -6,6 +6,7 @@ from librt.time import time
 from mypy_extensions import i64
 
 from shardkv.acl.denials import Denial
+from shardkv.acl.selector import READ
 from shardkv.acl.user import DEFAULT_USER
 from shardkv.commands.call import Call
 from shardkv.commands.client import CLOSING, IN_MULTI, SUBSCRIBED, UNAUTHENTICATED, Client
@@ -114,7 +115,7 @@ def may_read_any_key(call: Call) -> bool:
     user = host.roster.users.get(call.client.user)
     databases = len(host.keyspace.by_index)
     return user is not None and any(
-        selector.reads_all_keys()
+        selector.grants_all(READ)
         and selector_refusal(selector, call.command, call.args, call.client.db, databases) is None
         for selector in user.selectors
     )

@@ -35,8 +35,7 @@ from shardkv.commands.table import Family
 from shardkv.commands.watching import end_transaction
 from shardkv.protocol.errors import DB_OUT_OF_RANGE, SYNTAX, ReplyError, wrong_arity
 from shardkv.protocol.numbers import format_int, parse_int, parse_int_between
-
-REDIS_VERSION: Final = "7.4.0"
+from shardkv.version import REDIS_VERSION
 
 command: Final = Family("connection", "connection", CONNECTION)
 server_command: Final = Family("server", scope=CONNECTION)

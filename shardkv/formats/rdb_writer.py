@@ -63,7 +63,7 @@ class RdbWriter(SnapshotWriter):
             out.append(rdb.OP_DEADLINE)
             write_i64_le(out, entry.deadline)
         rdb_type = type_of(entry.kind, entry.content)
-        if rdb_type == rdb.TYPE_HASH_DEADLINES and not self.header_patch:
+        if rdb_type == rdb.TYPE_HASH_DEADLINES and not len(self.header_patch):
             self.header_patch = rdb.header_for(rdb.FIELD_DEADLINE_VERSION)
         out.append(u8(rdb_type))
         write_string(out, entry.key)
@@ -100,10 +100,10 @@ class JoinedRdb:
         return next(self._pieces)
 
 
-def join_rdbs(sources: list[Source], functions: list[bytes] | None = None) -> JoinedRdb:
+def join_rdbs(sources: list[Source]) -> JoinedRdb:
     """Join files that RdbWriter wrote, verifying each. Each function library appears once."""
     version: i64 = rdb.USUAL_VERSION
-    codes = list(functions or [])
+    codes: list[bytes] = []
     size = _TRAILER_SIZE
     for source in sources:
         version = max(version, read_version(source))

@@ -13,7 +13,7 @@ from shardkv.commands.host import Host
 from shardkv.commands.procedures import procedure
 from shardkv.commands.roster import Roster
 from shardkv.commands.table import Family
-from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.errors import misused_subcommand
 from shardkv.protocol.numbers import INT64_MAX, parse_int_between
 
 command = Family("server", scope=SERVER)
@@ -91,10 +91,7 @@ async def _visible_entries(call: ServerCall) -> list[_Entry]:
 )
 async def slowlog_get(call: ServerCall) -> None:
     if len(call.args) > 2:
-        raise ReplyError(
-            b"ERR unknown subcommand or wrong number of arguments for '%b'. Try SLOWLOG HELP."
-            % call.args[0]
-        )
+        raise misused_subcommand(b"SLOWLOG", call.args[0])
     complaint = b"ERR count should be greater than or equal to -1"
     count = parse_int_between(call.args[1], -1, INT64_MAX, complaint) if call.args[1:] else 10
     entries = await _visible_entries(call)
