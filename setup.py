@@ -18,16 +18,16 @@ COMPILED = {
     "formats": "*",
     "scripting": "*",
     "commands": "* families/* figures/* lua/* pushes/*",
-    "net": "backlog board client_memory connection link poller station",
+    "net": "backlog board client_memory connection link poller station wire",
     "proxy": "accepting deserters router tls",
     "worker": "log shard visitors",
 }
 # What every command runs through shares a C unit with mypyc's runtime, so that it can be inlined.
 CORE = {
-    "protocol": "compare numbers parser reply",
+    "protocol": "compare headers numbers parser reply",
     "store": "bucket database hashing journal lookahead moment packed slots table value",
     "commands": "call command dispatch families/strings figures/histogram figures/stats",
-    "net": "connection",
+    "net": "connection wire",
 }
 # Nearly half of the generated code reports errors. Marked cold, it stays out of the hot paths.
 PRELUDE = '#include "CPy.h"\n' + "".join(

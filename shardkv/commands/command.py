@@ -84,7 +84,7 @@ class Command:
         return self.adjust_flags(host, self.flags, args)
 
     def accepts(self, args: list[bytes]) -> bool:
-        words: i64 = len(args) + 1
+        words = i64(len(args)) + 1
         return words == self.arity or (self.arity < 0 and words >= -self.arity)
 
     def locate_keys(self, args: list[bytes]) -> list[tuple[bytes, str]]:

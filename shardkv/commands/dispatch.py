@@ -52,7 +52,7 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
     call.args = args
     call.reply_start = call.reply.size()
     try:
-        if name != call.name or not call.command.stands_alone:
+        if name is not call.name or not call.command.stands_alone:
             call.name = name
             call.command = NO_COMMAND
             call.command = look_up(host.commands, name, args)

@@ -21,6 +21,7 @@ from shardkv.commands.shared import CONDITIONS, LISTENERS, SETTINGS, STATS_EPOCH
 from shardkv.commands.table import ALL_COMMANDS, commands_by_word
 from shardkv.commands.timers import Timers
 from shardkv.protocol.errors import ReplyError
+from shardkv.store.database import Tally
 from shardkv.store.eviction import Eviction
 from shardkv.store.keyspace import Keyspace
 from shardkv.store.limits import LIMITS
@@ -194,7 +195,7 @@ class Host:
         self.stats.reset(len(ALL_COMMANDS))
         self.scripts.evicted = self.keyspace.garbage.freed = 0
         for db in self.keyspace.owned:
-            db.tally.reset()
+            db.tally = Tally()
 
     def _listeners_changed(self, key: bytes | None) -> None:
         self.set_mode(MONITORED, b"monitors" in self.shared.topic(LISTENERS))

@@ -56,7 +56,7 @@ def relieve(host: Host) -> bool:
     host.eviction.limits_changed = False
     if not host.mode & LIMITED:
         return False
-    for evictor in host.eviction.evictors:
+    for evictor in host.eviction.in_use():
         if evictor.excess() > 0 and _evict(host, evictor, NEVER):
             return True
     return _evict(host, None, NEVER)

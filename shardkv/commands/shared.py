@@ -43,9 +43,10 @@ class SharedState:
 
     def topic(self, name: str) -> dict[bytes, Any]:
         """Always the same dict for a name, so it may be kept."""
-        if name not in self.topics:
-            self.topics[name] = {}
-        return self.topics[name]
+        entries = self.topics.get(name)
+        if entries is None:
+            entries = self.topics[name] = {}
+        return entries
 
     def listen(self, topic: str, listener: Listener) -> None:
         self._listeners.setdefault(topic, []).append(listener)
@@ -69,5 +70,7 @@ class SharedState:
             entries[key] = value
         if topic == SETTINGS:
             self.settings = Settings(**value)
-        for listener in self._listeners.get(topic, []):
-            listener(key)
+        listeners = self._listeners.get(topic)
+        if listeners is not None:
+            for listener in listeners:
+                listener(key)

@@ -114,10 +114,12 @@ def commands_by_word(renamed: dict[str, str]) -> dict[bytes, Command]:
 
 def look_up(table: dict[bytes, Command], name: bytes, args: list[bytes]) -> Command:
     """The command or subcommand that a request names. Its arity is not checked."""
-    command = table.get(name) or table.get(name.lower())
+    command = table.get(name)
+    if command is None:
+        command = table.get(name.lower())
     if command is None:
         raise _unknown_command(name, args)
-    if not command.subcommands or not args:
+    if command.stands_alone or not args:
         return command
     subcommand = command.subcommands.get(args[0].lower())
     if subcommand is None:

@@ -19,6 +19,7 @@ LOG_FAILING: Final = 4
 LOADED_BYTES: Final = 5
 SAVED_KEYS: Final = 6
 RESTORE_PROGRESS: Final = 7  # percent
+LAST_OUTCOME: Final = 8  # when it last sent the proxy one
 
 # Figures that the proxy has too, as worker -1, in the row that starts with the cells above.
 CLIENT_MEMORY: Final = 14

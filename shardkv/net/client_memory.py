@@ -64,7 +64,8 @@ class ClientMemory:
             self._evict()
 
     def _measure(self, connection: Connection) -> None:
-        exempt = connection.fd < 0 or connection.dismissed or connection.client.mode & NO_EVICT != 0
+        absent = connection.wire is None or connection.dismissed
+        exempt = absent or connection.client.mode & NO_EVICT != 0
         size = 0 if exempt else client_footprint(connection)
         self._total += size - self._sizes.pop(connection, 0)
         if size:

@@ -1,11 +1,10 @@
-"""A client's socket and the requests that come through it, in the proxy and in the workers."""
+"""A client's requests and replies on their way through its socket, in any process."""
 
 import logging
-from os import close, read, write
+import os
 from typing import TYPE_CHECKING, Final
 
 from librt.time import time
-from librt.vecs import vec
 from mypy_extensions import i64
 
 from shardkv.commands.blocking import stop_waiting
@@ -20,6 +19,7 @@ from shardkv.net.backlog import Backlog
 from shardkv.net.link import Link
 from shardkv.net.messages import Answer, Handover, ServerCommand, SocketCommand
 from shardkv.net.poller import BROKEN, ONCE, PEER_DONE, READABLE, WRITABLE
+from shardkv.net.wire import READ_SIZE, Wire
 from shardkv.protocol.errors import ProtocolError
 from shardkv.protocol.parser import RequestParser
 
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 _log: Final = logging.getLogger("shardkv")
 
-_READ_SIZE: Final = 65536
-_LONG_READ: Final = 1 << 20  # in the middle of a large value
 _TURN_OUTPUT: Final = 262144
 _TURN_SECONDS: Final = 0.002
 # A client that leaves this much unread is served no further, and then read no further.
@@ -46,14 +44,12 @@ AWAY: Final = 101
 
 
 class Connection(Call):
-    """`fd` is -1 while the socket is in another process."""
-
     def __init__(self, station: "Station", client: Client) -> None:
         super().__init__(station, client)
         self.station = station
         self.parser = RequestParser(station.bulk_limit)
         self.may_block = True
-        self.fd = -1
+        self.wire: Wire | None = None  # while the socket is in this process
         self.parked: i64 = FREE
         self.again = False  # the request in the parser has yet to run
         self.hung_up = False  # no more input will come
@@ -64,16 +60,13 @@ class Connection(Call):
         self.is_unsent = False
         self.turn_output: i64 = _TURN_OUTPUT
         self._backlog: Backlog | None = None
-        self._interest: i64 = 0
         self._asked_at = 0.0
 
     # The socket
 
     def attach(self, fd: int, unread: bytes = b"") -> None:
-        self.fd = fd
+        self.wire = Wire(fd, self.station.poller, self.on_ready)
         self.parked = FREE
-        self._interest = READABLE
-        self.station.poller.register(fd, READABLE, self.on_ready)
         self.reply.resp3 = self.client.resp3
         self.dismissed = self.dismissed or self.station.was_dismissed(self.client.id)
         if unread or self.dismissed or self.client.mode:
@@ -122,8 +115,8 @@ class Connection(Call):
     def close(self) -> None:
         self.closed = True
         stop_waiting(self)
-        if self.fd >= 0:
-            close(self._detach())
+        if self.wire is not None:
+            os.close(self._detach())
         self.forget()
 
     def forget(self) -> None:
@@ -203,36 +196,21 @@ class Connection(Call):
         if self.hung_up:
             self.client.mode |= CLOSING
 
-    def refuse_unlogged(self, error: bytes) -> None:
-        """Put an error in place of the replies to writes that are not in the log."""
-        replies = self.reply.take()
-        done: i64 = 0
-        for at in range(i64(0), len(self.unlogged), 2):
-            start = self.unlogged[at]
-            end = min(self.unlogged[at + 1], i64(len(replies)))
-            if start < end:
-                self.reply.raw(replies[done:start])
-                self.reply.error(error)
-                self.station.stats.count_error(error)
-                done = end
-        self.reply.raw(replies[done:])
-
-    def forget_writes(self) -> None:
-        if len(self.unlogged):
-            self.unlogged = vec[i64]()
-
     # Sending replies
 
     def flush(self) -> None:
-        if self.closed or self.fd < 0:
+        wire = self.wire
+        if self.closed or wire is None:
             return
         if self.reply.size() or self._backlog is not None:
-            self._write()
+            self._write(wire)
         done = self.dismissed or (self.client.mode & CLOSING != 0 and self._backlog is None)
         if done and self.parked != FOR_SERVER:  # it may be the one that asked to be killed
             self.close()
+        elif self.parked or self.is_runnable or self.hung_up or self._backlog is not None:
+            wire.wait_for(self._interest_when_behind())
         else:
-            self._update_interest()
+            wire.wait_for(READABLE)
 
     def backlog(self) -> Backlog:
         """With every reply so far moved into it."""
@@ -255,7 +233,7 @@ class Connection(Call):
         return self.parser.held_size(), unsent
 
     def descriptor(self) -> int:
-        return self.fd
+        return -1 if self.wire is None else self.wire.fd
 
     def check_health(self, now: i64, idle_limit: int) -> None:
         """Called about once a second."""
@@ -333,17 +311,15 @@ class Connection(Call):
         return self._backlog.size > (_UNAUTHENTICATED_BUFFER if untrusted else _BACK_PRESSURE)
 
     def _read(self) -> None:
-        size = min(max(self.parser.shortfall(), i64(_READ_SIZE)), i64(_LONG_READ))
+        assert self.wire is not None
         try:
-            data = read(self.fd, size)
-        except BlockingIOError:
-            return
-        except ConnectionError:
-            data = b""
+            data = self.wire.read(self.parser.shortfall())
         except OSError:
             self.dismiss()
             return
-        if not data:
+        if data is None:
+            return
+        if len(data) == 0:
             self.hang_up()
             return
         stats = self.station.stats
@@ -358,17 +334,17 @@ class Connection(Call):
             self.dismissed = True
         self.wake()
 
-    def _write(self) -> None:
+    def _write(self, wire: Wire) -> None:
         written: i64 = 0
         try:
             is_large = self.reply.size() >= self.station.least_output_limit
             if self._backlog is not None or self.reply.is_in_pieces() or is_large:
-                written = self._write_backlog()
+                written = self._write_backlog(wire)
             else:
-                written = self._write_replies()
+                written = self._write_replies(wire)
         except OSError as error:
             # A client may leave without waiting for the replies, and its last requests still run.
-            owed_much = self._backlog is not None or self.parser.unread_size() > _READ_SIZE
+            owed_much = self._backlog is not None or self.parser.unread_size() > READ_SIZE
             if owed_much or not isinstance(error, ConnectionError):
                 self.dismissed = True
             self._backlog = None
@@ -376,21 +352,17 @@ class Connection(Call):
         stats.writes += 1
         stats.bytes_out += written
 
-    def _write_replies(self) -> i64:
+    def _write_replies(self, wire: Wire) -> i64:
         data = self.reply.take()
-        written: i64 = 0
-        try:
-            written = write(self.fd, data)
-        except BlockingIOError:
-            pass
+        written = wire.write(data)
         if written < len(data):
             self.backlog().add(data, written)
             self._keep_to_output_limits()
         return written
 
-    def _write_backlog(self) -> i64:
+    def _write_backlog(self, wire: Wire) -> i64:
         backlog = self.backlog()
-        written = backlog.write_to(self.fd) if self._keep_to_output_limits() else 0
+        written = backlog.write_to(wire.fd) if self._keep_to_output_limits() else 0
         if written:
             self.client.last_active = self.station.keyspace.moment.now
             self.wake()  # it may have been held back
@@ -409,14 +381,6 @@ class Connection(Call):
         self.drop_for_output()
         return False
 
-    def _update_interest(self) -> None:
-        interest: i64 = READABLE
-        if self.parked or self.is_runnable or self.hung_up or self._backlog is not None:
-            interest = self._interest_when_behind()
-        if interest != self._interest:
-            self._interest = interest
-            self.station.poller.modify(self.fd, interest)
-
     def _interest_when_behind(self) -> i64:
         if self.dismissed:
             return ONCE
@@ -432,8 +396,7 @@ class Connection(Call):
         return interest if has_enough else interest | READABLE
 
     def _detach(self) -> int:
-        fd = self.fd
-        self.station.poller.unregister(fd)
-        self.fd = -1
-        self._backlog = None
-        return fd
+        wire = self.wire
+        assert wire is not None
+        self.wire = self._backlog = None
+        return wire.release()

@@ -18,6 +18,8 @@ _ANCILLARY_SIZE: Final = socket.CMSG_SPACE(4 * 16)
 _CLOSE_ON_EXEC: Final = int(socket.MSG_CMSG_CLOEXEC)
 _TRUNCATED: Final = int(socket.MSG_CTRUNC)
 _TEXT: Final = "surrogateescape"  # settings may hold any bytes
+_landing: Final[Any] = memoryview(bytearray(_CHUNK))
+_new_message: Final[Any] = tuple.__new__
 
 
 def _new_packer() -> Any:
@@ -40,6 +42,7 @@ class Link:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.closed = False
+        self.is_clogged = False  # its owner is waiting for room in it
         self.inbox: deque[Any] = deque()  # received, for the owner to handle
         self._socket = socket.socket(fileno=fd)
         self._socket.setblocking(False)
@@ -130,25 +133,25 @@ class Link:
     def _read(self, messages: list[Any]) -> bool:
         """True if there may be more."""
         try:
-            data, ancillary, flags, _ = self._socket.recvmsg(
-                _CHUNK, _ANCILLARY_SIZE, _CLOSE_ON_EXEC
+            size, ancillary, flags, _ = self._socket.recvmsg_into(
+                (_landing,), _ANCILLARY_SIZE, _CLOSE_ON_EXEC
             )
         except BlockingIOError:
             return False
         except ConnectionError:
-            data, ancillary, flags = b"", [], 0
-        if not data:
+            size, ancillary, flags = 0, [], 0
+        if size == 0:
             self.closed = True
             return False
         for _level, _kind, packed in ancillary:
             self._descriptors.extend(array.array("i", packed))
         if flags & _TRUNCATED:
             self._descriptors.append(-1)
-        self._unpacker.feed(data)
-        self._fed += len(data)
+        self._unpacker.feed(_landing[:size])
+        self._fed += size
         before = len(messages)
         for code, fields in self._unpacker:
-            messages.append(tuple.__new__(KINDS[code], fields))
+            messages.append(_new_message(KINDS[code], fields))
         if (
             self._fed > 16 * _CHUNK
             and len(messages) > before
@@ -157,4 +160,4 @@ class Link:
             self._unpacker = _new_unpacker()  # it would keep the room that a large message took
             self._fed = 0
         # The kernel ends a read at a descriptor.
-        return len(data) == _CHUNK or len(ancillary) > 0 or flags & _TRUNCATED != 0
+        return size == _CHUNK or len(ancillary) > 0 or flags & _TRUNCATED != 0

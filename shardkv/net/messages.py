@@ -222,10 +222,10 @@ class DropStage(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """A turn's, to shared state that the proxy owns: topic, key and value."""
+    """A turn's, to shared state that the proxy owns: by topic, each key's new value."""
 
     version: int
-    changes: list[tuple[str, bytes | None, Any]]
+    changes: dict[str, dict[bytes, Any]]
 
 
 class Visit(NamedTuple):
@@ -240,6 +240,7 @@ class Visit(NamedTuple):
 class Outcome(NamedTuple):
     """A turn's news for the proxy. Stamps are of the monotonic clock; 0 is in no need of order."""
 
+    sent: int
     visits: list[tuple[int, list[Any], bytes, bytes]]  # stamp, client, replies, unread input
     events: list[tuple[int, str, list[Any]]]  # stamp, procedure, arguments
 

@@ -12,20 +12,25 @@ BROKEN: Final = 0x008 | 0x010
 PEER_DONE: Final = 0x2000
 ONCE: Final = 1 << 30  # BROKEN is reported whether or not it is asked for
 
-_EVENTS_PER_TURN: Final = 256
+_MOST_EVENTS: Final = 256
+_FEW_EVENTS: Final = 32  # room for these comes from Python's own allocator
 
 
 @final
 class Poller:
     def __init__(self) -> None:
         self._epoll = select.epoll()
-        self._handlers: dict[int, Callable[[i64], None]] = {}
+        self._wait = self._epoll.poll
+        self._room = _FEW_EVENTS
+        self._handlers: list[Callable[[i64], None] | None] = []  # by descriptor
 
     def fileno(self) -> int:
         return self._epoll.fileno()
 
     def register(self, fd: int, interest: int, handler: Callable[[i64], None]) -> None:
         self._epoll.register(fd, interest)
+        while len(self._handlers) <= fd:
+            self._handlers.append(None)
         self._handlers[fd] = handler
 
     def modify(self, fd: int, interest: int) -> None:
@@ -34,13 +39,14 @@ class Poller:
     def unregister(self, fd: int) -> None:
         # epoll tracks the open file, not the descriptor: a lent socket would keep waking us.
         self._epoll.unregister(fd)
-        del self._handlers[fd]
+        self._handlers[fd] = None
 
     def poll(self, timeout: float) -> bool:
         """Call the handlers of what is ready. False if nothing was."""
-        events = self._epoll.poll(timeout, _EVENTS_PER_TURN)
+        events = self._wait(timeout, self._room)
+        self._room = _FEW_EVENTS if len(events) < _FEW_EVENTS else _MOST_EVENTS
         for fd, ready in events:
-            handler = self._handlers.get(fd)
+            handler = self._handlers[fd]
             if handler is not None:
                 handler(ready)
         return len(events) > 0

@@ -18,15 +18,16 @@ from shardkv.commands.shared import SETTINGS, SharedState
 from shardkv.commands.table import load_commands
 from shardkv.config.settings import Settings
 from shardkv.net.board import Board
+from shardkv.net.heap import keep_free_memory
 from shardkv.net.link import Link
 from shardkv.net.logs import set_log_level, start_logging
 from shardkv.net.messages import Answer, Start
 from shardkv.net.station import Station
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
+# With cold caches, a pass of trio's scheduler costs as much as dozens of requests.
 _STAY = 0.005
+_EXTRA_STAYS = 10  # while no other task is due
 _STAY_BESIDE_CHORES = 0.001
 _LINGER = 0.005  # a wait shorter than the kernel's tick has to set a hardware timer
 
@@ -45,12 +46,8 @@ def process_name(number: int) -> str:
 
 def be_born() -> Birth:
     """Greet the supervisor, whose link is this program's argument, and take its orders."""
-    libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if hasattr(libc, "mallopt"):
-        # Or glibc hands the pages of each large value back to the kernel, and faults them in again.
-        libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    keep_free_memory(False)
     load_commands()
     supervisor = Link(int(sys.argv[1]))
     while not (messages := supervisor.receive()):
@@ -95,14 +92,27 @@ class Turns:
 
     async def run(self) -> None:
         station = self._station
+        stays_left = 0
         while True:
-            # A pass of trio's scheduler costs as much as a request, so stay while there is work.
             if self._chores:
-                station.take_turns(_STAY_BESIDE_CHORES, 0.0)
+                is_busy = station.take_turns(_STAY_BESIDE_CHORES, 0.0)
             else:
-                station.take_turns(_STAY, _LINGER)
-            if station.has_work():
-                await trio.lowlevel.checkpoint()
+                is_busy = station.take_turns(_STAY, _LINGER)
+            if is_busy:
+                stays_left -= 1
+                is_due = _other_tasks_are_due()
+                if is_due or stays_left < 0:
+                    # A task that wakes along with this one is not counted as due.
+                    stays_left = 0 if is_due or self._chores else _EXTRA_STAYS
+                    await trio.lowlevel.checkpoint()
                 continue
+            stays_left = 0
             with trio.move_on_after(max(station.timers.next_due / 1000 - time.time(), 0)):
                 await trio.lowlevel.wait_readable(station.poller.fileno())
+
+
+def _other_tasks_are_due() -> bool:
+    """They wait for times, events and threads; descriptors are the station's to wait for."""
+    scheduler = trio.lowlevel.current_statistics()
+    woken = scheduler.tasks_runnable + scheduler.run_sync_soon_queue_size
+    return woken > 0 or scheduler.seconds_to_next_deadline <= 0

@@ -55,7 +55,7 @@ class Station(Host):
         self.input_limit: i64 = 0
         self.least_output_limit: i64 = 0
         self._this_turn: list[Connection] = []
-        self._links: dict[Link, bool] = {}  # each with whether it is waiting for room
+        self._links: list[Link] = []
         self._version: i64 = 0
         self._others_are_read = False
         self._others_memory: i64 = 0
@@ -75,14 +75,15 @@ class Station(Host):
 
     # The turn
 
-    def take_turns(self, seconds: float, linger: float) -> None:
-        """Run turns for about so long, or until nothing has come for `linger` seconds."""
+    def take_turns(self, seconds: float, linger: float) -> bool:
+        """Run turns for about so long. False if it ended as nothing came for `linger` seconds."""
         self.turn(0.0)
         began = self.instant
         while began <= self.instant < began + seconds:
             timer_is_near = float(self.timers.next_due) < (self.instant + linger) * 1000.0
             if not self.turn(0.0 if timer_is_near else linger):
-                break
+                return False
+        return True
 
     def turn(self, timeout: float) -> bool:
         """Read every ready client, execute, write the log, then reply. False if it was idle."""
@@ -100,6 +101,7 @@ class Station(Host):
             self._this_turn = self.runnable
             self.runnable = batch
             batch.clear()
+            self._look_ahead()
         while self._this_turn:
             connection = self._this_turn.pop()
             connection.is_runnable = False
@@ -146,7 +148,7 @@ class Station(Host):
     # Links
 
     def watch_link(self, link: Link) -> None:
-        self._links[link] = False
+        self._links.append(link)
         self.poller.register(link.fd, READABLE, lambda ready: self.read_link(link))
 
     def read_link(self, link: Link) -> None:
@@ -163,21 +165,19 @@ class Station(Host):
         if link is self.supervisor:
             os._exit(1)
         if link in self._links:
-            del self._links[link]
+            self._links.remove(link)
             self.poller.unregister(link.fd)
             self.peer_died(link)
             link.close()
 
     def flush_links(self) -> None:
-        for link, was_waiting in self._links.items():
-            if was_waiting or link.has_unsent():
+        for link in self._links:
+            if link.is_clogged or link.has_unsent():
                 link.flush()
-                if link.has_unsent() != was_waiting:
-                    self._links[link] = not was_waiting
-                    self.poller.modify(link.fd, READABLE if was_waiting else READABLE | WRITABLE)
-
-    def is_clogged(self, link: Link) -> bool:
-        return self._links[link]
+                if link.has_unsent() != link.is_clogged:
+                    link.is_clogged = not link.is_clogged
+                    room = WRITABLE if link.is_clogged else 0
+                    self.poller.modify(link.fd, READABLE | room)
 
     def catch_up(self) -> None:
         """Apply every change to shared state that has been acknowledged to anyone."""
@@ -302,6 +302,13 @@ class Station(Host):
         """A client that was between processes when it was killed is caught on arrival."""
         return any(client_id in dismissed for dismissed in self._dismissals)
 
+    def _look_ahead(self) -> None:
+        if len(self._this_turn) > 1:
+            by_index = self.keyspace.by_index
+            for connection in self._this_turn:
+                self.lookahead.add_first(by_index[connection.client.db], connection.parser)
+            self.lookahead.finish()
+
     def _read_others(self) -> None:
         """Once a turn, which is as often as they post."""
         if not self._others_are_read:
@@ -336,7 +343,7 @@ class Station(Host):
         self.stats.sample(self.instant)
         idle_limit = self.shared.settings.timeout
         for connection in self.connections.values():
-            if connection.fd >= 0:
+            if connection.wire is not None:
                 connection.check_health(now, idle_limit)
         self.timers.schedule(i64(self.instant * 1000.0) + _HEALTH_PERIOD, self._check_health)
 

@@ -1,17 +1,22 @@
 """Comparing bytes where they lie."""
 
-from librt.strings import read_i64_le
+from librt.strings import read_i32_le, read_i64_le
 from mypy_extensions import i64
 
 
 def equal_at(data: bytes, at: i64, item: bytes) -> bool:
     """Compare without making a slice. `data` must be long enough."""
     size: i64 = len(item)
+    if size < 4:
+        return size == 0 or (
+            data[at + size - 1] == item[size - 1]
+            and data[at] == item[0]
+            and data[at + (size >> 1)] == item[size >> 1]
+        )
     if size < 8:
-        for offset in range(size):  # noqa: SIM110 (a generator is slow when compiled)
-            if data[at + offset] != item[offset]:
-                return False
-        return True
+        if read_i32_le(data, at + size - 4) != read_i32_le(item, size - 4):
+            return False
+        return read_i32_le(data, at) == read_i32_le(item, 0)
     # Names tend to differ at their ends.
     offset = size - 8
     while offset > 0:

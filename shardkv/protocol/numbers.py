@@ -153,16 +153,16 @@ def write_digits(out: BytesWriter, number: i64) -> None:
         write_digits(out, rest)
         number -= rest * 10000
         hundreds = (number * 5243) >> 19
-        write_i32_le(out, i32(_two_digits(hundreds) | _two_digits(number - hundreds * 100) << 16))
+        write_i32_le(out, i32(two_digits(hundreds) | two_digits(number - hundreds * 100) << 16))
         return
     if number >= 100:
         hundreds = (number * 5243) >> 19
         write_digits(out, hundreds)
         number -= hundreds * 100
-    write_i16_le(out, i16(_two_digits(number)))
+    write_i16_le(out, i16(two_digits(number)))
 
 
-def _two_digits(number: i64) -> i64:
+def two_digits(number: i64) -> i64:
     """Their characters, the first one lowest."""
     tens = (number * 103) >> 10
     return 0x3030 + tens + ((number - tens * 10) << 8)

@@ -2,11 +2,12 @@
 
 from typing import Any, Final, final
 
-from librt.strings import BytesWriter
+from librt.strings import BytesWriter, read_u16_le
 from mypy_extensions import i64
 
 from shardkv.protocol.compare import equal_at
 from shardkv.protocol.errors import ProtocolError
+from shardkv.protocol.headers import short_header
 from shardkv.protocol.numbers import as_int
 from shardkv.protocol.reply import ARRAY, BULK, write_bulk, write_command, write_header
 from shardkv.protocol.words import split_words
@@ -20,11 +21,24 @@ _JOINED_SIZE: Final = 65536
 _SMALL_CHUNK: Final = 512
 _INCOMPLETE: Final = -2
 _INVALID: Final = -3
-_CR: Final = 13
+_LONGEST_NAME: Final = 24
+_names: Final = [b""] * 256  # the last few seen
 
 
 def _refuse(cause: bytes) -> ProtocolError:
     return ProtocolError(b"ERR Protocol error: " + cause)
+
+
+def _name_at(buffer: bytes, start: i64, size: i64) -> bytes:
+    """The same object each time, which spares making it, hashing it and often looking it up."""
+    if size < 2 or size > _LONGEST_NAME:
+        return buffer[start : start + size]
+    slot = i64(read_u16_le(buffer, start)) * 97 + i64(read_u16_le(buffer, start + size - 2)) * 401
+    slot = ((slot >> 8) + slot + size) & 255
+    name = _names[slot]
+    if len(name) != size or not equal_at(buffer, start, name):
+        name = _names[slot] = buffer[start : start + size]
+    return name
 
 
 @final
@@ -71,7 +85,7 @@ class RequestParser:
         return self._missing == 0 and self.unread_size() == 0
 
     def upcoming(self) -> tuple[bytes, i64]:
-        """After a request: the buffer, and where the next one starts in it."""
+        """The buffer and, between requests, where the next one starts in it."""
         return self._buffer, self._at
 
     def next(self) -> bool:
@@ -158,43 +172,64 @@ class RequestParser:
         self._at = self._needed = 0
 
     def _parse(self) -> bool:
+        if self._missing == 0:
+            words, end = short_header(self._buffer, self._at, ARRAY)
+            if words > 0 and self.trusted:
+                self._at = end
+                self._expect(words)
+            elif self._start_unusual_request():
+                return True
+            elif self._missing == 0:
+                return False
         buffer = self._buffer
         size: i64 = len(buffer)
-        while self._missing == 0:
-            if self._at == size:
+        limit = self.bulk_limit if self.trusted else i64(-1)
+        args = self.args
+        at = began = self._at
+        missing = self._missing
+        while missing:
+            length, start = short_header(buffer, at, BULK)
+            if length < 0 or length > limit:
+                self._at = at
+                length = self._bulk_length() if at < size else i64(_INCOMPLETE)
+                start = self._at
+            end = start + length
+            if length == _INCOMPLETE or end + 2 > size:
+                self._needed = i64(0) if length == _INCOMPLETE else end + 2 - at
+                self._partial_size += at - began + (self._missing - missing) * _ARGUMENT_OVERHEAD
+                self._at = at
+                self._missing = missing
                 return False
-            if buffer[self._at] != ARRAY:
+            if self._named:
+                args.append(buffer[start:end])
+            else:
+                self.name = _name_at(buffer, start, length)
+                self._named = True
+            at = end + 2
+            missing -= 1
+        self._at = at
+        self._missing = self._partial_size = self._needed = 0
+        return True
+
+    def _expect(self, words: i64) -> None:
+        self._missing = words
+        self._named = False
+        self.args = []
+
+    def _start_unusual_request(self) -> bool:
+        """Skip empty requests. True if the next was inline, and so is whole."""
+        while self._missing == 0 and self._at < len(self._buffer):
+            if self._buffer[self._at] != ARRAY:
                 words = self._inline_words()
                 if words is None:
-                    return False
+                    break
                 if words:
                     self.name = words[0]
                     self.args = words[1:]
                     return True
             elif not self._start_array():
-                return False
-        args = self.args
-        began = self._at
-        already: i64 = len(args)
-        while self._missing:
-            header_at = self._at
-            length = self._bulk_length() if header_at < size else i64(_INCOMPLETE)
-            start = self._at
-            if length == _INCOMPLETE or start + length + 2 > size:
-                self._needed = i64(0) if length == _INCOMPLETE else start + length + 2 - header_at
-                self._at = header_at
-                self._partial_size += header_at - began + (len(args) - already) * _ARGUMENT_OVERHEAD
-                return False
-            if self._named:
-                args.append(buffer[start : start + length])
-            else:
-                if length != len(self.name) or not equal_at(buffer, start, self.name):
-                    self.name = buffer[start : start + length]
-                self._named = True
-            self._at = start + length + 2
-            self._missing -= 1
-        self._partial_size = self._needed = 0
-        return True
+                break
+        return False
 
     def _start_array(self) -> bool:
         count = self._number(b"too big mbulk count string")
@@ -205,9 +240,7 @@ class RequestParser:
         if count > _UNTRUSTED_ARGUMENT_LIMIT and not self.trusted:
             raise _refuse(b"unauthenticated multibulk length")
         if count > 0:
-            self._missing = count
-            self._named = False
-            self.args = []
+            self._expect(count)
         return True
 
     def _bulk_length(self) -> i64:
@@ -225,29 +258,16 @@ class RequestParser:
 
     def _number(self, too_long: bytes) -> i64:
         """Read a header line. Every negative number comes back as -1."""
-        buffer = self._buffer
-        first = self._at + 1
-        last: i64 = min(i64(len(buffer) - 1), first + 10)
-        at = first
-        number: i64 = 0
-        while at < last:
-            byte: i64 = buffer[at]
-            if byte == _CR and at > first:
-                self._at = at + 2
-                return number
-            if byte < 48 or byte > 57 or (number == 0 and at > first):
-                break
-            number = number * 10 + byte - 48
-            at += 1
-        return self._unusual_number(too_long)
-
-    def _unusual_number(self, too_long: bytes) -> i64:
+        number, after = short_header(self._buffer, self._at, self._buffer[self._at])
+        if number >= 0:
+            self._at = after
+            return number
         end = self._line_end(b"\r", too_long)
         if end < 0 or end + 1 == len(self._buffer):
             return _INCOMPLETE
-        number = as_int(self._buffer[self._at + 1 : end])
+        spelled = as_int(self._buffer[self._at + 1 : end])
         self._at = end + 2
-        return _INVALID if number is None else max(number, -1)
+        return _INVALID if spelled is None else max(spelled, -1)
 
     def _inline_words(self) -> list[bytes] | None:
         end = self._line_end(b"\n", b"too big inline request")

@@ -5,7 +5,7 @@ from typing import Final, final
 from librt.strings import BytesWriter, write_i16_le, write_i32_le
 from mypy_extensions import i32, i64, u8
 
-from shardkv.protocol.numbers import format_double, write_digits, write_int
+from shardkv.protocol.numbers import format_double, two_digits, write_digits, write_int
 
 ARRAY: Final = 42
 BULK: Final = 36
@@ -14,7 +14,10 @@ _MAP: Final = 37
 _SET: Final = 126
 _PUSH: Final = 62
 _VERBATIM: Final = 61
+_CR: Final = 13
+_LF: Final = 10
 _CRLF: Final = 0x0A0D
+_OK: Final = 0x0D4B4F2B  # "+OK" and a carriage return
 _ONE_LINE: Final = bytes.maketrans(b"\r\n", b"  ")
 _LARGE: Final = 16384
 _KEPT_CAPACITY: Final = 65536
@@ -23,6 +26,9 @@ _KEPT_CAPACITY: Final = 65536
 def write_header(out: BytesWriter, marker: i64, count: i64) -> None:
     if count < 10:
         write_i32_le(out, i32(marker | (48 + count) << 8 | _CRLF << 16))
+    elif count < 100:
+        write_i32_le(out, i32(marker | two_digits(count) << 8 | _CR << 24))
+        out.append(_LF)
     else:
         out.append(u8(marker))  # given an i64, append compiles to a generic call
         write_digits(out, count)
@@ -89,7 +95,8 @@ class Reply:
         self.buffer.truncate(0)
 
     def ok(self) -> None:
-        self.buffer.write(b"+OK\r\n")
+        write_i32_le(self.buffer, _OK)
+        self.buffer.append(_LF)
 
     def simple(self, text: bytes) -> None:
         self._line(b"+", text)
@@ -111,9 +118,13 @@ class Reply:
             self.bulk(format_double(number))
 
     def bulk(self, data: bytes) -> None:
-        write_header(self.buffer, BULK, len(data))
-        self.raw(data)
-        write_i16_le(self.buffer, _CRLF)
+        out = self.buffer
+        write_header(out, BULK, len(data))
+        if len(data) < _LARGE:
+            out.write(data)
+        else:
+            self.raw(data)
+        write_i16_le(out, _CRLF)
 
     def bulk_or_null(self, data: bytes | None) -> None:
         if data is None:

@@ -13,7 +13,7 @@ from shardkv.commands.dispatch import reject
 from shardkv.commands.host import PROXY_NUMBER
 from shardkv.commands.pushes.tracked_keys import EVERY_DB
 from shardkv.commands.shared import PROXY_TOPICS, SharedState
-from shardkv.net.board import BUSY, LOG_FAILING, PROXY_VERSION, READY, STATE, Board
+from shardkv.net.board import BUSY, LAST_OUTCOME, LOG_FAILING, PROXY_VERSION, READY, STATE, Board
 from shardkv.net.connection import AWAY, FREE, LEAVING, READ_AHEAD, Connection
 from shardkv.net.link import Link
 from shardkv.net.messages import (
@@ -158,7 +158,7 @@ class Route(Connection):
         """Its socket or its batch has gone with a worker, so nobody knows what was done."""
         self.parked = FREE
         self.router.deserters.discard(self.worker, self.client.id)
-        if self.fd < 0:
+        if self.wire is None:
             self.close()
         else:
             self.dismiss()
@@ -172,9 +172,9 @@ class Route(Connection):
         if self.parked == AWAY or (self.parked == ELSEWHERE and self._replies_come_first()):
             self._hold_push(resp2, resp3)
         else:
-            if not self._got_a_push and self.fd >= 0:
+            if not self._got_a_push and self.wire is not None:
                 self._got_a_push = True
-                shorten_kernel_queue(self.fd)
+                shorten_kernel_queue(self.wire.fd)
             self.reply.raw(resp3 if self.client.resp3 else resp2)
             self.mark_unsent()
 
@@ -196,7 +196,7 @@ class Route(Connection):
 
     def _fits(self, link: Link) -> bool:
         """Much input is dear to move, and nobody watches a socket that is stuck in a link."""
-        return self.parser.unread_size() <= 2 * READ_AHEAD and not self.router.is_clogged(link)
+        return self.parser.unread_size() <= 2 * READ_AHEAD and not link.is_clogged
 
     def _release_output(self) -> None:
         if self._arrived_output:
@@ -232,7 +232,8 @@ class Router(Station):
         self.undelivered: list[tuple[int, str, list[Any]]] = []
         self._drained = False  # in this turn, since the clients were read
         self._delivering = False
-        self._unshared: list[tuple[str, bytes | None, Any]] = []
+        self._last_outcomes = [0] * board.workers
+        self._unshared: dict[str, dict[bytes, Any]] = {}  # changed keys, with what workers have
 
     def route(self, client: Client) -> Route:
         route = Route(self, client)
@@ -249,8 +250,9 @@ class Router(Station):
             return
         self._drained = self._delivering = True
         horizon = monotonic_ns()
-        for link in self.workers:
-            if link is not None:
+        for worker, link in enumerate(self.workers):
+            has_news = self.board.figure(worker, LAST_OUTCOME) != self._last_outcomes[worker]
+            if link is not None and has_news:
                 self.read_link(link)
         pending = self.undelivered
         self.undelivered = []
@@ -287,6 +289,7 @@ class Router(Station):
         if link is self.supervisor:
             super().handle(link, message)
         elif isinstance(message, Outcome):
+            self._last_outcomes[self.workers.index(link)] = message.sent
             for visit in cast(list[Any], message.visits):
                 if visit[0]:
                     self.undelivered.append((visit[0], "", visit))
@@ -331,12 +334,8 @@ class Router(Station):
         self._send_changes()
         self.workers[peer] = link
         self.watch_link(link)
-        state: list[tuple[str, bytes | None, Any]] = [
-            (topic, key, value)
-            for topic, entries in self.shared.topics.items()
-            if topic.startswith(PROXY_TOPICS)
-            for key, value in entries.items()
-        ]
+        topics = self.shared.topics
+        state = {topic: topics[topic] for topic in topics if topic.startswith(PROXY_TOPICS)}
         link.send(Changes(self.board.get(PROXY_VERSION), state))
 
     def peer_died(self, link: Link) -> None:
@@ -356,8 +355,13 @@ class Router(Station):
         if not topic.startswith(PROXY_TOPICS):
             super().share(topic, key, value)
             return
+        assert key is not None
+        before = self._unshared.get(topic)
+        if before is None:
+            before = self._unshared[topic] = {}
+        if key not in before:
+            before[key] = self.shared.topic(topic).get(key)
         self.shared.apply(topic, key, value)
-        self._unshared.append((topic, key, value))
 
     def tell(self, db: int, procedure: str, args: list[Any]) -> None:
         link = self.workers[self.placement[db]]
@@ -381,9 +385,17 @@ class Router(Station):
 
     def _send_changes(self) -> None:
         """Before anyone is told that they were made."""
-        if self._unshared:
-            changes = Changes(self.board.get(PROXY_VERSION) + 1, self._unshared)
-            self._unshared = []
+        if not self._unshared:
+            return
+        by_topic: dict[str, dict[bytes, Any]] = {}
+        for topic, before in self._unshared.items():
+            now = self.shared.topic(topic)
+            changed = {key: now.get(key) for key, value in before.items() if now.get(key) != value}
+            if changed:
+                by_topic[topic] = changed
+        self._unshared = {}
+        if by_topic:
+            changes = Changes(self.board.get(PROXY_VERSION) + 1, by_topic)
             for link in self.workers:
                 if link is not None:
                     link.send(changes)

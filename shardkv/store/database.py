@@ -41,9 +41,6 @@ class Tally:
     """What a db has been asked to do since the counters were reset."""
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
         self.commands: i64 = 0
         self.seconds = 0.0
         self.hits: i64 = 0
@@ -67,6 +64,7 @@ class Database:
         garbage: Garbage,
         audience: Audience,
         ready: list[tuple["Database", bytes]],
+        in_use: list["Database"],
     ) -> None:
         self.index = index
         self.table = Table()
@@ -79,6 +77,8 @@ class Database:
         self._garbage = garbage
         self._audience = audience
         self._ready = ready  # changed keys that have waiters
+        self._in_use = in_use
+        self._is_in_use = False
 
     def size(self) -> i64:
         return self.table.count
@@ -237,6 +237,8 @@ class Database:
         """Swap the whole content for another table's."""
         old = self.table
         self.table = table
+        if table.count:
+            self._note_use()
         for key in self.watches.by_key:
             if old.find(key) or table.find(key):
                 self.watches.spoil(key)
@@ -262,6 +264,7 @@ class Database:
 
     def load(self, entry: Entry) -> bool:
         """Add a key from a file, with nobody told. False if the key was there already."""
+        self._note_use()
         return self.load_into(self.table, entry)
 
     def load_into(self, table: Table, entry: Entry) -> bool:
@@ -284,6 +287,11 @@ class Database:
         return True
 
     # Internals
+
+    def _note_use(self) -> None:
+        if not self._is_in_use:
+            self._is_in_use = True
+            self._in_use.append(self)
 
     def _look_up(self, key: bytes, touch: bool) -> bool:
         moment = self.moment
@@ -331,6 +339,7 @@ class Database:
         if table.find(key) and self.is_due(table.deadline()):
             self.is_live(key)
         if not table.find(key):
+            self._note_use()
             table.put(key, content, max(deadline, i64(NO_DEADLINE)), kind, self.access.fresh())
             self.notify(NEW_KEY, b"new", key)
             return

@@ -8,6 +8,7 @@ from mypy_extensions import i64
 from shardkv.config.settings import Settings
 from shardkv.store.database import Database
 from shardkv.store.keyspace import Keyspace
+from shardkv.store.lookahead import AHEAD, warm_buckets
 from shardkv.store.value import NEVER
 
 _NO_EVICTION: Final = 0
@@ -83,6 +84,8 @@ class Evictor:
             else:
                 # Going round misses no key for long, as drawing lots would.
                 index = self._hand = (self._hand + 1) % table.bucket_count()
+                if index & (AHEAD - 1) == 0:
+                    warm_buckets(table, index)
             if index >= 0:
                 seen += self._inspect(index, sparse)
             if seen >= self._samples:
@@ -161,21 +164,29 @@ class Eviction:
         self.limits_changed = False  # and nothing has been evicted for them yet
         self.scheduled = False  # a slice is waiting for its turn
         self.last_nudge: i64 = 0  # when another worker was last asked to evict
-        self.evictors = [Evictor(db) for db in keyspace.owned]
-        self.by_index: list[Evictor | None] = [None] * len(keyspace.by_index)
-        for evictor in self.evictors:
-            self.by_index[evictor.db.index] = evictor
+        self.by_index = [None if db is None else Evictor(db) for db in keyspace.by_index]
+        self._keyspace = keyspace
+        self._in_use: list[Evictor] = []
+
+    def in_use(self) -> list[Evictor]:
+        dbs = self._keyspace.in_use
+        while len(self._in_use) < len(dbs):
+            evictor = self.by_index[dbs[len(self._in_use)].index]
+            assert evictor is not None
+            self._in_use.append(evictor)
+        return self._in_use
 
     def configure(self, settings: Settings) -> None:
         self.limit = min(settings.maxmemory, NEVER)
         self.limits_changed = True
-        for evictor in self.evictors:
-            evictor.configure(settings)
+        for evictor in self.by_index:
+            if evictor is not None:
+                evictor.configure(settings)
 
     def evictable(self) -> i64:
         """The footprint of the dbs that have a key to give up."""
         total: i64 = 0
-        for evictor in self.evictors:
+        for evictor in self.in_use():
             if evictor.can_evict():
                 total += evictor.db.table.footprint()
         return total
@@ -184,7 +195,7 @@ class Eviction:
         """The db with the best nominee. Ranks compare only within one kind of policy, so the
         largest db that can evict sets the kind."""
         largest: Evictor | None = None
-        for evictor in self.evictors:
+        for evictor in self.in_use():
             if evictor.can_evict() and (
                 largest is None or evictor.db.table.footprint() > largest.db.table.footprint()
             ):
@@ -193,7 +204,7 @@ class Eviction:
             return None
         chosen = largest
         best = largest.nominate()
-        for evictor in self.evictors:
+        for evictor in self.in_use():
             if evictor is not largest and evictor.order == largest.order and evictor.can_evict():
                 rank = evictor.nominate()
                 if rank > best:

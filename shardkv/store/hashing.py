@@ -13,17 +13,18 @@ from mypy_extensions import i64
 _LOW: Final = 0xFFFFFFFF
 _LONGEST: Final = 256
 _MIXER: Final = 0x2545F4914F6CDD1D
-_SECRET: Final = os.urandom(_LONGEST + 16)
+_SECRET: Final = os.urandom(_LONGEST)
 
 
 def hash_of(data: bytes, start: i64, size: i64) -> i64:
     """Every shift is masked, so the low bits are the same whether or not i64 wraps."""
     if size > _LONGEST:
         return hash(data[start : start + size]) & _LOW
-    total = _term(size, _LONGEST + 8)
+    secret = _SECRET
+    total = size
     at: i64 = 0
     while at + 8 < size:
-        total += _term(read_i64_le(data, start + at), at)
+        total += _term(read_i64_le(data, start + at), read_i64_le(secret, at))
         at += 8
     last: i64 = 0
     if size >= 8:
@@ -33,11 +34,10 @@ def hash_of(data: bytes, start: i64, size: i64) -> i64:
     elif size:
         last = i64(data[start]) << 16 | i64(data[start + (size >> 1)]) << 8
         last |= i64(data[start + size - 1])
-    total += _term(last, at)
+    total += _term(last, read_i64_le(secret, at))
     total = (total ^ (total >> 32) & _LOW) * _MIXER
     return (total >> 32) & _LOW
 
 
-def _term(word: i64, at: i64) -> i64:
-    secret = read_i64_le(_SECRET, at)
+def _term(word: i64, secret: i64) -> i64:
     return ((word + secret) & _LOW) * (((word >> 32) + (secret >> 32)) & _LOW)

@@ -22,8 +22,11 @@ class Keyspace:
         self.journal = Journal()
         self.garbage = Garbage()
         self.ready: list[tuple[Database, bytes]] = []
+        self.in_use: list[Database] = []  # those that have held a key: a few, of maybe thousands
         self.owned = [
-            Database(index, self.moment, self.journal, self.garbage, audience, self.ready)
+            Database(
+                index, self.moment, self.journal, self.garbage, audience, self.ready, self.in_use
+            )
             for index in owned
         ]
         self.by_index: list[Database | None] = [None] * databases
@@ -39,15 +42,15 @@ class Keyspace:
         return db
 
     def footprint(self) -> i64:
-        total: i64 = len(self.owned) * _EMPTY_DB
-        for db in self.owned:
+        total: i64 = i64(len(self.owned)) * _EMPTY_DB
+        for db in self.in_use:
             total += db.table.footprint()
         return total
 
     def next_deadline(self) -> i64:
         """Nothing falls due before this."""
         earliest: i64 = NEVER
-        for db in self.owned:
+        for db in self.in_use:
             if db.table.deadlines is not None:
                 earliest = min(earliest, db.table.deadlines.earliest())
         return earliest
@@ -56,9 +59,9 @@ class Keyspace:
         """Delete a few due keys, taking the dbs in turn. False when nothing is due."""
         if self.moment.paused or self.moment.loading or not self.expires_unasked:
             return False
-        for _ in range(len(self.owned)):
-            self._next_to_expire = (self._next_to_expire + 1) % len(self.owned)
-            db = self.owned[self._next_to_expire]
+        for _ in range(len(self.in_use)):
+            self._next_to_expire = (self._next_to_expire + 1) % len(self.in_use)
+            db = self.in_use[self._next_to_expire]
             deleted: i64 = 0
             while deleted < 32 and db.expire_some():
                 deleted += 1

@@ -9,8 +9,9 @@ from typing import Final, final
 from librt.vecs import vec
 from mypy_extensions import i64
 
+from shardkv.protocol.headers import short_header
 from shardkv.protocol.parser import RequestParser
-from shardkv.protocol.reply import ARRAY
+from shardkv.protocol.reply import ARRAY, BULK
 from shardkv.store.database import Database
 from shardkv.store.hashing import hash_of
 from shardkv.store.table import Table
@@ -20,7 +21,7 @@ AHEAD: Final = 16  # lookups that wait together
 _SMALLEST_TABLE: Final = 1 << 17  # bytes; a smaller one stays in the cache anyway
 _SMALLEST_COLLECTION: Final = 4096
 _MOST_WORDS: Final = 8
-_LONGEST_MEMBER: Final = 256  # anything longer is likely a value
+_LONGEST_NAME: Final = 256  # anything longer is likely a value
 _codes: Final = vec[i64]([0] * AHEAD)
 
 
@@ -50,54 +51,69 @@ def warm_buckets(table: Table, first: i64) -> None:
 
 @final
 class Lookahead:
+    """Takes each request's first argument for a key."""
+
     def __init__(self) -> None:
         self._codes = vec[i64]([0] * AHEAD)
+        self._count: i64 = 0
         self._member_codes = vec[i64]([0] * (AHEAD * 2))
+        self._members: i64 = 0
+        self._db: Database | None = None  # that the codes are for
 
     def warm(self, db: Database | None, parser: RequestParser) -> i64:
-        """Gives the requests to run before the next call.
+        """For the requests that follow the one in hand. Gives how many to run before the next call.
 
-        Takes each first argument for a key. If this request is for a large collection, takes
-        the second and last arguments of those that follow for members of it.
+        If that one is for a large collection, their second and last arguments count as members.
         """
         if db is None:
             return AHEAD
         collection = _large_collection(db.table, parser.args)
         if collection is None and db.table.footprint() < _SMALLEST_TABLE:
             return AHEAD
-        member_codes = self._member_codes
-        members: i64 = 0
+        self._db = db
         buffer, at = parser.upcoming()
-        codes = self._codes
-        count: i64 = 0
-        end: i64 = len(buffer) - 8  # so that a header can be read without looking
-        while count < AHEAD and at < end and buffer[at] == ARRAY:
-            words = i64(buffer[at + 1]) - 48
-            if words < 1 or words > _MOST_WORDS:
+        for _request in range(i64(AHEAD)):
+            at = self._skim(buffer, at, collection is not None)
+            if at < 0:
                 break
-            at += 4
-            word: i64 = 0
-            while word < words and at < end:
-                size = i64(buffer[at + 1]) & 15
-                at += 2
-                while buffer[at] != 13 and at < end and size < end:
-                    size = size * 10 + (i64(buffer[at]) & 15)
-                    at += 1
-                if at + size >= end:
-                    at = end
-                elif word == 1:
-                    codes[count] = hash_of(buffer, at + 2, size)
-                    count += 1
-                elif collection is not None and word > 1 and (word == 2 or word == words - 1):
-                    member_codes[members] = hash_of(buffer, at + 2, min(size, i64(_LONGEST_MEMBER)))
-                    members += 1
-                at += size + 4
-                word += 1
-        if count > 1:
-            db.table.warm(codes, count)
-            if collection is not None:
-                collection.warm(member_codes, members)
+        self.finish()
+        if collection is not None:
+            collection.warm(self._member_codes, self._members)
+            self._members = 0
         return AHEAD - 1
+
+    def add_first(self, db: Database | None, parser: RequestParser) -> None:
+        """For a client's next request, beside those of other clients. Call `finish` after all."""
+        if db is not None and db.table.footprint() >= _SMALLEST_TABLE:
+            if db is not self._db or self._count == AHEAD:
+                self.finish()
+                self._db = db
+            buffer, at = parser.upcoming()
+            self._skim(buffer, at, False)
+
+    def finish(self) -> None:
+        if self._db is not None and self._count > 1:
+            self._db.table.warm(self._codes, self._count)
+        self._count = 0
+
+    def _skim(self, buffer: bytes, at: i64, with_members: bool) -> i64:
+        """Note the hash codes of one request. Gives where the next starts, or -1."""
+        words, at = short_header(buffer, at, ARRAY)
+        if words < 1 or words > _MOST_WORDS:
+            return -1
+        for word in range(words):
+            size, at = short_header(buffer, at, BULK)
+            if size < 0 or at + size > len(buffer):
+                return -1
+            if word == 1:
+                self._codes[self._count] = hash_of(buffer, at, min(size, i64(_LONGEST_NAME)))
+                self._count += 1
+            elif with_members and word > 1 and (word == 2 or word == words - 1):
+                code = hash_of(buffer, at, min(size, i64(_LONGEST_NAME)))
+                self._member_codes[self._members] = code
+                self._members += 1
+            at += size + 2
+        return at
 
 
 def _large_collection(table: Table, args: list[bytes]) -> Value | None:

@@ -1,10 +1,17 @@
 """The objects that a table's records refer to by number, and what they weigh."""
 
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
 from shardkv.store.value import BYTES_OVERHEAD, NEVER, Value
+
+_SHREDDED_BYTES: Final = 1 << 20
+
+
+def shred_batch(left: i64) -> i64:
+    """How many objects to free at once. Each of the last few may empty an arena, and unmap it."""
+    return min(16 + (left >> 6), i64(512))
 
 
 def weight_of(content: bytes | Value) -> i64:
@@ -55,14 +62,20 @@ class Slots:
         twin._free = self._free.copy()
         return twin
 
-    def shred(self, count: int, values: list[Value]) -> bool:
+    def shred(self, values: list[Value]) -> bool:
         """Drop some contents, handing over the values among them. True once none is left."""
-        for _ in range(min(len(self._contents), count)):
+        count = min(shred_batch(len(self._contents)), i64(len(self._contents)))
+        dropped: i64 = 0
+        while count and dropped < _SHREDDED_BYTES:
+            count -= 1
             content = self._contents.pop()
-            if isinstance(content, Value):
+            if isinstance(content, bytes):
+                dropped += len(content)
+            elif content is not None:
                 content.stored = False
                 values.append(content)
-        del self._free[-count:]
+            if self._free:
+                self._free.pop()
         return not self._contents
 
     def _fill(self, slot: i64, content: bytes | Value) -> None:

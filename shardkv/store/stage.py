@@ -13,7 +13,7 @@ STAGE_INDEX: Final = -1  # what a log selects in order to fill it
 
 def new_stage(keyspace: Keyspace, db: Database) -> Database:
     """It has the db's index, and so its limit and policy."""
-    stage = Database(db.index, keyspace.moment, Journal(), keyspace.garbage, Audience(), [])
+    stage = Database(db.index, keyspace.moment, Journal(), keyspace.garbage, Audience(), [], [])
     stage.access = db.access
     return stage
 

@@ -29,7 +29,7 @@ from shardkv.store.bucket import (
 )
 from shardkv.store.deadlines import DeadlineIndex
 from shardkv.store.hashing import hash_of
-from shardkv.store.slots import weight_of
+from shardkv.store.slots import shred_batch, weight_of
 from shardkv.store.value import (
     BYTES_OVERHEAD,
     INLINE_LIMIT,
@@ -46,7 +46,6 @@ _SLOT_SIZE: Final = 4
 _MOST_PER_BUCKET: Final = 5
 _LEAST_PER_BUCKET: Final = 2
 _SAMPLE_WIDTH: Final = 12
-_SHRED_BATCH: Final = 512
 
 _scratch: Final = BytesWriter()
 _spill: Final = BytesWriter()
@@ -321,8 +320,8 @@ class Table(Cursor):
 
     def shred(self, large_values: list[Value]) -> bool:
         """Free a part of a discarded table, handing over its objects. True once it is empty."""
-        del self._buckets[-_SHRED_BATCH:]
-        return self.slots.shred(_SHRED_BATCH, large_values) and not self._buckets
+        del self._buckets[-shred_batch(len(self._buckets)) :]
+        return self.slots.shred(large_values) and not self._buckets
 
     # Snapshots
 

@@ -3,11 +3,12 @@
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 import trio
 
-from shardkv.commands.admin.memory_report import return_free_memory
 from shardkv.commands.memory_limits import relieve
+from shardkv.net.heap import keep_free_memory, release_free_memory
 from shardkv.net.messages import SyncFailed
 from shardkv.net.process import Turns
 from shardkv.protocol.errors import LOG_UNWRITABLE
@@ -20,6 +21,7 @@ _LONGEST_REST = 1.0
 _SYNC_PERIOD = 1.0
 _RETRY_PERIOD = 0.25
 _TRIM_AFTER = 16 << 20  # bytes freed
+_TRIM_SHARE = 8  # and one part in so many of the peak
 
 
 async def run_housekeeping(shard: Shard, turns: Turns) -> None:
@@ -32,18 +34,25 @@ async def run_housekeeping(shard: Shard, turns: Turns) -> None:
     peak = 0
     while True:
         await _wait_for_work(shard)
-        with turns.chore():
-            while _work_a_slice(shard, chores):
-                shard.post_figures()
-                shard.nudge()
-                await trio.lowlevel.checkpoint()
-        shard.post_figures()
-        shard.nudge_if_behind()
-        used = keyspace.footprint()
-        peak = max(peak, used)
-        if peak - used > max(_TRIM_AFTER, used) and not keyspace.garbage.pending():
-            peak = used
-            await trio.to_thread.run_sync(return_free_memory)
+        keep_free_memory(True)
+        peak = max(peak, keyspace.footprint())
+        await _work(shard, turns, chores)
+        freed = peak - keyspace.footprint()
+        if freed > max(_TRIM_AFTER, peak // _TRIM_SHARE) and not keyspace.garbage.pending():
+            peak -= freed
+            release = partial(next, release_free_memory(2 * freed), False)
+            await _work(shard, turns, [*chores, _timed(shard, b"lazyfree-cycle", release)])
+        keep_free_memory(False)
+
+
+async def _work(shard: Shard, turns: Turns, chores: list[Callable[[], bool]]) -> None:
+    with turns.chore():
+        while _work_a_slice(shard, chores):
+            shard.post_figures()
+            shard.nudge()
+            await trio.lowlevel.checkpoint()
+    shard.post_figures()
+    shard.nudge_if_behind()
 
 
 async def _wait_for_work(shard: Shard) -> None:

@@ -11,6 +11,7 @@ from shardkv.formats.notes import sequel_note
 from shardkv.net.board import LOADED_BYTES
 from shardkv.net.messages import Import, Load, Loaded, Stage, WriteSnapshot
 from shardkv.net.process import Turns
+from shardkv.store.database import Tally
 from shardkv.worker.disk import FileError, sync_path
 from shardkv.worker.loading import Loader
 from shardkv.worker.log import AppendLog
@@ -56,7 +57,7 @@ class ShardFiles:
         self._shard.set_loading(False)
         for db in self._shard.keyspace.owned:
             db.exchange(db.table)  # whoever waited or watched through a reload has to look again
-            db.tally.reset()
+            db.tally = Tally()
         return self._shard.keyspace.journal.changes
 
     def unload(self, log_size: int) -> None:

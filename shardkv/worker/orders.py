@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import trio
 
@@ -155,8 +155,7 @@ class Orders:
         shard.holding = False
         for connection in shard.unsent if order.error else []:
             if connection is not self._driven:  # a waiter, served from what has been undone
-                connection.refuse_unlogged(order.error)
-                connection.forget_writes()
+                cast(Visitor, connection).refuse_unlogged(order.error)
         if self._driven is not None:
             self._driven.finish_hold(order.error)
         self._driven = self._sealed_from = None

@@ -66,6 +66,7 @@ class Shard(Station):
         self._events: list[tuple[int, str, list[Any]]] = []
         self._proxy_version: i64 = 0
         self._posted_changes: i64 = 0
+        self._posted_evictable: i64 = 0
         self._state: i64 = figures.DOWN
         shared.listen(SETTINGS, self._apply_sync_policy)
         self._apply_sync_policy(None)
@@ -94,8 +95,7 @@ class Shard(Station):
         if not logged:
             self.review_log()
             for connection in self.unsent:
-                connection.refuse_unlogged(self.log_failure)
-                connection.forget_writes()
+                cast(Visitor, connection).refuse_unlogged(self.log_failure)
         return logged
 
     def review_log(self) -> None:
@@ -110,6 +110,7 @@ class Shard(Station):
             elif self.log is not None:
                 _log.warning("the log can be written again")
             self.log_failure = failure
+            self.board.post(self.number, figures.LOG_FAILING, 1 if failure else 0)
             self.review_conditions()
         self.post_figures()
 
@@ -130,8 +131,10 @@ class Shard(Station):
         self._posted_changes = self.keyspace.journal.changes
         board.post(self.number, figures.CHANGES, self._posted_changes)
         board.post(self.number, figures.MEMORY, self.keyspace.footprint())
-        board.post(self.number, figures.EVICTABLE, self.eviction.evictable())
-        board.post(self.number, figures.LOG_FAILING, 1 if self.log_failure else 0)
+        evictable = self.eviction.evictable()
+        if evictable != self._posted_evictable:
+            self._posted_evictable = evictable
+            board.post(self.number, figures.EVICTABLE, evictable)
         self._post_state()
 
     # The turn
@@ -171,11 +174,12 @@ class Shard(Station):
             self.audience.tracked.broadcast()
         if not self._events and not self.ended_visits:
             return
-        outcome = Outcome(self.ended_visits, self._events)
+        outcome = Outcome(monotonic_ns(), self.ended_visits, self._events)
         self.ended_visits = []
         self._events = []
         proxy = self.proxy
         if proxy is not None:
+            self.board.post(self.number, figures.LAST_OUTCOME, outcome.sent)
             proxy.send(outcome)
             proxy.flush()
             while outcome.events and proxy.has_unsent():
@@ -197,8 +201,8 @@ class Shard(Station):
             self._take_in(link, message)
         elif isinstance(message, Changes):
             self._proxy_version = message.version
-            for topic, key, value in cast(list[Any], message.changes):
-                self.shared.apply(topic, key, value)
+            for topic, changes in message.changes.items():
+                self.shared.apply(topic, None, changes)
         elif isinstance(message, Tell):
             self.run_procedure(message.procedure, message.args)
         elif message.client_id in self.connections:

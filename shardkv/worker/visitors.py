@@ -3,6 +3,7 @@
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Final, final
 
+from librt.vecs import vec
 from mypy_extensions import i64
 
 from shardkv.commands.blocking import stop_waiting
@@ -64,6 +65,25 @@ class Visitor(Connection):
                 self.reply.error(error)
             end_request(self)
         self.review()
+
+    def refuse_unlogged(self, error: bytes) -> None:
+        """Put an error in place of the replies to writes that are not in the log."""
+        replies = self.reply.take()
+        done: i64 = 0
+        for at in range(i64(0), len(self.unlogged), 2):
+            start = self.unlogged[at]
+            end = min(self.unlogged[at + 1], i64(len(replies)))
+            if start < end:
+                self.reply.raw(replies[done:start])
+                self.reply.error(error)
+                self.shard.stats.count_error(error)
+                done = end
+        self.reply.raw(replies[done:])
+        self.forget_writes()
+
+    def forget_writes(self) -> None:
+        if len(self.unlogged):
+            self.unlogged = vec[i64]()
 
     def send_output_ahead(self, proxy: Link) -> None:
         for piece in self.backlog().drain(_PIECE_SIZE):

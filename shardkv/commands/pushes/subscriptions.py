@@ -15,47 +15,57 @@ NO_DB: Final = -1  # of a message that says nothing of any db's keys
 
 
 @final
+class _Subscriber:
+    def __init__(self) -> None:
+        self.names: dict[bytes, None] = {}
+        self.footprint: i64 = 0
+
+
+@final
 class Registry:
     """The subscriptions of one kind, and the topic that carries their counts."""
 
     def __init__(self, host: "Host", topic: str) -> None:
         self.counts = host.shared.topic(topic)
         self.by_name: dict[bytes, dict[int, None]] = {}
-        self.by_client: dict[int, dict[bytes, None]] = {}
-        self._footprints: dict[int, int] = {}
+        self.by_client: dict[int, _Subscriber] = {}
         self._host = host
         self._topic = topic
 
     def names_of(self, client_id: int) -> list[bytes]:
-        names = self.by_client.get(client_id)
-        return [] if names is None else list(names)
+        subscriber = self.by_client.get(client_id)
+        return [] if subscriber is None else list(subscriber.names)
 
     def count_of(self, client_id: int) -> i64:
-        names = self.by_client.get(client_id)
-        return 0 if names is None else len(names)
+        subscriber = self.by_client.get(client_id) if self.by_client else None
+        return 0 if subscriber is None else len(subscriber.names)
 
-    def footprint_of(self, client_id: int) -> int:
-        return self._footprints.get(client_id, 0)
+    def footprint_of(self, client_id: int) -> i64:
+        subscriber = self.by_client.get(client_id)
+        return i64(0) if subscriber is None else subscriber.footprint
 
     def add(self, client_id: int, name: bytes) -> None:
-        names = self.by_client.setdefault(client_id, {})
-        if name in names:
+        subscriber = self.by_client.get(client_id)
+        if subscriber is None:
+            subscriber = self.by_client[client_id] = _Subscriber()
+        elif name in subscriber.names:
             return
-        names[name] = None
-        self._footprints[client_id] = self.footprint_of(client_id) + len(name) + BYTES_OVERHEAD
-        clients = self.by_name.setdefault(name, {})
+        subscriber.names[name] = None
+        subscriber.footprint += len(name) + BYTES_OVERHEAD
+        clients = self.by_name.get(name)
+        if clients is None:
+            clients = self.by_name[name] = {}
         clients[client_id] = None
         self._host.share(self._topic, name, len(clients))
 
     def remove(self, client_id: int, name: bytes) -> None:
-        names = self.by_client.get(client_id)
-        if names is None or name not in names:
+        subscriber = self.by_client.get(client_id)
+        if subscriber is None or name not in subscriber.names:
             return
-        del names[name]
-        self._footprints[client_id] -= len(name) + BYTES_OVERHEAD
-        if not names:
+        del subscriber.names[name]
+        subscriber.footprint -= len(name) + BYTES_OVERHEAD
+        if not subscriber.names:
             del self.by_client[client_id]
-            del self._footprints[client_id]
         clients = self.by_name[name]
         del clients[client_id]
         if not clients:
@@ -77,7 +87,7 @@ class Subscriptions:
         self._host = host
 
     def includes(self, client_id: int) -> bool:
-        return any(client_id in kind.by_client for kind in self.kinds)
+        return any(kind.count_of(client_id) for kind in self.kinds)
 
     def publish(self, channel: bytes, message: bytes, db: i64 = NO_DB) -> i64:
         """Send a message on its way, and count its receivers."""

@@ -1,0 +1,64 @@
+"""A client's socket, for as long as it is in this process."""
+
+import socket
+from collections.abc import Callable
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from shardkv.net.poller import READABLE, Poller
+
+READ_SIZE: Final = 65536
+_LONGEST_READ: Final = 1 << 20  # in the middle of a large value
+_SHORTEST_READ: Final = 448  # small enough for Python's own allocator
+
+
+@final
+class Wire:
+    def __init__(self, fd: int, poller: Poller, on_ready: Callable[[i64], None]) -> None:
+        self.fd = fd
+        self._poller = poller
+        # recv and send skip the checks that read and write make of any file.
+        self._socket = socket.SocketType(0, 0, 0, fd)
+        self._receive = self._socket.recv
+        self._send = self._socket.send
+        self._interest: i64 = READABLE
+        self._read_size: i64 = _SHORTEST_READ
+        poller.register(fd, READABLE, on_ready)
+
+    def read(self, expected: i64) -> bytes | None:
+        """None if nothing has come, and no bytes at the end. May raise OSError."""
+        size = min(max(expected, self._read_size), i64(_LONGEST_READ))
+        data = self._read(size)
+        if data is None:
+            return None
+        if len(data) == size and size < READ_SIZE:
+            data += self._read(READ_SIZE - size) or b""
+        # A buffer far larger than what arrives costs as much to make as a command does to run.
+        self._read_size = min(max(2 * i64(len(data)), i64(_SHORTEST_READ)), i64(READ_SIZE))
+        return data
+
+    def write(self, data: bytes) -> i64:
+        """How much the kernel took. May raise OSError."""
+        try:
+            return self._send(data)
+        except BlockingIOError:
+            return 0
+
+    def wait_for(self, interest: i64) -> None:
+        if interest != self._interest:
+            self._interest = interest
+            self._poller.modify(self.fd, interest)
+
+    def release(self) -> int:
+        """The descriptor, which the caller must close or pass on."""
+        self._poller.unregister(self.fd)
+        return self._socket.detach()
+
+    def _read(self, size: i64) -> bytes | None:
+        try:
+            return self._receive(size)
+        except BlockingIOError:
+            return None
+        except ConnectionError:
+            return b""

@@ -1,0 +1,32 @@
+"""Reading the usual `*3` and `$16` lines of RESP from one machine word."""
+
+from typing import Final
+
+from librt.strings import read_i64_le
+from mypy_extensions import i64
+
+_CR: Final = 13
+
+
+def short_header(buffer: bytes, at: i64, marker: i64) -> tuple[i64, i64]:
+    """The number on a whole line of up to six digits, and where that line ends; otherwise -1."""
+    size: i64 = len(buffer)
+    if at + 8 <= size:
+        word = read_i64_le(buffer, at)
+    elif size >= 8 and at < size:
+        word = read_i64_le(buffer, size - 8) >> ((at + 8 - size) << 3)
+    else:
+        return -1, at
+    number = ((word >> 8) & 0xFF) - 48
+    if word & 0xFF != marker or number < 0 or number > 9:
+        return -1, at
+    end = at + 4
+    word >>= 16
+    while word & 0xFF != _CR:
+        digit = (word & 0xFF) - 48
+        if digit < 0 or digit > 9 or number == 0:
+            return -1, at
+        number = number * 10 + digit
+        word >>= 8
+        end += 1
+    return number if end <= size else i64(-1), end
