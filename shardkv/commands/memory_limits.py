@@ -20,6 +20,7 @@ from shardkv.store.eviction import Evictor
 from shardkv.store.value import NEVER
 
 _SLICE: Final = 0.001  # seconds
+_SLICE_INTERVAL: Final = 3  # milliseconds, so that clients get at least one between slices
 _EVICTIONS_PER_CLOCK_READ: Final = 8
 _LEAST_QUOTA: Final = 4096  # bytes that a write evicts, at most, on top of twice its own size
 _NUDGE_INTERVAL: Final = 2  # milliseconds
@@ -109,7 +110,7 @@ def _evict(host: Host, evictor: Evictor | None, quota: i64) -> bool:
             deadline = time() + _SLICE
         evictions += 1
         if quota <= 0 or (evictions % _EVICTIONS_PER_CLOCK_READ == 0 and time() > deadline):
-            _continue_soon(host)
+            _continue_in(host, _SLICE_INTERVAL if quota > 0 else 1)
             return True
         quota -= chosen.evict_nominee()
 
@@ -126,12 +127,12 @@ def _must_give_way(host: Host) -> bool:
     now = host.keyspace.moment.now
     if abs(now - eviction.last_nudge) >= _NUDGE_INTERVAL:
         eviction.last_nudge = now
-        host.tell(its_db, "evict", [])
+        host.tell(its_db, "evict", [1])
     return excess > eviction.limit // 4  # that worker is busy or down, and cannot be waited for
 
 
 @procedure("evict")
-def _continue_soon(host: Host) -> None:
+def _continue_in(host: Host, milliseconds: int) -> None:
     eviction = host.eviction
 
     def resume() -> None:
@@ -140,4 +141,4 @@ def _continue_soon(host: Host) -> None:
 
     if not eviction.scheduled:
         eviction.scheduled = True
-        host.timers.schedule(host.keyspace.moment.now + 1, resume)
+        host.timers.schedule(host.keyspace.moment.now + milliseconds, resume)

@@ -95,7 +95,10 @@ class Turns:
         stays_left = 0
         while True:
             if self._chores:
-                is_busy = station.take_turns(_STAY_BESIDE_CHORES, 0.0)
+                # Without lingering, a client that waits for each reply would get one a slice.
+                linger = _STAY_BESIDE_CHORES if station.has_served else 0.0
+                station.has_served = False
+                is_busy = station.take_turns(_STAY_BESIDE_CHORES, linger)
             else:
                 is_busy = station.take_turns(_STAY, _LINGER)
             if is_busy:

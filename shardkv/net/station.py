@@ -51,6 +51,7 @@ class Station(Host):
         self.poller = Poller()
         self.lookahead = Lookahead()
         self.clock_is_stopped = False  # a turn is running inside a script
+        self.has_served = False  # a client, since this was last cleared
         self.bulk_limit: i64 = 0
         self.input_limit: i64 = 0
         self.least_output_limit: i64 = 0
@@ -101,6 +102,7 @@ class Station(Host):
             self._this_turn = self.runnable
             self.runnable = batch
             batch.clear()
+            self.has_served = True
             self._look_ahead()
         while self._this_turn:
             connection = self._this_turn.pop()

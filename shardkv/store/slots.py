@@ -4,6 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from shardkv.store.relocation import relocate
 from shardkv.store.value import BYTES_OVERHEAD, NEVER, Value
 
 _SHREDDED_BYTES: Final = 1 << 20
@@ -61,6 +62,9 @@ class Slots:
         twin._contents = self._contents.copy()
         twin._free = self._free.copy()
         return twin
+
+    def relocate(self, start: i64, originals: list[bytes]) -> i64:
+        return relocate(self._contents, start, originals)
 
     def shred(self, values: list[Value]) -> bool:
         """Drop some contents, handing over the values among them. True once none is left."""

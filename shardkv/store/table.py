@@ -29,6 +29,7 @@ from shardkv.store.bucket import (
 )
 from shardkv.store.deadlines import DeadlineIndex
 from shardkv.store.hashing import hash_of
+from shardkv.store.relocation import relocate
 from shardkv.store.slots import shred_batch, weight_of
 from shardkv.store.value import (
     BYTES_OVERHEAD,
@@ -317,6 +318,9 @@ class Table(Cursor):
         twin._bytes = self._bytes
         twin.slots = self.slots.clone()
         return twin
+
+    def relocate(self, start: i64, originals: list[bytes]) -> i64:
+        return relocate(self._buckets, start, originals)
 
     def shred(self, large_values: list[Value]) -> bool:
         """Free a part of a discarded table, handing over its objects. True once it is empty."""

@@ -8,20 +8,19 @@ from functools import partial
 import trio
 
 from shardkv.commands.memory_limits import relieve
-from shardkv.net.heap import keep_free_memory, release_free_memory
+from shardkv.net.heap import keep_free_memory
 from shardkv.net.messages import SyncFailed
 from shardkv.net.process import Turns
 from shardkv.protocol.errors import LOG_UNWRITABLE
 from shardkv.store.value import NEVER
 from shardkv.worker.shard import Shard
+from shardkv.worker.shrinking import Shrinker
 
 _SLICE_SECONDS = 0.001
 _SHORTEST_REST = 0.01
 _LONGEST_REST = 1.0
 _SYNC_PERIOD = 1.0
 _RETRY_PERIOD = 0.25
-_TRIM_AFTER = 16 << 20  # bytes freed
-_TRIM_SHARE = 8  # and one part in so many of the peak
 
 
 async def run_housekeeping(shard: Shard, turns: Turns) -> None:
@@ -31,17 +30,15 @@ async def run_housekeeping(shard: Shard, turns: Turns) -> None:
         _timed(shard, b"lazyfree-cycle", keyspace.garbage.free_some),
         _timed(shard, b"eviction-cycle", lambda: relieve(shard)),
     ]
-    peak = 0
+    shrinker = Shrinker(keyspace)
     while True:
         await _wait_for_work(shard)
         keep_free_memory(True)
-        peak = max(peak, keyspace.footprint())
+        shrinker.note_size()
         await _work(shard, turns, chores)
-        freed = peak - keyspace.footprint()
-        if freed > max(_TRIM_AFTER, peak // _TRIM_SHARE) and not keyspace.garbage.pending():
-            peak -= freed
-            release = partial(next, release_free_memory(2 * freed), False)
-            await _work(shard, turns, [*chores, _timed(shard, b"lazyfree-cycle", release)])
+        if shrinker.is_due():
+            shrink = _timed(shard, b"lazyfree-cycle", partial(next, shrinker.steps(), False))
+            await _work(shard, turns, [*chores, shrink])
         keep_free_memory(False)
 
 

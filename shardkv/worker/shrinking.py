@@ -1,0 +1,58 @@
+"""Making the process smaller, in slices, after its data has shrunk."""
+
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardkv.net.heap import release_free_memory
+from shardkv.store.keyspace import Keyspace
+from shardkv.store.slots import shred_batch
+
+_LEAST_FREED = 16 << 20  # bytes
+_LEAST_SHARE = 8  # and one part in so many of the peak
+_ROUNDS = 2  # the first packs objects into pools, and the second packs pools into arenas
+_PASSES = 2  # the first one's copies only plug the holes in pools that are in use
+_MOST_GROWTH = 1.05
+
+
+class Shrinker:
+    def __init__(self, keyspace: Keyspace) -> None:
+        self._keyspace = keyspace
+        self._peak = 0
+        self._empty_size = _resident_size()
+
+    def note_size(self) -> None:
+        self._peak = max(self._peak, self._keyspace.footprint())
+
+    def is_due(self) -> bool:
+        freed = self._peak - self._keyspace.footprint()
+        enough = freed > max(_LEAST_FREED, self._peak // _LEAST_SHARE)
+        return enough and not self._keyspace.garbage.pending()
+
+    def steps(self) -> Iterator[bool]:
+        peak, self._peak = self._peak, self._keyspace.footprint()
+        yield from release_free_memory(2 * (peak - self._peak))
+        for _ in range(_ROUNDS):
+            if _resident_size() - self._empty_size < (1 + _PASSES) * self._peak + _LEAST_FREED:
+                break
+            originals: list[bytes] = []
+            yield from self._copy_small_objects(originals)
+            while originals:
+                del originals[-shred_batch(len(originals)) :]
+                yield True
+
+    def _copy_small_objects(self, originals: list[bytes]) -> Iterator[bool]:
+        """Into the room that is free already: it gives up if the process grows."""
+        ceiling = _resident_size() * _MOST_GROWTH
+        for db in self._keyspace.in_use * _PASSES:
+            table = db.table
+            for relocate in (table.relocate, table.slots.relocate):
+                at = 0
+                while at := relocate(at, originals):
+                    yield True
+                    if _resident_size() > ceiling:
+                        return
+
+
+def _resident_size() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
