@@ -1,5 +1,8 @@
 """Server CPU for a workload, through each way in."""
 
+import contextlib
+import functools
+import itertools
 import random
 import tempfile
 import time
@@ -8,7 +11,7 @@ from pathlib import Path
 import hiredis
 import trustme
 from load import Pipe, connect, fill
-from workloads import SCRIPTS
+from workloads import SCRIPTS, sha
 
 from support.processes import HOST, free_port
 
@@ -25,17 +28,20 @@ def _expand(commands, number, value):
     ]
 
 
-def _flags_for(way, folder):
-    if way == "unix":
-        path = str(Path(folder, "socket"))
-        return ("--unixsocket", path), path
-    if way == "tls":
-        pem = Path(folder, "server.pem")
-        trustme.CA().issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(pem)
-        port = free_port()
-        files = ("--tls-cert-file", pem, "--tls-key-file", pem)
-        return ("--tls-port", port, "--tls-auth-clients", "no", *files), (HOST, port)
-    return (), None
+def _listeners(folder):
+    """The flags that open the other ways in, and each one's address."""
+    path, pem, port = str(Path(folder, "socket")), Path(folder, "server.pem"), free_port()
+    trustme.CA().issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(pem)
+    tls = ("--tls-port", port, "--tls-auth-clients", "no")
+    flags = ("--unixsocket", path, *tls, "--tls-cert-file", pem, "--tls-key-file", pem)
+    return flags, {"unix": path, "tls": (HOST, port)}
+
+
+def can_come_through(workload, way):
+    first = workload.commands.split()[0].rstrip(";")
+    if first in ("MULTI", "SUBSCRIBE"):
+        return way not in ("multi", "lua")
+    return (first, way) != ("EVALSHA", "lua")
 
 
 def _open(server, way, address):
@@ -47,44 +53,74 @@ def _open(server, way, address):
     return pipe
 
 
-def _batches(workload, way, value, call_sha):
-    rng = random.Random(1)
+@functools.lru_cache(maxsize=1)
+def _requests(workload):
+    rng, value = random.Random(1), _value(workload)
     size = _PIPELINE if workload.value_size < 100_000 else 1
-    for _ in range(4000 if size > 1 else 40):
-        batch = []
+    batches = [[] for _ in range(4000 if size > 1 else 40)]
+    for batch in batches:
         while len(batch) < size:
             batch += _expand(workload.commands, rng.randrange(workload.spread), value)
-        counted = len(batch)
-        if way == "multi":
+    return batches
+
+
+@functools.lru_cache(maxsize=3)
+def _batches(workload, wrapping):
+    """Each as its commands, their bytes, and how many of them count."""
+    batches = []
+    for counted in _requests(workload):
+        batch = counted
+        if wrapping == "multi":
             batch = [("MULTI",), *batch, ("EXEC",)]
-        elif way == "lua":
-            batch = [("EVALSHA", call_sha, 0, *words) for words in batch]
-        yield batch, b"".join(map(hiredis.pack_command, batch)), counted
+        elif wrapping == "lua":
+            batch = [("EVALSHA", sha(_CALL_SCRIPT), 0, *words) for words in batch]
+        batches.append((batch, b"".join(map(hiredis.pack_command, batch)), len(counted)))
+    return batches
+
+
+def _value(workload):
+    return random.Random(0).randbytes(workload.value_size)
 
 
 def cpu_per_command(contender, workload, seconds, way="tcp"):
-    """In microseconds."""
-    value = random.Random(0).randbytes(workload.value_size)
+    return cpu_by_way(contender, workload, seconds, [way])[way]
+
+
+def cpu_by_way(contender, workload, seconds, ways):
+    """Microseconds a command, through each way in turn to one server."""
     with tempfile.TemporaryDirectory() as folder:
-        flags, address = _flags_for(way, folder)
+        flags, addresses = _listeners(folder) if {"unix", "tls"} & set(ways) else ((), {})
         with contender.running(*flags) as server:
-            admin = connect(server)
-            *_, call_sha = [admin("SCRIPT", "LOAD", body) for body in (*SCRIPTS, _CALL_SCRIPT)]
+            admin, value = connect(server), _value(workload)
+            for body in (*SCRIPTS, _CALL_SCRIPT):
+                admin("SCRIPT", "LOAD", body)
             if workload.setup:
                 numbers = range(workload.spread)
                 fill(server, (_expand(workload.setup, number, value)[0] for number in numbers))
-            batches = list(_batches(workload, way, value, call_sha))
-            listeners = [connect(server) for _ in range(workload.subscribers)]
-            for listener in listeners:
-                listener("SUBSCRIBE", "news")
-            if way == "redis-py":
-                run_round = _round_through_redis_py(server.client())
-            else:
-                run_round = _round_through([_open(server, way, address) for _ in range(_CLIENTS)])
-            _run(run_round, batches, listeners, seconds / 4)
-            before = server.cpu_seconds()
-            commands = _run(run_round, batches, listeners, seconds)
-            return (server.cpu_seconds() - before) / commands * 1e6
+            return {way: _cpu(server, workload, seconds, way, addresses.get(way)) for way in ways}
+
+
+def _cpu(server, workload, seconds, way, address):
+    batches = _batches(workload, way if way in ("multi", "lua") else None)
+    with contextlib.ExitStack() as stack:
+
+        def opened(connection):
+            return stack.enter_context(contextlib.closing(connection))
+
+        listeners = [opened(connect(server)) for _ in range(workload.subscribers)]
+        for listener in listeners:
+            listener("SUBSCRIBE", "news")
+        if way == "redis-py":
+            client = opened(server.client())
+            run_round, clients = _round_through_redis_py(client.connection_pool.get_connection()), 1
+        else:
+            pipes = [opened(_open(server, way, address)) for _ in range(_CLIENTS)]
+            run_round, clients = _round_through(pipes), _CLIENTS
+        rounds = _rounds(batches, clients)
+        _run(run_round, rounds, listeners, seconds / 4)
+        before = server.cpu_seconds()
+        commands = _run(run_round, rounds, listeners, seconds)
+        return (server.cpu_seconds() - before) / commands * 1e6
 
 
 def _round_through(pipes):
@@ -97,24 +133,31 @@ def _round_through(pipes):
     return run_round
 
 
-def _round_through_redis_py(client):
+def _round_through_redis_py(connection):
     def run_round(batches):
         for commands, _, _ in batches:
             for words in commands:
-                client.execute_command(*words)
+                connection.send_command(*words)
+                connection.read_response(push_request=words[0].endswith("SUBSCRIBE"))
 
     return run_round
 
 
-def _run(run_round, batches, listeners, seconds):
-    total = rounds = 0
+def _rounds(batches, clients):
+    endless = itertools.cycle(batches)
+    while True:
+        yield list(itertools.islice(endless, clients))
+
+
+def _run(run_round, rounds, listeners, seconds):
+    total = done = 0
     deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline or rounds < 4:
-        chosen = [batches[(rounds * _CLIENTS + at) % len(batches)] for at in range(_CLIENTS)]
+    while time.monotonic() < deadline or done < 4:
+        chosen = next(rounds)
         run_round(chosen)
         commands = sum(counted for _, _, counted in chosen)
         for listener in listeners:
             listener.read(commands)
         total += commands
-        rounds += 1
+        done += 1
     return total

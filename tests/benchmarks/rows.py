@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import pauses
 import scenarios as s
 from families import WAYS, cpu_per_command
 from load import small_strings
@@ -34,6 +35,14 @@ def _entries(count):
     return ((b"XADD", b"one", b"*", b"event", b"done", b"job", n) for n in range(count))
 
 
+def _pause_rows(group, millions):
+    for work in pauses.WORK:
+        measure = partial(pauses.longest_pause, keys=millions * s.MILLION, prepare=work)
+        yield Row(
+            group, f"Longest pause in {work.__name__}, {millions} million keys", "ms", measure
+        )
+
+
 def all_rows(shardkv, seconds):
     for pipeline in (128, 16, 1):
         for test in ("get", "set"):
@@ -59,11 +68,13 @@ def all_rows(shardkv, seconds):
     for name, commands in shapes.items():
         measure = partial(s.bytes_per_item, commands=commands, count=s.MILLION)
         yield Row("memory", name, "bytes", measure)
+    yield Row("memory", "String, after churn", "bytes", s.bytes_after_churn)
+    yield Row("memory", "String, after deleting nine in ten", "bytes", s.bytes_after_thinning)
     yield Row("memory", "Peak in BGSAVE under writes", "x data", s.save_peak)
     yield Row("memory", "Left after FLUSHALL of 3 million keys", "MB", s.memory_after_flush)
     yield Row("memory", "Largest process when idle", "MB", s.idle_memory)
 
-    yield Row("background", "p99 of GET beside KEYS on another db", "ms", s.neighbour_p99)
+    yield Row("background", "p99 of GET beside KEYS on another db", "ms", pauses.neighbour_p99)
     yield Row("background", "Reclaim 100,000 of 600,000 keys", "s", s.reclaim_seconds)
     yield Row("background", "Start, 3 million keys", "s", partial(s.start_seconds, from_log=False))
     yield Row("background", "Replay 3 million SETs", "s", partial(s.start_seconds, from_log=True))
@@ -72,8 +83,7 @@ def all_rows(shardkv, seconds):
     yield Row("background", "Rewrite, 3 million keys", "s", s.rewrite_seconds)
     yield Row("background", "Backup, 1 million keys", "s", s.backup_seconds)
     yield Row("background", "Restore, 1 million keys", "s", s.restore_seconds)
-    pause = partial(s.longest_pause, keys=2 * s.MILLION)
-    yield Row("background", "Longest pause in BGSAVE and FLUSHDB", "ms", pause)
+    yield from _pause_rows("background", 2)
     yield Row("background", "CPU when idle", "% of a core", s.idle_cpu)
 
     for workload in WORKLOADS:
@@ -88,4 +98,4 @@ def all_rows(shardkv, seconds):
     yield Row("scale", "String, among 20 million", "bytes", size)
     speed = partial(s.cpu_per_request, test="get", pipeline=128, keys=keys)
     yield Row("scale", "GET among 20 million, pipeline 128", "µs CPU", speed)
-    yield Row("scale", "Longest pause with 20 million", "ms", partial(s.longest_pause, keys=keys))
+    yield from _pause_rows("scale", 20)

@@ -3,7 +3,6 @@
 import statistics
 import subprocess
 import tempfile
-import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -19,6 +18,7 @@ from load import (
 from support.processes import SHARDKV, wait_until
 
 MILLION = 1_000_000
+_SETTLING = 12  # seconds; jemalloc takes ten to return free pages
 WITH_LOG = ("--appendonly", "yes", "--auto-aof-rewrite-percentage", "0")
 
 
@@ -69,52 +69,6 @@ def short_connection(contender):
         return statistics.median(_seconds(visit) for _ in range(3000)) * 1e6
 
 
-def _latencies_during(server, action):
-    """In milliseconds, of a GET that is due every millisecond, however late it could be sent."""
-    pipe, latencies = connect(server), []
-    for _ in range(8):
-        pipe("GET", "key")
-    background = threading.Thread(target=action)
-    background.start()
-    due = time.perf_counter()
-    while background.is_alive():
-        time.sleep(max(due - time.perf_counter(), 0))
-        pipe("GET", "key")
-        latencies.append((time.perf_counter() - due) * 1000)
-        due += 0.001
-    return sorted(latencies)
-
-
-def neighbour_p99(contender):
-    with contender.running() as server:
-        fill(server, small_strings(1_500_000), db=1)
-        noisy = connect(server, db=1)
-
-        def search_now_and_then():
-            for _ in range(8):
-                noisy("KEYS", "*none*")
-                time.sleep(0.1)
-
-        latencies = _latencies_during(server, search_now_and_then)
-        return latencies[len(latencies) * 99 // 100]
-
-
-def longest_pause(contender, keys):
-    """Milliseconds, while a db is saved, emptied and freed."""
-    with contender.running() as server:
-        fill(server, small_strings(keys))
-        admin = connect(server)
-
-        def churn():
-            admin("BGSAVE")
-            while b"rdb_bgsave_in_progress:1" in admin("INFO", "persistence"):
-                time.sleep(0.1)
-            admin("FLUSHDB", "ASYNC")
-            time.sleep(1 + keys / (5 * MILLION))
-
-        return _latencies_during(server, churn)[-1]
-
-
 def small_hashes(count):
     for number in range(count):
         fields = (b"name", b"user%d" % number, b"visits", number % 1000, b"plan", b"free")
@@ -127,6 +81,31 @@ def bytes_per_item(contender, commands, count):
         before = server.memory()
         fill(server, commands(count))
         return (server.memory() - before) / count
+
+
+def bytes_after_churn(contender):
+    """Once every key has been replaced four times, with values of other sizes in between."""
+    with contender.running() as server:
+        before = server.memory()
+        fill(server, small_strings(MILLION))
+        for turn, size in enumerate((100, 8, 400, 32)):
+            for first in range(turn * MILLION, (turn + 1) * MILLION, 5000):
+                old = (key for _, key, _ in small_strings(5000, first=first))
+                new = small_strings(5000, first=first + MILLION)
+                fill(server, [(b"DEL", *old), *((b"SET", key, b"x" * size) for _, key, _ in new)])
+        time.sleep(_SETTLING)
+        return (server.memory() - before) / MILLION
+
+
+def bytes_after_thinning(contender):
+    """Of a key that is left, when nine in ten have been deleted."""
+    with contender.running() as server:
+        before = server.memory()
+        fill(server, small_strings(3 * MILLION))
+        keys = enumerate(small_strings(3 * MILLION))
+        fill(server, ((b"DEL", key) for number, (_, key, _) in keys if number % 10))
+        time.sleep(_SETTLING)
+        return (server.memory() - before) / (0.3 * MILLION)
 
 
 def _filled(server, keys):

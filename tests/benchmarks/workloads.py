@@ -34,7 +34,7 @@ class Workload:
     subscribers: int = 0  # to `news`
 
 
-def _sha(script):
+def sha(script):
     return hashlib.sha1(script.encode()).hexdigest()
 
 
@@ -53,7 +53,7 @@ _BIG_SET = "SADD set member:#"
 _BIG_ZSET = "ZADD zset #.25 member:#"
 _DENSE_SKETCH = f"PFADD p:# {_many('user:#:%', 5000)}"
 _WIDE_ZSET = f"ZADD z:# {_many('#%.5 member%', 1000)}"
-_PENDING = f"EVALSHA {_sha(PENDING_SCRIPT)} 1 stream #-1"
+_PENDING = f"EVALSHA {sha(PENDING_SCRIPT)} 1 stream #-1"
 
 WORKLOADS = [
     Workload("GET, 8 bytes", "GET s:#", _STRING, value_size=8),
@@ -138,11 +138,11 @@ WORKLOADS = [
         _PENDING,
     ),
     Workload("MULTI, INCR, EXPIRE, EXEC", "MULTI; INCR n:#; EXPIRE n:# 1000; EXEC"),
-    Workload("EVALSHA, one GET", f"EVALSHA {_sha(GET_SCRIPT)} 1 s:#", _STRING),
-    Workload("EVALSHA, rate limiter", f"EVALSHA {_sha(LIMIT_SCRIPT)} 1 n:# 60000"),
+    Workload("EVALSHA, one GET", f"EVALSHA {sha(GET_SCRIPT)} 1 s:#", _STRING),
+    Workload("EVALSHA, rate limiter", f"EVALSHA {sha(LIMIT_SCRIPT)} 1 n:# 60000"),
     Workload(
         "EVALSHA, cjson and cmsgpack",
-        f'EVALSHA {_sha(JSON_SCRIPT)} 1 j:# {{"id":#,"tries":0,"args":["a","b",1.5]}}',
+        f'EVALSHA {sha(JSON_SCRIPT)} 1 j:# {{"id":#,"tries":0,"args":["a","b",1.5]}}',
     ),
     Workload("PUBLISH, no subscriber", "PUBLISH news @"),
     Workload("PUBLISH, 4 subscribers", "PUBLISH news @", subscribers=4),
