@@ -4,7 +4,8 @@ from functools import partial
 
 import trio
 
-from shardkv.net.process import Turns, adopt_listener, be_born
+from shardkv.net.process import adopt_listener, be_born
+from shardkv.net.turns import Turns
 from shardkv.proxy.accepting import Acceptor, admit
 from shardkv.proxy.router import Router
 from shardkv.proxy.tls import TlsGate

@@ -51,12 +51,17 @@ def overwrite_header(out: BytesWriter, at: i64, header: i64) -> None:
 class Cursor:
     """Stands on one record of a bucket."""
 
-    def __init__(self) -> None:
-        self.slots = Slots()
+    def __init__(self, slots: Slots) -> None:
+        self.slots = slots
         self._bucket = b""
         self._header: i64 = 0
         self._header_at: i64 = 0
         self._start: i64 = 0  # of the payload
+
+    def stand_before(self, bucket: bytes) -> None:
+        self._bucket = bucket
+        self._header_at = -8
+        self._start = len(bucket)
 
     def advance(self) -> bool:
         """Step to the next record of the bucket that was entered."""

@@ -1,5 +1,6 @@
 """The objects that a table's records refer to by number, and what they weigh."""
 
+from array import array
 from typing import Final, final
 
 from mypy_extensions import i64
@@ -25,7 +26,7 @@ class Slots:
         self.weight: i64 = 0
         self.timed_values: i64 = 0  # those with parts that have deadlines
         self._contents: list[bytes | Value | None] = []
-        self._free: list[int] = []
+        self._free = array("I")  # a list's numbers would be objects, and keep arenas alive
 
     def get(self, slot: i64) -> bytes | Value:
         content = self._contents[slot]
@@ -50,7 +51,7 @@ class Slots:
         self._forget(slot)
         if len(self._free) + 1 == len(self._contents):
             self._contents = []
-            self._free = []
+            del self._free[:]
         else:
             self._contents[slot] = None
             self._free.append(slot)
@@ -60,7 +61,7 @@ class Slots:
         twin = Slots()
         twin.weight = self.weight
         twin._contents = self._contents.copy()
-        twin._free = self._free.copy()
+        twin._free = self._free[:]
         return twin
 
     def relocate(self, start: i64, originals: list[bytes]) -> i64:
@@ -78,8 +79,6 @@ class Slots:
             elif content is not None:
                 content.stored = False
                 values.append(content)
-            if self._free:
-                self._free.pop()
         return not self._contents
 
     def _fill(self, slot: i64, content: bytes | Value) -> None:

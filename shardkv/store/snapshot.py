@@ -33,11 +33,14 @@ class Snapshot:
     def read(self, out: list[Entry], wanted: i64 = 256) -> Part | None:
         """Add about `wanted` entries of one db, and say which. None at the end."""
         part = self._most_urgent()
-        if part is not None:
-            if part.table.sweep is not None:
-                warm_buckets(part.table, part.table.sweep.next)
+        sweep = None if part is None else part.table.sweep
+        if part is not None and sweep is not None:
+            warm_buckets(part.table, sweep.next)
             for _step in range(wanted):
-                if len(out) >= wanted or not part.table.sweep_some(out):
+                if len(out) >= wanted:
+                    break
+                if not sweep.read_some(out):
+                    part.table.sweep = None
                     break
         return part
 
@@ -52,7 +55,7 @@ class Snapshot:
         for part in self.parts:
             sweep = part.table.sweep
             if sweep is not None:
-                if len(sweep.kept_buckets) + len(sweep.kept_entries) > 256:
+                if sweep.backlog() > 256:
                     return part
                 first = first or part
         return first

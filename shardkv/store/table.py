@@ -30,13 +30,13 @@ from shardkv.store.bucket import (
 from shardkv.store.deadlines import DeadlineIndex
 from shardkv.store.hashing import hash_of
 from shardkv.store.relocation import relocate
-from shardkv.store.slots import shred_batch, weight_of
+from shardkv.store.slots import Slots, shred_batch, weight_of
+from shardkv.store.sweep import Sweep
 from shardkv.store.value import (
     BYTES_OVERHEAD,
     INLINE_LIMIT,
     NEVER,
     NO_DEADLINE,
-    Entry,
     Value,
 )
 
@@ -53,22 +53,11 @@ _spill: Final = BytesWriter()
 
 
 @final
-class Sweep:
-    """One pass over a table as it was at an instant. Buckets are kept before they change."""
-
-    def __init__(self, buckets: i64) -> None:
-        self.done = bytearray(buckets)
-        self.next: i64 = 0
-        self.kept_buckets: list[bytes] = []
-        self.kept_entries: list[Entry] = []  # from buckets with slots, which can be reused
-
-
-@final
 class Table(Cursor):
     """`find`, `advance` and `sample` put the cursor on a record."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(Slots())
         self.count: i64 = 0
         self.deadline_count: i64 = 0
         self.deadline_sum = 0.0
@@ -165,7 +154,8 @@ class Table(Cursor):
     def enter(self, index: i64) -> None:
         """Stand before a bucket's first record."""
         self._index = index
-        self._enter(self._buckets[index])
+        self._sought = None
+        self.stand_before(self._buckets[index])
 
     def sample(self) -> None:
         """Stand on a record chosen by chance. The table must not be empty."""
@@ -330,67 +320,17 @@ class Table(Cursor):
     # Snapshots
 
     def begin_sweep(self) -> None:
-        self.sweep = Sweep(len(self._buckets))
+        self.sweep = Sweep(self._buckets, self.slots)
 
     def preserve(self) -> None:
         """Call before changing the record that `find` stands on, or the value in it."""
-        if self.sweep is not None and self._keep(self._index):
-            sought = self._sought
-            self._sought = None
-            assert sought is not None
-            self.find(sought)
-
-    def sweep_some(self, out: list[Entry]) -> bool:
-        """Add a few entries as they were when the sweep began. False once all have been."""
-        sweep = self.sweep
-        assert sweep is not None
-        if sweep.kept_entries:
-            out.append(sweep.kept_entries.pop())
-        elif sweep.kept_buckets:
-            self._enter(sweep.kept_buckets.pop())
-            self._share_entries(out)
-        elif sweep.next < len(sweep.done):
-            if not sweep.done[sweep.next]:
-                sweep.done[sweep.next] = 1
-                self.enter(sweep.next)
-                self._share_entries(out)
-            sweep.next += 1
-        else:
-            self.sweep = None
-            return False
-        return True
-
-    def _keep(self, index: i64) -> bool:
-        """Set a bucket aside for the sweep. True if that moved the cursor."""
-        sweep = self.sweep
-        if sweep is None or index >= len(sweep.done) or sweep.done[index]:
-            return False
-        sweep.done[index] = 1
-        bucket = self._buckets[index]
-        for at in range(i64(0), headers_end(bucket), 8):
-            if read_i64_le(bucket, at) & (KEY_IN_SLOT | CONTENT_IN_SLOT):
-                sought = self._sought
-                self._enter(bucket)
-                self._share_entries(sweep.kept_entries)
-                self._sought = sought
-                return True
-        sweep.kept_buckets.append(bucket)
-        return False
-
-    def _share_entries(self, out: list[Entry]) -> None:
-        while self.advance():
-            entry = self.entry()
-            if not isinstance(entry.content, bytes):
-                entry.content.shared = True
-            out.append(entry)
+        self._keep(self._index)
 
     # Internals
 
-    def _enter(self, bucket: bytes) -> None:
-        self._sought = None
-        self._bucket = bucket
-        self._header_at = -8
-        self._start = len(bucket)
+    def _keep(self, index: i64) -> None:
+        if self.sweep is not None:
+            self.sweep.keep(index)
 
     def _hash_here(self) -> i64:
         key = self.key()

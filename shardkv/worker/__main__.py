@@ -2,7 +2,8 @@
 
 import trio
 
-from shardkv.net.process import Turns, be_born
+from shardkv.net.process import be_born
+from shardkv.net.turns import Turns
 from shardkv.worker.cycles import keep_log_synced, run_housekeeping
 from shardkv.worker.files import ShardFiles
 from shardkv.worker.orders import Orders

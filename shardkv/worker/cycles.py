@@ -10,7 +10,7 @@ import trio
 from shardkv.commands.memory_limits import relieve
 from shardkv.net.heap import keep_free_memory
 from shardkv.net.messages import SyncFailed
-from shardkv.net.process import Turns
+from shardkv.net.turns import Turns
 from shardkv.protocol.errors import LOG_UNWRITABLE
 from shardkv.store.value import NEVER
 from shardkv.worker.shard import Shard

@@ -10,7 +10,7 @@ import trio
 from shardkv.formats.notes import sequel_note
 from shardkv.net.board import LOADED_BYTES
 from shardkv.net.messages import Import, Load, Loaded, Stage, WriteSnapshot
-from shardkv.net.process import Turns
+from shardkv.net.turns import Turns
 from shardkv.store.database import Tally
 from shardkv.worker.disk import FileError, sync_path
 from shardkv.worker.loading import Loader

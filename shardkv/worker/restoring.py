@@ -15,7 +15,7 @@ from shardkv.formats.rdb_reader import RdbReader
 from shardkv.formats.source import Source
 from shardkv.net.board import RESTORE_PROGRESS
 from shardkv.net.messages import Stage
-from shardkv.net.process import Turns
+from shardkv.net.turns import Turns
 from shardkv.protocol.errors import INTERNAL, LOG_UNWRITABLE, ReplyError
 from shardkv.protocol.reply import write_command
 from shardkv.store.database import Database

@@ -19,7 +19,7 @@ class Shrinker:
     def __init__(self, keyspace: Keyspace) -> None:
         self._keyspace = keyspace
         self._peak = 0
-        self._empty_size = _resident_size()
+        self._empty_size = resident_size()
 
     def note_size(self) -> None:
         self._peak = max(self._peak, self._keyspace.footprint())
@@ -33,7 +33,7 @@ class Shrinker:
         peak, self._peak = self._peak, self._keyspace.footprint()
         yield from release_free_memory(2 * (peak - self._peak))
         for _ in range(_ROUNDS):
-            if _resident_size() - self._empty_size < (1 + _PASSES) * self._peak + _LEAST_FREED:
+            if resident_size() - self._empty_size < (1 + _PASSES) * self._peak + _LEAST_FREED:
                 break
             originals: list[bytes] = []
             yield from self._copy_small_objects(originals)
@@ -43,16 +43,16 @@ class Shrinker:
 
     def _copy_small_objects(self, originals: list[bytes]) -> Iterator[bool]:
         """Into the room that is free already: it gives up if the process grows."""
-        ceiling = _resident_size() * _MOST_GROWTH
+        ceiling = resident_size() * _MOST_GROWTH
         for db in self._keyspace.in_use * _PASSES:
             table = db.table
             for relocate in (table.relocate, table.slots.relocate):
                 at = 0
                 while at := relocate(at, originals):
                     yield True
-                    if _resident_size() > ceiling:
+                    if resident_size() > ceiling:
                         return
 
 
-def _resident_size() -> int:
+def resident_size() -> int:
     return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE

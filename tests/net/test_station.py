@@ -4,9 +4,9 @@ import socket
 import pytest
 
 from shardkv.commands.procedures import PROCEDURES
-from shardkv.commands.shared import SharedState
+from shardkv.commands.shared import CHANNELS, SharedState
 from shardkv.config.settings import Settings
-from shardkv.net.board import SUPERVISOR_VERSION, Board, new_board
+from shardkv.net.board import PROXY_VERSION, SUPERVISOR_VERSION, Board, new_board
 from shardkv.net.link import Link
 from shardkv.net.messages import Answer, Change, Invoke
 from shardkv.proxy.router import Router
@@ -54,3 +54,21 @@ def test_a_task_that_catches_up_gets_a_turn_for_what_it_has_read(monkeypatch):
     assert turn_is_due()
     router.turn(0.0)
     assert theirs.receive()[0].ticket == 7
+
+
+def test_workers_get_only_the_net_change_of_a_turns_subscriptions():
+    supervisor, _, ours, theirs = (
+        Link(end.detach()) for _ in range(2) for end in socket.socketpair()
+    )
+    router = Router(SharedState(Settings()), [0] * 16, Board(new_board(1)), supervisor)
+    channels = router.subscriptions.channels
+    channels.add(1, b"old")
+    router.peer_started(0, ours)
+    for name in (b"brief", b"new"):
+        channels.add(2, name)
+    channels.remove(2, b"brief")
+    channels.remove(1, b"old")
+    router.flush_links()
+    first, second = theirs.receive()
+    assert first.changes[CHANNELS] == {b"old": 1}
+    assert second == (router.board.get(PROXY_VERSION), {CHANNELS: {b"new": 1, b"old": None}})

@@ -86,7 +86,7 @@ def test_a_sweep_sees_the_table_as_it_was(seed):
         mutate(rng, table, model, keys, True)
     before, swept = dict(model), []
     table.begin_sweep()
-    while table.sweep_some(swept):
+    while table.sweep.read_some(swept):
         for _ in range(rng.randrange(12)):
             mutate(rng, table, model, keys, seed % 2)
     assert len(swept) == len(before)

@@ -1,0 +1,40 @@
+import trio
+
+from shardkv.net.turns import Turns
+
+
+class NeverIdle:
+    """Each stay takes a millisecond of the mock clock."""
+
+    def __init__(self, clock):
+        self.clock = clock
+        self.has_served = False
+        self.lingers = []
+
+    def take_turns(self, seconds, linger):
+        self.clock.jump(0.001)
+        self.lingers.append(linger)
+        self.has_served = True
+        return True
+
+
+async def test_a_station_that_is_never_idle_keeps_no_task_waiting_long(mock_clock):
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(Turns(NeverIdle(mock_clock)).run)
+        for delay in (0, 0, 0.003, 0.1, 0.0205):
+            due = trio.current_time() + delay
+            await trio.sleep_until(due)
+            assert trio.current_time() - due < 0.005
+        nursery.cancel_scope.cancel()
+
+
+async def test_beside_a_chore_the_station_waits_for_a_client_that_it_has_just_served(mock_clock):
+    station = NeverIdle(mock_clock)
+    turns = Turns(station)
+    async with trio.open_nursery() as nursery:
+        with turns.chore():
+            nursery.start_soon(turns.run)
+            while len(station.lingers) < 3:
+                await trio.lowlevel.checkpoint()
+            nursery.cancel_scope.cancel()
+    assert station.lingers[0] == 0 < station.lingers[1]
