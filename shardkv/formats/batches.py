@@ -4,8 +4,9 @@
 """
 
 import re
-import zlib
+from collections.abc import Iterator
 from typing import Final, final
+from zlib import crc32
 
 from librt.strings import BytesWriter
 from mypy_extensions import i64, u8
@@ -17,7 +18,8 @@ from shardkv.protocol.numbers import as_int, write_digits
 _HEADER_LIMIT: Final = 1023  # redis-check-aof skips comment lines up to this size
 _NOTE: Final = re.compile(rb"[ -~]{1,960}")
 _TORN_HEADER: Final = re.compile(rb"(?:#[ -~]*\r?)?\0*")
-_CHECK_SIZE: Final = 11  # with its space and the line's end
+_CRC_SIZE: Final = 9  # with the space before it
+_RUN_SIZE: Final = 32768
 _HEX_DIGITS: Final = b"0123456789abcdef"
 _SPACE: Final = 32
 _MARK: Final = 35
@@ -29,7 +31,7 @@ def batch_header(body: bytes, note: bytes = b"") -> bytes:
     out.append(_MARK)
     write_digits(out, len(body))
     _write_crc(out, body)
-    if note:
+    if len(note):
         if not _NOTE.fullmatch(note):
             raise ValueError("a batch's note must be short and printable")
         out.append(_SPACE)
@@ -40,16 +42,18 @@ def batch_header(body: bytes, note: bytes = b"") -> bytes:
 
 
 def _write_crc(out: BytesWriter, data: bytes) -> None:
-    crc: i64 = zlib.crc32(data)
+    crc: i64 = crc32(data)
     out.append(_SPACE)
     for shift in range(i64(28), -1, -4):
         out.append(u8(_HEX_DIGITS[(crc >> shift) & 15]))
 
 
-def _crc_text(data: bytes) -> bytes:
-    out = BytesWriter()
-    _write_crc(out, data)
-    return out.getvalue()
+def _has_crc_at(line: bytes, at: i64, data: bytes) -> bool:
+    crc: i64 = crc32(data)
+    for place in range(i64(8)):
+        if line[at + 8 - place] != _HEX_DIGITS[(crc >> (place * 4)) & 15]:
+            return False
+    return line[at] == _SPACE
 
 
 @final
@@ -66,23 +70,25 @@ class BatchReader:
         if self.torn or not source.remaining():
             return None
         line = source.line(_HEADER_LIMIT)
-        fields = line[:-_CHECK_SIZE]
-        if line[-_CHECK_SIZE:] != _crc_text(fields) + b"\r\n":
+        end = i64(len(line)) - _CRC_SIZE - 2  # of what the line's own CRC covers
+        if end < 0 or not line.endswith(b"\r\n") or not _has_crc_at(line, end, line[:end]):
             self._expect_torn(_TORN_HEADER.fullmatch(line) is not None, "corrupt batch header")
             return None
-        digits, _, rest = fields.partition(b" ")
-        length = as_int(digits[1:])
-        if length is None or length < 0:
+        space: i64 = 0
+        while line[space] != _SPACE:
+            space += 1
+        length = as_int(line[1:space])
+        if length is None or length < 0 or space + _CRC_SIZE > end:
             raise FormatError(f"corrupt batch header at byte {self.sound_size}")
         if length > source.remaining():
             self.torn = True
             return None
         body = source.take(length)
-        if _crc_text(body)[1:] != rest[:8]:
+        if not _has_crc_at(line, space, body):
             # Commands never end in NUL: the file grew, and its data did not reach the disk.
             self._expect_torn(body.endswith(b"\0"), "checksum mismatch")
             return None
-        self.note = rest[9:]
+        self.note = line[space + _CRC_SIZE + 1 : end] if space + _CRC_SIZE < end else b""
         self.sound_size = source.position
         return body
 
@@ -90,3 +96,41 @@ class BatchReader:
         if not plausible or not self._source.only_padding_left():
             raise FormatError(f"{otherwise} at byte {self.sound_size}")
         self.torn = True
+
+
+@final
+class Run:
+    """One batch, or several small ones that have no note."""
+
+    def __init__(self, start: i64, note: bytes) -> None:
+        self.start = start
+        self.note = note
+        self.bodies: list[bytes] = []
+        self.is_last = False
+
+
+def read_runs(reader: BatchReader) -> Iterator[Run]:
+    """Every sound batch is given before any damage is raised."""
+    run: Run | None = None
+    damage: FormatError | None = None
+    while True:
+        start = reader.sound_size
+        try:
+            body = reader.next()
+        except FormatError as error:
+            body, damage = None, error
+        if body is None:
+            break
+        if run is not None and (
+            len(run.note) or len(reader.note) or reader.sound_size - run.start > _RUN_SIZE
+        ):
+            yield run
+            run = None
+        if run is None:
+            run = Run(start, reader.note)
+        run.bodies.append(body)
+    if run is not None:
+        run.is_last = damage is None
+        yield run
+    if damage is not None:
+        raise damage

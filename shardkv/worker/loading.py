@@ -4,11 +4,10 @@ import logging
 import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from shardkv.commands.host import Host
 from shardkv.commands.replay import Replayer, replay_redis_log
-from shardkv.formats.batches import BatchReader
+from shardkv.formats.batches import BatchReader, Run, read_runs
 from shardkv.formats.errors import FormatError
 from shardkv.formats.notes import END_OF_BASE, predecessor_of, workers_of
 from shardkv.formats.rdb_reader import RdbReader, starts_rdb
@@ -21,13 +20,6 @@ _log = logging.getLogger("shardkv")
 
 _REPLAY_SLICE = 32768
 _PLAIN_CAUSES = ("corrupt", "truncated", "checksum", "has RDB format version")
-
-
-class Batch(NamedTuple):
-    start: int
-    note: bytes
-    body: bytes
-    is_last: bool
 
 
 @contextmanager
@@ -56,26 +48,11 @@ def _open_own(path: str, offset: int = 0) -> Iterator[Source]:
             raise FormatError(f"corrupt: it {error}") from None
 
 
-def _batches(reader: BatchReader) -> Iterator[Batch]:
-    """Every sound batch is given before any damage is raised."""
-    start, body = 0, reader.next()
-    while body is not None:
-        note, end = reader.note, reader.sound_size
-        try:
-            following = reader.next()
-        except FormatError:
-            yield Batch(start, note, body, False)
-            raise
-        yield Batch(start, note, body, following is None)
-        start, body = end, following
-
-
 def notes_in(path: str, offset: int = 0) -> Iterator[bytes]:
-    """That of each sound batch, most of them empty."""
+    """Those of the sound batches, with an empty one now and then."""
     with _open_own(path, offset) as source:
-        reader = BatchReader(source)
-        while reader.next() is not None:
-            yield reader.note
+        for run in read_runs(BatchReader(source)):
+            yield run.note
 
 
 class Loader:
@@ -144,8 +121,8 @@ class Loader:
         replayer = Replayer(self._host)
         with _open_own(path) as source:
             reader = BatchReader(source)
-            for batch in _batches(reader):
-                yield from self._apply(replayer, batch)
+            for run in read_runs(reader):
+                yield from self._apply(replayer, run)
             if reader.torn or reader.note != END_OF_BASE:
                 raise FormatError(f"truncated or corrupt after byte {reader.sound_size}")
             self._done += source.position
@@ -155,15 +132,15 @@ class Loader:
         replayer = Replayer(self._host)
         with _open_own(path, offset) as source:
             reader = BatchReader(source)
-            for batch in _batches(reader):
-                if batch.start == 0:
-                    _check_predecessor(batch.note, path, order.logs)
-                in_doubt = is_last and batch.is_last
-                if in_doubt and not (yield from self._took_place(batch, order.logs_by_shard)):
+            for run in read_runs(reader):
+                if run.start == 0:
+                    _check_predecessor(run.note, path, order.logs)
+                in_doubt = is_last and run.is_last
+                if in_doubt and not (yield from self._took_place(run, order.logs_by_shard)):
                     _log.warning("%s: undoing work across workers that did not finish", path)
-                    self._cuts[path] = batch.start
+                    self._cuts[path] = run.start
                     break
-                yield from self._apply(replayer, batch)
+                yield from self._apply(replayer, run)
             if reader.torn:
                 sound = reader.sound_size
                 if not is_last:
@@ -174,32 +151,33 @@ class Loader:
                 self._cuts.setdefault(path, sound)
             self._done += source.position
 
-    def _apply(self, replayer: Replayer, batch: Batch) -> Iterator[int]:
+    def _apply(self, replayer: Replayer, run: Run) -> Iterator[int]:
         before = replayer.commands
-        for at in range(0, len(batch.body), _REPLAY_SLICE):
-            replayer.run(batch.body[at : at + _REPLAY_SLICE])
-            yield self._done + batch.start + at
-        self.commands += replayer.commands - before
+        body = b"".join(run.bodies)
+        try:
+            for at in range(0, len(body), _REPLAY_SLICE):
+                replayer.run(body[at : at + _REPLAY_SLICE])
+                yield self._done + run.start + at
+        finally:
+            self.commands += replayer.commands - before
 
-    def _took_place(
-        self, batch: Batch, logs_by_shard: list[list[str]]
-    ) -> Generator[int, None, bool]:
+    def _took_place(self, run: Run, logs_by_shard: list[list[str]]) -> Generator[int, None, bool]:
         """A hold did only if every part of it is in its worker's log."""
-        for worker in workers_of(batch.note):
+        for worker in workers_of(run.note):
             try:
-                if not (yield from self._find(batch, logs_by_shard[worker])):
+                if not (yield from self._find(run, logs_by_shard[worker])):
                     return False
             except (FileError, IndexError):
                 if not self.salvaging:
                     raise
         return True
 
-    def _find(self, batch: Batch, logs: list[str]) -> Generator[int, None, bool]:
+    def _find(self, run: Run, logs: list[str]) -> Generator[int, None, bool]:
         for path in reversed(logs):
             for note in notes_in(path):
-                if note == batch.note:
+                if note == run.note:
                     return True
-                yield self._done + batch.start
+                yield self._done + run.start
         return False
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from shardkv.commands.replay import Replayer
 from shardkv.formats.aof_writer import CommandWriter
-from shardkv.formats.batches import BatchReader, batch_header
+from shardkv.formats.batches import BatchReader, batch_header, read_runs
 from shardkv.formats.errors import FormatError
 from shardkv.formats.redis_layout import manifest_files
 from shardkv.formats.source import source_of
@@ -50,6 +50,23 @@ def test_no_changed_byte_passes_for_a_torn_tail():
 def test_padding_in_the_middle_is_damage():
     with pytest.raises(FormatError, match=f"at byte {len(FRAMED[0])}"):
         read_all(FRAMED[0] + bytes(5000) + FRAMED[2])
+
+
+def test_small_batches_come_together_unless_they_have_a_note():
+    log = FRAMED[0] * 3 + FRAMED[2] + FRAMED[0] * 1000
+    first, noted, *rest = read_runs(BatchReader(source_of(log)))
+    assert (first.start, first.note, first.bodies) == (0, b"", [BATCHES[0][0]] * 3)
+    assert (noted.start, (*noted.bodies, noted.note)) == (3 * len(FRAMED[0]), BATCHES[2])
+    assert [run.is_last for run in rest] == [False, True]
+    assert sum(len(run.bodies) for run in rest) == 1000
+
+
+def test_the_batches_before_damage_are_given_first():
+    runs = read_runs(BatchReader(source_of(FRAMED[0] * 2 + b"!" + FRAMED[0])))
+    sound = next(runs)
+    assert (len(sound.bodies), sound.is_last) == (2, False)
+    with pytest.raises(FormatError, match="corrupt batch header"):
+        next(runs)
 
 
 @pytest.mark.parametrize("note", [b"two\nlines", b"x" * 1000])
