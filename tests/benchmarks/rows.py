@@ -77,6 +77,8 @@ def all_rows(shardkv, seconds):
     yield Row("background", "p99 of GET beside KEYS on another db", "ms", pauses.neighbour_p99)
     yield Row("background", "Reclaim 100,000 of 600,000 keys", "s", s.reclaim_seconds)
     yield Row("background", "Start, 3 million keys", "s", partial(s.start_seconds, from_log=False))
+    from_streams = partial(s.start_seconds, from_log=False, commands=s.stream_entries)
+    yield Row("background", "Start, 3 million stream entries", "s", from_streams)
     yield Row("background", "Replay 3 million SETs", "s", partial(s.start_seconds, from_log=True))
     yield Row("background", "Import 1 million keys", "s", partial(s.import_seconds, writer=shardkv))
     yield Row("background", "SAVE, 3 million keys", "s", s.save_seconds)

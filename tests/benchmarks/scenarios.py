@@ -108,15 +108,20 @@ def bytes_after_thinning(contender):
         return (server.memory() - before) / (0.3 * MILLION)
 
 
-def _filled(server, keys):
+def stream_entries(count):
+    for number in range(count):
+        yield (b"XADD", b"readings", b"*", b"sensor", b"s%d" % (number % 100), b"value", number)
+
+
+def _filled(server, count, commands=small_strings):
     for db in (0, 1):
-        fill(server, small_strings(keys // 2), db)
+        fill(server, commands(count // 2), db)
     return server
 
 
-def start_seconds(contender, from_log):
+def start_seconds(contender, from_log, commands=small_strings):
     with contender.running(*(WITH_LOG if from_log else ())) as server:
-        _filled(server, 3 * MILLION)
+        _filled(server, 3 * MILLION, commands)
         if not from_log:
             connect(server)("SAVE")
         server.stop()
