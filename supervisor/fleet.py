@@ -14,6 +14,7 @@ from shardkv.commands.shared import FLEET, SharedState
 from shardkv.config.placement import placement
 from shardkv.net.board import STATE, STATE_NAMES, SUPERVISOR_VERSION, Board, new_board
 from shardkv.net.messages import Attach, Change, Invoke, Start
+from shardkv.net.process import process_name
 from shardkv.protocol.errors import LOADING, ReplyError
 from shardkv_supervisor.child import Child
 from shardkv_supervisor.errors import FatalError
@@ -41,7 +42,11 @@ class Fleet:
 
     def fork_children(self) -> None:
         """The first of each number, before trio runs. A replacement has to be a new program."""
-        self._forked = {number: self._new_child(number, forked=True) for number in self._restarts}
+        try:
+            for number in self._restarts:
+                self._forked[number] = self._new_child(number, forked=True)
+        except OSError as error:
+            raise FatalError(f"cannot start {process_name(number)}: {error.strerror}") from None
 
     async def keep(
         self,

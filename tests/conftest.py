@@ -41,26 +41,24 @@ def server(make_server):
     return make_server().start()
 
 
-@pytest.fixture(params=[1, 2, 3], ids="{}-workers".format)
-def any_server(request, make_server):
-    return make_server("--workers", request.param).start()
-
-
 @pytest.fixture
 def reference(make_server):
     """A running Redis; the test is skipped where there is none."""
     return make_server(real=True).start()
 
 
-@pytest.fixture(scope="module")
-def shared_server(tmp_path_factory):
-    """Like `server`, with DEBUG allowed, but one for all the tests of a module."""
-    flags = ("--workers", 2, "--enable-debug-command", "local")
+def _serve_module(tmp_path_factory, *flags):
     running = ServerProcess(SHARDKV, tmp_path_factory.mktemp("shared") / "data", *flags)
     try:
         yield running.start()
     finally:
         running.kill()
+
+
+@pytest.fixture(scope="module")
+def shared_server(tmp_path_factory):
+    """Like `server`, with DEBUG allowed, but one for all the tests of a module."""
+    yield from _serve_module(tmp_path_factory, "--workers", 2, "--enable-debug-command", "local")
 
 
 @pytest.fixture
@@ -83,17 +81,12 @@ def reused_server(shared_server):
 
 @pytest.fixture(scope="module", params=[1, 2, 3], ids="{}-workers".format)
 def any_shared_server(request, tmp_path_factory):
-    directory = tmp_path_factory.mktemp("shared") / "data"
-    running = ServerProcess(SHARDKV, directory, "--workers", request.param)
-    try:
-        yield running.start()
-    finally:
-        running.kill()
+    yield from _serve_module(tmp_path_factory, "--workers", request.param)
 
 
 @pytest.fixture
 def any_reused_server(any_shared_server):
-    """Like `any_server`, but one for a module, which loses its clients and keys after each test."""
+    """One a module for each count of workers. It loses its clients and keys after each test."""
     yield any_shared_server
     admin = any_shared_server.wire()
     admin("CLIENT KILL SKIPME yes")

@@ -2,10 +2,8 @@
 
 import gc
 import os
-import time
-from collections.abc import Awaitable, Callable, Iterator
-
-import trio
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from shardkv.formats.notes import sequel_note
 from shardkv.net.board import LOADED_BYTES
@@ -18,6 +16,7 @@ from shardkv.worker.log import AppendLog
 from shardkv.worker.restoring import Restoration
 from shardkv.worker.saving import SnapshotJob
 from shardkv.worker.shard import Shard
+from shardkv.worker.slices import in_slices
 
 _LOAD_SLICE_SECONDS = 0.01
 
@@ -33,14 +32,15 @@ class ShardFiles:
     async def load(self, order: Load | Import) -> Loaded:
         shard = self._shard
         loader = Loader(shard)
-        shard.board.post(shard.number, LOADED_BYTES, 0)
+        post_progress = partial(shard.board.post, shard.number, LOADED_BYTES)
+        post_progress(0)
         if isinstance(order, Load):
             self._loaded_logs = order.logs
             steps = loader.load_shard(order)
         else:
             steps = loader.load_redis(order)
         with self._turns.chore():
-            await self._run_in_slices(steps)
+            await in_slices(map(post_progress, steps), _LOAD_SLICE_SECONDS)
         shard.keyspace.ready.clear()
         gc.freeze()
         return loader.result()
@@ -123,15 +123,6 @@ class ShardFiles:
         if self._restoration is not None:
             self._restoration.drop()
             self._restoration = None
-
-    async def _run_in_slices(self, steps: Iterator[int]) -> None:
-        shard = self._shard
-        until = time.monotonic() + _LOAD_SLICE_SECONDS
-        for position in steps:
-            if time.monotonic() > until:
-                shard.board.post(shard.number, LOADED_BYTES, position)
-                await trio.lowlevel.checkpoint()
-                until = time.monotonic() + _LOAD_SLICE_SECONDS
 
 
 def _sequel_to(path: str, size: int) -> bytes:

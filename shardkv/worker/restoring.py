@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -25,6 +24,7 @@ from shardkv.store.stage import STAGE_INDEX, new_stage, swap_in
 from shardkv.store.value import NEVER
 from shardkv.worker.disk import lack_of_room
 from shardkv.worker.shard import Shard
+from shardkv.worker.slices import in_slices
 
 _log = logging.getLogger("shardkv")
 
@@ -58,12 +58,12 @@ class Restoration:
                 with open(self._fd, "rb", buffering=0) as file:
                     await trio.lowlevel.checkpoint()
                     self._require_vacancy()
-                    await _in_slices(self._load(file))
+                    await in_slices(self._load(file), _SLICE_SECONDS)
                 if self._log is not None:
                     room = (self._log.path, self._log.size, 2 * self._stage.table.footprint() + 1)
                     if cause := await trio.to_thread.run_sync(lack_of_room, *room):
                         raise ReplyError(b"ERR The log has no room for the db: " + cause.encode())
-                    await _in_slices(self._write_to_log())
+                    await in_slices(self._write_to_log(), _SLICE_SECONDS)
                 return
             except (FormatError, OSError) as error:
                 raise ReplyError(b"ERR Bad RDB file: " + os.fsencode(str(error))) from None
@@ -193,11 +193,3 @@ def _encoded(name: bytes, *args: bytes) -> bytes:
     out = BytesWriter()
     write_command(out, name, list(args))
     return out.getvalue()
-
-
-async def _in_slices(steps: Iterator[None]) -> None:
-    until = time.monotonic() + _SLICE_SECONDS
-    for _ in steps:
-        if time.monotonic() > until:
-            await trio.lowlevel.checkpoint()
-            until = time.monotonic() + _SLICE_SECONDS

@@ -1,6 +1,12 @@
+import errno
+import os
+
+import pytest
+
 from shardkv.commands.shared import CONDITIONS, SharedState
 from shardkv.config.settings import Settings
 from shardkv.net.board import SUPERVISOR_VERSION
+from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.fleet import Fleet
 
 
@@ -16,3 +22,12 @@ def test_once_one_child_can_know_of_a_change_the_others_wait_for_it():
     fleet.children = dict.fromkeys([-1, 0, 1], Listening())
     fleet.share(CONDITIONS, b"loading", None)
     assert versions == [(1, 1)] * 3
+
+
+def test_a_limit_on_processes_is_named(monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+
+    monkeypatch.setattr("shardkv_supervisor.child.Fork", refuse)
+    with pytest.raises(FatalError, match="cannot start proxy: Resource temporarily unavailable"):
+        Fleet(SharedState(Settings(workers=2)), [], -1).fork_children()
