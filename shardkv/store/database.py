@@ -265,13 +265,10 @@ class Database:
     def load(self, entry: Entry) -> bool:
         """Add a key from a file, with nobody told. False if the key was there already."""
         self._note_use()
-        return self.load_into(self.table, entry)
-
-    def load_into(self, table: Table, entry: Entry) -> bool:
         content = entry.content
         if not isinstance(content, bytes):
             content = _content_of(content)
-        return table.put(entry.key, content, entry.deadline, entry.kind, self.access.fresh())
+        return self.table.put(entry.key, content, entry.deadline, entry.kind, self.access.fresh())
 
     def expire_some(self) -> bool:
         """Delete the due keys of one bucket, and some due fields. False when nothing is due."""
