@@ -81,6 +81,7 @@ def extensions() -> list[Extension]:
         *library.extra_compile_args,
         "-w",
         "-fno-plt",
+        "-ftree-vectorize",
         "-finline-limit=200",
     ]
     return [library, *shims]

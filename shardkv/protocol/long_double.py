@@ -45,7 +45,8 @@ def add_long_doubles(current: bytes, increment: bytes, bad_current: bytes) -> by
 
 def check_finite(increment: bytes) -> None:
     """What HINCRBYFLOAT asks of its increment before it looks at the key."""
-    if _is_infinite(_parse(increment, NOT_FLOAT)):
+    is_plain = split_decimal(increment)[2] >= 0
+    if not is_plain and _is_infinite(_parse(increment, NOT_FLOAT)):
         raise ReplyError(b"ERR value is NaN or Infinity")
 
 

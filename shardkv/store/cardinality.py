@@ -7,6 +7,7 @@ from librt.strings import read_u64_le
 from librt.vecs import vec
 from mypy_extensions import i64, u64
 
+HEADER: Final = 16  # bytes before the registers, in either encoding
 REGISTERS: Final = 16384
 RANKS: Final = 64  # a register has six bits
 

@@ -5,7 +5,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from shardkv.store.table import Table
-from shardkv.store.value import Value
+from shardkv.store.value import STRING, Value
 
 _FREED_AT_ONCE: Final = 32768  # bytes
 
@@ -21,7 +21,8 @@ class Garbage:
         return len(self._values) + len(self._tables)
 
     def add_value(self, value: Value) -> None:
-        if value.charged > _FREED_AT_ONCE:
+        # A string is one block, so waiting would only keep its memory from being used again.
+        if value.charged > _FREED_AT_ONCE and value.kind != STRING:
             self._values.append(value)
 
     def add_table(self, table: Table) -> None:

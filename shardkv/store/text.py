@@ -7,6 +7,7 @@ from mypy_extensions import i64, mypyc_attr
 from shardkv.store.value import INLINE_LIMIT, STRING, Value
 
 _OVERHEAD: Final = 160
+_COPIED_BY_BYTE: Final = 32  # up to here, a loop is quicker than assigning to a slice
 
 
 @final
@@ -22,11 +23,16 @@ class Text(Value):
             self.data += bytes(size - len(self.data))
 
     def write(self, at: i64, piece: bytes) -> None:
-        if at < len(self.data):
-            self.data[at : at + len(piece)] = piece
-        else:
+        size: i64 = len(piece)
+        data = self.data
+        if at >= len(data):
             self.grow(at)
-            self.data += piece
+            data += piece
+        elif size > _COPIED_BY_BYTE or at + size > len(data):
+            data[at : at + size] = piece
+        else:
+            for offset in range(size):
+                data[at + offset] = piece[offset]
 
     def size(self) -> i64:
         return len(self.data)
@@ -53,6 +59,10 @@ String = bytes | Text
 
 def length_of(string: String) -> i64:
     return len(string) if isinstance(string, bytes) else len(string.data)
+
+
+def buffer_of(string: String) -> bytes | bytearray:
+    return string if isinstance(string, bytes) else string.data
 
 
 def slice_of(string: String, start: i64, end: i64) -> bytes:

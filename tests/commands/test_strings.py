@@ -152,7 +152,7 @@ def test_lcs_reports_its_matches(r):
 def test_lcs_is_as_long_as_the_textbook_says(r):
     rng = random.Random(1)
     for _ in range(100):
-        first, second = ("".join(rng.choices("abc", k=rng.randrange(70))) for _ in range(2))
+        first, second = ("".join(rng.choices("abc", k=rng.randrange(140))) for _ in range(2))
         row = [0] * (len(second) + 1)
         for letter in first:
             above, row = row, [0]

@@ -10,6 +10,7 @@ from shardkv.commands.families.bitmaps import parse_offset
 from shardkv.commands.families.substrings import string_or_empty
 from shardkv.commands.keyspec import key, varying_key
 from shardkv.commands.table import Family
+from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import as_int, parse_int
 from shardkv.store.bits import read_field, write_field
@@ -40,10 +41,13 @@ class Step:
         self.width: i64 = width
         self.least = -(1 << width - 1) if signed else 0
         self.most = self.least + (1 << width) - 1
-        unit = width if operands[1].startswith(b"#") else 1
-        self.offset = parse_offset(call, operands[1].removeprefix(b"#"), unit)
+        place = operands[1]
+        if place.startswith(b"#"):
+            self.offset = parse_offset(call, place[1:], width)
+        else:
+            self.offset = parse_offset(call, place)
         self.operand = 0 if verb == b"GET" else parse_int(operands[2])
-        if verb == b"SET" and not signed:
+        if verb == b"SET" and not signed and self.operand < 0:
             self.operand &= _UNSIGNED_64  # so a negative one saturates upwards, as in Redis
 
     def read(self, string: String) -> int:
@@ -107,12 +111,12 @@ def _parse_steps(call: Call) -> list[Step]:
     overflow = b"WRAP"
     at = 1
     while at < len(args):
-        verb = args[at].upper()
+        verb = upper_case(args[at])
         count = _OPERAND_COUNTS.get(verb)
         if count is None or at + count >= len(args):
             raise ReplyError(SYNTAX)
         if verb == b"OVERFLOW":
-            overflow = args[at + 1].upper()
+            overflow = upper_case(args[at + 1])
             if overflow not in (b"WRAP", b"SAT", b"FAIL"):
                 raise ReplyError(b"ERR Invalid OVERFLOW type specified")
         else:

@@ -11,6 +11,7 @@ from shardkv.commands.families.arguments import parse_end
 from shardkv.commands.families.substrings import clamp_span, is_too_long, string_or_empty
 from shardkv.commands.keyspec import key, key_range
 from shardkv.commands.table import Family
+from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import parse_int, parse_int_between
 from shardkv.store.bits import Operation, bit_at, combine, count_bits, find_bit, invert, set_bit
@@ -124,16 +125,16 @@ def _bit_span(string: String, first: int, last: int, in_bits: bool) -> tuple[i64
 )
 def bitop(call: Call) -> None:
     args = call.args
-    word = args[0].upper()
+    word = upper_case(args[0])
     operation = _OPERATIONS.get(word)
     if operation is None and word != b"NOT":
         raise ReplyError(SYNTAX)
     if operation is None and len(args) != 3:
         raise ReplyError(b"ERR BITOP NOT must be called with a single source key.")
-    sources = [string_or_empty(call, name) for name in args[2:]]
+    sources = [string_or_empty(call, args[at]) for at in range(2, len(args))]
     result = invert(sources[0]) if operation is None else combine(sources, operation)
-    if result:
-        call.db.set_string(args[1], result)
+    if result.size():
+        call.db.replace(args[1], result, b"set")
     else:
         call.db.delete(args[1])
-    call.reply.integer(len(result))
+    call.reply.integer(result.size())

@@ -2,8 +2,8 @@
 
 from typing import Final
 
-from librt.strings import BytesWriter
-from mypy_extensions import i64
+from librt.vecs import vec
+from mypy_extensions import i64, u8
 
 from shardkv.commands.call import Call
 from shardkv.commands.command import READONLY
@@ -16,6 +16,8 @@ from shardkv.protocol.numbers import parse_int
 command: Final = Family("string", "string")
 
 _CELL_BYTES: Final = 4  # Redis's. A cell here is one bit, but the limit also bounds the time.
+_BLOCK: Final = 62  # columns in a word, with room for a carry
+_FULL: Final = (1 << _BLOCK) - 1
 
 # Where a common stretch starts in each string, and its length.
 Run = tuple[int, int, int]
@@ -76,8 +78,8 @@ def _parse_options(args: list[bytes]) -> tuple[set[bytes], int]:
 
 def _common_runs(first: bytes, second: bytes) -> list[Run]:
     """The stretches of one longest subsequence, last first. Ties go the way they do in Redis."""
-    width: i64 = (len(second) + 7) >> 3
-    rows = _flat_steps(first, second, width)
+    height: i64 = len(first)
+    flat = _flat_steps(first, second)
     runs: list[Run] = []
     row: i64 = len(first) - 1
     column: i64 = len(second) - 1
@@ -89,28 +91,35 @@ def _common_runs(first: bytes, second: bytes) -> list[Run]:
             column -= 1
         if size:
             runs.append((row + 1, column + 1, size))
-        elif rows[row * width + (column >> 3)] >> (column & 7) & 1:
+        elif flat[column // _BLOCK * height + row] >> column % _BLOCK & 1:
             column -= 1
         else:
             row -= 1
     return runs
 
 
-def _flat_steps(first: bytes, second: bytes, width: i64) -> bytes:
-    """The usual table of lengths, a row at a time by Hyyrö's bit-parallel method.
+def _flat_steps(first: bytes, second: bytes) -> vec[i64]:
+    """The usual table of lengths by Hyyrö's bit-parallel method, a block of columns at a time.
 
-    A row has `width` bytes, and a bit is set where the length is the same as to its left.
+    A block has a word for each row, and a bit is set where the length is the same as to its left.
     """
-    backwards = second[::-1]
-    places = {
-        byte: int(backwards.translate(b"0" * byte + b"1" + b"0" * (255 - byte)), 2)
-        for byte in set(first)
-    }
-    full = (1 << len(second)) - 1
-    flat = full
-    rows = BytesWriter()
-    for byte in first:
-        matched = flat & places[byte]
-        flat = ((flat + matched) | (flat - matched)) & full
-        rows.write(flat.to_bytes(width, "little"))
-    return rows.getvalue()
+    height: i64 = len(first)
+    width: i64 = len(second)
+    table = vec[i64]([0] * ((width + _BLOCK - 1) // _BLOCK * height))
+    carries = vec[u8]([0] * height)
+    places = vec[i64]([0] * 256)
+    for start in range(i64(0), width, _BLOCK):
+        stop = min(start + _BLOCK, width)
+        for column in range(start, stop):
+            places[second[column]] |= i64(1) << column - start
+        top = start // _BLOCK * height
+        flat: i64 = _FULL
+        for row in range(height):
+            matched = flat & places[first[row]]
+            total = flat + matched + i64(carries[row])
+            carries[row] = u8(total >> _BLOCK)
+            flat = (total | (flat - matched)) & _FULL
+            table[top + row] = flat
+        for column in range(start, stop):
+            places[second[column]] = 0
+    return table
