@@ -84,7 +84,7 @@ class ValueReader:
             self._earliest = source.int64()
         if not _is_packed(rdb_type):
             self._left = read_count(source)
-            if wanted and isinstance(self.value, (Hash, Set)):
+            if wanted and isinstance(self.value, (Hash, Set, SortedSet)):
                 self.value.reserve(self._left)
         elif wanted:
             self._add(_read_packed(source, rdb_type))
@@ -161,8 +161,7 @@ class ValueReader:
         value = self.value
         count: i64 = len(items)
         if isinstance(value, List):
-            for item in items:
-                value.push_right(item)
+            value.push_all(items, 0, False)
         elif isinstance(value, Set):
             self._require_distinct(value.add_all(items) == count)
         elif isinstance(value, SortedSet):

@@ -7,7 +7,7 @@ A long key or content is an object in a slot, and the payload has the slot's num
 
 from typing import Final, cast
 
-from librt.strings import BytesWriter, read_i32_le, read_i64_le
+from librt.strings import BytesWriter, read_f64_le, read_i32_le, read_i64_le
 from mypy_extensions import i64, u8
 
 from shardkv.store.slots import Slots
@@ -89,6 +89,10 @@ class Cursor:
     def data(self) -> bytes:
         """The content, in a table that holds nothing but bytes."""
         return cast(bytes, self.content())
+
+    def score(self) -> float:
+        """The content, in a table that holds nothing but doubles."""
+        return read_f64_le(self._bucket, self._start + key_size(self._header))
 
     def value(self) -> Value | None:
         """The content, if it is an object."""

@@ -7,7 +7,8 @@ one range of scores. Floating-point operations keep Redis's order, to give its d
 import math
 from typing import Final, final
 
-from mypy_extensions import i64
+from librt.strings import BytesWriter
+from mypy_extensions import i64, mypyc_attr, u8
 
 MAX_LONGITUDE: Final = 180.0
 MAX_LATITUDE: Final = 85.05112878  # where the Web Mercator map ends
@@ -19,6 +20,8 @@ _HALF_EQUATOR: Final = 20037726.37
 _DEGREE: Final = 0.017453292519943295
 _ROUNDING_MARGIN: Final = 1.0  # metres; two ways to find one distance differ by far less
 _TWO_TO_63: Final = 9223372036854775808.0
+_COLUMN_BITS: Final = 0x2AAAAAAAAAAAAAAA
+_ROW_BITS: Final = 0x1555555555555555
 _arcsine: Final = math.asin  # looked up once
 _BASE32: Final = b"0123456789bcdefghjkmnpqrstuvwxyz"
 # Steps east and north. Unsorted results come in this order of cells.
@@ -88,7 +91,10 @@ def standard_geohash(score: float) -> bytes:
     """The public notation, whose latitudes reach the poles. A score fills ten of 11 digits."""
     longitude, latitude = position_of(score)
     bits = _code(longitude, latitude, 90.0)
-    return bytes([_BASE32[(bits >> shift) & 31] for shift in range(i64(47), 0, -5)]) + b"0"
+    out = BytesWriter()
+    for shift in range(i64(47), 0, -5):
+        out.append(u8(_BASE32[(bits >> shift) & 31]))
+    return out.getvalue() + b"0"
 
 
 def _meridian_distance(latitude: float, other: float) -> float:
@@ -108,6 +114,7 @@ def distance(longitude: float, latitude: float, to_longitude: float, to_latitude
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class Area:
     """A circle or a box around a place. A circle's half width and half height are its radius."""
 
@@ -119,17 +126,32 @@ class Area:
         self.half_height = 0.0
         self.unit = 1.0  # metres in the unit of those two
 
+    def frame(self) -> tuple[i64, i64]:
+        """The south-west and north-east corners of a box that surely holds the area."""
+        rise = (self.half_height * self.unit + _ROUNDING_MARGIN) / _EARTH_RADIUS / _DEGREE
+        poleward = abs(self.latitude) + rise
+        if poleward >= MAX_LATITUDE:
+            return 0, _COLUMN_BITS | _ROW_BITS
+        south = _spread(_cell(self.latitude - rise, MAX_LATITUDE, _FINEST))
+        north = _spread(_cell(self.latitude + rise, MAX_LATITUDE, _FINEST))
+        reach = self.half_width * self.unit + _ROUNDING_MARGIN
+        # The span is at most 2 asin(arc / 2), which up to an arc of 1 is below 1.05 arc.
+        arc = reach / _EARTH_RADIUS / math.cos(poleward * _DEGREE)
+        span = 1.05 * arc / _DEGREE
+        if arc > 1.0 or abs(self.longitude) + span >= MAX_LONGITUDE:
+            return south, _COLUMN_BITS | north
+        west = _spread(_cell(self.longitude - span, MAX_LONGITUDE, _FINEST))
+        east = _spread(_cell(self.longitude + span, MAX_LONGITUDE, _FINEST))
+        return west << 1 | south, east << 1 | north
+
     def distance_within(self, score: float) -> float:
         """Metres from the centre to a place, or a negative number if it lies outside."""
         longitude, latitude = position_of(score)
         reach = self.half_width * self.unit
-        rise = _meridian_distance(latitude, self.latitude)
-        if self.is_box:
-            if rise > self.half_height * self.unit:
-                return -1.0
-            if distance(longitude, latitude, self.longitude, latitude) > reach:
-                return -1.0
-        elif rise > reach + _ROUNDING_MARGIN:
+        if self.is_box and (
+            _meridian_distance(latitude, self.latitude) > self.half_height * self.unit
+            or distance(longitude, latitude, self.longitude, latitude) > reach
+        ):
             return -1.0
         metres = distance(self.longitude, self.latitude, longitude, latitude)
         return metres if self.is_box or metres <= reach else -1.0
@@ -195,6 +217,15 @@ class Area:
         return _fits_three_cells(
             self.longitude, west, east, MAX_LONGITUDE, level
         ) and _fits_three_cells(self.latitude, south, north, MAX_LATITUDE, level)
+
+
+def is_between(score: float, south_west: i64, north_east: i64) -> bool:
+    """For a score within a cell. Columns and rows keep their order when they are spread out."""
+    bits: i64 = int(score)
+    return (
+        south_west & _COLUMN_BITS <= bits & _COLUMN_BITS <= north_east & _COLUMN_BITS
+        and south_west & _ROW_BITS <= bits & _ROW_BITS <= north_east & _ROW_BITS
+    )
 
 
 def _fits_three_cells(centre: float, low: float, high: float, limit: float, level: i64) -> bool:

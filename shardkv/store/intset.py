@@ -13,6 +13,8 @@ from librt.strings import (
 )
 from mypy_extensions import i16, i32, i64, u8
 
+from shardkv.protocol.numbers import format_int
+
 # Read as packed items this is the empty member twice, which no set has.
 _MARK: Final = b"\0\0"
 _WIDTH_AT: Final = 2
@@ -26,7 +28,7 @@ def is_intset(packed: bytes) -> bool:
 
 def count_numbers(intset: bytes) -> i64:
     width: i64 = intset[_WIDTH_AT]
-    return (i64(len(intset)) - _HEADER) // width
+    return (i64(len(intset)) - _HEADER) >> (width >> 2) + 1  # divided by 2, 4 or 8
 
 
 def number_at(intset: bytes, rank: i64) -> i64:
@@ -59,24 +61,41 @@ def unpack_numbers(intset: bytes) -> list[int]:
     return [number_at(intset, rank) for rank in range(count_numbers(intset))]
 
 
+def spell_numbers(intset: bytes, start: i64, stop: i64) -> list[bytes]:
+    return [format_int(number_at(intset, rank)) for rank in range(start, stop)]
+
+
 def pack_numbers(ascending: list[int]) -> bytes:
     if not ascending:
         return EMPTY_INTSET
     width = max(_width_of(ascending[0]), _width_of(ascending[-1]))
-    out = BytesWriter()
-    out.write(_MARK)
-    out.append(u8(width))
+    out = _begin(width)
     for number in ascending:
         _write_number(out, number, width)
+    return out.getvalue()
+
+
+def merge_numbers(one: bytes, other: bytes) -> bytes:
+    width = max(i64(one[_WIDTH_AT]), i64(other[_WIDTH_AT]))
+    out = _begin(width)
+    other_count = count_numbers(other)
+    other_rank: i64 = 0
+    for rank in range(count_numbers(one)):
+        number = number_at(one, rank)
+        while other_rank < other_count and number_at(other, other_rank) <= number:
+            if number_at(other, other_rank) < number:
+                _write_number(out, number_at(other, other_rank), width)
+            other_rank += 1
+        _write_number(out, number, width)
+    for rank in range(other_rank, other_count):
+        _write_number(out, number_at(other, rank), width)
     return out.getvalue()
 
 
 def insert_number(intset: bytes, rank: i64, number: i64) -> bytes:
     width: i64 = intset[_WIDTH_AT]
     if _width_of(number) > width:
-        numbers = unpack_numbers(intset)
-        numbers.insert(rank, number)
-        return pack_numbers(numbers)
+        return merge_numbers(intset, pack_numbers([number]))
     at = _HEADER + rank * width
     out = BytesWriter()
     out.write(intset)
@@ -90,6 +109,13 @@ def remove_rank(intset: bytes, rank: i64) -> bytes:
     width: i64 = intset[_WIDTH_AT]
     at = _HEADER + rank * width
     return intset[:at] + intset[at + width :]
+
+
+def _begin(width: i64) -> BytesWriter:
+    out = BytesWriter()
+    out.write(_MARK)
+    out.append(u8(width))
+    return out
 
 
 def _width_of(number: i64) -> i64:

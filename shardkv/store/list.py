@@ -1,26 +1,33 @@
 """Lists, as a sequence of immutable pieces.
 
-A piece is either a run of short items, packed, or one long item just as it came, which is then
-never copied. Pushes and pops rebuild a small piece at the end; further in, pieces are joined.
+Pushes and pops rebuild a small piece at the end; further in, pieces are joined.
 """
 
 from typing import Final, cast, final
 
-from librt.strings import BytesWriter, read_i64_le, write_i16_le, write_i64_le
-from mypy_extensions import i64, mypyc_attr, u8
+from librt.strings import BytesWriter
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.protocol.compare import equal_at
-from shardkv.protocol.reply import BULK, write_bulk, write_header
+from shardkv.protocol.reply import write_bulk
 from shardkv.store.database import Database
 from shardkv.store.limits import LIMITS
-from shardkv.store.packed import bounds, count_items, item_at, skip, splice, unpack
-from shardkv.store.pieces import Pieces
+from shardkv.store.packed import (
+    bounds,
+    count_items,
+    item_at,
+    packed_size,
+    skip,
+    splice,
+    unpack,
+    without_items,
+    write_as_bulk,
+    write_item,
+)
+from shardkv.store.pieces import BARE, LONG_ITEM, PIECE_BYTES, PIECE_ITEMS, Pieces
 from shardkv.store.value import LIST, Value
 
-_BARE: Final = 0  # the count of a piece that is one long item
-_LONG_ITEM: Final = 768  # from here on, an object's header is a small share of the item
-_PIECE_ITEMS: Final = 128
-_PIECE_BYTES: Final = 4096
+_FEW: Final = 8  # beyond so many items, a piece of their own beats an edit for each
 _END_ITEMS: Final = 16
 _END_BYTES: Final = 472  # Python's quick allocator serves up to 512, with the header
 _ONLY_PIECE_ITEMS: Final = 64  # a second piece costs a ring, so the first grows further
@@ -28,8 +35,6 @@ _ONLY_PIECE_BYTES: Final = 1024
 _CHUNK_BYTES: Final = 65536
 _SHRED_PIECES: Final = 512
 _OVERHEAD: Final = 176
-_COPIED_BY_WORD: Final = 64
-_CRLF: Final = 0x0A0D
 
 
 @final
@@ -61,7 +66,7 @@ class List(Value):
 
     def inline(self) -> bytes | None:
         pieces = self._pieces
-        if self._large or pieces.length != 1 or pieces.count(0) == _BARE:
+        if self._large or pieces.length != 1 or pieces.count(0) == BARE:
             return None
         return pieces.data(0)
 
@@ -72,20 +77,22 @@ class List(Value):
 
     # The ends
 
-    def push_right(self, item: bytes) -> None:
-        self.push(item, False)
+    def push_all(self, items: list[bytes], start: i64, left: bool) -> None:
+        """Push those from `start` on."""
+        while len(items) - start > _FEW:
+            start = self._push_piece(items, start, left)
+        for at in range(start, i64(len(items))):
+            self.push(items[at], left)
 
     def push(self, item: bytes, left: bool) -> None:
         pieces = self._pieces
-        end = self._nth_piece(0, left)
+        end = pieces.nth(0, left)
         if pieces.length and self._has_room_at_end(end, item):
             data = pieces.data(end)
             at = i64(0) if left else i64(len(data))
             pieces.put(end, splice(data, at, at, item), pieces.count(end) + 1)
         else:
-            # The outermost piece stays apart, lest a push and a pop join and split it by turns.
-            self._join(i64(1) if left else end - 2)
-            self._insert_piece(i64(0) if left else pieces.length, item)
+            pieces.insert_item(self._open_end(left), item)
         self._resized(1)
 
     def pop(self, left: bool) -> bytes:
@@ -96,7 +103,7 @@ class List(Value):
         count = pieces.count(end)
         if count <= 1:
             pieces.remove(end)
-            item = data if count == _BARE else item_at(data, 0)
+            item = data if count == BARE else item_at(data, 0)
         elif left:
             start, stop = bounds(data, 0)
             item = data[start:stop]
@@ -113,8 +120,8 @@ class List(Value):
         pieces = self._pieces
         remaining = number
         while remaining:
-            end = self._small_end(left) if remaining < _END_ITEMS else self._nth_piece(0, left)
-            count = self._items_in(end)
+            end = self._small_end(left) if remaining < _END_ITEMS else pieces.nth(0, left)
+            count = pieces.items_in(end)
             if count <= remaining:
                 pieces.remove(end)
                 remaining -= count
@@ -130,7 +137,7 @@ class List(Value):
     def item(self, position: i64) -> bytes:
         index, ordinal = self._locate(position)
         data = self._pieces.data(index)
-        if self._pieces.count(index) == _BARE:
+        if self._pieces.count(index) == BARE:
             return data
         return item_at(data, skip(data, 0, ordinal))
 
@@ -139,16 +146,16 @@ class List(Value):
         index, ordinal = self._locate(position)
         data = pieces.data(index)
         count = pieces.count(index)
-        if count == _BARE and len(item) >= _LONG_ITEM:
-            pieces.put(index, item, _BARE)
-        elif count != _BARE and len(item) < _LONG_ITEM and len(data) <= _PIECE_BYTES:
+        if count == BARE and len(item) >= LONG_ITEM:
+            pieces.put(index, item, BARE)
+        elif count != BARE and len(item) < LONG_ITEM and len(data) <= PIECE_BYTES:
             at = skip(data, 0, ordinal)
             pieces.put(index, splice(data, at, skip(data, at), item), count)
         else:
-            index = self._split(index, ordinal)
-            self._split(index, 1)
+            index = pieces.split(index, ordinal)
+            pieces.split(index, 1)
             pieces.remove(index)
-            self._insert_between(index, item)
+            pieces.insert_and_join(index, item)
         self._resized(0)
 
     def insert(self, position: i64, item: bytes) -> None:
@@ -157,7 +164,7 @@ class List(Value):
             self.push(item, False)
             return
         index, ordinal = self._locate(position)
-        self._insert_between(self._split(index, ordinal), item)
+        self._pieces.insert_and_join(self._pieces.split(index, ordinal), item)
         self._resized(1)
 
     def items(self, start: i64, stop: i64) -> list[bytes]:
@@ -179,11 +186,13 @@ class List(Value):
         remaining = stop - start
         while remaining:
             data = pieces.data(index)
-            number = min(self._items_in(index) - ordinal, remaining)
-            if pieces.count(index) == _BARE:
+            number = min(pieces.items_in(index) - ordinal, remaining)
+            if pieces.count(index) == BARE:
                 write_bulk(out, data)
             else:
-                _write_packed(out, data, skip(data, 0, ordinal), number)
+                at = skip(data, 0, ordinal)
+                for _item in range(number):
+                    at = write_as_bulk(out, data, at)
             remaining -= number
             index += 1
             ordinal = 0
@@ -192,13 +201,13 @@ class List(Value):
         pieces = self._pieces
         items: i64 = 0
         size: i64 = 0
-        while cursor < pieces.length and items < _PIECE_ITEMS and size < _CHUNK_BYTES:
+        while cursor < pieces.length and items < PIECE_ITEMS and size < _CHUNK_BYTES:
             data = pieces.data(cursor)
-            if pieces.count(cursor) == _BARE:
+            if pieces.count(cursor) == BARE:
                 out.append(data)
             else:
                 out.extend(unpack(data))
-            items += self._items_in(cursor)
+            items += pieces.items_in(cursor)
             size += len(data)
             cursor += 1
         return cursor if cursor < pieces.length else i64(0)
@@ -211,8 +220,8 @@ class List(Value):
         ordinals: list[int] = []
         passed: i64 = 0
         for nth in range(self._pieces.length):
-            index = self._nth_piece(nth, left)
-            count = self._items_in(index)
+            index = self._pieces.nth(nth, left)
+            count = self._pieces.items_in(index)
             if self._match(index, item, left, ordinals):
                 for ordinal in ordinals:
                     distance = passed + (ordinal if left else count - 1 - ordinal)
@@ -231,21 +240,21 @@ class List(Value):
         seen: i64 = 0
         kept: i64 = 0
         while seen < pieces.length and removed < most:
-            index = self._nth_piece(seen, left)
+            index = pieces.nth(seen, left)
             seen += 1
             if self._match(index, item, left, ordinals):
                 doomed = ordinals[: most - removed]
                 removed += len(doomed)
-                if len(doomed) == self._items_in(index):
+                if len(doomed) == pieces.items_in(index):
                     continue
                 if not left:
                     doomed.reverse()
-                rest = _without(pieces.data(index), doomed)
+                rest = without_items(pieces.data(index), doomed)
                 pieces.put(index, rest, pieces.count(index) - len(doomed))
             if not removed:
                 kept += 1
-            elif not kept or not self._absorb(self._nth_piece(kept - 1, left), index):
-                pieces.put(self._nth_piece(kept, left), pieces.data(index), pieces.count(index))
+            elif not kept or not pieces.absorb(pieces.nth(kept - 1, left), index):
+                pieces.put(pieces.nth(kept, left), pieces.data(index), pieces.count(index))
                 kept += 1
         if removed:
             pieces.remove(kept if left else pieces.length - seen, seen - kept)
@@ -254,20 +263,13 @@ class List(Value):
 
     # Pieces
 
-    def _nth_piece(self, nth: i64, left: bool) -> i64:
-        return nth if left else self._pieces.length - 1 - nth
-
-    def _items_in(self, index: i64) -> i64:
-        count = self._pieces.count(index)
-        return i64(1) if count == _BARE else count
-
     def _locate(self, position: i64) -> tuple[i64, i64]:
         """The index of an item's piece, and how many items come before it there."""
         left = position * 2 < self._size
         distance = position if left else self._size - 1 - position
         nth, distance = self._pieces.seek(distance, left)
-        index = self._nth_piece(nth, left)
-        return index, distance if left else self._items_in(index) - 1 - distance
+        index = self._pieces.nth(nth, left)
+        return index, distance if left else self._pieces.items_in(index) - 1 - distance
 
     def _match(self, index: i64, item: bytes, left: bool, ordinals: list[int]) -> bool:
         """Set `ordinals` to where `item` is in a piece, as met from one end. False if nowhere."""
@@ -275,7 +277,7 @@ class List(Value):
             ordinals.clear()
         data = self._pieces.data(index)
         count = self._pieces.count(index)
-        if count == _BARE and data == item:
+        if count == BARE and data == item:
             ordinals.append(0)
         size: i64 = len(item)
         at: i64 = 0
@@ -295,13 +297,39 @@ class List(Value):
 
     def _has_room_at_end(self, end: i64, item: bytes) -> bool:
         count = self._pieces.count(end)
-        if count == _BARE or len(item) >= _LONG_ITEM:
+        if count == BARE or len(item) >= LONG_ITEM:
             return False
         return self._is_small(count + 1, len(self._pieces.data(end)) + len(item) + 1)
 
+    def _open_end(self, left: bool) -> i64:
+        """The index for a new piece at one end."""
+        pieces = self._pieces
+        # The outermost piece stays apart, lest a push and a pop join and split it by turns.
+        pieces.join(i64(1) if left else pieces.length - 3)
+        return i64(0) if left else pieces.length
+
+    def _push_piece(self, items: list[bytes], start: i64, left: bool) -> i64:
+        """Push as many items as make one piece. Returns where the rest start."""
+        stop = start
+        size: i64 = 0
+        while stop < min(start + PIECE_ITEMS, i64(len(items))) and len(items[stop]) < LONG_ITEM:
+            size += packed_size(items[stop])
+            if size > PIECE_BYTES:
+                break
+            stop += 1
+        if stop == start:
+            self.push(items[start], left)
+            return start + 1
+        out = BytesWriter()
+        for at in range(start, stop):
+            write_item(out, items[start + stop - 1 - at if left else at])
+        self._pieces.insert(self._open_end(left), out.getvalue(), stop - start)
+        self._resized(stop - start)
+        return stop
+
     def _small_end(self, left: bool) -> i64:
         """The index of the piece at one end, which is first split off if it is large."""
-        end = self._nth_piece(0, left)
+        end = self._pieces.nth(0, left)
         count = self._pieces.count(end)
         if count <= 1:
             return end
@@ -309,51 +337,8 @@ class List(Value):
         if self._is_small(count, size):
             return end
         number = min(i64(_END_ITEMS), max(count * _END_BYTES // size, i64(1)))
-        self._split(end, number if left else count - number)
-        return self._nth_piece(0, left)
-
-    def _insert_piece(self, index: i64, item: bytes) -> None:
-        if len(item) >= _LONG_ITEM:
-            self._pieces.insert(index, item, _BARE)
-        else:
-            self._pieces.insert(index, splice(b"", 0, 0, item), 1)
-
-    def _insert_between(self, index: i64, item: bytes) -> None:
-        self._insert_piece(index, item)
-        for before in range(index + 1, index - 3, -1):
-            self._join(before)
-
-    def _split(self, index: i64, ordinal: i64) -> i64:
-        """Have a piece start `ordinal` items into this one, and return its index."""
-        if ordinal == 0:
-            return index
-        pieces = self._pieces
-        count = pieces.count(index)
-        if ordinal < count:
-            data = pieces.data(index)
-            cut = skip(data, 0, ordinal)
-            pieces.put(index, data[:cut], ordinal)
-            pieces.insert(index + 1, data[cut:], count - ordinal)
-        return index + 1
-
-    def _join(self, index: i64) -> None:
-        """Make one piece of this one and the next, if there are both and they fit."""
-        if index >= 0 and index + 1 < self._pieces.length and self._absorb(index, index + 1):
-            self._pieces.remove(index + 1)
-
-    def _absorb(self, index: i64, other: i64) -> bool:
-        """Add another piece's items to this one, on the side where they lie, if they fit."""
-        pieces = self._pieces
-        count = pieces.count(index)
-        other_count = pieces.count(other)
-        if count == _BARE or other_count == _BARE or count + other_count > _PIECE_ITEMS:
-            return False
-        data = pieces.data(index)
-        added = pieces.data(other)
-        if len(data) + len(added) > _PIECE_BYTES:
-            return False
-        pieces.put(index, data + added if index < other else added + data, count + other_count)
-        return True
+        self._pieces.split(end, number if left else count - number)
+        return self._pieces.nth(0, left)
 
     def _resized(self, change: i64) -> None:
         """Keep the size, and the encoding: a list is small again at half the limit."""
@@ -369,37 +354,6 @@ class List(Value):
         if limit < 0:
             return listpack_bytes > i64(2048) << min(-limit, i64(5))
         return listpack_bytes > 8192 or self._size * scale > max(limit, i64(1))
-
-
-def _without(data: bytes, ordinals: list[int]) -> bytes:
-    """Packed items, less those at these ascending places."""
-    out = BytesWriter()
-    at: i64 = 0
-    passed: i64 = 0
-    for ordinal in ordinals:
-        cut = skip(data, at, ordinal - passed)
-        out.write(data[at:cut])
-        at = skip(data, cut)
-        passed = ordinal + 1
-    out.write(data[at:])
-    return out.getvalue()
-
-
-def _write_packed(out: BytesWriter, data: bytes, at: i64, number: i64) -> None:
-    for _item in range(number):
-        start, at = bounds(data, at)
-        if at - start > _COPIED_BY_WORD:
-            write_bulk(out, data[start:at])
-            continue
-        # Copying a short item by hand is quicker than making an object of it.
-        write_header(out, BULK, at - start)
-        while start + 8 <= at:
-            write_i64_le(out, read_i64_le(data, start))
-            start += 8
-        while start < at:
-            out.append(u8(data[start]))
-            start += 1
-        write_i16_le(out, _CRLF)
 
 
 def find_list(db: Database, key: bytes) -> List | None:

@@ -2,13 +2,23 @@
 
 from typing import Final
 
-from librt.strings import BytesWriter, read_i32_le, write_i32_le
+from librt.strings import (
+    BytesWriter,
+    read_i32_le,
+    read_i64_le,
+    write_i16_le,
+    write_i32_le,
+    write_i64_le,
+)
 from mypy_extensions import i64, u8
 
 from shardkv.protocol.compare import equal_at
+from shardkv.protocol.reply import BULK, write_header
 
 _LONG: Final = 255  # in place of a one-byte length: four bytes of length follow
 _KEPT_CAPACITY: Final = 65536
+_COPIED_BY_WORD: Final = 64
+_CRLF: Final = 0x0A0D
 _scratch: Final = BytesWriter()
 
 
@@ -19,6 +29,29 @@ def write_item(out: BytesWriter, item: bytes) -> None:
         out.append(_LONG)
         write_i32_le(out, len(item))
     out.write(item)
+
+
+def write_span(out: BytesWriter, data: bytes, start: i64, end: i64) -> None:
+    """Append `data[start:end]`. A short one is quicker to copy than to make an object of."""
+    if end - start > _COPIED_BY_WORD or end < 8:
+        out.write(data[start:end])
+        return
+    while start + 8 <= end:
+        write_i64_le(out, read_i64_le(data, start))
+        start += 8
+    if start < end:
+        size: i64 = len(out)
+        write_i64_le(out, read_i64_le(data, end - 8) >> (start + 8 - end) * 8)
+        out.truncate(size + end - start)
+
+
+def write_as_bulk(out: BytesWriter, packed: bytes, at: i64) -> i64:
+    """Append the item at `at` as a RESP bulk string. Returns where the next one is."""
+    start, end = bounds(packed, at)
+    write_header(out, BULK, end - start)
+    write_span(out, packed, start, end)
+    write_i16_le(out, _CRLF)
+    return end
 
 
 def packed_size(item: bytes) -> i64:
@@ -116,6 +149,22 @@ def splice(
         write_item(out, first)
     if second is not None:
         write_item(out, second)
-    if end < len(packed):
-        out.write(packed[end:] if end else packed)
+    if end == 0:
+        out.write(packed)
+    elif end < len(packed):
+        write_span(out, packed, end, len(packed))
+    return out.getvalue()
+
+
+def without_items(packed: bytes, ordinals: list[int]) -> bytes:
+    """Leave out the items at these ascending places."""
+    out = BytesWriter()
+    at: i64 = 0
+    passed: i64 = 0
+    for ordinal in ordinals:
+        cut = skip(packed, at, ordinal - passed)
+        out.write(packed[at:cut])
+        at = skip(packed, cut)
+        passed = ordinal + 1
+    out.write(packed[at:])
     return out.getvalue()

@@ -1,11 +1,21 @@
-"""A double-ended sequence of bytes objects, each with a count of what it holds."""
+"""A list's double-ended sequence of pieces, each with a count of what it holds.
+
+A piece is either a run of short items, packed, or one long item just as it came, which is then
+never copied.
+"""
 
 from typing import Final, final
 
 from librt.vecs import vec
 from mypy_extensions import i64, mypyc_attr, u8
 
+from shardkv.store.packed import skip, splice
 from shardkv.store.value import BYTES_OVERHEAD
+
+BARE: Final = 0  # the count of a piece that is one long item
+LONG_ITEM: Final = 768  # from here on, an object's header is a small share of the item
+PIECE_ITEMS: Final = 128
+PIECE_BYTES: Final = 4096
 
 _NO_RING: Final[list[bytes]] = []
 _RING_OVERHEAD: Final = 130
@@ -33,11 +43,15 @@ class Pieces:
     def count(self, index: i64) -> i64:
         return self._only_count if self._capacity == 1 else i64(self._counts[self._slot(index)])
 
-    def seek(self, distance: i64, left: bool) -> tuple[i64, i64]:
-        """The pieces that lie wholly within `distance` of one end, and what is left of it.
+    def nth(self, nth: i64, left: bool) -> i64:
+        return nth if left else self.length - 1 - nth
 
-        A piece with a count of 0 takes up 1.
-        """
+    def items_in(self, index: i64) -> i64:
+        count = self.count(index)
+        return i64(1) if count == BARE else count
+
+    def seek(self, distance: i64, left: bool) -> tuple[i64, i64]:
+        """The pieces that lie wholly within `distance` items of one end, and the items left."""
         if self._capacity == 1:
             return 0, distance
         counts = self._counts
@@ -98,6 +112,47 @@ class Pieces:
                 self._move(at + number, at)
         if self._capacity > _SMALL_RING and self.length * 3 < self._capacity:
             self._grow(self._drop_free_slots())
+
+    def insert_item(self, index: i64, item: bytes) -> None:
+        if len(item) >= LONG_ITEM:
+            self.insert(index, item, BARE)
+        else:
+            self.insert(index, splice(b"", 0, 0, item), 1)
+
+    def insert_and_join(self, index: i64, item: bytes) -> None:
+        self.insert_item(index, item)
+        for before in range(index + 1, index - 3, -1):
+            self.join(before)
+
+    def split(self, index: i64, ordinal: i64) -> i64:
+        """Have a piece start `ordinal` items into this one, and return its index."""
+        if ordinal == 0:
+            return index
+        count = self.count(index)
+        if ordinal < count:
+            data = self.data(index)
+            cut = skip(data, 0, ordinal)
+            self.put(index, data[:cut], ordinal)
+            self.insert(index + 1, data[cut:], count - ordinal)
+        return index + 1
+
+    def join(self, index: i64) -> None:
+        """Make one piece of this one and the next, if there are both and they fit."""
+        if index >= 0 and index + 1 < self.length and self.absorb(index, index + 1):
+            self.remove(index + 1)
+
+    def absorb(self, index: i64, other: i64) -> bool:
+        """Add another piece's items to this one, on the side where they lie, if they fit."""
+        count = self.count(index)
+        other_count = self.count(other)
+        if count == BARE or other_count == BARE or count + other_count > PIECE_ITEMS:
+            return False
+        data = self.data(index)
+        added = self.data(other)
+        if len(data) + len(added) > PIECE_BYTES:
+            return False
+        self.put(index, data + added if index < other else added + data, count + other_count)
+        return True
 
     def footprint(self) -> i64:
         ring = i64(0) if self._capacity == 1 else _RING_OVERHEAD + 9 * self._capacity

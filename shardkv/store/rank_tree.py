@@ -9,10 +9,10 @@ from mypy_extensions import i64
 from shardkv.store.packed import bounds
 from shardkv.store.scored_run import (
     SCORE_SIZE,
-    read_records,
     record_end,
     seek,
     shared_prefix,
+    slice_records,
     sorts_before,
     with_record,
     without_record,
@@ -52,13 +52,18 @@ class _Node:
 
     def slot_for(self, score: float, member: bytes) -> i64:
         scores = self.fence_scores
+        width: i64 = len(scores)
         low: i64 = 0
-        high = self.width()
+        span = width
+        while span > 1:  # by score alone, which compiles to steps without a branch to guess
+            half = span >> 1
+            low += half * i64(scores[low + half] < score)
+            span -= half
+        high = width if low + 1 < width and scores[low + 1] == score else low
         while high - low > 1:
             middle = (low + high) >> 1
-            fence = scores[middle]
-            if score < fence or (
-                score == fence and sorts_before(member, 0, len(member), self.fence_members[middle])
+            if score < scores[middle] or sorts_before(
+                member, 0, len(member), self.fence_members[middle]
             ):
                 high = middle
             else:
@@ -94,16 +99,14 @@ class _Node:
             self.children[slot].remove(score, member)
         self._join_neighbours(slot)
 
-    def read(
-        self, start: i64, count: i64, members: list[bytes], scores: list[float] | None
-    ) -> None:
+    def read(self, start: i64, count: i64, runs: list[bytes]) -> None:
         slot, start = self.slot_of_rank(start)
         while count:
             part = min(count, self.sizes[slot] - start)
             if self.lowest:
-                read_records(self.runs[slot], start, start + part, members, scores)
+                runs.append(slice_records(self.runs[slot], self.sizes[slot], start, part))
             else:
-                self.children[slot].read(start, part, members, scores)
+                self.children[slot].read(start, part, runs)
             count -= part
             start = 0
             slot += 1
@@ -293,8 +296,10 @@ class RankTree:
                 return node.runs[slot], rank
             node = node.children[slot]
 
-    def read(self, start: i64, stop: i64, members: list[bytes], scores: list[float] | None) -> None:
-        self._root.read(start, stop - start, members, scores)
+    def records(self, start: i64, stop: i64) -> bytes:
+        runs: list[bytes] = []
+        self._root.read(start, stop - start, runs)
+        return runs[0] if len(runs) == 1 else b"".join(runs)
 
     def insert(self, score: float, member: bytes) -> None:
         self._root.insert(score, member)

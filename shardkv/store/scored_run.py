@@ -1,12 +1,17 @@
-"""Records of a score and a member, laid end to end in order of score, then member."""
+"""Records of a score and a member, laid end to end in order of score, then member.
+
+Ranges of a sorted set are passed around in this form too, which takes no object for each record.
+"""
 
 from typing import Final
 
 from librt.strings import BytesWriter, read_f64_le, write_f64_le
+from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from shardkv.protocol.compare import equal_at
-from shardkv.store.packed import bounds, write_item
+from shardkv.store.ordering import ascending
+from shardkv.store.packed import bounds, item_at, write_item, write_span
 
 SCORE_SIZE: Final = 8
 
@@ -17,6 +22,12 @@ _scratch: Final = BytesWriter()
 def write_record(out: BytesWriter, score: float, member: bytes) -> None:
     write_f64_le(out, score)
     write_item(out, member)
+
+
+def record_at(run: bytes, at: i64) -> tuple[float, bytes, i64]:
+    """Its score, its member, and where the next one is."""
+    start, end = bounds(run, at + SCORE_SIZE)
+    return read_f64_le(run, at), run[start:end], end
 
 
 def record_end(run: bytes, at: i64) -> i64:
@@ -37,6 +48,24 @@ def count_records(run: bytes) -> i64:
         at = record_end(run, at)
         count += 1
     return count
+
+
+def record_offsets(run: bytes) -> vec[i64]:
+    offsets = vec[i64]()
+    at: i64 = 0
+    while at < len(run):
+        offsets = append(offsets, at)
+        at = record_end(run, at)
+    return offsets
+
+
+def members_of(run: bytes) -> list[bytes]:
+    members: list[bytes] = []
+    at: i64 = 0
+    while at < len(run):
+        start, at = bounds(run, at + SCORE_SIZE)
+        members.append(run[start:at])
+    return members
 
 
 def find_member(run: bytes, member: bytes) -> tuple[i64, i64]:
@@ -91,8 +120,7 @@ def with_record(run: bytes, score: float, member: bytes) -> bytes:
     at = seek(run, score, member)[0]
     out.truncate(at)
     write_record(out, score, member)
-    if at < len(run):
-        out.write(run[at:])
+    write_span(out, run, at, len(run))
     return out.getvalue()
 
 
@@ -101,7 +129,7 @@ def without_record(run: bytes, score: float, member: bytes) -> bytes:
     out = _copy_of(run, 0)
     at = seek(run, score, member)[0]
     out.truncate(at)
-    out.write(run[record_end(run, at) :])
+    write_span(out, run, record_end(run, at), len(run))
     return out.getvalue()
 
 
@@ -112,16 +140,41 @@ def without_records(run: bytes, start: i64, count: i64) -> bytes:
     return run[:at] + rest if at else rest
 
 
-def read_records(
-    run: bytes, start: i64, stop: i64, members: list[bytes], scores: list[float] | None
-) -> None:
-    """Append the records from rank `start` up to rank `stop`."""
+def slice_records(run: bytes, size: i64, start: i64, count: i64) -> bytes:
+    """`count` records from rank `start` on, of the `size` that the run has."""
+    if count == size:
+        return run
     at = skip_records(run, 0, start)
-    for _record in range(stop - start):
-        if scores is not None:
-            scores.append(read_f64_le(run, at))
-        begin, at = bounds(run, at + SCORE_SIZE)
-        members.append(run[begin:at])
+    return run[at:] if start + count == size else run[at : skip_records(run, at, count)]
+
+
+def in_order(records: bytes) -> bytes:
+    """Make a run of records that are in any order."""
+    offsets = record_offsets(records)
+    scores = vec[float]([read_f64_le(records, at) for at in offsets])
+    order = ascending(scores)
+    size: i64 = len(order)
+    out = BytesWriter()
+    start: i64 = 0
+    for end in range(i64(1), size + 1):
+        if end < size and scores[order[end]] == scores[order[start]]:
+            continue
+        if end - start == 1:
+            at = offsets[order[start]]
+            write_span(out, records, at, record_end(records, at))
+        else:
+            _write_tied(out, records, [offsets[order[rank]] for rank in range(start, end)])
+        start = end
+    return out.getvalue()
+
+
+def _write_tied(out: BytesWriter, records: bytes, offsets: list[int]) -> None:
+    """Each keeps its own score, since the two zeros are tied too."""
+    members = [item_at(records, at + SCORE_SIZE) for at in offsets]
+    places = list(range(len(members)))
+    places.sort(key=members.__getitem__)
+    for place in places:
+        write_record(out, read_f64_le(records, offsets[place]), members[place])
 
 
 def _copy_of(run: bytes, growth: i64) -> BytesWriter:

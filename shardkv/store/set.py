@@ -14,16 +14,20 @@ from shardkv.store.intset import (
     insert_number,
     is_intset,
     locate_number,
+    merge_numbers,
     number_at,
     pack_numbers,
     remove_rank,
+    spell_numbers,
     unpack_numbers,
 )
 from shardkv.store.limits import LIMITS
 from shardkv.store.listing import PIECE, list_packed, list_table
 from shardkv.store.lookahead import AHEAD, warm_keys
 from shardkv.store.packed import count_items, find_item, item_at, pack, skip, splice, unpack
+from shardkv.store.roster import distinct
 from shardkv.store.table import Table
+from shardkv.store.table_loading import table_of
 from shardkv.store.value import BYTES_OVERHEAD, EVERYTHING, SET, Value
 from shardkv.store.walk import scan_table
 
@@ -67,7 +71,7 @@ class Set(Value):
             list_table(self._table, 0, EVERYTHING, members, False)
             return members
         if is_intset(self._packed):
-            return [format_int(number) for number in unpack_numbers(self._packed)]
+            return spell_numbers(self._packed, 0, self.size())
         return unpack(self._packed)
 
     def random_member(self) -> bytes:
@@ -85,8 +89,7 @@ class Set(Value):
         if not is_intset(self._packed):
             return list_packed(self._packed, cursor, out)
         end = min(cursor + PIECE, self.size())
-        for rank in range(cursor, end):
-            out.append(format_int(number_at(self._packed, rank)))
+        out.extend(spell_numbers(self._packed, cursor, end))
         return end if end < self.size() else i64(0)
 
     def scan(self, cursor: i64, count: i64, out: list[bytes]) -> i64:
@@ -100,7 +103,7 @@ class Set(Value):
 
     def reserve(self, count: i64) -> None:
         """Prepare an empty set for so many members."""
-        if count > max(LIMITS.set_entries, LIMITS.intset_entries):
+        if _exceeds_limits(count):
             self._spread([], count)
 
     def add(self, member: bytes) -> bool:
@@ -186,14 +189,13 @@ class Set(Value):
             numbers = _leading_numbers(members)
             members = members[len(numbers) :]
             if numbers:
-                numbers = sorted(set(numbers + unpack_numbers(self._packed)))
-                self._packed = pack_numbers(numbers)
-            if len(numbers) > LIMITS.intset_entries:
-                self._spread(_distinct(self.members() + members))
+                self._packed = merge_numbers(self._packed, pack_numbers(sorted(set(numbers))))
+            if numbers and self.size() > LIMITS.intset_entries:
+                self._spread(distinct(self.members() + members))
                 return
         if not members:
             return
-        members = _distinct(self.members() + members)
+        members = distinct(self.members() + members)
         if _fit_packed(members):
             self._packed = pack(members)
             self._count = len(members)
@@ -201,11 +203,7 @@ class Set(Value):
             self._spread(members)
 
     def _spread(self, members: list[bytes], room: i64 = 0) -> None:
-        table = Table()
-        table.reserve(max(i64(len(members)), room))
-        for member in members:
-            table.put(member, b"")
-        self._table = table
+        self._table = table_of(pack(members), len(members), 0, room)
         self._packed = b""
 
     # As a value
@@ -249,6 +247,28 @@ def set_or_new(db: Database, key: bytes) -> Set:
     return Set() if members is None else members
 
 
+def set_of(members: list[bytes]) -> Set:
+    """The members are distinct."""
+    result = Set()
+    if _exceeds_limits(len(members)):
+        result._spread(members)
+    else:
+        result.add_all(members)
+    return result
+
+
+def merged_intsets(sets: list[Set]) -> Set | None:
+    """Their union, if it is an intset as they all are. No number is spelt and read again."""
+    merged = EMPTY_INTSET
+    for members in sets:
+        if not is_intset(members._packed):
+            return None
+        merged = merge_numbers(merged, members._packed)
+        if count_numbers(merged) > LIMITS.intset_entries:
+            return None
+    return Set(merged)
+
+
 def in_set_order(members: list[bytes]) -> list[bytes]:
     """Distinct members as a set of them would list them, where that order is defined."""
     if len(members) > LIMITS.intset_entries:
@@ -267,8 +287,8 @@ def _leading_numbers(members: list[bytes]) -> list[int]:
     return numbers
 
 
-def _distinct(members: list[bytes]) -> list[bytes]:
-    return members if len(members) == 1 else list(dict.fromkeys(members))
+def _exceeds_limits(count: i64) -> bool:
+    return count > max(LIMITS.set_entries, LIMITS.intset_entries)
 
 
 def _has_room(size: i64, member: bytes) -> bool:

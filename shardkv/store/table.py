@@ -52,6 +52,14 @@ _scratch: Final = BytesWriter()
 _spill: Final = BytesWriter()
 
 
+def identity_of(code: i64, size: i64) -> i64:
+    """The part of a header that a key's hash code and size decide."""
+    tag = (code >> _TAG_FROM) & TAG_MASK
+    return tag | (
+        size << TAG_BITS if size <= _KEY_LIMIT else i64(_SLOT_SIZE << TAG_BITS | KEY_IN_SLOT)
+    )
+
+
 @final
 class Table(Cursor):
     """`find`, `advance` and `sample` put the cursor on a record."""
@@ -85,6 +93,12 @@ class Table(Cursor):
             self._mask = (1 << int(buckets).bit_length()) - 1
             self._sought = None
 
+    def adopt(self, index: i64, bucket: bytes, records: i64) -> None:
+        """Fill an empty bucket with records that have neither slots nor deadlines."""
+        self._buckets[index] = bucket
+        self._bytes += len(bucket)
+        self.count += records
+
     # Moving the cursor
 
     def find(self, key: bytes) -> bool:
@@ -95,8 +109,7 @@ class Table(Cursor):
         index = self.bucket_of(code)
         bucket = self._buckets[index]
         short = size <= _KEY_LIMIT
-        identity = (code >> _TAG_FROM) & TAG_MASK
-        identity |= size << TAG_BITS if short else i64(_SLOT_SIZE << TAG_BITS | KEY_IN_SLOT)
+        identity = identity_of(code, size)
         self._sought = key
         self._identity = identity
         self._index = index

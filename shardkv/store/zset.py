@@ -6,32 +6,35 @@ from typing import Final, cast, final
 from librt.random import randrange
 from librt.strings import BytesWriter, read_f64_le, write_f64_le
 from librt.vecs import vec
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.store.database import Database
 from shardkv.store.limits import LIMITS
-from shardkv.store.packed import item_at
+from shardkv.store.packed import item_at, packed_size
 from shardkv.store.rank_tree import RankTree
 from shardkv.store.scored_run import (
     SCORE_SIZE,
     count_records,
     find_member,
-    read_records,
+    members_of,
+    record_at,
     seek,
     skip_records,
+    slice_records,
     with_record,
     without_record,
     without_records,
     write_record,
 )
 from shardkv.store.table import Table
+from shardkv.store.table_loading import table_of
 from shardkv.store.value import BYTES_OVERHEAD, ZSET, Value
 from shardkv.store.walk import scan_table
 
 _CHUNK: Final = 128
 _OBJECT_BYTES: Final = 96
 _INDEX_BYTES: Final = 1100  # an empty table and tree
-_RECORD_BYTES: Final = 13  # a score, a length, and a share of a run's and a node's overhead
+_RECORD_OVERHEAD: Final = 4  # its share of a run's and a node's
 _scratch: Final = BytesWriter()
 
 
@@ -39,23 +42,24 @@ _scratch: Final = BytesWriter()
 class _Index:
     """The two views of a large set."""
 
-    def __init__(self, scores: Table, order: RankTree, member_bytes: i64) -> None:
+    def __init__(self, scores: Table, order: RankTree, record_bytes: i64) -> None:
         self.scores = scores
         self.order = order
-        self.member_bytes = member_bytes
+        self.record_bytes = record_bytes
 
     def set_score(self, member: bytes, score: float) -> None:
         _scratch.truncate(0)
         write_f64_le(_scratch, score)
         if self.scores.put(member, _scratch.getvalue()):
-            self.member_bytes += len(member)
+            self.record_bytes += SCORE_SIZE + packed_size(member)
 
     def forget(self, member: bytes) -> None:
         self.scores.remove(member)
-        self.member_bytes -= len(member)
+        self.record_bytes -= SCORE_SIZE + packed_size(member)
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class SortedSet(Value):
     """Ranks count from 0 in ascending order; ranges of them are half-open and within the set."""
 
@@ -72,7 +76,7 @@ class SortedSet(Value):
         index = self._index
         if index is None:
             return _OBJECT_BYTES + BYTES_OVERHEAD + len(self._run)
-        order = index.member_bytes + self._size * _RECORD_BYTES
+        order = index.record_bytes + self._size * _RECORD_OVERHEAD
         return _OBJECT_BYTES + _INDEX_BYTES + index.scores.footprint() + order
 
     def clone(self) -> "SortedSet":
@@ -81,7 +85,7 @@ class SortedSet(Value):
         twin._size = self._size
         index = self._index
         if index is not None:
-            twin._index = _Index(index.scores.clone(), index.order.clone(), index.member_bytes)
+            twin._index = _Index(index.scores.clone(), index.order.clone(), index.record_bytes)
         return twin
 
     def encoding(self) -> bytes:
@@ -105,7 +109,7 @@ class SortedSet(Value):
         if index is None:
             at = find_member(self._run, member)[0]
             return None if at < 0 else read_f64_le(self._run, at)
-        return read_f64_le(index.scores.data(), 0) if index.scores.find(member) else None
+        return index.scores.score() if index.scores.find(member) else None
 
     def rank(self, member: bytes) -> i64:
         """-1 for a member that is not there."""
@@ -146,25 +150,27 @@ class SortedSet(Value):
                 high = middle
         return low
 
-    def read(self, start: i64, stop: i64, members: list[bytes], scores: list[float] | None) -> None:
-        """Append a range's members, and its scores if they are wanted."""
+    def records(self, start: i64, stop: i64) -> bytes:
+        """A range, as a run."""
         if start >= stop:
-            return
+            return b""
         index = self._index
         if index is None:
-            read_records(self._run, start, stop, members, scores)
-        else:
-            index.order.read(start, stop, members, scores)
+            return slice_records(self._run, self._size, start, stop - start)
+        return index.order.records(start, stop)
+
+    def chunk(self, cursor: i64) -> tuple[bytes, i64]:
+        """A run of some records, and the next cursor, which is 0 at the end."""
+        stop = min(cursor + _CHUNK, self._size)
+        return self.records(cursor, stop), stop if stop < self._size else i64(0)
 
     def scored_chunk(self, cursor: i64, members: list[bytes], scores: list[float]) -> i64:
-        stop = min(cursor + _CHUNK, self._size)
-        self.read(cursor, stop, members, scores)
-        return stop if stop < self._size else i64(0)
+        run, cursor = self.chunk(cursor)
+        _unpack(run, members, scores)
+        return cursor
 
     def members(self) -> list[bytes]:
-        members: list[bytes] = []
-        self.read(0, self._size, members, None)
-        return members
+        return members_of(self.records(0, self._size))
 
     def random_member(self) -> bytes:
         return self._member_at(randrange(self._size))
@@ -172,7 +178,7 @@ class SortedSet(Value):
     def scan(self, cursor: i64, count: i64, members: list[bytes], scores: list[float]) -> i64:
         """One step of ZSCAN. A small set comes whole."""
         if self._index is None:
-            self.read(0, self._size, members, scores)
+            _unpack(self._run, members, scores)
             return 0
         pairs: list[bytes] = []
         cursor = scan_table(self._index.scores, cursor, count, pairs, True)
@@ -182,6 +188,11 @@ class SortedSet(Value):
         return cursor
 
     # Changing
+
+    def reserve(self, count: i64) -> None:
+        """Prepare an empty set for so many members."""
+        if count > LIMITS.zset_entries:
+            self._expand(count)
 
     def put(self, member: bytes, score: float) -> bool:
         """True if the member is new."""
@@ -195,7 +206,7 @@ class SortedSet(Value):
     def add(self, member: bytes, score: float) -> None:
         """Add a member that is not there."""
         if self._index is None and not _fits_packed(self._size + 1, len(member)):
-            self._expand()
+            self._expand(self._size)
         self._insert(member, score)
         self._size += 1
 
@@ -214,38 +225,22 @@ class SortedSet(Value):
         self._size -= 1
         return True
 
-    def take(self, start: i64, stop: i64, members: list[bytes], scores: list[float] | None) -> None:
-        """Read a range into empty lists, and remove it."""
+    def take(self, start: i64, stop: i64) -> bytes:
+        """Remove a range, and return it as a run."""
         if start >= stop:
-            return
-        self.read(start, stop, members, scores)
+            return b""
+        run = self.records(start, stop)
         index = self._index
         if index is None:
             self._run = without_records(self._run, start, stop - start)
         else:
             index.order.cut(start, stop)
-            for member in members:
+            at: i64 = 0
+            while at < len(run):
+                _score, member, at = record_at(run, at)
                 index.forget(member)
         self._size -= stop - start
-
-    def remove_range(self, start: i64, stop: i64) -> None:
-        self.take(start, stop, [], None)
-
-    def fill(self, members: list[bytes], scores: list[float]) -> None:
-        """Give an empty set distinct members that are already in order."""
-        longest: i64 = 0
-        for member in members:
-            longest = max(longest, i64(len(member)))
-        self._size = len(members)
-        packed = _fits_packed(self._size, longest)
-        out = BytesWriter()
-        for rank in range(self._size):
-            write_record(
-                out, _packed_score(scores[rank]) if packed else scores[rank], members[rank]
-            )
-        self._run = out.getvalue()
-        if not packed:
-            self._index_members(members, scores)
+        return run
 
     # Internals
 
@@ -285,19 +280,11 @@ class SortedSet(Value):
         else:
             index.order.remove(score, member)
 
-    def _expand(self) -> None:
-        members: list[bytes] = []
-        scores: list[float] = []
-        self.read(0, self._size, members, scores)
-        self._index_members(members, scores)
-
-    def _index_members(self, members: list[bytes], scores: list[float]) -> None:
-        """Replace the run, which holds exactly these, with an index."""
-        index = _Index(Table(), RankTree(self._run, self._size), 0)
-        index.scores.reserve(self._size)
-        for rank in range(self._size):
-            index.set_score(members[rank], scores[rank])
-        self._index = index
+    def _expand(self, room: i64) -> None:
+        """Replace the run with an index."""
+        run = self._run
+        scores = table_of(run, self._size, SCORE_SIZE, room)
+        self._index = _Index(scores, RankTree(run, self._size), len(run))
         self._run = b""
 
 
@@ -310,28 +297,27 @@ def _packed_score(score: float) -> float:
     return 0.0 if score == 0.0 else score
 
 
-def in_order(members: list[bytes], scores: list[float]) -> tuple[list[bytes], list[float]]:
-    """Members and their scores, as a sorted set would have them."""
-    size: i64 = len(members)
-    order = list(range(len(members)))
-    order.sort(key=scores.__getitem__)
-    # Comparing members is slow, so only those with equal scores are compared.
-    start: i64 = 0
-    for end in range(i64(1), size + 1):
-        if end == size or scores[order[end]] != scores[order[start]]:
-            if end - start > 1:
-                tied = order[start:end]
-                tied.sort(key=members.__getitem__)
-                order[start:end] = tied
-            start = end
-    return [members[at] for at in order], [scores[at] for at in order]
+def _unpack(run: bytes, members: list[bytes], scores: list[float]) -> None:
+    at: i64 = 0
+    while at < len(run):
+        score, member, at = record_at(run, at)
+        members.append(member)
+        scores.append(score)
 
 
-def zset_from(members: list[bytes], scores: list[float]) -> SortedSet:
-    """The members are distinct, and in any order."""
-    members, scores = in_order(members, scores)
-    zset = SortedSet()
-    zset.fill(members, scores)
+def zset_of(run: bytes) -> SortedSet:
+    """The run's members are distinct."""
+    zset = SortedSet(run)
+    size = zset.size()
+    out = BytesWriter()
+    at: i64 = 0
+    while at < len(run):
+        score, member, at = record_at(run, at)
+        if not _fits_packed(size, len(member)):
+            zset._expand(size)
+            return zset
+        write_record(out, _packed_score(score), member)
+    zset._run = out.getvalue()
     return zset
 
 

@@ -2,8 +2,9 @@ import random
 
 import pytest
 
+from shardkv.commands.families.geo import format_degrees
 from shardkv.commands.table import COMMANDS
-from shardkv.store.geohash import distance, position_of, score_of
+from shardkv.store.geohash import Area, distance, is_between, position_of, score_of
 from support.resp import Error
 
 
@@ -82,3 +83,29 @@ def test_the_key_that_is_written_is_among_the_declared_keys(r, options, written)
     assert r("GEORADIUS", *args) == 2
     assert r("EXISTS", written) == 1
     assert (written, "OW update") in COMMANDS[b"georadius"].locate_keys(args)
+
+
+def test_degrees_have_seventeen_exact_places():
+    rng = random.Random(0)
+    for bits in [*range(53)] * 30:
+        for degrees in position_of(float(rng.getrandbits(bits))):
+            assert format_degrees(degrees) == (b"%.17f" % degrees).rstrip(b"0").rstrip(b".")
+
+
+def test_the_frame_holds_every_place_within_the_area():
+    rng = random.Random(0)
+    inside = 0
+    for _ in range(4000):
+        area = Area()
+        area.longitude = rng.choice([rng.uniform(-180, 180), 180.0, -180.0])
+        area.latitude = rng.uniform(-85, 85)
+        area.is_box = rng.random() < 0.5
+        degrees = 10 ** rng.uniform(-5, 2)
+        area.half_width = area.half_height = degrees * 111_000
+        longitude = (area.longitude + rng.uniform(-3, 3) * degrees + 180) % 360 - 180
+        latitude = max(-85, min(area.latitude + rng.uniform(-1, 1) * degrees, 85))
+        score = score_of(longitude, latitude)
+        if area.distance_within(score) >= 0:
+            inside += 1
+            assert is_between(score, *area.frame())
+    assert inside > 1000

@@ -61,3 +61,14 @@ def test_draws_favour_no_member(r, local, limit, count):
 def test_an_absurd_number_of_repeats_is_refused(r):
     r("SADD s a")
     assert "at most 10000000 elements" in r("SRANDMEMBER", "s", -(2**62)).text
+
+
+@pytest.mark.parametrize("size", [3, 250, 400])
+def test_a_union_of_integers_is_an_intset_while_it_fits(r, size):
+    narrow, wide = range(-size, size, 2), range(-(10**12), 10**12, 2 * 10**12 // size)
+    r("SADD", "a", *narrow)
+    r("SADD", "b", *wide)
+    expected = {b"%d" % number for number in [*narrow, *wide]}
+    assert r("SUNIONSTORE both a missing b a") == len(expected)
+    assert set(r("SMEMBERS both")) == expected
+    assert r("OBJECT ENCODING both") == (b"intset" if len(expected) <= 512 else b"hashtable")

@@ -27,7 +27,7 @@ def contents(items):
 def filled(source):
     items = List()
     for item in source:
-        items.push_right(item)
+        items.push(item, False)
     return items
 
 
@@ -36,9 +36,10 @@ def edit(rng, items, model, item, growing):
     end = 0 if left else -1
     roll = rng.random()
     if not model or roll < (0.6 if growing else 0.1):
-        for _ in range(rng.choice([1, 1, 1, 20])):
-            items.push(item, left)
-            model.insert(0 if left else len(model), item)
+        batch = [item[rng.randrange(2) :] for _ in range(rng.choice([1, 1, 1, 20]))]
+        items.push_all(batch, 0, left)
+        for pushed in batch:
+            model.insert(0 if left else len(model), pushed)
     elif roll < 0.75:
         assert items.pop(left) == model.pop(end)
     elif roll < 0.82:

@@ -4,22 +4,31 @@ import random
 import tracemalloc
 
 import pytest
+from librt.strings import BytesWriter
 
-from shardkv.store.zset import SortedSet
+from shardkv.store.scored_run import in_order, record_at, record_offsets, write_record
+from shardkv.store.zset import SortedSet, zset_of
 
 pytestmark = pytest.mark.usefixtures("local")  # for the default limits
 
 
 def records(zset, start=0, stop=None):
-    members, scores = [], []
-    zset.read(start, zset.size() if stop is None else stop, members, scores)
-    return list(zip(scores, members, strict=True))
+    return unpacked(zset.records(start, zset.size() if stop is None else stop))
+
+
+def unpacked(run):
+    return [record_at(run, at)[:2] for at in record_offsets(run)]
+
+
+def packed(pairs):
+    out = BytesWriter()
+    for score, member in pairs:
+        write_record(out, score, member)
+    return out.getvalue()
 
 
 def filled(ordered):
-    zset = SortedSet()
-    zset.fill([member for _, member in ordered], [score for score, _ in ordered])
-    return zset
+    return zset_of(packed(ordered))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +62,7 @@ def test_behaves_like_a_sorted_list(names, distinct_scores, padding, steps):
         start, stop = min(start, len(order)), min(stop, len(order))
         assert records(zset, start, stop) == order[start:stop]
         if not growing and rng.random() < 0.05:
-            zset.remove_range(start, stop)
+            zset.take(start, stop)
             for _, gone in order[start:stop]:
                 del scores[gone]
             del order[start:stop]
@@ -70,7 +79,7 @@ def test_a_deep_tree_survives_wide_cuts_and_being_emptied():
     while order:
         start = rng.randrange(len(order))
         stop = min(len(order), start + rng.randint(1, 3000))
-        zset.remove_range(start, stop)
+        zset.take(start, stop)
         del order[start:stop]
         for rank in rng.sample(range(len(order)), min(20, len(order))):
             assert zset.rank(order[rank][1]) == rank
@@ -93,7 +102,7 @@ def test_a_clone_is_independent_and_chunks_give_everything_once(size):
     order = [(float(n), b"m%d" % n) for n in range(size)]
     zset = filled(order)
     twin = zset.clone()
-    zset.remove_range(1, size - 1)
+    zset.take(1, size - 1)
     zset.put(b"m0", 99.0)
     members, scores = [], []
     cursor = twin.scored_chunk(0, members, scores)
@@ -122,3 +131,14 @@ def test_the_footprint_is_near_the_truth_and_shredding_frees_it_in_slices():
         assert tracemalloc.get_traced_memory()[0] < used / 10
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 7, 64, 1000])
+@pytest.mark.parametrize("distinct_scores", [1, 5, 10**6])
+def test_records_are_put_in_order(size, distinct_scores):
+    rng = random.Random(size)
+    pairs = [
+        (float(rng.randrange(distinct_scores)), rng.randbytes(rng.choice([0, 3, 9, 70, 300])))
+        for _ in range(size)
+    ]
+    assert unpacked(in_order(packed(pairs))) == sorted(pairs)

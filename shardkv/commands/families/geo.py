@@ -3,6 +3,7 @@
 from typing import Final
 
 from librt.strings import BytesWriter
+from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from shardkv.commands.call import Call
@@ -11,7 +12,7 @@ from shardkv.commands.families.zsets import CH, NX, XX, add_members, parse_add_o
 from shardkv.commands.keyspec import key
 from shardkv.commands.table import Family
 from shardkv.protocol.errors import SYNTAX, ReplyError
-from shardkv.protocol.numbers import parse_float, write_digits
+from shardkv.protocol.numbers import parse_float, write_digits, write_fraction
 from shardkv.protocol.reply import Reply
 from shardkv.store.geohash import (
     MAX_LATITUDE,
@@ -26,6 +27,9 @@ from shardkv.store.zset import zset_or_new
 command: Final = Family("geo", "geo")
 
 _METRES_IN: Final = {b"m": 1.0, b"km": 1000.0, b"ft": 0.3048, b"mi": 1609.34}
+_PLACES: Final = 17
+_FRACTION_BITS: Final = 56
+_ONE: Final = 1 << _FRACTION_BITS
 _scratch: Final = BytesWriter()
 
 
@@ -64,8 +68,28 @@ def reply_position(reply: Reply, score: float) -> None:
     _reply_degrees(reply, latitude)
 
 
+def format_degrees(degrees: float) -> bytes:
+    """Seventeen places, less trailing zeros. A place's angles are multiples of 2**-56."""
+    whole: i64 = int(abs(degrees))
+    rest: i64 = int((abs(degrees) - float(whole)) * float(_ONE))
+    fraction: i64 = 0
+    for _place in range(i64(_PLACES)):
+        rest *= 10
+        fraction = fraction * 10 + (rest >> _FRACTION_BITS)
+        rest &= _ONE - 1
+    if rest * 2 + (fraction & 1) > _ONE:  # a tie goes to the even digit
+        fraction += 1
+    out = _scratch
+    out.truncate(0)
+    if degrees < 0:
+        out.write(b"-")
+    write_digits(out, whole)
+    write_fraction(out, fraction, _PLACES)
+    return out.getvalue()
+
+
 def _reply_degrees(reply: Reply, degrees: float) -> None:
-    text = (b"%.17f" % degrees).rstrip(b"0").rstrip(b".")
+    text = format_degrees(degrees)
     if reply.resp3:
         reply.raw(b"," + text + b"\r\n")
     else:
@@ -85,10 +109,10 @@ def geoadd(call: Call) -> None:
     end: i64 = len(args)
     if first == end or (end - first) % 3 or (options & NX and options & XX):
         raise ReplyError(SYNTAX)
-    scores: list[float] = []
+    scores = vec[float]()
     for at in range(first, end, 3):
         longitude, latitude = parse_position(args[at], args[at + 1])
-        scores.append(score_of(longitude, latitude))
+        scores = append(scores, score_of(longitude, latitude))
     add_members(call, options, scores, first + 2, 3)
 
 

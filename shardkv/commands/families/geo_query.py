@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.commands.families.geo import parse_position, parse_unit
 from shardkv.protocol.compare import upper_case
@@ -18,6 +18,7 @@ STOREDIST_FLAG: Final = 4
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class GeoQuery:
     def __init__(self, places: SortedSet) -> None:
         self.places = places

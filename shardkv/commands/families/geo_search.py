@@ -1,8 +1,10 @@
 """Geo: finding the places within a circle or a box."""
 
 from functools import partial
-from typing import Final, final
+from typing import Final
 
+from librt.strings import BytesWriter, read_f64_le
+from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from shardkv.commands.call import Call
@@ -11,7 +13,19 @@ from shardkv.commands.families.geo import reply_distance, reply_position
 from shardkv.commands.families.geo_query import AREA_OPTIONS, STORE_KEY, STOREDIST_FLAG, GeoQuery
 from shardkv.commands.keyspec import KeySpec, key, keys_after
 from shardkv.commands.table import Family
-from shardkv.store.zset import zset_from, zset_or_new
+from shardkv.protocol.reply import Reply
+from shardkv.store.geohash import is_between
+from shardkv.store.ordering import ascending
+from shardkv.store.packed import write_as_bulk, write_span
+from shardkv.store.scored_run import (
+    SCORE_SIZE,
+    in_order,
+    record_at,
+    record_end,
+    record_offsets,
+    write_record,
+)
+from shardkv.store.zset import zset_of, zset_or_new
 
 command: Final = Family("geo", "geo")
 
@@ -26,66 +40,77 @@ _SEARCH: Final = (
 )
 
 
-@final
-class _Match:
-    def __init__(self, member: bytes, score: float, metres: float) -> None:
-        self.member = member
-        self.score = score
-        self.metres = metres
-
-
-def _gather(query: GeoQuery) -> list[_Match]:
-    matches: list[_Match] = []
+def _gather(query: GeoQuery, out: BytesWriter) -> vec[float]:
+    """Write the records of the places within the area. Returns their distances in metres."""
+    distances = vec[float]()
     places = query.places
+    south_west, north_east = query.area.frame()
     for low, high in query.area.score_ranges():
+        # No score within the frame is below that of one corner, or above that of the other.
+        low = max(low, float(south_west))
+        high = min(high, float(north_east) + 1.0)
         stop = places.score_rank(high, False)
         for start in range(places.score_rank(low, False), stop, _BATCH):
-            members: list[bytes] = []
-            scores: list[float] = []
-            places.read(start, min(start + _BATCH, stop), members, scores)
-            for at in range(i64(len(members))):
-                metres = query.area.distance_within(scores[at])
+            run = places.records(start, min(start + _BATCH, stop))
+            end: i64 = 0
+            while end < len(run):
+                at = end
+                end = record_end(run, at)
+                score = read_f64_le(run, at)
+                if not is_between(score, south_west, north_east):
+                    continue
+                metres = query.area.distance_within(score)
                 if metres >= 0:
-                    matches.append(_Match(members[at], scores[at], metres))
-                    if query.any and len(matches) == query.count:
-                        return matches
-    return matches
+                    write_span(out, run, at, end)
+                    distances = append(distances, metres)
+                    if query.any and len(distances) == query.count:
+                        return distances
+    return distances
 
 
-def _metres(match: _Match) -> float:
-    return match.metres
+def _choose(query: GeoQuery, distances: vec[float]) -> vec[i64]:
+    """Which matches are wanted, in their order."""
+    if query.ascending:
+        order = ascending(distances)
+    elif query.descending:
+        order = ascending(vec[float]([-metres for metres in distances]))
+    else:
+        order = vec[i64]([place for place in range(len(distances))])  # noqa: C416 (not boxed)
+    return order[: query.count] if 0 < query.count < len(order) else order
 
 
 def _search(call: Call, query: GeoQuery, event: bytes) -> None:
-    matches = _gather(query)
-    if query.ascending or query.descending:
-        matches.sort(key=_metres, reverse=query.descending)
-    if 0 < query.count < len(matches):
-        matches = matches[: query.count]
+    out = BytesWriter()
+    distances = _gather(query, out)
+    matches = out.getvalue()
+    offsets = record_offsets(matches)
+    order = _choose(query, distances)
     if query.destination is None:
-        _reply_matches(call, query, matches)
+        call.reply.array(len(order))
+        for place in order:
+            _reply_match(call.reply, query, matches, offsets[place], distances[place])
         return
-    unit = query.area.unit
-    scores = [match.metres / unit if query.stores_distance else match.score for match in matches]
-    result = zset_from([match.member for match in matches], scores)
-    call.db.replace(query.destination, result, event)
-    call.reply.integer(len(matches))
+    out.truncate(0)
+    for place in order:
+        score, member, _end = record_at(matches, offsets[place])
+        if query.stores_distance:
+            score = distances[place] / query.area.unit
+        write_record(out, score, member)
+    call.db.replace(query.destination, zset_of(in_order(out.getvalue())), event)
+    call.reply.integer(len(order))
 
 
-def _reply_matches(call: Call, query: GeoQuery, matches: list[_Match]) -> None:
-    reply = call.reply
+def _reply_match(reply: Reply, query: GeoQuery, matches: bytes, at: i64, metres: float) -> None:
     extras = query.extras()
-    reply.array(len(matches))
-    for match in matches:
-        if extras:
-            reply.array(1 + extras)
-        reply.bulk(match.member)
-        if query.with_distance:
-            reply_distance(reply, match.metres / query.area.unit)
-        if query.with_hash:
-            reply.integer(int(match.score))
-        if query.with_position:
-            reply_position(reply, match.score)
+    if extras:
+        reply.array(1 + extras)
+    write_as_bulk(reply.buffer, matches, at + SCORE_SIZE)
+    if query.with_distance:
+        reply_distance(reply, metres / query.area.unit)
+    if query.with_hash:
+        reply.integer(int(read_f64_le(matches, at)))
+    if query.with_position:
+        reply_position(reply, read_f64_le(matches, at))
 
 
 def _around_position(call: Call, accepted: i64) -> None:

@@ -29,8 +29,7 @@ def _push(call: Call, items: List | None, left: bool) -> None:
         return
     args = call.args
     words: i64 = len(args)
-    for at in range(1, words):
-        items.push(args[at], left)
+    items.push_all(args, 1, left)
     call.db.changed(args[0], items, b"lpush" if left else b"rpush", words - 1)
     call.reply.integer(items.size())
 

@@ -8,7 +8,8 @@ from shardkv.commands.families.sets import command, reply_members
 from shardkv.commands.keyspec import counted_keys, key, key_range
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_int_between
-from shardkv.store.set import Set, in_set_order, set_or_new
+from shardkv.store.roster import Roster
+from shardkv.store.set import Set, in_set_order, merged_intsets, set_of, set_or_new
 
 
 @command(
@@ -30,7 +31,7 @@ def sinter(call: Call) -> None:
     keys=key("OW update") + key_range("RO access", 2),
 )
 def sinterstore(call: Call) -> None:
-    _store(call, _intersection(_find_all(call, call.args[1:])))
+    _store(call, set_of(_intersection(_find_all(call, call.args[1:]))))
 
 
 @command(
@@ -41,7 +42,9 @@ def sinterstore(call: Call) -> None:
     keys=key_range("RO access"),
 )
 def sunion(call: Call) -> None:
-    reply_members(call.reply, in_set_order(_union(_find_all(call, call.args))))
+    sets = _find_all(call, call.args)
+    merged = merged_intsets(sets)
+    reply_members(call.reply, in_set_order(_union(sets)) if merged is None else merged.members())
 
 
 @command(
@@ -52,7 +55,9 @@ def sunion(call: Call) -> None:
     keys=key("OW update") + key_range("RO access", 2),
 )
 def sunionstore(call: Call) -> None:
-    _store(call, _union(_find_all(call, call.args[1:])))
+    sets = _find_all(call, call.args[1:])
+    merged = merged_intsets(sets)
+    _store(call, set_of(_union(sets)) if merged is None else merged)
 
 
 @command(
@@ -74,7 +79,7 @@ def sdiff(call: Call) -> None:
     keys=key("OW update") + key_range("RO access", 2),
 )
 def sdiffstore(call: Call) -> None:
-    _store(call, _difference(_find_all(call, call.args[1:])))
+    _store(call, set_of(_difference(_find_all(call, call.args[1:]))))
 
 
 @command(
@@ -101,11 +106,9 @@ def _find_all(call: Call, names: list[bytes]) -> list[Set]:
     return [set_or_new(call.db, name) for name in names]
 
 
-def _store(call: Call, members: list[bytes]) -> None:
-    result = Set()
-    result.add_all(members)
+def _store(call: Call, result: Set) -> None:
     call.db.replace(call.args[0], result, call.command.name)
-    call.reply.integer(len(members))
+    call.reply.integer(result.size())
 
 
 def _size_of(members: Set) -> int:
@@ -130,20 +133,20 @@ def _intersection(sets: list[Set], limit: i64 = INT64_MAX) -> list[bytes]:
 
 
 def _union(sets: list[Set]) -> list[bytes]:
-    united: dict[bytes, None] = {}
+    roster = Roster(sets[0].size())
     for members in sets:
         for member in members.members():
-            united[member] = None
-    return list(united)
+            roster.enrol(member)
+    return roster.members
 
 
 def _difference(sets: list[Set]) -> list[bytes]:
-    left: dict[bytes, None] = dict.fromkeys(sets[0].members())
+    left = sets[0].members()
+    # Listing the small sets and asking the large keeps both many sets and huge ones cheap.
+    listed: set[bytes] = set()
     for other in sets[1:]:
-        # Going through the smaller side keeps both many sets and one huge set cheap.
-        if other.size() <= len(left):
-            for member in other.members():
-                left.pop(member, None)
+        if other.size() * 2 < len(left):
+            listed.update(other.members())
         else:
-            left = {member: None for member in left if not other.has(member)}
-    return list(left)
+            left = [member for member in left if not other.has(member)]
+    return [member for member in left if member not in listed] if listed else left

@@ -2,6 +2,7 @@
 
 from typing import Final, cast, final
 
+from librt.strings import BytesWriter
 from mypy_extensions import i64
 
 from shardkv.commands.access import may_read_any_key
@@ -15,6 +16,7 @@ from shardkv.protocol.numbers import parse_float, parse_int
 from shardkv.store.contents import as_collection
 from shardkv.store.hash import find_hash
 from shardkv.store.list import List
+from shardkv.store.scored_run import in_order, members_of, write_record
 from shardkv.store.set import Set
 from shardkv.store.value import LIST, SET, ZSET, Value
 from shardkv.store.zset import SortedSet
@@ -25,6 +27,7 @@ _OPTIONS: Final = (
     "[BY pattern] [LIMIT offset count] [GET pattern [GET pattern ...]] [ASC | DESC] [ALPHA]"
 )
 _OPERAND_COUNTS: Final = {b"LIMIT": 2, b"BY": 1, b"GET": 1, b"STORE": 1}
+_SPACE: Final = 32
 _NOT_A_SCORE: Final = b"ERR One or more scores can't be converted into double"
 
 
@@ -149,8 +152,7 @@ def sort(call: Call) -> None:
             call.reply.bulk_or_null(result)
     else:
         stored = List()
-        for result in results:
-            stored.push_right(result or b"")
+        stored.push_all([result or b"" for result in results], 0, False)
         call.db.replace(options.destination, stored, b"sortstore")
         call.reply.integer(len(results))
 
@@ -195,28 +197,28 @@ def _arrange(call: Call, options: SortOptions) -> list[bytes]:
 def _read(source: Value, start: i64, stop: i64) -> list[bytes]:
     if isinstance(source, List):
         return source.items(start, stop)
-    members: list[bytes] = []
-    cast(SortedSet, source).read(start, stop, members, None)
-    return members
+    return members_of(cast(SortedSet, source).records(start, stop))
 
 
 def _sorted(call: Call, options: SortOptions, elements: list[bytes]) -> list[bytes]:
     by = options.by
-    if options.alpha and by is None:
-        return sorted(elements, reverse=options.descending)
-    weights: list[bytes] | list[float]
     if not options.alpha:
-        elements.sort(reverse=options.descending)  # the order of equal scores
-        weights = [_score(item if by is None else by.fetch(call, item)) for item in elements]
-    else:
-        assert by is not None
-        weights = [_collation_key(by.fetch(call, item)) for item in elements]
+        out = BytesWriter()
+        for item in elements:
+            write_record(out, _score(item if by is None else by.fetch(call, item)), item)
+        elements = members_of(in_order(out.getvalue()))
+        return elements[::-1] if options.descending else elements
+    if by is None:
+        return sorted(elements, reverse=options.descending)
+    weights = [_collation_key(by.fetch(call, item)) for item in elements]
     order = sorted(range(len(elements)), key=weights.__getitem__, reverse=options.descending)
     return [elements[at] for at in order]
 
 
 def _score(weight: bytes | None) -> float:
-    return parse_float(weight.lstrip(), _NOT_A_SCORE) if weight else 0.0
+    if weight is None or len(weight) == 0:
+        return 0.0
+    return parse_float(weight if weight[0] > _SPACE else weight.lstrip(), _NOT_A_SCORE)
 
 
 def _collation_key(weight: bytes | None) -> bytes:

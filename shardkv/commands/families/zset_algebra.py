@@ -1,21 +1,25 @@
 """Sorted sets: unions, intersections and differences. A plain set counts as scores of 1."""
 
-import math
 from typing import Final, cast, final
 
+from librt.strings import BytesWriter
+from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from shardkv.commands.call import Call
 from shardkv.commands.command import ALSO_READS, GROWS, READONLY, WRITE
-from shardkv.commands.families.zset_replies import reply_members
+from shardkv.commands.families.zset_replies import range_form, reply_records
 from shardkv.commands.keyspec import counted_keys, key
 from shardkv.commands.table import Family
+from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, WRONG_TYPE, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_float, parse_int, parse_int_between
 from shardkv.store.database import Database
+from shardkv.store.roster import Roster
+from shardkv.store.scored_run import count_records, in_order, record_at, write_record
 from shardkv.store.set import Set
 from shardkv.store.value import SET, ZSET
-from shardkv.store.zset import SortedSet, as_zset, in_order, zset_from
+from shardkv.store.zset import SortedSet, as_zset, zset_of
 
 command: Final = Family("sorted-set", "sortedset")
 
@@ -31,8 +35,6 @@ _AGGREGATES: Final = {b"SUM": _SUM, b"MIN": _MIN, b"MAX": _MAX}
 
 _KEYS: Final = "numkeys key [key ...]"
 _SCORING: Final = "[WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX>]"
-
-_Scored = tuple[list[bytes], list[float]]  # distinct members, and their scores
 
 
 @final
@@ -59,22 +61,40 @@ class _Source:
             return self._sorted.score(member)
         return 1.0 if self._plain.has(member) else None
 
-    def chunk(self, cursor: i64) -> tuple[list[bytes], list[float], i64]:
-        """Some members, their scores, and the next cursor, which is 0 at the end."""
-        members: list[bytes] = []
-        scores: list[float] = []
+    def chunk(self, cursor: i64) -> tuple[bytes, i64]:
+        """Some records, and the next cursor, which is 0 at the end."""
         if self._plain is None:
-            return members, scores, self._sorted.scored_chunk(cursor, members, scores)
-        cursor = self._plain.chunk(cursor, members)
-        return members, [1.0] * len(members), cursor
-
-    def everything(self) -> _Scored:
-        if self._plain is not None:
-            return self._plain.members(), [1.0] * self.size
+            return self._sorted.chunk(cursor)
         members: list[bytes] = []
-        scores: list[float] = []
-        self._sorted.read(0, self.size, members, scores)
-        return members, scores
+        cursor = self._plain.chunk(cursor, members)
+        out = BytesWriter()
+        for member in members:
+            write_record(out, 1.0, member)
+        return out.getvalue(), cursor
+
+    def members(self) -> list[bytes]:
+        return self._sorted.members() if self._plain is None else self._plain.members()
+
+
+@final
+class _Reader:
+    """Each `advance` brings the next member of a source, and its score before weighting."""
+
+    def __init__(self, source: _Source) -> None:
+        self.member = b""
+        self.score = 0.0
+        self._source = source
+        self._run, self._cursor = source.chunk(0)
+        self._at: i64 = 0
+
+    def advance(self) -> bool:
+        while self._at == len(self._run):
+            if self._cursor == 0:
+                return False
+            self._run, self._cursor = self._source.chunk(self._cursor)
+            self._at = 0
+        self.score, self.member, self._at = record_at(self._run, self._at)
+        return True
 
 
 def _size(source: _Source) -> int:
@@ -82,7 +102,7 @@ def _size(source: _Source) -> int:
 
 
 def _zero_if_nan(score: float) -> float:
-    return 0.0 if math.isnan(score) else score
+    return score if score == score else 0.0
 
 
 @final
@@ -100,11 +120,12 @@ class _Operation:
         self.with_scores = False
         self._kind = kind
         self._aggregate: i64 = _SUM
-        self._limit = 0
+        self._limit: i64 = 0
         self._sources = [_Source(call.db, name) for name in args[1 : count + 1]]
         self._parse_options(args, count + 1, stores)
 
-    def result(self) -> _Scored:
+    def result(self) -> bytes:
+        """Records in any order."""
         if self._kind == _DIFFERENCE:
             return self._difference()
         # Smallest first, which also fixes the order in which scores are summed.
@@ -115,15 +136,17 @@ class _Operation:
         scoring = self._kind in (_UNION, _INTERSECTION)
         counting = self._kind == _CARDINALITY
         while at < len(args):
-            option = args[at].upper()
+            option = upper_case(args[at])
             at += 1
             left = len(args) - at
             if option == b"WEIGHTS" and scoring and left >= len(self._sources):
                 for source in self._sources:
                     source.weight = parse_float(args[at], b"ERR weight value is not a float")
                     at += 1
-            elif option == b"AGGREGATE" and scoring and left and args[at].upper() in _AGGREGATES:
-                self._aggregate = _AGGREGATES[args[at].upper()]
+            elif (
+                option == b"AGGREGATE" and scoring and left and upper_case(args[at]) in _AGGREGATES
+            ):
+                self._aggregate = _AGGREGATES[upper_case(args[at])]
                 at += 1
             elif option == b"LIMIT" and counting and left:
                 self._limit = parse_int_between(
@@ -141,67 +164,73 @@ class _Operation:
         wins = score < total if self._aggregate == _MIN else score > total
         return score if wins else total
 
-    def _union(self) -> _Scored:
-        found: list[bytes] = []
-        totals: list[float] = []
-        places: dict[bytes, int] = {}
+    def _union(self) -> bytes:
+        roster = Roster(self._sources[-1].size)
+        totals = vec[float]()
         for source in self._sources:
-            members, scores = source.everything()
-            for at in range(source.size):
-                score = _zero_if_nan(scores[at] * source.weight)
-                place = places.setdefault(members[at], len(found))
-                if place == len(found):
-                    found.append(members[at])
-                    totals.append(score)
+            reader = _Reader(source)
+            while reader.advance():
+                score = _zero_if_nan(reader.score * source.weight)
+                place = roster.enrol(reader.member)
+                if place == len(totals):
+                    totals = append(totals, score)
                 else:
                     totals[place] = self._combine(totals[place], score)
-        return found, totals
+        out = BytesWriter()
+        for place in range(len(totals)):
+            write_record(out, totals[place], roster.members[place])
+        return out.getvalue()
 
-    def _intersection(self) -> _Scored:
-        found: list[bytes] = []
-        totals: list[float] = []
+    def _intersection(self) -> bytes:
         smallest = self._sources[0]
         others = self._sources[1:]
-        cursor: i64 = 0
-        while True:
-            members, scores, cursor = smallest.chunk(cursor)
-            for at in range(i64(len(members))):
-                total = _zero_if_nan(scores[at] * smallest.weight)
-                for source in others:
-                    score = source.score(members[at])
-                    if score is None:
-                        break
-                    total = self._combine(total, score * source.weight)
-                else:
-                    found.append(members[at])
-                    totals.append(total)
-                    if len(found) == self._limit:
-                        return found, totals
-            if cursor == 0:
-                return found, totals
-
-    def _difference(self) -> _Scored:
-        members, scores = self._sources[0].everything()
-        result = dict(zip(members, scores, strict=True))
-        for source in self._sources[1:]:
-            if source.size <= len(result):
-                for member in source.everything()[0]:
-                    result.pop(member, None)
+        out = BytesWriter()
+        found: i64 = 0
+        reader = _Reader(smallest)
+        while reader.advance():
+            total = _zero_if_nan(reader.score * smallest.weight)
+            for source in others:
+                score = source.score(reader.member)
+                if score is None:
+                    break
+                total = self._combine(total, score * source.weight)
             else:
-                result = {m: score for m, score in result.items() if source.score(m) is None}
-        return list(result), list(result.values())
+                write_record(out, total, reader.member)
+                found += 1
+                if found == self._limit:
+                    break
+        return out.getvalue()
+
+    def _difference(self) -> bytes:
+        first = self._sources[0]
+        # Listing the small sources and asking the large keeps both many sets and huge ones cheap.
+        asked: list[_Source] = []
+        listed: set[bytes] = set()
+        for source in self._sources[1:]:
+            if source.size * 2 < first.size:
+                listed.update(source.members())
+            else:
+                asked.append(source)
+        out = BytesWriter()
+        reader = _Reader(first)
+        while reader.advance():
+            for source in asked:
+                if source.score(reader.member) is not None:
+                    break
+            else:
+                if len(listed) == 0 or reader.member not in listed:
+                    write_record(out, reader.score, reader.member)
+        return out.getvalue()
 
 
 def _reply_result(call: Call, kind: i64) -> None:
     operation = _Operation(call, kind, False)
-    members, scores = operation.result()
-    members, scores = in_order(members, scores)
-    reply_members(call.reply, members, scores if operation.with_scores else None)
+    form = range_form(call.reply, operation.with_scores)
+    reply_records(call.reply, in_order(operation.result()), form)
 
 
 def _store_result(call: Call, kind: i64) -> None:
-    members, scores = _Operation(call, kind, True).result()
-    result = zset_from(members, scores)
+    result = zset_of(in_order(_Operation(call, kind, True).result()))
     call.db.replace(call.args[0], result, call.command.name)
     call.reply.integer(result.size())
 
@@ -280,4 +309,4 @@ def zdiffstore(call: Call) -> None:
     keys=counted_keys("RO access"),
 )
 def zintercard(call: Call) -> None:
-    call.reply.integer(len(_Operation(call, _CARDINALITY, False).result()[0]))
+    call.reply.integer(count_records(_Operation(call, _CARDINALITY, False).result()))

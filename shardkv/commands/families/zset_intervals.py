@@ -3,7 +3,7 @@
 import math
 from typing import Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.commands.families.arguments import clamp_range
 from shardkv.protocol.errors import ReplyError
@@ -17,6 +17,7 @@ BY_LEX: Final = 2
 _BAD_SCORE: Final = b"ERR min or max is not a float"
 
 
+@mypyc_attr(acyclic=True)
 class Interval:
     def ranks(self, zset: SortedSet) -> tuple[i64, i64]:
         """A half-open range of ascending ranks."""
@@ -24,6 +25,7 @@ class Interval:
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class _RankInterval(Interval):
     def __init__(self, start: bytes, stop: bytes, reverse: bool) -> None:
         self._start = parse_int(start)
@@ -37,6 +39,7 @@ class _RankInterval(Interval):
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class _ScoreInterval(Interval):
     def __init__(self, low: bytes, high: bytes) -> None:
         self._low_open = low.startswith(b"(")
@@ -50,6 +53,7 @@ class _ScoreInterval(Interval):
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class _LexInterval(Interval):
     def __init__(self, low: bytes, high: bytes) -> None:
         self._low = _check_lex_bound(low)

@@ -8,11 +8,12 @@ from shardkv.commands.blocking import block, parse_timeout
 from shardkv.commands.call import Call
 from shardkv.commands.command import BLOCKING, FAST, WRITE
 from shardkv.commands.families.arguments import parse_multi_pop
-from shardkv.commands.families.zset_replies import reply_scored
+from shardkv.commands.families.zset_replies import PAIRED, SCORED, reply_records
 from shardkv.commands.keyspec import counted_keys, key, key_range
 from shardkv.commands.table import Family
 from shardkv.protocol.errors import NOT_POSITIVE, SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, format_int, parse_int_between
+from shardkv.store.scored_run import record_at
 from shardkv.store.value import ZSET
 from shardkv.store.zset import find_zset
 
@@ -21,25 +22,20 @@ command: Final = Family("sorted-set", "sortedset")
 _ACCESS: Final = "RW access delete"
 
 
-def _take(call: Call, name: bytes, lowest: bool, most: int) -> tuple[list[bytes], list[float]]:
-    """Remove members from one end, outermost first. Every form is logged as a plain pop."""
-    members: list[bytes] = []
-    scores: list[float] = []
+def _take(call: Call, name: bytes, lowest: bool, most: int) -> bytes:
+    """Remove a run of members from one end. Every form is logged as a plain pop."""
     zset = find_zset(call.db, name)
     if zset is None or most == 0:
-        return members, scores
+        return b""
     size = zset.size()
     count: i64 = min(most, int(size))
     start: i64 = i64(0) if lowest else size - count
-    zset.take(start, start + count, members, scores)
+    run = zset.take(start, start + count)
     call.db.changed(name, zset, b"zpopmin" if lowest else b"zpopmax", count)
-    call.log(
-        b"ZPOPMIN" if lowest else b"ZPOPMAX", [name, format_int(count)] if most > 1 else [name]
-    )
-    if not lowest:
-        members.reverse()
-        scores.reverse()
-    return members, scores
+    if call.is_logging():
+        effect = [name, format_int(count)] if most > 1 else [name]
+        call.log(b"ZPOPMIN" if lowest else b"ZPOPMAX", effect)
+    return run
 
 
 def _pop(call: Call, lowest: bool) -> None:
@@ -48,20 +44,21 @@ def _pop(call: Call, lowest: bool) -> None:
         raise ReplyError(SYNTAX)
     counted = len(args) == 2
     count = parse_int_between(args[1], 0, INT64_MAX, NOT_POSITIVE) if counted else 1
-    members, scores = _take(call, args[0], lowest, count)
-    reply_scored(call.reply, members, scores, counted and call.reply.resp3)
+    run = _take(call, args[0], lowest, count)
+    reply_records(call.reply, run, PAIRED if counted and call.reply.resp3 else SCORED, not lowest)
 
 
 def _pop_or_wait(call: Call, lowest: bool) -> None:
     deadline = parse_timeout(call, call.args[-1])
     names = call.args[:-1]
     for name in names:
-        members, scores = _take(call, name, lowest, 1)
-        if members:
+        run = _take(call, name, lowest, 1)
+        if len(run):
+            score, member, _end = record_at(run, 0)
             call.reply.array(3)
             call.reply.bulk(name)
-            call.reply.bulk(members[0])
-            call.reply.double(scores[0])
+            call.reply.bulk(member)
+            call.reply.double(score)
             return
     if not block(call, names, ZSET, deadline):
         call.reply.null_array()
@@ -70,11 +67,11 @@ def _pop_or_wait(call: Call, lowest: bool) -> None:
 def _pop_from_first(call: Call, names: list[bytes], lowest: bool, count: int) -> bool:
     """Reply as ZMPOP does, unless every key is missing."""
     for name in names:
-        members, scores = _take(call, name, lowest, count)
-        if members:
+        run = _take(call, name, lowest, count)
+        if len(run):
             call.reply.array(2)
             call.reply.bulk(name)
-            reply_scored(call.reply, members, scores, True)
+            reply_records(call.reply, run, PAIRED, not lowest)
             return True
     return False
 

@@ -2,18 +2,18 @@
 
 from typing import Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.commands.call import Call
 from shardkv.commands.command import ALSO_READS, FAST, GROWS, READONLY, WRITE
 from shardkv.commands.families.zset_intervals import BY_LEX, BY_RANK, BY_SCORE, parse_interval
-from shardkv.commands.families.zset_replies import reply_members
+from shardkv.commands.families.zset_replies import range_form, reply_records
 from shardkv.commands.keyspec import key
 from shardkv.commands.table import Family
 from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import parse_int
-from shardkv.store.zset import SortedSet, zset_or_new
+from shardkv.store.zset import SortedSet, zset_of, zset_or_new
 
 command: Final = Family("sorted-set", "sortedset")
 
@@ -21,6 +21,7 @@ _BY_OPTION: Final = -1  # the options choose the kind of range and its direction
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class _Query:
     """The arguments `key first last [option ...]`, which start at `key_at`."""
 
@@ -60,29 +61,23 @@ class _Query:
             raise ReplyError(SYNTAX + b", WITHSCORES not supported in combination with BYLEX")
         self._interval = parse_interval(by, args[key_at + 1], args[key_at + 2], self.reverse)
 
-    def read(self, zset: SortedSet, members: list[bytes], scores: list[float] | None) -> None:
-        """Append what the query selects, in ascending order."""
+    def records(self, zset: SortedSet) -> bytes:
+        """What the query selects, in ascending order."""
         start, stop = self._interval.ranks(zset)
         available: int = stop - start
         if self._offset < 0 or self._offset >= available:
-            return
+            return b""
         available -= self._offset
         count: i64 = available if self._limit < 0 else min(available, self._limit)
         offset: i64 = self._offset
         start = stop - offset - count if self.reverse else start + offset
-        zset.read(start, start + count, members, scores)
+        return zset.records(start, start + count)
 
 
 def _reply_range(call: Call, by: i64, reverse: bool) -> None:
     query = _Query(call.args, 0, by, reverse)
-    members: list[bytes] = []
-    scores: list[float] | None = [] if query.with_scores else None
-    query.read(zset_or_new(call.db, call.args[0]), members, scores)
-    if query.reverse:
-        members.reverse()
-        if scores is not None:
-            scores.reverse()
-    reply_members(call.reply, members, scores)
+    run = query.records(zset_or_new(call.db, call.args[0]))
+    reply_records(call.reply, run, range_form(call.reply, query.with_scores), query.reverse)
 
 
 def _count_range(call: Call, by: i64) -> None:
@@ -98,7 +93,7 @@ def _remove_range(call: Call, by: i64) -> None:
     zset = zset_or_new(call.db, name)
     start, stop = interval.ranks(zset)
     if start < stop:
-        zset.remove_range(start, stop)
+        zset.take(start, stop)
         call.db.changed(name, zset, call.command.name, stop - start)
     call.reply.integer(stop - start)
 
@@ -112,11 +107,7 @@ def _remove_range(call: Call, by: i64) -> None:
 )
 def zrangestore(call: Call) -> None:
     query = _Query(call.args, 1, _BY_OPTION, False)
-    members: list[bytes] = []
-    scores: list[float] = []
-    query.read(zset_or_new(call.db, call.args[1]), members, scores)
-    result = SortedSet()
-    result.fill(members, scores)
+    result = zset_of(query.records(zset_or_new(call.db, call.args[1])))
     call.db.replace(call.args[0], result, b"zrangestore")
     call.reply.integer(result.size())
 

@@ -1,26 +1,37 @@
 """How members and their scores are sent."""
 
+from typing import Final
+
+from librt.strings import read_f64_le
 from mypy_extensions import i64
 
 from shardkv.protocol.reply import Reply
+from shardkv.store.packed import write_as_bulk
+from shardkv.store.scored_run import SCORE_SIZE, record_offsets
+
+# What goes with each member.
+BARE: Final = 0
+SCORED: Final = 1  # its score follows it
+PAIRED: Final = 2  # it is in an array with its score
 
 
-def reply_members(reply: Reply, members: list[bytes], scores: list[float] | None) -> None:
-    """An array of members. Their scores, if given, are paired with them in RESP3 only."""
-    if scores is None:
-        reply.bulk_array(members)
-    else:
-        reply_scored(reply, members, scores, reply.resp3)
+def range_form(reply: Reply, with_scores: bool) -> i64:
+    if not with_scores:
+        return BARE
+    return PAIRED if reply.resp3 else SCORED
 
 
-def reply_scored(reply: Reply, members: list[bytes], scores: list[float], paired: bool) -> None:
-    count: i64 = len(members)
-    reply.array(count if paired else count * 2)
-    for at in range(count):
-        if paired:
+def reply_records(reply: Reply, run: bytes, form: i64, reverse: bool = False) -> None:
+    offsets = record_offsets(run)
+    count: i64 = len(offsets)
+    reply.array(count * 2 if form == SCORED else count)
+    for number in range(count):
+        at = offsets[count - 1 - number if reverse else number]
+        if form == PAIRED:
             reply.array(2)
-        reply.bulk(members[at])
-        reply.double(scores[at])
+        write_as_bulk(reply.buffer, run, at + SCORE_SIZE)
+        if form != BARE:
+            reply.double(read_f64_le(run, at))
 
 
 def reply_score(reply: Reply, score: float | None) -> None:

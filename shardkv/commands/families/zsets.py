@@ -3,18 +3,21 @@
 import math
 from typing import Final, cast
 
+from librt.strings import BytesWriter
+from librt.vecs import vec
 from mypy_extensions import i64
 
 from shardkv.commands.call import Call
 from shardkv.commands.command import FAST, GROWS, READONLY, WRITE
 from shardkv.commands.families.sampling import draw, parse_draw
 from shardkv.commands.families.scanning import ScanOptions, parse_cursor, reply_scan
-from shardkv.commands.families.zset_replies import reply_members, reply_score
+from shardkv.commands.families.zset_replies import range_form, reply_records, reply_score
 from shardkv.commands.keyspec import key
 from shardkv.commands.table import Family
 from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError, wrong_arity
 from shardkv.protocol.numbers import format_double, parse_float
+from shardkv.store.scored_run import write_record
 from shardkv.store.zset import SortedSet, find_zset, zset_or_new
 
 command: Final = Family("sorted-set", "sortedset")
@@ -45,10 +48,12 @@ def parse_add_options(args: list[bytes], allowed: i64) -> tuple[i64, i64]:
     return options, at
 
 
-def add_members(call: Call, options: i64, scores: list[float], first: i64, stride: i64) -> None:
+def add_members(call: Call, options: i64, scores: vec[float], first: i64, stride: i64) -> None:
     """Do ZADD's work and reply. The members are every `stride`th argument from `first`."""
     args = call.args
     zset = zset_or_new(call.db, args[0])
+    if zset.size() == 0:
+        zset.reserve(len(scores))
     added: i64 = 0
     moved: i64 = 0
     score = 0.0
@@ -97,7 +102,7 @@ def _add(call: Call, implied: i64) -> None:
         raise ReplyError(b"ERR GT, LT, and/or NX options at the same time are not compatible")
     if options & _INCR and end - first > 2:
         raise ReplyError(b"ERR INCR option supports a single increment-element pair")
-    scores = [parse_float(args[at]) for at in range(first, end, 2)]
+    scores = vec[float]([parse_float(args[at]) for at in range(first, end, 2)])
     add_members(call, options, scores, first + 1, 2)
 
 
@@ -221,10 +226,13 @@ def zrevrank(call: Call) -> None:
     _reply_rank(call, True)
 
 
-def _scores_of(zset: SortedSet, members: list[bytes]) -> list[float]:
-    """The scores of members that are all there, with each looked up once."""
+def _with_scores(zset: SortedSet, members: list[bytes]) -> bytes:
+    """The records of members that are all there, with each looked up once."""
     scores = {member: cast(float, zset.score(member)) for member in set(members)}
-    return [scores[member] for member in members]
+    out = BytesWriter()
+    for member in members:
+        write_record(out, scores[member], member)
+    return out.getvalue()
 
 
 @command(
@@ -246,7 +254,10 @@ def zrandmember(call: Call) -> None:
         call.reply.array(0)
         return
     members = draw(count, zset.size(), zset.random_member, zset.members)
-    reply_members(call.reply, members, _scores_of(zset, members) if with_scores else None)
+    if with_scores:
+        reply_records(call.reply, _with_scores(zset, members), range_form(call.reply, True))
+    else:
+        call.reply.bulk_array(members)
 
 
 @command(
