@@ -53,6 +53,7 @@ _BIG_SET = "SADD set member:#"
 _BIG_ZSET = "ZADD zset #.25 member:#"
 _DENSE_SKETCH = f"PFADD p:# {_many('user:#:%', 5000)}"
 _WIDE_ZSET = f"ZADD z:# {_many('#%.5 member%', 1000)}"
+_HUGE_ZSET = f"ZADD zset {_many('%#.5 member:#:%', 1000)}"
 _PENDING = f"EVALSHA {sha(PENDING_SCRIPT)} 1 stream #-1"
 
 WORKLOADS = [
@@ -69,6 +70,7 @@ WORKLOADS = [
     Workload("INCRBYFLOAT", "INCRBYFLOAT f:# 0.25"),
     Workload("INCRBYFLOAT, inexact", "INCRBYFLOAT f:# 19.99"),
     Workload("APPEND", "APPEND a:# @", spread=100),
+    Workload("SETRANGE, 1 KB", "SETRANGE s:# 100 patch", _STRING, value_size=1024),
     Workload("EXPIRE and TTL", "EXPIRE s:# 1000; TTL s:#", _STRING),
     Workload("EXISTS", "EXISTS s:#", _STRING),
     Workload("SCAN, 100 keys", "SCAN # COUNT 100", _STRING),
@@ -76,6 +78,7 @@ WORKLOADS = [
     Workload("BITCOUNT, 16 KB", "BITCOUNT s:#", _STRING, spread=100, value_size=16384),
     Workload("BITOP, 16 KB", "BITOP AND both s:# s:0", _STRING, spread=100, value_size=16384),
     Workload("BITPOS, 16 KB", "BITPOS b:# 1", "SETBIT b:# 131071 1", spread=100),
+    Workload("BITFIELD", "BITFIELD b:# INCRBY u8 16 1 GET u4 0"),
     Workload("PFADD", "PFADD visitors user:#", spread=LARGE),
     Workload("PFADD, sparse", "PFADD p:# user:#", f"PFADD p:# {_many('user:#:%', 200)}", 1000),
     Workload("PFCOUNT, 2 keys", "PFCOUNT p:# p:0", _DENSE_SKETCH, 10),
@@ -85,6 +88,8 @@ WORKLOADS = [
     Workload("LPUSH and BRPOP, 1 KB", "LPUSH queue @; BRPOP queue 1", value_size=1024),
     Workload("LRANGE, 100 items", "LRANGE l:# 0 99", _LIST, 1000),
     Workload("LINDEX, long", "LINDEX list #", "RPUSH list @", LARGE),
+    Workload("LPUSH and LTRIM, 100 items", "LPUSH l:# @; LTRIM l:# 0 99", _LIST, 1000),
+    Workload("LREM and RPUSH, 100 items", "LREM l:# 1 item50; RPUSH l:# item50", _LIST, 1000),
     Workload("HGET, 3 fields", "HGET h:# plan", _HASH),
     Workload("HSET, 3 fields", "HSET h:# visits #", _HASH),
     Workload("HINCRBY, 3 fields", "HINCRBY h:# visits 1", _HASH),
@@ -92,12 +97,14 @@ WORKLOADS = [
     Workload("HGETALL, 50 fields", "HGETALL h:#", _WIDE_HASH, 1000),
     Workload("HGET, large", "HGET hash field:#", _BIG_HASH, LARGE),
     Workload("HSET, large", _BIG_HASH, _BIG_HASH, LARGE),
+    Workload("HSCAN, 100 fields", "HSCAN hash # COUNT 100", _BIG_HASH, LARGE),
     Workload("HEXPIRE, large", "HEXPIRE hash 1000 FIELDS 1 field:#", _BIG_HASH, LARGE),
     Workload("SADD and SREM, small", "SADD s:# pink; SREM s:# pink", _SET),
     Workload("SMEMBERS, small", "SMEMBERS s:#", _SET),
     Workload("SISMEMBER, large", "SISMEMBER set member:#", _BIG_SET, LARGE),
     Workload("SADD and SPOP, large", "SADD set other:#; SPOP set", _BIG_SET, LARGE),
     Workload("SINTER, 50 members", "SINTER s:# s:0", f"SADD s:# {_many('m%', 50)}", 1000),
+    Workload("SDIFF, 1,000 members", "SDIFF s:# s:0", f"SADD s:# {_many('m% m#:%', 500)}", 10),
     Workload("ZADD, 10 members", "ZADD z:# # member3", _ZSET),
     Workload("ZRANGE, 10 members", "ZRANGE z:# 0 -1 WITHSCORES", _ZSET),
     Workload(
@@ -110,6 +117,8 @@ WORKLOADS = [
     Workload("ZRANK, large", "ZRANK zset member:#", _BIG_ZSET, LARGE),
     Workload("ZRANGEBYSCORE, large", "ZRANGEBYSCORE zset # +inf LIMIT 0 10", _BIG_ZSET, LARGE),
     Workload("ZADD and ZPOPMIN, large", "ZADD zset # new:#; ZPOPMIN zset", _BIG_ZSET, LARGE),
+    Workload("ZREVRANGE, 10 of a million", "ZREVRANGE zset 1#00 1#09 WITHSCORES", _HUGE_ZSET, 1000),
+    Workload("ZADD and ZREMRANGEBYSCORE", "ZADD z:# -1 old; ZREMRANGEBYSCORE z:# -inf 0", _ZSET),
     Workload("ZUNIONSTORE, 1,000 members", "ZUNIONSTORE out 2 z:# z:0", _WIDE_ZSET, 10),
     Workload("ZINTERSTORE, 1,000 members", "ZINTERSTORE out 2 z:# z:0", _WIDE_ZSET, 10),
     Workload("GEOADD", "GEOADD map 13.# 52.# place:#"),
@@ -119,6 +128,7 @@ WORKLOADS = [
         "GEOADD map 13.# 52.# place:#",
     ),
     Workload("SORT, 100 items", "SORT l:# ALPHA LIMIT 0 10", _LIST, 1000),
+    Workload("DUMP, 50 fields", "DUMP h:#", _WIDE_HASH, 1000),
     Workload("XADD", "XADD stream MAXLEN ~ 10000 * event done job #"),
     Workload("XRANGE, 10 entries", "XRANGE stream #-0 + COUNT 10", "XADD stream #-1 a b c @"),
     Workload(
@@ -137,6 +147,7 @@ WORKLOADS = [
         "XAUTOCLAIM stream g other 0 #-0 COUNT 10",
         _PENDING,
     ),
+    Workload("XPENDING, 10 entries", "XPENDING stream g #-0 + 10", _PENDING),
     Workload("MULTI, INCR, EXPIRE, EXEC", "MULTI; INCR n:#; EXPIRE n:# 1000; EXEC"),
     Workload("EVALSHA, one GET", f"EVALSHA {sha(GET_SCRIPT)} 1 s:#", _STRING),
     Workload("EVALSHA, rate limiter", f"EVALSHA {sha(LIMIT_SCRIPT)} 1 n:# 60000"),
