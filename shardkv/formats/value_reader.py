@@ -182,12 +182,7 @@ class ValueReader:
         for score in scores:
             if math.isnan(score):
                 raise self._source.corrupt("a score is not a number")
-        if zset.size() == 0 and _are_in_order(members, scores):
-            self._require_distinct(len(set(members)) == len(members))
-            zset.fill(members, scores)
-        else:
-            for at in range(i64(len(members))):
-                self._require_distinct(zset.put(members[at], scores[at]))
+        self._require_distinct(zset.load(members, scores))
 
     def _add_field(self, fields: Hash, field: bytes, data: bytes, deadline: int | None) -> None:
         if deadline is None or deadline < 0 or deadline > _LAST_FIELD_DEADLINE:
@@ -243,14 +238,6 @@ def _read_packed(source: Source, rdb_type: i64) -> list[bytes]:
 def _score_in(text: bytes) -> float:
     score = as_float(text)
     return math.nan if score is None else score
-
-
-def _are_in_order(members: list[bytes], scores: list[float]) -> bool:
-    for at in range(i64(1), i64(len(members))):
-        earlier, later = scores[at - 1], scores[at]
-        if later < earlier or (later == earlier and members[at] < members[at - 1]):
-            return False
-    return True
 
 
 def module_refusal(source: Source) -> FormatError:

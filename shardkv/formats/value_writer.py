@@ -16,9 +16,13 @@ from shardkv.formats.pieces import Pieces, has_field_deadlines, string_data
 from shardkv.formats.stream_codec import write_stream
 from shardkv.store.contents import as_collection
 from shardkv.store.hash import Hash
+from shardkv.store.intset import is_intset
+from shardkv.store.packed import bounds, write_span
 from shardkv.store.stream import Stream
-from shardkv.store.value import STRING, ZSET, Value
+from shardkv.store.value import SET, STRING, ZSET, Value
 
+_SHORT: Final = 64  # below it, a length is one byte
+_NINE: Final = 57
 _TYPE_OF_KIND: Final = bytes(
     [rdb.TYPE_STRING, rdb.TYPE_LIST, rdb.TYPE_SET, rdb.TYPE_ZSET, rdb.TYPE_HASH, rdb.TYPE_STREAM]
 )
@@ -42,15 +46,34 @@ def write_value(
         return write_long_string(out, string_data(content), compress)
     if isinstance(content, Stream):
         return write_stream(out, content, compress)
-    if isinstance(content, bytes):
-        _write_small(out, as_collection(kind, content), compress)
-        return None
-    return _write_collection(out, content, compress)
+    value = as_collection(kind, content)
+    packed = value.inline()
+    if packed is None or len(packed) > SLICE:
+        return _write_collection(out, value, compress)
+    write_length(out, value.size())
+    if kind == ZSET or (kind == SET and is_intset(packed)):
+        _write_small(out, value, compress)
+    else:
+        _write_packed(out, packed, compress)
+    return None
+
+
+def _write_packed(out: BytesWriter, packed: bytes, compress: bool) -> None:
+    """A short item that is no number is packed just as RDB has it, and is copied."""
+    copied: i64 = 0
+    at: i64 = 0
+    while at < len(packed):
+        start, end = bounds(packed, at)
+        if end - start >= _SHORT or (start < end and packed[start] <= _NINE):
+            write_span(out, packed, copied, at)
+            write_string(out, packed[start:end], compress)
+            copied = end
+        at = end
+    write_span(out, packed, copied, at)
 
 
 def _write_small(out: BytesWriter, value: Value, compress: bool) -> None:
     """What came packed is short, and has no field deadlines."""
-    write_length(out, value.size())
     pieces = Pieces(value)
     while pieces.advance():
         for at in range(i64(len(pieces.items))):

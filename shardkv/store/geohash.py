@@ -83,7 +83,10 @@ def score_of(longitude: float, latitude: float) -> float:
 
 def position_of(score: float) -> tuple[float, float]:
     """The longitude and latitude that a score stands for. Any score gives some place."""
-    bits: i64 = int(score) if abs(score) < _TWO_TO_63 else 0
+    return _position(int(score) if abs(score) < _TWO_TO_63 else 0)
+
+
+def _position(bits: i64) -> tuple[float, float]:
     return _middle(_gather(bits >> 1), MAX_LONGITUDE), _middle(_gather(bits), MAX_LATITUDE)
 
 
@@ -126,35 +129,17 @@ class Area:
         self.half_height = 0.0
         self.unit = 1.0  # metres in the unit of those two
 
-    def frame(self) -> tuple[i64, i64]:
-        """The south-west and north-east corners of a box that surely holds the area."""
-        rise = (self.half_height * self.unit + _ROUNDING_MARGIN) / _EARTH_RADIUS / _DEGREE
-        poleward = abs(self.latitude) + rise
-        if poleward >= MAX_LATITUDE:
-            return 0, _COLUMN_BITS | _ROW_BITS
-        south = _spread(_cell(self.latitude - rise, MAX_LATITUDE, _FINEST))
-        north = _spread(_cell(self.latitude + rise, MAX_LATITUDE, _FINEST))
-        reach = self.half_width * self.unit + _ROUNDING_MARGIN
-        # The span is at most 2 asin(arc / 2), which up to an arc of 1 is below 1.05 arc.
-        arc = reach / _EARTH_RADIUS / math.cos(poleward * _DEGREE)
-        span = 1.05 * arc / _DEGREE
-        if arc > 1.0 or abs(self.longitude) + span >= MAX_LONGITUDE:
-            return south, _COLUMN_BITS | north
-        west = _spread(_cell(self.longitude - span, MAX_LONGITUDE, _FINEST))
-        east = _spread(_cell(self.longitude + span, MAX_LONGITUDE, _FINEST))
-        return west << 1 | south, east << 1 | north
-
-    def distance_within(self, score: float) -> float:
-        """Metres from the centre to a place, or a negative number if it lies outside."""
+    def metres_to(self, score: float) -> float:
         longitude, latitude = position_of(score)
+        return distance(self.longitude, self.latitude, longitude, latitude)
+
+    def holds(self, longitude: float, latitude: float) -> bool:
         reach = self.half_width * self.unit
-        if self.is_box and (
-            _meridian_distance(latitude, self.latitude) > self.half_height * self.unit
-            or distance(longitude, latitude, self.longitude, latitude) > reach
-        ):
-            return -1.0
-        metres = distance(self.longitude, self.latitude, longitude, latitude)
-        return metres if self.is_box or metres <= reach else -1.0
+        if not self.is_box:
+            return distance(self.longitude, self.latitude, longitude, latitude) <= reach
+        if _meridian_distance(latitude, self.latitude) > self.half_height * self.unit:
+            return False
+        return distance(longitude, latitude, self.longitude, latitude) <= reach
 
     def score_ranges(self) -> list[tuple[float, float]]:
         """Half-open ranges of scores that cover the area: its centre's cell and those around."""
@@ -219,17 +204,63 @@ class Area:
         ) and _fits_three_cells(self.latitude, south, north, MAX_LATITUDE, level)
 
 
-def is_between(score: float, south_west: i64, north_east: i64) -> bool:
-    """For a score within a cell. Columns and rows keep their order when they are spread out."""
-    bits: i64 = int(score)
-    return (
-        south_west & _COLUMN_BITS <= bits & _COLUMN_BITS <= north_east & _COLUMN_BITS
-        and south_west & _ROW_BITS <= bits & _ROW_BITS <= north_east & _ROW_BITS
-    )
-
-
 def _fits_three_cells(centre: float, low: float, high: float, limit: float, level: i64) -> bool:
     cell = _cell(centre, limit, level)
     start = _edge(_beside(cell, -1, level), limit, level)
     end = _edge(_beside(cell, 1, level) + 1, limit, level)
     return start <= low and high <= end
+
+
+@final
+@mypyc_attr(acyclic=True, free_list_len=1)
+class Sieve:
+    """Says what `Area.holds` says, with trigonometry only for places near the area's edge."""
+
+    def __init__(self, area: Area) -> None:
+        self._area = area
+        self._cosine = math.cos(area.latitude * _DEGREE)
+        shortest = min(area.half_width, area.half_height) * area.unit - _ROUNDING_MARGIN
+        self._sure_arc = max(shortest / _EARTH_RADIUS, 0.0)
+        self._south_west, self._north_east = _frame(area)
+
+    def narrow(self, low: float, high: float) -> tuple[float, float]:
+        """The part of a half-open range of scores that may pass."""
+        return max(low, float(self._south_west)), min(high, float(self._north_east) + 1.0)
+
+    def passes(self, score: float) -> bool:
+        """For a score within a cell."""
+        bits: i64 = int(score)
+        # Columns and rows keep their order when their bits are spread out.
+        if not (self._is_framed(bits, _COLUMN_BITS) and self._is_framed(bits, _ROW_BITS)):
+            return False
+        area = self._area
+        longitude, latitude = _position(bits)
+        # A straight line on the map is no shorter than a great circle, and along that line
+        # the cosine grows by no more than the rise.
+        rise = abs(latitude - area.latitude) * _DEGREE
+        across = (longitude - area.longitude) * _DEGREE * (self._cosine + rise)
+        if rise * rise + across * across < self._sure_arc * self._sure_arc:
+            return True
+        return area.holds(longitude, latitude)
+
+    def _is_framed(self, bits: i64, axis: i64) -> bool:
+        return self._south_west & axis <= bits & axis <= self._north_east & axis
+
+
+def _frame(area: Area) -> tuple[i64, i64]:
+    """The south-west and north-east corners of a box that surely holds the area."""
+    rise = (area.half_height * area.unit + _ROUNDING_MARGIN) / _EARTH_RADIUS / _DEGREE
+    poleward = abs(area.latitude) + rise
+    if poleward >= MAX_LATITUDE:
+        return 0, _COLUMN_BITS | _ROW_BITS
+    south = _spread(_cell(area.latitude - rise, MAX_LATITUDE, _FINEST))
+    north = _spread(_cell(area.latitude + rise, MAX_LATITUDE, _FINEST))
+    reach = area.half_width * area.unit + _ROUNDING_MARGIN
+    # The span is at most 2 asin(arc / 2), which up to an arc of 1 is below 1.05 arc.
+    arc = reach / _EARTH_RADIUS / math.cos(poleward * _DEGREE)
+    span = 1.05 * arc / _DEGREE
+    if arc > 1.0 or abs(area.longitude) + span >= MAX_LONGITUDE:
+        return south, _COLUMN_BITS | north
+    west = _spread(_cell(area.longitude - span, MAX_LONGITUDE, _FINEST))
+    east = _spread(_cell(area.longitude + span, MAX_LONGITUDE, _FINEST))
+    return west << 1 | south, east << 1 | north

@@ -11,6 +11,7 @@ from shardkv.store.limits import LIMITS
 from shardkv.store.listing import PIECE, list_packed, list_table
 from shardkv.store.lookahead import AHEAD, warm_keys
 from shardkv.store.packed import count_items, find_item, item_at, pack, skip, splice, unpack
+from shardkv.store.roster import Roster
 from shardkv.store.table import Table
 from shardkv.store.value import BYTES_OVERHEAD, EVERYTHING, HASH, NEVER, NO_DEADLINE, Value
 from shardkv.store.walk import scan_table
@@ -58,7 +59,8 @@ class Hash(Value):
         # With more requests than fields, the repeats should share one copy of each value.
         if len(fields) <= (i64(_FEW * 2) if self._table is None else self._table.count):
             return [self.get(field) for field in fields]
-        values = self._unpacked()
+        pairs = self.pairs()
+        values = {pairs[at]: pairs[at + 1] for at in range(0, len(pairs), 2)}
         return [values.get(field) for field in fields]
 
     def pairs(self) -> list[bytes]:
@@ -119,7 +121,7 @@ class Hash(Value):
             self._packed = splice(packed, start, skip(packed, start), value)
         self._note_deadline(field, deadline)
         if self._count > LIMITS.hash_entries or _too_long(field) or _too_long(value):
-            self._spread(self._unpacked())
+            self._spread(self.pairs())
         return at < 0
 
     def put_all(self, pairs: list[bytes], start: i64 = 0, deadline: i64 = NO_DEADLINE) -> i64:
@@ -133,20 +135,29 @@ class Hash(Value):
                 if self.put(pairs[at], pairs[at + 1], deadline):
                     added += 1
             return added
-        values = self._unpacked()
-        before: i64 = len(values)
+        merged = self.pairs()
+        before = self.size()
+        roster = Roster(before + ((i64(len(pairs)) - start) >> 1))
+        for at in range(i64(0), before * 2, 2):
+            roster.enrol(merged[at])
         too_long = False
         for at in range(start, i64(len(pairs)), 2):
             field = pairs[at]
-            values[field] = pairs[at + 1]
-            too_long = too_long or _too_long(field) or _too_long(pairs[at + 1])
+            value = pairs[at + 1]
+            place = roster.enrol(field) * 2
+            if place == len(merged):
+                merged.append(field)
+                merged.append(value)
+            else:
+                merged[place + 1] = value
+            too_long = too_long or _too_long(field) or _too_long(value)
             if deadline != KEEP_DEADLINE:
                 self._note_deadline(field, deadline)
-        if too_long or len(values) > LIMITS.hash_entries:
-            self._spread(values)
+        if too_long or len(roster.members) > LIMITS.hash_entries:
+            self._spread(merged)
         else:
-            self._repack(values)
-        return len(values) - before
+            self._repack(merged)
+        return self.size() - before
 
     def remove(self, field: bytes) -> bool:
         if self._table is not None:
@@ -166,11 +177,13 @@ class Hash(Value):
             for field in fields:
                 self.remove(field)
         else:
-            values = self._unpacked()
+            leaving = set(fields)
+            pairs = self.pairs()
+            self._repack(
+                [pairs[at] for at in range(i64(len(pairs))) if pairs[at & ~1] not in leaving]
+            )
             for field in fields:
-                values.pop(field, None)
                 self._note_deadline(field, NO_DEADLINE)
-            self._repack(values)
         return before - self.size()
 
     # Deadlines
@@ -266,23 +279,15 @@ class Hash(Value):
             if not self._deadlines:
                 self._deadlines = None
 
-    def _unpacked(self) -> dict[bytes, bytes]:
-        pairs = self.pairs()
-        return {pairs[at]: pairs[at + 1] for at in range(0, len(pairs), 2)}
-
-    def _repack(self, values: dict[bytes, bytes]) -> None:
-        pairs: list[bytes] = []
-        for field, value in values.items():
-            pairs.append(field)
-            pairs.append(value)
+    def _repack(self, pairs: list[bytes]) -> None:
         self._packed = pack(pairs)
-        self._count = len(values)
+        self._count = i64(len(pairs)) >> 1
 
-    def _spread(self, values: dict[bytes, bytes]) -> None:
+    def _spread(self, pairs: list[bytes]) -> None:
         table = Table()
-        table.reserve(len(values))
-        for field, value in values.items():
-            table.put(field, value, self.field_deadline(field))
+        table.reserve(i64(len(pairs)) >> 1)
+        for at in range(i64(0), i64(len(pairs)), 2):
+            table.put(pairs[at], pairs[at + 1], self.field_deadline(pairs[at]))
         self._table = table
         self._packed = b""
         self._deadlines = None
@@ -309,4 +314,4 @@ def hash_or_new(db: Database, key: bytes) -> Hash:
 
 
 def _too_long(item: bytes) -> bool:
-    return len(item) > LIMITS.hash_value
+    return i64(len(item)) > LIMITS.hash_value

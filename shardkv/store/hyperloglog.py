@@ -8,7 +8,7 @@ from typing import Final, cast, final
 
 from librt.strings import read_i64_le
 from librt.vecs import vec
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.protocol.errors import ReplyError
 from shardkv.store.cardinality import HEADER, REGISTERS, estimate, register_for
@@ -43,6 +43,7 @@ _BLANK: Final = _MAGIC + bytes(DENSE_SIZE - len(_MAGIC))
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class HyperLogLog:
     """A dense one edits its stored text in place. A sparse one is a copy until `store`."""
 

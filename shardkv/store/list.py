@@ -21,7 +21,7 @@ from shardkv.store.packed import (
     splice,
     unpack,
     without_items,
-    write_as_bulk,
+    write_as_bulks,
     write_item,
 )
 from shardkv.store.pieces import BARE, LONG_ITEM, PIECE_BYTES, PIECE_ITEMS, Pieces
@@ -190,9 +190,7 @@ class List(Value):
             if pieces.count(index) == BARE:
                 write_bulk(out, data)
             else:
-                at = skip(data, 0, ordinal)
-                for _item in range(number):
-                    at = write_as_bulk(out, data, at)
+                write_as_bulks(out, data, skip(data, 0, ordinal), number)
             remaining -= number
             index += 1
             ordinal = 0

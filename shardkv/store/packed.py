@@ -54,6 +54,12 @@ def write_as_bulk(out: BytesWriter, packed: bytes, at: i64) -> i64:
     return end
 
 
+def write_as_bulks(out: BytesWriter, packed: bytes, at: i64, count: i64, gap: i64 = 0) -> None:
+    """So many items, passing over `gap` others between each two."""
+    for number in range(count):
+        at = write_as_bulk(out, packed, skip(packed, at, gap) if number else at)
+
+
 def packed_size(item: bytes) -> i64:
     size: i64 = len(item)
     return size + 1 if size < _LONG else size + 5

@@ -88,6 +88,15 @@ class _Node:
             self.children[slot].insert(score, member)
         self.divide(slot)
 
+    def extend(self, run: bytes, size: i64) -> None:
+        slot = self.width() - 1
+        self.sizes[slot] += size
+        if self.lowest:
+            self.runs[slot] = self.runs[slot] + run
+        else:
+            self.children[slot].extend(run, size)
+        self.divide(slot)
+
     def remove(self, score: float, member: bytes) -> None:
         slot = self.slot_for(score, member)
         self.sizes[slot] -= 1
@@ -303,6 +312,11 @@ class RankTree:
 
     def insert(self, score: float, member: bytes) -> None:
         self._root.insert(score, member)
+        self._grow()
+
+    def extend(self, run: bytes, size: i64) -> None:
+        """Add records that are above all that are there."""
+        self._root.extend(run, size)
         self._grow()
 
     def remove(self, score: float, member: bytes) -> None:

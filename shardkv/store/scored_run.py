@@ -15,6 +15,7 @@ from shardkv.store.packed import bounds, item_at, write_item, write_span
 
 SCORE_SIZE: Final = 8
 
+_USUAL_RECORDS: Final = 48
 _SCRATCH_LIMIT: Final = 65536
 _scratch: Final = BytesWriter()
 
@@ -51,7 +52,7 @@ def count_records(run: bytes) -> i64:
 
 
 def record_offsets(run: bytes) -> vec[i64]:
-    offsets = vec[i64]()
+    offsets = vec[i64](capacity=min(i64(len(run)) >> 3, i64(_USUAL_RECORDS)))
     at: i64 = 0
     while at < len(run):
         offsets = append(offsets, at)
@@ -66,6 +67,14 @@ def members_of(run: bytes) -> list[bytes]:
         start, at = bounds(run, at + SCORE_SIZE)
         members.append(run[start:at])
     return members
+
+
+def unpack_records(run: bytes, members: list[bytes], scores: list[float]) -> None:
+    at: i64 = 0
+    while at < len(run):
+        score, member, at = record_at(run, at)
+        members.append(member)
+        scores.append(score)
 
 
 def find_member(run: bytes, member: bytes) -> tuple[i64, i64]:

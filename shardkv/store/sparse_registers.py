@@ -65,7 +65,15 @@ class SparseEditor:
         at = previous = earlier = self._settled_at
         first = previous_first = earlier_first = self._settled_first
         while at < size:
-            length, end = _length_at(data, at)
+            # The lengths of `_run_at`, whose call would be most of this loop's time.
+            code: i64 = data[at]
+            end = at + 1
+            length = (code & 3 if code >= _RANKED else code) + 1
+            if code & (_RANKED | _LONG_ZEROS) == _LONG_ZEROS:
+                if end == size:
+                    break
+                length = ((code & 63) << 8 | i64(data[end])) + 1
+                end += 1
             if index < first + length:
                 if at == previous != HEADER:  # joins have reached it: the run before is not known
                     self._settled_at = HEADER
@@ -122,17 +130,13 @@ def describe_runs(data: bytes) -> bytes:
 def _run_at(data: bytes, at: i64) -> tuple[i64, i64, i64]:
     """A run's rank and length, and where the next one starts."""
     code: i64 = data[at]
-    length, end = _length_at(data, at)
-    return ((code >> 2) & 31) + 1 if code >= _RANKED else i64(0), length, end
-
-
-def _length_at(data: bytes, at: i64) -> tuple[i64, i64]:
-    code: i64 = data[at]
-    if code & (_RANKED | _LONG_ZEROS) != _LONG_ZEROS:
-        return (code & 3 if code >= _RANKED else code) + 1, at + 1
+    if code >= _RANKED:
+        return ((code >> 2) & 31) + 1, (code & 3) + 1, at + 1
+    if code < _LONG_ZEROS:
+        return 0, code + 1, at + 1
     if at + 1 == len(data):
         raise ReplyError(_CORRUPT)
-    return ((code & 63) << 8 | i64(data[at + 1])) + 1, at + 2
+    return 0, ((code & 63) << 8 | i64(data[at + 1])) + 1, at + 2
 
 
 def _write_run(out: BytesWriter, rank: i64, length: i64) -> None:

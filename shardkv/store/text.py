@@ -2,12 +2,14 @@
 
 from typing import Final, final
 
+from librt.strings import BytesWriter
 from mypy_extensions import i64, mypyc_attr
 
 from shardkv.store.value import INLINE_LIMIT, STRING, Value
 
 _OVERHEAD: Final = 160
 _COPIED_BY_BYTE: Final = 32  # up to here, a loop is quicker than assigning to a slice
+_scratch: Final = BytesWriter()
 
 
 @final
@@ -47,7 +49,7 @@ class Text(Value):
         return b"raw"
 
     def inline(self) -> bytes | None:
-        return bytes(self.data) if len(self.data) <= INLINE_LIMIT else None
+        return _frozen(self.data) if len(self.data) <= INLINE_LIMIT else None
 
     def is_gone(self) -> bool:
         return False
@@ -66,7 +68,7 @@ def buffer_of(string: String) -> bytes | bytearray:
 
 
 def slice_of(string: String, start: i64, end: i64) -> bytes:
-    return string[start:end] if isinstance(string, bytes) else bytes(string.data[start:end])
+    return string[start:end] if isinstance(string, bytes) else _frozen(string.data[start:end])
 
 
 def byte_of(string: String, at: i64) -> i64:
@@ -78,3 +80,12 @@ def byte_of(string: String, at: i64) -> i64:
 
 def editable(string: String) -> Text:
     return Text(bytearray(string)) if isinstance(string, bytes) else string
+
+
+def _frozen(data: bytearray) -> bytes:
+    """For a short one, copying twice is quicker than the generic call of `bytes`."""
+    if len(data) > INLINE_LIMIT:
+        return bytes(data)
+    _scratch.truncate(0)
+    _scratch.write(data)
+    return _scratch.getvalue()

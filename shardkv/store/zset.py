@@ -12,6 +12,7 @@ from shardkv.store.database import Database
 from shardkv.store.limits import LIMITS
 from shardkv.store.packed import item_at, packed_size
 from shardkv.store.rank_tree import RankTree
+from shardkv.store.roster import distinct
 from shardkv.store.scored_run import (
     SCORE_SIZE,
     count_records,
@@ -21,6 +22,7 @@ from shardkv.store.scored_run import (
     seek,
     skip_records,
     slice_records,
+    unpack_records,
     with_record,
     without_record,
     without_records,
@@ -35,6 +37,7 @@ _CHUNK: Final = 128
 _OBJECT_BYTES: Final = 96
 _INDEX_BYTES: Final = 1100  # an empty table and tree
 _RECORD_OVERHEAD: Final = 4  # its share of a run's and a node's
+_next_after: Final = math.nextafter  # looked up once
 _scratch: Final = BytesWriter()
 
 
@@ -47,11 +50,14 @@ class _Index:
         self.order = order
         self.record_bytes = record_bytes
 
-    def set_score(self, member: bytes, score: float) -> None:
+    def set_score(self, member: bytes, score: float) -> bool:
+        """True if the member is new."""
         _scratch.truncate(0)
         write_f64_le(_scratch, score)
-        if self.scores.put(member, _scratch.getvalue()):
+        added = self.scores.put(member, _scratch.getvalue())
+        if added:
             self.record_bytes += SCORE_SIZE + packed_size(member)
+        return added
 
     def forget(self, member: bytes) -> None:
         self.scores.remove(member)
@@ -123,7 +129,7 @@ class SortedSet(Value):
         if past:
             if score == math.inf:
                 return self._size
-            score = math.nextafter(score, math.inf)
+            score = _next_after(score, math.inf)
         elif score == -math.inf:
             return 0
         return self._count_below(score, b"")
@@ -166,7 +172,7 @@ class SortedSet(Value):
 
     def scored_chunk(self, cursor: i64, members: list[bytes], scores: list[float]) -> i64:
         run, cursor = self.chunk(cursor)
-        _unpack(run, members, scores)
+        unpack_records(run, members, scores)
         return cursor
 
     def members(self) -> list[bytes]:
@@ -178,7 +184,7 @@ class SortedSet(Value):
     def scan(self, cursor: i64, count: i64, members: list[bytes], scores: list[float]) -> i64:
         """One step of ZSCAN. A small set comes whole."""
         if self._index is None:
-            _unpack(self._run, members, scores)
+            unpack_records(self._run, members, scores)
             return 0
         pairs: list[bytes] = []
         cursor = scan_table(self._index.scores, cursor, count, pairs, True)
@@ -242,7 +248,54 @@ class SortedSet(Value):
         self._size -= stop - start
         return run
 
+    def load(self, members: list[bytes], scores: list[float]) -> bool:
+        """Add members from a file. False if one is not new, and then the set is of no more use."""
+        count: i64 = len(members)
+        index = self._index
+        if (index is None and self._size) or not self._would_follow(members, scores):
+            for at in range(count):  # noqa: SIM110 (a generator is slow when compiled)
+                if not self.put(members[at], scores[at]):
+                    return False
+            return True
+        out = BytesWriter()
+        for at in range(count):
+            write_record(out, scores[at], members[at])
+            if index is not None and not index.set_score(members[at], scores[at]):
+                return False
+        if index is None:
+            self.fill(out.getvalue())
+            return len(distinct(members)) == count
+        index.order.extend(out.getvalue(), count)
+        self._size += count
+        return True
+
+    def fill(self, run: bytes) -> None:
+        """Give a new set the records of a run, whose members are distinct."""
+        self._run = run
+        self._size = count_records(run)
+        out = BytesWriter()
+        at: i64 = 0
+        while at < len(run):
+            score, member, at = record_at(run, at)
+            if not _fits_packed(self._size, len(member)):
+                self._expand(self._size)
+                return
+            write_record(out, _packed_score(score), member)
+        self._run = out.getvalue()
+
     # Internals
+
+    def _would_follow(self, members: list[bytes], scores: list[float]) -> bool:
+        """Whether these are in order, and above all that are there."""
+        last = self._size - 1
+        score = self._score_at(last) if last >= 0 else -math.inf
+        member = self._member_at(last) if last >= 0 else b""
+        for at in range(i64(len(members))):
+            if scores[at] < score or (scores[at] == score and members[at] < member):
+                return False
+            score = scores[at]
+            member = members[at]
+        return True
 
     def _count_below(self, score: float, member: bytes) -> i64:
         index = self._index
@@ -297,27 +350,9 @@ def _packed_score(score: float) -> float:
     return 0.0 if score == 0.0 else score
 
 
-def _unpack(run: bytes, members: list[bytes], scores: list[float]) -> None:
-    at: i64 = 0
-    while at < len(run):
-        score, member, at = record_at(run, at)
-        members.append(member)
-        scores.append(score)
-
-
 def zset_of(run: bytes) -> SortedSet:
-    """The run's members are distinct."""
-    zset = SortedSet(run)
-    size = zset.size()
-    out = BytesWriter()
-    at: i64 = 0
-    while at < len(run):
-        score, member, at = record_at(run, at)
-        if not _fits_packed(size, len(member)):
-            zset._expand(size)
-            return zset
-        write_record(out, _packed_score(score), member)
-    zset._run = out.getvalue()
+    zset = SortedSet()
+    zset.fill(run)
     return zset
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from shardkv.commands.families.geo import format_degrees
 from shardkv.commands.table import COMMANDS
-from shardkv.store.geohash import Area, distance, is_between, position_of, score_of
+from shardkv.store.geohash import Area, Sieve, distance, position_of, score_of
 from support.resp import Error
 
 
@@ -92,7 +92,7 @@ def test_degrees_have_seventeen_exact_places():
             assert format_degrees(degrees) == (b"%.17f" % degrees).rstrip(b"0").rstrip(b".")
 
 
-def test_the_frame_holds_every_place_within_the_area():
+def test_the_sieve_agrees_with_measuring():
     rng = random.Random(0)
     inside = 0
     for _ in range(4000):
@@ -105,7 +105,10 @@ def test_the_frame_holds_every_place_within_the_area():
         longitude = (area.longitude + rng.uniform(-3, 3) * degrees + 180) % 360 - 180
         latitude = max(-85, min(area.latitude + rng.uniform(-1, 1) * degrees, 85))
         score = score_of(longitude, latitude)
-        if area.distance_within(score) >= 0:
+        sieve = Sieve(area)
+        holds = area.holds(*position_of(score))
+        assert sieve.passes(score) == holds
+        if holds:
             inside += 1
-            assert is_between(score, *area.frame())
+            assert sieve.narrow(score, score + 1) == (score, score + 1)
     assert inside > 1000

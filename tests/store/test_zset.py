@@ -142,3 +142,24 @@ def test_records_are_put_in_order(size, distinct_scores):
         for _ in range(size)
     ]
     assert unpacked(in_order(packed(pairs))) == sorted(pairs)
+
+
+@pytest.mark.parametrize("size", [1, 128, 129, 9000])
+@pytest.mark.parametrize("arrangement", ["ascending", "descending", "rotated"])
+def test_loading_in_pieces_gives_the_same_set_in_any_order(size, arrangement):
+    order = sorted((float(n // 3), b"m%d" % n) for n in range(size))
+    given = {"ascending": order, "descending": order[::-1], "rotated": order[256:] + order[:256]}
+    zset = SortedSet()
+    zset.reserve(size)
+    for start in range(0, size, 256):
+        scores, members = zip(*given[arrangement][start : start + 256], strict=True)
+        assert zset.load(list(members), list(scores))
+    assert records(zset) == order
+    assert [zset.rank(member) for _, member in order] == list(range(size))
+    assert not zset.load([b"m0"], [math.inf])
+
+
+@pytest.mark.parametrize("size", [2, 200])
+def test_loading_refuses_a_member_twice(size):
+    members = [b"m%d" % n for n in range(size - 1)] + [b"m0"]
+    assert not SortedSet().load(members, [float(n) for n in range(size)])

@@ -213,13 +213,11 @@ def _set_deadlines(
     call: Call, fields: Hash, names: list[bytes], deadline: i64, condition: bytes
 ) -> list[int]:
     passed = call.db.moment.has_passed(deadline)
-    values = fields.get_all(names)
     outcomes: list[int] = []
     chosen: list[bytes] = []
     doomed: set[bytes] | None = set() if passed else None
-    for at in range(i64(len(names))):
-        name = names[at]
-        if values[at] is None or (doomed is not None and name in doomed):
+    for name in names:
+        if not fields.has(name) or (doomed is not None and name in doomed):
             outcomes.append(_NO_FIELD)
         elif len(condition) and not _allows(condition, fields.field_deadline(name), deadline):
             outcomes.append(_REFUSED)

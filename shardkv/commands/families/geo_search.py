@@ -4,7 +4,7 @@ from functools import partial
 from typing import Final
 
 from librt.strings import BytesWriter, read_f64_le
-from librt.vecs import append, vec
+from librt.vecs import vec
 from mypy_extensions import i64
 
 from shardkv.commands.call import Call
@@ -14,7 +14,7 @@ from shardkv.commands.families.geo_query import AREA_OPTIONS, STORE_KEY, STOREDI
 from shardkv.commands.keyspec import KeySpec, key, keys_after
 from shardkv.commands.table import Family
 from shardkv.protocol.reply import Reply
-from shardkv.store.geohash import is_between
+from shardkv.store.geohash import Sieve
 from shardkv.store.ordering import ascending
 from shardkv.store.packed import write_as_bulk, write_span
 from shardkv.store.scored_run import (
@@ -40,15 +40,14 @@ _SEARCH: Final = (
 )
 
 
-def _gather(query: GeoQuery, out: BytesWriter) -> vec[float]:
-    """Write the records of the places within the area. Returns their distances in metres."""
-    distances = vec[float]()
+def _gather(query: GeoQuery) -> bytes:
+    """The records of the places within the area."""
+    out = BytesWriter()
+    found: i64 = 0
     places = query.places
-    south_west, north_east = query.area.frame()
+    sieve = Sieve(query.area)
     for low, high in query.area.score_ranges():
-        # No score within the frame is below that of one corner, or above that of the other.
-        low = max(low, float(south_west))
-        high = min(high, float(north_east) + 1.0)
+        low, high = sieve.narrow(low, high)
         stop = places.score_rank(high, False)
         for start in range(places.score_rank(low, False), stop, _BATCH):
             run = places.records(start, min(start + _BATCH, stop))
@@ -56,61 +55,59 @@ def _gather(query: GeoQuery, out: BytesWriter) -> vec[float]:
             while end < len(run):
                 at = end
                 end = record_end(run, at)
-                score = read_f64_le(run, at)
-                if not is_between(score, south_west, north_east):
-                    continue
-                metres = query.area.distance_within(score)
-                if metres >= 0:
+                if sieve.passes(read_f64_le(run, at)):
                     write_span(out, run, at, end)
-                    distances = append(distances, metres)
-                    if query.any and len(distances) == query.count:
-                        return distances
-    return distances
+                    found += 1
+                    if query.any and found == query.count:
+                        return out.getvalue()
+    return out.getvalue()
 
 
-def _choose(query: GeoQuery, distances: vec[float]) -> vec[i64]:
-    """Which matches are wanted, in their order."""
-    if query.ascending:
-        order = ascending(distances)
-    elif query.descending:
-        order = ascending(vec[float]([-metres for metres in distances]))
-    else:
-        order = vec[i64]([place for place in range(len(distances))])  # noqa: C416 (not boxed)
-    return order[: query.count] if 0 < query.count < len(order) else order
+def _choose(query: GeoQuery, matches: bytes) -> vec[i64]:
+    """The offsets of the matches that are wanted, in their order."""
+    offsets = record_offsets(matches)
+    if not (query.ascending or query.descending):
+        return offsets
+    sign = 1.0 if query.ascending else -1.0
+    area = query.area
+    order = ascending(
+        vec[float]([sign * area.metres_to(read_f64_le(matches, at)) for at in offsets])
+    )
+    if 0 < query.count < len(order):
+        order = order[: query.count]
+    return vec[i64]([offsets[place] for place in order])
 
 
 def _search(call: Call, query: GeoQuery, event: bytes) -> None:
-    out = BytesWriter()
-    distances = _gather(query, out)
-    matches = out.getvalue()
-    offsets = record_offsets(matches)
-    order = _choose(query, distances)
+    matches = _gather(query)
+    chosen = _choose(query, matches)
     if query.destination is None:
-        call.reply.array(len(order))
-        for place in order:
-            _reply_match(call.reply, query, matches, offsets[place], distances[place])
+        call.reply.array(len(chosen))
+        for at in chosen:
+            _reply_match(call.reply, query, matches, at)
         return
-    out.truncate(0)
-    for place in order:
-        score, member, _end = record_at(matches, offsets[place])
+    out = BytesWriter()
+    for at in chosen:
+        score, member, _end = record_at(matches, at)
         if query.stores_distance:
-            score = distances[place] / query.area.unit
+            score = query.area.metres_to(score) / query.area.unit
         write_record(out, score, member)
     call.db.replace(query.destination, zset_of(in_order(out.getvalue())), event)
-    call.reply.integer(len(order))
+    call.reply.integer(len(chosen))
 
 
-def _reply_match(reply: Reply, query: GeoQuery, matches: bytes, at: i64, metres: float) -> None:
+def _reply_match(reply: Reply, query: GeoQuery, matches: bytes, at: i64) -> None:
+    score = read_f64_le(matches, at)
     extras = query.extras()
     if extras:
         reply.array(1 + extras)
     write_as_bulk(reply.buffer, matches, at + SCORE_SIZE)
     if query.with_distance:
-        reply_distance(reply, metres / query.area.unit)
+        reply_distance(reply, query.area.metres_to(score) / query.area.unit)
     if query.with_hash:
-        reply.integer(int(read_f64_le(matches, at)))
+        reply.integer(int(score))
     if query.with_position:
-        reply_position(reply, read_f64_le(matches, at))
+        reply_position(reply, score)
 
 
 def _around_position(call: Call, accepted: i64) -> None:

@@ -15,7 +15,8 @@ from shardkv.protocol.long_double import add_long_doubles, check_finite
 from shardkv.protocol.numbers import fits_int64, format_int, parse_int
 from shardkv.protocol.reply import Reply
 from shardkv.store.database import KEEP_DEADLINE
-from shardkv.store.hash import find_hash, hash_or_new
+from shardkv.store.hash import Hash, find_hash, hash_or_new
+from shardkv.store.packed import skip, write_as_bulks
 
 command: Final = Family("hash", "hash")
 
@@ -206,19 +207,36 @@ def hlen(call: Call) -> None:
     keys=key("RO access"),
 )
 def hgetall(call: Call) -> None:
-    pairs = hash_or_new(call.db, call.args[0]).pairs()
-    call.reply.map(len(pairs) >> 1)
-    call.reply.bulks(pairs)
+    fields = hash_or_new(call.db, call.args[0])
+    call.reply.map(fields.size())
+    if not _reply_packed(call.reply, fields, 0, 1):
+        call.reply.bulks(fields.pairs())
 
 
 @command("HKEYS key", "Returns a hash's fields.", arity=2, flags=READONLY, keys=key("RO access"))
 def hkeys(call: Call) -> None:
-    call.reply.bulk_array(hash_or_new(call.db, call.args[0]).fields())
+    fields = hash_or_new(call.db, call.args[0])
+    call.reply.array(fields.size())
+    if not _reply_packed(call.reply, fields, 0, 2):
+        call.reply.bulks(fields.fields())
 
 
 @command("HVALS key", "Returns a hash's values.", arity=2, flags=READONLY, keys=key("RO access"))
 def hvals(call: Call) -> None:
-    call.reply.bulk_array(hash_or_new(call.db, call.args[0]).pairs()[1::2])
+    fields = hash_or_new(call.db, call.args[0])
+    call.reply.array(fields.size())
+    if not _reply_packed(call.reply, fields, 1, 2):
+        call.reply.bulks(fields.pairs()[1::2])
+
+
+def _reply_packed(reply: Reply, fields: Hash, first: i64, step: i64) -> bool:
+    """Copy every `step`th item straight from a packed hash. False for any other."""
+    packed = fields.inline()
+    if packed is None or len(packed) == 0:
+        return False
+    count = fields.size() * 2 // step
+    write_as_bulks(reply.buffer, packed, skip(packed, 0, first), count, step - 1)
+    return True
 
 
 @command(
