@@ -17,6 +17,7 @@ from shardkv.commands.command import (
 )
 from shardkv.commands.keyspec import KeySpec
 from shardkv.protocol.errors import ReplyError, wrong_arity
+from shardkv.protocol.parser import known_name
 
 Handler = TypeVar("Handler", bound=Callable[[Any], Any])
 
@@ -108,7 +109,7 @@ def commands_by_word(renamed: dict[str, str]) -> dict[bytes, Command]:
     for name, command in COMMANDS.items():
         word = renamed.get(name.decode(), name.decode()).encode(errors="surrogateescape")
         if word:
-            table[word.lower()] = table[word.upper()] = command
+            table[known_name(word.lower())] = table[known_name(word.upper())] = command
     return table
 
 

@@ -23,10 +23,16 @@ _INCOMPLETE: Final = -2
 _INVALID: Final = -3
 _LONGEST_NAME: Final = 24
 _names: Final = [b""] * 256  # the last few seen
+_known_names: Final[dict[bytes, bytes]] = {}
 
 
 def _refuse(cause: bytes) -> ProtocolError:
     return ProtocolError(b"ERR Protocol error: " + cause)
+
+
+def known_name(name: bytes) -> bytes:
+    """The object that requests of this name will have. A dict finds it without comparing."""
+    return _known_names.setdefault(name, name)
 
 
 def _name_at(buffer: bytes, start: i64, size: i64) -> bytes:
@@ -37,7 +43,8 @@ def _name_at(buffer: bytes, start: i64, size: i64) -> bytes:
     slot = ((slot >> 8) + slot + size) & 255
     name = _names[slot]
     if len(name) != size or not equal_at(buffer, start, name):
-        name = _names[slot] = buffer[start : start + size]
+        name = buffer[start : start + size]
+        name = _names[slot] = _known_names.get(name, name)
     return name
 
 

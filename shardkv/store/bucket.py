@@ -11,7 +11,7 @@ from librt.strings import BytesWriter, read_f64_le, read_i32_le, read_i64_le
 from mypy_extensions import i64, u8
 
 from shardkv.store.slots import Slots
-from shardkv.store.value import EDITED_STRING, NEVER, NO_DEADLINE, STRING, Entry, Value
+from shardkv.store.value import EDITED_STRING, NO_DEADLINE, STRING, Entry, Value, due_at
 
 # The fields of a header, from its lowest bit: tag, key length, key flag, payload size, ...
 TAG_BITS: Final = 15
@@ -119,7 +119,7 @@ class Cursor:
 
     def next_deadline(self) -> i64:
         """The record's own or that of a part of its value, whichever comes first, or NEVER."""
-        due = self.deadline() or i64(NEVER)
+        due = due_at(self.deadline())
         value = self.value()
         return due if value is None else min(due, value.next_deadline())
 

@@ -171,13 +171,12 @@ class Database:
             self._announce(key, 1 << value.kind, event, count)
             self.notify(GENERIC, b"del", key)
         else:
-            kind = i64(EDITED_STRING) if value.kind == STRING else value.kind
-            self._put(key, kind, _content_of(value), KEEP_DEADLINE)
+            self._put_edited(key, value)
             self._announce(key, 1 << value.kind, event, count)
 
     def annotated(self, key: bytes, value: Value, event: bytes = b"", count: i64 = 1) -> None:
         """Like `changed`, for a stream's groups and counters: no watch, cache or waiter hears."""
-        self._put(key, value.kind, value, KEEP_DEADLINE)
+        self._put_edited(key, value)
         self._journal.changes += count
         self.notify(1 << value.kind, event, key)
 
@@ -300,9 +299,7 @@ class Database:
         if moment.reading:
             self.tally.hits += 1
             if touch and moment.touching:
-                clock = self.access.touched(self.table.clock())
-                if clock != self.table.clock():
-                    self.table.set_clock(clock)
+                self.table.set_clock(self.access.touched(self.table.clock()))
         return True
 
     def _expire_fields(self, key: bytes, value: Value, effort: i64) -> bool:
@@ -341,14 +338,29 @@ class Database:
             self.notify(NEW_KEY, b"new", key)
             return
         displaced = table.value()
-        clock = table.clock()
-        if self.moment.touching and not self.moment.reading:
-            clock = self.access.touched(clock)
+        clock = self._clock_after_write()
         if deadline == KEEP_DEADLINE:
             deadline = table.deadline()
         table.put(key, content, deadline, kind, clock)
         if displaced is not None and displaced is not content:
             self._garbage.add_value(displaced)
+
+    def _put_edited(self, key: bytes, value: Value) -> None:
+        table = self.table
+        kind = i64(EDITED_STRING) if value.kind == STRING else value.kind
+        packed = _short_form(value)
+        if packed is not None:
+            self._put(key, kind, packed, KEEP_DEADLINE)
+        elif table.reweigh(key, value) and table.stored_kind() == kind:
+            table.set_clock(self._clock_after_write())
+        else:
+            self._put(key, kind, value, KEEP_DEADLINE)
+
+    def _clock_after_write(self) -> i64:
+        """Of the key under the cursor. If the lookup counted as a read, it has been touched."""
+        clock = self.table.clock()
+        touches = self.moment.touching and not self.moment.reading
+        return self.access.touched(clock) if touches else clock
 
     def _remove(self, key: bytes) -> None:
         if self.table.find(key):
@@ -374,6 +386,11 @@ class Database:
         self.notify(event_class, event, key)
 
 
-def _content_of(value: Value) -> bytes | Value:
+def _short_form(value: Value) -> bytes | None:
     packed = value.inline()
-    return packed if packed is not None and len(packed) <= INLINE_LIMIT else value
+    return packed if packed is not None and len(packed) <= INLINE_LIMIT else None
+
+
+def _content_of(value: Value) -> bytes | Value:
+    packed = _short_form(value)
+    return value if packed is None else packed

@@ -13,7 +13,7 @@ from shardkv.store.lookahead import AHEAD, warm_keys
 from shardkv.store.packed import count_items, find_item, item_at, pack, skip, splice, unpack
 from shardkv.store.roster import Roster
 from shardkv.store.table import Table
-from shardkv.store.value import BYTES_OVERHEAD, EVERYTHING, HASH, NEVER, NO_DEADLINE, Value
+from shardkv.store.value import BYTES_OVERHEAD, EVERYTHING, HASH, NEVER, NO_DEADLINE, Value, due_at
 from shardkv.store.walk import scan_table
 
 _OBJECT_OVERHEAD: Final = 104
@@ -108,7 +108,7 @@ class Hash(Value):
         """True if the field is new. Its old deadline stays only with KEEP_DEADLINE."""
         if deadline == KEEP_DEADLINE:
             deadline = self.field_deadline(field)
-        self._earliest = min(self._earliest, deadline or i64(NEVER))
+        self._earliest = min(self._earliest, due_at(deadline))
         if self._table is not None:
             return self._table.put(field, value, deadline)
         packed = self._packed

@@ -18,7 +18,7 @@ from shardkv.store.table import Table
 from shardkv.store.value import HASH, SET, ZSET, Value
 
 AHEAD: Final = 16  # lookups that wait together
-_SMALLEST_TABLE: Final = 1 << 17  # bytes; a smaller one stays in the cache anyway
+_FEWEST_BUCKETS: Final = 512  # fewer stay in the cache anyway
 _SMALLEST_COLLECTION: Final = 4096
 _MOST_WORDS: Final = 8
 _LONGEST_NAME: Final = 256  # anything longer is likely a value
@@ -27,7 +27,7 @@ _codes: Final = vec[i64]([0] * AHEAD)
 
 def warm_keys(table: Table, keys: list[bytes], start: i64, step: i64) -> None:
     """For the next few of every `step`th key."""
-    if table.footprint() < _SMALLEST_TABLE:
+    if table.bucket_count() < _FEWEST_BUCKETS:
         return
     codes = _codes
     count: i64 = 0
@@ -41,7 +41,7 @@ def warm_keys(table: Table, keys: list[bytes], start: i64, step: i64) -> None:
 
 def warm_buckets(table: Table, first: i64) -> None:
     """For the next few buckets of a walk in index order."""
-    if table.footprint() < _SMALLEST_TABLE:
+    if table.bucket_count() < _FEWEST_BUCKETS:
         return
     codes = _codes
     for at in range(i64(AHEAD)):
@@ -68,12 +68,13 @@ class Lookahead:
         if db is None:
             return AHEAD
         collection = _large_collection(db.table, parser.args)
-        if collection is None and db.table.footprint() < _SMALLEST_TABLE:
+        with_keys = db.table.bucket_count() >= _FEWEST_BUCKETS
+        if collection is None and not with_keys:
             return AHEAD
         self._db = db
         buffer, at = parser.upcoming()
         for _request in range(i64(AHEAD)):
-            at = self._skim(buffer, at, collection is not None)
+            at = self._skim(buffer, at, with_keys, collection is not None)
             if at < 0:
                 break
         self.finish()
@@ -84,19 +85,19 @@ class Lookahead:
 
     def add_first(self, db: Database | None, parser: RequestParser) -> None:
         """For a client's next request, beside those of other clients. Call `finish` after all."""
-        if db is not None and db.table.footprint() >= _SMALLEST_TABLE:
+        if db is not None and db.table.bucket_count() >= _FEWEST_BUCKETS:
             if db is not self._db or self._count == AHEAD:
                 self.finish()
                 self._db = db
             buffer, at = parser.upcoming()
-            self._skim(buffer, at, False)
+            self._skim(buffer, at, True, False)
 
     def finish(self) -> None:
         if self._db is not None and self._count > 1:
             self._db.table.warm(self._codes, self._count)
         self._count = 0
 
-    def _skim(self, buffer: bytes, at: i64, with_members: bool) -> i64:
+    def _skim(self, buffer: bytes, at: i64, with_key: bool, with_members: bool) -> i64:
         """Note the hash codes of one request. Gives where the next starts, or -1."""
         words, at = short_header(buffer, at, ARRAY)
         if words < 1 or words > _MOST_WORDS:
@@ -105,7 +106,7 @@ class Lookahead:
             size, at = short_header(buffer, at, BULK)
             if size < 0 or at + size > len(buffer):
                 return -1
-            if word == 1:
+            if word == 1 and with_key:
                 self._codes[self._count] = hash_of(buffer, at, min(size, i64(_LONGEST_NAME)))
                 self._count += 1
             elif with_members and word > 1 and (word == 2 or word == words - 1):

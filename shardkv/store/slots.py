@@ -1,7 +1,7 @@
 """The objects that a table's records refer to by number, and what they weigh."""
 
 from array import array
-from typing import Final, final
+from typing import Final, cast, final
 
 from mypy_extensions import i64
 
@@ -25,13 +25,14 @@ class Slots:
     def __init__(self) -> None:
         self.weight: i64 = 0
         self.timed_values: i64 = 0  # those with parts that have deadlines
-        self._contents: list[bytes | Value | None] = []
+        self._contents: list[object] = []  # None in a free slot; each use of a union checks it
         self._free = array("I")  # a list's numbers would be objects, and keep arenas alive
 
     def get(self, slot: i64) -> bytes | Value:
-        content = self._contents[slot]
-        assert content is not None
-        return content
+        return cast(bytes | Value, self._contents[slot])
+
+    def holds(self, slot: i64, value: Value) -> bool:
+        return self._contents[slot] is value
 
     def occupy(self, content: bytes | Value) -> i64:
         if len(self._free):
@@ -43,9 +44,13 @@ class Slots:
         return slot
 
     def refill(self, slot: i64, content: bytes | Value) -> None:
-        """With another content, or with the same value in order to weigh it again."""
         self._forget(slot)
         self._fill(slot, content)
+
+    def reweigh(self, value: Value) -> None:
+        """After an edit to a value that is in a slot."""
+        self._discount(value)
+        self._count(value)
 
     def vacate(self, slot: i64) -> None:
         self._forget(slot)
@@ -76,26 +81,35 @@ class Slots:
             content = self._contents.pop()
             if isinstance(content, bytes):
                 dropped += len(content)
-            elif content is not None:
+            elif isinstance(content, Value):
                 content.stored = False
                 values.append(content)
         return not self._contents
 
     def _fill(self, slot: i64, content: bytes | Value) -> None:
-        if not isinstance(content, bytes):
-            value = content  # each use of `content` would check its type again
-            value.stored = True
-            value.charged = value.footprint()
-            value.timed = value.next_deadline() != NEVER
-            if value.timed:
-                self.timed_values += 1
-        self.weight += weight_of(content)
+        if isinstance(content, bytes):
+            self.weight += weight_of(content)
+        else:
+            self._count(content)
         self._contents[slot] = content
 
     def _forget(self, slot: i64) -> None:
         content = self.get(slot)
-        self.weight -= weight_of(content)
-        if not isinstance(content, bytes):
-            content.stored = False
-            if content.timed:
-                self.timed_values -= 1
+        if isinstance(content, bytes):
+            self.weight -= weight_of(content)
+        else:
+            self._discount(content)
+
+    def _count(self, value: Value) -> None:
+        value.stored = True
+        value.charged = value.footprint()
+        value.timed = value.next_deadline() != NEVER
+        self.weight += value.charged
+        if value.timed:
+            self.timed_values += 1
+
+    def _discount(self, value: Value) -> None:
+        value.stored = False
+        self.weight -= value.charged
+        if value.timed:
+            self.timed_values -= 1

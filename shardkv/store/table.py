@@ -38,6 +38,7 @@ from shardkv.store.value import (
     NEVER,
     NO_DEADLINE,
     Value,
+    due_at,
 )
 
 # The tag repeats the hash bits from here up, which spares most splits the hashing.
@@ -194,6 +195,8 @@ class Table(Cursor):
 
     def set_clock(self, clock: i64) -> None:
         """Set the access clock of the record that `find` stands on."""
+        if clock == self.clock():
+            return
         self._header = self._header & ((1 << CLOCK_SHIFT) - 1) | clock << CLOCK_SHIFT
         out = _scratch
         out.truncate(0)
@@ -201,6 +204,16 @@ class Table(Cursor):
         overwrite_header(out, self._header_at, self._header)
         self._bucket = out.getvalue()
         self._buckets[self._index] = self._bucket
+
+    def reweigh(self, key: bytes, value: Value) -> bool:
+        """Count an edit to the value under a key, and stand on it. False if it is not there."""
+        is_here = self.find(key) and self._header & CONTENT_IN_SLOT != 0
+        if not is_here or not self.slots.holds(self._content_slot(), value):
+            return False
+        self.slots.reweigh(value)
+        if value.timed:
+            self._deadline_index().lower(self._index, value.next_deadline())
+        return True
 
     def put(
         self,
@@ -210,12 +223,12 @@ class Table(Cursor):
         kind: i64 = 0,
         clock: i64 = 0,
     ) -> bool:
-        """Add or replace a record, or count a value's growth. True if the key is new."""
+        """Add or replace a record. True if the key is new."""
         found = self.find(key)
         self.preserve()
         header = self._identity | kind << KIND_SHIFT | clock << CLOCK_SHIFT
         size = key_size(header)
-        due = deadline or i64(NEVER)
+        due = due_at(deadline)
         inline: bytes | None = None
         if isinstance(content, bytes):
             if len(content) <= INLINE_LIMIT:

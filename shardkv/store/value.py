@@ -24,6 +24,11 @@ INLINE_LIMIT: Final = 160  # the longest content that sits inside a record
 BYTES_OVERHEAD: Final = 49  # a bytes object's header, its rounding, and a pointer to it
 
 
+def due_at(deadline: i64) -> i64:
+    """For comparing: no deadline is later than any."""
+    return i64(NEVER) if deadline == NO_DEADLINE else deadline
+
+
 @mypyc_attr(acyclic=True)
 class Value:
     """A collection or an edited string.

@@ -13,9 +13,9 @@ import trustme
 from load import Pipe, connect, fill
 from workloads import SCRIPTS, sha
 
-from support.processes import HOST, free_port
+from support.processes import HOST, free_port, wait_until
 
-WAYS = ("tcp", "resp3", "unix", "tls", "relayed", "multi", "lua", "redis-py")
+WAYS = ("tcp", "resp3", "unix", "tls", "relayed", "multi", "lua", "redis-py", "logged")
 _CLIENTS = 16
 _PIPELINE = 16
 _CALL_SCRIPT = "return redis.call(unpack(ARGV))"
@@ -100,8 +100,16 @@ def cpu_by_way(contender, workload, seconds, ways):
             return {way: _cpu(server, workload, seconds, way, addresses.get(way)) for way in ways}
 
 
+def _start_log(client):
+    client.config_set("auto-aof-rewrite-percentage", 0)
+    client.config_set("appendonly", "yes")
+    wait_until(lambda: not client.info("persistence")["aof_rewrite_in_progress"])
+
+
 def _cpu(server, workload, seconds, way, address):
     batches = _batches(workload, way if way in ("multi", "lua") else None)
+    if way == "logged":
+        _start_log(server.client())
     with contextlib.ExitStack() as stack:
 
         def opened(connection):

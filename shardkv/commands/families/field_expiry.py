@@ -17,7 +17,7 @@ from shardkv.protocol.numbers import format_int
 from shardkv.protocol.reply import Reply
 from shardkv.store.database import KEEP_DEADLINE
 from shardkv.store.hash import Hash, hash_or_new
-from shardkv.store.value import HASH, NEVER, NO_DEADLINE
+from shardkv.store.value import HASH, NO_DEADLINE, due_at
 
 # What the reply says of each field.
 _NO_FIELD: Final = -2
@@ -242,8 +242,8 @@ def _allows(condition: bytes, current: i64, deadline: i64) -> bool:
     if condition == b"XX":
         return current != NO_DEADLINE
     if condition == b"GT":
-        return deadline > (current or i64(NEVER))
-    return condition != b"LT" or deadline < (current or i64(NEVER))
+        return deadline > due_at(current)
+    return condition != b"LT" or deadline < due_at(current)
 
 
 def _persist(call: Call, fields: Hash, names: list[bytes]) -> list[int]:
