@@ -1,17 +1,17 @@
-"""Gives glibc's free memory back to the kernel in slices.
+"""Gives glibc's free memory back to the kernel at times of our choosing.
 
-Left to itself, one `free` or `malloc_trim` returns gigabytes at once, and locks the heap meanwhile.
-Objects under 512 bytes are Python's, which returns them a megabyte at a time.
+Left to itself, `free` returns the pages of large buffers that are needed again at once, or
+gigabytes in one call. Objects under 512 bytes are Python's, which returns a megabyte at a time.
 """
 
 import ctypes
 import mmap
 from collections.abc import Iterator
 
+TRIM_PERIOD = 1.0  # seconds
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
 _NEVER = -1
-# With less, glibc hands the pages of each large value back, and faults them in again.
-_KEPT_AT_TOP = 16 << 20
+_KEPT_AT_TOP = 4 << 20
 _LARGEST_ON_HEAP = 4 << 20
 _BLOCK_SIZES = (1 << 20, 1 << 17, 1 << 14)
 
@@ -20,11 +20,18 @@ _IS_GLIBC = hasattr(_libc, "mallopt")  # musl returns memory as it is freed
 _libc.malloc.restype = _libc.sbrk.restype = ctypes.c_size_t
 
 
-def keep_free_memory(all_of_it: bool) -> None:
-    """Whether glibc must leave the trimming to `release_free_memory`."""
+def keep_free_memory() -> None:
     if _IS_GLIBC:
         _libc.mallopt(_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
-        _libc.mallopt(_TRIM_THRESHOLD, _NEVER if all_of_it else _KEPT_AT_TOP)
+        _libc.mallopt(_TRIM_THRESHOLD, _NEVER)
+
+
+def trim_heap() -> None:
+    """Return what is free at its top, in one call. `malloc_trim` would search all of it."""
+    if _IS_GLIBC:
+        _libc.mallopt(_TRIM_THRESHOLD, _KEPT_AT_TOP)
+        _libc.free(ctypes.c_void_p(_libc.malloc(ctypes.c_size_t(_BLOCK_SIZES[1]))))
+        _libc.mallopt(_TRIM_THRESHOLD, _NEVER)
 
 
 def release_free_memory(most: int) -> Iterator[bool]:

@@ -37,7 +37,7 @@ def process_name(number: int) -> str:
 def be_born() -> Birth:
     """Greet the supervisor, whose link is this program's argument, and take its orders."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    keep_free_memory(False)
+    keep_free_memory()
     load_commands()
     supervisor = Link(int(sys.argv[1]))
     while not (messages := supervisor.receive()):

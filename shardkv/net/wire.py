@@ -1,5 +1,6 @@
-"""A client's socket, for as long as it is in this process."""
+"""A connected socket that the poller watches, for as long as it is in this process."""
 
+import os
 import socket
 from collections.abc import Callable
 from typing import Final, final
@@ -10,6 +11,7 @@ from shardkv.net.poller import READABLE, Poller
 
 READ_SIZE: Final = 65536
 _LONGEST_READ: Final = 1 << 20  # in the middle of a large value
+_SHORT_QUEUE: Final = 262144
 _SHORTEST_READ: Final = 448  # small enough for Python's own allocator
 
 
@@ -45,6 +47,16 @@ class Wire:
         except BlockingIOError:
             return 0
 
+    def shorten_kernel_queue(self) -> None:
+        """By default, megabytes pile up there before a listener is seen to have fallen behind."""
+        try:
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _SHORT_QUEUE)
+        except OSError:
+            pass  # a unix socket has no such option, and a short queue
+
+    def stop_writing(self) -> None:
+        self._socket.shutdown(socket.SHUT_WR)
+
     def wait_for(self, interest: i64) -> None:
         if interest != self._interest:
             self._interest = interest
@@ -54,6 +66,9 @@ class Wire:
         """The descriptor, which the caller must close or pass on."""
         self._poller.unregister(self.fd)
         return self._socket.detach()
+
+    def close(self) -> None:
+        os.close(self.release())
 
     def _read(self, size: i64) -> bytes | None:
         try:

@@ -12,7 +12,7 @@ BULK: Final = 36
 _INTEGER: Final = 58
 _MAP: Final = 37
 _SET: Final = 126
-_PUSH: Final = 62
+PUSH: Final = 62
 _VERBATIM: Final = 61
 _CR: Final = 13
 _LF: Final = 10
@@ -161,7 +161,7 @@ class Reply:
         write_header(self.buffer, _SET if self.resp3 else ARRAY, count)
 
     def push(self, count: i64) -> None:
-        write_header(self.buffer, _PUSH if self.resp3 else ARRAY, count)
+        write_header(self.buffer, PUSH if self.resp3 else ARRAY, count)
 
     def bulks(self, items: list[bytes]) -> None:
         """The items alone, after a header that the caller has written."""

@@ -4,6 +4,7 @@ from functools import partial
 
 import trio
 
+from shardkv.net.heap import TRIM_PERIOD, trim_heap
 from shardkv.net.process import adopt_listener, be_born
 from shardkv.net.turns import Turns
 from shardkv.proxy.accepting import Acceptor, admit
@@ -20,7 +21,11 @@ async def main() -> None:
         Acceptor(
             router, adopt_listener(fd), tls.admit if purpose == "tls" else partial(admit, router)
         )
-    await Turns(router).run()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(Turns(router).run)
+        while True:
+            await trio.sleep(TRIM_PERIOD)
+            trim_heap()
 
 
 trio.run(main)

@@ -31,7 +31,6 @@ from shardkv.net.messages import (
 from shardkv.net.station import Station
 from shardkv.protocol.errors import BUSY_SCRIPT, LOADING, LOG_UNWRITABLE
 from shardkv.proxy.deserters import NOT_ANSWERING, Deserters
-from shardkv.proxy.kernel_queue import shorten_kernel_queue
 
 _BATCH_INPUT: Final = 16384
 _LARGE_INPUT: Final = 131072
@@ -174,7 +173,7 @@ class Route(Connection):
         else:
             if not self._got_a_push and self.wire is not None:
                 self._got_a_push = True
-                shorten_kernel_queue(self.wire.fd)
+                self.wire.shorten_kernel_queue()
             self.reply.raw(resp3 if self.client.resp3 else resp2)
             self.mark_unsent()
 

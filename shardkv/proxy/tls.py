@@ -9,6 +9,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from shardkv.net.poller import BROKEN, READABLE, WRITABLE
+from shardkv.net.wire import READ_SIZE, Wire
 from shardkv.proxy.accepting import admit
 from shardkv.proxy.certificates import CurrentContext
 from shardkv.proxy.router import Router
@@ -18,7 +19,7 @@ _log: Final = logging.getLogger("shardkv")
 MOST_HANDSHAKES: Final = 512
 _HANDSHAKE_SECONDS: Final = 10
 _FAREWELL_SECONDS: Final = 30  # for a client that has stopped taking its last replies
-_READ_SIZE: Final = 65536
+_STREAM_READ: Final = 262144  # once replies have filled a read
 _RECORD_SIZE: Final = 16384
 _MOST_UNSENT: Final = 1 << 20  # only a client that asks for new keys and never reads gets here
 
@@ -56,17 +57,15 @@ class Tunnel:
         self._received = ssl.MemoryBIO()
         self._produced = ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._received, self._produced, server_side=True)
-        self._outer = fd
-        self._inner = -1  # during the handshake, and once the server has closed its end
-        self._outer_interest: i64 = READABLE
-        self._inner_interest: i64 = READABLE
+        self._outer = Wire(fd, self._router.poller, self._on_outer)
+        self._inner: Wire | None = None  # from the handshake until the server closes its end
+        self._replies_expected: i64 = 0
         self._to_client = b""
         self._to_server = b""
         self._established = False
         self._client_done = False
         self._server_done = False
         self._timer = 0
-        self._router.poller.register(fd, READABLE, self._on_outer)
         idle_limit = self._router.shared.settings.timeout or _HANDSHAKE_SECONDS
         self._close_in(min(idle_limit, _HANDSHAKE_SECONDS))
 
@@ -74,9 +73,7 @@ class Tunnel:
         self._gate.handshakes.pop(self, None)
         self._router.timers.cancel(self._timer)
         self._close_inner()
-        self._router.poller.unregister(self._outer)
-        os.close(self._outer)
-        self._outer = -1
+        self._outer.close()
 
     def _on_outer(self, ready: i64) -> None:
         try:
@@ -105,9 +102,8 @@ class Tunnel:
     # From the client
 
     def _receive(self) -> None:
-        try:
-            data = os.read(self._outer, _READ_SIZE)
-        except BlockingIOError:
+        data = self._outer.read(0)
+        if data is None:
             return
         if not data:
             if not self._established:
@@ -123,8 +119,7 @@ class Tunnel:
             self._decrypt()
         except ssl.SSLWantReadError:
             pass
-        if self._inner >= 0:
-            self._pass_to_server()
+        self._pass_to_server()
 
     def _establish(self) -> None:
         router = self._router
@@ -132,8 +127,7 @@ class Tunnel:
         self._established = True
         del self._gate.handshakes[self]
         router.timers.cancel(self._timer)
-        self._inner = ours.detach()
-        router.poller.register(self._inner, READABLE, self._on_inner)
+        self._inner = Wire(ours.detach(), router.poller, self._on_inner)
         router.read_clock()
         router.catch_up()
         admit(router, theirs.detach(), self._address, self._local_address)
@@ -145,30 +139,26 @@ class Tunnel:
             self._client_done = not record
 
     def _pass_to_server(self) -> None:
+        inner = self._inner
+        if inner is None:
+            return
         try:
             if self._to_server:
-                self._to_server = self._to_server[os.write(self._inner, self._to_server) :]
-        except BlockingIOError:
-            return
+                self._to_server = self._to_server[inner.write(self._to_server) :]
         except OSError:
             self._to_server = b""  # the server has closed, and its last replies are still to come
         if self._client_done and not self._to_server:
-            inner = socket.socket(fileno=self._inner)
-            try:
-                inner.shutdown(socket.SHUT_WR)
-            finally:
-                inner.detach()
+            inner.stop_writing()
 
     # From the server
 
     def _encrypt_replies(self) -> bool:
         """False if there were none."""
-        try:
-            replies = os.read(self._inner, _READ_SIZE)
-        except BlockingIOError:
+        assert self._inner is not None
+        replies = self._inner.read(self._replies_expected)
+        if replies is None:
             return False
-        except ConnectionResetError:
-            replies = b""
+        self._replies_expected = _STREAM_READ if len(replies) >= READ_SIZE else 0
         if replies:
             self._tls.write(replies)
         else:
@@ -188,11 +178,9 @@ class Tunnel:
     def _send(self) -> None:
         self._to_client += self._produced.read()
         if self._to_client:
-            try:
-                self._to_client = self._to_client[os.write(self._outer, self._to_client) :]
-            except BlockingIOError:
-                return
-            if self._server_done:
+            written = self._outer.write(self._to_client)
+            self._to_client = self._to_client[written:]
+            if written and self._server_done:
                 self._close_in(_FAREWELL_SECONDS)
 
     # Both ways
@@ -205,13 +193,10 @@ class Tunnel:
         outer: i64 = WRITABLE if self._to_client else 0
         if not self._client_done and not self._to_server and len(self._to_client) < _MOST_UNSENT:
             outer |= READABLE
-        if outer != self._outer_interest:
-            self._outer_interest = outer
-            self._router.poller.modify(self._outer, outer)
+        self._outer.wait_for(outer)
         inner: i64 = (0 if self._to_client else READABLE) | (WRITABLE if self._to_server else 0)
-        if inner != self._inner_interest and self._inner >= 0:
-            self._inner_interest = inner
-            self._router.poller.modify(self._inner, inner)
+        if self._inner is not None:
+            self._inner.wait_for(inner)
 
     def _fail(self, error: OSError) -> None:
         if isinstance(error, ssl.SSLError):
@@ -229,7 +214,6 @@ class Tunnel:
         self._timer = router.timers.schedule(int((router.instant + seconds) * 1000), self.close)
 
     def _close_inner(self) -> None:
-        if self._inner >= 0:
-            self._router.poller.unregister(self._inner)
-            os.close(self._inner)
-            self._inner = -1
+        if self._inner is not None:
+            self._inner.close()
+            self._inner = None

@@ -8,7 +8,7 @@ from functools import partial
 import trio
 
 from shardkv.commands.memory_limits import relieve
-from shardkv.net.heap import keep_free_memory
+from shardkv.net.heap import TRIM_PERIOD, trim_heap
 from shardkv.net.messages import SyncFailed
 from shardkv.net.turns import Turns
 from shardkv.protocol.errors import LOG_UNWRITABLE
@@ -31,15 +31,17 @@ async def run_housekeeping(shard: Shard, turns: Turns) -> None:
         _timed(shard, b"eviction-cycle", lambda: relieve(shard)),
     ]
     shrinker = Shrinker(keyspace)
+    next_trim = 0.0
     while True:
         await _wait_for_work(shard)
-        keep_free_memory(True)
         shrinker.note_size()
         await _work(shard, turns, chores)
         if shrinker.is_due():
             shrink = _timed(shard, b"lazyfree-cycle", partial(next, shrinker.steps(), False))
             await _work(shard, turns, [*chores, shrink])
-        keep_free_memory(False)
+        if trio.current_time() >= next_trim and not keyspace.garbage.pending():
+            next_trim = trio.current_time() + TRIM_PERIOD
+            trim_heap()
 
 
 async def _work(shard: Shard, turns: Turns, chores: list[Callable[[], bool]]) -> None:

@@ -8,8 +8,7 @@ from shardkv.net.heap import release_free_memory
 from shardkv.store.keyspace import Keyspace
 from shardkv.store.slots import shred_batch
 
-_LEAST_FREED = 16 << 20  # bytes
-_LEAST_SHARE = 8  # and one part in so many of the peak
+_LEAST_FREED = 32 << 20  # bytes
 _ROUNDS = 2  # the first packs objects into pools, and the second packs pools into arenas
 _PASSES = 2  # the first one's copies only plug the holes in pools that are in use
 _MOST_GROWTH = 1.05
@@ -26,14 +25,13 @@ class Shrinker:
 
     def is_due(self) -> bool:
         freed = self._peak - self._keyspace.footprint()
-        enough = freed > max(_LEAST_FREED, self._peak // _LEAST_SHARE)
-        return enough and not self._keyspace.garbage.pending()
+        return freed > _LEAST_FREED and not self._keyspace.garbage.pending()
 
     def steps(self) -> Iterator[bool]:
         peak, self._peak = self._peak, self._keyspace.footprint()
         yield from release_free_memory(2 * (peak - self._peak))
         for _ in range(_ROUNDS):
-            if resident_size() - self._empty_size < (1 + _PASSES) * self._peak + _LEAST_FREED:
+            if resident_size() - self._empty_size < (1 + _PASSES) * self._peak + _LEAST_FREED // 2:
                 break
             originals: list[bytes] = []
             yield from self._copy_small_objects(originals)

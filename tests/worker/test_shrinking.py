@@ -14,7 +14,7 @@ from shardkv.store.observers import Audience
 from shardkv.worker.shrinking import Shrinker, resident_size
 
 count, size, kept = map(int, sys.argv[1:])
-keep_free_memory(True)
+keep_free_memory()
 keyspace = Keyspace(1, [0], Audience())
 db, shrinker, empty = keyspace.database(0), Shrinker(keyspace), resident_size()
 for number in range(count):

@@ -26,7 +26,7 @@ from shardkv.commands.pushes.subscriptions import NO_DB, Registry
 from shardkv.commands.table import Family
 from shardkv.protocol.errors import ReplyError, misused_subcommand
 from shardkv.protocol.glob import matches
-from shardkv.protocol.reply import write_command
+from shardkv.protocol.reply import PUSH, write_command
 
 command: Final = Family("pubsub", scope=CONNECTION)
 listener_command: Final = Family("pubsub", scope=PROXY)
@@ -164,9 +164,11 @@ def _deliver(host: Host, channel: bytes, message: bytes, db: int) -> None:
     clients = host.subscriptions.channels.by_name.get(channel)
     if clients is not None:
         _send(host, clients, b"message", [channel, message], db)
-    for pattern, clients in host.subscriptions.patterns.by_name.items():
-        if matches(pattern, channel):
-            _send(host, clients, b"pmessage", [pattern, channel, message], db)
+    by_pattern = host.subscriptions.patterns.by_name
+    if by_pattern:
+        for pattern, clients in by_pattern.items():
+            if matches(pattern, channel):
+                _send(host, clients, b"pmessage", [pattern, channel, message], db)
 
 
 @procedure("shard publish")
@@ -180,7 +182,8 @@ def _send(host: Host, clients: dict[int, None], kind: bytes, words: list[bytes],
     out = BytesWriter()
     write_command(out, kind, words)
     as_array = out.getvalue()
-    as_push = b">" + as_array[1:]
+    out[0] = PUSH
+    as_push = out.getvalue()
     for client_id in clients:
         if db == NO_DB or may_hear_of_db(host, client_id, db):
             host.push(client_id, as_array, as_push)
