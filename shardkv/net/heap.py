@@ -6,12 +6,14 @@ gigabytes in one call. Objects under 512 bytes are Python's, which returns a meg
 
 import ctypes
 import mmap
+import time
 from collections.abc import Iterator
 
 TRIM_PERIOD = 1.0  # seconds
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
 _NEVER = -1
-_KEPT_AT_TOP = 4 << 20
+_KEPT_WHEN_IDLE = 4 << 20
+_KEPT_WHEN_BUSY = 48 << 20
 _LARGEST_ON_HEAP = 4 << 20
 _BLOCK_SIZES = (1 << 20, 1 << 17, 1 << 14)
 
@@ -26,10 +28,11 @@ def keep_free_memory() -> None:
         _libc.mallopt(_TRIM_THRESHOLD, _NEVER)
 
 
-def trim_heap() -> None:
+def trim_heap(last_served: float) -> None:
     """Return what is free at its top, in one call. `malloc_trim` would search all of it."""
     if _IS_GLIBC:
-        _libc.mallopt(_TRIM_THRESHOLD, _KEPT_AT_TOP)
+        is_idle = time.time() - last_served > TRIM_PERIOD
+        _libc.mallopt(_TRIM_THRESHOLD, _KEPT_WHEN_IDLE if is_idle else _KEPT_WHEN_BUSY)
         _libc.free(ctypes.c_void_p(_libc.malloc(ctypes.c_size_t(_BLOCK_SIZES[1]))))
         _libc.mallopt(_TRIM_THRESHOLD, _NEVER)
 

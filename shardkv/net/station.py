@@ -51,7 +51,7 @@ class Station(Host):
         self.poller = Poller()
         self.lookahead = Lookahead()
         self.clock_is_stopped = False  # a turn is running inside a script
-        self.has_served = False  # a client, since this was last cleared
+        self.last_served = 0.0  # the instant of the last turn that ran a client
         self.bulk_limit: i64 = 0
         self.input_limit: i64 = 0
         self.least_output_limit: i64 = 0
@@ -102,7 +102,7 @@ class Station(Host):
             self._this_turn = self.runnable
             self.runnable = batch
             batch.clear()
-            self.has_served = True
+            self.last_served = self.instant
             self._look_ahead()
         while self._this_turn:
             connection = self._this_turn.pop()

@@ -35,11 +35,12 @@ class Turns:
         trio.lowlevel.add_instrument(others)
         for _ in range(2):  # a task that was woken before that is in this pass or the next
             await trio.lowlevel.checkpoint()
+        served = station.last_served
         while True:
             if self._chores:
                 # Without lingering, a client that waits for each reply would get one a slice.
-                linger = _STAY_BESIDE_CHORES if station.has_served else 0.0
-                station.has_served = False
+                linger = _STAY_BESIDE_CHORES if station.last_served != served else 0.0
+                served = station.last_served
                 is_busy = station.take_turns(_STAY_BESIDE_CHORES, linger)
             else:
                 is_busy = station.take_turns(_STAY, _LINGER)

@@ -41,7 +41,7 @@ async def run_housekeeping(shard: Shard, turns: Turns) -> None:
             await _work(shard, turns, [*chores, shrink])
         if trio.current_time() >= next_trim and not keyspace.garbage.pending():
             next_trim = trio.current_time() + TRIM_PERIOD
-            trim_heap()
+            trim_heap(shard.last_served)
 
 
 async def _work(shard: Shard, turns: Turns, chores: list[Callable[[], bool]]) -> None:
