@@ -19,13 +19,13 @@ COMPILED = {
     "scripting": "*",
     "commands": "* families/* figures/* lua/* pushes/*",
     "net": "backlog board client_memory connection link poller station wire",
-    "proxy": "accepting deserters router tls",
+    "proxy": "accepting deserters route router tls",
     "worker": "log shard visitors",
 }
 # What every command runs through shares a C unit with mypyc's runtime, so that it can be inlined.
 CORE = {
     "protocol": "compare headers numbers parser reply",
-    "store": "bucket database hashing journal lookahead moment packed slots table value",
+    "store": "bucket database hashing journal lookahead moment packed resizing slots table value",
     "commands": "call command dispatch families/strings figures/histogram figures/stats",
     "net": "connection wire",
 }

@@ -10,12 +10,14 @@ from typing import Final, cast
 from librt.strings import BytesWriter, read_f64_le, read_i32_le, read_i64_le
 from mypy_extensions import i64, u8
 
+from shardkv.store.hashing import hash_of
 from shardkv.store.slots import Slots
 from shardkv.store.value import EDITED_STRING, NO_DEADLINE, STRING, Entry, Value, due_at
 
 # The fields of a header, from its lowest bit: tag, key length, key flag, payload size, ...
 TAG_BITS: Final = 15
 TAG_MASK: Final = (1 << 15) - 1
+TAG_FROM: Final = 10  # the tag repeats the hash bits from here up
 KEY_IN_SLOT: Final = 1 << 23
 IDENTITY_MASK: Final = (1 << 24) - 1
 SIZE_SHIFT: Final = 24
@@ -72,6 +74,13 @@ class Cursor:
         self._header = read_i64_le(self._bucket, at)
         self._start -= payload_size(self._header)
         return True
+
+    def hash_has(self, bit: i64) -> bool:
+        in_tag = (bit >> TAG_FROM) & TAG_MASK
+        if in_tag:
+            return self._header & in_tag != 0
+        key = self.key()
+        return hash_of(key, 0, len(key)) & bit != 0
 
     def key(self) -> bytes:
         if self._header & KEY_IN_SLOT:

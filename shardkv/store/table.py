@@ -20,6 +20,7 @@ from shardkv.store.bucket import (
     KIND_SHIFT,
     SIZE_SHIFT,
     TAG_BITS,
+    TAG_FROM,
     TAG_MASK,
     Cursor,
     headers_end,
@@ -30,6 +31,7 @@ from shardkv.store.bucket import (
 from shardkv.store.deadlines import DeadlineIndex
 from shardkv.store.hashing import hash_of
 from shardkv.store.relocation import relocate
+from shardkv.store.resizing import divide, unite
 from shardkv.store.slots import Slots, shred_batch, weight_of
 from shardkv.store.sweep import Sweep
 from shardkv.store.value import (
@@ -41,8 +43,6 @@ from shardkv.store.value import (
     due_at,
 )
 
-# The tag repeats the hash bits from here up, which spares most splits the hashing.
-_TAG_FROM: Final = 10
 _KEY_LIMIT: Final = 255
 _SLOT_SIZE: Final = 4
 _MOST_PER_BUCKET: Final = 5
@@ -50,12 +50,11 @@ _LEAST_PER_BUCKET: Final = 2
 _SAMPLE_WIDTH: Final = 12
 
 _scratch: Final = BytesWriter()
-_spill: Final = BytesWriter()
 
 
 def identity_of(code: i64, size: i64) -> i64:
     """The part of a header that a key's hash code and size decide."""
-    tag = (code >> _TAG_FROM) & TAG_MASK
+    tag = (code >> TAG_FROM) & TAG_MASK
     return tag | (
         size << TAG_BITS if size <= _KEY_LIMIT else i64(_SLOT_SIZE << TAG_BITS | KEY_IN_SLOT)
     )
@@ -358,10 +357,6 @@ class Table(Cursor):
         if self.sweep is not None:
             self.sweep.keep(index)
 
-    def _hash_here(self) -> i64:
-        key = self.key()
-        return hash_of(key, 0, len(key))
-
     def _is_indexed_by(self, due: i64) -> bool:
         """Whether the index is sure to have a bound for this record that is no later."""
         return self._header & CONTENT_IN_SLOT == 0 and NO_DEADLINE < self.deadline() < due
@@ -397,22 +392,9 @@ class Table(Cursor):
         bit = (self._mask >> 1) + 1
         source = target - bit
         self._keep(source)
-        in_tag = (bit >> _TAG_FROM) & TAG_MASK
-        _scratch.truncate(0)
-        _spill.truncate(0)
-        payloads: list[bytes] = []
-        moves: list[bool] = []
         self.enter(source)
-        while self.advance():
-            header = self._header
-            moving = (header & in_tag if in_tag else self._hash_here() & bit) != 0
-            write_i64_le(_spill if moving else _scratch, header)
-            payloads.append(self._bucket[self._start : self._start + payload_size(header)])
-            moves.append(moving)
-        for at in range(i64(len(moves) - 1), -1, -1):
-            (_spill if moves[at] else _scratch).write(payloads[at])
-        self._buckets[source] = _scratch.getvalue()
-        self._buckets.append(_spill.getvalue())
+        self._buckets[source], moved = divide(self, self._bucket, bit)
+        self._buckets.append(moved)
         if target == self._mask:
             self._mask = self._mask << 1 | 1
         self._inherit_bound(target, source)
@@ -424,10 +406,8 @@ class Table(Cursor):
         target = source & (self._mask >> 1)
         self._keep(source)
         self._keep(target)
-        inner = self._buckets.pop()
-        outer = self._buckets[target]
-        middle = headers_end(outer)
-        self._buckets[target] = outer[:middle] + inner + outer[middle:]
+        moved = self._buckets.pop()
+        self._buckets[target] = unite(self._buckets[target], moved)
         self._inherit_bound(target, source)
         if self.deadlines is not None:
             self.deadlines.assign(source, NEVER)

@@ -145,8 +145,10 @@ class Shard(Station):
     def catch_up(self) -> None:
         super().catch_up()
         wanted = self.board.get(figures.PROXY_VERSION)
-        while self.proxy is not None and self._proxy_version < wanted:
-            self.wait_for(self.proxy)
+        if self._proxy_version < wanted:
+            while self.proxy is not None and self._proxy_version < wanted:
+                self.wait_for(self.proxy)
+            super().catch_up()  # for the requests that came with those changes
 
     def before_requests(self) -> None:
         if self.keyspace.ready and not self.loading:
