@@ -3,7 +3,7 @@
 from typing import Final
 
 from librt.strings import read_i64_le
-from librt.vecs import append, vec
+from librt.vecs import append, pop, vec
 from mypy_extensions import i64, u8, u16
 
 from shardkv.store.cardinality import HEADER, RANKS, REGISTERS
@@ -84,9 +84,7 @@ def dense_maximum(sketches: list[bytearray]) -> bytearray:
     merged = _padded(sketches[0])
     for at in range(i64(1), i64(len(sketches))):
         _raise_all(merged, _padded(sketches[at]))
-    data = bytearray(merged)
-    data.pop()
-    return data
+    return bytearray(pop(merged)[0])
 
 
 def _group(data: bytes, group: i64) -> i64:

@@ -161,6 +161,8 @@ def in_order(records: bytes) -> bytes:
     """Make a run of records that are in any order."""
     offsets = record_offsets(records)
     scores = vec[float]([read_f64_le(records, at) for at in offsets])
+    if _are_rising(scores):
+        return records
     order = ascending(scores)
     size: i64 = len(order)
     out = BytesWriter()
@@ -175,6 +177,13 @@ def in_order(records: bytes) -> bytes:
             _write_tied(out, records, [offsets[order[rank]] for rank in range(start, end)])
         start = end
     return out.getvalue()
+
+
+def _are_rising(scores: vec[float]) -> bool:
+    at: i64 = 1
+    while at < len(scores) and scores[at - 1] < scores[at]:
+        at += 1
+    return at >= len(scores)
 
 
 def _write_tied(out: BytesWriter, records: bytes, offsets: list[int]) -> None:

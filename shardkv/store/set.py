@@ -27,7 +27,7 @@ from shardkv.store.lookahead import AHEAD, warm_keys
 from shardkv.store.packed import count_items, find_item, item_at, pack, skip, splice, unpack
 from shardkv.store.roster import distinct
 from shardkv.store.table import Table
-from shardkv.store.table_loading import table_of
+from shardkv.store.table_loading import table_of_keys
 from shardkv.store.value import BYTES_OVERHEAD, EVERYTHING, SET, Value
 from shardkv.store.walk import scan_table
 
@@ -203,7 +203,7 @@ class Set(Value):
             self._spread(members)
 
     def _spread(self, members: list[bytes], room: i64 = 0) -> None:
-        self._table = table_of(pack(members), len(members), 0, room)
+        self._table = table_of_keys(members, room)
         self._packed = b""
 
     # As a value

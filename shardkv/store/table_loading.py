@@ -6,7 +6,7 @@ from mypy_extensions import i64
 
 from shardkv.store.bucket import KEY_IN_SLOT, SIZE_SHIFT
 from shardkv.store.hashing import hash_of
-from shardkv.store.packed import bounds, write_span
+from shardkv.store.packed import bounds, write_item, write_span
 from shardkv.store.table import Table, identity_of
 
 
@@ -56,4 +56,20 @@ def table_of(records: bytes, count: i64, width: i64, room: i64 = 0) -> Table:
     for at in long_keys:
         start, end = bounds(records, at + width)
         table.put(records[start:end], records[at : at + width])
+    return table
+
+
+def table_of_keys(keys: list[bytes], room: i64 = 0) -> Table:
+    """Distinct keys without contents. A long one is kept as it is, and never copied."""
+    out = BytesWriter()
+    long_keys: list[bytes] = []
+    for key in keys:
+        if identity_of(0, len(key)) & KEY_IN_SLOT:
+            long_keys.append(key)
+        else:
+            write_item(out, key)
+    count: i64 = len(keys)
+    table = table_of(out.getvalue(), count - len(long_keys), 0, max(count, room))
+    for key in long_keys:
+        table.put(key, b"")
     return table

@@ -168,3 +168,12 @@ def test_a_scan_gives_every_matching_member_with_its_score(r):
         cursor, items = r("ZSCAN", "z", cursor or 0, "MATCH", "m*")
         found.update(zip(items[::2], items[1::2], strict=True))
     assert found == {b"m%d" % n: b"%d.5" % n for n in range(300)}
+
+
+def test_long_members_come_back_whole(r):
+    r("DEL z")
+    members = [b"a" * size for size in (0, 64, 65, 255, 256, 20_000)]
+    r("ZADD", "z", *[word for member in members for word in (1, member)])
+    assert r("ZRANGE z 0 -1") == members
+    assert r("ZUNION 2 z z") == members
+    assert r("ZPOPMAX z 6")[::2] == members[::-1]

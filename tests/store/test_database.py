@@ -5,7 +5,7 @@ from shardkv.store.keyspace import Keyspace
 from shardkv.store.observers import Audience
 from shardkv.store.set import find_set, set_or_new
 from shardkv.store.snapshot import Snapshot, release
-from shardkv.store.text import editable, slice_of
+from shardkv.store.text import Text, editable, slice_of
 from shardkv.store.value import MISSING
 
 NOW = 1_000_000
@@ -137,6 +137,12 @@ def test_a_large_value_leaves_the_count_at_once_and_is_freed_later(keyspace, db,
     discard(db)
     assert keyspace.footprint() < empty + 100
     assert free_all(keyspace.garbage) > 1
+    assert keyspace.garbage.pending() == 0
+
+
+def test_a_large_edited_string_is_freed_at_once(keyspace, db):
+    db.changed(b"k", Text(bytearray(1 << 20)), b"append")
+    assert db.delete(b"k")
     assert keyspace.garbage.pending() == 0
 
 

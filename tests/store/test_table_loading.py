@@ -4,7 +4,7 @@ import pytest
 
 from shardkv.store.packed import pack
 from shardkv.store.table import Table
-from shardkv.store.table_loading import table_of
+from shardkv.store.table_loading import table_of, table_of_keys
 
 
 @pytest.mark.parametrize("count", [0, 1, 6, 3000])
@@ -24,3 +24,11 @@ def test_it_is_the_table_that_putting_each_key_makes(count, width):
         assert table.data() == contents[key]
         assert table.remove(key)
     assert (table.count, table.footprint()) == (0, Table().footprint())
+
+
+def test_long_keys_are_kept_as_they_are():
+    keys = [b"", b"a" * 255, b"b" * 256, b"c" * 100_000]
+    table = table_of_keys(keys)
+    assert table.count == len(keys)
+    assert all(table.find(key) and table.data() == b"" for key in keys)
+    assert table.key() is keys[-1]

@@ -11,14 +11,14 @@ from shardkv.commands.call import Call
 from shardkv.commands.command import ALSO_READS, GROWS, READONLY, WRITE
 from shardkv.commands.families.geo import reply_distance, reply_position
 from shardkv.commands.families.geo_query import AREA_OPTIONS, STORE_KEY, STOREDIST_FLAG, GeoQuery
+from shardkv.commands.families.zset_replies import reply_member
 from shardkv.commands.keyspec import KeySpec, key, keys_after
 from shardkv.commands.table import Family
 from shardkv.protocol.reply import Reply
 from shardkv.store.geohash import Sieve
 from shardkv.store.ordering import ascending
-from shardkv.store.packed import write_as_bulk, write_span
+from shardkv.store.packed import write_span
 from shardkv.store.scored_run import (
-    SCORE_SIZE,
     in_order,
     record_at,
     record_end,
@@ -101,7 +101,7 @@ def _reply_match(reply: Reply, query: GeoQuery, matches: bytes, at: i64) -> None
     extras = query.extras()
     if extras:
         reply.array(1 + extras)
-    write_as_bulk(reply.buffer, matches, at + SCORE_SIZE)
+    reply_member(reply, matches, at)
     if query.with_distance:
         reply_distance(reply, query.area.metres_to(score) / query.area.unit)
     if query.with_hash:

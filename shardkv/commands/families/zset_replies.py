@@ -6,13 +6,15 @@ from librt.strings import read_f64_le
 from mypy_extensions import i64
 
 from shardkv.protocol.reply import Reply
-from shardkv.store.packed import write_as_bulk
+from shardkv.store.packed import bounds, write_as_bulk
 from shardkv.store.scored_run import SCORE_SIZE, record_offsets
 
 # What goes with each member.
 BARE: Final = 0
 SCORED: Final = 1  # its score follows it
 PAIRED: Final = 2  # it is in an array with its score
+
+_LONG_MEMBER: Final = 256
 
 
 def range_form(reply: Reply, with_scores: bool) -> i64:
@@ -29,9 +31,17 @@ def reply_records(reply: Reply, run: bytes, form: i64, reverse: bool = False) ->
         at = offsets[count - 1 - number if reverse else number]
         if form == PAIRED:
             reply.array(2)
-        write_as_bulk(reply.buffer, run, at + SCORE_SIZE)
+        reply_member(reply, run, at)
         if form != BARE:
             reply.double(read_f64_le(run, at))
+
+
+def reply_member(reply: Reply, run: bytes, at: i64) -> None:
+    start, end = bounds(run, at + SCORE_SIZE)
+    if end - start < _LONG_MEMBER:
+        write_as_bulk(reply.buffer, run, at + SCORE_SIZE)
+    else:
+        reply.bulk(run[start:end])  # which keeps a large one out of the buffer
 
 
 def reply_score(reply: Reply, score: float | None) -> None:
