@@ -15,7 +15,7 @@ from workloads import SCRIPTS, sha
 
 from support.processes import HOST, free_port, wait_until
 
-WAYS = ("tcp", "resp3", "unix", "tls", "relayed", "multi", "lua", "redis-py", "logged")
+WAYS = ("tcp", "resp3", "unix", "tls", "relayed", "multi", "lua", "redis-py", "tenant", "logged")
 _CLIENTS = 16
 _PIPELINE = 16
 _CALL_SCRIPT = "return redis.call(unpack(ARGV))"
@@ -46,6 +46,8 @@ def can_come_through(workload, way):
 
 def _open(server, way, address):
     pipe = Pipe(address or (HOST, server.port), tls=way == "tls")
+    if way == "tenant":
+        pipe("AUTH", "tenant", "secret")
     if way in ("resp3", "relayed"):
         pipe("HELLO", 3)
     if way == "relayed":
@@ -106,11 +108,22 @@ def _start_log(client):
     wait_until(lambda: not client.info("persistence")["aof_rewrite_in_progress"])
 
 
+@contextlib.contextmanager
+def _tenant_with_a_limit(admin):
+    admin("ACL", "SETUSER", "tenant", "on", ">secret", "~*", "&*", "+@all", "-@admin")
+    admin("CONFIG", "SET", "maxmemory", "100gb")
+    yield
+    admin("CONFIG", "SET", "maxmemory", 0)
+    admin("ACL", "DELUSER", "tenant")
+
+
 def _cpu(server, workload, seconds, way, address):
     batches = _batches(workload, way if way in ("multi", "lua") else None)
     if way == "logged":
         _start_log(server.client())
     with contextlib.ExitStack() as stack:
+        if way == "tenant":
+            stack.enter_context(_tenant_with_a_limit(connect(server)))
 
         def opened(connection):
             return stack.enter_context(contextlib.closing(connection))

@@ -51,6 +51,7 @@ def all_rows(shardkv, seconds):
     yield Row("speed", "SET on two dbs, AOF on", "µs", s.two_dbs_logged)
     yield Row("speed", "One client's round trip", "µs", s.round_trip)
     yield Row("speed", "Connect, SELECT, GET, close", "µs", s.short_connection)
+    yield Row("speed", "LPUSH to a waiting BRPOP", "µs CPU", s.cpu_per_wakeup)
     yield Row("speed", "SET at maxmemory", "µs CPU", s.cpu_at_memory_limit)
     move = partial(cpu_per_command, workload=MOVE_ACROSS_WORKERS, seconds=seconds)
     yield Row("speed", MOVE_ACROSS_WORKERS.name, "µs CPU", move)

@@ -16,6 +16,7 @@ from load import (
 )
 
 from support.processes import SHARDKV, wait_until
+from support.resp import encode
 
 MILLION = 1_000_000
 _SETTLING = 12  # seconds; jemalloc takes ten to return free pages
@@ -67,6 +68,23 @@ def short_connection(contender):
 
     with contender.running() as server:
         return statistics.median(_seconds(visit) for _ in range(3000)) * 1e6
+
+
+def cpu_per_wakeup(contender, workers=16, rounds=500):
+    """For a job that is pushed to a consumer who is already waiting."""
+    with contender.running() as server:
+        producer, consumers = connect(server), [connect(server) for _ in range(workers)]
+        pushes = encode("LPUSH", "queue", "job") * workers
+        before = server.cpu_seconds()
+        for _ in range(rounds):
+            for consumer in consumers:
+                consumer.socket.sendall(encode("BRPOP", "queue", 5))
+            producer("EXISTS", "queue")  # by its reply, the pops have been read
+            producer.socket.sendall(pushes)
+            producer.read(workers)
+            for consumer in consumers:
+                consumer.read(1)
+        return (server.cpu_seconds() - before) / (rounds * workers) * 1e6
 
 
 def small_hashes(count):
