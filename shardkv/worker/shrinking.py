@@ -8,7 +8,8 @@ from shardkv.net.heap import release_free_memory
 from shardkv.store.keyspace import Keyspace
 from shardkv.store.slots import shred_batch
 
-_LEAST_FREED = 32 << 20  # bytes
+_LEAST_FREED = 16 << 20  # bytes
+_WORTH_PACKING = 0.8  # the data's size, as a share of its peak since it was last packed
 _ROUNDS = 2  # the first packs objects into pools, and the second packs pools into arenas
 _PASSES = 2  # the first one's copies only plug the holes in pools that are in use
 _MOST_GROWTH = 1.05
@@ -18,6 +19,7 @@ class Shrinker:
     def __init__(self, keyspace: Keyspace) -> None:
         self._keyspace = keyspace
         self._peak = 0
+        self._unpacked_peak = 0
         self._empty_size = resident_size()
 
     def note_size(self) -> None:
@@ -30,9 +32,15 @@ class Shrinker:
     def steps(self) -> Iterator[bool]:
         peak, self._peak = self._peak, self._keyspace.footprint()
         yield from release_free_memory(2 * (peak - self._peak))
+        self._unpacked_peak = max(self._unpacked_peak, peak)
+        if self._peak < self._unpacked_peak * _WORTH_PACKING:
+            yield from self._pack()
+
+    def _pack(self) -> Iterator[bool]:
         for _ in range(_ROUNDS):
-            if resident_size() - self._empty_size < (1 + _PASSES) * self._peak + _LEAST_FREED // 2:
+            if resident_size() - self._empty_size < (1 + _PASSES) * self._peak + _LEAST_FREED:
                 break
+            self._unpacked_peak = 0
             originals: list[bytes] = []
             yield from self._copy_small_objects(originals)
             while originals:
