@@ -12,6 +12,7 @@ _LEAST_FREED = 16 << 20  # bytes
 _WORTH_PACKING = 0.8  # the data's size, as a share of its peak since it was last packed
 _ROUNDS = 2  # the first packs objects into pools, and the second packs pools into arenas
 _PASSES = 2  # the first one's copies only plug the holes in pools that are in use
+_SLACK = 4 << 20
 _MOST_GROWTH = 1.05
 
 
@@ -38,7 +39,7 @@ class Shrinker:
 
     def _pack(self) -> Iterator[bool]:
         for _ in range(_ROUNDS):
-            if resident_size() - self._empty_size < (1 + _PASSES) * self._peak + _LEAST_FREED:
+            if resident_size() - self._empty_size < (1 + _PASSES) * self._peak + _SLACK:
                 break
             self._unpacked_peak = 0
             originals: list[bytes] = []

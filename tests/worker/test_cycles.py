@@ -17,6 +17,7 @@ class ClockedShard:
     def __init__(self, local):
         self._host = local.host
         self.log = None
+        self.last_served = 0.0
         self.syncs_in_background = True
         self.syncs_every_turn = False
 
