@@ -6,6 +6,8 @@ from mypy_extensions import i64
 
 # Lua's cost of one more string or table entry beyond its bytes, rounded up.
 ITEM_OVERHEAD: Final = 128
+# So many values cross in one go. A C function's stack holds 8,000.
+MOST_AT_ONCE: Final = 4000
 _SPARE_REFERENCES: Final = 512
 
 
@@ -33,7 +35,8 @@ class Heap:
         )
         self.lua_error: type[Exception] = lua51.LuaError
         self._used: Any = self.runtime.get_memory_used
-        self._table_from: Any = self.runtime.table_from
+        self.table_from: Any = self.runtime.table_from
+        self._list_of: Any = self.runtime.eval("function(...) return { ... } end", name="=shardkv")
         self.limit: i64 = limit
         self._safe_size: i64 = limit // 2
         # Python's view of a Lua table takes a slot in Lua's registry. Freed slots are reused,
@@ -42,20 +45,29 @@ class Heap:
         spare.clear()
 
     def close(self) -> None:
-        self.runtime = self._used = self._table_from = None
+        self.runtime = self._used = self.table_from = self._list_of = None
 
     def used(self) -> i64:
         size: i64 = self._used()
         return size
 
-    def has_room(self, size: i64) -> bool:
-        return self.used() + size < self._safe_size
+    def room(self) -> i64:
+        return self._safe_size - self.used()
 
-    def table(self, items: object, size: i64) -> object:
-        """A Lua table of a list's or dict's items, which take about `size` bytes."""
-        if not self.has_room(size + ITEM_OVERHEAD):
+    def has_room(self, size: i64) -> bool:
+        return size < self.room()
+
+    def require(self, size: i64) -> None:
+        if not self.has_room(size):
             raise NoRoom
-        return self._table_from(items)
+
+    def list_of(self, items: list[object]) -> object:
+        """Takes up to MOST_AT_ONCE items, in a third of the time of `table_from`."""
+        make = self._list_of
+        try:
+            return make(*items)
+        except self.lua_error:  # or the script has been killed, which the watchdog knows
+            raise NoRoom from None
 
 
 def _deny_attribute(subject: object, name: object, is_setting: bool) -> NoReturn:

@@ -1,128 +1,76 @@
 """JSON to Lua values, as cjson reads it."""
 
-from typing import Final, final
-
+from librt.vecs import append, pop, vec
 from mypy_extensions import i64
 
-from shardkv.scripting.heap import ITEM_OVERHEAD, Heap, NoRoom
 from shardkv.scripting.json_tokens import (
     CLOSE_ARRAY,
     CLOSE_OBJECT,
     COLON,
     COMMA,
     END,
-    NULL,
     OPEN_ARRAY,
     OPEN_OBJECT,
     STRING,
-    JsonError,
     Tokens,
 )
-
-_TOO_LITTLE_TO_CHECK: Final = 1024**2
-
-
-@final
-class _Container:
-    """An array or an object whose end is still to come."""
-
-    def __init__(self, is_object: bool) -> None:
-        self.is_object = is_object
-        self.closer: i64 = CLOSE_OBJECT if is_object else CLOSE_ARRAY
-        self.items: list[object] = []  # an object's keys and values alternate
-        self.size: i64 = 2 * ITEM_OVERHEAD
-
-    def add(self, item: object) -> i64:
-        """Returns what the item will take in Lua."""
-        size: i64 = ITEM_OVERHEAD
-        if isinstance(item, bytes):
-            size += len(item)
-        self.items.append(item)
-        self.size += size
-        return size
-
-    def table(self, heap: Heap) -> object:
-        items = self.items
-        if not self.is_object:
-            return heap.table(items, self.size)
-        members: dict[object, object] = {}
-        for at in range(0, len(items), 2):
-            members[items[at]] = items[at + 1]
-        return heap.table(members, self.size)
+from shardkv.scripting.outcomes import BadInput
+from shardkv.scripting.tables import Builder
 
 
-@final
-class JsonReader:
-    """It keeps a stack of its own, since a script chooses how deep a document may be."""
-
-    def __init__(self, heap: Heap, tokens: Tokens, null: object, deepest: i64) -> None:
-        self._heap = heap
-        self._tokens = tokens
-        self._null = null
-        self._deepest = deepest
-        self._open: list[_Container] = []
-        self._waiting: i64 = 0  # the size of what has been read and is not in Lua yet
-
-    def read(self) -> object:
-        """Raises JsonError or NoRoom."""
-        tokens = self._tokens
-        value = self._innermost_value(tokens.next())
-        while len(self._open):
-            container = self._open[-1]
-            self._reserve(container.add(value))
+def read_json(tokens: Tokens, out: Builder, deepest: i64) -> None:
+    """Raises BadInput or NoRoom. It does not recurse, since a script chooses the depth."""
+    # What ends the innermost container, and how many values it has. Those of the others wait.
+    closer: i64 = END
+    size: i64 = 0
+    outer = vec[i64]()
+    token = tokens.next()
+    while True:
+        if token in (OPEN_ARRAY, OPEN_OBJECT):
+            if len(outer) >= deepest:
+                raise _too_deep(len(outer) + 1, tokens)
+            out.expect_tables(len(outer))
+            outer = append(outer, size << 8 | closer)
+            closer = i64(CLOSE_ARRAY) if token == OPEN_ARRAY else i64(CLOSE_OBJECT)
+            size = 0
             token = tokens.next()
-            if token == COMMA:
-                value = self._innermost_value(self._past_key(container, tokens.next()))
-            elif token == container.closer:
-                value = self._close()
-            else:
-                kind = b"object" if container.is_object else b"array"
-                raise tokens.unexpected(b"comma or " + kind + b" end")
-        if tokens.next() != END:
-            raise tokens.unexpected(b"the end")
-        if isinstance(value, bytes) and not self._heap.has_room(len(value) + ITEM_OVERHEAD):
-            raise NoRoom
-        return value
-
-    def _innermost_value(self, token: i64) -> object:
-        """Opens containers until a value is complete."""
-        tokens = self._tokens
-        while token in (OPEN_ARRAY, OPEN_OBJECT):
-            if len(self._open) >= self._deepest:
-                words = (len(self._open) + 1, tokens.start + 1)
-                raise JsonError(
-                    b"Found too many nested data structures (%d) at character %d" % words
-                )
-            container = _Container(token == OPEN_OBJECT)
-            self._open.append(container)
-            self._reserve(container.size)
+            if token != closer:
+                token = _past_key(tokens, token, closer)
+                continue
+        elif tokens.is_value():
+            size += 1
             token = tokens.next()
-            if token == container.closer:
-                return self._close()
-            token = self._past_key(container, token)
-        if token < STRING or token > NULL:
+        else:
             raise tokens.unexpected(b"value")
-        return self._null if token == NULL else tokens.value
+        while token == closer:
+            if closer == END:
+                return
+            if closer == CLOSE_ARRAY:
+                out.make_array(size)
+            else:
+                out.make_map(size * 2)
+            outer, waiting = pop(outer)
+            closer, size = waiting & 0xFF, (waiting >> 8) + 1
+            token = tokens.next()
+        if closer == END:
+            raise tokens.unexpected(b"the end")
+        if token != COMMA:
+            kind = b"array" if closer == CLOSE_ARRAY else b"object"
+            raise tokens.unexpected(b"comma or " + kind + b" end")
+        token = _past_key(tokens, tokens.next(), closer)
 
-    def _past_key(self, container: _Container, token: i64) -> i64:
-        """The first token of the value in a member that starts with `token`."""
-        if not container.is_object:
-            return token
-        tokens = self._tokens
-        if token != STRING:
-            raise tokens.unexpected(b"object key string")
-        self._reserve(container.add(tokens.value))
-        if tokens.next() != COLON:
-            raise tokens.unexpected(b"colon")
-        return tokens.next()
 
-    def _close(self) -> object:
-        container = self._open.pop()
-        self._waiting -= container.size
-        return container.table(self._heap)
+def _past_key(tokens: Tokens, token: i64, closer: i64) -> i64:
+    """The first token of the value in a member that starts with `token`."""
+    if closer == CLOSE_ARRAY:
+        return token
+    if token != STRING:
+        raise tokens.unexpected(b"object key string")
+    if tokens.next() != COLON:
+        raise tokens.unexpected(b"colon")
+    return tokens.next()
 
-    def _reserve(self, size: i64) -> None:
-        """Python holds no more than Lua could take."""
-        self._waiting += size
-        if self._waiting > _TOO_LITTLE_TO_CHECK and not self._heap.has_room(self._waiting):
-            raise NoRoom
+
+def _too_deep(depth: int, tokens: Tokens) -> BadInput:
+    words = (depth, tokens.start + 1)
+    return BadInput(b"Found too many nested data structures (%d) at character %d" % words)

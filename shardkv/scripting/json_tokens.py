@@ -4,7 +4,11 @@ import re
 from typing import Final, final
 
 from librt.strings import BytesWriter
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
+
+from shardkv.protocol.compare import equal_at
+from shardkv.scripting.outcomes import BadInput
+from shardkv.scripting.tables import Builder
 
 # Punctuation is its own byte. The other tokens follow.
 END: Final = 0
@@ -15,9 +19,9 @@ CLOSE_ARRAY: Final = ord("]")
 OPEN_OBJECT: Final = ord("{")
 CLOSE_OBJECT: Final = ord("}")
 STRING: Final = 256
-NUMBER: Final = 257
-BOOLEAN: Final = 258
-NULL: Final = 259
+_NUMBER: Final = 257
+_BOOLEAN: Final = 258
+_NULL: Final = 259
 _MALFORMED: Final = 260
 
 _NAMES: Final = {
@@ -29,14 +33,12 @@ _NAMES: Final = {
     OPEN_OBJECT: b"T_OBJ_BEGIN",
     CLOSE_OBJECT: b"T_OBJ_END",
     STRING: b"T_STRING",
-    NUMBER: b"T_NUMBER",
-    BOOLEAN: b"T_BOOLEAN",
-    NULL: b"T_NULL",
+    _NUMBER: b"T_NUMBER",
+    _BOOLEAN: b"T_BOOLEAN",
+    _NULL: b"T_NULL",
 }
-_UNESCAPED: Final = {
-    letter: bytes([meaning])
-    for letter, meaning in zip(b'"\\/bfnrt', b'"\\/\b\f\n\r\t', strict=True)
-}
+_MEANINGS: Final = dict(zip(b'"\\/bfnrt', b'"\\/\b\f\n\r\t', strict=True))
+_UNESCAPED: Final = bytes([_MEANINGS.get(letter, 0) for letter in range(256)])
 _UNICODE_ESCAPE: Final = re.compile(
     rb"\\u(?i:(d[89ab][0-9a-f]{2})(?-i:\\u)(d[c-f][0-9a-f]{2})|(?!d[89a-f])([0-9a-f]{4}))"
 )
@@ -45,62 +47,63 @@ _ODD_NUMBER: Final = re.compile(rb"[-+]?(?:0x[0-9a-f]+|infinity|inf|nan)", re.IG
 _EXACT_DIGITS: Final = 15
 
 
-class JsonError(Exception):
-    def __init__(self, text: bytes) -> None:
-        super().__init__(text)
-        self.text = text
-
-
 @final
 class Tokens:
-    def __init__(self, text: bytes, lenient: bool) -> None:
-        if len(text) > 1 and (text[0] == END or text[1] == END):
-            raise JsonError(b"JSON parser does not support UTF-16 or UTF-32")
+    """Reading a string, a number, a boolean or a null also adds it to `out`."""
+
+    def __init__(self, text: bytes, lenient: bool, null: object, out: Builder) -> None:
         self._text = text
         self._size: i64 = len(text)
         self._lenient = lenient
+        self._null = null
+        self._out = out
         self._complaint = b""
         self._at: i64 = 0
         self._kind: i64 = END
         self.start: i64 = 0
-        self.value: object = None  # of a string, a number or a boolean
+        if len(text) > 1 and (text[0] == END or text[1] == END):
+            raise BadInput(b"JSON parser does not support UTF-16 or UTF-32")
 
     def next(self) -> i64:
         at = self._at
         code = self._byte(at)
-        while code == ord(" ") or code == ord("\n") or code == ord("\t") or code == ord("\r"):
+        while code <= ord(" ") and code in (ord(" "), ord("\n"), ord("\t"), ord("\r")):
             at += 1
             code = self._byte(at)
         self.start = at
         self._at = at + 1
-        self._kind = self._token(code)
-        return self._kind
+        if code == ord('"'):
+            code = self._string()
+        elif code not in (COMMA, COLON, OPEN_ARRAY, CLOSE_ARRAY, OPEN_OBJECT, CLOSE_OBJECT, END):
+            code = self._word(code)
+        self._kind = code
+        return code
 
-    def unexpected(self, expected: bytes) -> JsonError:
+    def is_value(self) -> bool:
+        return STRING <= self._kind <= _NULL
+
+    def unexpected(self, expected: bytes) -> BadInput:
         found = self._complaint or _NAMES[self._kind]
         words = (expected, found, self.start + 1)
-        return JsonError(b"Expected %b but found %b at character %d" % words)
+        return BadInput(b"Expected %b but found %b at character %d" % words)
 
     def _byte(self, at: i64) -> i64:
         return i64(self._text[at]) if at < self._size else i64(END)
 
-    def _token(self, code: i64) -> i64:
-        if code == ord('"'):
-            return self._string()
-        if code in (COMMA, COLON, OPEN_ARRAY, CLOSE_ARRAY, OPEN_OBJECT, CLOSE_OBJECT, END):
-            return code
+    def _word(self, code: i64) -> i64:
         if code == ord("n") and self._takes(b"null"):
-            return NULL
+            self._out.add(self._null)
+            return _NULL
         if (code == ord("t") and self._takes(b"true")) or (
             code == ord("f") and self._takes(b"false")
         ):
-            self.value = code == ord("t")
-            return BOOLEAN
+            self._out.add(code == ord("t"))
+            return _BOOLEAN
         return self._number(code)
 
     def _takes(self, word: bytes) -> bool:
         after = self.start + len(word)
-        if self._text[self.start : after] != word:
+        if after > self._size or not equal_at(self._text, self.start, word):
             return False
         self._at = after
         return True
@@ -110,36 +113,45 @@ class Tokens:
         self.start = at
         return _MALFORMED
 
-    def _plain_run(self) -> bytes:
-        """A string's bytes up to its end or its next escape."""
-        start = at = self._at
-        code = self._byte(at)
-        while code != ord('"') and code != ord("\\") and code != END:
-            at += 1
-            code = self._byte(at)
-        self._at = at
-        return self._text[start:at]
-
     def _string(self) -> i64:
-        text = self._plain_run()
-        if self._byte(self._at) == ord("\\"):
-            unescaped = BytesWriter()
-            unescaped.write(text)
-            while self._byte(self._at) == ord("\\"):
-                if not self._unescape(unescaped):
+        text = self._text
+        size = self._size
+        start = at = self._at
+        while at < size:
+            code = text[at]
+            if code == ord('"'):
+                self._out.add_text(text[start:at])
+                self._at = at + 1
+                return STRING
+            if code == ord("\\") or code == END:
+                break
+            at += 1
+        unescaped = BytesWriter()
+        unescaped.write(text[start:at])
+        return self._rest_of_string(unescaped, at)
+
+    def _rest_of_string(self, out: BytesWriter, at: i64) -> i64:
+        while True:
+            code = self._byte(at)
+            if code == ord('"'):
+                self._out.add_text(out.getvalue())
+                self._at = at + 1
+                return STRING
+            if code == END:
+                return self._malformed(b"unexpected end of string", at)
+            if code == ord("\\"):
+                self._at = at
+                if not self._unescape(out):
                     return _MALFORMED
-                unescaped.write(self._plain_run())
-            text = unescaped.getvalue()
-        if self._byte(self._at) == END:
-            return self._malformed(b"unexpected end of string", self._at)
-        self._at += 1
-        self.value = text
-        return STRING
+                at = self._at
+            else:
+                out.append(u8(code))
+                at += 1
 
     def _unescape(self, out: BytesWriter) -> bool:
         letter = self._byte(self._at + 1)
-        if letter in _UNESCAPED:
-            out.write(_UNESCAPED[letter])
+        if _UNESCAPED[letter]:
+            out.append(u8(_UNESCAPED[letter]))
             self._at += 2
             return True
         units = _UNICODE_ESCAPE.match(self._text, self._at)
@@ -163,7 +175,7 @@ class Tokens:
         at = self._after_digits(first)
         before_x = self._byte(at) == ord("x") or self._byte(at) == ord("X")
         if self._lenient and (at == first or before_x) and self._odd_number():
-            return NUMBER
+            return _NUMBER
         if at == start:
             return self._malformed(b"invalid token", start)
         if not self._lenient and self._byte(first) == ord("0") and (at > first + 1 or before_x):
@@ -178,10 +190,10 @@ class Tokens:
         self._at = self._after_exponent(at)
         if self._at == at and digits <= _EXACT_DIGITS:
             magnitude = self._short_decimal(first, at)
-            self.value = -magnitude if code == ord("-") else magnitude
+            self._out.add(-magnitude if code == ord("-") else magnitude)
         else:
-            self.value = float(self._text[start : self._at])
-        return NUMBER
+            self._out.add(float(self._text[start : self._at]))
+        return _NUMBER
 
     def _after_exponent(self, at: i64) -> i64:
         if self._byte(at) != ord("e") and self._byte(at) != ord("E"):
@@ -210,9 +222,10 @@ class Tokens:
             return False
         text = found[0].decode()
         try:
-            self.value = float.fromhex(text)
+            number = float.fromhex(text)
         except OverflowError:
-            self.value = float("-inf" if text.startswith("-") else "inf")
+            number = float("-inf" if text.startswith("-") else "inf")
+        self._out.add(number)
         self._at = found.end()
         return True
 

@@ -1,19 +1,19 @@
 """A command's reply as Lua values, converted as Redis does."""
 
-from typing import Final, final
+from typing import Final
 
 from mypy_extensions import i64
 
+from shardkv.protocol.reply import ARRAY, BULK
+from shardkv.scripting import outcomes
 from shardkv.scripting.heap import ITEM_OVERHEAD, Heap
+from shardkv.scripting.tables import Builder
 
-BULK: Final = ord("$")
 INTEGER: Final = ord(":")
-STATUS: Final = ord("+")
-ERROR: Final = ord("-")
-_ARRAY: Final = ord("*")
+_STATUS: Final = ord("+")
+_ERROR: Final = ord("-")
 _MAP: Final = ord("%")
 _SET: Final = ord("~")
-_ATTRIBUTES: Final = ord("|")
 _VERBATIM: Final = ord("=")
 _DOUBLE: Final = ord(",")
 _BOOLEAN: Final = ord("#")
@@ -21,92 +21,106 @@ _BIG_NUMBER: Final = ord("(")
 _CARRIAGE_RETURN: Final = ord("\r")
 _MINUS: Final = ord("-")
 _ZERO: Final = ord("0")
+_OK: Final[object] = (None, outcomes.OK)
 
 
-@final
-class ReplyReader:
-    """Reads the server's own replies, so it trusts their form and their depth."""
-
-    def __init__(self, heap: Heap) -> None:
-        self._heap = heap
-        self._reply = b""
-        self._at: i64 = 0
-
-    def read(self, reply: bytes) -> object:
-        """Raises NoRoom if a table does not fit."""
-        self._reply = reply
-        self._at = 0
-        try:
-            return self._value()
-        finally:
-            self._reply = b""
-
-    def _value(self) -> object:
-        kind: i64 = self._reply[self._at]
-        self._at += 1
-        if kind == BULK:
-            length = self._integer()
-            return False if length < 0 else self._bytes(length)
-        if kind == INTEGER:
-            return self._integer()
-        if kind in (_ARRAY, _MAP, _SET, _ATTRIBUTES):
-            return self._aggregate(kind)
-        if kind == _VERBATIM:
-            text = self._bytes(self._integer())
-            fields = self._heap.table({b"format": text[:3], b"string": text[4:]}, len(text))
-            return self._heap.table({b"verbatim_string": fields}, 0)
-        line = self._line()
-        if kind == STATUS:
-            return self._heap.table({b"ok": line}, len(line))
-        if kind == ERROR:
-            return self._heap.table({b"err": line, b"ignore_error_stats_update": True}, len(line))
-        if kind == _DOUBLE:
-            return self._heap.table({b"double": float(line)}, 0)
-        if kind == _BIG_NUMBER:
-            return self._heap.table({b"big_number": line}, len(line))
-        return line == b"t" if kind == _BOOLEAN else None
-
-    def _aggregate(self, kind: i64) -> object:
-        start = self._at
-        count = self._integer()
-        if count < 0:
+def answer(heap: Heap, reply: bytes) -> object:
+    """Raises NoRoom. The server's own replies are trusted for their form and their depth."""
+    kind = i64(reply[0])
+    if kind == INTEGER:
+        return read_integer(reply, 1)[0]
+    if kind == BULK:
+        length, at = read_integer(reply, 1)
+        if length < 0:
             return False
-        if kind in (_MAP, _ATTRIBUTES):
-            count *= 2
-        items = [self._value() for _ in range(count)]
-        size = self._at - start + count * ITEM_OVERHEAD
-        if kind == _ARRAY:
-            return self._heap.table(items, size)
-        if kind == _ATTRIBUTES:
-            return self._value()
-        entries: dict[object, object] = (
-            dict(zip(items[::2], items[1::2], strict=True))
-            if kind == _MAP
-            else dict.fromkeys(items, True)
-        )
-        # lupa would turn this key into a Python object.
-        entries.pop(None, None)
-        tag = b"map" if kind == _MAP else b"set"
-        return self._heap.table({tag: self._heap.table(entries, size)}, 0)
+        heap.require(length + ITEM_OVERHEAD)
+        return reply[at : at + length]
+    if reply == b"+OK\r\n":
+        return _OK
+    if kind in (_STATUS, _ERROR):
+        heap.require(len(reply) + ITEM_OVERHEAD)
+        return reply[1:-2], outcomes.STATUS if kind == _STATUS else outcomes.ERROR
+    out = Builder(heap)
+    _add(out, reply, 0)
+    return out.only_value()
 
-    def _integer(self) -> i64:
-        reply = self._reply
-        at = self._at
-        negative = reply[at] == _MINUS
-        if negative:
-            at += 1
-        # Counting downwards reaches the most negative integer without overflow.
-        value: i64 = 0
-        while reply[at] != _CARRIAGE_RETURN:
-            value = value * 10 - (i64(reply[at]) - _ZERO)
-            at += 1
-        self._at = at + 2
-        return value if negative else -value
 
-    def _bytes(self, length: i64) -> bytes:
-        start = self._at
-        self._at = start + length + 2
-        return self._reply[start : start + length]
+def _add(out: Builder, reply: bytes, at: i64) -> i64:
+    """Adds the value that starts at `at`, and returns where it ends."""
+    kind = i64(reply[at])
+    if kind not in (BULK, INTEGER, ARRAY, _MAP, _SET, _VERBATIM):
+        end = line_end(reply, at)
+        _add_line(out, kind, reply[at + 1 : end])
+        return end + 2
+    number, at = read_integer(reply, at + 1)
+    if kind == INTEGER:
+        out.add(number)
+    elif number < 0:
+        out.add(False)
+    elif kind == BULK:
+        out.add_text(reply[at : at + number])
+        at += number + 2
+    elif kind == ARRAY:
+        for _ in range(number):
+            at = _add(out, reply, at)
+        out.make_array(number)
+    elif kind == _VERBATIM:
+        _add_verbatim(out, reply[at : at + number])
+        at += number + 2
+    else:
+        out.add_text(b"map" if kind == _MAP else b"set")
+        for _ in range(number):
+            at = _add(out, reply, at)
+            if kind == _MAP:
+                at = _add(out, reply, at)
+            else:
+                out.add(True)
+        out.make_map(number * 2)
+        out.make_map(2)
+    return at
 
-    def _line(self) -> bytes:
-        return self._bytes(self._reply.index(b"\r\n", self._at) - self._at)
+
+def _add_line(out: Builder, kind: i64, line: bytes) -> None:
+    if kind == _DOUBLE:
+        out.add_text(b"double")
+        out.add(float(line))
+        out.make_map(2)
+    elif kind in (_STATUS, _BIG_NUMBER):
+        out.add_text(b"ok" if kind == _STATUS else b"big_number")
+        out.add_text(line)
+        out.make_map(2)
+    elif kind == _ERROR:
+        for text in (b"err", line, b"ignore_error_stats_update"):
+            out.add_text(text)
+        out.add(True)
+        out.make_map(4)
+    elif kind == _BOOLEAN:
+        out.add(line == b"t")
+    else:
+        out.add_nil()
+
+
+def _add_verbatim(out: Builder, content: bytes) -> None:
+    for text in (b"verbatim_string", b"format", content[:3], b"string", content[4:]):
+        out.add_text(text)
+    out.make_map(4)
+    out.make_map(2)
+
+
+def line_end(reply: bytes, at: i64) -> i64:
+    while reply[at] != _CARRIAGE_RETURN:
+        at += 1
+    return at
+
+
+def read_integer(reply: bytes, at: i64) -> tuple[i64, i64]:
+    """The number on a line, and where the next line starts."""
+    negative = reply[at] == _MINUS
+    if negative:
+        at += 1
+    # Counting downwards reaches the most negative integer without overflow.
+    value: i64 = 0
+    while reply[at] != _CARRIAGE_RETURN:
+        value = value * 10 - (i64(reply[at]) - _ZERO)
+        at += 1
+    return value if negative else -value, at + 2

@@ -9,25 +9,21 @@ from mypy_extensions import i64
 
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.reply import Reply
-from shardkv.scripting import bridge
-from shardkv.scripting.bridge import Bridge, ScriptHost
-from shardkv.scripting.heap import ITEM_OVERHEAD, Heap
-from shardkv.scripting.source import BAD_NAME, FLAGS, compilable
+from shardkv.scripting import last_call, outcomes, results
+from shardkv.scripting.bridge import Bridge
+from shardkv.scripting.codecs import Codecs
+from shardkv.scripting.command_words import BadWords, listed_words, passed_words
+from shardkv.scripting.heap import ITEM_OVERHEAD, MOST_AT_ONCE, Heap, NoRoom
+from shardkv.scripting.source import BAD_NAME, FLAGS, keep_frames, without_shebang
+from shardkv.scripting.watchdog import ScriptHost, Watchdog
 
 MEMORY_LIMIT: Final = 2 * 1024**3
 LOAD_TIME_LIMIT: Final = 0.5
 
-_WORDS_AT_ONCE: Final = 32
-# A C function's stack holds 8,000 values.
-_MOST_DIRECT_ARGUMENTS: Final = 4000
 _QUICK_TO_SWEEP: Final = 1024**2
 _NO_MEMORY: Final = b"ERR not enough memory"
 _KILLED: Final = b"ERR Script killed by user with SCRIPT KILL..."
-
-# A run returns a plain value (a string, a number or nil), or one of these and what it names.
-_PLAIN_ARRAY: Final = 1  # its items
-_ENCODED: Final = 2  # RESP, and `counted`
-_FAILED: Final = 3  # a message, `counted` and a place
+_OUT_OF_MEMORY: Final[tuple[Any, ...]] = (results.FAILED, _NO_MEMORY, False, False)
 
 
 class RunError(ReplyError):
@@ -47,6 +43,12 @@ class Function(NamedTuple):
 
 @final
 class _LoadingHost(ScriptHost):
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    def time_limit(self) -> float:
+        return self._seconds
+
     def pulse(self) -> bool:
         return True
 
@@ -59,7 +61,9 @@ class Sandbox:
 
     def __init__(self, for_functions: bool = False, memory_limit: int = MEMORY_LIMIT) -> None:
         self._heap = Heap(memory_limit)
-        self._bridge = Bridge(self._heap)
+        self._watchdog = Watchdog()
+        self._bridge = Bridge(self._heap, self._watchdog)
+        self._codecs = Codecs(self._heap, self._watchdog)
         self._has_lua = True
         self._registered: list[Function] = []
         self._forgotten: list[int] = []
@@ -67,7 +71,7 @@ class Sandbox:
         self._compile: Any = runner[b"compile"]
         self._load_library: Any = runner[b"load_library"]
         self._run: Any = runner[b"run"]
-        self._run_with_tables: Any = runner[b"run_with_tables"]
+        self._next_piece: Any = runner[b"next_piece"]
         self._forget: Any = runner[b"forget"]
         self._collect: Any = runner[b"collect"]
         self._empty_size = self._heap.used()
@@ -75,11 +79,11 @@ class Sandbox:
     def __del__(self) -> None:
         # Lua holds the bridge, which holds Lua, and a server never collects old cycles.
         if self._has_lua:
-            self._bridge.set_json_null(None)
+            self._codecs.set_json_null(None)
             self._heap.close()
 
     def is_running(self) -> bool:
-        return self._bridge.running
+        return self._watchdog.running
 
     def used_memory(self) -> int:
         """What scripts take. It includes their garbage only where sweeping would be slow."""
@@ -89,18 +93,19 @@ class Sandbox:
 
     def compile(self, body: bytes) -> int:
         """The program of an EVAL body whose shebang is sound. Raises ReplyError."""
-        return self._compiled(body, b"ERR Error compiling script (new function): ")
+        source = last_call.delegate(without_shebang(body))
+        return self._compiled(source, b"ERR Error compiling script (new function): ")
 
     def load_library(self, code: bytes, time_limit: float = LOAD_TIME_LIMIT) -> list[Function]:
         """Runs a library whose shebang is sound. Raises ReplyError."""
-        program = self._compiled(code, b"ERR Error compiling function: ")
-        self._bridge.begin(_LoadingHost(), time_limit)
+        program = self._compiled(without_shebang(code), b"ERR Error compiling function: ")
+        self._watchdog.begin(_LoadingHost(time_limit))
         problem: bytes | None
         try:
             problem = self._load_library(program)
         except self._heap.lua_error:
             problem = _NO_MEMORY
-        if self._bridge.end():
+        if self._watchdog.end():
             problem = b"ERR FUNCTION LOAD timeout"
         functions = self._registered.copy()
         self._registered.clear()
@@ -121,57 +126,92 @@ class Sandbox:
         host: ScriptHost,
         program: int,
         name: bytes,
-        arguments: list[bytes],
+        words: list[bytes],
         key_count: i64,
         reply: Reply,
-        time_limit: float,
     ) -> None:
-        """Runs a program whose first `key_count` arguments are keys. Raises RunError.
+        """Runs a program. Raises RunError, whose message has `name` in it.
 
-        `name` is for error messages. The host's pulse starts after `time_limit` seconds.
+        `words` are the arguments of EVAL: the keys start at the third.
         """
-        protocol = 3 if reply.resp3 else 2
-        size: i64 = 0
-        for argument in arguments:
-            size += len(argument) + ITEM_OVERHEAD
-        if not self._make_room(size + 3 * ITEM_OVERHEAD):
+        size: i64 = ITEM_OVERHEAD
+        for word in words:
+            size += len(word) + ITEM_OVERHEAD
+        if not self._make_room(size):
             raise RunError(_NO_MEMORY, False)
-        self._bridge.begin(host, time_limit)
+        self._bridge.protocol = 2
+        self._watchdog.begin(host)
         result: object
         try:
-            if len(arguments) <= _MOST_DIRECT_ARGUMENTS:
-                result = self._run(program, protocol, key_count, *arguments)
-            else:
-                keys = self._heap.runtime.table_from(arguments[:key_count])
-                others = self._heap.runtime.table_from(arguments[key_count:])
-                result = self._run_with_tables(program, protocol, keys, others)
+            result = self._enter(program, words, key_count)
         except self._heap.lua_error:
-            result = (_FAILED, _NO_MEMORY, False, False)
-        killed = self._bridge.end()
+            result = _OUT_OF_MEMORY
+        killed = self._watchdog.end()
+        has_booleans = self._bridge.protocol == 3
         if not isinstance(result, tuple):
-            _write_plain(reply, result)
+            results.write_value(reply, result, has_booleans)
             return
         form: i64 = result[0]
-        if form == _PLAIN_ARRAY:
-            reply.array(len(result) - 1)
-            for at in range(1, len(result)):
-                _write_plain(reply, result[at])
-        elif form == _ENCODED:
-            encoded: bytes = result[1]
-            if encoded.startswith(b"-"):
-                raise RunError(encoded[1:-2], result[2])
-            reply.raw(encoded)
-        else:
+        while form == results.MORE:
+            results.write_piece(reply, result, has_booleans)
+            result = self._another_piece()
+            form = result[0]
+        if form == results.LAST:
+            results.write_piece(reply, result, has_booleans)
+        elif form == results.REFUSED:
+            raise RunError(results.one_line(result[1]), result[2])
+        elif form == results.FAILED:
             _, message, counted, place = result
             if message == _NO_MEMORY:
                 self._recover()
-            origin = b" script: " + name + (b", on " + place if place else b"") + b"."
-            raise RunError((_KILLED if killed else message) + origin, counted)
+            raise RunError((_KILLED if killed else message) + _origin(name, place), counted)
+        else:
+            self._run_last_call(host, name, result, reply)
 
-    def _compiled(self, body: bytes, error_prefix: bytes) -> int:
+    def _run_last_call(
+        self, host: ScriptHost, name: bytes, result: tuple[Any, ...], reply: Reply
+    ) -> None:
+        form: i64 = result[0]
+        counted = False
+        try:
+            if form == results.LAST_CALL:
+                command, args = passed_words(result, 2)
+            else:
+                command, args = listed_words(result[2], result[3], self._heap.limit)
+        except BadWords as error:
+            message = error.text
+        except NoRoom:
+            message = _NO_MEMORY
+        else:
+            encoded = host.dispatch(command, args, 2)
+            if encoded[0] != ord("-"):
+                last_call.relay(encoded, reply)
+                return
+            message, counted = encoded[1:-2], True
+        raise RunError(message + _origin(name, b"@user_script:%d" % result[1]), counted)
+
+    def _enter(self, program: int, words: list[Any], key_count: i64) -> object:
+        run = self._run
+        if len(words) > MOST_AT_ONCE:
+            table_from = self._heap.table_from
+            others = 2 + key_count
+            return run(program, None, table_from(words[2:others]), table_from(words[others:]))
+        row = words.copy()
+        row[0] = program
+        row[1] = key_count
+        return run(*row)
+
+    def _another_piece(self) -> tuple[Any, ...]:
+        try:
+            piece: tuple[Any, ...] = self._next_piece()
+        except self._heap.lua_error:
+            return _OUT_OF_MEMORY
+        return piece
+
+    def _compiled(self, source: bytes, error_prefix: bytes) -> int:
         while self._forgotten:
             self._forget(self._forgotten.pop())
-        source = compilable(body)
+        source = keep_frames(source)
         if not self._make_room(len(source) + ITEM_OVERHEAD):
             raise ReplyError(_NO_MEMORY)
         try:
@@ -199,38 +239,38 @@ class Sandbox:
             file.name.removesuffix(".lua").encode(): file.read_bytes()
             for file in (resources.files("shardkv.scripting") / "lua").iterdir()
         }
+        table_from = self._heap.table_from
         host = {
             b"call": self._bridge.call,
-            b"stash": self._bridge.stash,
-            b"call_stashed": self._bridge.call_stashed,
-            b"permits_stashed": self._bridge.permits_stashed,
-            b"must_stop": self._bridge.must_stop,
-            b"protocol": self._bridge.get_protocol,
+            b"call_listed": self._bridge.call_listed,
+            b"permits_listed": self._bridge.permits_listed,
             b"set_protocol": self._bridge.set_protocol,
-            b"sha1hex": self._bridge.sha1hex,
-            b"format_double": self._bridge.format_double,
-            b"set_json_null": self._bridge.set_json_null,
-            b"decode_json": self._bridge.decode_json,
             b"log": self._bridge.log,
+            b"must_stop": self._watchdog.must_stop,
+            b"set_json_null": self._codecs.set_json_null,
+            b"configure_json": self._codecs.configure_json,
+            b"decode_json": self._codecs.decode_json,
+            b"quote_json": self._codecs.quote_json,
+            b"decode_msgpack": self._codecs.decode_msgpack,
+            b"pack_number": self._codecs.pack_number,
+            b"pack_float": self._codecs.pack_float,
+            b"unpack_float": self._codecs.unpack_float,
+            b"wide_and": self._codecs.wide_and,
+            b"sha1hex": self._codecs.sha1hex,
             b"register": partial(_register, self._registered),
             b"for_functions": for_functions,
             b"seed": random.getrandbits(32),
-            b"FLAGS": self._heap.table(FLAGS, 0),
+            b"outcomes": table_from(outcomes.BY_NAME),
+            b"results": table_from(results.BY_NAME),
+            b"FLAGS": table_from(FLAGS),
+            b"LAST_CALL": last_call.NAME,
             b"BAD_NAME": BAD_NAME,
-            b"WORDS_AT_ONCE": _WORDS_AT_ONCE,
-            b"PLAIN_ARRAY": _PLAIN_ARRAY,
-            b"ENCODED": _ENCODED,
-            b"FAILED": _FAILED,
-            b"OK": bridge.OK,
-            b"STATUS": bridge.STATUS,
-            b"ERROR": bridge.ERROR,
-            b"BAD_WORD": bridge.BAD_WORD,
-            b"NO_WORDS": bridge.NO_WORDS,
-            b"NO_ROOM": bridge.NO_ROOM,
+            b"MEMORY_LIMIT": self._heap.limit,
+            b"MOST_AT_ONCE": MOST_AT_ONCE,
         }
         boot = sources.pop(b"boot")
         return self._heap.runtime.execute(
-            boot, self._heap.table(sources, 0), self._heap.table(host, 0), name="=shardkv"
+            boot, table_from(sources), table_from(host), name="=shardkv"
         )
 
 
@@ -240,13 +280,5 @@ def _register(
     registered.append(Function(program, name, description, flags))
 
 
-def _write_plain(reply: Reply, value: object) -> None:
-    if isinstance(value, bytes):
-        reply.bulk(value)
-    elif isinstance(value, int):
-        reply.integer(value)
-    elif isinstance(value, float):
-        # C's conversion, as on x86.
-        reply.integer(int(value) if abs(value) < 2.0**63 else -(2**63))
-    else:
-        reply.null()
+def _origin(name: bytes, place: bytes | bool) -> bytes:
+    return b" script: " + name + (b", on " + place if isinstance(place, bytes) else b"") + b"."

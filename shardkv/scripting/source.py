@@ -28,17 +28,17 @@ BAD_NAME: Final = (
 )
 
 # Every alternative that starts also matches, even if unclosed, which keeps a scan linear.
-_COMMENT_OR_STRING: Final = (
+COMMENT_OR_STRING: Final = (
     rb"(?:--)?\[(?P<level>=*+)\[.*?(?:\](?P=level)\]|\Z)|--[^\r\n]*+"
     rb"""|"(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?"""
 )
 _LITERAL_CALL: Final = re.compile(
     rb"""\bredis\s*+\.\s*+p?call\s*+\(?\s*+(?=(?:["']|\[=*+\[)(?P<command>\w++))|"""
-    + _COMMENT_OR_STRING,
+    + COMMENT_OR_STRING,
     re.DOTALL,
 )
 _TAIL_CALL: Final = re.compile(
-    rb"(?P<tail>\breturn)(?=\s++(?:redis\.call|cjson\.(?:en|de)code)\b)|" + _COMMENT_OR_STRING,
+    rb"(?P<tail>\breturn)(?=\s++(?:redis\.call|cjson\.(?:en|de)code)\b)|" + COMMENT_OR_STRING,
     re.DOTALL,
 )
 
@@ -94,15 +94,18 @@ def literal_commands(body: bytes) -> set[bytes]:
     return {command.lower() for command in found if command}
 
 
-def compilable(body: bytes) -> bytes:
-    """The Lua in `body`, on the same lines.
+def without_shebang(body: bytes) -> bytes:
+    """The Lua in a body whose shebang is sound, on the same lines."""
+    return body[body.index(b"\n") :] if body.startswith(b"#!") else body
+
+
+def keep_frames(source: bytes) -> bytes:
+    """The same Lua, without tail calls to the functions that fail most.
 
     redis.call is written in Lua, so `return redis.call(...)` would drop the script's frame, and
     with it the line that an error names. `return nil or ...` means the same and keeps it.
     """
-    if body.startswith(b"#!"):
-        body = body[body.index(b"\n") :]
-    return _TAIL_CALL.sub(_keep_frame, body)
+    return _TAIL_CALL.sub(_keep_frame, source)
 
 
 def _keep_frame(found: re.Match[bytes]) -> bytes:

@@ -1,8 +1,8 @@
 import pytest
 
 from shardkv.protocol.reply import Reply
-from shardkv.scripting.bridge import ScriptHost
 from shardkv.scripting.sandbox import RunError, Sandbox
+from shardkv.scripting.watchdog import ScriptHost
 
 
 class Lua(ScriptHost):
@@ -23,8 +23,9 @@ class Lua(ScriptHost):
 
     def run(self, program, *arguments, keys=0, protocol=2, time_limit=60.0):
         reply = Reply(protocol == 3)
+        self.seconds = time_limit
         try:
-            self.sandbox.run(self, program, b"NAME", list(arguments), keys, reply, time_limit)
+            self.sandbox.run(self, program, b"NAME", [b"", b"", *arguments], keys, reply)
         except RunError as error:
             self.error_counted = error.counted
             reply.error(error.text)
@@ -36,15 +37,18 @@ class Lua(ScriptHost):
         assert reply.startswith(b"$"), reply
         return reply.split(b"\r\n", 1)[1][:-2]
 
-    def dispatch(self, words, protocol):
-        self.commands.append(words)
+    def dispatch(self, name, args, protocol):
+        self.commands.append([name, *args])
         self.protocols.append(protocol)
         if isinstance(self.reply, Exception):
             raise self.reply
         return self.reply
 
-    def permits(self, words):
-        return {b"get": True, b"set": False}.get(words[0])
+    def permits(self, name, args):
+        return {b"get": True, b"set": False}.get(name)
+
+    def time_limit(self):
+        return self.seconds
 
     def pulse(self):
         self.pulses += 1

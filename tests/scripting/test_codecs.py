@@ -52,6 +52,12 @@ def test_floats(lua, layout, number):
     ("expression", "expected"),
     [
         ("cjson.encode({{}, {1, nil, 3}, 1e15, 1/3})", b"[{},[1,null,3],1e+15,0.33333333333333]"),
+        ("cjson.encode({0, -tonumber('0'), 0, true, 'true'})", b'[0,-0,0,true,"true"]'),
+        ("cjson.encode({[2]='b', [1]='a', [3]={}})", b'["a","b",{}]'),
+        ("cjson.encode({'a', {1}, x=1})", b'{"1":"a","2":[1],"x":1}'),
+        ("cmsgpack.pack({'a', {1}, x=1})", msgpack.packb({1: "a", 2: [1], "x": 1})),
+        ("cmsgpack.pack(nil, 1, {})", b"\xc0\1\x90"),
+        (r"tostring(cmsgpack.unpack('\130\1\7\195\8')[1])", b"7"),
         ("cjson.encode(cjson.decode('[null, 0x1F, 012]'))", b"[null,31,12]"),
         ("cjson.encode({cmsgpack.unpack_one(cmsgpack.pack(1, 2, 3), 1)})", b"[2,2]"),
         ("cjson.encode({cmsgpack.unpack_limit(cmsgpack.pack(1, 2), 5)})", b"[-1,1,2]"),
@@ -90,10 +96,36 @@ def test_bad_input(lua, call, message):
     assert message in lua(call)
 
 
+def test_each_cjson_has_its_own_settings(lua):
+    body = """
+        local other = cjson.new()
+        other.encode_number_precision(2) other.decode_max_depth(1)
+        local texts = cjson.encode({1/3}) .. other.encode({1/3}) .. cjson.encode({1/3})
+        return {texts, #cjson.decode('[[]]'), (pcall(other.decode, '[[]]')), #cjson.decode('[[]]')}
+    """
+    texts = b"[0.33333333333333][0.33][0.33333333333333]"
+    assert lua(body) == b"*4\r\n$42\r\n%b\r\n:1\r\n$-1\r\n:1\r\n" % texts
+
+
+def test_more_distinct_values_than_the_encoders_remember(lua):
+    value = [{f"k{number}": [f"v{number}", number + 0.5]} for number in range(6000)]
+    text = json.dumps(value).encode()
+    assert json.loads(lua.text("cjson.encode(cjson.decode(ARGV[1]))", text)) == value
+    assert msgpack.unpackb(lua.text("cmsgpack.pack(cjson.decode(ARGV[1]))", text)) == value
+
+
+def test_tables_that_only_start_as_arrays_are_encoded_once(lua):
+    lua.kill_at_pulse = 1
+    body = "local t = 1 for i = 1, 15 do t = {t, x=1} end "
+    body += "return #cjson.encode(t) + #cmsgpack.pack(t)"
+    assert lua(body, time_limit=0.0) == b":%d\r\n" % (15 * 12 + 1 + 15 * 5 + 1)
+
+
 def test_bit_operations(lua):
     rng = random.Random(1)
     for _ in range(50):
-        a, b = rng.getrandbits(32), rng.getrandbits(32)
+        power = 2 ** rng.randrange(32)
+        a, b = rng.getrandbits(32), rng.choice([rng.getrandbits(32), power, power * 2 - 1])
         n = b % 32
         expected = {
             "band": a & b,

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 
@@ -37,7 +38,7 @@ def test_os_has_only_a_clock(lua):
 
 
 def test_nothing_reachable_is_a_python_object(lua):
-    lua.reply = b"%2\r\n_\r\n:1\r\n+a\r\n*1\r\n_\r\n"
+    lua.reply = b"%2\r\n:1\r\n_\r\n+a\r\n*1\r\n_\r\n"
     walk = """
         local seen, count = {}, 0
         local function walk(value)
@@ -59,6 +60,11 @@ def test_a_fault_in_the_host_ends_the_script_unseen(lua):
         lua("pcall(redis.call, 'first') redis.call('second')")
     assert lua.commands == [[b"first"]]
     assert lua("return 1") == b":1\r\n"
+
+
+def test_a_key_that_lua_cannot_have_is_an_error(lua):
+    assert b"table index is nil" in lua(r"cmsgpack.unpack('\129\192\1')")
+    assert b"table index is NaN" in lua(r"cmsgpack.unpack('\129\202\127\192\0\0\1')")
 
 
 def test_no_bytecode(lua):
@@ -101,6 +107,9 @@ def test_shared_tables_are_read_only(lua, body):
         "local t = {1} for i = 1, 100 do t = {t, t} end return t",
         "local t = {('x'):rep(1e5)} for i = 2, 1000 do t[i] = t[1] end return t",
         "local t = {('x'):rep(1e5)} for i = 2, 1000 do t[i] = t[1] end redis.call(unpack(t))",
+        "local t = {('x'):rep(1e5)} for i = 2, 1000 do t[i] = t[1] end return {t}",
+        r"cjson.encode(('\0'):rep(1e6))",
+        r"cmsgpack.unpack('\221\0\16\0\0' .. ('\144'):rep(2^20))",
         "cjson.decode('[' .. ('[],'):rep(3e5) .. '0]')",
         "cjson.decode('[' .. ('0,'):rep(6e5) .. '0]')",
         "local json = cjson.new() json.decode_max_depth(1e9) json.decode(('['):rep(1e6))",
@@ -112,6 +121,27 @@ def test_memory_is_bounded_and_comes_back(small_lua, body):
     assert small_lua(body).startswith(b"-ERR not enough memory")
     assert small_lua.sandbox.used_memory() < 1024**2
     assert small_lua("return 1") == b":1\r\n"
+
+
+@pytest.mark.parametrize("call", ["redis.call", "return redis.call", "redis.acl_check_cmd"])
+@pytest.mark.parametrize("count", [10, 24, 25, 100])
+def test_one_string_many_times_is_too_large_a_command(small_lua, call, count):
+    body = f"local s = ARGV[1] {call}('get'{', s' * (count - 1)})"
+    argument = b"x" * 1024**2
+    tracemalloc.start()
+    try:
+        reply = small_lua(body, argument)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert reply.startswith(b"-ERR not enough memory")
+    assert small_lua.commands == []
+    assert peak < 10 * 1024**2
+
+
+def test_a_large_command_within_the_limit(small_lua):
+    small_lua(f"redis.call('x', ARGV[1]{', 1' * 18})", b"y" * 1024**2)
+    assert small_lua.commands == [[b"x", b"y" * 1024**2] + [b"1"] * 18]
 
 
 def test_calls_with_the_heap_full_to_the_brim(small_lua):
@@ -162,6 +192,7 @@ def test_nesting_is_bounded(lua, body, message):
         "while true do coroutine.resume(coroutine.create(spin)) end",
         "while true do pcall(coroutine.wrap(spin)) end",
         "while true do redis.pcall('x') end",
+        "local s = '[' .. ('[],'):rep(1e5) .. '0]' while true do pcall(cjson.decode, s) end",
         "local function dive() while true do pcall(dive) end end dive()",
         "local t = {} for i = 1, 100 do t = {t, t} end return t",
     ],

@@ -47,12 +47,34 @@ def test_results(lua, value, resp2, resp3):
         (b"~1\r\n$1\r\na\r\n", b'{"set":{"a":true}}'),
         (b"#t\r\n", b"true"),
         (b"(12\r\n", b'{"big_number":"12"}'),
-        (b"|1\r\n+a\r\n+b\r\n:7\r\n", b"7"),
+        (b"*0\r\n", b"{}"),
+        (b"*4\r\n*0\r\n*0\r\n_\r\n:1\r\n", b"[{},{},null,1]"),
+        (b"=5\r\ntxt:a\r\n", b'{"verbatim_string":{"string":"a","format":"txt"}}'),
     ],
 )
 def test_replies_become_lua_values(lua, reply, as_json):
     lua.reply = reply
     assert lua.text("cjson.encode(redis.call('x'))") == as_json
+
+
+@pytest.mark.parametrize("count", [3999, 4000, 4001, 9000])
+@pytest.mark.parametrize("item", [b":1\r\n", b"*0\r\n", b"*1\r\n+a\r\n", b"*2\r\n$-1\r\n:2\r\n"])
+def test_long_replies_come_in_and_go_out(lua, item, count):
+    lua.reply = b"*%d\r\n" % count + item * count
+    assert lua("return (redis.call('x'))") == lua.reply
+    assert lua("return {1, redis.call('x')}") == b"*2\r\n:1\r\n" + lua.reply
+
+
+def test_tables_come_into_a_coroutine(lua):
+    lua.reply = b"*2\r\n*1\r\n:1\r\n:2\r\n"
+    body = """
+        local function inner() collectgarbage() coroutine.yield(redis.call('x')) end
+        return coroutine.wrap(function()
+          for i = 1, 2e4 do cjson.decode('[[1], {"a": [2]}]') end
+          return coroutine.wrap(inner)()
+        end)()
+    """
+    assert lua(body) == lua.reply
 
 
 @pytest.mark.parametrize(("keys", "total"), [(0, 0), (0, 2), (1, 3), (3, 5), (9000, 20000)])
@@ -70,7 +92,7 @@ def test_numbers_become_words(lua):
     assert lua.commands == [[b"x", b"3", b"-0.25", b"9007199254740991", b"1e+100"]]
 
 
-@pytest.mark.parametrize("count", [31, 32, 33, 63, 64, 7999])
+@pytest.mark.parametrize("count", [22, 23, 24, 7999])
 def test_long_commands(lua, count):
     lua(f"local t = {{}} for i = 1, {count} do t[i] = i end redis.call('x', unpack(t))")
     assert lua.commands == [[b"x"] + [b"%d" % (number + 1) for number in range(count)]]
@@ -92,6 +114,7 @@ def test_only_strings_and_numbers_are_words(lua, word):
     ("body", "message"),
     [
         ("\nreturn redis.call('x')", b"WRONGTYPE no"),
+        ("local function f()\nreturn redis.call('x') end\nf()", b"WRONGTYPE no"),
         ("#!lua\nredis.call('x')", b"WRONGTYPE no"),
         ("\nerror('mine')", b"ERR user_script:2: mine"),
         ("\nerror({err='MY own'})", b"MY own"),

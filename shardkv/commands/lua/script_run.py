@@ -1,6 +1,7 @@
 """A script as it runs: its commands, and the other clients once it has taken too long."""
 
 import logging
+import math
 from typing import Any, Final, final
 
 from librt.time import time
@@ -17,9 +18,9 @@ from shardkv.commands.memory_limits import is_out_of_memory
 from shardkv.commands.procedures import procedure
 from shardkv.commands.table import look_up
 from shardkv.protocol.errors import OUT_OF_MEMORY, ReplyError
-from shardkv.scripting.bridge import NEVER, ScriptHost
 from shardkv.scripting.sandbox import RunError
 from shardkv.scripting.source import ALLOW_OOM, NO_WRITES, UNDECLARED
+from shardkv.scripting.watchdog import ScriptHost
 
 NOT_BUSY: Final = b"NOTBUSY No scripts in execution right now."
 _BUSY: Final = b"BUSY Redis is busy running a script. You can only call %b KILL or SHUTDOWN NOSAVE."
@@ -70,13 +71,11 @@ class ScriptRun(ScriptHost):
         self._read_only = read_only or program.flags & NO_WRITES != 0
         self._wrote = self._killed = False
         self._check_declaration(read_only)
-        threshold = host.shared.settings.busy_reply_threshold
-        time_limit = threshold / 1000.0 if threshold else NEVER
         journal = host.keyspace.journal
         journal.begin_group()
         try:
             program.sandbox.run(
-                self, program.number, program.name, call.args[2:], key_count, call.reply, time_limit
+                self, program.number, program.name, call.args, key_count, call.reply
             )
         except RunError as error:
             if not error.counted:
@@ -90,25 +89,27 @@ class ScriptRun(ScriptHost):
             if host.mode & BUSY:
                 host.set_mode(BUSY, False)
 
-    def dispatch(self, words: list[bytes], protocol: i64) -> bytes:
+    def dispatch(self, name: bytes, args: list[bytes], protocol: i64) -> bytes:
         step = self._step
         step.client.resp3 = step.reply.resp3 = protocol == 3
-        step.name = words[0]
-        step.args = words[1:]
-        refusal = self._refusal(step)
+        step.args = args
+        refusal = self._refusal(step, name)
         if len(refusal):
             reject(step, refusal)
         else:
             run_nested(step)
         return step.reply.take()
 
-    def permits(self, words: list[bytes]) -> bool | None:
-        args = words[1:]
+    def permits(self, name: bytes, args: list[bytes]) -> bool | None:
         try:
-            command = look_up(self._host.commands, words[0], args)
+            command = look_up(self._host.commands, name, args)
         except ReplyError:
             return None
         return may_run(self._host, self._step.client, command, args)
+
+    def time_limit(self) -> float:
+        threshold = self._host.shared.settings.busy_reply_threshold
+        return threshold / 1000.0 if threshold else math.inf
 
     def pulse(self) -> bool:
         host = self._host
@@ -148,14 +149,17 @@ class ScriptRun(ScriptHost):
     def _lacks_memory(self) -> bool:
         return not self._flags & ALLOW_OOM and is_out_of_memory(self._host, self._step.client.db)
 
-    def _refusal(self, step: Call) -> bytes:
+    def _refusal(self, step: Call, name: bytes) -> bytes:
         """Finds the step's command, and says why the script may not run it, if it may not."""
         host = self._host
-        try:
-            step.command = command = look_up(host.commands, step.name, step.args)
-        except ReplyError:
-            step.command = NO_COMMAND
-            return b"ERR Unknown Redis command called from script"
+        if name != step.name or not step.command.stands_alone:
+            step.name = name
+            try:
+                step.command = look_up(host.commands, name, step.args)
+            except ReplyError:
+                step.command = NO_COMMAND
+                return b"ERR Unknown Redis command called from script"
+        command = step.command
         if not command.accepts(step.args):
             return b"ERR Wrong number of args calling Redis command from script"
         if command.flags & NO_SCRIPT:

@@ -1,5 +1,5 @@
 -- The bit library: operations on 32 bits, with signed results.
-local errors = require("errors")
+local errors, wide_and = require("errors"), require("host").wide_and
 local floor, select, type = math.floor, select, type
 
 local WORD, SIGN = 2 ^ 32, 2 ^ 31
@@ -16,25 +16,14 @@ local function signed(value)
   return value >= SIGN and value - WORD or value
 end
 
-local NIBBLE_AND = {}
-for left = 0, 15 do
-  for right = 0, 15 do
-    local both = 0
-    for place = 0, 3 do
-      both = both + floor(left / 2 ^ place) % 2 * (floor(right / 2 ^ place) % 2) * 2 ^ place
-    end
-    NIBBLE_AND[left * 16 + right + 1] = both
-  end
-end
+local POWERS, IS_POWER = {}, {}
+for places = 0, 32 do POWERS[places], IS_POWER[2 ^ places] = 2 ^ places, true end
 
+-- Arithmetic picks out the low bits or a single one faster than Python can be asked.
 local function common_bits(left, right)
-  local result, scale = 0, 1
-  while left > 0 and right > 0 do
-    local left_nibble, right_nibble = left % 16, right % 16
-    result = result + NIBBLE_AND[left_nibble * 16 + right_nibble + 1] * scale
-    left, right, scale = (left - left_nibble) / 16, (right - right_nibble) / 16, scale * 16
-  end
-  return result
+  if IS_POWER[right + 1] then return left % (right + 1) end
+  if IS_POWER[right] then return left % (right + right) >= right and right or 0 end
+  return wide_and(left, right)
 end
 
 local bit = {}
@@ -56,7 +45,7 @@ define_fold("bxor", function(left, right) return left + right - 2 * common_bits(
 
 local function define_shift(name, shift)
   bit[name] = function(value, places)
-    return signed(shift(unsigned(value, 1, name), 2 ^ (unsigned(places, 2, name) % 32)))
+    return signed(shift(unsigned(value, 1, name), POWERS[unsigned(places, 2, name) % 32]))
   end
 end
 

@@ -1,11 +1,14 @@
 -- The cjson library and its settings.
 local errors, host, watchdog = require("errors"), require("host"), require("watchdog")
-local encode, decode, select = require("json_encode"), host.decode_json, select
+local encoder, decode, select, type = require("json_encode"), host.decode_json, select, type
 
 local null = newproxy(true)
 getmetatable(null).__tostring = function() return "userdata: (nil)" end
 getmetatable(null).__metatable = false
 host.set_json_null(null)
+
+-- The settings that Python has. They do not go with every call, as each argument makes it dearer.
+local told
 
 local function integer(least, most)
   return function(value, index, name)
@@ -54,28 +57,30 @@ local function new()
       if select("#", ...) > #options then
         errors.bad_argument(#options + 1, name, "found too many arguments")
       end
-      local values = { ... }
+      local given = { ... }
+      told = nil
       for index, option in ipairs(options) do
         local setting, _, check = unpack(option)
-        if values[index] ~= nil then settings[setting] = check(values[index], index, name) end
-        values[index] = settings[setting]
+        if given[index] ~= nil then settings[setting] = check(given[index], index, name) end
+        given[index] = settings[setting]
       end
-      return unpack(values, 1, #options)
+      return unpack(given, 1, #options)
     end
   end
 
-  function cjson.encode(...)
-    if select("#", ...) ~= 1 then errors.bad_argument(1, "encode", "expected 1 argument") end
-    return encode(..., settings)
-  end
+  cjson.encode = encoder(settings)
 
   function cjson.decode(...)
     if select("#", ...) ~= 1 then errors.bad_argument(1, "decode", "expected 1 argument") end
-    local text = errors.check_string(..., 1, "decode")
-    local value, outcome = decode(text, settings.decode_depth, settings.decode_invalid)
-    if not outcome then return value end
-    if outcome == host.ERROR then errors.fail(value) end
-    watchdog.abort(outcome)
+    local text = ...
+    if type(text) ~= "string" then text = errors.check_string(text, 1, "decode") end
+    if told ~= settings then
+      host.configure_json(settings.decode_depth, settings.decode_invalid)
+      told = settings
+    end
+    local value, outcome = decode(text)
+    if outcome then watchdog.abort(value, outcome) end
+    return value
   end
 
   return cjson

@@ -25,6 +25,11 @@ function errors.fail(message)
   error(errors.position(errors.script_frame()) .. message, 0)
 end
 
+-- The same error that Lua's allocator raises.
+function errors.no_memory()
+  error("not enough memory", 0)
+end
+
 -- Raises the kind of error that becomes a reply as it is.
 function errors.refuse(message)
   error({ err = "ERR " .. message })

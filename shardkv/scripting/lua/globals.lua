@@ -1,9 +1,9 @@
 -- The allow-list: everything that a script can name.
 local errors, readonly, watchdog = require("errors"), require("readonly"), require("watchdog")
-local type, unpack = type, unpack
+local type, unpack, last_call = type, unpack, require("redis").last_call
 
 local names = {}
-local environment = readonly.strict_view(names)
+local environment = readonly.strict_view(names, { [require("host").LAST_CALL] = last_call })
 
 local BYTECODE_MARK = 27
 -- The matcher recurses in C for each item of a pattern, with no check of its own.

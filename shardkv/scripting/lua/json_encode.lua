@@ -1,99 +1,131 @@
 -- Lua values to JSON, as cjson writes it.
-local errors, pieces = require("errors"), require("pieces")
-local type, next, rawget, find, gsub, format =
-  type, next, rawget, string.find, string.gsub, string.format
+local errors, pieces, quote_json = require("errors"), require("pieces"), require("host").quote_json
+local type, next, rawget, select, concat = type, next, rawget, select, table.concat
+local find, format = string.find, string.format
+local spare, extent, MOST_LEFT_BEHIND = pieces.spare, pieces.extent, pieces.MOST_LEFT_BEHIND
 
-local ESCAPES = {
-  ['"'] = '\\"', ["\\"] = "\\\\", ["/"] = "\\/", ["\127"] = "\\u007f",
-  ["\b"] = "\\b", ["\f"] = "\\f", ["\n"] = "\\n", ["\r"] = "\\r", ["\t"] = "\\t",
-}
-for code = 0, 31 do
-  ESCAPES[string.char(code)] = ESCAPES[string.char(code)] or format("\\u%04x", code)
-end
+-- Bytes that need no escape, the likeliest first. Python is faster on all but short strings.
+local PLAIN, LONGEST_MATCHED = "^[]-~0-[#-. !\128-\255]*$", 40
+local FULL_PRECISION = 14
+-- A name comes with the punctuation around it.
+local FIRST_NAMES, remember_first_name = pieces.memory()
+local LATER_NAMES, remember_later_name = pieces.memory()
+local TEXTS, remember_text = pieces.memory()
+local NO_TEXTS = {}
+
+local settings, texts
 
 local function cannot(value, reason)
   errors.fail("Cannot serialise " .. type(value) .. ": " .. reason)
 end
 
-local function escaped(text)
-  -- One anchored run is much faster than a search that starts again at every byte.
-  local _, plain_length = find(text, '^[^"\\/%z\1-\31\127]*')
-  if plain_length == #text then return text end
-  return (gsub(text, '["\\/%z\1-\31\127]', ESCAPES))
+local function quoted(text)
+  if #text <= LONGEST_MATCHED and find(text, PLAIN) then return '"' .. text .. '"' end
+  return quote_json(text) or errors.no_memory()
 end
 
-local NAMES = pieces.remembered(function(key) return '"' .. escaped(key) .. '":' end)
-
-local function number_text(value, settings)
+local function unusual_number_text(value)
   if value - value ~= 0 then
     if not settings.encode_invalid then cannot(value, "must not be NaN or Inf") end
     if settings.encode_invalid == "null" then return "null" end
     if value ~= value then return "nan" end
   end
-  if settings.precision ~= 14 then return format("%." .. settings.precision .. "g", value) end
-  local small_integer = value % 1 == 0 and value ~= 0 and value < 1e14 and value > -1e14
-  return format(small_integer and "%d" or "%.14g", value)
+  return format("%." .. settings.precision .. "g", value)
 end
 
--- The length of a table as an array, or nil if it is to be an object.
-local function array_length(subject, settings)
-  local highest, size = 0, 0
-  for key in next, subject do
-    if type(key) ~= "number" or key < 1 or key % 1 ~= 0 then return nil end
-    if key > highest then highest = key end
-    size = size + 1
+-- Nil for a table.
+local function scalar_text(value)
+  local kind = type(value)
+  if kind == "table" then return nil end
+  if kind == "number" then
+    if texts ~= TEXTS or value - value ~= 0 then return unusual_number_text(value) end
+    -- Large whole numbers are mostly ids and times, which seldom recur. The two zeros are one key.
+    if value >= 256 and value < 1e14 and value % 1 == 0 then return format("%d", value) end
+    if value == 0 then return 1 / value > 0 and "0" or "-0" end
+    return remember_text(value, format("%.14g", value))
   end
+  if kind == "string" then return remember_text(value, quoted(value)) end
+  if kind == "boolean" then return remember_text(value, value and "true" or "false") end
+  if value == nil or value == settings.null then return "null" end
+  cannot(value, "type not supported")
+end
+
+local function name_text(key, is_first)
+  local before, kind = is_first and "{" or ",", type(key)
+  if kind == "number" then return before .. '"' .. scalar_text(key) .. '":' end
+  if kind ~= "string" then cannot(key, "table key must be a number or string") end
+  local remember = is_first and remember_first_name or remember_later_name
+  return remember(key, before .. quoted(key) .. ":")
+end
+
+-- These put a table into `parts` after `last`, and return the new last place.
+local write_table
+
+local function write_object(subject, parts, last, depth)
+  local names = FIRST_NAMES
+  for key, member in next, subject do
+    parts[last + 1] = names[key] or name_text(key, names == FIRST_NAMES)
+    names = LATER_NAMES
+    local text = texts[member] or scalar_text(member)
+    if text then
+      last = last + 2
+      parts[last] = text
+    else
+      last = write_table(member, parts, last + 1, depth + 1)
+    end
+  end
+  parts[last + 1] = "}"
+  return last + 1
+end
+
+local function write_by_extent(subject, parts, last, depth)
+  local size, highest = extent(subject)
+  if not size then return write_object(subject, parts, last, depth) end
   local ratio = settings.sparse_ratio
   if ratio > 0 and highest > size * ratio and highest > settings.sparse_safe then
     if not settings.sparse_convert then cannot(subject, "excessively sparse array") end
-    return nil
+    return write_object(subject, parts, last, depth)
   end
-  return size > 0 and highest or nil
+  for index = 1, highest do
+    local item = rawget(subject, index)
+    parts[last + 1] = index == 1 and "[" or ","
+    parts[last + 2] = texts[item] or scalar_text(item)
+    last = parts[last + 2] and last + 2 or write_table(item, parts, last + 1, depth + 1)
+  end
+  parts[last + 1] = "]"
+  return last + 1
 end
 
--- Appends a value to `parts`, which holds `count` so far, and returns the new count.
-local function write(value, parts, count, depth, settings)
-  local kind = type(value)
-  count = count + 1
-  if kind == "string" then
-    parts[count], parts[count + 1], parts[count + 2] = '"', escaped(value), '"'
-    return count + 2
-  elseif kind == "number" then
-    parts[count] = number_text(value, settings)
-  elseif kind == "table" then
-    if depth > settings.encode_depth then
-      errors.fail("Cannot serialise, excessive nesting (" .. depth .. ")")
-    end
-    local length, start = array_length(value, settings), count
-    parts[count] = length and "[" or "{"
-    if length then
-      for index = 1, length do
-        count = write(rawget(value, index), parts, count, depth + 1, settings) + 1
-        parts[count] = ","
-      end
-    else
-      for key, member in next, value do
-        local key_kind = type(key)
-        parts[count + 1] = key_kind == "string" and NAMES[key]
-          or key_kind == "number" and '"' .. number_text(key, settings) .. '":'
-          or cannot(key, "table key must be a number or string")
-        count = write(member, parts, count + 1, depth + 1, settings) + 1
-        parts[count] = ","
-      end
-    end
-    -- The end takes the place of the last comma.
-    parts[count] = count == start and "{}" or length and "]" or "}"
-  elseif kind == "boolean" then
-    parts[count] = value and "true" or "false"
-  elseif value == nil or value == settings.null then
-    parts[count] = "null"
-  else
-    cannot(value, "type not supported")
+function write_table(subject, parts, start, depth)
+  if depth > settings.encode_depth then
+    errors.fail("Cannot serialise, excessive nesting (" .. depth .. ")")
   end
-  return count
+  local index, last = 1, start
+  for key, item in next, subject do
+    local text = key == index and (texts[item] or scalar_text(item))
+    if not text then
+      if FIRST_NAMES[key] then return write_object(subject, parts, start, depth) end
+      return write_by_extent(subject, parts, start, depth)
+    end
+    parts[last + 1] = ","
+    index, last = index + 1, last + 2
+    parts[last] = text
+  end
+  parts[last + 1] = "]"
+  parts[start + 1] = index == 1 and "{}" or "["
+  return last + 1
 end
 
-return function(value, settings)
-  local parts = pieces.list()
-  return pieces.join(parts, write(value, parts, 0, 1, settings))
+-- Makes `encode` for a cjson table with these settings.
+return function(own_settings)
+  return function(...)
+    if select("#", ...) ~= 1 then errors.bad_argument(1, "encode", "expected 1 argument") end
+    local value = ...
+    settings, texts = own_settings, own_settings.precision == FULL_PRECISION and TEXTS or NO_TEXTS
+    if type(value) ~= "table" then return scalar_text(value) end
+    local parts = spare.list
+    local text = concat(parts, "", 1, write_table(value, parts, 0, 1))
+    if #text > MOST_LEFT_BEHIND then spare.list = nil end
+    return text
+  end
 end

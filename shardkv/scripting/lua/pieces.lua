@@ -1,42 +1,52 @@
--- Gathering the pieces of a string. Growing a new list each time costs more than the rest.
-local concat, setmetatable = table.concat, setmetatable
+-- What the encoders share: gathering pieces, remembering them, and telling arrays from maps.
+local next, type = next, type
 
-local LONGEST_KEPT_LIST = 1024
-local MOST_REMEMBERED, LONGEST_REMEMBERED = 256, 64
-local pieces = {}
-local spare
+local MOST_REMEMBERED, LONGEST_REMEMBERED = 256, 32
+-- Once it is full, a memory is left alone for a while, or values that never recur would churn it.
+local MISSES_UNTIL_FORGOTTEN = 4096
+-- A list that has held more bytes than this is not kept.
+local pieces = { MOST_LEFT_BEHIND = 4096 }
 
--- An empty list. One that an error keeps from `join` is left to the collector.
-function pieces.list()
-  local list = spare or {}
-  spare = nil
-  return list
-end
+-- Growing a new list each time, or emptying an old one, costs more than the rest. The collector
+-- takes this one now and then, with whatever was left in it.
+local spare = setmetatable({}, {
+  __mode = "v",
+  __index = function(spare)
+    local list = {}
+    spare.list = list
+    return list
+  end,
+})
+-- `spare.list` is a list to overwrite. No code of a script's may run while it is in use.
+pieces.spare = spare
 
-function pieces.join(list, count)
-  local text = count == 1 and list[1] or concat(list, "", 1, count)
-  if count <= LONGEST_KEPT_LIST then
-    for index = 1, count do list[index] = nil end
-    spare = list
+-- A table of a few short pieces by value, and a function that adds one and returns it.
+-- Looking a value up costs less than asking for its type.
+function pieces.memory()
+  local known, count = {}, 0
+  return known, function(value, piece)
+    count = count + 1
+    if count <= MOST_REMEMBERED then
+      if #piece <= LONGEST_REMEMBERED then known[value] = piece end
+    elseif count == MISSES_UNTIL_FORGOTTEN then
+      for old in next, known do known[old] = nil end
+      count = 0
+    end
+    return piece
   end
-  return text
 end
 
--- A table that gives `make(key)` for any key, and remembers a few short results.
-function pieces.remembered(make)
-  local count = 0
-  return setmetatable({}, {
-    __index = function(known, key)
-      local piece = make(key)
-      if #piece > LONGEST_REMEMBERED then return piece end
-      if count == MOST_REMEMBERED then
-        for old in next, known do known[old] = nil end
-        count = 0
-      end
-      known[key], count = piece, count + 1
-      return piece
-    end,
-  })
+-- How many keys a table has and the highest of them, or nil unless all are array indexes.
+-- The encoders take a table for an array until a key is out of turn, and then start again.
+-- They ask here before they go into an inner table, so that none is encoded twice.
+function pieces.extent(subject)
+  local size, highest = 0, 0
+  for key in next, subject do
+    size = size + 1
+    if key ~= size and (type(key) ~= "number" or key < 1 or key % 1 ~= 0) then return nil end
+    if key > highest then highest = key end
+  end
+  return size, highest
 end
 
 return pieces

@@ -33,9 +33,11 @@ local STRICT = {
   end,
 }
 
--- A view in which reading a missing name is an error too.
-function readonly.strict_view(contents)
-  return view_of(setmetatable(contents, STRICT), readonly.view({ __index = readonly.view({}) }))
+-- A view in which reading a missing name is an error too. `unlisted` has names that only
+-- indexing finds.
+function readonly.strict_view(contents, unlisted)
+  setmetatable(contents, unlisted and { __index = setmetatable(unlisted, STRICT) } or STRICT)
+  return view_of(contents, readonly.view({ __index = readonly.view({}) }))
 end
 
 -- Makes `view` show what `other` shows.

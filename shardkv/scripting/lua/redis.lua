@@ -1,8 +1,13 @@
 -- The `redis` table.
 local errors, host, watchdog = require("errors"), require("host"), require("watchdog")
-local select, unpack, type, refuse = select, unpack, type, errors.refuse
-local host_call, WORDS_AT_ONCE, OK = host.call, host.WORDS_AT_ONCE, host.OK
-local STATUS, ERROR, BAD_WORD, NO_WORDS = host.STATUS, host.ERROR, host.BAD_WORD, host.NO_WORDS
+local select, type, gcinfo = select, type, gcinfo
+local host_call, refuse = host.call, errors.refuse
+local OK, STATUS, ERROR = host.outcomes.OK, host.outcomes.STATUS, host.outcomes.ERROR
+local LAST_CALL = host.results.LAST_CALL
+
+-- The time that lupa takes to pass arguments is quadratic.
+local WORDS_AT_ONCE = 24
+local LIMIT_IN_KB = host.MEMORY_LIMIT / 1024
 
 local function error_table(message)
   local code, text = message:match("^([^ ]*) (.*)")
@@ -11,38 +16,22 @@ local function error_table(message)
   return { err = code .. " " .. (first and text:match(".*[^\r\n]", first) or "") }
 end
 
--- The time that lupa takes to pass arguments is quadratic, so long commands cross in pieces.
-local function in_pieces(receiver, ...)
-  local words, count, first = { ... }, select("#", ...), 1
-  while count - first >= WORDS_AT_ONCE do
-    host.stash(first, unpack(words, first, first + WORDS_AT_ONCE - 1))
-    first = first + WORDS_AT_ONCE
-  end
-  host.stash(first, unpack(words, first, count))
-  return receiver()
-end
-
 -- The error table for an outcome that a script may handle; the others are raised.
 local function failure(value, outcome)
-  if outcome == ERROR then
-    local problem = error_table(value)
-    problem.ignore_error_stats_update = true
-    return problem
-  elseif outcome == BAD_WORD then
-    return { err = "ERR Lua redis lib command arguments must be strings or integers" }
-  elseif outcome == NO_WORDS then
-    return { err = "ERR Please specify at least one argument for this redis lib call" }
-  end
-  watchdog.abort(outcome)
+  if outcome == ERROR then return { err = value, ignore_error_stats_update = true } end
+  if outcome == host.outcomes.BAD_WORDS then return { err = value } end
+  watchdog.abort(value, outcome)
 end
 
+-- Python gets a copy of each argument, even if here they are all one string, and no string is
+-- larger than the heap. Words that might exceed the limit go in a table, and are read one by one.
 local function caller(raises)
   return function(...)
-    local value, outcome
-    if select("#", ...) <= WORDS_AT_ONCE then
+    local count, value, outcome = select("#", ...)
+    if count <= WORDS_AT_ONCE and count * gcinfo() <= LIMIT_IN_KB then
       value, outcome = host_call(...)
     else
-      value, outcome = in_pieces(host.call_stashed, ...)
+      value, outcome = host.call_listed({ ... }, count)
     end
     if not outcome then return value end
     if outcome == OK then return { ok = "OK" } end
@@ -52,9 +41,13 @@ local function caller(raises)
   end
 end
 
-local function checked(value, outcome)
-  if outcome then error(failure(value, outcome)) end
-  return value
+-- Returns its command for Python to run. See last_call.py.
+local function last_call(line, ...)
+  local count = select("#", ...)
+  if count <= WORDS_AT_ONCE and count * gcinfo() <= LIMIT_IN_KB then
+    return last_call, LAST_CALL, line, ...
+  end
+  return last_call, host.results.LAST_CALL_LISTED, line, { ... }, count
 end
 
 -- What a library may use while it loads, too.
@@ -83,14 +76,15 @@ local redis = {
 for name, member in pairs(always) do redis[name] = member end
 
 function redis.acl_check_cmd(...)
-  local permitted = checked(in_pieces(host.permits_stashed, ...))
+  local permitted, outcome = host.permits_listed({ ... }, select("#", ...))
+  if outcome then error(failure(permitted, outcome)) end
   if permitted == nil then refuse("Invalid command passed to redis.acl_check_cmd()") end
   return permitted
 end
 
 function redis.sha1hex(...)
   if select("#", ...) ~= 1 then refuse("wrong number of arguments") end
-  return checked(host.sha1hex(errors.as_string((...)) or ""))
+  return host.sha1hex(errors.as_string((...)) or "") or errors.no_memory()
 end
 
 local function reply_maker(make)
@@ -131,4 +125,4 @@ if not host.for_functions then
   function redis.debug() end
 end
 
-return { running = redis, loading = always }
+return { running = redis, loading = always, last_call = last_call }

@@ -1,17 +1,17 @@
 -- What Python calls: compile, load a library, run, forget.
-local errors, globals, reply = require("errors"), require("globals"), require("reply")
+local errors, globals, result = require("errors"), require("globals"), require("result")
 local host, library = require("host"), require("library")
-local names, hand_over, for_functions = globals.names, reply.hand_over, host.for_functions
+local names, hand_over, for_functions = globals.names, result.hand_over, host.for_functions
 local type, select, unpack, xpcall, rawget = type, select, unpack, xpcall, rawget
 
 names.redis = require("readonly").view(require("redis").running)
 
 local CHUNK_NAME = for_functions and "@user_function" or "@user_script"
-local runner = {}
+local runner = { next_piece = result.next_piece }
 -- Functions stay on this side, by number: Python has only so many spare references.
 local programs, last_number = {}, 0
 -- The run in progress. Lua 5.1's xpcall passes no arguments.
-local program, keys, arguments, protocol
+local program, keys, arguments
 
 local function keep(program)
   last_number = last_number + 1
@@ -24,7 +24,7 @@ function runner.forget(number)
 end
 
 function runner.collect()
-  reply.abandon()
+  result.abandon()
   library.close()
   names.KEYS, names.ARGV, program, keys, arguments = nil
   collectgarbage()
@@ -54,49 +54,41 @@ local function describe(problem)
   return report
 end
 
--- Lua runs no handler when memory or the handler's own stack runs out.
-local function failure(report)
-  reply.abandon()
-  if type(report) ~= "table" then return "ERR " .. report, false, false end
-  return report.message, report.counted, report.place
+local function call_function()
+  return (program(keys, arguments))
 end
 
-local function invoke()
-  if for_functions then return hand_over(program(keys, arguments), protocol) end
-  return hand_over(program(), protocol)
+-- Very many keys and arguments come as two tables, without a count.
+local function split(key_count, first, ...)
+  if not key_count then return first, ... end
+  if key_count == 0 then return {}, first and { first, ... } or {} end
+  return { unpack({ first, ... }, 1, key_count) }, { select(key_count, ...) }
 end
 
-local function finish(ok, ...)
-  if ok then return ... end
-  return host.FAILED, failure(...)
-end
-
-local function run_with_tables(number, client_protocol, key_list, argument_list)
-  program, protocol = programs[number], client_protocol
+function runner.run(number, key_count, first, ...)
+  local key_list, argument_list
+  if key_count == 1 then
+    key_list, argument_list = { first }, { ... }
+  else
+    key_list, argument_list = split(key_count, first, ...)
+  end
+  program = programs[number]
   if for_functions then
     keys, arguments = key_list, argument_list
-  else
-    names.KEYS, names.ARGV = key_list, argument_list
+    return hand_over(xpcall(call_function, describe))
   end
-  return finish(xpcall(invoke, describe))
-end
-runner.run_with_tables = run_with_tables
-
-function runner.run(number, client_protocol, key_count, first, ...)
-  if key_count == 1 then return run_with_tables(number, client_protocol, { first }, { ... }) end
-  local words = first and { first, ... } or {}
-  if key_count == 0 then return run_with_tables(number, client_protocol, {}, words) end
-  local key_list = { unpack(words, 1, key_count) }
-  return run_with_tables(number, client_protocol, key_list, { select(key_count, ...) })
+  names.KEYS = key_list
+  names.ARGV = argument_list
+  return hand_over(xpcall(program, describe))
 end
 
 -- Hands each registered function to the host. Returns nothing, or an error message.
 function runner.load_library(number)
   program, programs[number] = programs[number], nil
-  local ok, result = xpcall(function() return library.open(program) end, describe)
+  local ok, loaded = xpcall(function() return library.open(program) end, describe)
   library.close()
-  if not ok then return (failure(result)) end
-  for _, entry in ipairs(result) do
+  if not ok then return (result.failure(loaded)) end
+  for _, entry in ipairs(loaded) do
     host.register(keep(entry.callback), entry.function_name, entry.description, entry.flags)
   end
 end

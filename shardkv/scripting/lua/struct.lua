@@ -1,11 +1,39 @@
 -- The struct library: C values to and from strings, laid out as on a 64-bit little-endian machine.
-local binary, errors, band = require("binary"), require("errors"), require("bit").band
-local sub, match, reverse, rep = string.sub, string.match, string.reverse, string.rep
+local errors, host, band = require("errors"), require("host"), require("bit").band
+local byte, char, sub, match, reverse, rep =
+  string.byte, string.char, string.sub, string.match, string.reverse, string.rep
 
 local SIZES = { b = 1, B = 1, h = 2, H = 2, l = 8, L = 8, T = 8, f = 4, d = 8, x = 1, s = 0 }
 local DEFAULT_COUNTS = { i = 4, I = 4, c = 1, ["!"] = 8 }
 local SIGNED = { b = true, h = true, l = true, i = true }
 local WIDEST_INTEGER = 32
+
+-- These three are big-endian. Dividing by 256 is exact for every whole double.
+local function pack_integer(value, size)
+  if size == 0 then return "" end
+  local low = value % 256
+  if size == 1 then return char(low) end
+  value = (value - low) / 256
+  local high = value % 256
+  return pack_integer((value - high) / 256, size - 2) .. char(high, low)
+end
+
+local function unpack_integer(data, position, size, signed)
+  if size == 0 then return 0 end
+  local value = byte(data, position)
+  if signed and value > 127 then value = value - 256 end
+  -- The last four bytes are added in one step, so that eight bytes are rounded only once.
+  local last, split = position + size - 1, size > 6 and 4 or 0
+  for index = position + 1, last - split do value = value * 256 + byte(data, index) end
+  if split == 0 then return value end
+  return value * 2 ^ 32 + unpack_integer(data, last - 3, 4)
+end
+
+local function pack_float(value, size)
+  -- lupa would make an integer of it, which has no sign.
+  if value == 0 and 1 / value < 0 then return "\128" .. rep("\0", size - 1) end
+  return host.pack_float(value, size) or errors.no_memory()
+end
 
 -- Iterates over a format's fields: option, size, alignment, and whether it is big-endian.
 local function fields(format, name)
@@ -56,10 +84,10 @@ local function pack_field(option, size, big_endian, value, index)
   end
   local packed
   if option == "f" or option == "d" then
-    packed = binary.pack_float(errors.check_number(value, index, "pack"), size)
+    packed = pack_float(errors.check_number(value, index, "pack"), size)
   else
     value = errors.check_integer(value, index, "pack")
-    packed = binary.pack_integer(value - value == 0 and value or -2 ^ 63, size)
+    packed = pack_integer(value - value == 0 and value or -2 ^ 63, size)
   end
   return big_endian and packed or reverse(packed)
 end
@@ -74,7 +102,7 @@ function struct.pack(...)
       index = index + 1
       packed = pack_field(option, size, big_endian, arguments[index], index)
     end
-    packed = rep("\0", padding(length, alignment)) .. packed
+    if alignment > 1 then packed = rep("\0", padding(length, alignment)) .. packed end
     parts[#parts + 1], length = packed, length + #packed
   end
   return table.concat(parts)
@@ -98,9 +126,9 @@ function struct.unpack(format, data, start)
       value = match(data, "^(%Z*)%z", offset + 1) or errors.fail("unfinished string in data")
       size = #value + 1
     elseif option == "f" or option == "d" then
-      value = binary.unpack_float(big_endian and value or reverse(value), 1, size)
+      value = host.unpack_float(big_endian and value or reverse(value))
     elseif option ~= "c" then
-      value = binary.unpack_integer(big_endian and value or reverse(value), 1, size, SIGNED[option])
+      value = unpack_integer(big_endian and value or reverse(value), 1, size, SIGNED[option])
     end
     if option ~= "x" then values[#values + 1] = value end
     offset = offset + size

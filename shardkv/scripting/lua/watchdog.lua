@@ -9,9 +9,11 @@ local INSTRUCTIONS_BETWEEN_CHECKS = 100000
 local STOP = {}
 local watchdog = {}
 
--- For a request that the host could not carry out.
-function watchdog.abort(outcome)
-  error(outcome == host.NO_ROOM and "not enough memory" or STOP, 0)
+-- For a request that Python could not carry out.
+function watchdog.abort(problem, outcome)
+  if outcome == host.outcomes.ERROR then errors.fail(problem) end
+  if outcome == host.outcomes.NO_ROOM then errors.no_memory() end
+  error(STOP)
 end
 
 local function check()

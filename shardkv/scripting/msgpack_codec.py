@@ -1,0 +1,153 @@
+"""MessagePack as cmsgpack knows it: all of reading, and the numbers that Lua is slow to write."""
+
+from typing import Final
+
+from librt.strings import (
+    BytesWriter,
+    read_f32_be,
+    read_f64_be,
+    write_f32_be,
+    write_f64_be,
+    write_i64_be,
+)
+from librt.vecs import append, pop, vec
+from mypy_extensions import i64, u8
+
+from shardkv.scripting.outcomes import BadInput
+from shardkv.scripting.tables import Builder
+
+_DEEPEST: Final = 4000
+_FIXED_MAP: Final = 0x80
+_FIXED_ARRAY: Final = 0x90
+_FIXED_STRING: Final = 0xA0
+_NIL: Final = 0xC0
+_FALSE: Final = 0xC2
+_TRUE: Final = 0xC3
+_FLOAT: Final = 0xCA
+_DOUBLE: Final = 0xCB
+# The first of each group. The next marker has an operand that is twice as wide.
+_UNSIGNED: Final = 0xCC
+_SIGNED: Final = 0xD0
+_EXTENSION: Final = 0xD4
+_STRING: Final = 0xD9
+_ARRAY: Final = 0xDC
+_MAP: Final = 0xDE
+_NEGATIVE: Final = 0xE0
+_INTEGER_LIMIT: Final = 9223372036854775808.0
+
+
+def read_value(data: bytes, at: i64, out: Builder) -> i64:
+    """Adds the value that starts at `at`, and returns where it ends. Raises BadInput or NoRoom."""
+    # How many values the innermost table has (negative in a map), and how many are to come.
+    size: i64 = 0
+    left: i64 = 1
+    outer = vec[i64]()
+    while True:
+        _need(data, at + 1)
+        marker = i64(data[at])
+        at += 1
+        left -= 1
+        if _FIXED_MAP <= marker < _FIXED_STRING or _ARRAY <= marker < _NEGATIVE:
+            outer = append(append(outer, size), left)
+            left = marker & 15
+            if marker >= _ARRAY:
+                left, at = _operand(data, at, i64(2) << (marker & 1), False)
+            if len(outer) > 2 * _DEEPEST:
+                raise BadInput(b"stack overflow (input is nested too deeply)")
+            size = left
+            if marker < _FIXED_ARRAY or marker >= _MAP:
+                left *= 2
+                size = -left
+        else:
+            at = _read_scalar(data, at, marker, out)
+        while left == 0:
+            if not len(outer):
+                return at
+            if size < 0:
+                out.make_map(-size)
+            else:
+                out.make_array(size)
+            outer, left = pop(outer)
+            outer, size = pop(outer)
+
+
+def _read_scalar(data: bytes, at: i64, marker: i64, out: Builder) -> i64:
+    if marker < _FIXED_MAP or marker >= _NEGATIVE:
+        out.add(marker if marker < _FIXED_MAP else marker - 256)
+    elif marker < _NIL or marker >= _STRING:
+        length = marker - _FIXED_STRING
+        if marker >= _STRING:
+            length, at = _operand(data, at, i64(1) << (marker - _STRING), False)
+        _need(data, at + length)
+        out.add_text(data[at : at + length])
+        at += length
+    elif _UNSIGNED <= marker < _EXTENSION:
+        # Redis reads the widest unsigned form as signed too.
+        number, at = _operand(data, at, i64(1) << (marker & 3), marker >= _SIGNED - 1)
+        out.add(number)
+    elif marker == _FLOAT:
+        _need(data, at + 4)
+        out.add(read_f32_be(data, at))
+        at += 4
+    elif marker == _DOUBLE:
+        _need(data, at + 8)
+        out.add(read_f64_be(data, at))
+        at += 8
+    elif marker == _NIL:
+        out.add_nil()
+    elif marker in (_FALSE, _TRUE):
+        out.add(marker == _TRUE)
+    else:
+        raise BadInput(b"Bad data format in input.")
+    return at
+
+
+def _operand(data: bytes, at: i64, width: i64, signed: bool) -> tuple[i64, i64]:
+    """A big-endian integer, and where it ends."""
+    end = at + width
+    _need(data, end)
+    number = i64(data[at])
+    if signed and number > 127:
+        number -= 256
+    for index in range(at + 1, end):
+        number = number * 256 + i64(data[index])
+    return number, end
+
+
+def _need(data: bytes, end: i64) -> None:
+    if end > len(data):
+        raise BadInput(b"Missing bytes in input.")
+
+
+def pack_number(number: float) -> bytes:
+    """Any but the whole numbers from 256 to 2**32 - 1, which lua/msgpack_encode.lua packs."""
+    out = BytesWriter()
+    if -_INTEGER_LIMIT <= number < _INTEGER_LIMIT and number == float(int(number)):
+        _pack_integer(out, int(number))
+        return out.getvalue()
+    out.append(_FLOAT)
+    write_f32_be(out, number)
+    packed = out.getvalue()
+    if read_f32_be(packed, 1) == number:
+        return packed
+    out.truncate(0)
+    out.append(_DOUBLE)
+    write_f64_be(out, number)
+    return out.getvalue()
+
+
+def _pack_integer(out: BytesWriter, number: i64) -> None:
+    if 0 <= number < 256:
+        if number >= _FIXED_MAP:
+            out.append(_UNSIGNED)
+        out.append(u8(number))
+        return
+    if number > 0 or number < -(2**31):
+        out.append(u8(_UNSIGNED + 3) if number > 0 else u8(_SIGNED + 3))
+        write_i64_be(out, number)
+        return
+    order: i64 = 0 if number >= -(2**7) else 1 if number >= -(2**15) else 2
+    if number < -32:
+        out.append(u8(_SIGNED + order))
+    for place in range((i64(1) << order) - 1, -1, -1):
+        out.append(u8(number >> place * 8 & 0xFF))

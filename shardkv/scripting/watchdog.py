@@ -1,0 +1,82 @@
+"""The script in progress: whose it is, and whether it must stop."""
+
+import time
+from typing import Final, final
+
+from mypy_extensions import i64, mypyc_attr
+
+from shardkv.scripting.heap import NoRoom
+from shardkv.scripting.outcomes import NO_ROOM, STOPPED
+
+_SECONDS_BETWEEN_PULSES: Final = 0.001
+_monotonic: Final = time.monotonic
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class ScriptHost:
+    """The server, as a script sees it. No method may call back into the sandbox that asked."""
+
+    def dispatch(self, name: bytes, args: list[bytes], protocol: i64) -> bytes:
+        """Executes a command and returns its reply in that version of RESP."""
+        raise NotImplementedError
+
+    def permits(self, name: bytes, args: list[bytes]) -> bool | None:
+        """Whether the caller may run a command, or None if there is no such command."""
+        raise NotImplementedError
+
+    def time_limit(self) -> float:
+        """In seconds from the start. Most scripts end before anything asks."""
+        raise NotImplementedError
+
+    def pulse(self) -> bool:
+        """Called again and again once the time limit has passed. True kills the script."""
+        raise NotImplementedError
+
+
+@final
+class Watchdog:
+    def __init__(self) -> None:
+        self.host = ScriptHost()
+        self.running = False
+        self.stopped = False
+        self._started = 0.0
+        self._next_pulse = 0.0
+        self._fault: BaseException | None = None
+
+    def begin(self, host: ScriptHost) -> None:
+        self.host = host
+        self._started = self._next_pulse = _monotonic()
+        self.running = True
+
+    def end(self) -> bool:
+        """Returns whether the script was killed, or raises what the host raised."""
+        self.running = False
+        if not self.stopped:
+            return False
+        fault = self._fault
+        self.stopped, self._fault = False, None
+        if fault is not None:
+            raise fault
+        return True
+
+    def must_stop(self) -> bool:
+        if self.running and not self.stopped:
+            try:
+                self._pulse_if_due()
+            except BaseException as fault:
+                self.stopped, self._fault = True, fault
+        return self.stopped
+
+    def _pulse_if_due(self) -> None:
+        now: float = _monotonic()
+        if now >= self._next_pulse and now - self._started >= self.host.time_limit():
+            self.stopped = self.host.pulse()
+            self._next_pulse = _monotonic() + _SECONDS_BETWEEN_PULSES
+
+    def answer_for(self, fault: BaseException) -> object:
+        """Nothing that Lua calls may raise: lupa would hand the exception to the script."""
+        if not self.stopped:
+            if isinstance(fault, NoRoom):
+                return None, NO_ROOM
+            self.stopped, self._fault = True, fault
+        return None, STOPPED
