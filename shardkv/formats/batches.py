@@ -26,23 +26,31 @@ _MARK: Final = 35
 
 
 def batch_header(body: bytes, note: bytes = b"") -> bytes:
+    return header_of_pieces([body], note)
+
+
+def header_of_pieces(body: list[bytes], note: bytes) -> bytes:
     """`note` is up to 960 printable ASCII characters."""
+    size: i64 = 0
+    crc: i64 = 0
+    for piece in body:
+        size += len(piece)
+        crc = crc32(piece, crc)
     out = BytesWriter()
     out.append(_MARK)
-    write_digits(out, len(body))
-    _write_crc(out, body)
+    write_digits(out, size)
+    _write_crc(out, crc)
     if len(note):
         if not _NOTE.fullmatch(note):
             raise ValueError("a batch's note must be short and printable")
         out.append(_SPACE)
         out.write(note)
-    _write_crc(out, out.getvalue())
+    _write_crc(out, crc32(out.getvalue()))
     out.write(b"\r\n")
     return out.getvalue()
 
 
-def _write_crc(out: BytesWriter, data: bytes) -> None:
-    crc: i64 = crc32(data)
+def _write_crc(out: BytesWriter, crc: i64) -> None:
     out.append(_SPACE)
     for shift in range(i64(28), -1, -4):
         out.append(u8(_HEX_DIGITS[(crc >> shift) & 15]))

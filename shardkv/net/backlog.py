@@ -1,4 +1,4 @@
-"""Output that a socket has not yet taken."""
+"""Output that a socket or a file has not yet taken."""
 
 import os
 from collections import deque
@@ -8,7 +8,7 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
-_PIECES_PER_WRITE: Final = 256
+PIECES_PER_WRITE: Final = 256
 
 
 @final
@@ -26,7 +26,7 @@ class Backlog:
     def write_to(self, fd: int) -> i64:
         pieces = self._pieces
         try:
-            written = os.writev(fd, list(islice(pieces, _PIECES_PER_WRITE)))
+            written = os.writev(fd, list(islice(pieces, PIECES_PER_WRITE)))
         except BlockingIOError:
             return 0
         self.size -= written

@@ -52,9 +52,10 @@ def write_command(out: BytesWriter, name: bytes, args: list[bytes]) -> None:
 class Reply:
     """Replies that wait to be sent, in the protocol version that their client speaks."""
 
-    def __init__(self, resp3: bool = False) -> None:
+    def __init__(self, resp3: bool = False, kept_capacity: i64 = _KEPT_CAPACITY) -> None:
         self.buffer = BytesWriter()
         self.resp3 = resp3
+        self._kept_capacity = kept_capacity
         # What comes before the buffer. A large value stands here as it is, and is never copied.
         self._pieces: list[bytes] = []
         self._pieces_size: i64 = 0
@@ -197,7 +198,7 @@ class Reply:
 
     def _take_buffer(self) -> bytes:
         data = self.buffer.getvalue()
-        if len(data) > _KEPT_CAPACITY:
+        if len(data) > self._kept_capacity:
             self.buffer = BytesWriter()
         else:
             self.buffer.truncate(0)

@@ -1,12 +1,13 @@
 """The stream of effects: commands that, replayed in order, repeat every change."""
 
-from typing import final
+from typing import Final, final
 
-from librt.strings import BytesWriter
 from mypy_extensions import i64
 
 from shardkv.protocol.numbers import format_int
-from shardkv.protocol.reply import write_command
+from shardkv.protocol.reply import Reply
+
+_KEPT_CAPACITY: Final = 1 << 20
 
 
 @final
@@ -14,24 +15,24 @@ class Journal:
     def __init__(self) -> None:
         self.enabled = False
         self.changes: i64 = 0  # counted whether or not effects are kept
-        self._buffer = BytesWriter()
+        self._effects = Reply(False, _KEPT_CAPACITY)  # which copies no large value
         self._db: i64 = -1
         self._group_depth: i64 = 0
         self._group_open = False
 
     def size(self) -> i64:
-        return len(self._buffer)
+        return self._effects.size()
 
     def record(self, db: i64, name: bytes, args: list[bytes]) -> None:
         if not self.enabled:
             return
         if db != self._db:
             self._db = db
-            write_command(self._buffer, b"SELECT", [format_int(db)])
+            self._write(b"SELECT", [format_int(db)])
         if self._group_depth and not self._group_open:
             self._group_open = True
-            write_command(self._buffer, b"MULTI", [])
-        write_command(self._buffer, name, args)
+            self._write(b"MULTI", [])
+        self._write(name, args)
 
     def begin_group(self) -> None:
         """Effects up to the matching `end_group` go between MULTI and EXEC."""
@@ -41,16 +42,20 @@ class Journal:
         self._group_depth -= 1
         if self._group_open and self._group_depth == 0:
             self._group_open = False
-            write_command(self._buffer, b"EXEC", [])
+            self._write(b"EXEC", [])
 
     def take(self) -> bytes:
-        effects = self._buffer.getvalue()
-        if len(effects) > 1 << 20:
-            self._buffer = BytesWriter()
-        else:
-            self._buffer.truncate(0)
-        return effects
+        return self._effects.take()
+
+    def take_pieces(self) -> list[bytes]:
+        return self._effects.take_pieces()
 
     def restart(self) -> None:
         """The next effect begins a new stream, and so names its db."""
         self._db = -1
+
+    def _write(self, name: bytes, args: list[bytes]) -> None:
+        effects = self._effects
+        effects.array(i64(len(args)) + 1)
+        effects.bulk(name)
+        effects.bulks(args)

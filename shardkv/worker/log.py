@@ -5,7 +5,8 @@ from typing import final
 
 from mypy_extensions import i64
 
-from shardkv.formats.batches import batch_header
+from shardkv.formats.batches import header_of_pieces
+from shardkv.net.backlog import PIECES_PER_WRITE, Backlog
 
 
 @final
@@ -21,14 +22,13 @@ class AppendLog:
         self.opening = b"" if self.size else opening
         self.failure = ""  # why the last write failed
         self.sync_failure = ""  # for good: a later sync proves nothing about dropped pages
-        self._pending: list[bytes] = []
+        self._pending: list[list[bytes]] = []  # batches, each in pieces
 
-    def append(self, effects: bytes, sync: bool, note: bytes = b"") -> bool:
+    def append(self, effects: list[bytes], sync: bool, note: bytes = b"") -> bool:
         if self.opening:
-            self._pending += [batch_header(b"", self.opening), b""]
+            self._pending.append([header_of_pieces([], self.opening)])
             self.opening = b""
-        self._pending.append(batch_header(effects, note))
-        self._pending.append(effects)
+        self._pending.append([header_of_pieces(effects, note)] + effects)
         return not self.failure and self.retry(sync)
 
     def retry(self, sync: bool) -> bool:
@@ -36,8 +36,8 @@ class AppendLog:
         try:
             if self.failure:
                 os.ftruncate(self.fd, self.size)
-            for at in range(0, len(self._pending), 2):
-                size += self._write(self._pending[at], self._pending[at + 1])
+            for batch in self._pending:
+                size += self._write(batch)
             if sync:
                 self._sync()
                 self.synced_size = size
@@ -55,7 +55,7 @@ class AppendLog:
 
     def withdraw_last(self) -> None:
         """The batch that has just failed is not to be tried again."""
-        del self._pending[-2:]
+        del self._pending[-1:]
 
     def cut(self, size: i64) -> None:
         """Durably drop all that was appended, or is waiting to be, after `size`."""
@@ -75,10 +75,16 @@ class AppendLog:
                 self.sync_failure = error.strerror or "sync error"
             raise
 
-    def _write(self, header: bytes, effects: bytes) -> i64:
-        written = os.writev(self.fd, (header, effects))
-        total = len(header) + len(effects)
-        while written < total:
-            at = written - len(header)
-            written += os.write(self.fd, header[written:] if at < 0 else memoryview(effects)[at:])
+    def _write(self, pieces: list[bytes]) -> i64:
+        written: i64 = os.writev(self.fd, pieces[:PIECES_PER_WRITE])
+        total: i64 = 0
+        for piece in pieces:
+            total += len(piece)
+        if written < total:
+            rest = Backlog()
+            for piece in pieces:
+                rest.add(piece, max(written, i64(0)))
+                written -= len(piece)
+            while rest.size:
+                rest.write_to(self.fd)
         return total

@@ -180,7 +180,7 @@ class Restoration:
         if not shard.commit() or shard.log_failure:
             raise ReplyError(shard.log_failure)
         shard.keyspace.journal.restart()
-        if not log.append(commands, sync):
+        if not log.append([commands], sync):
             log.withdraw_last()
             shard.review_log()
             raise ReplyError(LOG_UNWRITABLE + b": " + log.failure.encode())

@@ -90,7 +90,7 @@ class Shard(Station):
         if log is None or journal.size() == 0:
             return True
         began = time()
-        logged = log.append(journal.take(), self.syncs_every_turn or len(note) > 0, note)
+        logged = log.append(journal.take_pieces(), self.syncs_every_turn or len(note) > 0, note)
         self.slowness.add_spike(b"aof-write", time() - began)
         if not logged:
             self.review_log()

@@ -70,7 +70,7 @@ async def test_the_log_is_synced_each_second_if_it_has_grown(
     nursery.start_soon(cycles.keep_log_synced, shard)
     for seconds in (0.2, 0.7, 1.5, 4.5):
         await trio.sleep_until(seconds)
-        shard.log.append(b"effects", False)
+        shard.log.append([b"effects"], False)
     await trio.sleep_until(10)
     assert syncs == [1, 2, 5]
     shard.log.close()
