@@ -73,8 +73,10 @@ def _work_a_slice(shard: Shard, chores: list[Callable[[], bool]]) -> bool:
     shard.keyspace.moment.client_id = 0
     until = time.monotonic() + _SLICE_SECONDS
     worked = False
-    while time.monotonic() < until and any([chore() for chore in chores]):  # noqa: C419 (all run)
+    while any([chore() for chore in chores]):  # noqa: C419 (all run)
         worked = True
+        if time.monotonic() >= until:
+            break
     return worked
 
 

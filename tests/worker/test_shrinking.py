@@ -1,9 +1,12 @@
+import itertools
 import subprocess
 import sys
+from unittest.mock import MagicMock, Mock
 
 import pytest
 
 from shardkv.store.snapshot import Snapshot
+from shardkv.worker import cycles
 
 # In a process of its own, whose heap no other test has used.
 THINNING = """
@@ -40,6 +43,14 @@ def test_memory_goes_back_in_steps_although_scattered_keys_stay(count, size, kep
     assert thinned > full * 0.8
     assert shrunk < full * 0.4
     assert steps > 50
+
+
+async def test_steps_are_not_abandoned_when_the_process_loses_the_cpu(monkeypatch):
+    """What `release_free_memory` has taken would never be freed."""
+    monkeypatch.setattr(cycles, "time", Mock(monotonic=itertools.count().__next__))
+    steps = iter([True] * 3)
+    await cycles._work(Mock(), MagicMock(), [lambda: next(steps, False)])
+    assert list(steps) == []
 
 
 def test_a_snapshot_does_not_notice_relocation(local, r):
