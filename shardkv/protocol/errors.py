@@ -7,6 +7,7 @@ WRONG_TYPE: Final = b"WRONGTYPE Operation against a key holding the wrong kind o
 NOT_INTEGER: Final = b"ERR value is not an integer or out of range"
 NOT_FLOAT: Final = b"ERR value is not a valid float"
 NOT_POSITIVE: Final = b"ERR value is out of range, must be positive"
+BAD_TIMEOUT: Final = b"ERR timeout is not an integer or out of range"
 NO_SUCH_KEY: Final = b"ERR no such key"
 DB_OUT_OF_RANGE: Final = b"ERR DB index is out of range"
 LOADING: Final = b"LOADING Redis is loading the dataset in memory"

@@ -1,9 +1,8 @@
 """Making the process smaller, in slices, after its data has shrunk."""
 
-import mmap
 from collections.abc import Iterator
-from pathlib import Path
 
+from shardkv.commands.figures.readings import resident_bytes
 from shardkv.net.heap import release_free_memory
 from shardkv.store.keyspace import Keyspace
 from shardkv.store.slots import shred_batch
@@ -21,7 +20,7 @@ class Shrinker:
         self._keyspace = keyspace
         self._peak = 0
         self._unpacked_peak = 0
-        self._empty_size = resident_size()
+        self._empty_size = resident_bytes()
 
     def note_size(self) -> None:
         self._peak = max(self._peak, self._keyspace.footprint())
@@ -39,7 +38,7 @@ class Shrinker:
 
     def _pack(self) -> Iterator[bool]:
         for _ in range(_ROUNDS):
-            if resident_size() - self._empty_size < (1 + _PASSES) * self._peak + _SLACK:
+            if resident_bytes() - self._empty_size < (1 + _PASSES) * self._peak + _SLACK:
                 break
             self._unpacked_peak = 0
             originals: list[bytes] = []
@@ -50,16 +49,12 @@ class Shrinker:
 
     def _copy_small_objects(self, originals: list[bytes]) -> Iterator[bool]:
         """Into the room that is free already: it gives up if the process grows."""
-        ceiling = resident_size() * _MOST_GROWTH
+        ceiling = resident_bytes() * _MOST_GROWTH
         for db in self._keyspace.in_use * _PASSES:
             table = db.table
             for relocate in (table.relocate, table.slots.relocate):
                 at = 0
                 while at := relocate(at, originals):
                     yield True
-                    if resident_size() > ceiling:
+                    if resident_bytes() > ceiling:
                         return
-
-
-def resident_size() -> int:
-    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE

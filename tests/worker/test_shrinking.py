@@ -11,28 +11,29 @@ from shardkv.worker import cycles
 # In a process of its own, whose heap no other test has used.
 THINNING = """
 import sys
+from shardkv.commands.figures.readings import resident_bytes
 from shardkv.net.heap import keep_free_memory
 from shardkv.store.keyspace import Keyspace
 from shardkv.store.observers import Audience
-from shardkv.worker.shrinking import Shrinker, resident_size
+from shardkv.worker.shrinking import Shrinker
 
 count, size, kept = map(int, sys.argv[1:])
 keep_free_memory()
 keyspace = Keyspace(1, [0], Audience())
-db, shrinker, empty = keyspace.database(0), Shrinker(keyspace), resident_size()
+db, shrinker, empty = keyspace.database(0), Shrinker(keyspace), resident_bytes()
 for number in range(count):
     db.set_string(b"%d" % number, b"%0*d" % (size, number))
 shrinker.note_size()
-full = resident_size()
+full = resident_bytes()
 for number in range(count):
     if number % kept:
         db.delete(b"%d" % number)
 assert shrinker.is_due()
-thinned = resident_size()
+thinned = resident_bytes()
 steps = sum(shrinker.steps())
 assert not shrinker.is_due()
 assert all(db.string(b"%d" % n) == b"%0*d" % (size, n) for n in range(0, count, kept))
-print(full - empty, thinned - empty, resident_size() - empty, steps)
+print(full - empty, thinned - empty, resident_bytes() - empty, steps)
 """
 
 

@@ -12,7 +12,7 @@ from shardkv.commands.host import PROXY_NUMBER, Host
 from shardkv.commands.procedures import procedure
 from shardkv.commands.shared import CONDITIONS, DISMISSED, USERS
 from shardkv.commands.table import Family
-from shardkv.protocol.errors import SYNTAX, ReplyError, misused_subcommand
+from shardkv.protocol.errors import BAD_TIMEOUT, SYNTAX, ReplyError, misused_subcommand
 from shardkv.protocol.numbers import INT64_MAX, parse_int, parse_int_between
 
 command: Final = Family("connection", "connection", SERVER)
@@ -194,7 +194,7 @@ async def pause(call: ServerCall) -> None:
     extent = _last_option(call, b"all")
     if extent not in (b"write", b"all"):
         raise ReplyError(b"ERR CLIENT PAUSE mode must be WRITE or ALL")
-    timeout = parse_int(call.args[1], b"ERR timeout is not an integer or out of range")
+    timeout = parse_int(call.args[1], BAD_TIMEOUT)
     now = int(time.time() * 1000)
     if timeout < 0:
         raise ReplyError(b"ERR timeout is negative")

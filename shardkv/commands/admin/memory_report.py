@@ -153,7 +153,7 @@ async def memory_purge(call: ServerCall) -> None:
 
 
 @procedure("return free memory")
-def return_free_memory(host: Host | None = None) -> None:
+def _return_free_memory(host: Host) -> None:
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc has it; musl has no need
     if trim is not None:
         trim(0)

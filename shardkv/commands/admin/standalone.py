@@ -19,7 +19,7 @@ from shardkv.commands.command import (
 )
 from shardkv.commands.keyspec import KeySpec, key, keys_after
 from shardkv.commands.table import Family
-from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.errors import BAD_TIMEOUT, NOT_POSITIVE, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_int, parse_int_between
 from shardkv.store.value import MISSING
 
@@ -33,8 +33,6 @@ _NO_MODULES = b"ERR Modules are not supported by shardkv"
 _NO_MIGRATE = b"ERR MIGRATE is not supported by shardkv; use DUMP and RESTORE"
 _NO_CLUSTER = b"ERR This instance has cluster support disabled"  # clients look for these words
 _NO_LOG = b"ERR WAITAOF cannot be used when numlocal is set but appendonly is disabled."
-_NEGATIVE = b"ERR value is out of range, must be positive"
-_BAD_TIMEOUT = b"ERR timeout is not an integer or out of range"
 
 
 @command(
@@ -57,7 +55,7 @@ def role(call: Call) -> None:
 )
 def wait(call: Call) -> None:
     replicas = parse_int(call.args[0])
-    deadline = deadline_after(call, parse_int(call.args[1], _BAD_TIMEOUT))
+    deadline = deadline_after(call, parse_int(call.args[1], BAD_TIMEOUT))
     if replicas > 0 and block(call, [], MISSING, deadline):
         assert isinstance(call.waiter, Wait)
         call.waiter.timeout_reply = b":0\r\n"
@@ -74,8 +72,8 @@ def wait(call: Call) -> None:
 )
 async def waitaof(call: ServerCall) -> None:
     local = parse_int_between(call.args[0], 0, 1)
-    replicas = parse_int_between(call.args[1], 0, INT64_MAX, _NEGATIVE)
-    timeout = parse_int(call.args[2], _BAD_TIMEOUT)
+    replicas = parse_int_between(call.args[1], 0, INT64_MAX, NOT_POSITIVE)
+    timeout = parse_int(call.args[2], BAD_TIMEOUT)
     if timeout < 0:
         raise ReplyError(b"ERR timeout is negative")
     if local and not call.server.shared.settings.appendonly:

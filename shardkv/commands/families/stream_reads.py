@@ -17,7 +17,7 @@ from shardkv.commands.families.stream_arguments import (
 from shardkv.commands.families.stream_groups import log_deliveries, log_position, meet_consumer
 from shardkv.commands.keyspec import KeySpec, keys_after
 from shardkv.commands.table import Family
-from shardkv.protocol.errors import SYNTAX, ReplyError
+from shardkv.protocol.errors import BAD_TIMEOUT, SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_int
 from shardkv.protocol.reply import Reply
 from shardkv.store.stream import Stream, find_stream, one_more
@@ -77,7 +77,7 @@ class _Request:
                     raise ReplyError(
                         b"ERR %b command is not allowed with BLOCK option from scripts" % call.name
                     )
-                wait = parse_int(args[at], b"ERR timeout is not an integer or out of range")
+                wait = parse_int(args[at], BAD_TIMEOUT)
                 self.deadline = deadline_after(call, wait)
                 at += 1
             elif not (option == b"NOACK" or (option == b"GROUP" and left >= 2)):
