@@ -7,9 +7,9 @@ from mypy_extensions import i64
 
 from shardkv.protocol.words import quote
 from shardkv.scripting import replies
-from shardkv.scripting.command_words import BadWords, listed_words, passed_words
-from shardkv.scripting.heap import ITEM_OVERHEAD, Heap
-from shardkv.scripting.outcomes import BAD_WORDS, NO_ROOM, STOPPED
+from shardkv.scripting.command_words import listed_words, passed_words
+from shardkv.scripting.heap import Heap
+from shardkv.scripting.outcomes import STOPPED
 from shardkv.scripting.watchdog import Watchdog
 
 _LOG_LEVELS: Final = (logging.DEBUG, logging.DEBUG + 5, logging.INFO, logging.WARNING)
@@ -28,21 +28,21 @@ class Bridge:
             name, args = passed_words(words, 0)
             return self._run(name, args)
         except BaseException as fault:
-            return self._answer_for(fault)
+            return self._watchdog.answer_for(fault)
 
     def call_listed(self, table: object, count: i64) -> object:
         try:
             name, args = listed_words(table, count, self._heap.limit)
             return self._run(name, args)
         except BaseException as fault:
-            return self._answer_for(fault)
+            return self._watchdog.answer_for(fault)
 
     def permits_listed(self, table: object, count: i64) -> object:
         try:
             name, args = listed_words(table, count, self._heap.limit)
             return self._watchdog.host.permits(name, args)
         except BaseException as fault:
-            return self._answer_for(fault)
+            return self._watchdog.answer_for(fault)
 
     def set_protocol(self, protocol: int) -> None:
         self.protocol = protocol
@@ -56,8 +56,3 @@ class Bridge:
         if watchdog.stopped:
             return None, STOPPED
         return replies.answer(self._heap, watchdog.host.dispatch(name, args, self.protocol))
-
-    def _answer_for(self, fault: BaseException) -> object:
-        if not isinstance(fault, BadWords):
-            return self._watchdog.answer_for(fault)
-        return (fault.text, BAD_WORDS) if self._heap.has_room(ITEM_OVERHEAD) else (None, NO_ROOM)

@@ -8,11 +8,11 @@ from typing import final
 from librt.strings import BytesWriter, read_f32_be, read_f64_be, write_f32_be, write_f64_be
 from mypy_extensions import i64
 
-from shardkv.scripting import json_quote, msgpack_codec
+from shardkv.scripting import json_quote, msgpack_decode
 from shardkv.scripting.heap import ITEM_OVERHEAD, Heap
 from shardkv.scripting.json_decode import read_json
 from shardkv.scripting.json_tokens import Tokens
-from shardkv.scripting.outcomes import ERROR, NO_ROOM, SEVERAL, BadInput
+from shardkv.scripting.outcomes import SEVERAL
 from shardkv.scripting.source import sha1hex
 from shardkv.scripting.tables import Builder
 from shardkv.scripting.watchdog import Watchdog
@@ -40,7 +40,7 @@ class Codecs:
             read_json(Tokens(text, self._lenient, self._null, out), out, self._deepest)
             return out.only_value()
         except BaseException as fault:
-            return self._answer_for(fault)
+            return self._watchdog.answer_for(fault)
 
     def quote_json(self, text: bytes) -> object:
         size = json_quote.quoted_size(text)
@@ -59,17 +59,14 @@ class Codecs:
             out = Builder(self._heap)
             count: i64 = 0
             while at < len(data) and count != limit:
-                at = msgpack_codec.read_value(data, at, out)
+                at = msgpack_decode.read_value(data, at, out)
                 count += 1
             if count == 1 and limit < 0:
                 return out.only_value()
             out.make_array(count)
             return out.only_value(), SEVERAL, count, at if at < len(data) else i64(-1)
         except BaseException as fault:
-            return self._answer_for(fault)
-
-    def pack_number(self, number: float) -> object:
-        return self._short_string(msgpack_codec.pack_number(number))
+            return self._watchdog.answer_for(fault)
 
     def pack_float(self, number: float, size: i64) -> object:
         """Big-endian, in four bytes or eight."""
@@ -91,8 +88,3 @@ class Codecs:
 
     def _short_string(self, text: bytes) -> object:
         return text if self._heap.has_room(ITEM_OVERHEAD) else None
-
-    def _answer_for(self, fault: BaseException) -> object:
-        if not isinstance(fault, BadInput):
-            return self._watchdog.answer_for(fault)
-        return (fault.text, ERROR) if self._heap.has_room(ITEM_OVERHEAD) else (None, NO_ROOM)

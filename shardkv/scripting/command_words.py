@@ -4,17 +4,13 @@ from typing import Any, Final
 
 from mypy_extensions import i64
 
-from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.numbers import format_double, format_int
 from shardkv.scripting.heap import NoRoom
+from shardkv.scripting.outcomes import BadWords
 
 _LARGEST_WHOLE_WORD: Final = 2**62 - 1
 _NO_WORDS: Final = b"ERR Please specify at least one argument for this redis lib call"
 _NOT_A_WORD: Final = b"ERR Lua redis lib command arguments must be strings or integers"
-
-
-class BadWords(ReplyError):
-    pass
 
 
 def passed_words(values: tuple[object, ...], first: i64) -> tuple[bytes, list[bytes]]:

@@ -4,6 +4,7 @@ from typing import Any, Final, NoReturn, final
 
 from mypy_extensions import i64
 
+NO_MEMORY: Final = b"ERR not enough memory"
 # Lua's cost of one more string or table entry beyond its bytes, rounded up.
 ITEM_OVERHEAD: Final = 128
 # So many values cross in one go. A C function's stack holds 8,000.
@@ -37,6 +38,7 @@ class Heap:
         self._used: Any = self.runtime.get_memory_used
         self.table_from: Any = self.runtime.table_from
         self._list_of: Any = self.runtime.eval("function(...) return { ... } end", name="=shardkv")
+        self.collect: Any = None  # the Lua function that drops what runs have left, and sweeps
         self.limit: i64 = limit
         self._safe_size: i64 = limit // 2
         # Python's view of a Lua table takes a slot in Lua's registry. Freed slots are reused,
@@ -45,7 +47,7 @@ class Heap:
         spare.clear()
 
     def close(self) -> None:
-        self.runtime = self._used = self.table_from = self._list_of = None
+        self.runtime = self._used = self.table_from = self._list_of = self.collect = None
 
     def used(self) -> i64:
         size: i64 = self._used()
@@ -60,6 +62,19 @@ class Heap:
     def require(self, size: i64) -> None:
         if not self.has_room(size):
             raise NoRoom
+
+    def make_room(self, size: i64) -> bool:
+        """Only between runs."""
+        if self.has_room(size):
+            return True
+        self.recover()
+        return self.has_room(size)
+
+    def recover(self) -> None:
+        try:
+            self.collect()
+        except self.lua_error:
+            pass  # Shrinking a table needs memory too; what was swept until then is free.
 
     def list_of(self, items: list[object]) -> object:
         """Takes up to MOST_AT_ONCE items, in a third of the time of `table_from`."""

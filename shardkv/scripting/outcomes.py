@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from shardkv.protocol.errors import ReplyError
+
 OK: Final = 1
 STATUS: Final = 2
 ERROR: Final = 3
@@ -20,9 +22,9 @@ BY_NAME: Final = {
 }
 
 
-class BadInput(Exception):
-    """Becomes an error at the script's line."""
+class BadInput(ReplyError):
+    """Its text has no code, and becomes an error at the script's line."""
 
-    def __init__(self, text: bytes) -> None:
-        super().__init__(text)
-        self.text = text
+
+class BadWords(ReplyError):
+    """The arguments of redis.call are no command."""

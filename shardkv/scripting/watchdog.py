@@ -5,8 +5,8 @@ from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr
 
-from shardkv.scripting.heap import NoRoom
-from shardkv.scripting.outcomes import NO_ROOM, STOPPED
+from shardkv.scripting.heap import ITEM_OVERHEAD, Heap, NoRoom
+from shardkv.scripting.outcomes import BAD_WORDS, ERROR, NO_ROOM, STOPPED, BadInput, BadWords
 
 _SECONDS_BETWEEN_PULSES: Final = 0.001
 _monotonic: Final = time.monotonic
@@ -35,7 +35,8 @@ class ScriptHost:
 
 @final
 class Watchdog:
-    def __init__(self) -> None:
+    def __init__(self, heap: Heap) -> None:
+        self._heap = heap
         self.host = ScriptHost()
         self.running = False
         self.stopped = False
@@ -75,8 +76,12 @@ class Watchdog:
 
     def answer_for(self, fault: BaseException) -> object:
         """Nothing that Lua calls may raise: lupa would hand the exception to the script."""
-        if not self.stopped:
-            if isinstance(fault, NoRoom):
-                return None, NO_ROOM
+        if self.stopped:
+            return None, STOPPED
+        if isinstance(fault, (BadInput, BadWords)):
+            if self._heap.has_room(ITEM_OVERHEAD):
+                return fault.text, ERROR if isinstance(fault, BadInput) else BAD_WORDS
+        elif not isinstance(fault, NoRoom):
             self.stopped, self._fault = True, fault
-        return None, STOPPED
+            return None, STOPPED
+        return None, NO_ROOM

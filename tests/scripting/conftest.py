@@ -1,7 +1,8 @@
 import pytest
 
 from shardkv.protocol.reply import Reply
-from shardkv.scripting.sandbox import RunError, Sandbox
+from shardkv.scripting.runner import RunError
+from shardkv.scripting.sandbox import Sandbox
 from shardkv.scripting.watchdog import ScriptHost
 
 
@@ -25,7 +26,7 @@ class Lua(ScriptHost):
         reply = Reply(protocol == 3)
         self.seconds = time_limit
         try:
-            self.sandbox.run(self, program, b"NAME", [b"", b"", *arguments], keys, reply)
+            self.sandbox.runner.run(self, program, b"NAME", [b"", b"", *arguments], keys, reply)
         except RunError as error:
             self.error_counted = error.counted
             reply.error(error.text)

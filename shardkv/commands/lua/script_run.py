@@ -18,7 +18,7 @@ from shardkv.commands.memory_limits import is_out_of_memory
 from shardkv.commands.procedures import procedure
 from shardkv.commands.table import look_up
 from shardkv.protocol.errors import OUT_OF_MEMORY, ReplyError
-from shardkv.scripting.sandbox import RunError
+from shardkv.scripting.runner import RunError
 from shardkv.scripting.source import ALLOW_OOM, NO_WRITES, UNDECLARED
 from shardkv.scripting.watchdog import ScriptHost
 
@@ -74,7 +74,7 @@ class ScriptRun(ScriptHost):
         journal = host.keyspace.journal
         journal.begin_group()
         try:
-            program.sandbox.run(
+            program.sandbox.runner.run(
                 self, program.number, program.name, call.args, key_count, call.reply
             )
         except RunError as error:

@@ -1,40 +1,60 @@
 -- Lua values to MessagePack, as cmsgpack writes it.
-local errors, pieces, pack_number = require("errors"), require("pieces"), require("host").pack_number
+local binary, errors, pieces = require("binary"), require("errors"), require("pieces")
 local type, next, select, char, concat = type, next, select, string.char, table.concat
+local frexp, huge, pack_integer = math.frexp, math.huge, binary.pack_integer
 local spare, extent, MOST_LEFT_BEHIND = pieces.spare, pieces.extent, pieces.MOST_LEFT_BEHIND
 
 -- Deeper tables are packed as nil, which is how a cycle ends.
 local DEEPEST, NIL = 16, "\192"
 local KNOWN, remember = pieces.memory()
-local ARRAY_HEADERS, MAP_HEADERS = {}, {}
-for size = 0, 15 do
-  ARRAY_HEADERS[size], MAP_HEADERS[size] = char(0x90 + size), char(0x80 + size)
+
+local function fixed_headers(marker, count)
+  local headers = {}
+  for size = 0, count - 1 do headers[size] = char(marker + size) end
+  return headers
 end
+
+local MAP_HEADERS, ARRAY_HEADERS = fixed_headers(0x80, 16), fixed_headers(0x90, 16)
+local STRING_HEADERS = fixed_headers(0xa0, 32)
 
 -- A number of 16 bits after `marker`, or one of 32 bits after the next marker.
 local function wide(marker, number)
-  local d = number % 256
-  number = (number - d) / 256
-  if number < 256 then return char(marker, number, d) end
-  local c = number % 256
-  number = (number - c) / 256
-  local b = number % 256
-  return char(marker + 1, (number - b) / 256, b, c, d)
+  if number >= 2 ^ 16 then return char(marker + 1) .. pack_integer(number, 4) end
+  local low = number % 256
+  return char(marker, (number - low) / 256, low)
+end
+
+-- A float has 24 significant bits, none of them below 2^-149 or above 2^127.
+local function fits_a_float(value)
+  local fraction, exponent = frexp(value)
+  if fraction * 2 ^ 24 % 1 ~= 0 then return value == huge or value == -huge end
+  return exponent <= 128 and value * 2 ^ 149 % 1 == 0
+end
+
+local function number_bytes(value)
+  if value % 1 ~= 0 or value >= 2 ^ 63 or value < -2 ^ 63 then
+    if fits_a_float(value) then return "\202" .. binary.pack_float(value, 4) end
+    return "\203" .. binary.pack_float(value, 8)
+  end
+  if value >= -32 and value < 128 then return char(value % 256) end
+  if value > 0 then return value < 256 and char(0xcc, value) or "\207" .. pack_integer(value, 8) end
+  local marker, size = 0xd0, 1
+  while value < -256 ^ size / 2 do marker, size = marker + 1, size * 2 end
+  return char(marker) .. pack_integer(value, size)
 end
 
 -- Nil for a table.
 local function scalar_bytes(value)
   local kind = type(value)
   if kind == "table" then return nil end
-  if kind == "number" then
-    if value >= 256 and value < 2 ^ 32 and value % 1 == 0 then return wide(0xcd, value) end
-    local packed = pack_number(value) or errors.no_memory()
-    return value == value and remember(value, packed) or packed
-  end
   if kind == "string" then
     local length = #value
-    if length < 32 then return remember(value, char(0xa0 + length) .. value) end
+    if length < 32 then return remember(value, STRING_HEADERS[length] .. value) end
     return (length < 256 and char(0xd9, length) or wide(0xda, length)) .. value
+  end
+  if kind == "number" then
+    if value >= 256 and value < 2 ^ 32 and value % 1 == 0 then return wide(0xcd, value) end
+    return value == value and remember(value, number_bytes(value)) or number_bytes(value)
   end
   if kind == "boolean" then return remember(value, value and "\195" or "\194") end
   return NIL

@@ -1,4 +1,4 @@
--- What the encoders share: gathering pieces, remembering them, and telling arrays from maps.
+-- What the encoders share: a list for pieces, a memory of them, and telling arrays from maps.
 local next, type = next, type
 
 local MOST_REMEMBERED, LONGEST_REMEMBERED = 256, 32
@@ -37,8 +37,8 @@ function pieces.memory()
 end
 
 -- How many keys a table has and the highest of them, or nil unless all are array indexes.
--- The encoders take a table for an array until a key is out of turn, and then start again.
--- They ask here before they go into an inner table, so that none is encoded twice.
+-- An encoder takes a table for a flat array until a key is out of turn or an item is a table.
+-- Then it asks here and starts again, so an inner table is never encoded twice.
 function pieces.extent(subject)
   local size, highest = 0, 0
   for key in next, subject do

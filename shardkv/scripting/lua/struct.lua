@@ -1,23 +1,15 @@
 -- The struct library: C values to and from strings, laid out as on a 64-bit little-endian machine.
-local errors, host, band = require("errors"), require("host"), require("bit").band
-local byte, char, sub, match, reverse, rep =
-  string.byte, string.char, string.sub, string.match, string.reverse, string.rep
+local binary, errors, pieces = require("binary"), require("errors"), require("pieces")
+local band, unpack_float = require("bit").band, require("host").unpack_float
+local byte, sub, match, reverse, rep =
+  string.byte, string.sub, string.match, string.reverse, string.rep
 
 local SIZES = { b = 1, B = 1, h = 2, H = 2, l = 8, L = 8, T = 8, f = 4, d = 8, x = 1, s = 0 }
 local DEFAULT_COUNTS = { i = 4, I = 4, c = 1, ["!"] = 8 }
 local SIGNED = { b = true, h = true, l = true, i = true }
 local WIDEST_INTEGER = 32
 
--- These three are big-endian. Dividing by 256 is exact for every whole double.
-local function pack_integer(value, size)
-  if size == 0 then return "" end
-  local low = value % 256
-  if size == 1 then return char(low) end
-  value = (value - low) / 256
-  local high = value % 256
-  return pack_integer((value - high) / 256, size - 2) .. char(high, low)
-end
-
+-- Big-endian.
 local function unpack_integer(data, position, size, signed)
   if size == 0 then return 0 end
   local value = byte(data, position)
@@ -29,44 +21,49 @@ local function unpack_integer(data, position, size, signed)
   return value * 2 ^ 32 + unpack_integer(data, last - 3, 4)
 end
 
-local function pack_float(value, size)
-  -- lupa would make an integer of it, which has no sign.
-  if value == 0 and 1 / value < 0 then return "\128" .. rep("\0", size - 1) end
-  return host.pack_float(value, size) or errors.no_memory()
-end
+local LAYOUTS, remember_layout = pieces.memory()
+local LONGEST_REMEMBERED_FORMAT = 64
 
--- Iterates over a format's fields: option, size, alignment, and whether it is big-endian.
-local function fields(format, name)
-  local position, big_endian, most_alignment = 1, false, 1
-  return function()
-    while position <= #format do
-      local option = sub(format, position, position)
-      local size = SIZES[option]
-      position = position + 1
-      if DEFAULT_COUNTS[option] then
-        local digits = match(format, "^%d*", position)
-        size, position = tonumber(digits) or DEFAULT_COUNTS[option], position + #digits
-        if size >= 2 ^ 31 then errors.fail("integral size overflow") end
+-- A format's fields, each with its option, size, alignment, and whether it is big-endian.
+local function parse(format, name)
+  local fields, position, big_endian, most_alignment = {}, 1, false, 1
+  while position <= #format do
+    local option = sub(format, position, position)
+    local size = SIZES[option]
+    position = position + 1
+    if DEFAULT_COUNTS[option] then
+      local digits = match(format, "^%d*", position)
+      size, position = tonumber(digits) or DEFAULT_COUNTS[option], position + #digits
+      if size >= 2 ^ 31 then errors.fail("integral size overflow") end
+    end
+    if option == "!" then
+      if math.frexp(size) ~= 0.5 then
+        errors.fail("alignment " .. size .. " is not a power of 2")
       end
-      if option == "!" then
-        if math.frexp(size) ~= 0.5 then
-          errors.fail("alignment " .. size .. " is not a power of 2")
-        end
-        most_alignment = size
-      elseif option == "c" or option == "s" then
-        return option, size, 1, big_endian
-      elseif size then
-        if size > WIDEST_INTEGER then
-          errors.fail("integral size " .. size .. " is larger than limit of " .. WIDEST_INTEGER)
-        end
-        return option, size, math.max(1, math.min(size, most_alignment)), big_endian
-      elseif option == ">" or option == "<" then
-        big_endian = option == ">"
-      elseif option ~= " " then
-        errors.bad_argument(1, name, "invalid format option '" .. option .. "'")
+      most_alignment = size
+    elseif option == "c" or option == "s" then
+      fields[#fields + 1] = { option, size, 1, big_endian }
+    elseif size then
+      if size > WIDEST_INTEGER then
+        errors.fail("integral size " .. size .. " is larger than limit of " .. WIDEST_INTEGER)
       end
+      local alignment = math.max(1, math.min(size, most_alignment))
+      fields[#fields + 1] = { option, size, alignment, big_endian }
+    elseif option == ">" or option == "<" then
+      big_endian = option == ">"
+    elseif option ~= " " then
+      errors.bad_argument(1, name, "invalid format option '" .. option .. "'")
     end
   end
+  return fields
+end
+
+local function layout(format, name)
+  local fields = LAYOUTS[format]
+  if fields then return fields end
+  format = errors.check_string(format, 1, name)
+  fields = parse(format, name)
+  return #format <= LONGEST_REMEMBERED_FORMAT and remember_layout(format, fields) or fields
 end
 
 -- Masks, as in the C library: an odd size such as i3 is padded in the same odd way.
@@ -84,10 +81,10 @@ local function pack_field(option, size, big_endian, value, index)
   end
   local packed
   if option == "f" or option == "d" then
-    packed = pack_float(errors.check_number(value, index, "pack"), size)
+    packed = binary.pack_float(errors.check_number(value, index, "pack"), size)
   else
     value = errors.check_integer(value, index, "pack")
-    packed = pack_integer(value - value == 0 and value or -2 ^ 63, size)
+    packed = binary.pack_integer(value - value == 0 and value or -2 ^ 63, size)
   end
   return big_endian and packed or reverse(packed)
 end
@@ -95,24 +92,27 @@ end
 local struct = {}
 
 function struct.pack(...)
-  local arguments, index, parts, length = { ... }, 1, {}, 0
-  for option, size, alignment, big_endian in fields(errors.check_string(..., 1, "pack"), "pack") do
+  local fields, arguments, index, parts, length = layout(..., "pack"), { ... }, 1, {}, 0
+  for number = 1, #fields do
+    local option, size, alignment, big_endian = unpack(fields[number])
     local packed = "\0"
     if option ~= "x" then
       index = index + 1
       packed = pack_field(option, size, big_endian, arguments[index], index)
     end
     if alignment > 1 then packed = rep("\0", padding(length, alignment)) .. packed end
-    parts[#parts + 1], length = packed, length + #packed
+    parts[number], length = packed, length + #packed
   end
-  return table.concat(parts)
+  return #parts == 1 and parts[1] or table.concat(parts)
 end
 
 function struct.unpack(format, data, start)
-  format, data = errors.check_string(format, 1, "unpack"), errors.check_string(data, 2, "unpack")
-  local offset, values = errors.check_integer(start or 1, 3, "unpack") - 1, {}
+  local fields, values = layout(format, "unpack"), {}
+  data = errors.check_string(data, 2, "unpack")
+  local offset = start and errors.check_integer(start, 3, "unpack") - 1 or 0
   if offset < 0 then errors.bad_argument(3, "unpack", "offset must be 1 or greater") end
-  for option, size, alignment, big_endian in fields(format, "unpack") do
+  for number = 1, #fields do
+    local option, size, alignment, big_endian = unpack(fields[number])
     offset = offset + padding(offset, alignment)
     if option == "c" and size == 0 then
       local previous = tonumber(table.remove(values) or nil)
@@ -126,7 +126,7 @@ function struct.unpack(format, data, start)
       value = match(data, "^(%Z*)%z", offset + 1) or errors.fail("unfinished string in data")
       size = #value + 1
     elseif option == "f" or option == "d" then
-      value = host.unpack_float(big_endian and value or reverse(value))
+      value = unpack_float(big_endian and value or reverse(value))
     elseif option ~= "c" then
       value = unpack_integer(big_endian and value or reverse(value), 1, size, SIGNED[option])
     end
@@ -139,7 +139,8 @@ end
 
 function struct.size(format)
   local length = 0
-  for option, size, alignment in fields(errors.check_string(format, 1, "size"), "size") do
+  for _, field in ipairs(layout(format, "size")) do
+    local option, size, alignment = unpack(field)
     if option == "s" then errors.bad_argument(1, "size", "option 's' has no fixed size") end
     if option == "c" and size == 0 then
       errors.bad_argument(1, "size", "option 'c0' has no fixed size")

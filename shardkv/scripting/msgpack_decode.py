@@ -1,17 +1,13 @@
-"""MessagePack as cmsgpack knows it: all of reading, and the numbers that Lua is slow to write."""
+"""MessagePack to Lua values, as cmsgpack reads it: without binary and extension types."""
 
 from typing import Final
 
 from librt.strings import (
-    BytesWriter,
     read_f32_be,
     read_f64_be,
-    write_f32_be,
-    write_f64_be,
-    write_i64_be,
 )
 from librt.vecs import append, pop, vec
-from mypy_extensions import i64, u8
+from mypy_extensions import i64
 
 from shardkv.scripting.outcomes import BadInput
 from shardkv.scripting.tables import Builder
@@ -33,7 +29,6 @@ _STRING: Final = 0xD9
 _ARRAY: Final = 0xDC
 _MAP: Final = 0xDE
 _NEGATIVE: Final = 0xE0
-_INTEGER_LIMIT: Final = 9223372036854775808.0
 
 
 def read_value(data: bytes, at: i64, out: Builder) -> i64:
@@ -117,37 +112,3 @@ def _operand(data: bytes, at: i64, width: i64, signed: bool) -> tuple[i64, i64]:
 def _need(data: bytes, end: i64) -> None:
     if end > len(data):
         raise BadInput(b"Missing bytes in input.")
-
-
-def pack_number(number: float) -> bytes:
-    """Any but the whole numbers from 256 to 2**32 - 1, which lua/msgpack_encode.lua packs."""
-    out = BytesWriter()
-    if -_INTEGER_LIMIT <= number < _INTEGER_LIMIT and number == float(int(number)):
-        _pack_integer(out, int(number))
-        return out.getvalue()
-    out.append(_FLOAT)
-    write_f32_be(out, number)
-    packed = out.getvalue()
-    if read_f32_be(packed, 1) == number:
-        return packed
-    out.truncate(0)
-    out.append(_DOUBLE)
-    write_f64_be(out, number)
-    return out.getvalue()
-
-
-def _pack_integer(out: BytesWriter, number: i64) -> None:
-    if 0 <= number < 256:
-        if number >= _FIXED_MAP:
-            out.append(_UNSIGNED)
-        out.append(u8(number))
-        return
-    if number > 0 or number < -(2**31):
-        out.append(u8(_UNSIGNED + 3) if number > 0 else u8(_SIGNED + 3))
-        write_i64_be(out, number)
-        return
-    order: i64 = 0 if number >= -(2**7) else 1 if number >= -(2**15) else 2
-    if number < -32:
-        out.append(u8(_SIGNED + order))
-    for place in range((i64(1) << order) - 1, -1, -1):
-        out.append(u8(number >> place * 8 & 0xFF))

@@ -1,0 +1,126 @@
+"""One run of a program, from its arguments to its reply."""
+
+from typing import Any, Final, final
+
+from mypy_extensions import i64
+
+from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.reply import Reply
+from shardkv.scripting import last_call, results
+from shardkv.scripting.bridge import Bridge
+from shardkv.scripting.command_words import listed_words, passed_words
+from shardkv.scripting.heap import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, Heap, NoRoom
+from shardkv.scripting.outcomes import BadWords
+from shardkv.scripting.watchdog import ScriptHost, Watchdog
+
+_KILLED: Final = b"ERR Script killed by user with SCRIPT KILL..."
+_OUT_OF_MEMORY: Final[tuple[Any, ...]] = (results.FAILED, NO_MEMORY, False, False)
+
+
+class RunError(ReplyError):
+    """`counted` if it is a command's error, which the statistics have seen already."""
+
+    def __init__(self, text: bytes, counted: bool) -> None:
+        super().__init__(text)
+        self.counted = counted
+
+
+@final
+class Runner:
+    def __init__(self, heap: Heap, watchdog: Watchdog, bridge: Bridge, exports: Any) -> None:
+        self._heap = heap
+        self._watchdog = watchdog
+        self._bridge = bridge
+        self._run: Any = exports[b"run"]
+        self._next_piece: Any = exports[b"next_piece"]
+
+    def run(
+        self,
+        host: ScriptHost,
+        program: int,
+        name: bytes,
+        words: list[bytes],
+        key_count: i64,
+        reply: Reply,
+    ) -> None:
+        """Runs a program. Raises RunError, whose message has `name` in it.
+
+        `words` are the arguments of EVAL: the keys start at the third.
+        """
+        size: i64 = ITEM_OVERHEAD
+        for word in words:
+            size += len(word) + ITEM_OVERHEAD
+        if not self._heap.make_room(size):
+            raise RunError(NO_MEMORY, False)
+        self._bridge.protocol = 2
+        self._watchdog.begin(host)
+        result: object
+        try:
+            result = self._enter(program, words, key_count)
+        except self._heap.lua_error:
+            result = _OUT_OF_MEMORY
+        killed = self._watchdog.end()
+        has_booleans = self._bridge.protocol == 3
+        if not isinstance(result, tuple):
+            results.write_value(reply, result, has_booleans)
+            return
+        form: i64 = result[0]
+        while form == results.MORE:
+            results.write_piece(reply, result, has_booleans)
+            result = self._another_piece()
+            form = result[0]
+        if form == results.LAST:
+            results.write_piece(reply, result, has_booleans)
+        elif form == results.REFUSED:
+            raise RunError(results.one_line(result[1]), result[2])
+        elif form == results.FAILED:
+            _, message, counted, place = result
+            if message == NO_MEMORY:
+                self._heap.recover()
+            raise RunError((_KILLED if killed else message) + _origin(name, place), counted)
+        else:
+            self._run_last_call(host, name, result, reply)
+
+    def _run_last_call(
+        self, host: ScriptHost, name: bytes, result: tuple[Any, ...], reply: Reply
+    ) -> None:
+        form: i64 = result[0]
+        counted = False
+        try:
+            if form == results.LAST_CALL:
+                command, args = passed_words(result, 2)
+            else:
+                command, args = listed_words(result[2], result[3], self._heap.limit)
+        except BadWords as error:
+            message = error.text
+        except NoRoom:
+            message = NO_MEMORY
+        else:
+            encoded = host.dispatch(command, args, 2)
+            if encoded[0] != ord("-"):
+                last_call.relay(encoded, reply)
+                return
+            message, counted = encoded[1:-2], True
+        raise RunError(message + _origin(name, b"@user_script:%d" % result[1]), counted)
+
+    def _enter(self, program: int, words: list[Any], key_count: i64) -> object:
+        run = self._run
+        if len(words) > MOST_AT_ONCE:
+            table_from = self._heap.table_from
+            others = 2 + key_count
+            return run(program, None, table_from(words[2:others]), table_from(words[others:]))
+        row = words.copy()
+        row[0] = program
+        row[1] = key_count
+        return run(*row)
+
+    def _another_piece(self) -> tuple[Any, ...]:
+        try:
+            piece: tuple[Any, ...] = self._next_piece()
+        except self._heap.lua_error:
+            return _OUT_OF_MEMORY
+        return piece
+
+
+def _origin(name: bytes, place: bytes | bool) -> bytes:
+    return b" script: " + name + (b", on " + place if isinstance(place, bytes) else b"") + b"."
