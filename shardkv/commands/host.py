@@ -170,6 +170,9 @@ class Host:
     def serve_while_busy(self) -> None:
         """Answer other clients from inside a script. Set `busy_refusal` and BUSY first."""
 
+    def post_figures(self) -> None:
+        """Let the other processes see this one's footprint."""
+
     def memory_elsewhere(self) -> i64:
         """The sum of the other workers' footprints."""
         return 0

@@ -24,6 +24,7 @@ _SLICE_INTERVAL: Final = 3  # milliseconds, so that clients get at least one bet
 _EVICTIONS_PER_CLOCK_READ: Final = 8
 _LEAST_QUOTA: Final = 4096  # bytes that a write evicts, at most, on top of twice its own size
 _NUDGE_INTERVAL: Final = 2  # milliseconds
+_MARGIN: Final = 16  # a worker that is within one such part of the largest evicts too
 
 
 def make_room(call: Call, command: Command, flags: i64, args: list[bytes], db: i64) -> None:
@@ -122,7 +123,8 @@ def _must_give_way(host: Host) -> bool:
         return False
     eviction = host.eviction
     _, largest, its_db = host.evictable_elsewhere()
-    if eviction.evictable() >= largest:
+    # Without the margin, two workers of one size would hand the job back and forth key by key.
+    if eviction.evictable() >= largest - largest // _MARGIN:
         return True
     now = host.keyspace.moment.now
     if abs(now - eviction.last_nudge) >= _NUDGE_INTERVAL:
@@ -138,6 +140,7 @@ def _continue_in(host: Host, milliseconds: int) -> None:
     def resume() -> None:
         eviction.scheduled = False
         relieve(host)
+        host.post_figures()  # or the others would evict for what has gone already
 
     if not eviction.scheduled:
         eviction.scheduled = True

@@ -164,3 +164,17 @@ def test_a_subscriber_is_closed_when_it_loses_a_channel(server):
     assert is_closed(by_pattern)
     assert admin("PUBLISH a1 hello") == 1
     assert kept.read() == [b"message", b"a1", b"hello"]
+
+
+@pytest.mark.parametrize("megabytes", [18, 8])
+def test_workers_of_one_size_share_the_evicting_and_finish_it(make_server, megabytes):
+    server = make_server("--maxmemory-policy", "allkeys-lru").start()
+    wires = [server.wire(0), server.wire(1)]
+    for wire in wires:
+        fill(wire, "key", 10_000)
+    admin, limit = server.client(), megabytes << 20
+    admin.config_set("maxmemory", limit)
+    wait_until(lambda: admin.info("memory")["used_memory"] <= limit, 10)
+    assert admin.info("memory")["used_memory"] > 0.85 * limit
+    fewer, more = sorted(wire("DBSIZE") for wire in wires)
+    assert fewer > 0.8 * more
