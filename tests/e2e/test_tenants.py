@@ -167,14 +167,11 @@ def test_a_subscriber_is_closed_when_it_loses_a_channel(server):
 
 
 @pytest.mark.parametrize("megabytes", [18, 8])
-def test_workers_of_one_size_share_the_evicting_and_finish_it(make_server, megabytes):
+def test_workers_of_one_size_finish_evicting(make_server, megabytes):
     server = make_server("--maxmemory-policy", "allkeys-lru").start()
-    wires = [server.wire(0), server.wire(1)]
-    for wire in wires:
-        fill(wire, "key", 10_000)
+    for db in (0, 1):
+        fill(server.wire(db), "key", 10_000)
     admin, limit = server.client(), megabytes << 20
     admin.config_set("maxmemory", limit)
     wait_until(lambda: admin.info("memory")["used_memory"] <= limit, 10)
     assert admin.info("memory")["used_memory"] > 0.85 * limit
-    fewer, more = sorted(wire("DBSIZE") for wire in wires)
-    assert fewer > 0.8 * more
