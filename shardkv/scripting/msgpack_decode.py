@@ -2,10 +2,7 @@
 
 from typing import Final
 
-from librt.strings import (
-    read_f32_be,
-    read_f64_be,
-)
+from librt.strings import read_f32_be, read_f64_be
 from librt.vecs import append, pop, vec
 from mypy_extensions import i64
 

@@ -58,33 +58,16 @@ local function name_text(key, is_first)
   return remember(key, before .. quoted(key) .. ":")
 end
 
--- These put a table into `parts` after `last`, and return the new last place.
+-- These two put a table into `parts` after `last`, and return the new last place.
 local write_table
-
-local function write_object(subject, parts, last, depth)
-  local names = FIRST_NAMES
-  for key, member in next, subject do
-    parts[last + 1] = names[key] or name_text(key, names == FIRST_NAMES)
-    names = LATER_NAMES
-    local text = texts[member] or scalar_text(member)
-    if text then
-      last = last + 2
-      parts[last] = text
-    else
-      last = write_table(member, parts, last + 1, depth + 1)
-    end
-  end
-  parts[last + 1] = "}"
-  return last + 1
-end
 
 local function write_by_extent(subject, parts, last, depth)
   local size, highest = extent(subject)
-  if not size then return write_object(subject, parts, last, depth) end
+  if not size then return write_table(subject, parts, last, depth, true) end
   local ratio = settings.sparse_ratio
   if ratio > 0 and highest > size * ratio and highest > settings.sparse_safe then
     if not settings.sparse_convert then cannot(subject, "excessively sparse array") end
-    return write_object(subject, parts, last, depth)
+    return write_table(subject, parts, last, depth, true)
   end
   for index = 1, highest do
     local item = rawget(subject, index)
@@ -96,23 +79,44 @@ local function write_by_extent(subject, parts, last, depth)
   return last + 1
 end
 
-function write_table(subject, parts, start, depth)
+function write_table(subject, parts, start, depth, is_object)
   if depth > settings.encode_depth then
     errors.fail("Cannot serialise, excessive nesting (" .. depth .. ")")
   end
-  local index, last = 1, start
-  for key, item in next, subject do
-    local text = key == index and (texts[item] or scalar_text(item))
-    if not text then
-      if FIRST_NAMES[key] then return write_object(subject, parts, start, depth) end
-      return write_by_extent(subject, parts, start, depth)
+  local last, texts = start, texts
+  if #subject ~= 0 and not is_object then
+    local index = 1
+    for key, item in next, subject do
+      local text = texts[item] or key == index and scalar_text(item)
+      if key ~= index or not text then return write_by_extent(subject, parts, start, depth) end
+      index = index + 1
+      last = last + 2
+      parts[last - 1] = ","
+      parts[last] = text
     end
-    parts[last + 1] = ","
-    index, last = index + 1, last + 2
-    parts[last] = text
+    parts[start + 1] = "["
+    parts[last + 1] = "]"
+    return last + 1
   end
-  parts[last + 1] = "]"
-  parts[start + 1] = index == 1 and "{}" or "["
+  local names = FIRST_NAMES
+  for key, member in next, subject do
+    local name = names[key]
+    if not name then
+      local may_be_sparse = last == start and not is_object and type(key) == "number"
+      if may_be_sparse then return write_by_extent(subject, parts, start, depth) end
+      name = name_text(key, last == start)
+    end
+    names = LATER_NAMES
+    parts[last + 1] = name
+    local text = texts[member] or scalar_text(member)
+    if text then
+      last = last + 2
+      parts[last] = text
+    else
+      last = write_table(member, parts, last + 1, depth + 1)
+    end
+  end
+  parts[last + 1] = last == start and "{}" or "}"
   return last + 1
 end
 
@@ -121,7 +125,8 @@ return function(own_settings)
   return function(...)
     if select("#", ...) ~= 1 then errors.bad_argument(1, "encode", "expected 1 argument") end
     local value = ...
-    settings, texts = own_settings, own_settings.precision == FULL_PRECISION and TEXTS or NO_TEXTS
+    settings = own_settings
+    texts = own_settings.precision == FULL_PRECISION and TEXTS or NO_TEXTS
     if type(value) ~= "table" then return scalar_text(value) end
     local parts = spare.list
     local text = concat(parts, "", 1, write_table(value, parts, 0, 1))

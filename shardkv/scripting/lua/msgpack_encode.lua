@@ -60,26 +60,12 @@ local function scalar_bytes(value)
   return NIL
 end
 
--- These put a table into `parts` from `header` on, and return the last place that it takes.
+-- These two put a table into `parts` from `header` on, and return the last place that it takes.
 local pack_table
-
-local function pack_map(subject, parts, header, depth)
-  local last, size = header, 0
-  for key, member in next, subject do
-    last, size = last + 1, size + 1
-    local packed = KNOWN[key] or scalar_bytes(key)
-    if packed then parts[last] = packed else last = pack_table(key, parts, last, depth + 1) end
-    last = last + 1
-    packed = KNOWN[member] or scalar_bytes(member)
-    if packed then parts[last] = packed else last = pack_table(member, parts, last, depth + 1) end
-  end
-  parts[header] = MAP_HEADERS[size] or wide(0xde, size)
-  return last
-end
 
 local function pack_by_extent(subject, parts, header, depth)
   local size, highest = extent(subject)
-  if not size or size ~= highest then return pack_map(subject, parts, header, depth) end
+  if not size or size ~= highest then return pack_table(subject, parts, header, depth, true) end
   local last = header
   for index = 1, size do
     local item = subject[index]
@@ -91,21 +77,32 @@ local function pack_by_extent(subject, parts, header, depth)
   return last
 end
 
-function pack_table(subject, parts, header, depth)
+function pack_table(subject, parts, header, depth, is_map)
   parts[header] = NIL
   if depth > DEEPEST then return header end
-  local size = 0
-  for key, item in next, subject do
-    size = size + 1
-    local packed = key == size and (KNOWN[item] or scalar_bytes(item))
-    if not packed then
-      if type(key) ~= "number" then return pack_map(subject, parts, header, depth) end
-      return pack_by_extent(subject, parts, header, depth)
+  local size, known = 0, KNOWN
+  if #subject ~= 0 and not is_map then
+    for key, item in next, subject do
+      size = size + 1
+      local packed = known[item] or key == size and scalar_bytes(item)
+      if key ~= size or not packed then return pack_by_extent(subject, parts, header, depth) end
+      parts[header + size] = packed
     end
-    parts[header + size] = packed
+    parts[header] = ARRAY_HEADERS[size] or wide(0xdc, size)
+    return header + size
   end
-  parts[header] = ARRAY_HEADERS[size] or wide(0xdc, size)
-  return header + size
+  local last = header
+  for key, member in next, subject do
+    size = size + 1
+    last = last + 1
+    local packed = known[key] or scalar_bytes(key)
+    if packed then parts[last] = packed else last = pack_table(key, parts, last, depth + 1) end
+    last = last + 1
+    packed = known[member] or scalar_bytes(member)
+    if packed then parts[last] = packed else last = pack_table(member, parts, last, depth + 1) end
+  end
+  parts[header] = size == 0 and ARRAY_HEADERS[0] or MAP_HEADERS[size] or wide(0xde, size)
+  return last
 end
 
 local function pack(...)

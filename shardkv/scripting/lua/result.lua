@@ -7,7 +7,7 @@ local LAST, MORE, ARRAY, MAP, SET = marks.LAST, marks.MORE, marks.ARRAY, marks.M
 local STATUS, ERROR = marks.STATUS, marks.ERROR
 
 local DEEPEST = 1000
--- Python copies each item, even if they are all one string.
+-- Python gets a copy of each item, even if they are all one string.
 local MOST_BYTES = host.MEMORY_LIMIT / 2
 -- The row in hand: its length, the size of its strings, and how many items Python has had.
 local row, count, bytes, taken
