@@ -72,3 +72,10 @@ def test_a_union_of_integers_is_an_intset_while_it_fits(r, size):
     assert r("SUNIONSTORE both a missing b a") == len(expected)
     assert set(r("SMEMBERS both")) == expected
     assert r("OBJECT ENCODING both") == (b"intset" if len(expected) <= 512 else b"hashtable")
+
+
+def test_a_union_takes_in_the_copy_of_a_large_set(r):
+    r("SADD", "large", *range(1000))
+    r("COPY large copy")
+    assert len(r("SUNION copy missing")) == 1000
+    assert r("SUNIONSTORE copy copy") == 1000
