@@ -196,3 +196,10 @@ def test_a_flush_frees_the_lua_state_without_the_cycle_collector(r):
         assert states() == before
     finally:
         gc.enable()
+
+
+def test_a_flush_forgets_the_script_that_ran_last(r):
+    sha = r("SCRIPT", "LOAD", "return 1")
+    assert r("EVALSHA", sha, 0) == 1
+    r("SCRIPT FLUSH")
+    assert r.raw("EVALSHA", sha, 0).startswith(b"-NOSCRIPT")

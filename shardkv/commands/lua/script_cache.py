@@ -44,6 +44,7 @@ class ScriptCache:
         self._sandbox: Sandbox | None = None
         self._by_sha: dict[bytes, Program] = {}
         self.by_body: dict[bytes, Program] = {}
+        self._last_found: Program | None = None
         self.uses: i64 = 0
         self.evicted: i64 = 0
         shared.listen(LOADED_SCRIPTS, self._changed)
@@ -56,7 +57,10 @@ class ScriptCache:
         return body
 
     def find(self, sha: bytes) -> Program | None:
-        program = self._by_sha.get(sha)
+        program = self._last_found  # routing a command and running it both ask
+        if program is not None and program.name == sha:
+            return program
+        program = self._last_found = self._by_sha.get(sha)
         if program is not None:
             return program
         body = self.body_of(sha.lower())
@@ -98,6 +102,7 @@ class ScriptCache:
         return 0 if self._sandbox is None else self._sandbox.used_memory()
 
     def _changed(self, sha: bytes | None) -> None:
+        self._last_found = None
         if sha is None:
             # A new sandbox also forgets cjson's settings. A running script keeps the old one.
             self._sandbox = None
