@@ -6,16 +6,22 @@ gigabytes in one call. Objects under 512 bytes are Python's, which returns a meg
 
 import ctypes
 import mmap
+import resource
 import time
 from collections.abc import Iterator
 
+import trio
+
 TRIM_PERIOD = 1.0  # seconds
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # mallopt's names for them
 _NEVER = -1
 _KEPT_WHEN_IDLE = 4 << 20
 _KEPT_WHEN_BUSY = 48 << 20
 _LARGEST_ON_HEAP = 4 << 20
-_BLOCK_SIZES = (1 << 20, 1 << 17, 1 << 14)
+_USUAL_PAD = 1 << 17
+_LARGEST_PAD = 2**31 - 1
+_TRIM_STEP = 16 << 20
+_BLOCK_SIZES = (1 << 20, 1 << 17, 1 << 15, 1 << 13)
 
 _libc = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_libc, "mallopt")  # musl returns memory as it is freed
@@ -28,24 +34,36 @@ def keep_free_memory() -> None:
         _libc.mallopt(_TRIM_THRESHOLD, _NEVER)
 
 
-def trim_heap(last_served: float) -> None:
-    """Return what is free at its top, in one call. `malloc_trim` would search all of it."""
-    if _IS_GLIBC:
-        is_idle = time.time() - last_served > TRIM_PERIOD
-        _libc.mallopt(_TRIM_THRESHOLD, _KEPT_WHEN_IDLE if is_idle else _KEPT_WHEN_BUSY)
-        _libc.free(ctypes.c_void_p(_libc.malloc(ctypes.c_size_t(_BLOCK_SIZES[1]))))
-        _libc.mallopt(_TRIM_THRESHOLD, _NEVER)
+async def trim_heap(last_served: float) -> None:
+    """Return what is free at its top. `malloc_trim` would search all of it."""
+    kept = _KEPT_WHEN_IDLE if time.time() - last_served > TRIM_PERIOD else _KEPT_WHEN_BUSY
+    # Nothing tells how much that is, so ask for all but ever less of it.
+    for pad in reversed(range(kept, min(_peak_size(), _LARGEST_PAD), _TRIM_STEP)):
+        if _IS_GLIBC and _trim_to(pad):
+            await trio.lowlevel.checkpoint()
 
 
-def release_free_memory(most: int) -> Iterator[bool]:
+def _trim_to(pad: int) -> bool:
+    block = _libc.malloc(ctypes.c_size_t(_USUAL_PAD))  # freeing a small one would not trim
+    end = _heap_end()
+    _libc.mallopt(_TOP_PAD, pad)
+    _libc.mallopt(_TRIM_THRESHOLD, pad)
+    _libc.free(ctypes.c_void_p(block))
+    _libc.mallopt(_TRIM_THRESHOLD, _NEVER)
+    _libc.mallopt(_TOP_PAD, _USUAL_PAD)
+    return _heap_end() != end
+
+
+def release_free_memory() -> Iterator[bool]:
     """Take the free blocks one by one, until the heap has to grow, and discard their pages."""
+    most = _peak_size()
     taken: list[int] = []
     for size in _BLOCK_SIZES if _IS_GLIBC else ():
         has_grown = False
         while most > 0 and not has_grown:
-            end = _libc.sbrk(ctypes.c_ssize_t(0))
+            end = _heap_end()
             block = _libc.malloc(ctypes.c_size_t(size))
-            has_grown = not block or _libc.sbrk(ctypes.c_ssize_t(0)) != end
+            has_grown = not block or _heap_end() != end
             if block:
                 taken.append(block)
                 _discard_pages(block, size)
@@ -60,3 +78,11 @@ def _discard_pages(block: int, size: int) -> None:
     first = -(-block // mmap.PAGESIZE) * mmap.PAGESIZE
     whole_pages = (block + size - first) // mmap.PAGESIZE * mmap.PAGESIZE
     _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(whole_pages), mmap.MADV_DONTNEED)
+
+
+def _heap_end() -> int:
+    return int(_libc.sbrk(ctypes.c_ssize_t(0)))
+
+
+def _peak_size() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

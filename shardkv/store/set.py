@@ -216,6 +216,7 @@ class Set(Value):
     def clone(self) -> "Set":
         twin = Set(self._packed)
         if self._table is not None:
+            twin._packed = b""
             twin._table = self._table.clone()
         return twin
 
@@ -261,7 +262,7 @@ def merged_intsets(sets: list[Set]) -> Set | None:
     """Their union, if it is an intset as they all are. No number is spelt and read again."""
     merged = EMPTY_INTSET
     for members in sets:
-        if members._table is not None or not is_intset(members._packed):
+        if not is_intset(members._packed):
             return None
         merged = merge_numbers(merged, members._packed)
         if count_numbers(merged) > LIMITS.intset_entries:

@@ -36,12 +36,12 @@ async def run_housekeeping(shard: Shard, turns: Turns) -> None:
         await _wait_for_work(shard)
         shrinker.note_size()
         await _work(shard, turns, chores)
-        if shrinker.is_due():
-            shrink = _timed(shard, b"lazyfree-cycle", partial(next, shrinker.steps(), False))
-            await _work(shard, turns, [*chores, shrink])
         if trio.current_time() >= next_trim and not keyspace.garbage.pending():
+            if shrinker.is_due():
+                shrink = _timed(shard, b"lazyfree-cycle", partial(next, shrinker.steps(), False))
+                await _work(shard, turns, [*chores, shrink])
+            await trim_heap(shard.last_served)
             next_trim = trio.current_time() + TRIM_PERIOD
-            trim_heap(shard.last_served)
 
 
 async def _work(shard: Shard, turns: Turns, chores: list[Callable[[], bool]]) -> None:

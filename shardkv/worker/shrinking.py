@@ -7,8 +7,9 @@ from shardkv.net.heap import release_free_memory
 from shardkv.store.keyspace import Keyspace
 from shardkv.store.slots import shred_batch
 
-_LEAST_FREED = 16 << 20  # bytes
-_WORTH_PACKING = 0.8  # the data's size, as a share of its peak since it was last packed
+_SHRUNK = 0.85  # the data's size, as a share of its peak since the last time
+_LEAST_FREED = 1 << 16
+_LEAST_UNUSED = 8 << 20
 _ROUNDS = 2  # the first packs objects into pools, and the second packs pools into arenas
 _PASSES = 2  # the first one's copies only plug the holes in pools that are in use
 _SLACK = 4 << 20
@@ -19,28 +20,22 @@ class Shrinker:
     def __init__(self, keyspace: Keyspace) -> None:
         self._keyspace = keyspace
         self._peak = 0
-        self._unpacked_peak = 0
         self._empty_size = resident_bytes()
 
     def note_size(self) -> None:
         self._peak = max(self._peak, self._keyspace.footprint())
 
     def is_due(self) -> bool:
-        freed = self._peak - self._keyspace.footprint()
-        return freed > _LEAST_FREED and not self._keyspace.garbage.pending()
+        used: int = self._keyspace.footprint()
+        has_shrunk = float(used) < self._peak * _SHRUNK - _LEAST_FREED
+        return has_shrunk and resident_bytes() - self._empty_size - used > _LEAST_UNUSED
 
     def steps(self) -> Iterator[bool]:
-        peak, self._peak = self._peak, self._keyspace.footprint()
-        yield from release_free_memory(2 * (peak - self._peak))
-        self._unpacked_peak = max(self._unpacked_peak, peak)
-        if self._peak < self._unpacked_peak * _WORTH_PACKING:
-            yield from self._pack()
-
-    def _pack(self) -> Iterator[bool]:
+        self._peak = self._keyspace.footprint()
+        yield from release_free_memory()
         for _ in range(_ROUNDS):
             if resident_bytes() - self._empty_size < (1 + _PASSES) * self._peak + _SLACK:
                 break
-            self._unpacked_peak = 0
             originals: list[bytes] = []
             yield from self._copy_small_objects(originals)
             while originals:
