@@ -13,9 +13,10 @@ DB_OUT_OF_RANGE: Final = b"ERR DB index is out of range"
 LOADING: Final = b"LOADING Redis is loading the dataset in memory"
 INTERNAL: Final = b"ERR Internal error; the server's log has the details"
 LOG_UNWRITABLE: Final = b"MISCONF Errors writing to the AOF file"
-BUSY_SCRIPT: Final = (
-    b"BUSY Redis is busy running a script. You can only call SCRIPT KILL or SHUTDOWN NOSAVE."
+BUSY_RUNNING: Final = (
+    b"BUSY Redis is busy running a script. You can only call %b KILL or SHUTDOWN NOSAVE."
 )
+BUSY_SCRIPT: Final = BUSY_RUNNING % b"SCRIPT"
 OUT_OF_MEMORY: Final = b"OOM command not allowed when used memory > 'maxmemory'."
 
 

@@ -17,13 +17,12 @@ from shardkv.commands.lua.script_cache import Program
 from shardkv.commands.memory_limits import is_out_of_memory
 from shardkv.commands.procedures import procedure
 from shardkv.commands.table import look_up
-from shardkv.protocol.errors import OUT_OF_MEMORY, ReplyError
+from shardkv.protocol.errors import BUSY_RUNNING, OUT_OF_MEMORY, ReplyError
 from shardkv.scripting.runner import RunError
 from shardkv.scripting.source import ALLOW_OOM, NO_WRITES, UNDECLARED
 from shardkv.scripting.watchdog import ScriptHost
 
 NOT_BUSY: Final = b"NOTBUSY No scripts in execution right now."
-_BUSY: Final = b"BUSY Redis is busy running a script. You can only call %b KILL or SHUTDOWN NOSAVE."
 _UNKILLABLE: Final = (
     b"UNKILLABLE Sorry the script already executed write commands against the dataset. You can"
     b" either wait the script termination or kill the server in a hard way using the SHUTDOWN"
@@ -116,7 +115,7 @@ class ScriptRun(ScriptHost):
         if not host.mode & BUSY:
             words = (self._name.decode(), self._kind.decode())
             _log.warning("script %s is slow; %s KILL ends it unless it has written", *words)
-            host.busy_refusal = _BUSY % self._kind
+            host.busy_refusal = BUSY_RUNNING % self._kind
             host.set_mode(BUSY, True)
         host.serve_while_busy()
         return self._killed
