@@ -16,7 +16,8 @@ class Sweep(Cursor):
         super().__init__(slots)
         self.next: i64 = 0
         self._buckets = buckets  # the table's own list
-        self._done = bytearray(len(buckets))
+        self._count: i64 = len(buckets)
+        self._done = bytearray((self._count >> 3) + 1)  # a bit for each
         self._kept_buckets: list[bytes] = []
         self._kept_entries: list[Entry] = []  # from buckets with slots, which can be reused
 
@@ -26,9 +27,8 @@ class Sweep(Cursor):
 
     def keep(self, index: i64) -> None:
         """Call before a bucket, or a value in it, changes."""
-        if index >= len(self._done) or self._done[index]:
+        if index >= self._count or not self._claim(index):
             return
-        self._done[index] = 1
         bucket = self._buckets[index]
         for at in range(i64(0), headers_end(bucket), 8):
             if read_i64_le(bucket, at) & (KEY_IN_SLOT | CONTENT_IN_SLOT):
@@ -42,14 +42,19 @@ class Sweep(Cursor):
             out.append(self._kept_entries.pop())
         elif self._kept_buckets:
             self._share_entries(self._kept_buckets.pop(), out)
-        elif self.next < len(self._done):
-            if not self._done[self.next]:
-                self._done[self.next] = 1
+        elif self.next < self._count:
+            if self._claim(self.next):
                 self._share_entries(self._buckets[self.next], out)
             self.next += 1
         else:
             return False
         return True
+
+    def _claim(self, index: i64) -> bool:
+        """True the first time for each bucket."""
+        flags: i64 = self._done[index >> 3]
+        self._done[index >> 3] = flags | 1 << (index & 7)
+        return flags >> (index & 7) & 1 == 0
 
     def _share_entries(self, bucket: bytes, out: list[Entry]) -> None:
         self.stand_before(bucket)
