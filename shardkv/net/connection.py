@@ -1,7 +1,6 @@
 """A client's requests and replies on their way through its socket, in any process."""
 
 import logging
-import os
 from typing import TYPE_CHECKING, Final
 
 from librt.time import time
@@ -79,7 +78,8 @@ class Connection(Call):
             self.again = False
             self.parser.put_back()
         self.send_baggage(link)
-        link.send(Handover(self.client.export(), self.parser.take_unread()), self._detach())
+        handover = Handover(self.client.export(), self.parser.take_unread())
+        link.send(handover, self._take_wire().release())
         self.parser.args = self.args = []
         self.client.queue = []
         self.hung_up = False  # the next holder will read the end for itself
@@ -116,7 +116,7 @@ class Connection(Call):
         self.closed = True
         stop_waiting(self)
         if self.wire is not None:
-            os.close(self._detach())
+            self._take_wire().close()
         self.forget()
 
     def forget(self) -> None:
@@ -298,7 +298,7 @@ class Connection(Call):
         self._asked_at = time()
         ticket = self.station.expect(self._on_socket_closed)
         request = SocketCommand(ticket, self.client.export(), self.name, self.args)
-        self.station.supervisor.send(request, self._detach())
+        self.station.supervisor.send(request, self._take_wire().release())
 
     def _on_socket_closed(self, answer: Answer) -> None:
         self._on_answer(answer)
@@ -395,8 +395,8 @@ class Connection(Call):
         has_enough = unread >= READ_AHEAD and (self.parked != FREE or self.is_runnable)
         return interest if has_enough else interest | READABLE
 
-    def _detach(self) -> int:
+    def _take_wire(self) -> Wire:
         wire = self.wire
         assert wire is not None
         self.wire = self._backlog = None
-        return wire.release()
+        return wire

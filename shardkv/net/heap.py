@@ -36,10 +36,12 @@ def keep_free_memory() -> None:
 
 async def trim_heap(last_served: float) -> None:
     """Return what is free at its top. `malloc_trim` would search all of it."""
+    if not _IS_GLIBC:
+        return
     kept = _KEPT_WHEN_IDLE if time.time() - last_served > TRIM_PERIOD else _KEPT_WHEN_BUSY
     # Nothing tells how much that is, so ask for all but ever less of it.
     for pad in reversed(range(kept, min(_peak_size(), _LARGEST_PAD), _TRIM_STEP)):
-        if _IS_GLIBC and _trim_to(pad):
+        if _trim_to(pad):
             await trio.lowlevel.checkpoint()
 
 

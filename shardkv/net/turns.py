@@ -67,5 +67,5 @@ class _OtherTasks(trio.abc.Instrument):
 
     def are_due(self) -> bool:
         scheduler = trio.lowlevel.current_statistics()
-        woken = len(self._woken) + scheduler.tasks_runnable + scheduler.run_sync_soon_queue_size
+        woken = len(self._woken) + scheduler.run_sync_soon_queue_size
         return woken > 0 or scheduler.seconds_to_next_deadline <= 0
