@@ -59,7 +59,8 @@ class Reader:
         for directive in EFFECTIVE:
             if isinstance(directive.kind, FilePath) and values.get(directive.name):
                 values[directive.name] = os.path.join(self._base(), values[directive.name])
-        return with_values(Settings(config_file=config_file), values)
+        defaults = Settings(config_file=config_file, appendonly_given="appendonly" in values)
+        return with_values(defaults, values)
 
     def take_file(self, path: str) -> None:
         self._take_file(path, "")

@@ -105,7 +105,10 @@ class Settings:
     # Persistence
     dir: str = directive(Directory(), "./shardkv-data", "Data directory.", PROTECTED)
     dbfilename: str = directive(
-        FileName(), "dump.rdb", "Redis's RDB file in dir, to import.", PROTECTED
+        FileName(), "dump.rdb", "The RDB file in dir that is imported and published.", PROTECTED
+    )
+    publish_snapshot: bool = directive(
+        FLAG, True, "Also writes every snapshot, whole, to dbfilename in dir."
     )
     appendfilename: str = directive(
         FileName(), "appendonly.aof", "Redis's AOF in dir, to import.", STARTUP
@@ -281,6 +284,8 @@ class Settings:
         ShutdownOptions(), "default", "Options of the SHUTDOWN that SIGINT runs."
     )
 
-    # Not directives: the file that was read, and the values of directives that have no effect.
+    # The rest are not directives.
     config_file: str = ""
+    appendonly_given: bool = False  # The file or a flag stated `appendonly`.
+    # The values of the directives that have no effect.
     remembered: dict[str, bool | int | str] = field(default_factory=dict)

@@ -196,3 +196,10 @@ def test_fuzzed_files_are_refused_in_one_line_or_can_be_written_back():
         rewrite_config(settings)
         assert config_get(read_settings(["redis.conf"])[0], [b"*"]) == config_get(settings, [b"*"])
     assert accepted > 100
+
+
+def test_a_stated_appendonly_is_told_from_the_default(tmp_path):
+    (tmp_path / "redis.conf").write_text("appendonly yes\n")
+    assert not read_settings([])[0].appendonly_given
+    assert read_settings(["--appendonly", "no"])[0].appendonly_given
+    assert read_settings([str(tmp_path / "redis.conf")])[0].appendonly_given
