@@ -25,6 +25,14 @@ class RunError(ReplyError):
         self.counted = counted
 
 
+class AbortScript(Exception):
+    """Raised by `ScriptHost.dispatch` to end the script at once.
+
+    The script cannot catch it and runs no further command. `Runner.run` writes nothing to the
+    reply, and raises the same exception.
+    """
+
+
 @final
 class Runner:
     def __init__(self, heap: Heap, watchdog: Watchdog, bridge: Bridge, exports: Any) -> None:

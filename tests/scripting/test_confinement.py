@@ -7,6 +7,8 @@ import tracemalloc
 import pytest
 
 from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.reply import Reply
+from shardkv.scripting.runner import AbortScript
 
 
 @pytest.mark.parametrize(
@@ -59,6 +61,28 @@ def test_a_fault_in_the_host_ends_the_script_unseen(lua):
     with pytest.raises(KeyError, match="fault"):
         lua("pcall(redis.call, 'first') redis.call('second')")
     assert lua.commands == [[b"first"]]
+    assert lua("return 1") == b":1\r\n"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return redis.call('first')",
+        "redis.pcall('first') redis.call('second')",
+        "pcall(redis.call, 'first') while true do end",
+        "xpcall(function() redis.call('first') end, function() redis.call('second') end)",
+        "coroutine.resume(coroutine.create(redis.call), 'first') while true do end",
+        "pcall(coroutine.wrap(function() pcall(redis.pcall, 'first') end)) return {1}",
+        "load(function() redis.call('first') end) while true do end",
+    ],
+)
+def test_the_host_can_abort_a_script(lua, body):
+    lua.reply, lua.seconds, reply = AbortScript(), 60.0, Reply(False)
+    with pytest.raises(AbortScript) as raised:
+        lua.sandbox.runner.run(lua, lua.sandbox.compile(body.encode()), b"", [b"", b""], 0, reply)
+    assert raised.value is lua.reply
+    assert lua.commands == [[b"first"]]
+    assert reply.take() == b""
     assert lua("return 1") == b":1\r\n"
 
 
