@@ -1,38 +1,23 @@
-"""msgpack messages, and descriptors with them, over one end of a socket pair."""
+"""Messages, and descriptors with them, over one end of a socket pair."""
 
 import array
 import errno
+import logging
 import os
 import select
 import socket
 from collections import deque
 from typing import Any, Final, final
 
-import msgpack
+from shardkv.net.framing import Decoder, Encoder
 
-from shardkv.net.messages import KINDS
+_log: Final = logging.getLogger("shardkv")
 
-_CODES: Final[dict[Any, int]] = {kind: code for code, kind in enumerate(KINDS)}
 _CHUNK: Final = 65536
 _ANCILLARY_SIZE: Final = socket.CMSG_SPACE(4 * 16)
 _CLOSE_ON_EXEC: Final = int(socket.MSG_CMSG_CLOEXEC)
 _TRUNCATED: Final = int(socket.MSG_CTRUNC)
-_TEXT: Final = "surrogateescape"  # settings may hold any bytes
 _landing: Final[Any] = memoryview(bytearray(_CHUNK))
-_new_message: Final[Any] = tuple.__new__
-
-
-def _new_packer() -> Any:
-    return msgpack.Packer(unicode_errors=_TEXT, buf_size=4096)
-
-
-def _new_unpacker() -> Any:
-    return msgpack.Unpacker(
-        max_buffer_size=0,
-        read_size=_CHUNK,
-        strict_map_key=False,
-        unicode_errors=_TEXT,
-    )
 
 
 @final
@@ -46,18 +31,19 @@ class Link:
         self.inbox: deque[Any] = deque()  # received, for the owner to handle
         self._socket = socket.socket(fileno=fd)
         self._socket.setblocking(False)
-        self._packer = _new_packer()
-        self._unpacker = _new_unpacker()
-        self._fed = 0
+        self._encoder = Encoder()
+        self._decoder = Decoder()
         self._outgoing: deque[tuple[Any, int]] = deque()  # data, and a descriptor or -1
         self._descriptors: deque[int] = deque()
 
     def send(self, message: Any, descriptor: int = -1) -> None:
-        """Queue a message. The link takes over the descriptor, and closes it once it is sent."""
-        data: bytes = self._packer.pack((_CODES[type(message)], message))
-        if len(data) > 16 * _CHUNK:
-            self._packer = _new_packer()  # it would keep its large buffer
-        self._outgoing.append((data, descriptor))
+        """Queue a message. The link takes over the descriptor, and closes it once it is sent.
+
+        If the message cannot be encoded, this raises and the link is as it was.
+        """
+        for piece in self._encoder.encode(message):
+            self._outgoing.append((piece, descriptor))
+            descriptor = -1
 
     def has_unsent(self) -> bool:
         return len(self._outgoing) > 0
@@ -72,7 +58,8 @@ class Link:
                 sent = self._write(data, descriptor)
             except OSError as error:
                 outgoing.appendleft((data, descriptor))
-                if error.errno not in (errno.EAGAIN, errno.ETOOMANYREFS):
+                # Any other failure is a passing lack of room, memory or descriptors in flight.
+                if isinstance(error, ConnectionError) or error.errno == errno.EBADF:
                     self._drop_unsent()
                 return
             if sent < len(data):
@@ -82,9 +69,16 @@ class Link:
     def receive(self) -> list[Any]:
         """Every message that has arrived whole."""
         messages: list[Any] = []
-        for _ in range(64):  # more than the socket holds, yet an end to a peer that never pauses
-            if self.closed or not self._read(messages):
-                break
+        try:
+            # This is more than the socket holds, yet it ends beside a peer that never pauses.
+            for _ in range(64):
+                if self.closed or not self._read(messages):
+                    break
+        except Exception:
+            # The stream cannot be followed past a lost message, so the peer must be replaced.
+            _log.exception("giving up on a link that cannot be read")
+            self._socket.shutdown(socket.SHUT_RDWR)
+            self.closed = True
         return messages
 
     def take_descriptor(self) -> int:
@@ -147,17 +141,6 @@ class Link:
             self._descriptors.extend(array.array("i", packed))
         if flags & _TRUNCATED:
             self._descriptors.append(-1)
-        self._unpacker.feed(_landing[:size])
-        self._fed += size
-        before = len(messages)
-        for code, fields in self._unpacker:
-            messages.append(_new_message(KINDS[code], fields))
-        if (
-            self._fed > 16 * _CHUNK
-            and len(messages) > before
-            and self._unpacker.tell() == self._fed
-        ):
-            self._unpacker = _new_unpacker()  # it would keep the room that a large message took
-            self._fed = 0
+        self._decoder.feed(_landing[:size].tobytes(), messages)
         # The kernel ends a read at a descriptor.
         return size == _CHUNK or len(ancillary) > 0 or flags & _TRUNCATED != 0
