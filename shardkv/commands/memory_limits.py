@@ -25,6 +25,7 @@ _EVICTIONS_PER_CLOCK_READ: Final = 8
 _LEAST_QUOTA: Final = 4096  # bytes that a write evicts, at most, on top of twice its own size
 _NUDGE_INTERVAL: Final = 2  # milliseconds
 _MARGIN: Final = 16  # a worker that is within one such part of the largest evicts too
+_NO_EVICTING: Final = PAUSED | LOADING | BUSY
 
 
 def make_room(call: Call, command: Command, flags: i64, args: list[bytes], db: i64) -> None:
@@ -58,10 +59,13 @@ def relieve(host: Host) -> bool:
     host.eviction.limits_changed = False
     if not host.mode & LIMITED:
         return False
-    for evictor in host.eviction.in_use():
-        if evictor.excess() > 0 and _evict(host, evictor, NEVER):
-            return True
-    return _evict(host, None, NEVER)
+    evictor = host.eviction.next_over_limit()
+    if _evict(host, evictor, NEVER):
+        return True
+    if evictor is None or host.mode & _NO_EVICTING or host.eviction.next_over_limit() is None:
+        return False
+    _continue_in(host, _SLICE_INTERVAL)
+    return True
 
 
 def is_out_of_memory(host: Host, db: int) -> bool:
@@ -95,7 +99,7 @@ def _excess(host: Host) -> i64:
 
 def _evict(host: Host, evictor: Evictor | None, quota: i64) -> bool:
     """Evict for one db's limit, then for the server's. True if the quota or the slice ran out."""
-    if host.mode & (PAUSED | LOADING | BUSY):
+    if host.mode & _NO_EVICTING:
         return False
     deadline = 0.0
     evictions: i64 = 0

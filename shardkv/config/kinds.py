@@ -202,11 +202,13 @@ class Label(Word[str]):
 class EventClasses(Word[str]):
     syntax = "LETTERS"
     _ALL = "g$lshzxetd"
+    # Redis 8 added a, o, c and the four kinds of channel for subkeys.
+    _ORDER = _ALL + "anocKEmSTIV"
 
     def read(self, word: str) -> str:
         given = set(word.replace("A", self._ALL))
-        order = self._ALL + "nKEm"
-        if not given.issubset(order):
-            raise ValueError("Invalid event class character. Use 'Ag$lshzxeKEtmdn'.")
-        # Redis 7.4 prints no `n` after `A`, but this text is also what turns the class on.
-        return "".join(letter for letter in order if letter in given).replace(self._ALL, "A")
+        if not given.issubset(self._ORDER):
+            raise ValueError("Invalid event class character. Use 'Ag$lshzxeKEtmdnocaSTIV'.")
+        # Redis prints no `n`, `o` or `c` after `A`, but this text is also what turns them on.
+        letters = "".join(letter for letter in self._ORDER if letter in given)
+        return re.sub(f"{re.escape(self._ALL)}a?", "A", letters)

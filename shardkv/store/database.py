@@ -14,6 +14,8 @@ from shardkv.store.observers import (
     GENERIC,
     KEY_MISS,
     NEW_KEY,
+    OVERWRITTEN,
+    TYPE_CHANGED,
     Audience,
     Waiter,
     Watches,
@@ -34,6 +36,7 @@ from shardkv.store.value import (
 
 KEEP_DEADLINE: Final = -1
 _FIELD_BUCKETS_PER_STEP: Final = 8
+_REPLACEMENTS: Final = OVERWRITTEN | TYPE_CHANGED
 
 
 @final
@@ -55,6 +58,17 @@ class Tally:
 
 
 @final
+class ChangedDbs:
+    """The dbs whose tables have changed since the keyspace last counted them.
+
+    They are linked through `Database.next_changed`, so that joining the list allocates nothing.
+    """
+
+    def __init__(self) -> None:
+        self.first: Database | None = None
+
+
+@final
 class Database:
     def __init__(
         self,
@@ -64,7 +78,7 @@ class Database:
         garbage: Garbage,
         audience: Audience,
         ready: list[tuple["Database", bytes]],
-        in_use: list["Database"],
+        changed_dbs: ChangedDbs,
     ) -> None:
         self.index = index
         self.table = Table()
@@ -77,8 +91,10 @@ class Database:
         self._garbage = garbage
         self._audience = audience
         self._ready = ready  # changed keys that have waiters
-        self._in_use = in_use
-        self._is_in_use = False
+        self._changed_dbs = changed_dbs
+        self.is_changed = False
+        self.next_changed: Database | None = None
+        self.counted: i64 = 0  # The table's footprint when the keyspace last counted it.
 
     def size(self) -> i64:
         return self.table.count
@@ -161,6 +177,8 @@ class Database:
     def set_string(
         self, key: bytes, data: bytes, event: bytes = b"set", deadline: i64 = NO_DEADLINE
     ) -> None:
+        if self._audience.event_classes & _REPLACEMENTS and event == b"set":
+            self._announce_replacement(key, STRING)
         self._put(key, STRING, data, deadline)
         self._announce(key, 1 << STRING, event, 1)
 
@@ -185,6 +203,7 @@ class Database:
         if value.is_gone():
             self.delete(key)
         else:
+            self._announce_replacement(key, value.kind)
             self._put(key, value.kind, _content_of(value), NO_DEADLINE)
             self._announce(key, 1 << value.kind, event, 1)
 
@@ -193,6 +212,7 @@ class Database:
         content = entry.content
         if not isinstance(content, bytes):
             content = _content_of(content)
+        self._announce_replacement(key, entry.kind)
         self._put(key, entry.kind, content, entry.deadline)
         self._announce(key, GENERIC, event, 1)
 
@@ -201,6 +221,7 @@ class Database:
         if not self.is_live(key):
             return None
         entry = self.table.entry()
+        self._note_change()
         self.table.remove(key)
         self._announce(key, GENERIC, event, 1)
         return entry
@@ -236,8 +257,7 @@ class Database:
         """Swap the whole content for another table's."""
         old = self.table
         self.table = table
-        if table.count:
-            self._note_use()
+        self._note_change()
         for key in self.watches.by_key:
             if old.find(key) or table.find(key):
                 self.watches.spoil(key)
@@ -263,7 +283,7 @@ class Database:
 
     def load(self, entry: Entry) -> bool:
         """Add a key from a file, with nobody told. False if the key was there already."""
-        self._note_use()
+        self._note_change()
         content = entry.content
         if not isinstance(content, bytes):
             content = _content_of(content)
@@ -284,10 +304,12 @@ class Database:
 
     # Internals
 
-    def _note_use(self) -> None:
-        if not self._is_in_use:
-            self._is_in_use = True
-            self._in_use.append(self)
+    def _note_change(self) -> None:
+        """Every change to the table's size or to its deadlines must be noted."""
+        if not self.is_changed:
+            self.is_changed = True
+            self.next_changed = self._changed_dbs.first
+            self._changed_dbs.first = self
 
     def _look_up(self, key: bytes, touch: bool) -> bool:
         moment = self.moment
@@ -299,7 +321,7 @@ class Database:
         if moment.reading:
             self.tally.hits += 1
             if touch and moment.touching:
-                self.table.set_clock(self.access.touched(self.table.clock()))
+                self.table.set_clock(self.access.after_read(self.table.clock()))
         return True
 
     def _expire_fields(self, key: bytes, value: Value, effort: i64) -> bool:
@@ -322,6 +344,7 @@ class Database:
     def _unshare(self, key: bytes, value: Value) -> Value:
         table = self.table
         table.preserve()
+        self._note_change()  # The caller is about to edit the value.
         if value.shared:
             value = value.clone()
             table.put(key, value, table.deadline(), value.kind, table.clock())
@@ -332,8 +355,8 @@ class Database:
         table = self.table
         if table.find(key) and self.is_due(table.deadline()):
             self.is_live(key)
+        self._note_change()
         if not table.find(key):
-            self._note_use()
             table.put(key, content, max(deadline, i64(NO_DEADLINE)), kind, self.access.fresh())
             self.notify(NEW_KEY, b"new", key)
             return
@@ -352,19 +375,23 @@ class Database:
         if packed is not None:
             self._put(key, kind, packed, KEEP_DEADLINE)
         elif table.reweigh(key, value) and table.stored_kind() == kind:
+            self._note_change()
             table.set_clock(self._clock_after_write())
         else:
             self._put(key, kind, value, KEEP_DEADLINE)
 
     def _clock_after_write(self) -> i64:
-        """Of the key under the cursor. If the lookup counted as a read, it has been touched."""
+        """The next access clock of the key under the cursor."""
         clock = self.table.clock()
-        touches = self.moment.touching and not self.moment.reading
-        return self.access.touched(clock) if touches else clock
+        # If the lookup counted as a read, the command has had its one touch.
+        if self.moment.touching and not self.moment.reading:
+            return self.access.touched(clock)
+        return self.access.fresh() if self.access.by_writes else clock
 
     def _remove(self, key: bytes) -> None:
         if self.table.find(key):
             value = self.table.value()
+            self._note_change()
             self.table.remove(key)
             if value is not None:
                 self._garbage.add_value(value)
@@ -374,6 +401,14 @@ class Database:
         self._remove(key)
         self._journal.record(self.index, b"DEL", [key])
         self._announce(key, event_class, event, 0)
+
+    def _announce_replacement(self, key: bytes, kind: i64) -> None:
+        """Call before a value of this kind is stored over whatever the key holds."""
+        if self._audience.event_classes & _REPLACEMENTS and self.is_live(key):
+            changes_type = self.table.kind() != kind
+            self.notify(OVERWRITTEN, b"overwritten", key)
+            if changes_type:
+                self.notify(TYPE_CHANGED, b"type_changed", key)
 
     def _announce(self, key: bytes, event_class: i64, event: bytes, changes: i64) -> None:
         self._journal.changes += changes

@@ -58,6 +58,7 @@ class DeadlineIndex:
 
     def __init__(self) -> None:
         self._root = _Node(0)
+        self.floor: i64 = NEVER  # It is cheaper to read than `earliest`, and may be earlier.
 
     def lower(self, bucket: i64, deadline: i64) -> None:
         leaf = self._leaf(bucket, deadline)
@@ -77,23 +78,26 @@ class DeadlineIndex:
         return i64(NEVER) if node is None else node.earliest[bucket & (_FAN - 1)]
 
     def earliest(self) -> i64:
-        return self._root.least()
+        self.floor = self._root.least()
+        return self.floor
 
     def first_due(self, now: i64) -> i64:
         """A bucket that may hold a deadline before `now`, or -1."""
         return self._root.first_due(now, 0)
 
-    def any_timed(self) -> i64:
-        """Some bucket that may hold a deadline, chosen by chance, or -1."""
-        return self._root.first_due(NEVER, _FAN + randrange(_FAN))
+    def any_due(self, now: i64) -> i64:
+        """Like `first_due`, but the bucket is chosen by chance."""
+        return self._root.first_due(now, _FAN + randrange(_FAN))
 
     def clone(self) -> "DeadlineIndex":
         twin = DeadlineIndex()
         twin._root = self._root.clone()
+        twin.floor = self.floor
         return twin
 
     def _leaf(self, bucket: i64, deadline: i64) -> _Node:
         """The bucket's leaf, with the bounds above it lowered to `deadline`."""
+        self.floor = min(self.floor, deadline)
         while bucket >> self._root.shift >= _FAN:
             taller = _Node(self._root.shift + _BITS)
             taller.children[0] = self._root

@@ -1,5 +1,6 @@
 """Chooses the keys that make room, by each db's policy."""
 
+from collections import deque
 from typing import Final, final
 
 from librt.random import randrange
@@ -7,7 +8,7 @@ from mypy_extensions import i64
 
 from shardkv.config.settings import Settings
 from shardkv.store.database import Database
-from shardkv.store.keyspace import Keyspace
+from shardkv.store.keyspace import Keyspace, SizeObserver
 from shardkv.store.lookahead import AHEAD, warm_buckets
 from shardkv.store.value import NEVER
 
@@ -19,6 +20,7 @@ _TTL: Final = 4
 _ORDERS: Final = {
     "noeviction": _NO_EVICTION,
     "lru": _LRU,
+    "lrm": _LRU,  # Only the access clock differs.
     "lfu": _LFU,
     "random": _RANDOM,
     "ttl": _TTL,
@@ -28,6 +30,7 @@ _POOL_SIZE: Final = 16
 _MOST_BUCKETS: Final = 64  # visited for one eviction
 _SPARSE: Final = 16  # with fewer deadlines than one key in this many, the index finds them
 _NO_CANDIDATE: Final = -1
+_MOST_CONTENDERS: Final = 8  # Dbs that are sampled for one eviction under the server's limit.
 
 
 @final
@@ -50,6 +53,10 @@ class Evictor:
         self._samples: i64 = 0
         self._pool: list[_Candidate] = []  # by rising rank
         self._hand: i64 = 0
+        # Eviction keeps the rest.
+        self.evictable: i64 = 0  # The db's footprint if it has a key to give up, and otherwise 0.
+        self.is_candidate = False  # It is among the contenders, or is waiting to be.
+        self.is_listed_as_over = False
 
     def configure(self, settings: Settings) -> None:
         db = self.db
@@ -61,6 +68,7 @@ class Evictor:
         self._samples = 1 if self.order == _RANDOM else 2 * settings.maxmemory_samples
         self._pool.clear()
         db.access.by_frequency = self.order == _LFU
+        db.access.by_writes = policy.endswith("lrm")
         db.access.log_factor = settings.lfu_log_factor
         db.access.decay_minutes = settings.lfu_decay_time
 
@@ -80,7 +88,7 @@ class Evictor:
         seen: i64 = 0
         for _bucket in range(min(table.bucket_count(), i64(_MOST_BUCKETS))):
             if sparse and deadlines is not None:
-                index = deadlines.any_timed()
+                index = deadlines.any_due(NEVER)
             else:
                 # Going round misses no key for long, as drawing lots would.
                 index = self._hand = (self._hand + 1) % table.bucket_count()
@@ -156,8 +164,8 @@ class Evictor:
 
 
 @final
-class Eviction:
-    """The evictors of the dbs that one process owns."""
+class Eviction(SizeObserver):
+    """The evictors of the dbs that one process owns. Only `configure` walks them all."""
 
     def __init__(self, keyspace: Keyspace) -> None:
         self.limit: i64 = 0  # on the whole server
@@ -166,15 +174,16 @@ class Eviction:
         self.last_nudge: i64 = 0  # when another worker was last asked to evict
         self.by_index = [None if db is None else Evictor(db) for db in keyspace.by_index]
         self._keyspace = keyspace
-        self._in_use: list[Evictor] = []
+        self._evictable: i64 = 0
+        # An evictor stays in these collections until it is reached and found not to belong.
+        self._over_limit: deque[Evictor] = deque()
+        self._contenders: list[Evictor] = []
+        self._waiting: list[Evictor] = []
+        self._largest: Evictor | None = None  # Of the contenders, and the dbs changed since.
+        keyspace.size_observer = self
 
     def in_use(self) -> list[Evictor]:
-        dbs = self._keyspace.in_use
-        while len(self._in_use) < len(dbs):
-            evictor = self.by_index[dbs[len(self._in_use)].index]
-            assert evictor is not None
-            self._in_use.append(evictor)
-        return self._in_use
+        return [each for each in self.by_index if each is not None and each.db.size()]
 
     def configure(self, settings: Settings) -> None:
         self.limit = min(settings.maxmemory, NEVER)
@@ -182,32 +191,94 @@ class Eviction:
         for evictor in self.by_index:
             if evictor is not None:
                 evictor.configure(settings)
+                self.recounted(evictor.db)
+
+    def recounted(self, db: Database) -> None:
+        evictor = self.by_index[db.index]
+        assert evictor is not None
+        evictable = db.counted if evictor.can_evict() else i64(0)
+        self._evictable += evictable - evictor.evictable
+        evictor.evictable = evictable
+        if not evictable:
+            return
+        if not evictor.is_candidate:
+            evictor.is_candidate = True
+            self._waiting.append(evictor)
+        if 0 < evictor.limit < evictable and not evictor.is_listed_as_over:
+            evictor.is_listed_as_over = True
+            self._over_limit.append(evictor)
+        if self._largest is None or evictable > self._largest.evictable:
+            self._largest = evictor
 
     def evictable(self) -> i64:
         """The footprint of the dbs that have a key to give up."""
-        total: i64 = 0
-        for evictor in self.in_use():
-            if evictor.can_evict():
-                total += evictor.db.table.footprint()
-        return total
+        self._keyspace.recount()
+        return self._evictable
+
+    def fixed_beside(self, db: Database) -> i64:
+        """The footprint of the other dbs that have no key to give up."""
+        keyspace = self._keyspace
+        fixed = keyspace.footprint() - keyspace.overhead() - self._evictable
+        evictor = self.by_index[db.index]
+        return fixed if evictor is None or evictor.evictable else fixed - db.counted
+
+    def next_over_limit(self) -> Evictor | None:
+        """A db that is over its own limit and can evict. Such dbs take turns."""
+        self._keyspace.recount()
+        while self._over_limit:
+            evictor = self._over_limit.popleft()
+            if 0 < evictor.limit < evictor.evictable:
+                self._over_limit.append(evictor)
+                return evictor
+            evictor.is_listed_as_over = False
+        return None
 
     def choose(self) -> Evictor | None:
-        """The db with the best nominee. Ranks compare only within one kind of policy, so the
-        largest db that can evict sets the kind."""
-        largest: Evictor | None = None
-        for evictor in self.in_use():
-            if evictor.can_evict() and (
-                largest is None or evictor.db.table.footprint() > largest.db.table.footprint()
-            ):
+        """The db with the best nominee among the largest db and a few contenders.
+
+        Ranks compare only within one kind of policy, so the largest db sets the kind. If other
+        dbs are waiting, the contender with the worst nominee makes way for one of them.
+        """
+        self._keyspace.recount()
+        self._fill_contenders()
+        largest = self._largest
+        for evictor in self._contenders:
+            if largest is None or evictor.evictable > largest.evictable:
                 largest = evictor
-        if largest is None:
+        self._largest = largest
+        if largest is None or not largest.evictable:
             return None
         chosen = largest
         best = largest.nominate()
-        for evictor in self.in_use():
-            if evictor is not largest and evictor.order == largest.order and evictor.can_evict():
-                rank = evictor.nominate()
+        loser: Evictor | None = None
+        worst: i64 = NEVER
+        for evictor in self._contenders:
+            if evictor is not largest:
+                rank = evictor.nominate() if evictor.order == largest.order else i64(_NO_CANDIDATE)
                 if rank > best:
-                    chosen = evictor
-                    best = rank
+                    chosen, best = evictor, rank
+                if rank < worst:
+                    loser, worst = evictor, rank
+        if loser is not None and self._waiting:
+            self._contenders.remove(loser)
+            self._waiting.append(loser)
         return chosen
+
+    def _fill_contenders(self) -> None:
+        """Leave only dbs that can evict among the contenders, and as many as there is room for."""
+        contenders = self._contenders
+        at: i64 = 0
+        while at < len(contenders) or (at < _MOST_CONTENDERS and len(self._waiting) > 0):
+            if at == len(contenders):
+                contenders.append(self._draw_waiting())
+            if contenders[at].evictable:
+                at += 1
+            else:
+                contenders.pop(at).is_candidate = False
+
+    def _draw_waiting(self) -> Evictor:
+        """By chance, since dbs that joined together tend to have keys of one age."""
+        waiting = self._waiting
+        at = randrange(len(waiting))
+        waiting[at], waiting[-1] = waiting[-1], waiting[at]
+        return waiting.pop()

@@ -1,11 +1,16 @@
-"""The dbs that one process owns."""
+"""The dbs that one process owns.
+
+There may be thousands, so nothing that runs for each command or turn may walk them. Instead a db
+joins a list when it changes, and `recount` brings the totals up to date from that list.
+"""
 
 from collections.abc import Iterable
 from typing import Final, final
 
 from mypy_extensions import i64
 
-from shardkv.store.database import Database
+from shardkv.store.database import ChangedDbs, Database
+from shardkv.store.deadlines import DeadlineIndex
 from shardkv.store.garbage import Garbage
 from shardkv.store.journal import Journal
 from shardkv.store.moment import Moment
@@ -15,6 +20,13 @@ from shardkv.store.value import NEVER
 _EMPTY_DB: Final = 1024  # bytes
 
 
+class SizeObserver:
+    """Keeps totals of its own over the dbs. This one keeps none."""
+
+    def recounted(self, db: Database) -> None:
+        """The db has changed, and `db.counted` is its new footprint."""
+
+
 @final
 class Keyspace:
     def __init__(self, databases: int, owned: Iterable[int], audience: Audience) -> None:
@@ -22,10 +34,11 @@ class Keyspace:
         self.journal = Journal()
         self.garbage = Garbage()
         self.ready: list[tuple[Database, bytes]] = []
-        self.in_use: list[Database] = []  # those that have held a key: a few, of maybe thousands
+        self.size_observer = SizeObserver()
+        self._changed = ChangedDbs()
         self.owned = [
             Database(
-                index, self.moment, self.journal, self.garbage, audience, self.ready, self.in_use
+                index, self.moment, self.journal, self.garbage, audience, self.ready, self._changed
             )
             for index in owned
         ]
@@ -33,7 +46,8 @@ class Keyspace:
         for db in self.owned:
             self.by_index[db.index] = db
         self.expires_unasked = True
-        self._next_to_expire: i64 = 0
+        self._data_size: i64 = 0
+        self._deadlines = DeadlineIndex()  # Its buckets are dbs.
 
     def database(self, index: int) -> Database:
         """One that this process is known to own."""
@@ -41,30 +55,51 @@ class Keyspace:
         assert db is not None
         return db
 
+    @property
+    def in_use(self) -> list[Database]:
+        """The dbs that hold keys. Finding them takes a walk."""
+        return [db for db in self.owned if db.size()]
+
+    def recount(self) -> None:
+        changed = self._changed
+        while changed.first is not None:
+            db = changed.first
+            changed.first = db.next_changed
+            db.is_changed = False
+            size = db.table.footprint()
+            self._data_size += size - db.counted
+            db.counted = size
+            deadlines = db.table.deadlines
+            if deadlines is not None:
+                self._deadlines.lower(db.index, deadlines.floor)
+            self.size_observer.recounted(db)
+
     def footprint(self) -> i64:
-        total: i64 = i64(len(self.owned)) * _EMPTY_DB
-        for db in self.in_use:
-            total += db.table.footprint()
-        return total
+        self.recount()
+        return self.overhead() + self._data_size
+
+    def overhead(self) -> i64:
+        """The footprint while every db is empty."""
+        return i64(len(self.owned)) * _EMPTY_DB
 
     def next_deadline(self) -> i64:
         """Nothing falls due before this."""
-        earliest: i64 = NEVER
-        for db in self.in_use:
-            if db.table.deadlines is not None:
-                earliest = min(earliest, db.table.deadlines.earliest())
-        return earliest
+        self.recount()
+        return self._deadlines.earliest()
 
     def expire_some(self) -> bool:
-        """Delete a few due keys, taking the dbs in turn. False when nothing is due."""
+        """Delete a few due keys of a db that is chosen by chance. False when nothing is due."""
         if self.moment.paused or self.moment.loading or not self.expires_unasked:
             return False
-        for _ in range(len(self.in_use)):
-            self._next_to_expire = (self._next_to_expire + 1) % len(self.in_use)
-            db = self.in_use[self._next_to_expire]
-            deleted: i64 = 0
+        self.recount()
+        deleted: i64 = 0
+        while not deleted:
+            index = self._deadlines.any_due(self.moment.now)
+            if index < 0:
+                return False
+            db = self.database(index)
             while deleted < 32 and db.expire_some():
                 deleted += 1
-            if deleted:
-                return True
-        return False
+            deadlines = db.table.deadlines
+            self._deadlines.assign(index, i64(NEVER) if deadlines is None else deadlines.earliest())
+        return True

@@ -38,11 +38,15 @@ class AccessClock:
     def __init__(self, moment: Moment) -> None:
         self._moment = moment
         self.by_frequency = False
+        self.by_writes = False  # Under an LRM policy, reading a key does not count as using it.
         self.log_factor: i64 = 10
         self.decay_minutes: i64 = 1
 
     def fresh(self) -> i64:
         return self.with_frequency(_FIRST_FREQUENCY) if self.by_frequency else self.idle_for(0)
+
+    def after_read(self, clock: i64) -> i64:
+        return clock if self.by_writes else self.touched(clock)
 
     def touched(self, clock: i64) -> i64:
         if not self.by_frequency:

@@ -10,6 +10,8 @@ EXPIRED: Final = 1 << 7
 EVICTED: Final = 1 << 8
 KEY_MISS: Final = 1 << 9
 NEW_KEY: Final = 1 << 10
+OVERWRITTEN: Final = 1 << 11
+TYPE_CHANGED: Final = 1 << 12
 
 
 @final

@@ -1,6 +1,6 @@
 """Some dbs as they were at one instant, read out while they go on changing."""
 
-from typing import final
+from typing import Final, final
 
 from mypy_extensions import i64
 
@@ -8,6 +8,9 @@ from shardkv.store.database import Database
 from shardkv.store.lookahead import warm_buckets
 from shardkv.store.table import Table
 from shardkv.store.value import Entry
+
+_PARTS_CHECKED: Final = 16  # For each read, since there may be thousands.
+_LARGE_BACKLOG: Final = 256
 
 
 @final
@@ -29,6 +32,8 @@ class Snapshot:
         self.parts = [Part(db) for db in dbs if db.table.count]
         for part in self.parts:
             part.table.begin_sweep()
+        self._first_unread: i64 = 0
+        self._hand: i64 = 0  # The part whose backlog is checked next.
 
     def read(self, out: list[Entry], wanted: i64 = 256) -> Part | None:
         """Add about `wanted` entries of one db, and say which. None at the end."""
@@ -51,14 +56,17 @@ class Snapshot:
 
     def _most_urgent(self) -> Part | None:
         """What was set aside costs memory, so a db with much of it goes first."""
-        first: Part | None = None
-        for part in self.parts:
-            sweep = part.table.sweep
-            if sweep is not None:
-                if sweep.backlog() > 256:
-                    return part
-                first = first or part
-        return first
+        parts = self.parts
+        while self._first_unread < len(parts) and parts[self._first_unread].table.sweep is None:
+            self._first_unread += 1
+        if self._first_unread >= len(parts):
+            return None
+        for _part in range(min(len(parts), _PARTS_CHECKED)):
+            sweep = parts[self._hand].table.sweep
+            if sweep is not None and sweep.backlog() > _LARGE_BACKLOG:
+                return parts[self._hand]
+            self._hand = (self._hand + 1) % len(parts)
+        return parts[self._first_unread]
 
 
 def release(entry: Entry) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from shardkv.store.database import Database
+from shardkv.store.database import ChangedDbs, Database
 from shardkv.store.journal import Journal
 from shardkv.store.keyspace import Keyspace
 from shardkv.store.observers import Audience
@@ -13,7 +13,9 @@ STAGE_INDEX: Final = -1  # what a log selects in order to fill it
 
 def new_stage(keyspace: Keyspace, db: Database) -> Database:
     """It has the db's index, and so its limit and policy."""
-    stage = Database(db.index, keyspace.moment, Journal(), keyspace.garbage, Audience(), [], [])
+    stage = Database(
+        db.index, keyspace.moment, Journal(), keyspace.garbage, Audience(), [], ChangedDbs()
+    )
     stage.access = db.access
     return stage
 

@@ -10,6 +10,7 @@ LIMIT = 64 * 1024
 VALUE = "x" * 100
 EVICTING = ["allkeys-lru", "allkeys-lfu", "allkeys-random"]
 EVICTING += ["volatile-lru", "volatile-lfu", "volatile-random", "volatile-ttl"]
+EVICTING += ["allkeys-lrm", "volatile-lrm"]
 
 
 def fill(client, prefix, count, *options):
@@ -126,3 +127,38 @@ def test_a_backlog_goes_in_slices_and_waits_out_a_pause(local, r):
     assert r("SET k v") == "OK"
     settle(local)
     assert local.keyspace.footprint() <= LIMIT
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lrm", "volatile-lrm"])
+def test_lrm_keeps_the_keys_that_are_written_and_not_those_that_are_read(policy):
+    local = LocalServer(maxmemory=LIMIT, maxmemory_policy=policy)
+    r = local.client()
+    fill(r, "read", 30, "EX", 100)
+    for round_ in range(30):
+        local.advance(1000)
+        r("MGET", *[f"read{n}" for n in range(30)])
+        fill(r, "written", 30, "EX", 100, "GET")
+        fill(r, f"cold{round_}:", 50, "EX", 100)
+    assert (survivors(r, "read", 30), survivors(r, "written", 30)) == (0, 30)
+
+
+def test_the_idlest_keys_go_first_among_hundreds_of_dbs():
+    local = LocalServer(databases=300, maxmemory_policy="allkeys-lru")
+    clients = [in_db(local, db) for db in range(300)]
+    for group in (clients[1::2], clients[::2]):
+        for client in group:
+            fill(client, "k", 5)
+        local.advance(10_000)
+    local.configure(maxmemory=local.keyspace.footprint())
+    assert set(fill(clients[0], "new", 500)) == {"OK"}
+    assert local.keyspace.footprint() == pytest.approx(local.host.eviction.limit, rel=0.01)
+    assert sum(client("DBSIZE") for client in clients[::2]) == 150 * 5 + 500
+
+
+def test_every_db_comes_under_a_lowered_limit_without_a_write():
+    local = LocalServer(databases=50, maxmemory_policy="allkeys-random")
+    for db in range(50):
+        fill(in_db(local, db), "k", 20)
+    local.configure(db_maxmemory=dict.fromkeys(range(50), 1000))
+    settle(local)
+    assert all(0 < db.table.footprint() <= 1000 for db in local.keyspace.owned)

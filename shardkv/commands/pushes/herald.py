@@ -7,7 +7,16 @@ from mypy_extensions import i64
 from shardkv.commands.pushes.tracked_keys import TrackedKeys
 from shardkv.commands.shared import CHANNELS, LISTENERS, PATTERNS, SETTINGS
 from shardkv.protocol.numbers import format_int
-from shardkv.store.observers import EVICTED, EXPIRED, GENERIC, KEY_MISS, NEW_KEY, Audience
+from shardkv.store.observers import (
+    EVICTED,
+    EXPIRED,
+    GENERIC,
+    KEY_MISS,
+    NEW_KEY,
+    OVERWRITTEN,
+    TYPE_CHANGED,
+    Audience,
+)
 from shardkv.store.value import HASH, LIST, SET, STREAM, STRING, ZSET
 
 if TYPE_CHECKING:
@@ -25,6 +34,8 @@ _CLASSES: Final = {
     "e": EVICTED,
     "m": KEY_MISS,
     "n": NEW_KEY,
+    "o": OVERWRITTEN,
+    "c": TYPE_CHANGED,
 }
 _IN_A: Final = "g$lshztxe"
 
