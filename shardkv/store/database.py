@@ -178,7 +178,7 @@ class Database:
         self, key: bytes, data: bytes, event: bytes = b"set", deadline: i64 = NO_DEADLINE
     ) -> None:
         if self._audience.event_classes & _REPLACEMENTS and event == b"set":
-            self._announce_replacement(key, STRING)
+            self.announce_replacement(key, STRING)
         self._put(key, STRING, data, deadline)
         self._announce(key, 1 << STRING, event, 1)
 
@@ -203,7 +203,7 @@ class Database:
         if value.is_gone():
             self.delete(key)
         else:
-            self._announce_replacement(key, value.kind)
+            self.announce_replacement(key, value.kind)
             self._put(key, value.kind, _content_of(value), NO_DEADLINE)
             self._announce(key, 1 << value.kind, event, 1)
 
@@ -212,7 +212,7 @@ class Database:
         content = entry.content
         if not isinstance(content, bytes):
             content = _content_of(content)
-        self._announce_replacement(key, entry.kind)
+        self.announce_replacement(key, entry.kind)
         self._put(key, entry.kind, content, entry.deadline)
         self._announce(key, GENERIC, event, 1)
 
@@ -248,6 +248,14 @@ class Database:
         """A keyspace event alone, for a change that has more than one."""
         if self._audience.event_classes & event_class and len(event):
             self._audience.notify(self.index, event, key)
+
+    def announce_replacement(self, key: bytes, kind: i64) -> None:
+        """Call before a value of this kind is stored over whatever the key holds."""
+        if self._audience.event_classes & _REPLACEMENTS and self.is_live(key):
+            changes_type = self.table.kind() != kind
+            self.notify(OVERWRITTEN, b"overwritten", key)
+            if changes_type:
+                self.notify(TYPE_CHANGED, b"type_changed", key)
 
     def evict(self, key: bytes) -> None:
         self.tally.evicted += 1
@@ -401,14 +409,6 @@ class Database:
         self._remove(key)
         self._journal.record(self.index, b"DEL", [key])
         self._announce(key, event_class, event, 0)
-
-    def _announce_replacement(self, key: bytes, kind: i64) -> None:
-        """Call before a value of this kind is stored over whatever the key holds."""
-        if self._audience.event_classes & _REPLACEMENTS and self.is_live(key):
-            changes_type = self.table.kind() != kind
-            self.notify(OVERWRITTEN, b"overwritten", key)
-            if changes_type:
-                self.notify(TYPE_CHANGED, b"type_changed", key)
 
     def _announce(self, key: bytes, event_class: i64, event: bytes, changes: i64) -> None:
         self._journal.changes += changes

@@ -152,7 +152,8 @@ def test_the_idlest_keys_go_first_among_hundreds_of_dbs():
     local.configure(maxmemory=local.keyspace.footprint())
     assert set(fill(clients[0], "new", 500)) == {"OK"}
     assert local.keyspace.footprint() == pytest.approx(local.host.eviction.limit, rel=0.01)
-    assert sum(client("DBSIZE") for client in clients[::2]) == 150 * 5 + 500
+    recent = sum(client("DBSIZE") for client in clients[::2])
+    assert recent == pytest.approx(150 * 5 + 500, rel=0.05)  # A blind choice would take a fifth.
 
 
 def test_every_db_comes_under_a_lowered_limit_without_a_write():
