@@ -63,7 +63,7 @@ def block(
         call.db.waiters.setdefault(key, {})[wait] = None
     if deadline != FOREVER:
         # The clock is rounded down, and nobody may be woken early.
-        wait.timer = call.host.timers.schedule(min(deadline + 1, INT64_MAX), wait.time_out)
+        wait.timer = call.host.timers.after(deadline + 1 - int(call.db.moment.now), wait.time_out)
     call.waiter = wait
     return True
 

@@ -7,7 +7,7 @@ from mypy_extensions import i64
 
 from shardkv.commands.client import Client
 from shardkv.commands.command import Command
-from shardkv.commands.host import Host
+from shardkv.commands.host import PROXY_NUMBER, Host
 from shardkv.protocol.reply import Reply
 from shardkv.store.database import Database
 from shardkv.store.observers import Waiter
@@ -76,6 +76,10 @@ class Call:
 
     def is_blocked(self) -> bool:
         return self.waiter is not None
+
+    def may_start_listening(self) -> bool:
+        """Whether a command of proxy scope can run here and now."""
+        return self.host.number == PROXY_NUMBER
 
     def about_to_run(self) -> None:
         """After a wait or an eviction: only the events so far may come before the reply."""

@@ -13,6 +13,7 @@ from shardkv.commands.client import (
     CLOSING,
     NO_EVICT,
     NO_TOUCH,
+    ON_TRIAL,
     REPLY_OFF,
     REPLY_SKIP,
     REPLY_SKIP_NEXT,
@@ -31,6 +32,7 @@ from shardkv.commands.command import (
     UNQUEUED,
 )
 from shardkv.commands.departure import stop_listening
+from shardkv.commands.reserve import end_trial
 from shardkv.commands.table import Family
 from shardkv.commands.watching import end_transaction
 from shardkv.protocol.errors import DB_OUT_OF_RANGE, SYNTAX, ReplyError, wrong_arity
@@ -60,6 +62,12 @@ def checked_label(label: bytes, what: bytes = b"Client names") -> bytes:
     return label
 
 
+def _log_in(call: Call, name: bytes, password: bytes) -> None:
+    authenticate(call, name, password)
+    if call.client.mode & ON_TRIAL:
+        end_trial(call)
+
+
 @command("AUTH [username] password", "Logs in as a user.", arity=-2, flags=_HANDSHAKE)
 def auth(call: Call) -> None:
     args = call.args
@@ -67,7 +75,7 @@ def auth(call: Call) -> None:
         raise ReplyError(SYNTAX)
     if len(args) == 1 and is_open(call.host):
         raise ReplyError(_NO_PASSWORD)
-    authenticate(call, args[0] if len(args) == 2 else DEFAULT_USER, args[-1])
+    _log_in(call, args[0] if len(args) == 2 else DEFAULT_USER, args[-1])
     call.reply.ok()
 
 
@@ -99,7 +107,7 @@ def hello(call: Call) -> None:
         else:
             raise ReplyError(b"ERR Syntax error in HELLO option '%b'" % args[at][:128])
     if credentials:
-        authenticate(call, credentials[0], credentials[1])
+        _log_in(call, credentials[0], credentials[1])
     if client.mode & UNAUTHENTICATED:
         raise ReplyError(_HELLO_NEEDS_AUTH)
     client.name = name

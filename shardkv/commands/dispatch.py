@@ -31,7 +31,7 @@ from shardkv.commands.command import (
 )
 from shardkv.commands.connection import hang_up_on_http
 from shardkv.commands.gates import admit
-from shardkv.commands.host import MONITORED, PROXY_NUMBER, Host
+from shardkv.commands.host import MONITORED, RUNNING_DB_BITS, Host
 from shardkv.commands.procedures import procedure
 from shardkv.commands.pushes.invalidations import remember_reads
 from shardkv.commands.pushes.monitor import show_command
@@ -81,7 +81,7 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
                     return NEEDS_HOLD
     elif command.scope == SERVER:
         return FOR_SERVER
-    elif command.scope != CONNECTION and host.number != PROXY_NUMBER:
+    elif command.scope != CONNECTION and not call.may_start_listening():
         return ELSEWHERE
 
     _run_for_client(call)
@@ -171,6 +171,7 @@ def run_nested(call: Call) -> None:
 
 @procedure("run")
 def _run_for_peer(host: Host, state: list[Any], name: bytes, args: list[bytes], now: int) -> Any:
+    host.deliver()  # a client that starts to listen must not get what happened before
     call = Call(host, client_from(state))
     call.name = name
     call.args = args
@@ -261,6 +262,9 @@ def _run_for_client(call: Call) -> None:
     moment = host.keyspace.moment
     moment.client_id = call.client.id
     moment.touching = call.client.mode & NO_TOUCH == 0
+    running = (call.command.number + 1) << RUNNING_DB_BITS | call.client.db
+    if running != host.running:
+        host.post_running(running)
     changes = journal.changes
     started = host.instant
     run(call)

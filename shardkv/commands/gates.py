@@ -6,7 +6,7 @@ from mypy_extensions import i64
 
 from shardkv.commands.access import authorize, needs_auth
 from shardkv.commands.call import ADMITTED, DONE, POSTPONED, Call
-from shardkv.commands.client import IN_MULTI, MONITORING, SUBSCRIBED
+from shardkv.commands.client import IN_MULTI, MONITORING, ON_TRIAL, SUBSCRIBED
 from shardkv.commands.command import (
     BUSY_OK,
     LOADING_OK,
@@ -30,6 +30,7 @@ from shardkv.commands.host import (
 )
 from shardkv.commands.memory_limits import make_room
 from shardkv.commands.permissions import named_dbs
+from shardkv.commands.reserve import end_trial
 from shardkv.commands.table import look_up
 from shardkv.protocol import errors
 from shardkv.protocol.errors import ReplyError
@@ -49,6 +50,8 @@ def admit(call: Call) -> i64:
     flags = command.flags_for(host, call.args) if host.mode else command.flags
     if needs_auth(host, client) and not flags & NO_AUTH:
         raise ReplyError(b"NOAUTH Authentication required.")
+    if client.mode & ON_TRIAL and not flags & NO_AUTH:
+        end_trial(call)
     db = client.db
     if client.mode & IN_MULTI:
         if flags & NO_MULTI:
@@ -66,6 +69,8 @@ def admit(call: Call) -> i64:
     if client.mode & SUBSCRIBED and not client.resp3 and not flags & SUBSCRIBED_OK:
         raise ReplyError(_SUBSCRIBERS_ONLY % command.name)
     if host.mode & LOADING and (not flags & LOADING_OK or command.name == b"exec"):
+        if host.waits_for_load:
+            return POSTPONED
         raise ReplyError(errors.LOADING)
     if host.mode & BUSY and not command.flags & BUSY_OK:
         raise ReplyError(host.busy_refusal)

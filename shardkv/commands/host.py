@@ -28,6 +28,8 @@ from shardkv.store.limits import LIMITS
 
 PROXY_NUMBER: Final = -1  # workers count from 0
 
+RUNNING_DB_BITS: Final = 32  # `Host.running` has the db below these, and the command's number + 1
+
 # Modes, each of which opens a gate that commands otherwise skip.
 LOADING: Final = 1 << 0
 BUSY: Final = 1 << 1  # a script has run past its time limit
@@ -36,6 +38,8 @@ WRITES_REFUSED: Final = 1 << 3
 MONITORED: Final = 1 << 6
 RESTRICTED: Final = 1 << 8  # some user lacks some right
 LIMITED: Final = 1 << 9  # the server or a db has a memory limit
+
+_LOAD_PATIENCE: Final = 500  # milliseconds for which clients wait, before they hear LOADING
 
 SAVE_FAILED: Final = (
     b"MISCONF Redis is configured to save RDB snapshots, but it's currently unable to persist to"
@@ -79,7 +83,11 @@ class Host:
         self.write_refusal = b""
         self.busy_refusal = b""
         self.pauses_reads = False
+        self.waits_for_load = False  # a load has just begun, and may end in a moment
+        self.running: i64 = 0  # what was last given to `post_running`
+        self.next_refusal_logged = 0  # by the timers' clock
         self._pause_timer = 0
+        self._load_timer = 0
         shared.listen(SETTINGS, self._settings_changed)
         shared.listen(CONDITIONS, self._conditions_changed)
         shared.listen(STATS_EPOCH, self._reset_counts)
@@ -106,7 +114,7 @@ class Host:
         """Work out the modes that follow from shared state and from this host's own."""
         conditions = self.shared.topic(CONDITIONS)
         settings = self.shared.settings
-        self.set_mode(LOADING, self.loading or b"loading" in conditions)
+        self._review_loading(self.loading or b"loading" in conditions)
         stopped = settings.stop_writes_on_bgsave_error and len(settings.save) > 0
         failed = stopped and b"save-failed" in conditions
         log_failure: bytes = self.log_failure or conditions.get(b"log-unsound", b"")
@@ -118,7 +126,7 @@ class Host:
         moment.paused = until > moment.now
         self.timers.cancel(self._pause_timer)
         if moment.paused:
-            self._pause_timer = self.timers.schedule(until, self.review_conditions)
+            self._pause_timer = self.timers.after(until - int(moment.now), self.review_conditions)
         elif b"stopping" in conditions:
             moment.paused, self.pauses_reads = True, False
         self.set_mode(PAUSED, moment.paused)
@@ -173,6 +181,10 @@ class Host:
     def post_figures(self) -> None:
         """Let the other processes see this one's footprint."""
 
+    def post_running(self, running: i64) -> None:
+        """Let the supervisor see which command runs on which db, even after a crash."""
+        self.running = running
+
     def memory_elsewhere(self) -> i64:
         """The sum of the other workers' footprints."""
         return 0
@@ -185,7 +197,18 @@ class Host:
         """FLUSHALL has run, so a snapshot under way is of no use."""
 
     def retry_postponed(self) -> None:
-        """Give the commands that a pause held back another go."""
+        """Give the commands that a pause or a load held back another go."""
+
+    def _review_loading(self, loading: bool) -> None:
+        if loading and not self.mode & LOADING:
+            self.waits_for_load = True
+            self.timers.cancel(self._load_timer)
+            self._load_timer = self.timers.after(_LOAD_PATIENCE, self._stop_waiting_for_load)
+        self.set_mode(LOADING, loading)
+
+    def _stop_waiting_for_load(self) -> None:
+        self.waits_for_load = False
+        self.retry_postponed()
 
     def _settings_changed(self, key: bytes | None) -> None:
         self._apply_settings()

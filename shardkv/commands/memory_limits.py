@@ -148,4 +148,4 @@ def _continue_in(host: Host, milliseconds: int) -> None:
 
     if not eviction.scheduled:
         eviction.scheduled = True
-        host.timers.schedule(host.keyspace.moment.now + milliseconds, resume)
+        host.timers.after(milliseconds, resume)

@@ -9,6 +9,7 @@ from mypy_extensions import i64
 SUPERVISOR_VERSION: Final = 0
 PROXY_VERSION: Final = 1
 LAST_CLIENT_ID: Final = 2
+DELIVERY_BEHIND: Final = 3  # 1 while the proxy has more events than it can deliver in a turn
 
 # Each worker's figures.
 STATE: Final = 0
@@ -19,7 +20,8 @@ LOG_FAILING: Final = 4
 LOADED_BYTES: Final = 5
 SAVED_KEYS: Final = 6
 RESTORE_PROGRESS: Final = 7  # percent
-LAST_OUTCOME: Final = 8  # when it last sent the proxy one
+LAST_OUTCOME: Final = 8  # when it last sent results to the proxy
+RUNNING: Final = 9  # `Host.running`, or 0 between turns
 
 # Figures that the proxy has too, as worker -1, in the row that starts with the cells above.
 CLIENT_MEMORY: Final = 14

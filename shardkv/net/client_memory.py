@@ -51,8 +51,7 @@ class ClientMemory:
         """The largest client may be in a process that has nothing else to do."""
         self._recount()
         if self.limit:
-            due = int(self._station.instant * 1000.0) + _RECOUNT_PERIOD
-            self._timer = self._station.timers.schedule(due, self._tick)
+            self._timer = self._station.timers.after(_RECOUNT_PERIOD, self._tick)
 
     def _recount(self) -> None:
         self._sizes = {}

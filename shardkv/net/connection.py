@@ -31,6 +31,10 @@ _TURN_OUTPUT: Final = 262144
 _TURN_SECONDS: Final = 0.002
 # A client that leaves this much unread is served no further, and then read no further.
 _BACK_PRESSURE: Final = 64 * 1024 * 1024
+# If it then takes no reply for so many milliseconds, it is taken to be one that reads only once
+# it has sent everything. Its input is read on, up to client-query-buffer-limit.
+_DEADLOCK_PATIENCE: Final = 200
+_EVENTS_WHILE_BEHIND: Final = 64  # that a client may cause before it waits for their delivery
 # Input is read this far ahead of requests that are only waiting their turn.
 READ_AHEAD: Final = 262144
 _UNAUTHENTICATED_BUFFER: Final = 1024 * 1024
@@ -40,6 +44,8 @@ _NOT_ALONE: Final = b"ERR This command cannot be pipelined, or sent by a client 
 FREE: Final = DONE
 LEAVING: Final = 100
 AWAY: Final = 101
+THROTTLED: Final = 102  # it causes events faster than the proxy can deliver them
+AWAITING_EVENTS: Final = 103  # in the proxy: earlier events must be delivered first
 
 
 class Connection(Call):
@@ -60,12 +66,20 @@ class Connection(Call):
         self.turn_output: i64 = _TURN_OUTPUT
         self._backlog: Backlog | None = None
         self._asked_at = 0.0
+        self._events: i64 = 0  # caused since delivery was last seen to keep up
+        self._deadlock_timer = 0
+        self._is_deadlocked = False
 
     # The socket
 
     def attach(self, fd: int, unread: bytes = b"") -> None:
-        self.wire = Wire(fd, self.station.poller, self.on_ready)
         self.parked = FREE
+        try:
+            self.wire = Wire(fd, self.station.poller, self.on_ready)
+        except OSError as error:
+            _log.warning("closing client %d: cannot watch it: %s", self.client.id, error.strerror)
+            self.close()
+            return
         self.reply.resp3 = self.client.resp3
         self.dismissed = self.dismissed or self.station.was_dismissed(self.client.id)
         if unread or self.dismissed or self.client.mode:
@@ -90,7 +104,10 @@ class Connection(Call):
 
     def on_ready(self, ready: i64) -> None:
         if ready & (READABLE | BROKEN):
-            self._read()
+            try:
+                self._read()
+            except Exception:
+                self.fail()
         elif ready & PEER_DONE and self.is_waiting():
             self.hang_up()
         if ready & WRITABLE:
@@ -106,6 +123,15 @@ class Connection(Call):
         self.dismissed = True
         stop_waiting(self)
         self.wake()
+
+    def fail(self) -> None:
+        """Called while handling an unexpected failure, which must end nothing but this client."""
+        _log.exception("closing client %d after an unexpected failure", self.client.id)
+        self.reply.truncate(0)
+        self._backlog = None
+        if self.parked == LEAVING:
+            self.parked = FREE
+        self.dismiss()
 
     def give_up_waiting(self) -> None:
         stop_waiting(self)
@@ -157,6 +183,14 @@ class Connection(Call):
         self.mark_unsent()
         if self.parked or self.dismissed or self.client.mode & CLOSING or self._is_held_back():
             return
+        station = self.station
+        if self._events > _EVENTS_WHILE_BEHIND:
+            if station.delivery_is_behind():
+                self.parked = THROTTLED
+                station.timers.after(1, self._end_throttle)
+                return
+            self._events = 0
+        emitted = station.events_emitted
         self.running = True
         try:
             self._run_requests()
@@ -168,6 +202,7 @@ class Connection(Call):
         except Exception:
             _log.exception("closing client %d after an unexpected failure", self.client.id)
             self.dismissed = True
+        self._events += station.events_emitted - emitted
         self.running = False
         self.mark_unsent()
 
@@ -283,6 +318,11 @@ class Connection(Call):
             parser.args = self.args = []  # an idle client must not keep a large value alive
         self.input_ran_out()
 
+    def _end_throttle(self) -> None:
+        if self.parked == THROTTLED:
+            self.parked = FREE
+            self.wake()
+
     def _on_answer(self, answer: Answer) -> None:
         if not self.closed:
             self.reply_start = self.reply.size()
@@ -311,7 +351,8 @@ class Connection(Call):
         return self._backlog.size > (_UNAUTHENTICATED_BUFFER if untrusted else _BACK_PRESSURE)
 
     def _read(self) -> None:
-        assert self.wire is not None
+        if self.wire is None:
+            return
         try:
             data = self.wire.read(self.parser.shortfall())
         except OSError:
@@ -366,6 +407,10 @@ class Connection(Call):
         if written:
             self.client.last_active = self.station.keyspace.moment.now
             self.wake()  # it may have been held back
+            if self._deadlock_timer:
+                self.station.timers.cancel(self._deadlock_timer)
+                self._deadlock_timer = 0
+                self._is_deadlocked = False
         if backlog.size == 0:
             self._backlog = None
         return written
@@ -385,15 +430,24 @@ class Connection(Call):
         if self.dismissed:
             return ONCE
         interest: i64 = 0 if self._backlog is None else WRITABLE
-        if self.hung_up:
+        if self.hung_up or self.parked == AWAITING_EVENTS:
             return interest or ONCE
         unread = self.parser.unread_size()
         if self.is_waiting():
             return interest | (READABLE if unread < _BACK_PRESSURE else PEER_DONE)
-        if self._is_held_back():  # it may read nothing until it has sent everything
-            return interest | (READABLE if unread < _BACK_PRESSURE else 0)
+        if self._is_held_back():
+            if unread < _BACK_PRESSURE or self._is_deadlocked:
+                return interest | READABLE
+            if not self._deadlock_timer:
+                timers = self.station.timers
+                self._deadlock_timer = timers.after(_DEADLOCK_PATIENCE, self._break_deadlock)
+            return interest
         has_enough = unread >= READ_AHEAD and (self.parked != FREE or self.is_runnable)
         return interest if has_enough else interest | READABLE
+
+    def _break_deadlock(self) -> None:
+        self._is_deadlocked = True
+        self.mark_unsent()
 
     def _take_wire(self) -> Wire:
         wire = self.wire

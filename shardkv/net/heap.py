@@ -7,7 +7,6 @@ gigabytes in one call. Objects under 512 bytes are Python's, which returns a meg
 import ctypes
 import mmap
 import resource
-import time
 from collections.abc import Iterator
 
 import trio
@@ -34,11 +33,11 @@ def keep_free_memory() -> None:
         _libc.mallopt(_TRIM_THRESHOLD, _NEVER)
 
 
-async def trim_heap(last_served: float) -> None:
+async def trim_heap(idle_seconds: float) -> None:
     """Return what is free at its top. `malloc_trim` would search all of it."""
     if not _IS_GLIBC:
         return
-    kept = _KEPT_WHEN_IDLE if time.time() - last_served > TRIM_PERIOD else _KEPT_WHEN_BUSY
+    kept = _KEPT_WHEN_IDLE if idle_seconds > TRIM_PERIOD else _KEPT_WHEN_BUSY
     # Nothing tells how much that is, so ask for all but ever less of it.
     for pad in reversed(range(kept, min(_peak_size(), _LARGEST_PAD), _TRIM_STEP)):
         if _trim_to(pad):

@@ -11,10 +11,10 @@ from mypy_extensions import i64
 from shardkv.commands.access import needs_auth
 from shardkv.commands.call import POSTPONED
 from shardkv.commands.client import Client
-from shardkv.commands.host import Host
+from shardkv.commands.host import PROXY_NUMBER, Host
 from shardkv.commands.procedures import PROCEDURES
 from shardkv.commands.shared import DISMISSED, SETTINGS, SharedState
-from shardkv.net.board import EVICTABLE, MEMORY, SUPERVISOR_VERSION, Board
+from shardkv.net.board import DELIVERY_BEHIND, EVICTABLE, MEMORY, SUPERVISOR_VERSION, Board
 from shardkv.net.client_memory import ClientMemory
 from shardkv.net.connection import Connection
 from shardkv.net.link import Link
@@ -26,6 +26,7 @@ from shardkv.store.lookahead import Lookahead
 _log: Final = logging.getLogger("shardkv")
 
 _HEALTH_PERIOD: Final = 1000
+_CLOCK_STEP: Final = 1000  # milliseconds by which the wall clock must jump to count as set
 _DISMISSALS_KEPT: Final = 32
 _LARGEST: Final = 1 << 62
 
@@ -51,11 +52,15 @@ class Station(Host):
         self.poller = Poller()
         self.lookahead = Lookahead()
         self.clock_is_stopped = False  # a turn is running inside a script
-        self.last_served = 0.0  # the instant of the last turn that ran a client
+        self.ticks: i64 = 0  # the timers' clock, as of the last `read_clock`
+        self.turns_served: i64 = 0  # those that ran a client
+        self.events_emitted: i64 = 0
         self.bulk_limit: i64 = 0
         self.input_limit: i64 = 0
         self.least_output_limit: i64 = 0
         self._this_turn: list[Connection] = []
+        self._last_served: i64 = 0  # in ticks
+        self._wall_at_ticks: i64 = 0
         self._links: list[Link] = []
         self._version: i64 = 0
         self._others_are_read = False
@@ -80,20 +85,44 @@ class Station(Host):
         """Run turns for about so long. False if it ended as nothing came for `linger` seconds."""
         self.turn(0.0)
         began = self.instant
+        near = i64(linger * 1000.0)
         while began <= self.instant < began + seconds:
-            timer_is_near = float(self.timers.next_due) < (self.instant + linger) * 1000.0
-            if not self.turn(0.0 if timer_is_near else linger):
+            if not self.turn(0.0 if self.timers.next_due <= self.ticks + near else linger):
                 return False
         return True
 
     def turn(self, timeout: float) -> bool:
         """Read every ready client, execute, write the log, then reply. False if it was idle."""
+        try:
+            return self._turn(timeout)
+        except Exception:
+            self.survive("a turn")
+            return True
+
+    def survive(self, what: str) -> None:
+        """Called while handling a failure that no one client accounts for.
+
+        The proxy goes on. A worker ends, since its memory may no longer match its log.
+        """
+        _log.exception("%s failed unexpectedly", what)
+        if self.number != PROXY_NUMBER:
+            os._exit(1)
+
+    def idle_seconds(self) -> float:
+        return (self.timers.clock() - int(self._last_served)) / 1000
+
+    def end_turn_early(self) -> None:
+        """The clients that have yet to run in this turn go first in the next."""
+        self._this_turn.reverse()
+        self.runnable = self._this_turn + self.runnable
+        self._this_turn = []
+
+    def _turn(self, timeout: float) -> bool:
         was_busy = self.poller.poll(0.0 if self.has_work() else timeout)
         self.read_clock()
         self.catch_up()
-        now: i64 = i64(self.instant * 1000.0)
-        if self.timers.next_due <= now:
-            self.timers.run_due(now)
+        if self.timers.next_due <= self.ticks:
+            self.timers.run_due()
         self.before_requests()
         batch = self._this_turn  # a turn inside a script goes on with the outer turn's
         if self.runnable:
@@ -102,7 +131,8 @@ class Station(Host):
             self._this_turn = self.runnable
             self.runnable = batch
             batch.clear()
-            self.last_served = self.instant
+            self.turns_served += 1
+            self._last_served = self.ticks
             self._look_ahead()
         while self._this_turn:
             connection = self._this_turn.pop()
@@ -126,7 +156,10 @@ class Station(Host):
         for connection in unsent:
             connection.is_unsent = False
             if not connection.running:
-                connection.flush()
+                try:
+                    connection.flush()
+                except Exception:
+                    connection.fail()
         if self._client_memory.limit:
             self._client_memory.review(unsent)
         self.flush_links()
@@ -134,8 +167,17 @@ class Station(Host):
     def read_clock(self) -> None:
         self.instant = time()
         self._others_are_read = False
+        wall = i64(self.instant * 1000.0)
         if not self.clock_is_stopped:
-            self.keyspace.moment.now = i64(self.instant * 1000.0)
+            self.keyspace.moment.now = wall
+        if wall != self._wall_at_ticks:  # the second clock is read at most once a millisecond
+            ticks: i64 = self.timers.clock()
+            step = wall - self._wall_at_ticks - (ticks - self.ticks)
+            self._wall_at_ticks = wall
+            self.ticks = ticks
+            if abs(step) > _CLOCK_STEP:
+                for connection in self.connections.values():
+                    connection.client.last_active += step  # so that `timeout` is not misled
 
     def nudge(self) -> None:
         """Have a turn run soon. For tasks, which must not run one themselves."""
@@ -159,7 +201,10 @@ class Station(Host):
         # A handler may wait on this very link, and must then find the next message first.
         link.inbox.extend(link.receive())
         while link.inbox:
-            self.handle(link, link.inbox.popleft())
+            try:
+                self.handle(link, link.inbox.popleft())
+            except Exception:
+                self.survive("a message from another process")
         if link.closed:
             self.drop_link(link)
 
@@ -176,10 +221,16 @@ class Station(Host):
         for link in self._links:
             if link.is_clogged or link.has_unsent():
                 link.flush()
+                if link.is_clogged and not link.has_unsent():
+                    self.link_has_room(link)
+                    link.flush()
                 if link.has_unsent() != link.is_clogged:
                     link.is_clogged = not link.is_clogged
                     room = WRITABLE if link.is_clogged else 0
                     self.poller.modify(link.fd, READABLE | room)
+
+    def link_has_room(self, link: Link) -> None:
+        """A link that was clogged has sent everything."""
 
     def catch_up(self) -> None:
         """Apply every change to shared state that has been acknowledged to anyone."""
@@ -218,7 +269,11 @@ class Station(Host):
         else:
             assert isinstance(message, Attach), message
             self._version = message.version
-            self.peer_started(message.peer, Link(link.take_descriptor()))
+            fd = link.take_descriptor()
+            if fd < 0:
+                _log.error("out of descriptors for a link to another process; giving up")
+                os._exit(1)
+            self.peer_started(message.peer, Link(fd))
 
     def run_procedure(self, name: str, args: list[Any]) -> tuple[Any, bytes]:
         """Its value and its error, for another process."""
@@ -246,7 +301,12 @@ class Station(Host):
         self._expected.pop(ticket, None)
 
     def answer(self, ticket: int, value: Any = None, error: bytes = b"") -> None:
-        self.supervisor.send(Answer(ticket, value, error, self.keyspace.journal.size() > 0))
+        unlogged = self.keyspace.journal.size() > 0
+        try:
+            self.supervisor.send(Answer(ticket, value, error, unlogged))
+        except Exception:
+            _log.exception("an answer cannot be sent")
+            self.supervisor.send(Answer(ticket, None, INTERNAL, unlogged))
 
     def ask(self, kind: Any, fields: list[Any]) -> Any:
         """Make a request of the supervisor in the middle of a command, and wait for its answer."""
@@ -300,6 +360,9 @@ class Station(Host):
     def needs_auth(self, client: Client) -> bool:
         return needs_auth(self, client)
 
+    def delivery_is_behind(self) -> bool:
+        return self.board.get(DELIVERY_BEHIND) != 0
+
     def was_dismissed(self, client_id: int) -> bool:
         """A client that was between processes when it was killed is caught on arrival."""
         return any(client_id in dismissed for dismissed in self._dismissals)
@@ -341,13 +404,13 @@ class Station(Host):
                 connection.dismiss()
 
     def _check_health(self) -> None:
+        self.timers.after(_HEALTH_PERIOD, self._check_health)
         now = self.keyspace.moment.now
         self.stats.sample(self.instant)
         idle_limit = self.shared.settings.timeout
         for connection in self.connections.values():
             if connection.wire is not None:
                 connection.check_health(now, idle_limit)
-        self.timers.schedule(i64(self.instant * 1000.0) + _HEALTH_PERIOD, self._check_health)
 
     def _apply_limits(self, key: bytes | None) -> None:
         settings = self.shared.settings

@@ -18,6 +18,7 @@ _SHORTEST_READ: Final = 448  # small enough for Python's own allocator
 @final
 class Wire:
     def __init__(self, fd: int, poller: Poller, on_ready: Callable[[i64], None]) -> None:
+        """If the poller has no room, this closes the descriptor and raises OSError."""
         self.fd = fd
         self._poller = poller
         # recv and send skip the checks that read and write make of any file.
@@ -26,7 +27,11 @@ class Wire:
         self._send = self._socket.send
         self._interest: i64 = READABLE
         self._read_size: i64 = _SHORTEST_READ
-        poller.register(fd, READABLE, on_ready)
+        try:
+            poller.register(fd, READABLE, on_ready)
+        except OSError:
+            self._socket.close()
+            raise
 
     def read(self, expected: i64) -> bytes | None:
         """None if nothing has come, and no bytes at the end. May raise OSError."""

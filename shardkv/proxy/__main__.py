@@ -25,7 +25,7 @@ async def main() -> None:
         nursery.start_soon(Turns(router).run)
         while True:
             await trio.sleep(TRIM_PERIOD)
-            await trim_heap(router.last_served)
+            await trim_heap(router.idle_seconds())
 
 
 trio.run(main)

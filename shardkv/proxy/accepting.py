@@ -10,7 +10,8 @@ from typing import Any, Final, final
 from mypy_extensions import i64
 
 from shardkv.commands.access import greet, is_open
-from shardkv.commands.client import Client, is_local
+from shardkv.commands.client import ON_TRIAL, Client, is_local
+from shardkv.commands.reserve import FULL, count_refusal, is_in_reserve
 from shardkv.commands.shared import SETTINGS
 from shardkv.net.board import LAST_CLIENT_ID
 from shardkv.net.poller import READABLE
@@ -19,7 +20,9 @@ from shardkv.proxy.router import Router
 _log: Final = logging.getLogger("shardkv")
 
 _REST_AFTER_FAILURE: Final = 100  # milliseconds
-_FULL: Final = b"-ERR max number of clients reached\r\n"
+_MOST_ACCEPTED: Final = 64  # in one turn
+_TRIAL_TIME: Final = 1000  # milliseconds for which a client in the reserve keeps its place
+_FULL: Final = b"-" + FULL + b"\r\n"
 _PROTECTED: Final = (
     b"-DENIED Redis is running in protected mode: the default user has no password, so only"
     b" connections from the loopback interface are accepted. Set requirepass or, on a network"
@@ -36,12 +39,13 @@ def admit(router: Router, fd: int, address: bytes, local_address: bytes) -> None
     """Take over a connected, non-blocking socket as a new client's, or turn it away."""
     settings = router.shared.settings
     refusal = b""
-    if len(router.connections) >= settings.maxclients:
+    if len(router.connections) >= settings.maxclients and not _close_one_on_trial(router):
         refusal = _FULL
+        count_refusal(router, "maxclients is reached")
     elif not is_local(address) and settings.protected_mode and is_open(router):
         refusal = _PROTECTED
-    if refusal:
         router.stats.rejected_connections += 1
+    if refusal:
         with contextlib.suppress(OSError):
             os.write(fd, refusal)
         os.close(fd)
@@ -53,7 +57,22 @@ def admit(router: Router, fd: int, address: bytes, local_address: bytes) -> None
     client.local_address = local_address
     client.created = client.last_active = router.keyspace.moment.now
     greet(router, client)
+    if is_in_reserve(router, len(router.connections)):
+        client.mode |= ON_TRIAL
+        router.on_trial[client.id] = None
     router.route(client).attach(fd)
+
+
+def _close_one_on_trial(router: Router) -> bool:
+    """Connections that never say who they are must not keep the operator out."""
+    for client_id in router.on_trial:
+        oldest = router.connections[client_id]
+        if oldest.client.mode & ON_TRIAL:
+            if router.keyspace.moment.now - oldest.client.created < _TRIAL_TIME:
+                return False
+            oldest.close()
+            return True
+    return False
 
 
 def set_tcp_options(listener: socket.socket, keepalive: int) -> None:
@@ -90,19 +109,24 @@ class Acceptor:
             set_tcp_options(self._listener, self._router.shared.settings.tcp_keepalive)
 
     def _accept(self, ready: i64) -> None:
-        """One a turn: epoll reports the listener again while more are waiting."""
+        """Epoll reports the listener again in the next turn if more are waiting."""
+        for _ in range(_MOST_ACCEPTED):
+            if not self._accept_one():
+                return
+
+    def _accept_one(self) -> bool:
         router = self._router
         try:
             accepted, peer = self._listener.accept()
+            accepted.setblocking(False)
+            local = accepted.getsockname()
         except (BlockingIOError, ConnectionError):
-            return
+            return False
         except OSError as error:
             _log.warning("cannot accept a client: %s", error.strerror)
             router.poller.unregister(self._listener.fileno())
-            router.timers.schedule(router.keyspace.moment.now + _REST_AFTER_FAILURE, self._listen)
-            return
-        accepted.setblocking(False)
-        local = accepted.getsockname()
+            router.timers.after(_REST_AFTER_FAILURE, self._listen)
+            return False
         if self._is_tcp:
             address, local_address = format_address(peer), format_address(local)
         else:
@@ -110,3 +134,4 @@ class Acceptor:
         router.read_clock()
         router.catch_up()  # a password that was just set holds for this client
         self._take(accepted.detach(), address, local_address)
+        return True

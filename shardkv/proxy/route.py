@@ -7,9 +7,9 @@ from mypy_extensions import i64
 from shardkv.commands.call import ELSEWHERE
 from shardkv.commands.client import PINNED, Client
 from shardkv.commands.client_options import end_request
-from shardkv.commands.command import BLOCKING
+from shardkv.commands.command import BLOCKING, PROXY
 from shardkv.commands.dispatch import reject
-from shardkv.net.connection import AWAY, FREE, LEAVING, READ_AHEAD, Connection
+from shardkv.net.connection import AWAITING_EVENTS, AWAY, FREE, LEAVING, READ_AHEAD, Connection
 from shardkv.net.link import Link
 from shardkv.net.messages import (
     Baggage,
@@ -44,21 +44,41 @@ class Route(Connection):
         self._held_size: i64 = 0
         self._arrived_output: list[bytes] = []
         self._got_a_push = False
+        self._has_waited = False  # for the events that came before the input that it has
+        self._last_event: i64 = 0
         self._streak: i64 = 0
         self._settling: i64 = _FIRST_SETTLING
 
     def advance(self) -> None:
-        if self.client.mode & PINNED:
-            self.router.deliver()  # what was acknowledged before a request precedes its reply
+        self._last_event = self.router.events_emitted
+        if self._has_waited and self.parked == AWAITING_EVENTS:
+            self.parked = FREE  # only now, so that no later input has been read meanwhile
+        # What was acknowledged to anyone before a request came must precede its reply.
+        elif self.client.mode & PINNED and not self.parked and not self._deliver_events():
+            self._wait_for_events()
         super().advance()
+        self._has_waited = False
 
     def review(self) -> None:
-        if self.client.mode & PINNED and self.router.undelivered:
-            self.router.deliver()
+        if self.client.mode & PINNED and self.router.events_emitted != self._last_event:
+            self._has_waited = False  # its own events come before its next reply
+            if not self._deliver_events():
+                self._wait_for_events()
+
+    def may_start_listening(self) -> bool:
+        return self.client.mode & PINNED != 0 or self._deliver_events()
+
+    def events_are_delivered(self) -> None:
+        self._has_waited = True
+        self.wake()
 
     def divert(self, verdict: i64) -> None:
         if verdict != ELSEWHERE:
             super().divert(verdict)
+            return
+        if self.command.scope == PROXY:
+            self.again = True
+            self._wait_for_events()  # they are not for a client that listens only from now on
             return
         client = self.client
         client.chose_db = True
@@ -112,6 +132,7 @@ class Route(Connection):
         if self.parked == ELSEWHERE:
             self._tell_worker_of_hang_up()
         else:
+            self.router.on_trial.pop(self.client.id, None)
             super().forget()
 
     def take_baggage(self, baggage: Baggage) -> None:
@@ -169,6 +190,15 @@ class Route(Connection):
             self.reply.raw(resp3 if self.client.resp3 else resp2)
             self.mark_unsent()
 
+    def _deliver_events(self) -> bool:
+        """Deliver the events so far. False if this turn has no time for them all."""
+        self._last_event = self.router.events_emitted
+        return self._has_waited or self.router.delivery.advance()
+
+    def _wait_for_events(self) -> None:
+        self.parked = AWAITING_EVENTS
+        self.router.wait_for_events(self)
+
     def _replies_come_first(self) -> bool:
         """The batch may make it a listener, or span processes, whose events outrun its end."""
         return not self.client.mode & PINNED or self.command.reach is not None
@@ -208,4 +238,4 @@ class Route(Connection):
         link = self.router.workers[self.worker] if self.parked == ELSEWHERE else None
         if link is not None:
             link.send(HungUp(self.client.id))
-            self.router.deserters.add(self.worker, self.client.id, self.router.keyspace.moment.now)
+            self.router.deserters.add(self.worker, self.client.id, self.router.timers.clock())

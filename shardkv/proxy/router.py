@@ -1,7 +1,7 @@
-"""The proxy's host: its links to the workers, the order of pushes, and the state that it owns."""
+"""The proxy's host: its links to the workers, and the state that it owns."""
 
 from time import monotonic_ns
-from typing import Any, cast, final
+from typing import Any, Final, cast, final
 
 from mypy_extensions import i64
 
@@ -10,7 +10,16 @@ from shardkv.commands.client import Client, client_from
 from shardkv.commands.host import PROXY_NUMBER
 from shardkv.commands.pushes.tracked_keys import EVERY_DB
 from shardkv.commands.shared import PROXY_TOPICS, SharedState
-from shardkv.net.board import BUSY, LAST_OUTCOME, LOG_FAILING, PROXY_VERSION, READY, STATE, Board
+from shardkv.net.board import (
+    BUSY,
+    DELIVERY_BEHIND,
+    LAST_OUTCOME,
+    LOG_FAILING,
+    PROXY_VERSION,
+    READY,
+    STATE,
+    Board,
+)
 from shardkv.net.connection import AWAY
 from shardkv.net.link import Link
 from shardkv.net.messages import (
@@ -24,8 +33,16 @@ from shardkv.net.messages import (
 )
 from shardkv.net.station import Station
 from shardkv.protocol.errors import BUSY_SCRIPT, LOADING, LOG_UNWRITABLE
+from shardkv.proxy.delivery import Delivery
 from shardkv.proxy.deserters import Deserters
 from shardkv.proxy.route import Route
+
+# By topic, the keys that have changed, each with the value that the workers still have.
+Unshared = dict[str, dict[bytes, Any]]
+
+# Events that are no procedures, but must take their place in the order of delivery.
+_VISIT_ENDED: Final = "visit ended"
+_CAUGHT_UP: Final = "caught up"
 
 
 @final
@@ -36,12 +53,13 @@ class Router(Station):
         super().__init__(shared, placement, [], PROXY_NUMBER, board, supervisor)
         self.workers: list[Link | None] = [None] * board.workers
         self.deserters = Deserters(board.workers)
-        # Stamp, then a procedure and its arguments, or "" and the end of a visit.
-        self.undelivered: list[tuple[int, str, list[Any]]] = []
-        self._drained = False  # in this turn, since the clients were read
-        self._delivering = False
+        self.on_trial: dict[int, None] = {}  # clients that were admitted so, the oldest first
+        self.delivery = Delivery(self._collect_events, self._run_event)
+        self._posted_behind = False
+        board.set(DELIVERY_BEHIND, 0)  # the last proxy may have died while it was
         self._last_outcomes = [0] * board.workers
-        self._unshared: dict[str, dict[bytes, Any]] = {}  # changed keys, with what workers have
+        self._unshared: Unshared = {}  # changed in this turn
+        self._unshared_with: list[Unshared] = [{} for _ in self.workers]  # while a link is full
 
     def route(self, client: Client) -> Route:
         route = Route(self, client)
@@ -49,45 +67,32 @@ class Router(Station):
         return route
 
     def is_stuck(self, worker: i64) -> bool:
-        maxclients = self.shared.settings.maxclients
-        return self.deserters.crowd(worker, maxclients, self.keyspace.moment.now)
+        return self.deserters.crowd(worker, self.shared.settings.maxclients, self.timers.clock())
 
     def deliver(self) -> None:
-        """Deliver events in the order of their stamps, as far as no earlier one can still come."""
-        if self._delivering or (self._drained and not self.undelivered):
-            return
-        self._drained = self._delivering = True
-        horizon = monotonic_ns()
-        for worker, link in enumerate(self.workers):
-            has_news = self.board.figure(worker, LAST_OUTCOME) != self._last_outcomes[worker]
-            if link is not None and has_news:
-                self.read_link(link)
-        pending = self.undelivered
-        self.undelivered = []
-        pending.sort(key=_stamp_of)
-        for item in pending:
-            stamp, procedure, args = item
-            if stamp > horizon:
-                self.undelivered.append(item)
-            elif procedure:
-                self.run_procedure(procedure, args)
-            else:
-                self._finish_visit(args)
-        self._delivering = False
+        self.delivery.finish()
+
+    def wait_for_events(self, route: Route) -> None:
+        """Tell the route once everything that has happened so far has been delivered."""
+        self.delivery.add(monotonic_ns(), _CAUGHT_UP, [route])
 
     # The turn
 
     def has_work(self) -> bool:
-        return super().has_work() or len(self.undelivered) > 0
+        return super().has_work() or self.delivery.waiting > 0
 
     def before_requests(self) -> None:
-        self._drained = False
-        if self.undelivered:
-            self.deliver()
+        self.delivery.begin_turn()
+        if self.delivery.waiting:
+            self.delivery.advance()
 
     def finish_turn(self) -> None:
-        if self.undelivered:
-            self.deliver()
+        delivery = self.delivery
+        if delivery.waiting:
+            delivery.advance()
+        if delivery.is_behind != self._posted_behind:
+            self._posted_behind = delivery.is_behind
+            self.board.set(DELIVERY_BEHIND, 1 if delivery.is_behind else 0)
         self.flush_links()  # the workers can start while the replies are written
         self.send_replies()
 
@@ -100,11 +105,11 @@ class Router(Station):
             self._last_outcomes[self.workers.index(link)] = message.sent
             for visit in cast(list[Any], message.visits):
                 if visit[0]:
-                    self.undelivered.append((visit[0], "", visit))
+                    self.delivery.add(visit[0], _VISIT_ENDED, visit)
                 else:
                     self._finish_visit(visit)
             for stamp, procedure, args in cast(list[Any], message.events):
-                self.undelivered.append((stamp, procedure, args))
+                self.delivery.add(stamp, procedure, args)
         elif isinstance(message, Handover):
             route = self._known(message.client)
             fd = link.take_descriptor()
@@ -141,6 +146,7 @@ class Router(Station):
             self.drop_link(old)
         self._send_changes()
         self.workers[peer] = link
+        self._unshared_with[peer] = {}
         self.watch_link(link)
         topics = self.shared.topics
         state = {topic: topics[topic] for topic in topics if topic.startswith(PROXY_TOPICS)}
@@ -150,7 +156,8 @@ class Router(Station):
         worker = self.workers.index(link)
         self.workers[worker] = None
         self.emit("invalidate all", [EVERY_DB])  # what was tracked there is lost
-        answered = {args[1][0] for _, procedure, args in self.undelivered if not procedure}
+        events = self.delivery.events()
+        answered = {args[1][0] for _, procedure, args in events if procedure == _VISIT_ENDED}
         for connection in list(self.connections.values()):
             route = cast(Route, connection)
             absent = route.parked in (ELSEWHERE, AWAY) and route.client.id not in answered
@@ -177,7 +184,8 @@ class Router(Station):
             link.send(Tell(db, procedure, args))
 
     def emit(self, procedure: str, args: list[Any]) -> None:
-        self.undelivered.append((monotonic_ns(), procedure, args))
+        self.events_emitted += 1
+        self.delivery.add(monotonic_ns(), procedure, args)
 
     def push(self, client_id: int, resp2: bytes, resp3: bytes) -> None:
         route = self.connections.get(client_id)
@@ -195,19 +203,58 @@ class Router(Station):
         """Before anyone is told that they were made."""
         if not self._unshared:
             return
+        unshared = self._unshared
+        self._unshared = {}
+        by_topic = self._net_changes(unshared)
+        if not by_topic:
+            return
+        changes = Changes(self.board.get(PROXY_VERSION) + 1, by_topic)
+        for worker, link in enumerate(self.workers):
+            if link is not None and (link.is_clogged or self._unshared_with[worker]):
+                self._hold_back(unshared, self._unshared_with[worker])
+            elif link is not None:
+                link.send(changes)
+        self.board.set(PROXY_VERSION, changes.version)
+
+    def _net_changes(self, unshared: Unshared) -> dict[str, dict[bytes, Any]]:
         by_topic: dict[str, dict[bytes, Any]] = {}
-        for topic, before in self._unshared.items():
+        for topic, before in unshared.items():
             now = self.shared.topic(topic)
             changed = {key: now.get(key) for key, value in before.items() if now.get(key) != value}
             if changed:
                 by_topic[topic] = changed
-        self._unshared = {}
-        if by_topic:
-            changes = Changes(self.board.get(PROXY_VERSION) + 1, by_topic)
-            for link in self.workers:
-                if link is not None:
-                    link.send(changes)
-            self.board.set(PROXY_VERSION, changes.version)
+        return by_topic
+
+    def _hold_back(self, unshared: Unshared, held: Unshared) -> None:
+        """Keep only the net change for a worker that does not read, so that nothing piles up."""
+        for topic, before in unshared.items():
+            now = self.shared.topic(topic)
+            known = held.setdefault(topic, {})
+            for key, value in before.items():
+                if known.setdefault(key, value) == now.get(key):
+                    del known[key]
+
+    def link_has_room(self, link: Link) -> None:
+        if link is not self.supervisor:
+            worker = self.workers.index(link)
+            held = self._unshared_with[worker]
+            if held:
+                self._unshared_with[worker] = {}
+                link.send(Changes(self.board.get(PROXY_VERSION), self._net_changes(held)))
+
+    def _collect_events(self) -> None:
+        for worker, link in enumerate(self.workers):
+            has_news = self.board.figure(worker, LAST_OUTCOME) != self._last_outcomes[worker]
+            if link is not None and has_news:
+                self.read_link(link)
+
+    def _run_event(self, procedure: str, args: list[Any]) -> None:
+        if procedure == _VISIT_ENDED:
+            self._finish_visit(args)
+        elif procedure == _CAUGHT_UP:
+            cast(Route, args[0]).events_are_delivered()
+        else:
+            self.run_procedure(procedure, args)
 
     def _known(self, state: list[Any]) -> Route:
         known = self.connections.get(state[0])
@@ -215,8 +262,8 @@ class Router(Station):
 
     def _finish_visit(self, visit: list[Any]) -> None:
         _, state, replies, unread = visit
-        self._known(state).finish_visit(state, replies, unread)
-
-
-def _stamp_of(item: tuple[int, str, list[Any]]) -> int:
-    return item[0]
+        route = self._known(state)
+        try:
+            route.finish_visit(state, replies, unread)
+        except Exception:
+            route.fail()

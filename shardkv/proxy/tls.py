@@ -208,10 +208,9 @@ class Tunnel:
         self.close()
 
     def _close_in(self, seconds: int) -> None:
-        router = self._router
-        router.timers.cancel(self._timer)
-        router.read_clock()
-        self._timer = router.timers.schedule(int((router.instant + seconds) * 1000), self.close)
+        timers = self._router.timers
+        timers.cancel(self._timer)
+        self._timer = timers.after(seconds * 1000, self.close)
 
     def _close_inner(self) -> None:
         if self._inner is not None:

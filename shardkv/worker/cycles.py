@@ -40,7 +40,7 @@ async def run_housekeeping(shard: Shard, turns: Turns) -> None:
             if shrinker.is_due():
                 shrink = _timed(shard, b"lazyfree-cycle", partial(next, shrinker.steps(), False))
                 await _work(shard, turns, [*chores, shrink])
-            await trim_heap(shard.last_served)
+            await trim_heap(shard.idle_seconds())
             next_trim = trio.current_time() + TRIM_PERIOD
 
 

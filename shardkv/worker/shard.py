@@ -159,6 +159,8 @@ class Shard(Station):
         if self.orders and self.obey is not None:
             self.obey()
             self.flush_links()
+        if self.running and not self.clock_is_stopped:
+            self.post_running(0)
 
     def settle(self) -> None:
         """Write the log, then the events, and only then the replies."""
@@ -269,7 +271,12 @@ class Shard(Station):
             self.proxy.send(Tell(db, procedure, args))
 
     def emit(self, procedure: str, args: list[Any]) -> None:
+        self.events_emitted += 1
         self._events.append((monotonic_ns(), procedure, args))
+
+    def post_running(self, running: i64) -> None:
+        self.running = running
+        self.board.post(self.number, figures.RUNNING, running)
 
     def flushed_all(self) -> None:
         self.supervisor.send(FlushedAll())
@@ -281,7 +288,9 @@ class Shard(Station):
         self.keyspace.ready.clear()
         self.clock_is_stopped, was_stopped = True, self.clock_is_stopped
         self._post_state()
+        running = self.running
         self.turn(0.0)
+        self.post_running(running)
         self.clock_is_stopped = was_stopped
         self.keyspace.ready.extend(ready)
         moment.reading, moment.writing, moment.touching, moment.client_id = kept

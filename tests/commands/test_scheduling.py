@@ -1,22 +1,30 @@
 from shardkv.commands.timers import Timers
 
 
+def timers_at(clock):
+    timers = Timers()
+    timers.clock = lambda: clock[0]
+    return timers
+
+
 def test_what_an_action_schedules_waits_for_the_next_run():
-    timers, runs = Timers(), []
+    timers, runs = timers_at([20]), []
 
     def again():
         runs.append(len(runs))
         if len(runs) < 5:
-            timers.schedule(10, again)
+            timers.after(0, again)
 
-    timers.schedule(10, again)
-    timers.run_due(20)
-    assert (runs, timers.next_due) == ([0], 10)
+    timers.after(0, again)
+    timers.run_due()
+    assert (runs, timers.next_due) == ([0], 20)
 
 
 def test_an_action_can_cancel_another_that_is_due():
-    timers, runs = Timers(), []
-    second = timers.schedule(11, lambda: runs.append("second"))
-    timers.schedule(10, lambda: timers.cancel(second))
-    timers.run_due(20)
+    clock = [0]
+    timers, runs = timers_at(clock), []
+    second = timers.after(11, lambda: runs.append("second"))
+    timers.after(10, lambda: timers.cancel(second))
+    clock[0] = 20
+    timers.run_due()
     assert runs == []

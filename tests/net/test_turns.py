@@ -8,13 +8,13 @@ class NeverIdle:
 
     def __init__(self, clock):
         self.clock = clock
-        self.last_served = 0.0
+        self.turns_served = 0
         self.lingers = []
 
     def take_turns(self, seconds, linger):
         self.clock.jump(0.001)
         self.lingers.append(linger)
-        self.last_served += 0.001
+        self.turns_served += 1
         return True
 
 

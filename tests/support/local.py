@@ -24,6 +24,7 @@ class LocalServer:
         self.host = Host(shared, range(shared.settings.databases), PROXY_NUMBER)
         self.keyspace = self.host.keyspace
         self.keyspace.moment.now = START
+        self.host.timers.clock = lambda: self.keyspace.moment.now
         self.keyspace.journal.enabled = True
         self._clients = 0
 
@@ -39,7 +40,7 @@ class LocalServer:
 
     def advance(self, milliseconds):
         self.keyspace.moment.now += milliseconds
-        self.host.timers.run_due(self.keyspace.moment.now)
+        self.host.timers.run_due()
 
     def run_expiry_cycle(self):
         while self.keyspace.expire_some():

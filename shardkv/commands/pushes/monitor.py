@@ -27,7 +27,6 @@ def monitor(call: Call) -> None:
     if not call.may_block:
         raise ReplyError(b"ERR MONITOR isn't allowed for DENY BLOCKING client")
     if not call.client.mode & MONITORING:
-        call.host.deliver()  # earlier commands are not for this client
         call.client.mode |= MONITORING
         call.host.listeners.add_monitor(call.client.id)
         call.reply.ok()

@@ -101,8 +101,6 @@ def sunsubscribe(call: Call) -> None:
 
 
 def _join(call: Call, registry: Registry) -> None:
-    if not call.client.mode & SUBSCRIBED:
-        call.host.deliver()  # what was published before is not for this client
     call.client.mode |= SUBSCRIBED
     for name in call.args:
         registry.add(call.client.id, name)

@@ -88,7 +88,7 @@ class TrackedKeys:
 
     def _trim_soon(self) -> None:
         if self._is_over_limit():
-            self._host.timers.schedule(self._host.keyspace.moment.now + 1, self._trim)
+            self._host.timers.after(1, self._trim)
 
     def _trim(self) -> None:
         for _ in range(_TRIMMED_AT_ONCE):

@@ -88,8 +88,6 @@ def _start(call: Call, options: _Options) -> None:
     listeners = call.host.listeners
     _check_modes(client.mode, options)
     _check_overlaps(listeners.prefixes.names_of(client.id), options.prefixes)
-    if not client.mode & TRACKING:
-        call.host.deliver()  # earlier changes are not for this client
     broadcast = options.mode & BROADCAST != 0
     listeners.add_tracker(client.id, Tracker(options.redirect, broadcast, options.no_loop))
     if broadcast:
