@@ -11,6 +11,9 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
+if sys.platform != "linux":
+    sys.exit("shardkv needs Linux. Elsewhere, run the image that deploy/Dockerfile builds.")
+
 COMPILED = {
     "protocol": "*",
     "store": "*",
@@ -53,13 +56,16 @@ def wants_compiling() -> bool:
 
 
 def modules(selection: dict[str, str]) -> list[Path]:
-    return [
-        path
-        for package, names in selection.items()
-        for name in names.split()
-        for path in sorted(Path("shardkv", package).glob(f"{name}.py"))
-        if path.stem != "__init__"
-    ]
+    """A name that matches nothing is an error, or a renamed module would silently run slowly."""
+    found = []
+    for package, names in selection.items():
+        for name in names.split():
+            paths = sorted(Path("shardkv", package).glob(f"{name}.py"))
+            paths = [path for path in paths if path.stem != "__init__"]
+            if not paths:
+                sys.exit(f"setup.py names shardkv/{package}/{name}.py, which matches no module.")
+            found += paths
+    return found
 
 
 def extensions() -> list[Extension]:
@@ -116,6 +122,9 @@ class BuildOnAllCores(build_ext):
         with ThreadPoolExecutor(CORES) as pool:
             super().build_extensions()
 
+
+for stray in set(modules(CORE)) - set(modules(COMPILED)):
+    sys.exit(f"setup.py has {stray} in CORE but not in COMPILED.")
 
 if "bdist_wheel" in sys.argv:
     for leftovers in Path("build").glob("lib*"):
