@@ -5,9 +5,9 @@ services:
     build:
       context: ..
       dockerfile: deploy/Dockerfile
-    # Clients arrive from Docker's network, which protected mode would turn away.
-    # Set SHARDKV_PASSWORD before you publish the port on another address.
-    command: ["--protected-mode", "no", "--requirepass", "${SHARDKV_PASSWORD:-}"]
+    command:
+      - --requirepass
+      - ${SHARDKV_PASSWORD:?put SHARDKV_PASSWORD=a-long-random-string in deploy/.env}
     ports:
       - "127.0.0.1:${SHARDKV_PORT:-6379}:6379"
     volumes:

@@ -1,6 +1,7 @@
 """The files in deploy/, as the tools that read them judge them."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -28,9 +29,14 @@ def test_the_units_are_valid_and_hardened(tmp_path):
 
 
 @needs("docker-compose")
-def test_the_stack_publishes_on_loopback_and_mounts_files_that_exist():
+def test_the_stack_needs_a_password_publishes_on_loopback_and_mounts_files_that_exist():
     command = ["docker-compose", "--profile", "monitoring", "config", "--format", "json"]
-    services = json.loads(subprocess.check_output(command, cwd=DEPLOY))["services"]
+    environment = {**os.environ, "SHARDKV_PASSWORD": ""}
+    refused = subprocess.run(command, cwd=DEPLOY, env=environment, capture_output=True, text=True)
+    assert refused.returncode and "SHARDKV_PASSWORD" in refused.stderr
+    environment["SHARDKV_PASSWORD"] = "secret"
+    services = json.loads(subprocess.check_output(command, cwd=DEPLOY, env=environment))["services"]
+    assert services["shardkv"]["command"] == ["--requirepass", "secret"]
     assert services.keys() == {"shardkv", "prometheus", "grafana"}
     for service in services.values():
         assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
