@@ -3,42 +3,93 @@
 import importlib
 import os
 import sys
+from difflib import get_close_matches
 
+from shardkv.config.catalog import BY_NAME
 from shardkv.config.errors import ConfigError
-from shardkv.config.reader import help_text, read_settings
+from shardkv.config.reader import read_settings
+from shardkv.config.reference import help_text
+from shardkv.net.logs import check_log_file
 from shardkv.version import build, version
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.first_process import leave_init_behind
 
-_USAGE = """\
-usage: shardkv [redis.conf] [--directive value ...]
-       shardkv top [--help]
-       shardkv backup [--db N] FILE
-       shardkv restore --db N [--from-db N] [--replace] FILE
-       shardkv check [--repair] DIR
-       shardkv --help | --version
+_OVERVIEW = """\
+Examples:
+  shardkv                                 Serve ./shardkv-data on port 6379.
+  shardkv /etc/redis/redis.conf           Use the file that Redis used.
+  shardkv --bind '*' --requirepass WORD   Serve other machines too.
+  shardkv --save "" --appendonly no       Keep nothing on disk.
+  shardkv --db-maxmemory 1 64mb --db-maxmemory-policy 1 allkeys-lru
+                                          Make db 1 a cache.
 
-Runs a Redis-compatible server in the foreground. A flag overrides the file.
-"""
+Usage:
+  shardkv [FILE] [--directive value ...]  Run the server. Flags override FILE.
+  shardkv --check-config [FILE] [...]     Check the settings, and exit.
+  shardkv top                             Show what workers and dbs are doing.
+  shardkv backup [--db N] FILE            Save a running server to an RDB file.
+  shardkv restore --db N FILE             Load one db from an RDB file.
+  shardkv check [--repair] DIR            Verify a data directory.
+  shardkv COMMAND --help                  List a command's options.
+  shardkv --help all                      List every directive.
+  shardkv --version
+
+Common directives:"""
+_COMMON = "port bind requirepass dir appendonly maxmemory workers metrics-port logfile"
 # Modules of tools/, each with a main(arguments).
 _TOOLS = ("backup", "check", "restore", "top")
+_OWN_WORDS = (*_TOOLS, "--check-config", "--help", "--version")
 
 
 def main() -> None:
-    arguments = sys.argv[1:]
-    if arguments in (["--help"], ["-h"]):
-        print(_USAGE, help_text(), sep="\n")
-    elif arguments in (["--version"], ["-v"]):
-        print(f"shardkv {version()} ({build()})")
-    elif arguments and arguments[0] in _TOOLS:
-        importlib.import_module(f"shardkv_supervisor.tools.{arguments[0]}").main(arguments[1:])
-    else:
-        if os.getpid() == 1:
-            leave_init_behind()
-            arguments += ["--daemonize", "no"]  # that would end the container
-        from shardkv_supervisor.launch import serve
+    match sys.argv[1:]:
+        case [tool, *arguments] if tool in _TOOLS:
+            importlib.import_module(f"shardkv_supervisor.tools.{tool}").main(arguments)
+        case ["--help" | "-h", "all"]:
+            print(help_text())
+        case ["--help" | "-h", *_] | [*_, "--help"]:
+            print(_OVERVIEW, help_text(_COMMON.split()), sep="\n")
+        case ["--version" | "-v"]:
+            print(f"shardkv {version()} ({build()})")
+        case arguments:
+            try:
+                _refuse_misspelling(arguments)
+                if "--check-config" in arguments:
+                    _check(arguments)
+                else:
+                    _serve(arguments)
+            except (ConfigError, FatalError) as error:
+                sys.exit(f"shardkv: {error}")
 
-        try:
-            serve(*read_settings(arguments))
-        except (ConfigError, FatalError) as error:
-            sys.exit(f"shardkv: {error}")
+
+def _refuse_misspelling(arguments: list[str]) -> None:
+    """A mistyped command would otherwise be reported as a missing file or an unknown directive."""
+    word = arguments[0] if arguments else ""
+    if word.startswith("-"):
+        is_unknown = word not in _OWN_WORDS and word.lstrip("-").lower() not in BY_NAME
+    else:
+        is_unknown = word.replace("-", "").isalpha() and not os.path.exists(word)
+    cutoff = 0.8 if word.startswith("-") else 0.6
+    if is_unknown and (nearest := get_close_matches(word.lower(), _OWN_WORDS, 1, cutoff)):
+        what = "option" if word.startswith("-") else "command or file"
+        raise ConfigError(f"there is no {what} '{word}'. Did you mean '{nearest[0]}'?")
+
+
+def _check(arguments: list[str]) -> None:
+    from shardkv_supervisor.config_check import check_config
+
+    arguments.remove("--check-config")
+    print(check_config(*read_settings(arguments)))
+
+
+def _serve(arguments: list[str]) -> None:
+    is_first_process = os.getpid() == 1
+    if is_first_process:
+        leave_init_behind()
+    from shardkv_supervisor.launch import serve
+
+    settings, without_effect = read_settings(arguments)
+    check_log_file(settings.logfile)
+    if is_first_process:
+        settings = settings.adjusted(daemonize=False)  # It would end the container.
+    serve(settings, without_effect)

@@ -18,8 +18,12 @@ _READY = b"\0"
 @contextlib.contextmanager
 def in_background() -> Iterator[Callable[[], None]]:
     """Go on in a new session. The command waits for a call of what this yields, or a failure."""
-    reading, writing = os.pipe()
-    if os.fork():
+    try:
+        reading, writing = os.pipe()
+        is_starter = os.fork() != 0
+    except OSError as error:
+        raise FatalError(f"cannot daemonize: {error.strerror}") from None
+    if is_starter:
         os.close(writing)
         with open(reading, "rb") as pipe:
             outcome = pipe.read()

@@ -5,6 +5,8 @@ import signal
 
 import setproctitle
 
+from shardkv_supervisor.errors import FatalError
+
 _PASSED_ON = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 
 
@@ -12,7 +14,10 @@ def leave_init_behind() -> None:
     """Returns in a child. The kernel drops any signal that process 1 does not ask for."""
     awaited = {*_PASSED_ON, signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    server = os.fork()
+    try:
+        server = os.fork()
+    except OSError as error:
+        raise FatalError(f"cannot start the supervisor: {error.strerror}") from None
     if not server:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for variable in ("LISTEN_PID", "WATCHDOG_PID"):

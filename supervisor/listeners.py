@@ -2,10 +2,11 @@
 
 import contextlib
 import errno
+import grp
 import os
 import socket
 import stat
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from shardkv.config.settings import Settings
@@ -17,7 +18,8 @@ METRICS = "metrics"  # the one purpose that the supervisor serves itself
 _WILDCARDS = {"*": "0.0.0.0", "::*": "::"}
 _PORTS = {"redis": "port", "tls": "tls_port", METRICS: "metrics_port"}
 _SHOWN = {"redis": "{}", "tls": "{} (TLS)", METRICS: "http://{}/metrics"}
-_NOT_ON_THIS_HOST = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EPROTONOSUPPORT)
+# Redis skips an address whose family the kernel lacks, even if it is not marked as optional.
+_NO_SUCH_FAMILY = (errno.EAFNOSUPPORT, errno.EPROTONOSUPPORT, errno.ENOPROTOOPT)
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def with_ports_of(passed: list[Listener], settings: Settings) -> Settings:
         for listener in passed
         if listener.socket.family != socket.AF_UNIX
     }
-    return replace(settings, **ports)
+    return settings.adjusted(**ports)
 
 
 def open_listeners(
@@ -75,27 +77,56 @@ def _tcp_listeners(settings: Settings, port: int, purpose: str) -> list[Listener
                 (host, port), family=family, backlog=settings.tcp_backlog
             )
         except OSError as error:
-            if address.startswith("-") and error.errno in _NOT_ON_THIS_HOST:
+            is_optional = address.startswith("-") and error.errno == errno.EADDRNOTAVAIL
+            if is_optional or error.errno in _NO_SUCH_FAMILY:
                 continue
             raise _cannot_listen(place, error) from None
+        except TypeError:  # This is how a host name that cannot be encoded fails.
+            raise FatalError(f"cannot listen on {place!r}: it is not an address") from None
         listeners.append(Listener(listening, purpose, _SHOWN[purpose].format(place)))
     return listeners
 
 
 def _unix_listener(settings: Settings) -> Listener:
     path = settings.unixsocket
-    listening = socket.socket(socket.AF_UNIX)
+    group = socket_group(settings)
     try:
+        listening = socket.socket(socket.AF_UNIX)
         with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)  # It would wait for a server whose backlog is full.
             if probe.connect_ex(path) == errno.ECONNREFUSED:
                 _remove_socket_file(path)  # a server that was killed left it
         listening.bind(path)
         if settings.unixsocketperm:
             os.chmod(path, settings.unixsocketperm)
+        if group is not None:
+            _give_to_group(path, group)
         listening.listen(settings.tcp_backlog)
     except OSError as error:
         raise _cannot_listen(path, error) from None
     return Listener(listening, "redis", path)
+
+
+def socket_group(settings: Settings) -> grp.struct_group | None:
+    if not settings.unixsocket or not settings.unixsocketgroup:
+        return None
+    try:
+        return grp.getgrnam(settings.unixsocketgroup)
+    except KeyError:
+        raise FatalError(
+            f"unixsocketgroup: there is no group {settings.unixsocketgroup!r}"
+        ) from None
+
+
+def _give_to_group(path: str, group: grp.struct_group) -> None:
+    try:
+        os.chown(path, -1, group.gr_gid)
+    except OSError as error:
+        _remove_socket_file(path)
+        raise FatalError(
+            f"unixsocketgroup: cannot give {path} to {group.gr_name}: {error.strerror};"
+            " the server's user must be a member"
+        ) from None
 
 
 def _remove_socket_file(path: str) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import fields, replace
 from typing import Any
 
-from shardkv.config.directive import Directive
+from shardkv.config.directive import Change, Directive
 from shardkv.config.foreign import INERT, REFUSED
 from shardkv.config.settings import Settings
 
@@ -24,11 +24,16 @@ def value_of(settings: Settings, directive: Directive) -> Any:
 
 def with_values(settings: Settings, values: dict[str, Any]) -> Settings:
     """A copy of `settings` with new values for the named directives."""
-    changes: dict[str, Any] = {"remembered": dict(settings.remembered)}
+    changes: dict[str, Any] = {
+        "remembered": dict(settings.remembered),
+        "configured": dict(settings.configured),
+    }
     for name, value in values.items():
         directive = BY_NAME[name]
         if directive.has_effect:
             changes[directive.attribute] = value
+            if directive.change is Change.LIVE:  # CONFIG SET can only repeat the others.
+                changes["configured"].pop(directive.attribute, None)
         elif not directive.refusal:
             changes["remembered"][directive.name] = value
     return replace(settings, **changes)

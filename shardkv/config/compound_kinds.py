@@ -19,9 +19,9 @@ class Addresses(Kind[list[str]]):
     def parse(self, words: list[str], current: list[str]) -> list[str]:
         if len(words) > 16:
             raise ValueError("Too many bind addresses specified.")
-        if any(word.startswith("#") or word in ("", "-") for word in words):
+        if any(word.startswith("#") or word == "-" for word in words):
             raise ValueError("argument must be an address")
-        return [Text().read(word) for word in words]
+        return [Text().read(word) for word in words if word]
 
     def lines(self, value: list[str]) -> list[list[str]]:
         return [value]
@@ -102,7 +102,7 @@ class Choices(Kind[str]):
 
 class ShutdownOptions(Choices):
     def __init__(self) -> None:
-        super().__init__("default", "save", "nosave", "now", "force")
+        super().__init__("default", "save", "nosave", "now", "force", "safe", "failover")
 
     def parse(self, words: list[str], current: str) -> str:
         given = super().parse(words, current).split()
@@ -144,9 +144,8 @@ class Users(Kind[list[list[str]]]):
     syntax = "NAME RULE..."
 
     def parse(self, words: list[str], current: list[list[str]]) -> list[list[str]]:
-        if not words:
-            raise ValueError(WRONG_COUNT)
-        current.append(words)
+        if words:
+            current.append(words)
         return current
 
     def lines(self, value: list[list[str]]) -> list[list[str]]:
@@ -159,7 +158,10 @@ class Renames(Kind[dict[str, str]]):
     def parse(self, words: list[str], current: dict[str, str]) -> dict[str, str]:
         if len(words) != 2:
             raise ValueError(WRONG_COUNT)
-        current[words[0].lower()] = words[1].lower()
+        old, new = words[0].lower(), words[1].lower()
+        # A command that has been renamed already goes by its new name.
+        command = next((each for each, name in current.items() if name == old), old)
+        current[command] = new
         return current
 
     def lines(self, value: dict[str, str]) -> list[list[str]]:

@@ -38,6 +38,8 @@ class Directive:
         """Like `Kind.parse`, but one word may also hold all the arguments, as in CONFIG SET."""
         if len(words) == 1 and not isinstance(self.kind, Word):
             words = split_text(words[0])
+            if words == [""]:
+                words = []  # With no shell in between, `--save ""` arrives with its quotes.
         value = self.kind.parse(words, current)
         if self.refusal and value != self.default:
             raise ValueError(self.refusal)

@@ -39,8 +39,8 @@ _REDIS_7 = """
     replica-ignore-maxmemory/slave-ignore-maxmemory=yes replica-lazy-flush/slave-lazy-flush=no
     replica-priority/slave-priority=100 replica-read-only/slave-read-only=yes
     replica-serve-stale-data/slave-serve-stale-data=yes server-cpulist/server_cpulist=
-    set-proc-title=yes shutdown-timeout=10 socket-mark-id=0 syslog-enabled=no
-    syslog-facility=local0 syslog-ident=redis tls-client-cert-file= tls-client-key-file=
+    set-proc-title=yes shutdown-timeout=10 socket-mark-id=0 tls-ciphersuites=
+    tls-client-cert-file= tls-client-key-file=
     tls-cluster=no tls-dh-params-file= tls-prefer-server-ciphers=no tls-replication=no
     tls-session-cache-size=20480 tls-session-cache-timeout=300 tls-session-caching=yes
 """
@@ -50,12 +50,15 @@ _HIDDEN = """
     loading-process-events-interval-bytes=2097152 use-exit-on-panic=no watchdog-period=0
 
     gopher-enabled=no list-max-ziplist-entries=512 list-max-ziplist-value=64
-    lua-replicate-commands=yes
+    lua-enable-deprecated-api=no lua-replicate-commands=yes
 
     aof-load-corrupt-tail-max-size=0 array-slice-size=4096 array-sparse-kmax=10
     array-sparse-kmin=5 cluster-compatibility-sample-ratio=0
     cluster-slot-migration-handoff-max-lag-bytes=1048576
-    cluster-slot-migration-write-pause-timeout=10000 key-memory-histograms=no lookahead=16
+    cluster-slot-migration-max-archived-tasks=32
+    cluster-slot-migration-sync-buffer-drain-timeout=60000
+    cluster-slot-migration-write-pause-timeout=10000 key-memory-histograms=no
+    lazyexpire-nested-arbitrary-keys=yes lookahead=16 repl-rdb-channel=yes
     replica-full-sync-buffer-limit=0 slowlog-entry-max-argc=32 slowlog-entry-max-string-len=128
     stream-idmp-duration=100 stream-idmp-maxsize=100 vset-force-single-threaded-execution=no
 
@@ -70,6 +73,9 @@ _HIDDEN = """
     log-timestamp-format=legacy mptcp=no prefetch-batch-max-size=16 rdb-version-check=strict
     rdma-bind= rdma-completion-vector=-1 rdma-rx-size=1048576 repl-mptcp=no
     slot-migration-max-failover-repl-bytes=0 tls-auto-reload-interval=0
+    cluster-message-gossip-perc=10 debug-context= enable-debug-assert=no
+    io-threads-always-active=no lua-enable-insecure-api=no min-io-threads-avoid-copy-reply=7
+    min-string-size-avoid-copy-reply=16384 min-string-size-avoid-copy-reply-threaded=65536
 """
 
 
@@ -138,16 +144,12 @@ REFUSED = [
     _refused(
         "sentinel", AnyWords(), None, "Sentinel mode is not supported", change=Change.UNLISTED
     ),
-    _refused("tls-ciphersuites", Text(), "", "choosing TLS 1.3 cipher suites is not supported"),
     _refused(
         "tls-auth-clients-user",
         Text(),
         "off",
         "logging in by certificate is not supported",
         hidden=True,
-    ),
-    _refused(
-        "unixsocketgroup", Text(), "", "setting the socket's group is not supported", hidden=True
     ),
     _refused("import-mode", Flag(), False, "suspending expiry is not supported", hidden=True),
     _refused("rdma-port", Integer(), 0, "RDMA is not supported", hidden=True),

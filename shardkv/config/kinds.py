@@ -101,9 +101,9 @@ class Octal(Integer):
     syntax = "OCTAL"
 
     def _number(self, word: str) -> int:
-        if not re.fullmatch(r"[0-7]{1,21}", word):
+        if not re.fullmatch(r"[0-7]{0,21}", word):
             raise ValueError("argument couldn't be parsed as an octal number")
-        return int(word, 8)
+        return int(word or "0", 8)
 
     def show(self, value: int) -> str:
         return f"{value:o}"
@@ -114,10 +114,12 @@ class Size(Integer):
     _unreadable = "argument must be a memory value"
 
     def _number(self, word: str) -> int:
-        found = re.fullmatch(r"([0-9]{1,20})([kmg]?b?)", word.lower())
+        # As in Redis, no digits mean 0, which is what an unset variable in "${SIZE}mb" gives.
+        found = re.fullmatch(r"([0-9]{0,20})([kmg]?b?)", word.lower())
         if found is None:
             raise ValueError(self._unreadable)
-        return int(found[1]) * _UNITS[found[2]]
+        size = int(found[1] or "0") * _UNITS[found[2]]
+        return LONG_MAX if LONG_MAX < size < 2**64 else size  # Redis's sizes are unsigned.
 
 
 class SizeOrPercent(Size):
@@ -183,10 +185,13 @@ class Directory(Text):
 class FileName(Directory):
     syntax = "NAME"
 
+    def __init__(self, if_empty: str = "") -> None:
+        self._if_empty = if_empty
+
     def read(self, word: str) -> str:
         if "/" in word:
             raise ValueError("argument can't be a path, just a name inside dir")
-        return super().read(word)
+        return super().read(word or self._if_empty)
 
 
 class Label(Word[str]):

@@ -14,11 +14,8 @@ from shardkv.config.conflicts import conflicts
 from shardkv.config.directive import Directive
 from shardkv.config.errors import ConfigError
 from shardkv.config.kinds import WRONG_COUNT, FilePath, Password
-from shardkv.config.reference import help_text
 from shardkv.config.settings import Settings
 from shardkv.config.statements import Statement, file_statements, flag_statements
-
-__all__ = ["Reader", "help_text", "read_settings"]
 
 MAX_BYTES = 16 * 2**20
 MAX_FILES = 1000
@@ -30,7 +27,7 @@ def read_settings(arguments: list[str]) -> tuple[Settings, list[str]]:
     flags = list(arguments)
     path = flags.pop(0) if flags and not flags[0].startswith("-") else None
     reader = Reader()
-    if path is not None:
+    if path:  # An unset variable in a script gives an empty one.
         reader.take_file(path)
     # A dash stands first or last; straight after a flag it is that flag's value.
     if flags[:1] == ["-"] or (flags[-1:] == ["-"] and not flags[-2].startswith("--")):
@@ -40,7 +37,10 @@ def read_settings(arguments: list[str]) -> tuple[Settings, list[str]]:
     settings = reader.settings(os.path.abspath(path) if path else "")
     for name, reason in conflicts(settings):
         raise ConfigError(f"{reader.places[name]}: {name}: {reason}")
-    return settings, list(settings.remembered)
+    without_effect = list(settings.remembered)
+    if subkey_classes := re.sub("[^STIV]", "", settings.notify_keyspace_events):
+        without_effect.append(f"{subkey_classes} in notify-keyspace-events")
+    return settings, without_effect
 
 
 class Reader:

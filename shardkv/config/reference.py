@@ -4,7 +4,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from shardkv.config.catalog import EFFECTIVE
+from shardkv.config.catalog import BY_NAME, EFFECTIVE
 from shardkv.config.directive import Change, Directive
 from shardkv.config.foreign import INERT, REFUSED
 from shardkv.config.kinds import Size
@@ -12,9 +12,10 @@ from shardkv.config.kinds import Size
 MARKER = "<!-- The rest is generated: python -m shardkv.config.reference docs/configuration.md -->"
 
 
-def help_text() -> str:
+def help_text(names: list[str] | None = None) -> str:
+    """Describes the named directives, or all that have an effect."""
     entries = []
-    for directive in EFFECTIVE:
+    for directive in EFFECTIVE if names is None else [BY_NAME[name] for name in names]:
         default = _default(directive)
         text = f"{directive.help} Default: {default}" if default else directive.help
         entries.append(f"  --{directive.name} {directive.kind.syntax}")

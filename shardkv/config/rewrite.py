@@ -1,6 +1,7 @@
 """CONFIG REWRITE: changes only the lines that no longer tell the truth."""
 
 import codecs
+import errno
 import os
 import stat
 import tempfile
@@ -25,7 +26,7 @@ def rewrite_config(settings: Settings) -> None:
     path = Path(os.path.realpath(settings.config_file))
     try:
         content = path.read_bytes() if path.exists() else b""
-        replace_file(path, _rewritten(content, settings))
+        replace_file(path, _rewritten(content, settings.as_configured()))
     except OSError as error:
         raise ConfigError(f"Rewriting config file: {error.strerror}") from None
     except ConfigError as error:
@@ -34,11 +35,11 @@ def rewrite_config(settings: Settings) -> None:
 
 def _rewritten(content: bytes, settings: Settings) -> bytes:
     statements = list(file_statements(settings.config_file, content))
-    stale = {each.name: each for each in _differences(_read(statements).settings(), settings)}
+    stale = {each.name: each for each in differences(_read(statements).settings(), settings)}
     # A new `dir` would move the relative paths that start there.
     if "dir" in stale:
         moved = _read([*statements, Statement("", "dir", [settings.dir])]).settings()
-        stale |= {each.name: each for each in _differences(moved, settings)}
+        stale |= {each.name: each for each in differences(moved, settings)}
 
     kept: list[Statement] = []
     dropped: dict[int, str] = {}
@@ -64,7 +65,7 @@ def _rewritten(content: bytes, settings: Settings) -> bytes:
     result = mark + b"".join(line + newline for line in lines + added)
 
     reread = _read(list(file_statements(settings.config_file, result))).settings()
-    for directive in _differences(reread, settings):
+    for directive in differences(reread, settings):
         raise ConfigError(f"an included file sets '{directive.name}'; change it there")
     return result
 
@@ -75,7 +76,7 @@ def _read(statements: list[Statement]) -> Reader:
     return reader
 
 
-def _differences(written: Settings, settings: Settings) -> list[Directive]:
+def differences(written: Settings, settings: Settings) -> list[Directive]:
     written_values, values = (
         {each.name: value_of(source, each) for each in DIRECTIVES} for source in (written, settings)
     )
@@ -99,7 +100,8 @@ def replace_file(path: Path, content: bytes) -> None:
         with open(descriptor, "wb") as file:
             if path.exists():
                 old = path.stat()
-                with suppress(PermissionError):  # only root may give a file away
+                # Only root may give a file away, and only to ids that its namespace maps.
+                with suppress(OSError):
                     os.fchown(descriptor, old.st_uid, old.st_gid)
                 os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
             file.write(content)
@@ -107,10 +109,14 @@ def replace_file(path: Path, content: bytes) -> None:
             os.fsync(descriptor)
         os.replace(temporary, path)
     except OSError:
-        os.unlink(temporary)
+        with suppress(OSError):
+            os.unlink(temporary)
         raise
     directory = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(directory)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems cannot sync a directory.
+            raise
     finally:
         os.close(directory)

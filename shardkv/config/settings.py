@@ -2,7 +2,8 @@
 
 # ruff: noqa: RUF009 - directive() returns a field with a default factory
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from shardkv.config.compound_kinds import (
     Addresses,
@@ -71,6 +72,7 @@ class Settings:
     unixsocketperm: int = directive(
         Octal(0, 0o777), 0, "Mode of the Unix socket; 0 leaves it to the umask.", STARTUP
     )
+    unixsocketgroup: str = directive(Text(), "", "Group of the Unix socket.", STARTUP)
     tcp_backlog: int = directive(INT, 511, "Connections that may wait to be accepted.", STARTUP)
     tcp_keepalive: int = directive(INT, 300, "Seconds of silence before a keepalive probe.")
     timeout: int = directive(INT, 0, "Seconds before an idle client is closed; 0 is never.")
@@ -107,7 +109,10 @@ class Settings:
     # Persistence
     dir: str = directive(Directory(), "./shardkv-data", "Data directory.", PROTECTED)
     dbfilename: str = directive(
-        FileName(), "dump.rdb", "The RDB file in dir that is imported and published.", PROTECTED
+        FileName(if_empty="dump.rdb"),
+        "dump.rdb",
+        "The RDB file in dir that is imported and published.",
+        PROTECTED,
     )
     publish_snapshot: bool = directive(
         FLAG, True, "Also writes every snapshot, whole, to dbfilename in dir."
@@ -271,6 +276,14 @@ class Settings:
         "notice",
         "Least level that is logged.",
     )
+    syslog_enabled: bool = directive(FLAG, False, "Also sends the log to syslog.", STARTUP)
+    syslog_ident: str = directive(Text(), "redis", "The program's name in syslog.", STARTUP)
+    syslog_facility: str = directive(
+        Choice("user", *(f"local{number}" for number in range(8))),
+        "local0",
+        "The facility in syslog.",
+        STARTUP,
+    )
     pidfile: str = directive(PATH, "", "File that holds the supervisor's process id.", STARTUP)
     daemonize: bool = directive(FLAG, False, "Runs in the background.", STARTUP)
     supervised: str = directive(
@@ -291,3 +304,13 @@ class Settings:
     appendonly_given: bool = False  # The file or a flag stated `appendonly`.
     # The values of the directives that have no effect.
     remembered: dict[str, bool | int | str] = field(default_factory=dict)
+    # For each field that `adjusted` has changed, the value that was configured.
+    configured: dict[str, Any] = field(default_factory=dict)
+
+    def adjusted(self, **values: Any) -> "Settings":
+        """A copy with values that the server has worked out, which CONFIG REWRITE leaves out."""
+        configured = {name: getattr(self, name) for name in values} | self.configured
+        return replace(self, **values, configured=configured)
+
+    def as_configured(self) -> "Settings":
+        return replace(self, **self.configured, configured={})

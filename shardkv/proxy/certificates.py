@@ -1,8 +1,10 @@
 """The TLS context that the tls-* directives describe."""
 
 import logging
+import math
 import os
 import ssl
+import time
 from typing import Any
 
 from shardkv.config.errors import ConfigError
@@ -10,6 +12,7 @@ from shardkv.config.settings import Settings
 
 _log = logging.getLogger("shardkv")
 
+_RETRY_PERIOD = 1.0  # seconds
 _VERSIONS = {
     "tlsv1": ssl.TLSVersion.TLSv1,
     "tlsv1.1": ssl.TLSVersion.TLSv1_1,
@@ -48,17 +51,22 @@ class CurrentContext:
     def __init__(self) -> None:
         self._context: ssl.SSLContext | None = None
         self._made_from: list[Any] = []
+        self._retry_at = math.inf
 
     def get(self, settings: Settings) -> ssl.SSLContext | None:
         files = (settings.tls_cert_file, settings.tls_key_file, settings.tls_ca_cert_file)
         sources = [*tls_directives(settings), *map(_edition, files)]
-        if sources != self._made_from:
-            self._made_from = sources
+        if sources != self._made_from or time.monotonic() >= self._retry_at:
+            is_news, self._made_from = sources != self._made_from, sources
             try:
                 self._context = server_context(settings)
+                self._retry_at = math.inf
             except ConfigError as error:
-                outcome = "The old certificates stand" if self._context else "TLS is refused"
-                _log.error("%s. %s until that is put right.", error, outcome)
+                # The files may be sound, and the process only short of descriptors.
+                self._retry_at = time.monotonic() + _RETRY_PERIOD
+                if is_news:
+                    outcome = "The old certificates stand" if self._context else "TLS is refused"
+                    _log.error("%s. %s until that is put right.", error, outcome)
         return self._context
 
 

@@ -203,3 +203,35 @@ def test_a_stated_appendonly_is_told_from_the_default(tmp_path):
     assert not read_settings([])[0].appendonly_given
     assert read_settings(["--appendonly", "no"])[0].appendonly_given
     assert read_settings([str(tmp_path / "redis.conf")])[0].appendonly_given
+
+
+@pytest.mark.parametrize(
+    ("flags", "attribute", "value"),
+    [
+        (["--save", '""'], "save", []),
+        (["--save", "''"], "save", []),
+        (["--bind", "127.0.0.1", ""], "bind", ["127.0.0.1"]),
+        (["--maxmemory", ""], "maxmemory", 0),
+        (["--maxmemory", "mb"], "maxmemory", 0),
+        (["--maxmemory", str(2**64 - 1)], "maxmemory", 2**63 - 1),
+        (["--unixsocketperm", ""], "unixsocketperm", 0),
+        (["--dbfilename", ""], "dbfilename", "dump.rdb"),
+        (["--user", ""], "user", []),
+        (["", "--port", "1"], "port", 1),
+        (["--maxmemory-policy", "allkeys-lrm"], "maxmemory_policy", "allkeys-lrm"),
+        (["--notify-keyspace-events", "KaAco"], "notify_keyspace_events", "AocK"),
+        (["--shutdown-on-sigterm", "failover safe"], "shutdown_on_sigterm", "safe failover"),
+        (
+            ["--rename-command", "KEYS", "k", "--rename-command", "k", ""],
+            "rename_command",
+            {"keys": ""},
+        ),
+    ],
+)
+def test_what_real_servers_take_is_taken(flags, attribute, value):
+    assert getattr(read_settings(flags)[0], attribute) == value
+
+
+def test_what_has_no_effect_is_named():
+    flags = ["--tls-ciphersuites", "TLS_AES_128_GCM_SHA256", "--notify-keyspace-events", "hST"]
+    assert read_settings(flags)[1] == ["tls-ciphersuites", "ST in notify-keyspace-events"]

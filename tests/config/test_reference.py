@@ -1,8 +1,8 @@
 import re
 from pathlib import Path
 
-from shardkv.config.reader import help_text, read_settings
-from shardkv.config.reference import with_reference
+from shardkv.config.reader import read_settings
+from shardkv.config.reference import help_text, with_reference
 
 ROOT = Path(__file__).parents[2]
 

@@ -85,3 +85,12 @@ def test_a_full_disk_leaves_the_old_file_alone(path, monkeypatch):
 def test_needs_a_file():
     with pytest.raises(ConfigError, match="running without a config file"):
         rewrite_config(Settings())
+
+
+def test_what_the_server_worked_out_is_not_written(path):
+    path.write_text("maxclients 5000\n")
+    settings = read(path).adjusted(workers=8).adjusted(maxclients=900)
+    rewrite_config(config_set(settings, [(b"workers", b"8")]))
+    assert path.read_text() == "maxclients 5000\n"
+    rewrite_config(config_set(settings, [(b"maxclients", b"900")]))
+    assert path.read_text() == "maxclients 900\n"

@@ -2,13 +2,13 @@
 
 import os
 import resource
-from pathlib import Path
 from time import monotonic_ns
 from typing import Any, cast
 
 from shardkv.commands.blocking import Wait
 from shardkv.commands.call import Call
 from shardkv.commands.figures.client_rows import client_footprint
+from shardkv.commands.figures.resident import resident_bytes as resident_bytes
 from shardkv.commands.host import PROXY_NUMBER, Host
 from shardkv.commands.procedures import procedure
 from shardkv.commands.shared import STATS_EPOCH
@@ -46,10 +46,6 @@ def cpu_microseconds() -> dict[str, int]:
     return {"sys": round(usage.ru_stime * 1e6), "user": round(usage.ru_utime * 1e6)}
 
 
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
-
-
 def _counts(host: Host) -> dict[str, int]:
     stats = host.stats
     counts: dict[str, int] = {
@@ -81,6 +77,7 @@ def _levels(host: Host) -> dict[str, int]:
         "output_per_second": bytes_out,
         "used_memory": host.keyspace.footprint(),
         "used_memory_rss": resident_bytes(),
+        "empty_process": host.stats.resident_at_start - host.keyspace.overhead(),
         "used_memory_vm_eval": host.scripts.used_memory(),
         "used_memory_vm_functions": host.libraries.used_memory(),
         "lazyfree_pending_objects": host.keyspace.garbage.pending(),

@@ -6,6 +6,7 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from shardkv.commands.figures.histogram import bucket_of
+from shardkv.commands.figures.resident import resident_bytes
 
 _ERROR_KINDS_LIMIT: Final = 128
 
@@ -36,6 +37,7 @@ class CommandStats:
 @final
 class Stats:
     def __init__(self, commands: int) -> None:
+        self.resident_at_start = resident_bytes()
         self._timed = False
         self.reset(commands)
 

@@ -1,0 +1,48 @@
+"""`shardkv --check-config`: the checks of a start that need no port and no data directory."""
+
+from shardkv.commands.admin.acl import initial_users
+from shardkv.commands.table import commands_by_word, load_commands
+from shardkv.config.catalog import value_of
+from shardkv.config.compound_kinds import Renames, Users
+from shardkv.config.directive import Directive
+from shardkv.config.kinds import Password
+from shardkv.config.rewrite import differences
+from shardkv.config.settings import Settings
+from shardkv.config.text import join_text
+from shardkv.net.logs import check_log_file
+from shardkv.proxy.certificates import server_context
+from shardkv_supervisor.listeners import socket_group
+
+_HIDDEN = "(hidden)"
+
+
+def check_config(settings: Settings, without_effect: list[str]) -> str:
+    """Describes the settings that are not defaults. Raises what the start would raise."""
+    check_log_file(settings.logfile)
+    socket_group(settings)
+    if settings.tls_port:
+        server_context(settings)
+    load_commands()
+    commands_by_word(settings.rename_command)
+    initial_users(settings)
+    lines = [
+        join_text([directive.name, *(words or [""])])
+        for directive in differences(Settings(), settings)
+        if directive.has_effect
+        for words in _without_secrets(directive, settings)
+    ]
+    if without_effect:
+        lines.append(f"# These have no effect here: {', '.join(without_effect)}")
+    return "\n".join([*lines, "# The configuration is valid."])
+
+
+def _without_secrets(directive: Directive, settings: Settings) -> list[list[str]]:
+    lines = directive.kind.lines(value_of(settings, directive))
+    match directive.kind:
+        case Password():
+            return [[_HIDDEN]]
+        case Users():
+            return [[name, _HIDDEN] for name, *_ in lines]
+        case Renames():
+            return [[command, name and _HIDDEN] for command, name in lines]
+    return lines
