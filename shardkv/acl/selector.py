@@ -5,7 +5,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from shardkv.acl.catalog import Catalog
+from shardkv.acl.catalog import FOREIGN_NAMES, Catalog
 from shardkv.acl.errors import BAD_SYNTAX, UNKNOWN_NAME, RuleError
 from shardkv.protocol.glob import matches
 
@@ -35,7 +35,7 @@ class Selector:
         self._catalog = catalog
         self._keys: dict[bytes, int] = {}  # pattern: READ, WRITE or both
         self._channels: dict[bytes, None] = {}
-        self._dbs: set[int] = set()
+        self.dbs: frozenset[int] = frozenset()  # They count only without `all_dbs`.
         self._from_all_commands = False
         self._command_rules: dict[bytes, bool] = {}  # oldest first
         self._allowed = [False] * len(catalog.names)
@@ -52,8 +52,12 @@ class Selector:
         first_args = self._first_args.get(number)
         return first_args is not None and len(args) > 0 and args[0].lower() in first_args
 
+    def rule_for(self, name: bytes) -> bool | None:
+        """Whether a rule that names this very command allows it. None if no rule names it."""
+        return self._command_rules.get(name)
+
     def allows_db(self, db: int) -> bool:
-        return self.all_dbs or db in self._dbs
+        return self.all_dbs or db in self.dbs
 
     def allows_key(self, key: bytes, needs: i64) -> bool:
         for pattern, granted in self._keys.items():
@@ -90,7 +94,7 @@ class Selector:
     def db_rule(self) -> bytes:
         if self.all_dbs:
             return b"alldbs"
-        return b"db=" + b",".join([b"%d" % db for db in sorted(self._dbs)]) if self._dbs else b""
+        return b"db=" + b",".join([b"%d" % db for db in sorted(self.dbs)]) if self.dbs else b""
 
     def rules(self) -> list[bytes]:
         """`alldbs` goes unsaid, so that Redis can read the rules of a user who has them all."""
@@ -110,14 +114,14 @@ class Selector:
             self._channels.clear()
         elif word in (b"alldbs", b"resetdbs"):
             self.all_dbs = word == b"alldbs"
-            self._dbs.clear()
+            self.dbs = frozenset()
         elif word in (b"allcommands", b"+@all", b"nocommands", b"-@all"):
             self._from_all_commands = word in (b"allcommands", b"+@all")
             self._allowed = [self._from_all_commands] * len(self._allowed)
             self._command_rules.clear()
             self._first_args.clear()
         elif word.startswith(b"db="):
-            self._dbs = {_parse_db(text) for text in word[3:].split(b",")}
+            self.dbs = frozenset([_parse_db(text) for text in word[3:].split(b",")])
             self.all_dbs = False
         elif word[:1] in (b"~", b"%"):
             self._add_keys(rule)
@@ -149,6 +153,8 @@ class Selector:
         catalog = self._catalog
         is_category = name.startswith(b"@")
         numbers = catalog.by_category.get(name[1:]) if is_category else catalog.by_name.get(name)
+        if numbers is None and name in FOREIGN_NAMES:
+            numbers = []
         if numbers is None:
             if not allow:
                 raise RuleError(UNKNOWN_NAME)

@@ -36,6 +36,16 @@ class User:
     def allows_db(self, db: int) -> bool:
         return any(selector.allows_db(db) for selector in self.selectors)
 
+    def dbs_for(self, command: int, args: list[bytes]) -> frozenset[int] | None:
+        """The dbs of the selectors that allow a command, by its number. None is `alldbs`."""
+        dbs: frozenset[int] = frozenset()
+        for selector in self.selectors:
+            if selector.allows_command(command, args):
+                if selector.all_dbs:
+                    return None
+                dbs = dbs | selector.dbs if dbs else selector.dbs
+        return dbs
+
     def allows_channel(self, channel: bytes, is_pattern: bool) -> bool:
         return any(selector.allows_channel(channel, is_pattern) for selector in self.selectors)
 

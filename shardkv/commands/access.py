@@ -6,6 +6,7 @@ from librt.time import time
 from mypy_extensions import i64
 
 from shardkv.acl.denials import Denial
+from shardkv.acl.ownership import Library, owners_of
 from shardkv.acl.selector import READ
 from shardkv.acl.user import DEFAULT_USER
 from shardkv.commands.call import Call
@@ -124,6 +125,23 @@ def may_read_any_key(call: Call) -> bool:
 def may_see_db(host: Host, user: bytes, db: int) -> bool:
     known = host.roster.users.get(user)
     return known is not None and known.allows_db(db)
+
+
+def may_call_library(call: Call, stored: bytes) -> bool:
+    """Whether the client may call the functions of the library that is stored so."""
+    dbs = _dbs_for(call) if call.host.mode & RESTRICTED else None
+    return dbs is None or Library(b"", owners_of(stored)).is_callable_by(dbs)
+
+
+def is_confined_to(call: Call, dbs: list[int] | None) -> bool:
+    """Whether the client's command can reach only these dbs. None stands for all of them."""
+    own = _dbs_for(call)
+    return dbs is None or (own is not None and own.issubset(dbs))
+
+
+def _dbs_for(call: Call) -> frozenset[int] | None:
+    roster = call.host.roster
+    return roster.users.get(call.client.user, roster.nobody).dbs_for(call.command.number, call.args)
 
 
 def may_hear_of_db(host: Host, client_id: int, db: int) -> bool:

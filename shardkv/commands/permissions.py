@@ -6,8 +6,8 @@ from mypy_extensions import i64
 
 from shardkv.acl.selector import READ, WRITE, Selector
 from shardkv.acl.user import User
-from shardkv.commands.command import DB, NO_AUTH, PUBSUB, Command
-from shardkv.commands.table import ALL_COMMANDS
+from shardkv.commands.command import NO_AUTH, PUBSUB, TAKES_SOCKET, Command
+from shardkv.commands.table import ALL_COMMANDS, implied_commands
 from shardkv.protocol.numbers import as_int, format_int
 
 # Of several selectors' refusals, the one that got furthest is reported.
@@ -25,12 +25,13 @@ _USES_SELECTED: Final = 1
 _NAMES_DBS: Final = 2
 _USES_ALL: Final = 4
 _SPECIAL_USES: Final = {
-    b"exec": 0,  # each of its commands is checked
+    b"debug": _USES_SELECTED,
     b"select": _NAMES_DBS,
     b"swapdb": _NAMES_DBS,
     b"move": _USES_SELECTED | _NAMES_DBS,
     b"copy": _USES_SELECTED | _NAMES_DBS,
     b"flushall": _USES_ALL,
+    b"script|flush": _USES_ALL,  # Scripts have no owners, and every db's clients rely on them.
     b"sync": _USES_ALL,
     b"dumpall": _USES_ALL,
 }
@@ -87,6 +88,10 @@ def selector_refusal(
             return Refusal(_BY_DB, command.name)
     if not selector.allows_command(command.number, args) and not command.flags & NO_AUTH:
         return Refusal(_BY_COMMAND, command.name)
+    if command.flags & TAKES_SOCKET:
+        for implied in implied_commands(command, args):
+            if not _allows_implied(selector, command, implied):
+                return Refusal(_BY_COMMAND, implied.name)
     if command.flags & PUBSUB:
         return _channel_refusal(selector, command.name, args)
     if not selector.all_keys:
@@ -110,6 +115,13 @@ def named_dbs(command: Command, args: list[bytes], databases: i64) -> list[int]:
     return [number for number in numbers if number is not None and 0 <= number < int(databases)]
 
 
+def _allows_implied(selector: Selector, command: Command, implied: Command) -> bool:
+    """Granting a command by name grants its work, unless that work is also denied by name."""
+    if selector.allows_command(implied.number, []):
+        return True
+    return selector.rule_for(command.name) is True and selector.rule_for(implied.name) is not False
+
+
 def _channel_refusal(selector: Selector, name: bytes, args: list[bytes]) -> Refusal | None:
     count = 1 if name in _PUBLISHING else len(args) if name in _SUBSCRIBING else 0
     for at in range(count):
@@ -121,7 +133,7 @@ def _channel_refusal(selector: Selector, name: bytes, args: list[bytes]) -> Refu
 def _db_use(command: Command) -> i64:
     while len(_db_uses) <= command.number:
         each = ALL_COMMANDS[len(_db_uses)]
-        on_data = each.scope == DB or "write" in each.categories or "read" in each.categories
+        on_data = len(each.keys) > 0 or "write" in each.categories or "read" in each.categories
         usual = _USES_SELECTED if on_data and not each.flags & PUBSUB else 0
         _db_uses.append(_SPECIAL_USES.get(each.name, usual))
     return _db_uses[command.number]

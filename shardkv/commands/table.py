@@ -12,10 +12,12 @@ from shardkv.commands.command import (
     FAST,
     PUBSUB,
     READONLY,
+    TAKES_SOCKET,
     WRITE,
     Command,
 )
 from shardkv.commands.keyspec import KeySpec
+from shardkv.config.errors import ConfigError
 from shardkv.protocol.errors import ReplyError, wrong_arity
 from shardkv.protocol.parser import known_name
 
@@ -25,6 +27,7 @@ ALL_COMMANDS: Final[list[Command]] = []  # subcommands too, by number
 COMMANDS: Final[dict[bytes, Command]] = {}  # by lower-case name
 
 _QUOTED_LIMIT: Final = 128
+_DOES_THE_WORK_OF: Final = {b"dumpall": [b"sync"], b"dumpdb": [b"dump"], b"restoredb": [b"restore"]}
 _IMPLIED_CATEGORIES: Final = {
     WRITE: "write",
     READONLY: "read",
@@ -105,9 +108,15 @@ def load_commands() -> None:
 
 def commands_by_word(renamed: dict[str, str]) -> dict[bytes, Command]:
     """The names that clients may use, in both cases. An empty new name disables a command."""
+    for old in renamed:
+        if "|" in old:
+            raise ConfigError(f"rename-command: '{old}' is a subcommand; deny it with an ACL rule")
     table: dict[bytes, Command] = {}
     for name, command in COMMANDS.items():
         word = renamed.get(name.decode(), name.decode()).encode(errors="surrogateescape")
+        if word in table:
+            both = f"'{table[word].name.decode()}' and '{name.decode()}'"
+            raise ConfigError(f"rename-command: {both} would have the same name")
         if word:
             table[known_name(word.lower())] = table[known_name(word.upper())] = command
     return table
@@ -133,7 +142,23 @@ def resolve(table: dict[bytes, Command], name: bytes, args: list[bytes]) -> Comm
     command = look_up(table, name, args)
     if not command.accepts(args):
         raise wrong_arity(command.name)
+    if command.flags & TAKES_SOCKET:
+        for implied in implied_commands(command, args):
+            if table.get(implied.name) is not implied:
+                words = (command.word, implied.word)
+                raise ReplyError(b"ERR This %b does the work of %b, which is disabled" % words)
     return command
+
+
+def implied_commands(command: Command, args: list[bytes]) -> list[Command]:
+    """The commands of Redis whose work a request for one of our own commands would do.
+
+    Whoever took one of them away could not have known that ours are a way round it.
+    """
+    names = _DOES_THE_WORK_OF.get(command.name, [])
+    if command.name == b"restoredb" and any(arg.upper() == b"REPLACE" for arg in args):
+        names = names + [b"flushdb"]
+    return [COMMANDS[name] for name in names]
 
 
 def _unknown_command(name: bytes, args: list[bytes]) -> ReplyError:

@@ -25,6 +25,8 @@ def catalog():
         (b"+acl|list +get +acl", b"resetchannels -@all +get +acl"),
         (b"+select|0 -select", b"resetchannels -@all -select"),
         (b"db=3 DB=2,1,1", b"resetchannels db=1,2 -@all"),
+        (b"+@all -@array -delex", b"resetchannels +@all -@array -delex"),
+        (b"+client|capa", b"resetchannels -@all +client|capa"),
         (b"db=1 alldbs", b"resetchannels -@all"),
         (b"resetdbs (db=1 +get)", b"resetchannels resetdbs -@all (resetchannels db=1 -@all +get)"),
         (b"on >p db=1 (+get) reset", b"resetchannels -@all"),

@@ -5,13 +5,16 @@ from contextlib import asynccontextmanager
 from functools import cache
 from typing import Final
 
+from shardkv.acl.ownership import Library, parse_library
+from shardkv.acl.user import User
 from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.command import BUSY_OK, GROWS, NO_SCRIPT, SERVER, WRITE
 from shardkv.commands.lua.libraries import Libraries
 from shardkv.commands.lua.script_cache import Program
 from shardkv.commands.lua.script_run import NOT_BUSY
-from shardkv.commands.shared import FUNCTIONS, SharedState
-from shardkv.commands.table import Family
+from shardkv.commands.roster import command_catalog
+from shardkv.commands.shared import FUNCTIONS, USERS, SharedState
+from shardkv.commands.table import COMMANDS, Family
 from shardkv.formats.dump import dump_functions, restore_functions
 from shardkv.formats.errors import FormatError
 from shardkv.protocol import glob
@@ -20,6 +23,11 @@ from shardkv.protocol.reply import Reply
 from shardkv.scripting.source import FLAGS, library_name
 
 command: Final = Family("scripting", "scripting", SERVER)
+
+Dbs = frozenset[int] | None  # A user's dbs. None stands for `alldbs`.
+Changes = dict[bytes, bytes | None]  # Each library as it is to be stored. None deletes it.
+
+_NOT_OWNED: Final = b"NOPERM Library '%b' has another owner, so changing it needs alldbs"
 
 
 @cache
@@ -34,40 +42,79 @@ async def _loaded(server: Server) -> AsyncIterator[dict[bytes, list[Program]]]:
         yield await server.in_thread(libraries_of(server.shared).functions)
 
 
-async def _change(server: Server, changes: dict[bytes, bytes | None]) -> None:
+async def _change(server: Server, changes: Changes) -> None:
     """Set or delete libraries: on disk first, and then on every worker in one step."""
     merged = server.shared.topic(FUNCTIONS) | changes
     await server.store_functions({name: code for name, code in merged.items() if code is not None})
     server.share(FUNCTIONS, None, changes)
 
 
-async def _install(server: Server, codes: list[bytes], policy: bytes, exists: bytes) -> None:
+def _dbs_of(call: ServerCall, parent: bytes = b"function") -> Dbs:
+    """The dbs on which the client's user may run this command."""
+    user = User(command_catalog(), call.server.shared.topic(USERS).get(call.client.user, []))
+    return user.dbs_for(COMMANDS[parent].subcommands[call.args[0].lower()].number, call.args)
+
+
+def _stored(server: Server) -> dict[bytes, Library]:
+    return {name: parse_library(code) for name, code in server.shared.topic(FUNCTIONS).items()}
+
+
+def _given_up(libraries: dict[bytes, Library], dbs: Dbs) -> Changes:
+    """Deletes those that the user owns, but leaves each to its other owners, if it has any."""
+    changes: Changes = {}
+    for name, library in libraries.items():
+        if library.is_owned_by(dbs):
+            others = [] if dbs is None else library.other_owners(dbs)
+            changes[name] = Library(library.code, others).stored() if others else None
+    return changes
+
+
+async def _install(call: ServerCall, codes: list[bytes], policy: bytes, exists: bytes) -> None:
     """Add libraries, all or none. `exists` is the error for a name that is taken."""
+    server, dbs = call.server, _dbs_of(call)
     async with server.functions_lock:
-        libraries = libraries_of(server.shared)
-        changes = await server.in_thread(lambda: _plan(libraries, codes, policy, exists))
-        await _change(server, changes)
+        libraries, stored = libraries_of(server.shared), _stored(server)
+
+        def plan() -> Changes:
+            incoming: dict[bytes, Library] = {}
+            for library in map(parse_library, codes):
+                name = library_name(library.code)
+                old = stored.get(name)
+                if name in incoming or (policy == b"APPEND" and old and old.is_callable_by(dbs)):
+                    raise ReplyError(exists % name)
+                incoming[name] = library if dbs is None else _claimed(name, library.code, old, dbs)
+            changes = _given_up(stored, dbs) if policy == b"FLUSH" else {}
+            changes |= {name: library.stored() for name, library in incoming.items()}
+            kept = [name for name in stored if name not in incoming and changes.get(name, True)]
+            _try_out(libraries, [library.code for library in incoming.values()], kept)
+            return changes
+
+        await _change(server, await server.in_thread(plan))
 
 
-def _plan(
-    libraries: Libraries, codes: list[bytes], policy: bytes, exists: bytes
-) -> dict[bytes, bytes | None]:
+def _claimed(name: bytes, code: bytes, old: Library | None, dbs: frozenset[int]) -> Library:
+    """The library once a user without `alldbs` has loaded `code` over `old`."""
+    if not dbs:
+        raise ReplyError(_NOT_OWNED % name)  # The user has just lost its rights.
+    if old is None or (code != old.code and old.is_owned_only_by(dbs)):
+        return Library(code, [dbs])
+    if code != old.code:
+        raise ReplyError(_NOT_OWNED % name)
+    # Loading the same code changes nothing for the others, and many clients do it at each start.
+    if old.owners and dbs not in old.owners:
+        return Library(code, [*old.owners, dbs])
+    return old
+
+
+def _try_out(libraries: Libraries, codes: list[bytes], kept: list[bytes]) -> None:
+    """Raises unless each library loads, with function names that the kept libraries lack."""
     present = libraries.functions()
-    incoming: dict[bytes, bytes] = {}
-    for code in codes:
-        name = library_name(code)
-        if name in incoming or (policy == b"APPEND" and name in present):
-            raise ReplyError(exists % name)
-        incoming[name] = code
-    others = [name for name in present if name not in incoming]
-    kept, dropped = ([], others) if policy == b"FLUSH" else (others, [])
     taken = {function.name.lower() for name in kept for function in present[name]}
     for code in codes:
         for name in libraries.try_out(code):
             if name.lower() in taken:
                 raise ReplyError(b"ERR Function %b already exists" % name)
             taken.add(name.lower())
-    return {**dict.fromkeys(dropped), **incoming}
 
 
 def _optional_word(call: ServerCall, position: int, default: bytes) -> bytes:
@@ -89,16 +136,20 @@ async def function_load(call: ServerCall) -> None:
         if option.upper() != b"REPLACE":
             raise ReplyError(b"ERR Unknown option given: " + option)
     policy = b"REPLACE" if options else b"APPEND"
-    await _install(call.server, [code], policy, b"ERR Library '%b' already exists")
+    await _install(call, [code], policy, b"ERR Library '%b' already exists")
     call.reply.bulk(library_name(code))
 
 
 @command("FUNCTION|DELETE library-name", "Deletes a library.", arity=3, flags=NO_SCRIPT | WRITE)
 async def function_delete(call: ServerCall) -> None:
     async with call.server.functions_lock:
-        if call.args[1] not in call.server.shared.topic(FUNCTIONS):
+        name, dbs = call.args[1], _dbs_of(call)
+        library = _stored(call.server).get(name)
+        if library is None:
             raise ReplyError(b"ERR Library not found")
-        await _change(call.server, {call.args[1]: None})
+        if not library.is_owned_by(dbs):
+            raise ReplyError(_NOT_OWNED % name)
+        await _change(call.server, _given_up({name: library}, dbs))
     call.reply.ok()
 
 
@@ -109,14 +160,19 @@ async def function_flush(call: ServerCall) -> None:
     if _optional_word(call, 1, b"SYNC") not in (b"SYNC", b"ASYNC"):
         raise ReplyError(b"ERR FUNCTION FLUSH only supports SYNC|ASYNC option")
     async with call.server.functions_lock:
-        await call.server.store_functions({})
-        call.server.share(FUNCTIONS, None, None)
+        if (dbs := _dbs_of(call)) is None:
+            await call.server.store_functions({})
+            call.server.share(FUNCTIONS, None, None)
+        else:
+            await _change(call.server, _given_up(_stored(call.server), dbs))
     call.reply.ok()
 
 
 @command("FUNCTION|DUMP", "Returns every library, for FUNCTION RESTORE.", arity=2, flags=NO_SCRIPT)
 async def function_dump(call: ServerCall) -> None:
-    call.reply.bulk(dump_functions(list(call.server.shared.topic(FUNCTIONS).values())))
+    dbs = _dbs_of(call)
+    owned = [library for library in _stored(call.server).values() if library.is_owned_by(dbs)]
+    call.reply.bulk(dump_functions([each.stored() if dbs is None else each.code for each in owned]))
 
 
 @command(
@@ -135,7 +191,7 @@ async def function_restore(call: ServerCall) -> None:
         codes = restore_functions(call.args[1])
     except FormatError as error:
         raise ReplyError(f"ERR {error}".encode()) from None
-    await _install(call.server, codes, policy, b"ERR Library %b already exists")
+    await _install(call, codes, policy, b"ERR Library %b already exists")
     call.reply.ok()
 
 
@@ -158,9 +214,12 @@ async def function_list(call: ServerCall) -> None:
                 raise ReplyError(b"ERR library name argument was not given")
         else:
             raise ReplyError(b"ERR Unknown argument " + option)
-    shared, reply = call.server.shared, call.reply
+    dbs, reply = _dbs_of(call), call.reply
     async with _loaded(call.server) as present:
+        stored = _stored(call.server)
+        is_shown = Library.is_owned_by if with_code else Library.is_callable_by
         names = [name for name in present if pattern is None or glob.matches(pattern, name, True)]
+        names = [name for name in names if is_shown(stored[name], dbs)]
         reply.array(len(names))
         for name in names:
             reply.map(4 if with_code else 3)
@@ -169,7 +228,7 @@ async def function_list(call: ServerCall) -> None:
             for function in present[name]:
                 _describe(function, reply)
             if with_code:
-                reply.bulks([b"library_code", shared.topic(FUNCTIONS)[name]])
+                reply.bulks([b"library_code", stored[name].code])
 
 
 def _describe(function: Program, reply: Reply) -> None:
@@ -190,15 +249,15 @@ def _describe(function: Program, reply: Reply) -> None:
     flags=NO_SCRIPT | BUSY_OK,
 )
 async def function_stats(call: ServerCall) -> None:
+    dbs = _dbs_of(call)
     running = None
     for busy in (await call.server.survey("busy script", [])).values():
         if busy is not None and busy[0] == b"FUNCTION":
             running = dict(zip(("name", "command", "duration_ms"), busy[1:], strict=True))
     async with _loaded(call.server) as present:
-        counts = {
-            "libraries_count": len(present),
-            "functions_count": sum(map(len, present.values())),
-        }
+        stored = _stored(call.server)
+        sizes = [len(present[name]) for name in present if stored[name].is_callable_by(dbs)]
+    counts = {"libraries_count": len(sizes), "functions_count": sum(sizes)}
     call.reply.tree({"running_script": running, "engines": {"LUA": counts}})
 
 

@@ -5,7 +5,7 @@ import platform
 import sys
 import time
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 
 from shardkv.commands.admin.census import Report
 from shardkv.commands.admin.memory_report import memory_fields
@@ -21,6 +21,7 @@ Fields = Mapping[str, object]
 
 command = Family("server", scope=SERVER)
 
+_DEFAULT = ("default", "all")
 _FIELD_NAME_SAFE = str.maketrans("#:\r\n", "____")
 _ONE_LINE = str.maketrans("\r\n", "  ")
 
@@ -36,7 +37,7 @@ async def info(call: ServerCall) -> None:
     asked = {to_text(arg).lower() for arg in call.args} or {"default"}
     report = await call.server.census.take()
     sections = []
-    for title, groups, fields in _SECTIONS:
+    for title, groups, fields in _sections(call.client.db):
         if not asked.isdisjoint([title.lower(), "everything", *groups]):
             rows = (f"{name}:{value}" for name, value in fields(call.server, report).items())
             sections.append("".join(f"{row}\r\n" for row in (f"# {title}", *rows)))
@@ -254,22 +255,23 @@ def _keyspace(server: Server, report: Report) -> Fields:
     }
 
 
-_DEFAULT = ("default", "all")
-_SECTIONS: list[tuple[str, tuple[str, ...], Callable[[Server, Report], Fields]]] = [
-    ("Server", _DEFAULT, _server),
-    ("Clients", _DEFAULT, _clients),
-    ("Memory", _DEFAULT, memory_fields),
-    ("Persistence", _DEFAULT, lambda server, _: server.persistence.report()),
-    ("Stats", _DEFAULT, _stats),
-    ("Replication", _DEFAULT, _replication),
-    ("CPU", _DEFAULT, _cpu),
-    ("Modules", _DEFAULT, lambda *_: {}),
-    ("Commandstats", ("all",), _commandstats),
-    ("Errorstats", _DEFAULT, _errorstats),
-    ("Latencystats", ("all",), _latencystats),
-    ("Cluster", _DEFAULT, lambda *_: {"cluster_enabled": 0}),
-    ("Shards", _DEFAULT, _shards),
-    # Its names are Keyspace's too, and most clients read all sections into one map.
-    ("Databases", (), _databases),
-    ("Keyspace", _DEFAULT, _keyspace),
-]
+def _sections(db: int) -> list[tuple[str, tuple[str, ...], Callable[[Server, Report], Fields]]]:
+    """For a client that has `db` selected: each title, the sets that include it, and its fields."""
+    return [
+        ("Server", _DEFAULT, _server),
+        ("Clients", _DEFAULT, _clients),
+        ("Memory", _DEFAULT, partial(memory_fields, db=db)),
+        ("Persistence", _DEFAULT, lambda server, _: server.persistence.report()),
+        ("Stats", _DEFAULT, _stats),
+        ("Replication", _DEFAULT, _replication),
+        ("CPU", _DEFAULT, _cpu),
+        ("Modules", _DEFAULT, lambda *_: {}),
+        ("Commandstats", ("all",), _commandstats),
+        ("Errorstats", _DEFAULT, _errorstats),
+        ("Latencystats", ("all",), _latencystats),
+        ("Cluster", _DEFAULT, lambda *_: {"cluster_enabled": 0}),
+        ("Shards", _DEFAULT, _shards),
+        # Its names are Keyspace's too, and most clients read all sections into one map.
+        ("Databases", (), _databases),
+        ("Keyspace", _DEFAULT, _keyspace),
+    ]

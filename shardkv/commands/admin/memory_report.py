@@ -28,10 +28,11 @@ def human_size(size: float) -> str:
     return f"{size:.2f}{unit}"
 
 
-def memory_fields(server: Server, report: Report) -> dict[str, object]:
+def memory_fields(server: Server, report: Report, db: int) -> dict[str, object]:
     settings = server.shared.settings
     levels = report.total.levels
     used, resident = levels["used_memory"], levels["used_memory_rss"]
+    needed = _needed(report)
     dataset = report.total.over_dbs("used_memory")
     scripts = _script_sizes(server)
     libraries = _library_bytes(server)
@@ -59,9 +60,11 @@ def memory_fields(server: Server, report: Report) -> dict[str, object]:
         "used_memory_functions": libraries,
         **sized("used_memory_scripts", sum(scripts) + libraries),
         **sized("maxmemory", settings.maxmemory),
-        "maxmemory_policy": settings.maxmemory_policy,
-        "mem_fragmentation_ratio": f"{resident / max(used, 1):.2f}",
-        "mem_fragmentation_bytes": resident - used,
+        # Job queues read this to learn whether their keys can be evicted.
+        "maxmemory_policy": settings.db_maxmemory_policy.get(db, settings.maxmemory_policy),
+        "mem_fragmentation_ratio": f"{resident / needed:.2f}",
+        "mem_fragmentation_bytes": resident - needed,
+        "mem_process_overhead": _process_overhead(report),
         "mem_replication_backlog": 0,
         "mem_not_counted_for_evict": 0,
         "mem_clients_slaves": 0,
@@ -71,6 +74,20 @@ def memory_fields(server: Server, report: Report) -> dict[str, object]:
         "lazyfree_pending_objects": levels["lazyfree_pending_objects"],
         "lazyfreed_objects": report.total.counts["lazyfreed_objects"],
     }
+
+
+def _process_overhead(report: Report) -> int:
+    """What the processes take with no data and no clients. The supervisor never has either."""
+    return report.total.levels["empty_process"] + report.supervisor.levels["used_memory_rss"]
+
+
+def _needed(report: Report) -> int:
+    """The resident memory that is accounted for. The rest is fragmentation.
+
+    Redis divides by `used_memory`, which there includes start-up memory, buffers and Lua.
+    """
+    parts = ("used_memory", "mem_clients_normal", "used_memory_vm_eval", "used_memory_vm_functions")
+    return _process_overhead(report) + sum(report.total.levels[name] for name in parts)
 
 
 def _script_sizes(server: Server) -> list[int]:
@@ -112,8 +129,8 @@ async def memory_stats(call: ServerCall) -> None:
             "dataset.bytes": dataset,
             "dataset.percentage": _percent(dataset, used),
             "peak.percentage": _percent(used, report.peak_memory),
-            "fragmentation": resident / max(used, 1),
-            "fragmentation.bytes": resident - used,
+            "fragmentation": resident / _needed(report),
+            "fragmentation.bytes": resident - _needed(report),
         }
     )
 

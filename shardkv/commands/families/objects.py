@@ -9,7 +9,8 @@ from shardkv.commands.table import Family
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import as_int, parse_int
 from shardkv.store.contents import as_collection
-from shardkv.store.value import MISSING, STRING
+from shardkv.store.database import Database
+from shardkv.store.value import MISSING, STRING, Entry
 
 command: Final = Family("generic", "keyspace")
 server_command: Final = Family("server")
@@ -31,14 +32,15 @@ _POLICY_NOTE: Final = (
 )
 def object_encoding(call: Call) -> None:
     entry = call.db.entry(call.args[1], False)
-    if entry is None:
-        call.reply.null()
-    elif call.db.is_edited_string(entry.key):
-        call.reply.bulk(b"raw")
-    elif entry.kind == STRING and isinstance(entry.content, bytes):
-        call.reply.bulk(_string_encoding(entry.content))
-    else:
-        call.reply.bulk(as_collection(entry.kind, entry.content).encoding())
+    call.reply.bulk_or_null(None if entry is None else encoding_of(call.db, entry))
+
+
+def encoding_of(db: Database, entry: Entry) -> bytes:
+    if db.is_edited_string(entry.key):
+        return b"raw"
+    if entry.kind == STRING and isinstance(entry.content, bytes):
+        return _string_encoding(entry.content)
+    return as_collection(entry.kind, entry.content).encoding()
 
 
 def _string_encoding(data: bytes) -> bytes:
