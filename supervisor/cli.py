@@ -9,6 +9,7 @@ from shardkv.config.catalog import BY_NAME
 from shardkv.config.errors import ConfigError
 from shardkv.config.reader import read_settings
 from shardkv.config.reference import help_text
+from shardkv.config.text import to_bytes
 from shardkv.net.logs import check_log_file
 from shardkv.version import build, version
 from shardkv_supervisor.errors import FatalError
@@ -79,7 +80,7 @@ def _check(arguments: list[str]) -> None:
     from shardkv_supervisor.config_check import check_config
 
     arguments.remove("--check-config")
-    print(check_config(*read_settings(arguments)))
+    sys.stdout.buffer.write(to_bytes(check_config(*read_settings(arguments)) + "\n"))
 
 
 def _serve(arguments: list[str]) -> None:
