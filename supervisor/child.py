@@ -24,9 +24,17 @@ _SUPERVISORS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 class Pending:
     """A request whose answer has yet to come. A child's death answers it with DIED."""
 
-    def __init__(self) -> None:
+    def __init__(self, ticket: int = 0) -> None:
+        self.ticket = ticket
         self.answered = trio.Event()
         self.answer = Answer(0, error=DIED)
+        self.on_answer: Callable[[Answer], None] | None = None
+
+    def resolve(self, answer: Answer) -> None:
+        self.answer = answer
+        self.answered.set()
+        if self.on_answer is not None:
+            self.on_answer(answer)
 
     async def value(self) -> Any:
         await self.answered.wait()
@@ -57,21 +65,23 @@ class Child:
         self._backed_up = trio.Event()
 
     def send(self, message: Any, descriptor: int = -1) -> None:
+        if self.dead.is_set() and descriptor < 0:
+            return
         self._link.send(message, descriptor)
         self._link.flush()
         if self._link.has_unsent():
             self._backed_up.set()
 
     def request(self, kind: Any, *fields: Any, descriptor: int = -1) -> Pending:
-        pending = Pending()
+        self._last_ticket += 1
+        pending = Pending(self._last_ticket)
         if self.dead.is_set():
             pending.answered.set()
             if descriptor >= 0:
                 os.close(descriptor)
         else:
-            self._last_ticket += 1
-            self._pending[self._last_ticket] = pending
-            self.send(kind(self._last_ticket, *fields), descriptor)
+            self.send(kind(pending.ticket, *fields), descriptor)
+            self._pending[pending.ticket] = pending
         return pending
 
     def take_descriptor(self) -> int:
@@ -86,7 +96,7 @@ class Child:
                     await trio.lowlevel.wait_readable(self._link.fd)
                     for message in self._link.receive():
                         if isinstance(message, Answer):
-                            self._resolve(message)
+                            self._pending.pop(message.ticket).resolve(message)
                         else:
                             on_message(self, message)
                 nursery.cancel_scope.cancel()
@@ -98,16 +108,11 @@ class Child:
             self._link.close()
             self.dead.set()
             for pending in self._pending.values():
-                pending.answered.set()
+                pending.resolve(Answer(0, error=DIED))
 
     def cause_of_death(self) -> str:
         code = self.process.returncode or 0
         return f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
-
-    def _resolve(self, answer: Answer) -> None:
-        pending = self._pending.pop(answer.ticket)
-        pending.answer = answer
-        pending.answered.set()
 
     async def _send_backlog(self) -> None:
         while True:

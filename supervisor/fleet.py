@@ -9,11 +9,12 @@ from typing import Any
 import trio
 
 from shardkv.commands.admin.server import ShardStatus
-from shardkv.commands.host import PROXY_NUMBER
+from shardkv.commands.host import PROXY_NUMBER, RUNNING_DB_BITS
 from shardkv.commands.shared import FLEET, SharedState
+from shardkv.commands.table import ALL_COMMANDS
 from shardkv.config.placement import placement
-from shardkv.net.board import STATE, STATE_NAMES, SUPERVISOR_VERSION, Board, new_board
-from shardkv.net.messages import Attach, Change, Invoke, Start
+from shardkv.net.board import RUNNING, STATE, STATE_NAMES, SUPERVISOR_VERSION, Board, new_board
+from shardkv.net.messages import Attach, Change, Start
 from shardkv.net.process import process_name
 from shardkv.protocol.errors import LOADING, ReplyError
 from shardkv_supervisor.child import Child
@@ -73,10 +74,11 @@ class Fleet:
                     if not child.dead.is_set():
                         _log.error("%s", error.text.decode(errors="replace"))
                         child.process.kill()
+            death = f"{child.name} (pid {child.process.pid}) died of {child.cause_of_death()}"
+            death += self._what_was_running(number)
             self._strike_off(child)
             if serving_since is not None and trio.current_time() - serving_since > _HEALTHY_LIFE:
                 early_deaths = 0
-            death = f"{child.name} died of {child.cause_of_death()}"
             if early_deaths == len(_BACK_OFF) or (
                 serving_since is None and not self._restarts[number]
             ):
@@ -106,17 +108,6 @@ class Fleet:
         self.board.set(SUPERVISOR_VERSION, self._version)
         for child in self.children.values():
             child.send(Change(self._version, topic, key, value))
-
-    async def survey(self, procedure: str, args: list[Any], patience: float) -> dict[int, Any]:
-        asked = {
-            number: child.request(Invoke, procedure, args)
-            for number, child in self.children.items()
-        }
-        with trio.move_on_after(patience):
-            for request in asked.values():
-                await request.answered.wait()
-        answers = {number: request.answer for number, request in sorted(asked.items())}
-        return {number: answer.value for number, answer in answers.items() if not answer.error}
 
     def shards(self) -> list[ShardStatus]:
         return [
@@ -154,6 +145,13 @@ class Fleet:
             child.send(Attach(0, peer.number), one_end.detach())
             peer.send(Attach(self._version, child.number), other_end.detach())
         self.share(FLEET, None, None)  # nobody runs another command before taking the new links
+
+    def _what_was_running(self, number: int) -> str:
+        running = 0 if number == PROXY_NUMBER else int(self.board.figure(number, RUNNING))
+        if not running:
+            return ""
+        command, db = divmod(running, 1 << RUNNING_DB_BITS)
+        return f" while running {ALL_COMMANDS[command - 1].name.decode().upper()} on db {db}"
 
     def _strike_off(self, child: Child) -> None:
         self.children.pop(child.number, None)

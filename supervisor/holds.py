@@ -1,16 +1,31 @@
-"""The hold: some workers stop between commands, so that work across them is atomic."""
+"""The hold: some workers stop between commands, so that work across them is atomic.
+
+A hold first *claims* its workers, which keeps other holds away from them, and then stops them.
+If one is slow to stop, the hold lets the others go, waits for that one alone, and tries again.
+So a busy worker costs the others a few milliseconds at most.
+
+The worker whose client asked is the *driver*. It runs the command, and has each step on another
+worker's db forwarded there. Then every worker that wrote logs its part, or all undo theirs.
+
+A script may find only half-way that it needs another worker. Mostly it takes back what it has
+done and starts again under a hold. If it cannot, it *extends* a hold to that worker while its
+own waits, which is the one case in which two holds could wait for each other. The second of the
+two is refused.
+"""
 
 import contextlib
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 import trio
 
 from shardkv.commands.host import OUT_OF_REACH, PROXY_NUMBER
+from shardkv.commands.shared import CONDITIONS, LOGS_ARE_THE_DATA
 from shardkv.formats.notes import hold_note
 from shardkv.net.messages import (
     Answer,
     Drive,
+    ExtendHold,
     Forward,
     Invoke,
     Release,
@@ -19,27 +34,54 @@ from shardkv.net.messages import (
     Undo,
     WantHold,
 )
-from shardkv.protocol.errors import LOADING, ReplyError
+from shardkv.protocol.errors import INTERNAL, LOADING, ReplyError
 from shardkv_supervisor.child import DIED, Child, Pending
+from shardkv_supervisor.claims import Claims
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.fleet import Fleet
 
 _FIRST_PATIENCE = 0.004
 _LAST_PATIENCE = 0.1
+_EXTENSION_PATIENCE = 5.0  # the script's own worker serves nobody meanwhile
+_DEADLOCK = b"TRYAGAIN That db's worker runs a script that is waiting for this one"
+_NOT_STOPPING = b"BUSY That db's worker is not answering"
 
 
 class Hold:
-    def __init__(self, writes: bool = False) -> None:
+    def __init__(self, claims: Claims, writes: bool) -> None:
         self.writes = writes
         self.stops: dict[Child, Pending] = {}
         self.writers: set[Child] = set()
         self.broken = False  # a worker died in the middle of a step
         self.error = b""
+        self.awaited: int | None = None  # the worker to which it is being extended
+        self.claimed: frozenset[int] = frozenset()
+        self._claims = claims
+
+    async def claim(self, numbers: Iterable[int]) -> None:
+        if wanted := frozenset(numbers) - self.claimed:
+            await (self._claims.take_first if self.claimed else self._claims.take)(wanted)
+            self.claimed |= wanted
 
     def stop(self, child: Child) -> Pending:
         if child not in self.stops:
             self.stops[child] = child.request(Stop, self.writes)
         return self.stops[child]
+
+    def adopt(self, driver: Child) -> None:
+        """Count a worker as stopped that is waiting in the middle of a script."""
+        self._claims.share(frozenset([driver.number]))
+        self.claimed |= {driver.number}
+        self.stops[driver] = Pending()
+        self.stops[driver].resolve(Answer(0))
+
+    def release(self, kept: Iterable[int] = ()) -> None:
+        """Let go of all its workers but these."""
+        released = self.claimed.difference(kept)
+        self.claimed -= released
+        for child in [child for child in self.stops if child.number in released]:
+            child.send(Release(self.stops.pop(child).ticket, self.error))
+        self._claims.release(released)
 
     def log_failure(self) -> bytes:
         return next((stop.answer.value for stop in self.stops.values() if stop.answer.value), b"")
@@ -56,8 +98,6 @@ class Holds:
     def __init__(
         self, fleet: Fleet, directory: DataDirectory, reload: Callable[[Child], None]
     ) -> None:
-        self.turn = trio.StrictFIFOLock()  # one attempt at a time
-        self.logs_are_the_data = False  # so a worker can go back by loading them
         self.left_half_done = 0  # how many failed while there was no going back
         self.count = 0  # of those that may have written
         # The workers that have shared work which is in no file yet, each with the count by then.
@@ -65,78 +105,150 @@ class Holds:
         self._fleet = fleet
         self._directory = directory
         self._reload = reload
-        self._current = Hold()
+        self._claims = Claims()
+        self._driving: dict[Child, Hold] = {}  # the workers of each hold that runs a command
+
+    @property
+    def logs_are_the_data(self) -> bool:
+        """If so, a worker can go back by loading them."""
+        return LOGS_ARE_THE_DATA in self._fleet.shared.topic(CONDITIONS)
+
+    @logs_are_the_data.setter
+    def logs_are_the_data(self, value: bool) -> None:
+        self._fleet.share(CONDITIONS, LOGS_ARE_THE_DATA, value or None)
+
+    @property
+    def turn(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return self.between()
+
+    @contextlib.asynccontextmanager
+    async def between(self, numbers: list[int] | None = None) -> AsyncIterator[None]:
+        """While no hold has any of these workers; by default, any worker at all."""
+        with self._new_hold(False) as hold:
+            await hold.claim(self._fleet.workers if numbers is None else numbers)
+            yield
 
     @contextlib.asynccontextmanager
     async def stopped(
         self, numbers: list[int] | None = None, writes: bool = False
     ) -> AsyncIterator[Hold]:
         """Raises ReplyError if a worker is down, loading, or stuck in a script."""
-        patience = _FIRST_PATIENCE
-        laggard: Child | None = None
-        while True:
-            async with self.turn:
-                children = self._fleet.ready_workers(numbers)
-                self._current = hold = Hold(writes)
-                try:
-                    if laggard not in children or await self._stop_alone(hold, laggard):
-                        laggard = await _stop_together(hold, children, patience)
-                        if laggard is None:
-                            yield hold
-                            return
-                        patience = min(patience * 2, _LAST_PATIENCE)
-                finally:
-                    self._current = Hold()
-                    for child in hold.stops:
-                        child.send(Release(hold.error))
+        with self._new_hold(writes) as hold:
+            await self._stop(hold, list(self._fleet.workers) if numbers is None else numbers)
+            yield hold
 
     async def run_for(self, driver: Child, wanted: WantHold) -> None:
         """Have a worker run a client's command, with the others taking its steps."""
-        try:
-            async with self.stopped(wanted.workers, wanted.writes) as hold:
-                if driver not in hold.stops:
-                    return  # it has been replaced
-                if wanted.writes and hold.log_failure():
-                    raise ReplyError(hold.log_failure())
-                await hold.step(driver, driver.request(Drive, wanted.ticket))
-                if not wanted.writes:
-                    # Keys may have expired meanwhile, and each worker logs that by itself.
-                    hold.error = DIED if hold.broken else b""
-                    return
-                self.count += 1
-                if not self.logs_are_the_data:
-                    self.unsaved_writers |= dict.fromkeys(wanted.workers, self.count)
-                hold.error = DIED if hold.broken else await self._seal(hold.writers)
-                if hold.error and (hold.broken or len(hold.writers) > 1):
-                    await self._undo(hold)
-        except ReplyError as error:
-            driver.send(Answer(wanted.ticket, error=error.text))
+        async with self.stopped(wanted.workers, wanted.writes) as hold:
+            if driver not in hold.stops:
+                return  # it has been replaced
+            if wanted.writes and hold.log_failure():
+                raise ReplyError(hold.log_failure())
+            await self._drive(hold, driver, wanted.ticket)
+
+    async def extend(self, driver: Child, wanted: ExtendHold) -> None:
+        """Add a worker to the hold of a script that is running. It may have none yet."""
+        if driver in self._driving:
+            await self._add(self._driving[driver], wanted.worker)
+            driver.send(Answer(wanted.ticket))
+            return
+        with self._new_hold(wanted.writes) as hold:
+            hold.adopt(driver)
+            self._driving[driver] = hold
+            await self._add(hold, wanted.worker)
+            driver.send(Answer(wanted.ticket))
+            await self._drive(hold, driver, 0)
 
     async def forward(self, asker: Child, step: Forward) -> None:
-        hold = self._current
+        hold = self._driving.get(asker)
         target = self._fleet.children.get(step.host)
         if target is None:
-            hold.broken |= asker in hold.stops
+            if hold is not None and step.host != PROXY_NUMBER:
+                hold.broken = True
             answer = Answer(0, error=DIED)
         elif step.host == PROXY_NUMBER:
-            answer = await Hold().step(target, target.request(Invoke, step.procedure, step.args))
-        elif target in hold.stops and asker in hold.stops:
+            request = target.request(Invoke, step.procedure, step.args)
+            await request.answered.wait()
+            answer = request.answer
+        elif hold is not None and target in hold.stops:
             answer = await hold.step(target, target.request(Invoke, step.procedure, step.args))
         else:
+            if hold is not None:
+                hold.broken = True  # the worker that it had stopped has been replaced
             answer = Answer(0, error=OUT_OF_REACH)
         asker.send(Answer(step.ticket, answer.value, answer.error))
 
     def note_saved(self, count: int) -> None:
         self.unsaved_writers = {n: last for n, last in self.unsaved_writers.items() if last > count}
 
-    async def _stop_alone(self, hold: Hold, laggard: Child) -> bool:
-        """Waiting for it stalls nobody, until another hold wants its turn."""
-        stop = hold.stop(laggard)
+    @contextlib.contextmanager
+    def _new_hold(self, writes: bool) -> Iterator[Hold]:
+        hold = Hold(self._claims, writes)
+        try:
+            yield hold
+        finally:
+            for child in hold.stops:
+                if self._driving.get(child) is hold:
+                    del self._driving[child]
+            hold.release()
+
+    async def _stop(self, hold: Hold, numbers: list[int]) -> None:
+        patience = _FIRST_PATIENCE
         while True:
-            with trio.move_on_after(_FIRST_PATIENCE):
-                await stop.answered.wait()
-            if stop.answered.is_set() or self.turn.statistics().tasks_waiting:
-                return stop.answered.is_set()
+            self._fleet.ready_workers(numbers)  # a refusal need not wait its turn
+            if not hold.claimed:
+                await hold.claim(numbers)
+            with trio.move_on_after(patience):
+                await hold.claim(numbers)
+                for stop in [hold.stop(child) for child in self._fleet.ready_workers(numbers)]:
+                    await _wait_until_stopped(stop)
+                return
+            patience = min(patience * 2, _LAST_PATIENCE)
+            slow = [child for child, stop in hold.stops.items() if not stop.answered.is_set()][:1]
+            hold.release(kept=[child.number for child in slow])
+            for child in slow:
+                await _wait_until_stopped(hold.stops[child])
+
+    async def _add(self, hold: Hold, number: int) -> None:
+        if self._would_deadlock(hold, number):
+            raise ReplyError(_DEADLOCK)
+        kept = hold.claimed
+        hold.awaited = number
+        try:
+            with trio.fail_after(_EXTENSION_PATIENCE):
+                await hold.claim([number])
+                (child,) = self._fleet.ready_workers([number])
+                await _wait_until_stopped(hold.stop(child))
+            if hold.writes and hold.log_failure():
+                raise ReplyError(hold.log_failure())
+        except (ReplyError, trio.TooSlowError) as error:
+            hold.release(kept)
+            raise (error if isinstance(error, ReplyError) else ReplyError(_NOT_STOPPING)) from None
+        finally:
+            hold.awaited = None
+        self._driving[child] = hold
+
+    def _would_deadlock(self, hold: Hold, number: int) -> bool:
+        by_number = {child.number: each for child, each in self._driving.items()}
+        other = by_number.get(number)
+        while other is not None and other is not hold and other.awaited is not None:
+            other = by_number.get(other.awaited)
+        return other is hold
+
+    async def _drive(self, hold: Hold, driver: Child, ticket: int) -> None:
+        self._driving |= dict.fromkeys(hold.stops, hold)
+        hold.error = INTERNAL  # unless this runs to its end
+        await hold.step(driver, driver.request(Drive, ticket))
+        if not hold.writes:
+            # Keys may have expired meanwhile, and each worker logs that by itself.
+            hold.error = DIED if hold.broken else b""
+            return
+        self.count += 1
+        if not self.logs_are_the_data:
+            self.unsaved_writers |= dict.fromkeys(hold.claimed, self.count)
+        hold.error = DIED if hold.broken else await self._seal(hold.writers)
+        if hold.error:
+            await self._undo(hold)
 
     async def _seal(self, writers: set[Child]) -> bytes:
         """Have every part logged. Gives the error, if one is not."""
@@ -161,24 +273,20 @@ class Holds:
     async def _undo(self, hold: Hold) -> None:
         if not self.logs_are_the_data:
             self.left_half_done += 1
+            if hold.error != DIED:
+                hold.error = b""  # only a log that does not count yet has failed
             return
         for child, undo in [(child, child.request(Undo)) for child in hold.stops]:
             try:
                 if await undo.value():
-                    child.ready = False
                     self._reload(child)
             except ReplyError:
                 child.process.kill()
                 await child.dead.wait()
 
 
-async def _stop_together(hold: Hold, children: list[Child], patience: float) -> Child | None:
-    """Gives one that has not stopped in time, if there is one."""
-    stops = {child: hold.stop(child) for child in children}
-    with trio.move_on_after(patience):
-        for stop in stops.values():
-            await stop.answered.wait()
-            if stop.answer.error:
-                raise ReplyError(LOADING if stop.answer.error == DIED else stop.answer.error)
-        return None
-    return next((child for child, stop in stops.items() if not stop.answered.is_set()), children[0])
+async def _wait_until_stopped(stop: Pending) -> None:
+    if not stop.answered.is_set():
+        await stop.answered.wait()
+    if stop.answer.error:
+        raise ReplyError(LOADING if stop.answer.error == DIED else stop.answer.error)

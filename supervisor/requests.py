@@ -1,7 +1,10 @@
 """Running a client's command of server scope."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from shardkv.commands.admin.server import Server, ServerCall, Transfer
 from shardkv.commands.client import client_from
@@ -11,14 +14,29 @@ from shardkv.net.messages import Answer, ServerCommand, SocketCommand
 from shardkv.protocol.errors import INTERNAL, ReplyError
 from shardkv.protocol.reply import Reply
 from shardkv_supervisor.child import Child
+from shardkv_supervisor.surveys import WAITING_WORKER
 from shardkv_supervisor.transfers import Transfers
 
 _log = logging.getLogger("shardkv")
 
 
+@contextmanager
+def answering_failure(asker: Child, request: Any) -> Iterator[None]:
+    """A request that fails, fails alone."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, ReplyError):
+            _log.exception("%s's %s failed unexpectedly", asker.name, type(request).__name__)
+        if hasattr(request, "ticket"):
+            text = error.text if isinstance(error, ReplyError) else INTERNAL
+            asker.send(Answer(request.ticket, error=text))
+
+
 async def run_server_command(
     server: Server, commands: dict[bytes, Command], asker: Child, request: ServerCommand
 ) -> None:
+    WAITING_WORKER.set(asker if request.nested else None)
     asker.send(Answer(request.ticket, await _reply_to(server, commands, request, None)))
 
 

@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -35,9 +35,11 @@ from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.listeners import METRICS, Listener
 from shardkv_supervisor.recovery import Recovery
 from shardkv_supervisor.refusals import own_file_refused
-from shardkv_supervisor.requests import run_server_command, run_socket_command
+from shardkv_supervisor.requests import answering_failure, run_server_command, run_socket_command
 from shardkv_supervisor.salvage import save_survivors
 from shardkv_supervisor.saves import Saves
+from shardkv_supervisor.scripts import ScriptTexts
+from shardkv_supervisor.surveys import Surveys
 from shardkv_supervisor.systemd import Notifier
 from shardkv_supervisor.transfers import Transfers
 
@@ -72,6 +74,8 @@ class Service:
         self._metrics_listeners = [each for each in listeners if each.purpose == METRICS]
         for_clients = [each for each in listeners if each.purpose != METRICS]
         self._fleet = Fleet(self.shared, for_clients, directory.lock)
+        self._surveys = Surveys(self._fleet)
+        self._scripts = ScriptTexts(self.shared)
         self._holds = Holds(self._fleet, directory, self._reload_soon)
         self._recovery = Recovery(self._fleet, self._holds, directory)
         self._switching_log = trio.Lock()
@@ -111,9 +115,16 @@ class Service:
         self._fleet.share(topic, key, value)
 
     async def survey(
-        self, procedure: str, args: list[Any], patience: float = 0.05
+        self,
+        procedure: str,
+        args: list[Any],
+        patience: float = 0.05,
+        on_answer: Callable[[int, Any], None] | None = None,
     ) -> dict[int, Any]:
-        return await self._fleet.survey(procedure, args, patience)
+        return await self._surveys.run(procedure, args, patience, on_answer)
+
+    def script_bytes(self) -> int:
+        return self._scripts.size
 
     async def configure(self, settings: Settings, nested: bool) -> None:
         old = self.shared.settings
@@ -207,24 +218,41 @@ class Service:
             _log.error("the other workers' latest writes may be lost: %s", describe(error))
 
     def _on_message(self, child: Child, message: Any) -> None:
-        start_soon = self._nursery.start_soon
-        match message:
-            case m.ServerCommand():
-                start_soon(run_server_command, self, self._commands, child, message)
-            case m.SocketCommand():
-                arguments = (self._transfers, child, message, child.take_descriptor())
-                start_soon(run_socket_command, self, self._commands, *arguments)
-            case m.Share():
-                self.share(message.topic, message.key, message.value)
-                child.send(m.Answer(message.ticket))
-            case m.WantHold():
-                start_soon(self._holds.run_for, child, message)
-            case m.Forward():
-                start_soon(self._holds.forward, child, message)
-            case m.SyncFailed():
-                self.persistence.distrust_logs(message.refusal)
-            case m.FlushedAll():
-                self.persistence.after_flush()  # at once, or it could abort a later BGSAVE
+        def in_task(serve: Callable[..., Awaitable[None]], *arguments: Any) -> None:
+            async def run() -> None:
+                with answering_failure(child, message):
+                    await serve(*arguments)
+
+            self._nursery.start_soon(run)
+
+        with answering_failure(child, message):
+            match message:
+                case m.ServerCommand():
+                    in_task(run_server_command, self, self._commands, child, message)
+                case m.SocketCommand():
+                    arguments = (self._transfers, child, message, child.take_descriptor())
+                    in_task(run_socket_command, self, self._commands, *arguments)
+                case m.Share():
+                    self.share(message.topic, message.key, message.value)
+                    child.send(m.Answer(message.ticket))
+                case m.ShareScript():
+                    self._scripts.add(message.sha, message.text)
+                    self.share(message.topic, message.sha, message.listing)
+                    child.send(m.Answer(message.ticket))
+                case m.FetchScript():
+                    child.send(m.Answer(message.ticket, self._scripts.get(message.sha)))
+                case m.WantHold():
+                    in_task(self._holds.run_for, child, message)
+                case m.ExtendHold():
+                    in_task(self._holds.extend, child, message)
+                case m.Forward():
+                    in_task(self._holds.forward, child, message)
+                case m.Unloaded():
+                    self._reload_soon(child)
+                case m.SyncFailed():
+                    self.persistence.distrust_logs(message.refusal)
+                case m.FlushedAll():
+                    self.persistence.after_flush()  # at once, or it could abort a later BGSAVE
 
     async def _reload(self, child: Child) -> None:
         await self._recovery.finished.wait()
@@ -240,6 +268,7 @@ class Service:
             except ReplyError:
                 child.process.kill()  # its replacement will say why, if it fails too
 
+        child.ready = False
         self._nursery.start_soon(reload)
 
     async def _serve_metrics(self) -> None:

@@ -1,9 +1,27 @@
 import itertools
+import os
+import signal
 
 import pytest
 
+from support import incidents
 from support.local import LocalServer
 from support.processes import SHARDKV, ServerProcess, real_redis
+
+
+@pytest.fixture(autouse=True)
+def no_unexpected_incidents(monkeypatch):
+    """A test asks for a restart by killing the process, or else through `server.incidents`."""
+
+    def kill(pid, number, send=os.kill):
+        if number not in (0, signal.SIGSTOP, signal.SIGCONT):
+            incidents.killed.add(pid)
+        send(pid, number)
+
+    monkeypatch.setattr(os, "kill", kill)
+    yield
+    unexpected = [line for each in list(incidents.watched) for line in each.take_unexpected()]
+    assert not unexpected, "\n".join(unexpected)
 
 
 @pytest.fixture

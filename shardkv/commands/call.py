@@ -20,6 +20,7 @@ NEEDS_HOLD: Final = 3  # on the dbs in `Call.reach`
 BLOCKED: Final = 4
 POSTPONED: Final = 5
 ADMITTED: Final = 6
+HELD: Final = 7  # it has run, and took a hold on the way, which must end before its reply is sent
 
 NO_COMMAND: Final = Command(-1, b"NULL", "", 0, 0)
 
@@ -39,7 +40,8 @@ class Call:
         self.may_block = False
         self.in_script = False
         self.waiter: Waiter | None = None
-        self.unserved = False  # the last run ended in a wait
+        self.unserved = False  # the last run ended in a wait, or was taken back for want of a hold
+        self.took_hold = False
         self.reach: list[int] = []
         self.logged = False
         self.failure: bytes | None = None  # the last command's error

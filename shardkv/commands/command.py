@@ -34,6 +34,7 @@ MAY_WRITE: Final = 1 << 16  # CLIENT PAUSE WRITE holds it back
 UNQUEUED: Final = 1 << 17  # runs at once inside MULTI
 SUBSCRIBED_OK: Final = 1 << 18  # allowed to a RESP2 subscriber
 TAKES_SOCKET: Final = 1 << 19  # the supervisor answers on the socket itself, and closes it
+REACHES_LATE: Final = 1 << 20  # a script, which finds out by running which workers it needs
 
 ANY_TIME: Final = LOADING_OK | STALE_OK
 

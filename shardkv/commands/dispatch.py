@@ -1,6 +1,7 @@
 """Runs a request: finds its command, passes the gates, routes it, and does the bookkeeping."""
 
 import logging
+from collections import deque
 from typing import Any, Final, cast
 
 from librt.time import time
@@ -14,6 +15,7 @@ from shardkv.commands.call import (
     DONE,
     ELSEWHERE,
     FOR_SERVER,
+    HELD,
     NEEDS_HOLD,
     NO_COMMAND,
     Call,
@@ -24,6 +26,7 @@ from shardkv.commands.command import (
     CONNECTION,
     DB,
     FAST,
+    REACHES_LATE,
     READONLY,
     SERVER,
     SKIP_SLOWLOG,
@@ -43,6 +46,7 @@ from shardkv.store.database import Database
 from shardkv.store.value import MISSING
 
 _log: Final = logging.getLogger("shardkv")
+_REPLY_PIECE: Final = 1 << 20
 
 
 def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
@@ -74,7 +78,7 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
         if db is None:
             return ELSEWHERE
         call.db = db
-        if command.reach is not None and not host.holding:
+        if command.reach is not None and not host.holding and not command.flags & REACHES_LATE:
             call.reach = command.reach(host, client, client.db, args)
             for index in call.reach:
                 if not host.owns(index):
@@ -87,7 +91,9 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
     _run_for_client(call)
     if len(host.keyspace.ready):
         serve_waiters(host)
-    return BLOCKED if call.unserved else DONE
+    if call.unserved:
+        return NEEDS_HOLD if call.waiter is None else BLOCKED
+    return HELD if call.took_hold else DONE
 
 
 def reject(call: Call, error: bytes) -> None:
@@ -160,11 +166,16 @@ def run_nested(call: Call) -> None:
             return
         request = [client.export(), call.name, call.args, host.keyspace.moment.now]
         if scope == DB:
-            state, encoded, call.failure = host.invoke(client.db, "run", request)
+            state, call.failure, pieces, more = host.invoke(client.db, "run", request)
         else:
-            state, encoded, call.failure = host.invoke_proxy("run", request)
+            state, call.failure, pieces, more = host.invoke_proxy("run", request)
+        while True:
+            for piece in pieces:
+                call.reply.raw(piece)
+            if not more:
+                break
+            pieces, more = host.invoke(client.db, "more of the reply", [])
         client.restore(state)
-        call.reply.raw(encoded)
     except ReplyError as error:
         _fail(call, call.reply_start, error.text)
 
@@ -186,7 +197,25 @@ def _run_for_peer(host: Host, state: list[Any], name: bytes, args: list[bytes], 
     started = time()
     run(call)
     account(call, time() - started)
-    return call.client.export(), call.reply.take(), call.failure
+    if db is None or call.reply.size() <= _REPLY_PIECE:
+        return call.client.export(), call.failure, [call.reply.take()], False
+    host.unsent_reply = deque([memoryview(piece) for piece in call.reply.take_pieces()])
+    return call.client.export(), call.failure, [], True
+
+
+@procedure("more of the reply")
+def _next_pieces(host: Host) -> tuple[list[Any], bool]:
+    """A large reply goes in pieces, so that the supervisor never holds it whole."""
+    unsent = host.unsent_reply
+    pieces: list[Any] = []
+    room = _REPLY_PIECE
+    while unsent and room > 0:
+        piece = unsent.popleft()
+        if len(piece) > room:
+            unsent.appendleft(piece[room:])
+        pieces.append(piece[:room])
+        room -= len(piece)
+    return pieces, len(unsent) > 0
 
 
 def accept_answer(call: Call, encoded: bytes, started: float) -> None:

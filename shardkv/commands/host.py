@@ -1,5 +1,6 @@
 """The process that runs a command, as the command sees it."""
 
+from collections import deque
 from collections.abc import Iterable
 from typing import Any, Final
 
@@ -48,10 +49,7 @@ SAVE_FAILED: Final = (
     b" (stop-writes-on-bgsave-error option). Please check the Redis logs for details about the"
     b" RDB error."
 )
-OUT_OF_REACH: Final = (
-    b"ERR That db belongs to another worker. A script can reach it only if it names the command"
-    b" (SELECT, MOVE, COPY, SWAPDB or FLUSHALL) in a string literal passed to redis.call"
-)
+OUT_OF_REACH: Final = b"ERR That db belongs to a worker that this command has not stopped"
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -72,12 +70,15 @@ class Host:
         self.roster = Roster(shared)
         self.denials = DenialLog()
         self.eviction = Eviction(self.keyspace)
-        self.scripts = ScriptCache(shared, number)
+        self.scripts = ScriptCache(shared, number, self.fetch_script)
         self.libraries = Libraries(shared)
         self.script_run: Any = None  # made at the first script
         self.mode: i64 = 0
         self.instant = 0.0  # seconds since the epoch, as of the end of the last command
-        self.holding = False  # the running command may reach other workers' dbs
+        self.holding = False  # it is in a hold, and so may reach that hold's other workers
+        self.has_peers = len(self.keyspace.owned) < len(self.keyspace.by_index)
+        self.unsent_reply: deque[Any] = deque()  # to the driver of a hold, of its last step here
+        self.events_emitted: i64 = 0
         self.loading = False
         self.log_failure = b""  # why the log cannot be written
         self.write_refusal = b""
@@ -86,6 +87,7 @@ class Host:
         self.waits_for_load = False  # a load has just begun, and may end in a moment
         self.running: i64 = 0  # what was last given to `post_running`
         self.next_refusal_logged = 0  # by the timers' clock
+        self._script_texts: dict[bytes, bytes] = {}  # unless a supervisor keeps them
         self._pause_timer = 0
         self._load_timer = 0
         shared.listen(SETTINGS, self._settings_changed)
@@ -137,6 +139,21 @@ class Host:
     def invoke_owner(self, db: int, procedure: str, args: list[Any]) -> Any:
         raise ReplyError(OUT_OF_REACH)
 
+    def may_reach(self, db: int) -> bool:
+        """Whether the running command can use that db without stopping another worker."""
+        return self.owns(db)
+
+    def extend_hold(self, client_id: int, db: int, writes: bool) -> None:
+        """Stop that db's worker in the middle of this client's command. Raises ReplyError."""
+        raise ReplyError(OUT_OF_REACH)
+
+    def share_script(self, topic: str, sha: bytes, listing: list[int], text: bytes) -> None:
+        self._script_texts[sha] = text
+        self.share(topic, sha, listing)
+
+    def fetch_script(self, sha: bytes) -> bytes | None:
+        return self._script_texts.get(sha)
+
     def invoke_proxy(self, procedure: str, args: list[Any]) -> Any:
         """Run a procedure in the proxy, and wait for it."""
         return PROCEDURES[procedure](self, *args)
@@ -156,6 +173,9 @@ class Host:
     def emit(self, procedure: str, args: list[Any]) -> None:
         """Have the proxy run a procedure that delivers pushes, in server-wide order."""
         PROCEDURES[procedure](self, *args)
+
+    def withdraw_events(self, since: i64) -> None:
+        """Drop what has been emitted since `events_emitted` had that value."""
 
     def deliver(self) -> None:
         """In the proxy: run now the procedures that have been emitted so far."""

@@ -10,12 +10,13 @@ SETTINGS: Final = "settings"  # under b"": the fields of Settings
 # b"loading", b"save-failed", b"stopping", b"lazy expiry only",
 # and b"pause": [until, whether reads wait too]
 CONDITIONS: Final = "conditions"
+LOGS_ARE_THE_DATA: Final = b"logs are the data"  # a condition: a start would load the logs
 FLEET: Final = "fleet"  # always empty; cleared whenever a process joins or dies
 DISMISSED: Final = "dismissed"  # under b"": the ids of the clients that were last killed
 FUNCTIONS: Final = "functions"  # library name: its code
 LATENCY_RESET: Final = "latency reset"  # under b"": the events last forgotten; none means all
-LOADED_SCRIPTS: Final = "loaded scripts"  # by SCRIPT LOAD. SHA-1: its body
-SEEN_SCRIPTS: Final = "seen scripts"  # by EVAL. SHA-1: [its body, the worker that may evict it]
+LOADED_SCRIPTS: Final = "loaded scripts"  # by SCRIPT LOAD. SHA-1: [its size, its flags]
+SEEN_SCRIPTS: Final = "seen scripts"  # by EVAL. SHA-1: the same, and the worker that may evict it
 STATS_EPOCH: Final = "stats epoch"  # under b"": how often CONFIG RESETSTAT has run
 USERS: Final = "users"  # ACL user name: its rules
 

@@ -326,7 +326,8 @@ class Connection(Call):
     def _on_answer(self, answer: Answer) -> None:
         if not self.closed:
             self.reply_start = self.reply.size()
-            accept_answer(self, answer.value, self._asked_at)
+            encoded = b"-%b\r\n" % answer.error if answer.error else answer.value
+            accept_answer(self, encoded, self._asked_at)
             self.resume()
 
     def _give_socket_to_server(self) -> None:

@@ -79,6 +79,23 @@ class Share(NamedTuple):
     value: Any
 
 
+class ShareScript(NamedTuple):
+    """Keep a script's text, and list it in a topic."""
+
+    ticket: int
+    topic: str
+    sha: bytes
+    listing: list[int]
+    text: bytes
+
+
+class FetchScript(NamedTuple):
+    """Answered with its text, or with None if it has just been dropped."""
+
+    ticket: int
+    sha: bytes
+
+
 class Forward(NamedTuple):
     """Invoke this on the proxy, or on a worker that is held."""
 
@@ -90,6 +107,10 @@ class Forward(NamedTuple):
 
 class FlushedAll(NamedTuple):
     pass
+
+
+class Unloaded(NamedTuple):
+    """The worker has dropped its data to take back writes that it could not log."""
 
 
 class SyncFailed(NamedTuple):
@@ -106,6 +127,14 @@ class WantHold(NamedTuple):
 
     ticket: int
     workers: list[int]
+    writes: bool
+
+
+class ExtendHold(NamedTuple):
+    """From the middle of a script. If it had no hold yet, a Drive with `wanted` 0 follows."""
+
+    ticket: int
+    worker: int
     writes: bool
 
 
@@ -135,6 +164,7 @@ class Undo(NamedTuple):
 
 
 class Release(NamedTuple):
+    stop: int  # the ticket of the Stop, or 0 for the driver of a hold that began as an extension
     error: bytes  # replaces the reply of the command that was driven
 
 

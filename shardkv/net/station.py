@@ -18,7 +18,16 @@ from shardkv.net.board import DELIVERY_BEHIND, EVICTABLE, MEMORY, SUPERVISOR_VER
 from shardkv.net.client_memory import ClientMemory
 from shardkv.net.connection import Connection
 from shardkv.net.link import Link
-from shardkv.net.messages import Answer, Attach, Change, Invoke, ServerCommand, Share
+from shardkv.net.messages import (
+    Answer,
+    Attach,
+    Change,
+    FetchScript,
+    Invoke,
+    ServerCommand,
+    Share,
+    ShareScript,
+)
 from shardkv.net.poller import READABLE, WRITABLE, Poller
 from shardkv.protocol.errors import INTERNAL, ReplyError
 from shardkv.store.lookahead import Lookahead
@@ -54,7 +63,6 @@ class Station(Host):
         self.clock_is_stopped = False  # a turn is running inside a script
         self.ticks: i64 = 0  # the timers' clock, as of the last `read_clock`
         self.turns_served: i64 = 0  # those that ran a client
-        self.events_emitted: i64 = 0
         self.bulk_limit: i64 = 0
         self.input_limit: i64 = 0
         self.least_output_limit: i64 = 0
@@ -332,6 +340,13 @@ class Station(Host):
 
     def share(self, topic: str, key: bytes | None, value: Any) -> None:
         self.ask(Share, [topic, key, value])
+
+    def share_script(self, topic: str, sha: bytes, listing: list[int], text: bytes) -> None:
+        self.ask(ShareScript, [topic, sha, listing, text])
+
+    def fetch_script(self, sha: bytes) -> bytes | None:
+        text: bytes | None = self.ask(FetchScript, [sha])
+        return text
 
     def calls(self) -> list[Any]:
         return [

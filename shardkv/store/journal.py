@@ -44,6 +44,14 @@ class Journal:
             self._group_open = False
             self._write(b"EXEC", [])
 
+    def mark(self) -> tuple[int, int, int, bool]:
+        """For `go_back`, as long as no effects are taken and no group begins or ends."""
+        return self.size(), self.changes, self._db, self._group_open
+
+    def go_back(self, mark: tuple[int, int, int, bool]) -> None:
+        size, self.changes, self._db, self._group_open = mark
+        self._effects.truncate(size)
+
     def take(self) -> bytes:
         return self._effects.take()
 

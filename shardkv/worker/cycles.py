@@ -95,13 +95,17 @@ async def keep_log_synced(shard: Shard) -> None:
     while True:
         began = trio.current_time()
         log = shard.log
+        if log is not None and shard.shortage.cause:
+            shard.shortage.review(log.path, log.size)
+            shard.review_log()
         if log is not None and log.failure:
             log.retry(shard.syncs_every_turn)
             shard.review_log()
-        elif log is not None and log.synced_size != log.size and shard.syncs_in_background:
+        if log is not None and log.synced_size != log.size and shard.syncs_in_background:
             size = log.size
-            # The log may be closed meanwhile, and its descriptor's number reused.
-            failure = await trio.to_thread.run_sync(_sync_and_close, os.dup(log.fd))
+            log.keep_open()  # or its descriptor's number could be reused meanwhile
+            failure = await trio.to_thread.run_sync(_sync, log.fd)
+            log.close()
             log.sync_failure = log.sync_failure or failure
             log.synced_size = max(log.synced_size, size)
             if failure and shard.log is not log:
@@ -111,11 +115,9 @@ async def keep_log_synced(shard: Shard) -> None:
         await trio.sleep_until(began + (_RETRY_PERIOD if shard.log_failure else _SYNC_PERIOD))
 
 
-def _sync_and_close(fd: int) -> str:
+def _sync(fd: int) -> str:
     try:
         os.fdatasync(fd)
     except OSError as error:
         return error.strerror or "sync error"
-    finally:
-        os.close(fd)
     return ""

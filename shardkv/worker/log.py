@@ -1,5 +1,6 @@
 """The append-only file that a worker is writing."""
 
+import contextlib
 import os
 from typing import final
 
@@ -7,6 +8,7 @@ from mypy_extensions import i64
 
 from shardkv.formats.batches import header_of_pieces
 from shardkv.net.backlog import PIECES_PER_WRITE, Backlog
+from shardkv.worker.log_room import reserve
 
 
 @final
@@ -20,9 +22,12 @@ class AppendLog:
         self.size: i64 = os.fstat(self.fd).st_size
         self.synced_size: i64 = self.size
         self.opening = b"" if self.size else opening
-        self.failure = ""  # why the last write failed
+        self.failure = ""  # why the last write failed, or why the next would
         self.sync_failure = ""  # for good: a later sync proves nothing about dropped pages
         self._pending: list[list[bytes]] = []  # batches, each in pieces
+        self._users = 1
+        self._reserve_at: i64 = 0  # the size at which half of the reserved room is used
+        self._keep_room()
 
     def append(self, effects: list[bytes], sync: bool, note: bytes = b"") -> bool:
         if self.opening:
@@ -36,6 +41,7 @@ class AppendLog:
         try:
             if self.failure:
                 os.ftruncate(self.fd, self.size)
+                self._reserve_at = 0  # that has given up the reserved room
             for batch in self._pending:
                 size += self._write(batch)
             if sync:
@@ -51,6 +57,8 @@ class AppendLog:
         self.size = size
         self.failure = ""
         self._pending = []
+        if size >= self._reserve_at:
+            self._keep_room()
         return True
 
     def withdraw_last(self) -> None:
@@ -64,8 +72,21 @@ class AppendLog:
         os.fdatasync(self.fd)
         self.size = self.synced_size = size
 
+    def keep_open(self) -> None:
+        """Until one more `close`. Unlike a `dup`, this cannot run out of descriptors."""
+        self._users += 1
+
     def close(self) -> None:
-        os.close(self.fd)
+        self._users -= 1
+        if not self._users:
+            with contextlib.suppress(OSError):  # it is closed all the same, and syncs tell more
+                os.close(self.fd)
+
+    def _keep_room(self) -> None:
+        try:
+            self._reserve_at = self.size + reserve(self.fd, self.size) // 2
+        except OSError as error:
+            self.failure = str(error.strerror)
 
     def _sync(self) -> None:
         try:

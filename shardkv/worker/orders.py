@@ -1,7 +1,6 @@
 """What the supervisor has a worker do between commands: holds, and work on its files."""
 
 import os
-import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -13,11 +12,9 @@ from shardkv.net import messages as m
 from shardkv.protocol.errors import LOADING, LOG_UNWRITABLE, ReplyError
 from shardkv.worker.disk import FileError, describe, lack_of_room
 from shardkv.worker.files import ShardFiles
+from shardkv.worker.log_room import LEAST_ROOM
 from shardkv.worker.shard import Shard
 from shardkv.worker.visitors import Visitor
-
-_USUAL_ROOM = 64 << 10
-_GRUDGE_SECONDS = 60  # then work that needs less room than what failed gets its chance
 
 
 class Orders:
@@ -26,9 +23,9 @@ class Orders:
         self._files = files
         self._nursery = nursery
         self._driven: Visitor | None = None
+        self._stop_ticket = 0  # of the hold that this worker has stopped for
         self._sealed_from: int | None = None
-        self._room_lacked = 0  # the size of the last part that could not be logged
-        self._lacked_until = 0.0
+        shard.unload = files.unload
         shard.obey = self._obey
 
     def _obey(self) -> None:
@@ -37,17 +34,27 @@ class Orders:
             self._refuse_holds()
             return
         while shard.orders or shard.holding:
-            if shard.orders:
-                self._carry_out(shard.orders.pop(0))
-            else:
+            # A script that took its own hold may have kept another hold's Stop waiting.
+            places = (at for at, order in enumerate(shard.orders) if self._is_due(order))
+            place = next(places, None)
+            if place is None:
                 shard.wait_for(shard.supervisor)
+                continue
+            order = shard.orders.pop(place)
+            self._carry_out(order)
+            if isinstance(order, m.Release) and not shard.holding:
+                return  # the clients get a turn between two holds
+
+    def _is_due(self, order: Any) -> bool:
+        return not (self._shard.holding and isinstance(order, m.Stop))
 
     def _refuse_holds(self) -> None:
         """Inside a script that has run past its time, the other orders have to wait."""
         shard = self._shard
         if shard.mode & BUSY and not shard.holding:
-            for order in [order for order in shard.orders if isinstance(order, m.Stop)]:
-                shard.orders.remove(order)
+            stops = [order for order in shard.orders if isinstance(order, m.Stop)]
+            shard.orders = [order for order in shard.orders if not isinstance(order, m.Stop)]
+            for order in stops:
                 shard.answer(order.ticket, error=shard.busy_refusal)
 
     def _carry_out(self, order: Any) -> None:
@@ -103,11 +110,12 @@ class Orders:
 
     def _stop(self, order: m.Stop) -> None:
         shard = self._shard
+        shard.settle()
         if shard.loading:
             shard.answer(order.ticket, error=LOADING)
             return
-        shard.settle()
         shard.holding = True
+        self._stop_ticket = order.ticket
         shard.answer(
             order.ticket, shard.log_failure or (self._probe_log() if order.writes else b"")
         )
@@ -115,30 +123,23 @@ class Orders:
     def _probe_log(self) -> bytes:
         """A part that cannot be logged makes every writer reload, so it is better not begun."""
         log = self._shard.log
-        if log is None:
-            return b""
-        lacked = self._room_lacked if time.monotonic() < self._lacked_until else 0
-        if cause := lack_of_room(log.path, log.size, _USUAL_ROOM + lacked):
-            return LOG_UNWRITABLE + b": " + cause.encode()
-        self._room_lacked = 0
-        return b""
+        cause = "" if log is None else lack_of_room(log.path, log.size, LEAST_ROOM)
+        return LOG_UNWRITABLE + b": " + cause.encode() if cause else b""
 
     def _drive(self, order: m.Drive) -> None:
         shard = self._shard
         shard.withdraw(order.wanted)
         self._driven = visitor = shard.wanting_holds.pop(order.wanted)
-        shard.read_clock()
-        shard.catch_up()
-        visitor.run_under_hold()
+        if order.wanted:  # if not, it has run already
+            shard.read_clock()
+            shard.catch_up()
+            visitor.run_under_hold()
         shard.answer(order.ticket)
 
     def _seal(self, order: m.Seal) -> None:
         shard = self._shard
         self._sealed_from = None if shard.log is None else shard.log.size
-        size = shard.keyspace.journal.size()
         logged = shard.commit(order.note)
-        if not logged:
-            self._room_lacked, self._lacked_until = size, time.monotonic() + _GRUDGE_SECONDS
         shard.answer(order.ticket, error=b"" if logged else shard.log_failure)
 
     def _undo(self) -> bool:
@@ -150,11 +151,14 @@ class Orders:
 
     def _release(self, order: m.Release) -> None:
         shard = self._shard
-        if not shard.holding:
+        if not shard.holding or order.stop != self._stop_ticket:
             return  # it refused to stop
         shard.holding = False
+        shard.held_workers.clear()
+        shard.unsent_reply.clear()
+        self._stop_ticket = 0
         for connection in shard.unsent if order.error else []:
-            if connection is not self._driven:  # a waiter, served from what has been undone
+            if connection is not self._driven:  # its write, or what woke it, has been undone
                 cast(Visitor, connection).refuse_unlogged(order.error)
         if self._driven is not None:
             self._driven.finish_hold(order.error)

@@ -12,7 +12,13 @@ from shardkv.commands.client import REDIRECT_TARGET, client_from
 from shardkv.commands.dispatch import serve_waiters
 from shardkv.commands.host import BUSY as BUSY_MODE
 from shardkv.commands.host import PROXY_NUMBER
-from shardkv.commands.shared import PROXY_TOPICS, SETTINGS, SharedState
+from shardkv.commands.shared import (
+    CONDITIONS,
+    LOGS_ARE_THE_DATA,
+    PROXY_TOPICS,
+    SETTINGS,
+    SharedState,
+)
 from shardkv.net import board as figures
 from shardkv.net.board import Board
 from shardkv.net.link import Link
@@ -22,6 +28,7 @@ from shardkv.net.messages import (
     Change,
     Changes,
     Closed,
+    ExtendHold,
     FlushedAll,
     Forward,
     Handover,
@@ -30,15 +37,19 @@ from shardkv.net.messages import (
     Invoke,
     Outcome,
     Recall,
+    Release,
     Stage,
+    Stop,
     SyncFailed,
     Tell,
+    Unloaded,
     Visit,
 )
 from shardkv.net.poller import READABLE
 from shardkv.net.station import Station
 from shardkv.protocol.errors import LOG_UNWRITABLE
 from shardkv.worker.log import AppendLog
+from shardkv.worker.log_room import Shortage
 from shardkv.worker.visitors import Guest, Lodger, Visitor
 
 _log: Final = logging.getLogger("shardkv")
@@ -60,7 +71,10 @@ class Shard(Station):
         self.staged_files: list[int] = []  # the descriptors that came with those
         self.on_next_change: Callable[[], None] | None = None
         self.obey: Callable[[], None] | None = None
-        self.wanting_holds: dict[int, Visitor] = {}
+        self.unload: Callable[[int], None] | None = None
+        self.shortage = Shortage()
+        self.wanting_holds: dict[int, Visitor] = {}  # by ticket; 0 for one that took a hold itself
+        self.held_workers: set[int] = set()  # the others in the hold that this one drives
         self.stranded: dict[Lodger, None] = {}  # ready to go back, while there is no proxy
         self.ended_visits: list[tuple[int, list[Any], bytes, bytes]] = []
         self._events: list[tuple[int, str, list[Any]]] = []
@@ -90,16 +104,32 @@ class Shard(Station):
         if log is None or journal.size() == 0:
             return True
         began = time()
+        size = journal.size()
         logged = log.append(journal.take_pieces(), self.syncs_every_turn or len(note) > 0, note)
         self.slowness.add_spike(b"aof-write", time() - began)
-        if not logged:
+        if len(log.failure):
+            if not logged:
+                self._deal_with_failure(log, size)
             self.review_log()
-            for connection in self.unsent:
-                cast(Visitor, connection).refuse_unlogged(self.log_failure)
         return logged
 
+    def _deal_with_failure(self, log: AppendLog, size: int) -> None:
+        """Memory has changed and the log has not. An error reply must mean that neither has."""
+        if LOGS_ARE_THE_DATA not in self.shared.topic(CONDITIONS):
+            return  # nothing is promised of the log yet, so the writes stand
+        writers = [cast(Visitor, each) for each in self.unsent if len(each.unlogged)]
+        if self.holding or writers:
+            self.shortage.begin(log.failure, size)
+            self.review_log()
+        if writers and not self.holding and self.unload is not None:
+            for writer in writers:
+                writer.refuse_unlogged(self.log_failure)
+            self.unload(log.size)
+            self.supervisor.send(Unloaded())
+
     def review_log(self) -> None:
-        cause = "" if self.log is None else self.log.sync_failure or self.log.failure
+        log = self.log
+        cause = "" if log is None else log.sync_failure or log.failure or self.shortage.cause
         failure = LOG_UNWRITABLE + b": " + cause.encode() if cause else b""
         if failure != self.log_failure:
             if self.log is not None and cause:
@@ -155,6 +185,8 @@ class Shard(Station):
             serve_waiters(self)
 
     def finish_turn(self) -> None:
+        if self.holding and self.obey is not None:
+            self.obey()  # a script has taken a hold, under which this turn's effects are logged
         self.settle()
         if self.orders and self.obey is not None:
             self.obey()
@@ -195,7 +227,7 @@ class Shard(Station):
         if link is self.supervisor:
             if isinstance(message, Answer | Change | Invoke | Attach):
                 super().handle(link, message)
-            else:
+            elif not (isinstance(message, Release) and self._withdraw_stop(message.stop)):
                 if isinstance(message, Stage):
                     self.staged_files.append(link.take_descriptor())
                 self.orders.append(message)
@@ -256,6 +288,15 @@ class Shard(Station):
         self.send_outcome()  # this worker's events come before those of the next step
         return self.ask(Forward, [self.placement[db], procedure, args])
 
+    def may_reach(self, db: int) -> bool:
+        return self.owns(db) or self.placement[db] in self.held_workers
+
+    def extend_hold(self, client_id: int, db: int, writes: bool) -> None:
+        self.ask(ExtendHold, [self.placement[db], writes])
+        self.held_workers.add(self.placement[db])
+        if not self.holding:
+            self.holding = self.connections[client_id].took_hold = True
+
     def invoke_proxy(self, procedure: str, args: list[Any]) -> Any:
         self.send_outcome()
         value = self.ask(Forward, [PROXY_NUMBER, procedure, args])
@@ -273,6 +314,12 @@ class Shard(Station):
     def emit(self, procedure: str, args: list[Any]) -> None:
         self.events_emitted += 1
         self._events.append((monotonic_ns(), procedure, args))
+
+    def withdraw_events(self, since: i64) -> None:
+        """Invalidations stay, since their readers have been forgotten and must not be missed."""
+        first = len(self._events) - (self.events_emitted - since)
+        kept = [event for event in self._events[first:] if event[1].startswith("invalidate")]
+        self._events[first:] = kept
 
     def post_running(self, running: i64) -> None:
         self.running = running
@@ -310,6 +357,15 @@ class Shard(Station):
                 connection.end_visit()
         self.send_outcome()
         self.send_replies()
+
+    def _withdraw_stop(self, ticket: int) -> bool:
+        """A hold has given up on this worker. True if it had yet to stop for that hold."""
+        for order in self.orders:
+            if isinstance(order, Stop) and order.ticket == ticket:
+                self.orders = [each for each in self.orders if each is not order]
+                self.answer(ticket)
+                return True
+        return False
 
     def _take_in(self, link: Link, handover: Handover) -> None:
         client = client_from(handover.client)

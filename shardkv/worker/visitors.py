@@ -7,7 +7,7 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from shardkv.commands.blocking import stop_waiting
-from shardkv.commands.call import BLOCKED, DONE, ELSEWHERE, FOR_SERVER, NEEDS_HOLD
+from shardkv.commands.call import BLOCKED, DONE, ELSEWHERE, FOR_SERVER, HELD, NEEDS_HOLD
 from shardkv.commands.client import CLOSING, PINNED, Client, client_from
 from shardkv.commands.client_options import end_request
 from shardkv.commands.command import BLOCKING, MAY_WRITE, WRITE
@@ -37,6 +37,12 @@ class Visitor(Connection):
             self.parked = LEAVING
         elif verdict == NEEDS_HOLD:
             self._want_hold()
+        elif verdict == HELD:
+            self.parked = HELD
+            self.took_hold = False
+            self._verdict = DONE
+            self.shard.wanting_holds[0] = self
+            self.shard.end_turn_early()
         else:
             if verdict == FOR_SERVER and self.command.flags & BLOCKING:
                 self.shard.commit()  # WAITAOF has the supervisor sync what this turn has written
@@ -49,6 +55,7 @@ class Visitor(Connection):
     def run_under_hold(self) -> None:
         """Run the request that asked for the hold. Its reply waits for `finish_hold`."""
         self.running = True
+        self.shard.held_workers = {self.shard.placement[db] for db in self.reach}
         self.reply_start = self.reply.size()
         if not self.closed and not self.dismissed:
             self._verdict = execute(self, self.name, self.args)
@@ -60,8 +67,8 @@ class Visitor(Connection):
             self.again = True  # a pause began meanwhile
         else:
             if error:
-                self.forget_writes()
-                self.reply.truncate(self.reply_start)
+                self.drop_reply()
+                self.refuse_unlogged(error)
                 self.reply.error(error)
             end_request(self)
         self.review()
@@ -182,7 +189,7 @@ class Guest(Visitor):
         # Only a worker that holds the socket sees a disconnect in time to keep an element back.
         # If the batch began with this request, the proxy had its reasons not to lend it.
         needs_socket = verdict == BLOCKED and self.parser.args is not self._first_args
-        if needs_socket or verdict == FOR_SERVER or self.reply.size():
+        if verdict != HELD and (needs_socket or verdict == FOR_SERVER or self.reply.size()):
             stop_waiting(self)
             verdict = ELSEWHERE
         super().divert(verdict)

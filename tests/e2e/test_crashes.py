@@ -98,6 +98,7 @@ def test_workers_killed_under_load_come_back_with_everything(server):
 def test_a_dead_worker_does_not_pause_the_others(make_server):
     disk = WatchedDisk(make_server())
     server = disk.start()
+    server.incidents.deaths_are_expected = True
     even = server.wire()
     disk.order("workers-cannot-start")
     kill_worker(even, 1)
@@ -110,6 +111,7 @@ def test_a_dead_worker_does_not_pause_the_others(make_server):
 def test_a_death_inside_a_hold_is_settled_one_way_for_all(make_server):
     disk = WatchedDisk(make_server())
     server = disk.start()
+    server.incidents.deaths_are_expected = True
     workload = Workload(server)
     for victim, moment in [(0, "before"), (1, "before"), (1, "after")]:
         bystander, waiter, wire = server.wire(1 - victim), server.wire(8), server.wire(8)
@@ -147,12 +149,13 @@ def test_without_a_log_a_dead_worker_goes_back_and_says_so(make_server):
 def test_a_worker_that_keeps_dying_fails_the_service_but_costs_the_others_nothing(make_server):
     disk = WatchedDisk(make_server("--appendonly", "no"))
     server = disk.start()
+    server.incidents.deaths_are_expected = True
     even = server.wire()
     assert [server.wire(1)("SET saved 1"), even("SAVE"), even("SET unsaved 1")] == ["OK"] * 3
     disk.order("workers-cannot-start")
     kill_worker(even, 1)
     assert server.process.wait(60) == 1
-    assert "worker-1 died of exit status 3, and cannot be kept running" in server.log()
+    assert "died of exit status 3, and cannot be kept running" in server.log()
     assert "Traceback" not in server.log()
     server.start()
     assert [server.wire(db)("KEYS *") for db in (0, 1)] == [[b"unsaved"], [b"saved"]]

@@ -15,9 +15,11 @@ from support.disks import (
     shard_info,
     stray_files,
     wait_for_jobs,
+    wait_for_worker,
 )
+from support.listening import settle
 from support.processes import wait_until
-from support.resp import Error
+from support.resp import Error, encode
 
 
 def is_misconf(reply):
@@ -50,6 +52,35 @@ def test_a_full_log_refuses_writes_serves_reads_and_recovers(make_server, policy
     assert server.start().wire(1)("EXISTS", "k", *keys) == len(keys) + 1
 
 
+@pytest.mark.parametrize("prepare", [lambda wire: wire, settle], ids=["relayed", "lent"])
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [("LPOP", "q")],
+        [("LPOP", "q"), ("RPOP", "q"), ("INCR", "n")],
+        [("BLPOP", "q", 0)],
+        [("EVAL", "return redis.call('lpop', 'q')", 0)],
+        [("MOVE", "q", 3)],
+        [("FLUSHDB",)],
+    ],
+    ids=lambda requests: "-".join(words[0] for words in requests),
+)
+def test_a_write_that_the_log_refuses_has_changed_nothing(server, prepare, requests):
+    wire = prepare(server.wire(1))
+    assert wire("RPUSH q first second") == 2
+    limit_file_size(wire, 1, 10)
+    wire.socket.sendall(b"".join(encode(*words) for words in requests))
+    assert all(is_misconf(wire.read()) for _ in requests)
+    wait_for_worker(server.wire(), 1, -1)
+    assert [wire("LRANGE q 0 -1"), wire("DBSIZE")] == [[b"first", b"second"], 1]
+    assert is_misconf(wire("LPOP q"))
+    assert server.log().count("is ready again") == 1
+    limit_file_size(wire, 1)
+    wait_until(lambda: wire("LPOP q") == b"first", 5)
+    server.kill()
+    assert server.start().wire(1)("LRANGE q 0 -1") == [b"second"]
+
+
 @pytest.fixture
 def small_disk(make_server):
     server = make_server()
@@ -65,9 +96,11 @@ def small_disk(make_server):
 
 def test_a_file_system_that_is_really_full(small_disk):
     ballast = small_disk.directory / "ballast"
-    ballast.write_bytes(bytes(400_000))
-    wire = small_disk.start().wire()
+    ballast.write_bytes(bytes(200_000))
+    wire = small_disk.start("--rdbcompression", "no").wire()
     keys = write_until_refused(wire)
+    assert wire("DBSIZE") == len(keys)
+    assert "is ready again" not in small_disk.log()  # it was refused in time, not taken back
     assert isinstance(wire("SAVE"), Error)
     small_disk.kill()
     wire = small_disk.start().wire()
@@ -92,7 +125,7 @@ def test_work_across_workers_on_a_full_disk_is_refused_without_reloads(server):
         assert [even("EXISTS large"), odd("EXISTS large")] == [1, 0]
 
     limit_file_size(even, 1)
-    assert even("MOVE large 1") == 1
+    wait_until(lambda: even("MOVE large 1") == 1, 5)
     assert shard_info(even, 1)["restarts"] == "0"
     server.kill()
     server.start()

@@ -1,11 +1,10 @@
 """A worker that does not run delays no client of another."""
 
 import contextlib
-import select
 
 import pytest
 
-from support.listening import figure, settle, worker_pid
+from support.listening import figure, is_answered, settle, worker_pid
 from support.processes import wait_until
 from support.resp import Error, encode
 from support.usage import MB, Peak, stopped
@@ -26,10 +25,6 @@ def busy_worker(server):
     yield
     wait_until(lambda: admin("SCRIPT KILL") == "OK")
     assert isinstance(runner.read(), Error)
-
-
-def is_answered(wire):
-    return bool(select.select([wire.socket], [], [], 0)[0])
 
 
 @pytest.mark.parametrize("hindrance", [stopped_worker, busy_worker])

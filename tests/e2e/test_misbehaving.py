@@ -22,7 +22,6 @@ everywhere = pytest.mark.parametrize(
 @pytest.fixture
 def server(reused_server):
     yield reused_server
-    assert "Traceback" not in reused_server.log()
     assert reused_server.wire(1)("PING") == "PONG"
 
 

@@ -42,15 +42,6 @@ def test_what_a_transaction_loads_it_can_call(server):
     assert wire("EXEC") == [sha.encode(), 1, b"lib", 2]
 
 
-def test_a_script_reaches_another_worker_only_by_a_literal(server):
-    wire = server.wire()
-    body = "redis.call({}, 1) return redis.call('set', 'k', ARGV[2])"
-    refusal = wire("EVAL", body.format("ARGV[1]"), 0, "select", "hidden")
-    assert "another worker" in refusal.text
-    assert wire("EVAL", body.format("'select'"), 0, "", "named") == "OK"
-    assert (wire("GET k"), server.wire(1)("GET k")) == (None, b"named")
-
-
 @pytest.mark.parametrize("kind", ["SCRIPT", "FUNCTION"])
 def test_a_busy_script_holds_up_one_worker_and_dies_from_any(make_server, kind):
     server = make_server("--busy-reply-threshold", 10).start()

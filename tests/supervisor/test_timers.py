@@ -186,6 +186,7 @@ async def test_restarts_back_off_and_a_healthy_life_resets_them(monkeypatch, aut
 
     class ShortLived:
         name = "worker-0"
+        process = SimpleNamespace(pid=1)
 
         def __init__(self, number, inherited, forked):
             self.number = number
@@ -204,7 +205,7 @@ async def test_restarts_back_off_and_a_healthy_life_resets_them(monkeypatch, aut
             return "boredom"
 
     monkeypatch.setattr(fleet_module, "Child", ShortLived)
-    with pytest.raises(FatalError, match="worker-0 died of boredom, and cannot be kept running"):
+    with pytest.raises(FatalError, match="died of boredom, and cannot be kept running"):
         await new_fleet().keep(0, None, lambda child: trio.lowlevel.checkpoint())
     growing = [0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1]
     assert gaps(births) == pytest.approx([0, 0, 0, *growing[:3], 60, 0, 0, *growing])

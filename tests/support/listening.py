@@ -1,5 +1,7 @@
 """For tests of clients that get pushes."""
 
+import select
+
 from support.resp import Push
 
 EVERYTHING = ("on", "nopass", "~*", "&*", "+@all")
@@ -26,6 +28,10 @@ def pushes(wire):
         found.append(reply)
     assert reply == "PONG"
     return found
+
+
+def is_answered(wire):
+    return bool(select.select([wire.socket], [], [], 0)[0])
 
 
 def figure(wire, name):

@@ -12,6 +12,7 @@ import time
 import pytest
 import redis
 
+from support.incidents import Incidents
 from support.resp import Error, encode, read_reply
 
 HOST = "127.0.0.1"
@@ -69,6 +70,7 @@ class ServerProcess:
         self.flags = [str(flag) for flag in flags]
         self.port = free_port()
         self.log_path = directory.with_name(directory.name + ".log")
+        self.incidents = Incidents(self.log_path)
         self.process = None
         self._wires = []
         directory.mkdir(exist_ok=True)
@@ -76,7 +78,9 @@ class ServerProcess:
     def launch(self, *flags, **popen_options):
         """Start it without waiting. Later flags override earlier ones."""
         argv = [*self.program, "--bind", HOST, "--port", self.port, "--dir", self.directory]
+        self.incidents.stop_following()
         with self.log_path.open("wb") as log:
+            self.incidents.follow()
             self.process = subprocess.Popen(
                 [str(part) for part in (*argv, *self.flags, *flags)],
                 stdin=subprocess.DEVNULL,
@@ -112,6 +116,7 @@ class ServerProcess:
 
     def kill(self):
         """kill -9 of every process."""
+        self.incidents.stop_following()
         for wire in self._wires:
             wire.close()
         if self.process is not None and self.process.poll() is None:

@@ -8,6 +8,7 @@ import trio
 
 from shardkv.worker import cycles
 from shardkv.worker.log import AppendLog
+from shardkv.worker.log_room import Shortage
 from support.local import START
 
 
@@ -17,7 +18,8 @@ class ClockedShard:
     def __init__(self, local):
         self._host = local.host
         self.log = None
-        self.last_served = 0.0
+        self.shortage = Shortage()
+        self.idle_seconds = float
         self.syncs_in_background = True
         self.syncs_every_turn = False
 

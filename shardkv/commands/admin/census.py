@@ -78,17 +78,18 @@ class Census:
     async def take(self) -> Report:
         """A process that does not answer in time is given its last figures."""
         server = self._server
-        answers = await server.survey("reading", [], PATIENCE)
+        answers = await server.survey("reading", [], PATIENCE, self._take_in)
         shards = server.shards()
         pids = {PROXY_NUMBER: server.proxy_pid(), **{shard.number: shard.pid for shard in shards}}
         supervisor = Figures(
-            cpu=Counter(cpu_microseconds()), levels=Counter(used_memory_rss=resident_bytes())
+            cpu=Counter(cpu_microseconds()),
+            levels=Counter(used_memory=server.script_bytes(), used_memory_rss=resident_bytes()),
         )
         total = Figures()
         total.add(vars(supervisor))
         hosts = {}
         for number, pid in pids.items():
-            hosts[number] = self._update(number, pid, answers.get(number))
+            hosts[number] = self._figures_of(number, pid)
             total.add(vars(hosts[number]))
         self.note_memory(total.levels["used_memory"])
         shards = [
@@ -100,15 +101,19 @@ class Census:
         dbs = self._dbs_of_note(total, shards)
         return Report(total, hosts, supervisor, shards, self._peak_memory, dbs)
 
-    def _update(self, number: int, pid: int, reading: dict[str, Any] | None) -> Figures:
+    def _take_in(self, number: int, reading: dict[str, Any]) -> None:
+        self._retire_unless(number, reading["pid"])
+        is_current = reading["epoch"] == self._epoch
+        self._latest[number] = reading if is_current else _without_counts(reading)
+
+    def _retire_unless(self, number: int, pid: int) -> None:
+        """Keep the counts of a process that has died since its last reading."""
         if number in self._latest and self._latest[number]["pid"] != pid:
             last = self._latest.pop(number)
             self._of_the_dead[number].add(last | {"levels": {}, "db_levels": {}})
-        if reading is not None and reading["pid"] == pid:
-            is_current = reading["epoch"] == self._epoch
-            # Surveys overlap, and the one that ends last may hold the older answer.
-            if reading["stamp"] > self._latest.get(number, {}).get("stamp", 0):
-                self._latest[number] = reading if is_current else _without_counts(reading)
+
+    def _figures_of(self, number: int, pid: int) -> Figures:
+        self._retire_unless(number, pid)
         figures = Figures()
         figures.add(vars(self._of_the_dead[number]))
         figures.add(self._latest.get(number, {}))
@@ -128,4 +133,4 @@ class Census:
 
 
 def _without_counts(reading: dict[str, Any]) -> dict[str, Any]:
-    return {name: reading[name] for name in ("pid", "stamp", "cpu", "levels", "db_levels")}
+    return {name: reading[name] for name in ("pid", "cpu", "levels", "db_levels")}

@@ -91,8 +91,8 @@ def _needed(report: Report) -> int:
 
 
 def _script_sizes(server: Server) -> list[int]:
-    seen = {sha: body for sha, (body, _) in server.shared.topic(SEEN_SCRIPTS).items()}
-    return [len(body) for body in (seen | server.shared.topic(LOADED_SCRIPTS)).values()]
+    listings = server.shared.topic(SEEN_SCRIPTS) | server.shared.topic(LOADED_SCRIPTS)
+    return [size for size, *_ in listings.values()]
 
 
 def _library_bytes(server: Server) -> int:

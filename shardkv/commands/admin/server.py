@@ -69,9 +69,19 @@ class Server(Hashable, Protocol):
         """Change shared state, for every later command anywhere."""
 
     async def survey(
-        self, procedure: str, args: list[Any], patience: float = 0.05
+        self,
+        procedure: str,
+        args: list[Any],
+        patience: float = 0.05,
+        on_answer: Callable[[int, Any], None] | None = None,
     ) -> dict[int, Any]:
-        """Run a procedure on every host. Gives, by host number, the answers that come in time."""
+        """Run a procedure on every host. Gives, by host number, the answers that come in time.
+
+        `on_answer` is given each host's number and answer, however late that comes.
+        """
+
+    def script_bytes(self) -> int:
+        """The size of the cached scripts' text."""
 
     async def configure(self, settings: Settings, nested: bool) -> None:
         """Put new settings into effect."""

@@ -3,7 +3,7 @@
 import logging
 from typing import Final, final
 
-from shardkv.commands.lua.script_cache import Program, crosses_dbs
+from shardkv.commands.lua.script_cache import Program, names_other_dbs
 from shardkv.commands.shared import FUNCTIONS, SharedState
 from shardkv.protocol.errors import ReplyError
 from shardkv.scripting.sandbox import LOAD_TIME_LIMIT, Sandbox
@@ -46,7 +46,7 @@ class Libraries:
     def _load(self, code: bytes, time_limit: float) -> list[Program]:
         if self._sandbox is None:
             self._sandbox = Sandbox(for_functions=True)
-        crosses = crosses_dbs(code)
+        crosses = names_other_dbs(code)
         programs: list[Program] = []
         for number, name, description, flags in self._sandbox.load_library(code, time_limit):
             programs.append(Program(self._sandbox, number, name, code, flags, crosses))

@@ -1,4 +1,11 @@
-"""A script as it runs: its commands, and the other clients once it has taken too long."""
+"""A script as it runs: its commands, and the other clients once it has taken too long.
+
+A script starts without a hold, since nothing but running it tells which dbs it uses. At its first
+command for another worker's db, it takes back what it has done and starts again under a hold.
+Taking writes back needs a savepoint, which only some runs pay for: a program's first, and those
+of programs that look as if they use several dbs or have been seen to. Any other script that has
+written has the other worker stopped there and then.
+"""
 
 import logging
 import math
@@ -7,18 +14,19 @@ from typing import Any, Final, final
 from librt.time import time
 from mypy_extensions import i64
 
-from shardkv.commands.access import may_run, refusal_in_script
+from shardkv.commands.access import may_run, may_see_db, refusal_in_script
 from shardkv.commands.call import NO_COMMAND, Call
 from shardkv.commands.client import IN_MULTI, SUBSCRIBED, Client
-from shardkv.commands.command import GROWS, MAY_WRITE, NO_SCRIPT, WRITE
+from shardkv.commands.command import DB, GROWS, MAY_WRITE, NO_SCRIPT, WRITE
 from shardkv.commands.dispatch import reject, run_nested
 from shardkv.commands.host import BUSY, WRITES_REFUSED, Host
+from shardkv.commands.lua.savepoint import Savepoint
 from shardkv.commands.lua.script_cache import Program
 from shardkv.commands.memory_limits import is_out_of_memory
 from shardkv.commands.procedures import procedure
 from shardkv.commands.table import look_up
 from shardkv.protocol.errors import BUSY_RUNNING, OUT_OF_MEMORY, ReplyError
-from shardkv.scripting.runner import RunError
+from shardkv.scripting.runner import AbortScript, RunError
 from shardkv.scripting.source import ALLOW_OOM, NO_WRITES, UNDECLARED
 from shardkv.scripting.watchdog import ScriptHost
 
@@ -31,6 +39,7 @@ _UNKILLABLE: Final = (
 _NOT_WHEN_FULL: Final = (
     b"OOM allow-oom flag is not set on the script, can not run it when used memory > 'maxmemory'"
 )
+_NO_DBS: Final[list[int]] = []
 _log: Final = logging.getLogger("shardkv")
 
 
@@ -51,6 +60,9 @@ class ScriptRun(ScriptHost):
         self._read_only = False
         self._wrote = False
         self._killed = False
+        self._program: Program | None = None
+        self._may_restart = False
+        self._savepoint: Savepoint | None = None
 
     def run(
         self, call: Call, program: Program, kind: bytes, key_count: i64, read_only: bool
@@ -69,6 +81,9 @@ class ScriptRun(ScriptHost):
         self._flags = program.flags
         self._read_only = read_only or program.flags & NO_WRITES != 0
         self._wrote = self._killed = False
+        self._program = program
+        # Only a client's own request may block. A transaction around a script cannot start again.
+        self._may_restart = host.has_peers and call.may_block and not host.holding
         self._check_declaration(read_only)
         journal = host.keyspace.journal
         journal.begin_group()
@@ -76,7 +91,13 @@ class ScriptRun(ScriptHost):
             program.sandbox.runner.run(
                 self, program.number, program.name, call.args, key_count, call.reply
             )
+            program.has_run = True
+        except AbortScript:
+            if self._savepoint is not None:
+                self._savepoint.roll_back()
+            call.unserved = True
         except RunError as error:
+            program.has_run = True
             if not error.counted:
                 raise
             host.stats.by_command[call.command.number].failed += 1
@@ -85,6 +106,7 @@ class ScriptRun(ScriptHost):
         finally:
             journal.end_group()
             self._caller = self._step
+            self._program = self._savepoint = None
             if host.mode & BUSY:
                 host.set_mode(BUSY, False)
 
@@ -115,6 +137,7 @@ class ScriptRun(ScriptHost):
         if not host.mode & BUSY:
             words = (self._name.decode(), self._kind.decode())
             _log.warning("script %s is slow; %s KILL ends it unless it has written", *words)
+            self._may_restart = False  # its events are about to be sent
             host.busy_refusal = BUSY_RUNNING % self._kind
             host.set_mode(BUSY, True)
         host.serve_while_busy()
@@ -168,6 +191,11 @@ class ScriptRun(ScriptHost):
             return denied
         if self._read_only and command.flags & (WRITE | MAY_WRITE):
             return b"ERR Write commands are not allowed from read-only scripts."
+        if host.has_peers:
+            try:
+                self._prepare_for(step)
+            except ReplyError as error:
+                return error.text
         # Once a script has written, stopping it would leave half its work done.
         if command.flags & WRITE and not self._wrote:
             if host.mode & WRITES_REFUSED:
@@ -176,6 +204,46 @@ class ScriptRun(ScriptHost):
                 return OUT_OF_MEMORY
             self._wrote = True
         return b""
+
+    def _prepare_for(self, step: Call) -> None:
+        """Get hold of the dbs that the step uses, and keep a way back to the script's start."""
+        host = self._host
+        command = step.command
+        other_dbs = _NO_DBS
+        if command.scope == DB:
+            if host.keyspace.by_index[step.client.db] is None:
+                self._reach(step.client.db)
+            if command.reach is not None:
+                other_dbs = command.reach(host, step.client, step.client.db, step.args)
+                for db in other_dbs:
+                    self._reach(db)
+        if not self._may_restart:
+            return
+        if self._savepoint is None and command.flags & (WRITE | MAY_WRITE):
+            program = self._program
+            assert program is not None
+            self._may_restart = program.crosses_dbs or not program.has_run
+            if self._may_restart:
+                self._savepoint = Savepoint(host, program.crosses_dbs)
+        if self._savepoint is not None and command.scope == DB:
+            self._may_restart = self._savepoint.prepare_for(step, other_dbs)
+
+    def _reach(self, db: int) -> None:
+        host = self._host
+        if host.may_reach(db):
+            return
+        program = self._program
+        assert program is not None
+        program.crosses_dbs = True
+        if self._may_restart and (self._savepoint is None or self._savepoint.is_intact()):
+            user = self._step.client.user
+            later = [each for each in program.later_dbs if may_see_db(host, user, each)]
+            self._caller.reach = [db] + later
+            raise AbortScript
+        self._may_restart = False
+        if host.holding:
+            program.later_dbs.add(db)
+        host.extend_hold(self._step.client.id, db, not self._read_only)
 
 
 def script_run(host: Host) -> ScriptRun:

@@ -13,6 +13,7 @@ from shardkv.commands.command import (
     GROWS,
     MAY_WRITE,
     NO_SCRIPT,
+    REACHES_LATE,
     READONLY,
     SKIP_MONITOR,
     STALE_OK,
@@ -20,7 +21,7 @@ from shardkv.commands.command import (
 )
 from shardkv.commands.host import Host
 from shardkv.commands.keyspec import counted_keys
-from shardkv.commands.lua.script_cache import Program, crosses_dbs
+from shardkv.commands.lua.script_cache import FLAGS, Program, names_other_dbs
 from shardkv.commands.lua.script_run import script_run
 from shardkv.commands.pushes.monitor import show_script
 from shardkv.commands.shared import LOADED_SCRIPTS, SEEN_SCRIPTS
@@ -34,7 +35,7 @@ _NO_DBS: Final[list[int]] = []
 
 
 def _all_dbs_if(crosses: bool, host: Host, client: Client) -> list[int]:
-    """All that its user may touch, so that one tenant's script holds no other's worker."""
+    """All that its user may touch. A transaction stops their workers before it starts."""
     if not crosses:
         return _NO_DBS
     return [db for db in range(len(host.keyspace.by_index)) if may_see_db(host, client.user, db)]
@@ -43,7 +44,7 @@ def _all_dbs_if(crosses: bool, host: Host, client: Client) -> list[int]:
 def _eval_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
     program = host.scripts.by_body.get(args[0])
     return _all_dbs_if(
-        crosses_dbs(args[0]) if program is None else program.crosses_dbs, host, client
+        names_other_dbs(args[0]) if program is None else program.crosses_dbs, host, client
     )
 
 
@@ -78,8 +79,8 @@ def _eval_flags(host: Host, flags: int, args: list[bytes]) -> int:
 
 
 def _evalsha_flags(host: Host, flags: int, args: list[bytes]) -> int:
-    body = host.scripts.body_of(args[0].lower())
-    return flags if body is None else _eval_flags(host, flags, [body])
+    listing = host.scripts.listing_of(args[0].lower())
+    return flags if listing is None else _as_command_flags(flags, listing[FLAGS])
 
 
 def _fcall_flags(host: Host, flags: int, args: list[bytes]) -> int:
@@ -105,7 +106,7 @@ def _with_read_only_form(
                 f"{name}{suffix} {subject} numkeys [key [key ...]] [arg [arg ...]]",
                 summary,
                 arity=-3,
-                flags=NO_SCRIPT | SKIP_MONITOR | STALE_OK | flags,
+                flags=NO_SCRIPT | REACHES_LATE | SKIP_MONITOR | STALE_OK | flags,
                 keys=counted_keys(access, 2),
                 reach=reach,
                 adjust_flags=adjust_flags,
@@ -125,7 +126,8 @@ def _key_count(call: Call, if_no_number: bytes) -> i64:
 
 
 def _run(call: Call, program: Program, kind: bytes, key_count: i64) -> None:
-    show_script(call)
+    if not call.host.holding or not call.may_block:  # or else it was shown at its first start
+        show_script(call)
     scripts = call.host.scripts
     scripts.uses += 1
     program.last_use = scripts.uses
@@ -135,12 +137,13 @@ def _run(call: Call, program: Program, kind: bytes, key_count: i64) -> None:
 def _share_seen(host: Host, body: bytes) -> Program:
     scripts = host.scripts
     program = scripts.compile(body)
-    if scripts.body_of(program.name) is None:
+    if scripts.listing_of(program.name) is None:
         evicted = scripts.next_to_evict()
         if evicted is not None:
             scripts.evicted += 1
             host.share(SEEN_SCRIPTS, evicted, None)
-        host.share(SEEN_SCRIPTS, program.name, [body, host.number])
+        listing: list[int] = [len(body), program.flags, host.number]
+        host.share_script(SEEN_SCRIPTS, program.name, listing, body)
     return program
 
 
@@ -178,10 +181,11 @@ def fcall(call: Call) -> None:
 )
 def script_load(call: Call) -> None:
     host = call.host
-    sha = host.scripts.compile(call.args[1]).name
-    if sha not in host.shared.topic(LOADED_SCRIPTS):
-        host.share(LOADED_SCRIPTS, sha, call.args[1])
-    call.reply.bulk(sha)
+    program = host.scripts.compile(call.args[1])
+    if program.name not in host.shared.topic(LOADED_SCRIPTS):
+        listing: list[int] = [len(program.code), program.flags]
+        host.share_script(LOADED_SCRIPTS, program.name, listing, program.code)
+    call.reply.bulk(program.name)
 
 
 @command(
@@ -190,7 +194,7 @@ def script_load(call: Call) -> None:
 def script_exists(call: Call) -> None:
     call.reply.array(len(call.args) - 1)
     for sha in call.args[1:]:
-        call.reply.integer(0 if call.host.scripts.body_of(sha.lower()) is None else 1)
+        call.reply.integer(0 if call.host.scripts.listing_of(sha.lower()) is None else 1)
 
 
 @command("SCRIPT|FLUSH [ASYNC | SYNC]", "Empties the script cache.", arity=-2, flags=NO_SCRIPT)

@@ -1,0 +1,90 @@
+"""Running a procedure in every child, without waiting long for one that does not answer."""
+
+import contextlib
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from shardkv.commands.host import PROXY_NUMBER
+from shardkv.net.board import RUNNING
+from shardkv.net.messages import Answer, Invoke
+from shardkv_supervisor.child import Child, Pending
+from shardkv_supervisor.fleet import Fleet
+
+# The worker that serves nobody until this task is done, since it asked in a MULTI or a script.
+WAITING_WORKER: ContextVar[Child | None] = ContextVar("waiting worker", default=None)
+
+_GLANCE = 0.002  # seconds
+_MOST_UNANSWERED = 2000  # by one child, after which it is asked no more
+
+
+class Surveys:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._unanswered: dict[Child, int] = {}
+        self._silent_since: dict[Child, float] = {}
+
+    async def run(
+        self,
+        procedure: str,
+        args: list[Any],
+        patience: float,
+        on_answer: Callable[[int, Any], None] | None,
+    ) -> dict[int, Any]:
+        """Gives the answers that come in time. `on_answer` gets the late ones too."""
+        asked = {
+            child: self._ask(child, procedure, args, on_answer)
+            for _, child in sorted(self._fleet.children.items())
+            if self._unanswered.get(child, 0) < _MOST_UNANSWERED
+        }
+        # A child that has been silent for long already is not waited for again.
+        deadlines = {child: self._silent_since[child] + patience for child in asked}
+        for child, request in asked.items():
+            with trio.move_on_at(deadlines[child]):
+                await self._wait(child, request)
+        answers = {child.number: request.answer for child, request in asked.items()}
+        return {number: answer.value for number, answer in answers.items() if not answer.error}
+
+    def _ask(
+        self,
+        child: Child,
+        procedure: str,
+        args: list[Any],
+        on_answer: Callable[[int, Any], None] | None,
+    ) -> Pending:
+        def answered(answer: Answer) -> None:
+            self._silent_since[child] = trio.current_time()
+            self._unanswered[child] -= 1
+            if not self._unanswered[child]:
+                del self._unanswered[child], self._silent_since[child]
+            if on_answer is not None and not answer.error:
+                on_answer(child.number, answer.value)
+
+        request = child.request(Invoke, procedure, args)
+        self._unanswered[child] = self._unanswered.get(child, 0) + 1
+        self._silent_since.setdefault(child, trio.current_time())
+        request.on_answer = answered
+        return request
+
+    async def _wait(self, child: Child, request: Pending) -> None:
+        """One worker's clients wait for another only while that one is about to answer."""
+        if WAITING_WORKER.get() in (None, child) or child.number == PROXY_NUMBER:
+            await request.answered.wait()
+        while not request.answered.is_set():
+            was_held_up = self._is_held_up(child)
+            if was_held_up and trio.current_time() - self._silent_since[child] > _GLANCE:
+                return
+            with trio.move_on_after(_GLANCE):
+                await request.answered.wait()
+
+    def _is_held_up(self, child: Child) -> bool:
+        """Whether it runs a command, is stopped, or waits for a disk. If not, it lacks only CPU."""
+        if self._fleet.board.figure(child.number, RUNNING):
+            return True
+        with contextlib.suppress(OSError):
+            status = Path(f"/proc/{child.process.pid}/stat").read_bytes()
+            return status.rpartition(b")")[2].split()[0] not in (b"R", b"S")
+        return True
