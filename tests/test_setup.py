@@ -7,7 +7,8 @@ SETUP = Path(__file__).parents[1] / "setup.py"
 
 
 def complaint(folder, prelude=""):
-    program = f"import runpy, setuptools.command.build_ext, sys\n{prelude}\nrunpy.run_path({str(SETUP)!r})"
+    imports = "import runpy, setuptools.command.build_ext, sys"
+    program = f"{imports}\n{prelude}\nrunpy.run_path({str(SETUP)!r})"
     argv = [sys.executable, "-c", program, "--version"]
     result = subprocess.run(argv, cwd=folder, capture_output=True, text=True, timeout=60)
     (line,) = result.stderr.splitlines()
