@@ -36,9 +36,9 @@ from shardkv.net.messages import (
 )
 from shardkv.protocol.errors import INTERNAL, LOADING, ReplyError
 from shardkv_supervisor.child import DIED, Child, Pending
-from shardkv_supervisor.claims import Claims
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.fleet import Fleet
+from shardkv_supervisor.hold_claims import Claims
 
 _FIRST_PATIENCE = 0.004
 _LAST_PATIENCE = 0.1
