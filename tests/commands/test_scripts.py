@@ -139,7 +139,9 @@ def run_busy(body, meanwhile):
     local = LocalServer(busy_reply_threshold=1)
     local.host = host = BusyHost(local.host.shared, range(16))
     other = local.client()
-    host.meanwhile = lambda: meanwhile(other, lambda kind: PROCEDURES["kill script"](host, kind))
+    host.meanwhile = lambda: meanwhile(
+        other, lambda kind: PROCEDURES["kill script"](host, kind, None)
+    )
     reply = local.client()("EVAL", body, 0)
     assert other("PING") == "PONG"
     return reply

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.processes import wait_until
 from support.resp import Error
 
 USERS = {"queue": 0, "queue-too": 0, "cache": 1}
@@ -115,3 +116,22 @@ def test_scripts_can_be_loaded_before_select(server):
     assert is_refused(cache("EVALSHA", sha, 0))
     cache("SELECT 1")
     assert cache("EVALSHA", sha, 0) == 7
+
+
+def test_a_user_is_not_led_to_call_a_strangers_function(server):
+    assert is_refused(log_in(server, "queue")("FCALL pages 0"))
+    assert server.wire()("FCALL pages 0") == 1
+
+
+@pytest.mark.parametrize("kind", ["SCRIPT", "FUNCTION"])
+def test_a_user_sees_and_kills_only_its_own_busy_code(server, kind):
+    queue, colleague, cache = (log_in(server, user) for user in USERS)
+    server.wire()("CONFIG SET busy-reply-threshold 1")
+    load(queue, library("spin", "(function() while true do end end)()"))
+    queue.send(*(["FCALL", "spin"] if kind == "FUNCTION" else ["EVAL", "while true do end"]), 0)
+    wait_until(lambda: isinstance(colleague("GET k"), Error))
+    assert is_refused(cache(kind, "KILL"))
+    assert cache("FUNCTION STATS")[1] is None
+    assert (colleague("FUNCTION STATS")[1] is None) == (kind == "SCRIPT")
+    assert colleague(kind, "KILL") == "OK"
+    assert "killed by user" in queue.read().text

@@ -15,6 +15,7 @@ BOTH = [b"overwritten", b"type_changed"]
         ("SET string 2 KEEPTTL", [b"overwritten"]),
         ("SUNIONSTORE set set", [b"overwritten"]),
         ("MSET set 1", BOTH),
+        ("RENAME set string", BOTH),
         ("SORT set STORE string", BOTH),
         ("COPY set string REPLACE", BOTH),
     ],

@@ -11,7 +11,7 @@ from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.command import BUSY_OK, GROWS, NO_SCRIPT, SERVER, WRITE
 from shardkv.commands.lua.libraries import Libraries
 from shardkv.commands.lua.script_cache import Program
-from shardkv.commands.lua.script_run import NOT_BUSY
+from shardkv.commands.lua.script_run import NOT_BUSY, NOT_YOURS
 from shardkv.commands.roster import command_catalog
 from shardkv.commands.shared import FUNCTIONS, USERS, SharedState
 from shardkv.commands.table import COMMANDS, Family
@@ -53,6 +53,11 @@ def _dbs_of(call: ServerCall, parent: bytes = b"function") -> Dbs:
     """The dbs on which the client's user may run this command."""
     user = User(command_catalog(), call.server.shared.topic(USERS).get(call.client.user, []))
     return user.dbs_for(COMMANDS[parent].subcommands[call.args[0].lower()].number, call.args)
+
+
+def _listed(dbs: Dbs) -> list[int] | None:
+    """The form that can be sent to a worker."""
+    return None if dbs is None else list(dbs)
 
 
 def _stored(server: Server) -> dict[bytes, Library]:
@@ -251,7 +256,7 @@ def _describe(function: Program, reply: Reply) -> None:
 async def function_stats(call: ServerCall) -> None:
     dbs = _dbs_of(call)
     running = None
-    for busy in (await call.server.survey("busy script", [])).values():
+    for busy in (await call.server.survey("busy script", [_listed(dbs)])).values():
         if busy is not None and busy[0] == b"FUNCTION":
             running = dict(zip(("name", "command", "duration_ms"), busy[1:], strict=True))
     async with _loaded(call.server) as present:
@@ -264,9 +269,11 @@ async def function_stats(call: ServerCall) -> None:
 async def _kill(call: ServerCall, kind: bytes) -> None:
     # A worker that is in a script answers only once the script has passed its time limit.
     patience = call.server.shared.settings.busy_reply_threshold / 1000 + 1
-    refusals = (await call.server.survey("kill script", [kind], patience)).values()
+    dbs = _listed(_dbs_of(call, kind.lower()))
+    refusals = (await call.server.survey("kill script", [kind, dbs], patience)).values()
     if all(refusals):
-        raise ReplyError(next((why for why in refusals if why != NOT_BUSY), NOT_BUSY))
+        least_useful = {NOT_YOURS: 1, NOT_BUSY: 2}
+        raise ReplyError(min(refusals, key=lambda why: least_useful.get(why, 0), default=NOT_BUSY))
     call.reply.ok()
 
 

@@ -110,6 +110,7 @@ def _rename(call: Call, replace: bool) -> bool:
         return False
     entry = db.take(source, b"")
     assert entry is not None
+    db.announce_replacement(target, entry.kind)
     db.delete(target, b"")
     db.place(target, entry, b"")  # its `new` event comes before these two
     db.notify(GENERIC, b"rename_from", source)

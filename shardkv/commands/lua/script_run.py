@@ -14,7 +14,7 @@ from typing import Any, Final, final
 from librt.time import time
 from mypy_extensions import i64
 
-from shardkv.commands.access import may_run, may_see_db, refusal_in_script
+from shardkv.commands.access import is_confined_to, may_run, may_see_db, refusal_in_script
 from shardkv.commands.call import NO_COMMAND, Call
 from shardkv.commands.client import IN_MULTI, SUBSCRIBED, Client
 from shardkv.commands.command import DB, GROWS, MAY_WRITE, NO_SCRIPT, WRITE
@@ -31,6 +31,7 @@ from shardkv.scripting.source import ALLOW_OOM, NO_WRITES, UNDECLARED
 from shardkv.scripting.watchdog import ScriptHost
 
 NOT_BUSY: Final = b"NOTBUSY No scripts in execution right now."
+NOT_YOURS: Final = b"NOPERM The running script belongs to a user of other dbs"
 _UNKILLABLE: Final = (
     b"UNKILLABLE Sorry the script already executed write commands against the dataset. You can"
     b" either wait the script termination or kill the server in a hard way using the SHUTDOWN"
@@ -143,8 +144,10 @@ class ScriptRun(ScriptHost):
         host.serve_while_busy()
         return self._killed
 
-    def kill(self, kind: bytes) -> bytes:
-        """Why the busy script cannot be killed, if it cannot."""
+    def kill(self, kind: bytes, dbs: list[int] | None) -> bytes:
+        """Why a user with these dbs cannot kill the busy script, if it cannot."""
+        if not is_confined_to(self._caller, dbs):
+            return NOT_YOURS
         if self._wrote:
             return _UNKILLABLE
         if kind != self._kind:
@@ -152,8 +155,10 @@ class ScriptRun(ScriptHost):
         self._killed = True
         return b""
 
-    def describe(self) -> list[Any]:
-        """The busy script's kind, name, command and age in milliseconds."""
+    def describe(self, dbs: list[int] | None) -> list[Any] | None:
+        """The busy script's kind, name, command and age in milliseconds, for a user's dbs."""
+        if not is_confined_to(self._caller, dbs):
+            return None
         words = [self._caller.name] + self._caller.args
         return [self._kind, self._name, words, int((time() - self._started) * 1000)]
 
@@ -254,10 +259,10 @@ def script_run(host: Host) -> ScriptRun:
 
 
 @procedure("kill script")
-def _kill(host: Host, kind: bytes) -> bytes:
-    return script_run(host).kill(kind) if host.mode & BUSY else NOT_BUSY
+def _kill(host: Host, kind: bytes, dbs: list[int] | None) -> bytes:
+    return script_run(host).kill(kind, dbs) if host.mode & BUSY else NOT_BUSY
 
 
 @procedure("busy script")
-def _describe(host: Host) -> list[Any] | None:
-    return script_run(host).describe() if host.mode & BUSY else None
+def _describe(host: Host, dbs: list[int] | None) -> list[Any] | None:
+    return script_run(host).describe(dbs) if host.mode & BUSY else None

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from mypy_extensions import i64
 
-from shardkv.commands.access import may_see_db
+from shardkv.commands.access import may_call_library, may_see_db
 from shardkv.commands.call import Call
 from shardkv.commands.client import Client
 from shardkv.commands.command import (
@@ -170,6 +170,8 @@ def fcall(call: Call) -> None:
     function = call.host.libraries.find(call.args[0])
     if function is None:
         raise ReplyError(b"ERR Function not found")
+    if not may_call_library(call, function.code):
+        raise ReplyError(b"NOPERM That function belongs to the users of other dbs")
     _run(call, function, b"FUNCTION", _key_count(call, b"ERR Bad number of keys provided"))
 
 
