@@ -1,11 +1,8 @@
-"""What cjson, cmsgpack, struct, bit and redis.sha1hex ask of Python.
-
-A method that makes a string returns None if Lua has no room for it.
-"""
+"""What cjson, cmsgpack and struct ask of Python."""
 
 from typing import final
 
-from librt.strings import BytesWriter, read_f32_be, read_f64_be, write_f32_be, write_f64_be
+from librt.strings import read_f32_be, read_f64_be
 from mypy_extensions import i64
 
 from shardkv.scripting import json_quote, msgpack_decode
@@ -13,7 +10,6 @@ from shardkv.scripting.heap import ITEM_OVERHEAD, Heap
 from shardkv.scripting.json_decode import read_json
 from shardkv.scripting.json_tokens import Tokens
 from shardkv.scripting.outcomes import SEVERAL
-from shardkv.scripting.source import sha1hex
 from shardkv.scripting.tables import Builder
 from shardkv.scripting.watchdog import Watchdog
 
@@ -43,6 +39,7 @@ class Codecs:
             return self._watchdog.answer_for(fault)
 
     def quote_json(self, text: bytes) -> object:
+        """Returns None if Lua has no room for the result."""
         size = json_quote.quoted_size(text)
         if not self._heap.has_room(size + ITEM_OVERHEAD):
             return None
@@ -68,23 +65,5 @@ class Codecs:
         except BaseException as fault:
             return self._watchdog.answer_for(fault)
 
-    def pack_float(self, number: float, size: i64) -> object:
-        """Big-endian, in four bytes or eight."""
-        out = BytesWriter()
-        if size == 4:
-            write_f32_be(out, number)
-        else:
-            write_f64_be(out, number)
-        return self._short_string(out.getvalue())
-
     def unpack_float(self, data: bytes) -> float:
         return read_f32_be(data, 0) if len(data) == 4 else read_f64_be(data, 0)
-
-    def wide_and(self, left: float, right: float) -> int:
-        return int(left) & int(right)
-
-    def sha1hex(self, text: bytes) -> object:
-        return self._short_string(sha1hex(text))
-
-    def _short_string(self, text: bytes) -> object:
-        return text if self._heap.has_room(ITEM_OVERHEAD) else None

@@ -1,4 +1,4 @@
-"""A Lua state with bounded memory, and the rule for putting Python's values into it."""
+"""A Lua state, and the rule for putting Python's values into it."""
 
 from typing import Any, Final, NoReturn, final
 
@@ -9,7 +9,8 @@ NO_MEMORY: Final = b"ERR not enough memory"
 ITEM_OVERHEAD: Final = 128
 # So many values cross in one go. A C function's stack holds 8,000.
 MOST_AT_ONCE: Final = 4000
-_SPARE_REFERENCES: Final = 512
+# Measuring the state costs a call into Lua, so this many bytes may go in without one.
+SMALL: Final = 64 * 1024
 
 
 class NoRoom(Exception):
@@ -18,46 +19,45 @@ class NoRoom(Exception):
 
 @final
 class Heap:
-    """Lua survives running out of memory only in its own code. Were it to happen while lupa
-    copies a value in, Lua would abort or jump over Python's frames. So Python asks `has_room`
-    first, and stays within half the limit; the other half covers tables that double.
+    """Live data may take half the limit, and garbage the rest. lua/watchdog.lua ends a script
+    that keeps more. Python asks `has_room` before it copies a large value in.
+
+    lupa's `max_memory` is not used. It makes LuaJIT allocate with malloc, whose addresses on
+    aarch64 do not fit in the 47 bits that LuaJIT has for a pointer.
     """
 
     def __init__(self, limit: int) -> None:
-        from lupa import lua51
+        from lupa import luajit21
 
-        self.runtime: Any = lua51.LuaRuntime(
+        self.runtime: Any = luajit21.LuaRuntime(
             encoding=None,
             register_eval=False,
             register_builtins=False,
             unpack_returned_tuples=True,
             attribute_filter=_deny_attribute,
-            max_memory=limit,
         )
-        self.lua_error: type[Exception] = lua51.LuaError
-        self._used: Any = self.runtime.get_memory_used
+        # Compiled traces do not call the hook that lets a script be killed.
+        self.runtime.execute("jit.off()")
+        self.lua_error: type[Exception] = luajit21.LuaError
+        self._collector: Any = self.runtime.eval("collectgarbage")
         self.table_from: Any = self.runtime.table_from
         self._list_of: Any = self.runtime.eval("function(...) return { ... } end", name="=shardkv")
         self.collect: Any = None  # the Lua function that drops what runs have left, and sweeps
         self.limit: i64 = limit
-        self._safe_size: i64 = limit // 2
-        # Python's view of a Lua table takes a slot in Lua's registry. Freed slots are reused,
-        # so making some now means that a table passed to Python never allocates.
-        spare = [self.runtime.table() for _ in range(_SPARE_REFERENCES)]
-        spare.clear()
+        self._is_full = False  # even after a sweep
 
     def close(self) -> None:
-        self.runtime = self._used = self.table_from = self._list_of = self.collect = None
+        self.runtime = self._collector = self.table_from = self._list_of = self.collect = None
 
     def used(self) -> i64:
-        size: i64 = self._used()
-        return size
+        kilobytes: float = self._collector(b"count")
+        return int(kilobytes * 1024)
 
     def room(self) -> i64:
-        return self._safe_size - self.used()
+        return self.limit // 2 - self.used()
 
     def has_room(self, size: i64) -> bool:
-        return size < self.room()
+        return (size <= SMALL and not self._is_full) or size < self.room()
 
     def require(self, size: i64) -> None:
         if not self.has_room(size):
@@ -71,10 +71,12 @@ class Heap:
         return self.has_room(size)
 
     def recover(self) -> None:
+        """Only between runs. It must follow any error that Lua raises to Python."""
         try:
             self.collect()
         except self.lua_error:
-            pass  # Shrinking a table needs memory too; what was swept until then is free.
+            self.collect()  # The hook was due, and is not due again so soon.
+        self._is_full = self.room() <= 0
 
     def list_of(self, items: list[object]) -> object:
         """Takes up to MOST_AT_ONCE items, in a third of the time of `table_from`."""

@@ -9,7 +9,7 @@ from shardkv.scripting import outcomes
 from shardkv.scripting.heap import ITEM_OVERHEAD, Heap
 from shardkv.scripting.tables import Builder
 
-INTEGER: Final = ord(":")
+_INTEGER: Final = ord(":")
 _STATUS: Final = ord("+")
 _ERROR: Final = ord("-")
 _MAP: Final = ord("%")
@@ -27,10 +27,10 @@ _OK: Final[object] = (None, outcomes.OK)
 def answer(heap: Heap, reply: bytes) -> object:
     """Raises NoRoom. The server's own replies are trusted for their form and their depth."""
     kind = i64(reply[0])
-    if kind == INTEGER:
-        return read_integer(reply, 1)[0]
+    if kind == _INTEGER:
+        return _read_integer(reply, 1)[0]
     if kind == BULK:
-        length, at = read_integer(reply, 1)
+        length, at = _read_integer(reply, 1)
         if length < 0:
             return False
         heap.require(length + ITEM_OVERHEAD)
@@ -48,12 +48,12 @@ def answer(heap: Heap, reply: bytes) -> object:
 def _add(out: Builder, reply: bytes, at: i64) -> i64:
     """Adds the value that starts at `at`, and returns where it ends."""
     kind = i64(reply[at])
-    if kind not in (BULK, INTEGER, ARRAY, _MAP, _SET, _VERBATIM):
-        end = line_end(reply, at)
+    if kind not in (BULK, _INTEGER, ARRAY, _MAP, _SET, _VERBATIM):
+        end = _line_end(reply, at)
         _add_line(out, kind, reply[at + 1 : end])
         return end + 2
-    number, at = read_integer(reply, at + 1)
-    if kind == INTEGER:
+    number, at = _read_integer(reply, at + 1)
+    if kind == _INTEGER:
         out.add(number)
     elif number < 0:
         out.add(False)
@@ -107,13 +107,13 @@ def _add_verbatim(out: Builder, content: bytes) -> None:
     out.make_map(2)
 
 
-def line_end(reply: bytes, at: i64) -> i64:
+def _line_end(reply: bytes, at: i64) -> i64:
     while reply[at] != _CARRIAGE_RETURN:
         at += 1
     return at
 
 
-def read_integer(reply: bytes, at: i64) -> tuple[i64, i64]:
+def _read_integer(reply: bytes, at: i64) -> tuple[i64, i64]:
     """The number on a line, and where the next line starts."""
     negative = reply[at] == _MINUS
     if negative:

@@ -15,26 +15,22 @@ LAST: Final = 1  # piece of a row
 MORE: Final = 2
 REFUSED: Final = 3  # the script returned an error: its text, and `counted`
 FAILED: Final = 4  # it raised one: its text, `counted` and a place
-LAST_CALL: Final = 5  # it left a command to run: its line, and its words
-LAST_CALL_LISTED: Final = 6  # its line, a table of its words, and their count
 # Marks.
-_ARRAY: Final = 7
-_MAP: Final = 8
-_SET: Final = 9
-_STATUS: Final = 10
-_ERROR: Final = 11
-_DOUBLE: Final = 12
-_BIG_NUMBER: Final = 13
-_VERBATIM: Final = 14
-_NULL: Final = 15
+_ARRAY: Final = 5
+_MAP: Final = 6
+_SET: Final = 7
+_STATUS: Final = 8
+_ERROR: Final = 9
+_DOUBLE: Final = 10
+_BIG_NUMBER: Final = 11
+_VERBATIM: Final = 12
+_NULL: Final = 13
 
 BY_NAME: Final = {
     b"LAST": LAST,
     b"MORE": MORE,
     b"REFUSED": REFUSED,
     b"FAILED": FAILED,
-    b"LAST_CALL": LAST_CALL,
-    b"LAST_CALL_LISTED": LAST_CALL_LISTED,
     b"ARRAY": _ARRAY,
     b"MAP": _MAP,
     b"SET": _SET,

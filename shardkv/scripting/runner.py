@@ -6,11 +6,9 @@ from mypy_extensions import i64
 
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.reply import Reply
-from shardkv.scripting import last_call, results
+from shardkv.scripting import results
 from shardkv.scripting.bridge import Bridge
-from shardkv.scripting.command_words import listed_words, passed_words
-from shardkv.scripting.heap import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, Heap, NoRoom
-from shardkv.scripting.outcomes import BadWords
+from shardkv.scripting.heap import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, Heap
 from shardkv.scripting.watchdog import ScriptHost, Watchdog
 
 _KILLED: Final = b"ERR Script killed by user with SCRIPT KILL..."
@@ -81,35 +79,11 @@ class Runner:
             results.write_piece(reply, result, has_booleans)
         elif form == results.REFUSED:
             raise RunError(results.one_line(result[1]), result[2])
-        elif form == results.FAILED:
+        else:
             _, message, counted, place = result
             if message == NO_MEMORY:
                 self._heap.recover()
             raise RunError((_KILLED if killed else message) + _origin(name, place), counted)
-        else:
-            self._run_last_call(host, name, result, reply)
-
-    def _run_last_call(
-        self, host: ScriptHost, name: bytes, result: tuple[Any, ...], reply: Reply
-    ) -> None:
-        form: i64 = result[0]
-        counted = False
-        try:
-            if form == results.LAST_CALL:
-                command, args = passed_words(result, 2)
-            else:
-                command, args = listed_words(result[2], result[3], self._heap.limit)
-        except BadWords as error:
-            message = error.text
-        except NoRoom:
-            message = NO_MEMORY
-        else:
-            encoded = host.dispatch(command, args, 2)
-            if encoded[0] != ord("-"):
-                last_call.relay(encoded, reply)
-                return
-            message, counted = encoded[1:-2], True
-        raise RunError(message + _origin(name, b"@user_script:%d" % result[1]), counted)
 
     def _enter(self, program: int, words: list[Any], key_count: i64) -> object:
         run = self._run

@@ -6,12 +6,13 @@ from importlib import resources
 from typing import Any, Final, NamedTuple, final
 
 from shardkv.protocol.errors import ReplyError
-from shardkv.scripting import last_call, outcomes, results
+from shardkv.scripting import dialect, outcomes, results
 from shardkv.scripting.bridge import Bridge
 from shardkv.scripting.codecs import Codecs
-from shardkv.scripting.heap import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, Heap
+from shardkv.scripting.heap import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, Heap, NoRoom
+from shardkv.scripting.outcomes import BadInput
 from shardkv.scripting.runner import Runner
-from shardkv.scripting.source import BAD_NAME, FLAGS, keep_frames, without_shebang
+from shardkv.scripting.source import BAD_NAME, FLAGS, sha1hex, without_shebang
 from shardkv.scripting.watchdog import ScriptHost, Watchdog
 
 MEMORY_LIMIT: Final = 2 * 1024**3
@@ -47,9 +48,11 @@ class Sandbox:
 
     def __init__(self, for_functions: bool = False, memory_limit: int = MEMORY_LIMIT) -> None:
         self._heap = Heap(memory_limit)
-        self._watchdog = Watchdog(self._heap)
+        self._watchdog = Watchdog()
         self._bridge = Bridge(self._heap, self._watchdog)
         self._codecs = Codecs(self._heap, self._watchdog)
+        self._dialect = dialect.Dialect(memory_limit)
+        self._chunk_name = b"@user_function" if for_functions else b"@user_script"
         self._has_lua = True
         self._registered: list[Function] = []
         self._forgotten: list[int] = []
@@ -78,7 +81,7 @@ class Sandbox:
 
     def compile(self, body: bytes) -> int:
         """The program of an EVAL body whose shebang is sound. Raises ReplyError."""
-        source = last_call.delegate(without_shebang(body))
+        source = without_shebang(body)
         return self._compiled(source, b"ERR Error compiling script (new function): ")
 
     def load_library(self, code: bytes, time_limit: float = LOAD_TIME_LIMIT) -> list[Function]:
@@ -109,12 +112,18 @@ class Sandbox:
     def _compiled(self, source: bytes, error_prefix: bytes) -> int:
         while self._forgotten:
             self._forget(self._forgotten.pop())
-        source = keep_frames(source)
+        try:
+            source = self._dialect.translate(source, self._chunk_name)
+        except BadInput as error:
+            raise ReplyError(error_prefix + error.text) from None
+        except NoRoom:
+            raise ReplyError(NO_MEMORY) from None
         if not self._heap.make_room(len(source) + ITEM_OVERHEAD):
             raise ReplyError(NO_MEMORY)
         try:
             result: int | bytes = self._compile(source)
         except self._heap.lua_error:
+            self._heap.recover()
             raise ReplyError(NO_MEMORY) from None
         if isinstance(result, bytes):
             raise ReplyError(error_prefix + result)
@@ -138,17 +147,19 @@ class Sandbox:
             b"decode_json": self._codecs.decode_json,
             b"quote_json": self._codecs.quote_json,
             b"decode_msgpack": self._codecs.decode_msgpack,
-            b"pack_float": self._codecs.pack_float,
             b"unpack_float": self._codecs.unpack_float,
-            b"wide_and": self._codecs.wide_and,
-            b"sha1hex": self._codecs.sha1hex,
+            b"sha1hex": sha1hex,
+            b"translate": partial(_translate, self._dialect, self._watchdog),
             b"register": partial(_register, self._registered),
             b"for_functions": for_functions,
             b"seed": random.getrandbits(32),
             b"outcomes": table_from(outcomes.BY_NAME),
             b"results": table_from(results.BY_NAME),
             b"FLAGS": table_from(FLAGS),
-            b"LAST_CALL": last_call.NAME,
+            b"CHUNK_NAME": self._chunk_name,
+            b"PASS": dialect.PASS,
+            b"LIST": dialect.LIST,
+            b"ARG": dialect.ARG,
             b"BAD_NAME": BAD_NAME,
             b"MEMORY_LIMIT": self._heap.limit,
             b"MOST_AT_ONCE": MOST_AT_ONCE,
@@ -157,6 +168,13 @@ class Sandbox:
         return self._heap.runtime.execute(
             boot, table_from(sources), table_from(host), name="=shardkv"
         )
+
+
+def _translate(lua: dialect.Dialect, watchdog: Watchdog, source: bytes, name: bytes) -> object:
+    try:
+        return lua.translate(source, name)
+    except BaseException as fault:
+        return watchdog.answer_for(fault)
 
 
 def _register(

@@ -37,10 +37,6 @@ _LITERAL_CALL: Final = re.compile(
     + COMMENT_OR_STRING,
     re.DOTALL,
 )
-_TAIL_CALL: Final = re.compile(
-    rb"(?P<tail>\breturn)(?=\s++(?:redis\.call|cjson\.(?:en|de)code)\b)|" + COMMENT_OR_STRING,
-    re.DOTALL,
-)
 
 
 def sha1hex(text: bytes) -> bytes:
@@ -97,19 +93,6 @@ def literal_commands(body: bytes) -> set[bytes]:
 def without_shebang(body: bytes) -> bytes:
     """The Lua in a body whose shebang is sound, on the same lines."""
     return body[body.index(b"\n") :] if body.startswith(b"#!") else body
-
-
-def keep_frames(source: bytes) -> bytes:
-    """The same Lua, without tail calls to the functions that fail most.
-
-    redis.call is written in Lua, so `return redis.call(...)` would drop the script's frame, and
-    with it the line that an error names. `return nil or ...` means the same and keeps it.
-    """
-    return _TAIL_CALL.sub(_keep_frame, source)
-
-
-def _keep_frame(found: re.Match[bytes]) -> bytes:
-    return b"return nil or" if found["tail"] else found[0]
 
 
 def _shebang(text: bytes, if_unended: bytes, if_unbalanced: bytes) -> list[bytes]:

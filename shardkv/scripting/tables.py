@@ -4,7 +4,7 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
-from shardkv.scripting.heap import ITEM_OVERHEAD, MOST_AT_ONCE, Heap, NoRoom
+from shardkv.scripting.heap import ITEM_OVERHEAD, MOST_AT_ONCE, SMALL, Heap, NoRoom
 from shardkv.scripting.outcomes import BadInput
 
 _TABLE_OVERHEAD: Final = 2 * ITEM_OVERHEAD
@@ -22,7 +22,7 @@ class Builder:
         self._stack: list[Any] = [None, None, None, None, None, None, None, None]
         self._top: i64 = 0
         self._has_nil = False
-        self._room = heap.room()  # less what has been added since it was measured
+        self._room: i64 = SMALL  # what may be added before Lua is measured again
 
     def add(self, value: object) -> None:
         """A number, a boolean or an object of Lua's."""

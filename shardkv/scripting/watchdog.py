@@ -5,7 +5,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr
 
-from shardkv.scripting.heap import ITEM_OVERHEAD, Heap, NoRoom
+from shardkv.scripting.heap import NoRoom
 from shardkv.scripting.outcomes import BAD_WORDS, ERROR, NO_ROOM, STOPPED, BadInput, BadWords
 
 _SECONDS_BETWEEN_PULSES: Final = 0.001
@@ -35,8 +35,7 @@ class ScriptHost:
 
 @final
 class Watchdog:
-    def __init__(self, heap: Heap) -> None:
-        self._heap = heap
+    def __init__(self) -> None:
         self.host = ScriptHost()
         self.running = False
         self.stopped = False
@@ -79,9 +78,8 @@ class Watchdog:
         if self.stopped:
             return None, STOPPED
         if isinstance(fault, (BadInput, BadWords)):
-            if self._heap.has_room(ITEM_OVERHEAD):
-                return fault.text, ERROR if isinstance(fault, BadInput) else BAD_WORDS
-        elif not isinstance(fault, NoRoom):
+            return fault.text, ERROR if isinstance(fault, BadInput) else BAD_WORDS
+        if not isinstance(fault, NoRoom):
             self.stopped, self._fault = True, fault
             return None, STOPPED
         return None, NO_ROOM

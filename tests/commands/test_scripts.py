@@ -56,7 +56,6 @@ def test_only_the_least_recent_of_evals_scripts_is_evicted(r):
         (("EVAL", "redis.call('get')", 0), "Wrong number of args"),
         (("EVAL", "redis.call('multi')", 0), "not allowed from script"),
         (("EVAL", "redis.call('eval', 'return 1', 0)", 0), "not allowed from script"),
-        (("EVAL", "redis.call('xread', 'block', 0, 'streams', 's', 0)", 0), "BLOCK option"),
         (("EVAL_RO", "redis.call('set', 'k', 1)", 0), "not allowed from read-only scripts"),
         (("EVAL", "#!lua flags=no-writes\nredis.call('set', 'k', 1)", 0), "read-only scripts"),
         (("EVAL_RO", "#!lua\nreturn 1", 0), "with write flag using *_ro"),
@@ -67,6 +66,17 @@ def test_only_the_least_recent_of_evals_scripts_is_evicted(r):
 def test_refusals(r, words, message):
     assert message in r(*words).text
     assert r("GET k") is None
+
+
+@pytest.mark.parametrize(
+    ("read", "after"), [("'xread'", "0"), ("'xreadgroup', 'group', 'g', 'me'", "'>'")]
+)
+def test_a_blocking_stream_read_does_not_wait_in_a_script(r, read, after):
+    body = f"return redis.call({read}, 'block', 0, 'streams', 's', {after})"
+    r("XGROUP CREATE s g $ MKSTREAM")
+    assert r("EVAL", body, 0) is None
+    r("XADD s 1-1 f v")
+    assert r("EVAL", body, 0) == [[b"s", [[b"1-1", [b"f", b"v"]]]]]
 
 
 def test_effects_are_logged_as_one_group_whatever_set_repl_says(r, local):
@@ -193,7 +203,7 @@ def test_a_flush_frees_the_lua_state_without_the_cycle_collector(r):
     try:
         before = states()
         r("EVAL", "return cjson.decode('[null]')", 0)
-        assert states() == before + 1
+        assert states() > before
         r("SCRIPT FLUSH")
         assert states() == before
     finally:

@@ -62,6 +62,11 @@ def lua():
 
 
 @pytest.fixture
+def new_lua():
+    return Lua
+
+
+@pytest.fixture
 def small_lua():
     return Lua(memory_limit=8 * 1024**2)
 

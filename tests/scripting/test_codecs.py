@@ -110,11 +110,37 @@ def test_each_cjson_has_its_own_settings(lua):
     assert lua(body) == b"*4\r\n$42\r\n%b\r\n:1\r\n$-1\r\n:1\r\n" % texts
 
 
-def test_more_distinct_values_than_the_encoders_remember(lua):
-    value = [{f"k{number}": [f"v{number}", number + 0.5]} for number in range(6000)]
-    text = json.dumps(value).encode()
-    assert json.loads(lua.text("cjson.encode(cjson.decode(ARGV[1]))", text)) == value
-    assert msgpack.unpackb(lua.text("cmsgpack.pack(cjson.decode(ARGV[1]))", text)) == value
+def test_equal_tables_are_encoded_alike_by_every_lua_state(new_lua):
+    body = """
+        local keys, first, second = {'id', 'b', 'a', 'Z', '', 10, 2, -1.5}, {}, {}
+        for i = 1, 100 do second['gone' .. i] = i end
+        for i = 1, #keys do first[keys[i]], second[keys[#keys + 1 - i]] = 1, 1 end
+        for i = 1, 100 do second['gone' .. i] = nil end
+        assert(ENCODE(first) == ENCODE(second))
+        return ENCODE({first, {y=1, x=2, z=3}})
+    """
+    ordered = {"x": 2, "y": 1, "z": 3}
+    for _ in range(5):
+        lua = new_lua()
+        text = lua.text(f"(function() {body.replace('ENCODE', 'cjson.encode')} end)()")
+        mixed = dict.fromkeys([-1.5, 2, 10, "", "Z", "a", "b", "id"], 1)
+        assert text == json.dumps([mixed, ordered], separators=(",", ":")).encode()
+        packed = lua.text(f"(function() {body.replace('ENCODE', 'cmsgpack.pack')} end)()")
+        mixed = dict.fromkeys([2, 10, "", "Z", "a", "b", "id", -1.5], 1)
+        assert packed == msgpack.packb([mixed, ordered], use_single_float=True)
+
+
+def test_tables_as_keys_are_packed_in_a_fixed_order(lua):
+    packed = lua.text("cmsgpack.pack({[{2}]=1, [{1}]=2, [{1}]=1, [true]=0})")
+    assert packed == b"\x84\x91\1\1\x91\1\2\x91\2\1\xc3\0"
+
+
+def test_floats_are_rounded_as_in_c(lua):
+    rng = random.Random(2)
+    for _ in range(300):
+        number = math.ldexp(rng.getrandbits(rng.choice([25, 53])), rng.randrange(-180, 70))
+        packed = lua.text("struct.pack('>fd', ARGV[1], -ARGV[1])", repr(number).encode())
+        assert packed == struct.pack(">fd", number, -number)
 
 
 def test_tables_that_only_start_as_arrays_are_encoded_once(lua):

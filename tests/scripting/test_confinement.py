@@ -26,6 +26,8 @@ from shardkv.scripting.runner import AbortScript
         "getfenv",
         "setfenv",
         "newproxy",
+        "jit",
+        "ffi",
     ],
 )
 def test_no_way_out_by_name(lua, name):
@@ -93,10 +95,10 @@ def test_a_key_that_lua_cannot_have_is_an_error(lua):
 
 def test_no_bytecode(lua):
     dump = "string.dump(function() return 1 end)"
-    assert b"bytecode" in lua.text(f"select(2, loadstring({dump}))")
+    assert b"near 'char(27)'" in lua.text(f"select(2, loadstring({dump}))")
     reader = f"coroutine.wrap(function() coroutine.yield({dump}) end)"
-    assert b"bytecode" in lua.text(f"select(2, load({reader}))")
-    with pytest.raises(ReplyError, match="bytecode"):
+    assert b"near 'char(27)'" in lua.text(f"select(2, load({reader}))")
+    with pytest.raises(ReplyError, match="unexpected symbol"):
         lua.sandbox.compile(lua.text(dump))
 
 
@@ -126,6 +128,13 @@ def test_shared_tables_are_read_only(lua, body):
     [
         "return string.rep('x', 2^30)",
         "local t = {} for i = 1, 1e9 do t[i] = {} end",
+        "local t = {} for i = 1, 1e9 do t[i] = i end",
+        "local s = 'x' while true do s = s .. s end",
+        "local s, t = ('x'):rep(1e6), {} for i = 1, 1e9 do t[i] = s .. i end",
+        "local t = {} while true do pcall(function() t[#t + 1] = ('x'):rep(1e5) .. #t end) end",
+        "local t = {} coroutine.wrap(function() while true do t = {t} end end)()",
+        "collectgarbage('stop') collectgarbage('setpause', 1e6) local t while 1 do t = {t} end",
+        "local t = {1} for i = 1, 15 do t = {t, t, t, t} end return cmsgpack.pack(t)",
         "local t = {} for i = 1, 1e9 do t[i] = redis.sha1hex(i) end",
         "local t = {} for i = 1, 1e9 do t[i] = redis.call('x') end",
         "local t = {1} for i = 1, 100 do t = {t, t} end return t",
@@ -145,6 +154,24 @@ def test_memory_is_bounded_and_comes_back(small_lua, body):
     assert small_lua(body).startswith(b"-ERR not enough memory")
     assert small_lua.sandbox.used_memory() < 1024**2
     assert small_lua("return 1") == b":1\r\n"
+
+
+def test_garbage_does_not_count_against_the_limit(small_lua):
+    body = "local s = ('x'):rep(5e5) for i = 1, 200 do local t = {s .. i} end return 1"
+    assert small_lua(body) == b":1\r\n"
+
+
+def test_a_library_cannot_hoard_memory_across_calls(new_lua):
+    lua = new_lua(for_functions=True, memory_limit=8 * 1024**2)
+    (hoard,) = lua.sandbox.load_library(
+        b"local t = {} redis.register_function('f', function()"
+        b" t[#t + 1] = ('x'):rep(5e4) .. #t end)"
+    )
+    replies = [lua.run(hoard.program) for _ in range(400)]
+    assert replies[-1].startswith(b"-ERR not enough memory")
+    assert lua.sandbox.used_memory() < 9 * 1024**2
+    lua.sandbox.forget(hoard.program)
+    assert lua("return 1") == b":1\r\n"
 
 
 @pytest.mark.parametrize("call", ["redis.call", "return redis.call", "redis.acl_check_cmd"])
@@ -195,6 +222,16 @@ def test_values_too_large_to_come_in(small_lua):
         ("local function f() return 1 + f() end f()", b"stack overflow"),
         ("local function f() ('a'):gsub('a', f) end f()", b"stack overflow"),
         ("local function f() coroutine.wrap(f)() end f()", b"stack overflow"),
+        ("local function f() table.sort({1, 2}, f) end f()", b"C stack overflow"),
+        ("local function f() assert(pcall(f)) end f()", b"C stack overflow"),
+        (
+            "local t = setmetatable({}, {__index=function(t) ('a'):gsub('a', t) end}) return t.a",
+            b"C stack overflow",
+        ),
+        (
+            "local m = {__lt=function(a) table.sort({a, a}) end} m.__lt(setmetatable({}, m))",
+            b"C stack overflow",
+        ),
         ("assert(loadstring(('('):rep(1e5)))", b"too many syntax levels"),
         ("string.find(('a'):rep(1e6), ('a?'):rep(1e6))", b"pattern too complex"),
         ("cjson.decode(('['):rep(1e6))", b"too many nested"),
@@ -204,6 +241,7 @@ def test_values_too_large_to_come_in(small_lua):
 )
 def test_nesting_is_bounded(lua, body, message):
     assert message in lua(body)
+    assert lua.text("(select(2, pcall(string.gsub, 'a', 'a', string.upper)))") == b"A"
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_results(lua, value, resp2, resp3):
         (b"(12\r\n", b'{"big_number":"12"}'),
         (b"*0\r\n", b"{}"),
         (b"*4\r\n*0\r\n*0\r\n_\r\n:1\r\n", b"[{},{},null,1]"),
-        (b"=5\r\ntxt:a\r\n", b'{"verbatim_string":{"string":"a","format":"txt"}}'),
+        (b"=5\r\ntxt:a\r\n", b'{"verbatim_string":{"format":"txt","string":"a"}}'),
     ],
 )
 def test_replies_become_lua_values(lua, reply, as_json):

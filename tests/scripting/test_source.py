@@ -42,8 +42,3 @@ def test_literal_commands():
         local text = "redis.call('swapdb')" .. [=[ ]] redis.call('swapdb') ]=]
     """
     assert source.literal_commands(body) == {b"select", b"move", b"copy"}
-
-
-@pytest.mark.parametrize("form", ["'%s'", '"%s"', "[[%s]]", "[==[%s]==]", "--[[ ' ]] '%s'"])
-def test_strings_are_compiled_as_written(lua, form):
-    assert lua.text(form % "return redis.call(1)") == b"return redis.call(1)"

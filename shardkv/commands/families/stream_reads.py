@@ -73,10 +73,6 @@ class _Request:
                 self.most = count if count > 0 else INT64_MAX
                 at += 1
             elif option == b"BLOCK" and left:
-                if call.in_script:
-                    raise ReplyError(
-                        b"ERR %b command is not allowed with BLOCK option from scripts" % call.name
-                    )
                 wait = parse_int(args[at], BAD_TIMEOUT)
                 self.deadline = deadline_after(call, wait)
                 at += 1

@@ -1,6 +1,5 @@
 -- Numbers as big-endian bytes, for struct and cmsgpack.
-local errors, host = require("errors"), require("host")
-local char, host_pack_float = string.char, host.pack_float
+local char, abs, frexp, ldexp = string.char, math.abs, math.frexp, math.ldexp
 
 local binary = {}
 
@@ -21,10 +20,32 @@ local function pack_integer(value, size)
 end
 binary.pack_integer = pack_integer
 
+-- Adding this leaves a double no room for a fraction, which rounds it to the nearest even.
+local ROUNDER = 2 ^ 52
+local FLOAT_INFINITY, DOUBLE_INFINITY = 0x7f800000, 0x7ff00000
+
+-- The biased exponent less one, and the significand, whose leading bit adds that one back.
+local function split(magnitude, bias, fraction_bits)
+  local _, exponent = frexp(magnitude)
+  exponent = exponent + bias - 2
+  if exponent < 0 or magnitude == 0 then exponent = 0 end
+  return exponent, ldexp(magnitude, fraction_bits + bias - 1 - exponent)
+end
+
+-- IEEE 754, in four bytes or eight.
 function binary.pack_float(value, size)
-  -- lupa would make an integer of it, which has no sign.
-  if value == 0 and 1 / value < 0 then return "\128" .. ("\0"):rep(size - 1) end
-  return host_pack_float(value, size) or errors.no_memory()
+  if value ~= value then return size == 4 and "\255\192\0\0" or "\255\248\0\0\0\0\0\0" end
+  local sign = (value < 0 or 1 / value < 0) and 2 ^ 31 or 0
+  if size == 4 then
+    local exponent, significand = split(abs(value), 127, 23)
+    local word = exponent * 2 ^ 23 + (significand + ROUNDER - ROUNDER)
+    return pack_integer(sign + (word < FLOAT_INFINITY and word or FLOAT_INFINITY), 4)
+  end
+  if value - value ~= 0 then return pack_integer((sign + DOUBLE_INFINITY) * 2 ^ 32, 8) end
+  local exponent, significand = split(abs(value), 1023, 52)
+  local low = significand % 2 ^ 32
+  local high = sign + exponent * 2 ^ 20 + (significand - low) / 2 ^ 32
+  return pack_integer(high, 4) .. pack_integer(low, 4)
 end
 
 return binary

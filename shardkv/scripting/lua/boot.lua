@@ -5,10 +5,13 @@ local sources, host = ...
 -- reach these, nothing here leads to a file or to Python.
 local modules = {
   host = host,
+  bit = bit,
+  buffer = require("string.buffer"),
+  new_table = require("table.new"),
   debug = { getinfo = debug.getinfo, sethook = debug.sethook, getmetatable = debug.getmetatable },
 }
 os = { clock = os.clock }
-io, debug, package, python, module, dofile, loadfile, load, print = nil
+io, debug, package, python, jit, module, dofile, loadfile, load, print = nil
 
 function require(name)
   if modules[name] == nil then

@@ -6,7 +6,7 @@ local errors = { OWN_SOURCE = getinfo(1, "S").source }
 local DEEPEST_SEARCH = 5000
 
 local function is_script(frame)
-  return frame.what ~= "C" and frame.what ~= "tail" and frame.source ~= errors.OWN_SOURCE
+  return frame.currentline > 0 and frame.source ~= errors.OWN_SOURCE
 end
 
 -- The innermost frame of the script's own code. A tail call may have left none.
@@ -19,6 +19,12 @@ end
 
 function errors.position(frame)
   return frame and frame.short_src .. ":" .. frame.currentline .. ": " or ""
+end
+
+-- An error handler. Lua's own functions blame their caller, which may be one of our wrappers.
+function errors.relocate(problem)
+  local unplaced = type(problem) == "string" and problem:match("^shardkv:%d+: (.*)")
+  return unplaced and errors.position(errors.script_frame()) .. unplaced or problem
 end
 
 function errors.fail(message)

@@ -1,28 +1,50 @@
 -- The allow-list: everything that a script can name.
 local errors, readonly, watchdog = require("errors"), require("readonly"), require("watchdog")
-local type, unpack, last_call = type, unpack, require("redis").last_call
+local host, standard, new_table = require("host"), require("standard"), require("new_table")
+local select = select
 
+-- Moves a list's values into a table with no spare place after them. Only there does `#` find the
+-- last value if a nil comes before it.
+local function exactly(count, named, values)
+  local exact = new_table(count, named)
+  for index = 1, count do exact[index] = values[index] end
+  return exact
+end
+
+-- What dialect.py's rewritten source calls.
+local unlisted = {
+  [host.PASS] = function(...) return ... end,
+  [host.LIST] = function(...)
+    local values, count = { ... }, select("#", ...)
+    return #values == count and values or exactly(count, 0, values)
+  end,
+  [host.ARG] = function(...)
+    local count = select("#", ...)
+    local values = exactly(count, 1, { ... })
+    values.n = count
+    return values
+  end,
+}
 local names = {}
-local environment = readonly.strict_view(names, { [require("host").LAST_CALL] = last_call })
+local environment = readonly.strict_view(names, unlisted)
 
-local BYTECODE_MARK = 27
--- The matcher recurses in C for each item of a pattern, with no check of its own.
-local LONGEST_PATTERN = 16384
-local MOST_RESULTS = 8000
-
+-- Takes source that dialect.py has translated.
 local function compile(source, chunk_name)
-  if source:byte(1) == BYTECODE_MARK then return nil, "loading bytecode is not allowed" end
-  -- The parser does not protect its copy of the name from the collector, so hold the same string.
+  return loadstring(source, chunk_name, "t", environment)
+end
+
+local function translate_and_compile(source, chunk_name)
   chunk_name = chunk_name:match("^%Z*")
   if chunk_name == errors.OWN_SOURCE then chunk_name = "=script" end
-  local chunk, problem = loadstring(source, chunk_name)
-  if not chunk then return nil, problem end
-  return setfenv(chunk, environment)
+  local translated, outcome = host.translate(source, chunk_name)
+  if outcome == host.outcomes.ERROR then return nil, translated end
+  if outcome then watchdog.abort(translated, outcome) end
+  return compile(translated, chunk_name)
 end
 
 function names.loadstring(source, chunk_name)
   source = errors.check_string(source, 1, "loadstring")
-  return compile(source, errors.as_string(chunk_name) or source)
+  return translate_and_compile(source, errors.as_string(chunk_name) or source)
 end
 
 function names.load(read, chunk_name)
@@ -32,84 +54,48 @@ function names.load(read, chunk_name)
     if piece == "" then break end
     pieces[#pieces + 1] = piece
   end
-  return compile(table.concat(pieces), errors.as_string(chunk_name) or "=(load)")
+  return translate_and_compile(table.concat(pieces), errors.as_string(chunk_name) or "=(load)")
 end
 
--- Tuning the collector would outlast the script that did it.
-function names.collectgarbage(option, size)
-  if option == "stop" or option == "setpause" or option == "setstepmul" then return 0 end
-  return collectgarbage(option, size)
+-- Copies the listed names into `members`. A list keeps out whatever a later LuaJIT may add.
+local function fill(members, original, listed)
+  for name in listed:gmatch("%S+") do members[name] = assert(original[name]) end
+  return members
 end
 
--- Lua 5.1 counts the range in a C int, which can overflow.
-function names.unpack(list, first, last)
-  if not (first or last) then return unpack(list) end
-  first = errors.check_integer(first or 1, 2, "unpack")
-  last = errors.check_integer(last or #list, 3, "unpack")
-  if first > last then return end
-  if not (last - first < MOST_RESULTS and first > -2 ^ 31 and last < 2 ^ 31) then
-    errors.fail("too many results to unpack")
-  end
-  return unpack(list, first, last)
-end
+-- getfenv, setfenv and newproxy are left out, as in current Redis: with them, one script could
+-- reach into another.
+fill(names, _G, [[
+  _VERSION assert error gcinfo getmetatable ipairs rawequal select tostring type unpack
+]])
+fill(names, standard.base, "collectgarbage tonumber")
+fill(names, readonly, "next pairs rawget rawset setmetatable")
+fill(names, watchdog, "pcall xpcall")
+names._G = environment
 
-local function check_pattern(pattern)
-  if type(pattern) == "string" and #pattern > LONGEST_PATTERN then
-    errors.fail("pattern too complex")
-  end
-end
-
-local find, match, gmatch, gsub = string.find, string.match, string.gmatch, string.gsub
-local strings = {
-  find = function(subject, pattern, start, plain)
-    if not plain then check_pattern(pattern) end
-    return find(subject, pattern, start, plain)
-  end,
-  match = function(subject, pattern, start)
-    check_pattern(pattern)
-    return match(subject, pattern, start)
-  end,
-  gmatch = function(subject, pattern)
-    check_pattern(pattern)
-    return gmatch(subject, pattern)
-  end,
-  gsub = function(subject, pattern, replacement, limit)
-    check_pattern(pattern)
-    return gsub(subject, pattern, replacement, limit)
-  end,
+local libraries = {
+  string = fill(standard.string, string, [[
+    byte char dump find gmatch len lower match reverse upper
+  ]]),
+  table = fill(standard.table, table, "concat foreach foreachi getn maxn remove"),
+  math = fill(standard.math, math, [[
+    abs acos asin atan atan2 ceil cos cosh deg exp floor fmod frexp huge ldexp log10 max min modf
+    pi pow rad sin sinh sqrt tan tanh
+  ]]),
+  bit = fill(standard.bit, bit, "arshift band bnot bor bswap bxor lshift rol ror rshift tobit"),
+  coroutine = fill({}, coroutine, "create running status"),
+  os = fill({}, os, "clock"),
+  cjson = require("cjson"),
+  cmsgpack = require("cmsgpack"),
+  struct = require("struct"),
 }
-strings.gfind = strings.gmatch
-
-local function library(original, replacements)
-  for name, member in pairs(original) do
-    if replacements[name] == nil then replacements[name] = member end
-  end
-  return readonly.view(replacements)
-end
-
-names.string = library(string, strings)
-names.table = library(table, { insert = readonly.insert })
-names.math = library(math, require("random"))
-names.coroutine = library(coroutine, { resume = watchdog.resume, wrap = watchdog.wrap })
-names.os = readonly.view({ clock = os.clock })
-for _, name in ipairs({ "bit", "cjson", "cmsgpack", "struct" }) do
-  names[name] = readonly.view(require(name))
-end
+fill(libraries.table, readonly, "insert")
+fill(libraries.math, require("random"), "random randomseed")
+fill(libraries.coroutine, watchdog, "resume wrap yield")
+for name, members in pairs(libraries) do names[name] = readonly.view(members) end
 
 local string_metatable = getmetatable("")
-string_metatable.__index = strings
+string_metatable.__index = libraries.string
 string_metatable.__metatable = readonly.view({ __index = names.string })
 
--- As in current Redis, getfenv, setfenv and newproxy are left out: with them, one script
--- could reach into another.
-for name in ([[
-  _VERSION assert error gcinfo getmetatable ipairs rawequal select tonumber tostring type
-]]):gmatch("%S+") do
-  names[name] = _G[name]
-end
-for _, name in ipairs({ "next", "pairs", "rawget", "rawset", "setmetatable" }) do
-  names[name] = readonly[name]
-end
-names.pcall, names.xpcall, names._G = watchdog.pcall, watchdog.xpcall, environment
-
-return { names = names, environment = environment, compile = compile }
+return { names = names, unlisted = unlisted, environment = environment, compile = compile }

@@ -60,19 +60,19 @@ function readonly.rawget(subject, key)
   return rawget(contents_of[subject] or subject, key)
 end
 
-function readonly.rawset(subject, key, value)
+function readonly.rawset(subject, ...)
   if contents_of[subject] then refuse_write() end
-  return rawset(subject, key, value)
+  return rawset(subject, ...)
 end
 
 function readonly.insert(subject, ...)
   if contents_of[subject] then refuse_write() end
-  insert(subject, ...)
+  return insert(subject, ...)
 end
 
-function readonly.setmetatable(subject, metatable)
+function readonly.setmetatable(subject, ...)
   if contents_of[subject] then refuse_write() end
-  return setmetatable(subject, metatable)
+  return setmetatable(subject, ...)
 end
 
 return readonly

@@ -3,7 +3,6 @@ local errors, host, watchdog = require("errors"), require("host"), require("watc
 local select, type, gcinfo = select, type, gcinfo
 local host_call, refuse = host.call, errors.refuse
 local OK, STATUS, ERROR = host.outcomes.OK, host.outcomes.STATUS, host.outcomes.ERROR
-local LAST_CALL = host.results.LAST_CALL
 
 -- The time that lupa takes to pass arguments is quadratic.
 local WORDS_AT_ONCE = 24
@@ -41,15 +40,6 @@ local function caller(raises)
   end
 end
 
--- Returns its command for Python to run. See last_call.py.
-local function last_call(line, ...)
-  local count = select("#", ...)
-  if count <= WORDS_AT_ONCE and count * gcinfo() <= LIMIT_IN_KB then
-    return last_call, LAST_CALL, line, ...
-  end
-  return last_call, host.results.LAST_CALL_LISTED, line, { ... }, count
-end
-
 -- What a library may use while it loads, too.
 local always = {
   LOG_DEBUG = 0, LOG_VERBOSE = 1, LOG_NOTICE = 2, LOG_WARNING = 3,
@@ -84,7 +74,7 @@ end
 
 function redis.sha1hex(...)
   if select("#", ...) ~= 1 then refuse("wrong number of arguments") end
-  return host.sha1hex(errors.as_string((...)) or "") or errors.no_memory()
+  return host.sha1hex(errors.as_string((...)) or "")
 end
 
 local function reply_maker(make)
@@ -125,4 +115,4 @@ if not host.for_functions then
   function redis.debug() end
 end
 
-return { running = redis, loading = always, last_call = last_call }
+return { running = redis, loading = always }

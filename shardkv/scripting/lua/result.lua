@@ -1,12 +1,13 @@
 -- A script's result, laid out flat for results.py to encode.
-local errors, host, pieces = require("errors"), require("host"), require("pieces")
+local errors, host, new_table = require("errors"), require("host"), require("new_table")
 local type, next, rawget, unpack = type, next, rawget, unpack
-local real_metatable, last_call = require("debug").getmetatable, require("redis").last_call
+local real_metatable, watchdog = require("debug").getmetatable, require("watchdog")
 local marks, MOST_AT_ONCE = host.results, host.MOST_AT_ONCE
 local LAST, MORE, ARRAY, MAP, SET = marks.LAST, marks.MORE, marks.ARRAY, marks.MAP, marks.SET
 local STATUS, ERROR = marks.STATUS, marks.ERROR
 
 local DEEPEST = 1000
+local USUAL_ROW = 32
 -- Python gets a copy of each item, even if they are all one string.
 local MOST_BYTES = host.MEMORY_LIMIT / 2
 -- The row in hand: its length, the size of its strings, and how many items Python has had.
@@ -121,14 +122,14 @@ end
 
 -- Lua runs no handler when memory or the handler's own stack runs out, and then there is no report.
 function result.failure(report)
+  watchdog.unwound()
   if type(report) ~= "table" then return "ERR " .. report, false, false end
   return report.message, report.counted, report.place
 end
 
 -- Takes what xpcall returned.
-function result.hand_over(ok, value, ...)
+function result.hand_over(ok, value)
   if not ok then return marks.FAILED, result.failure(value) end
-  if value == last_call then return ... end
   local kind = type(value)
   if kind ~= "table" then
     if kind == "string" or kind == "number" or kind == "boolean" then return value end
@@ -144,9 +145,8 @@ function result.hand_over(ok, value, ...)
     row, count, taken = value, length, 0
     return MORE, nil, ARRAY, length
   end
-  row, count, bytes, taken = pieces.spare.list, 0, 0, 0
+  row, count, bytes, taken = new_table(USUAL_ROW, 0), 0, 0, 0
   add_table(value, 1)
-  if bytes + count > pieces.MOST_LEFT_BEHIND then pieces.spare.list = nil end
   if bytes > MOST_BYTES then errors.no_memory() end
   return result.next_piece()
 end

@@ -1,17 +1,17 @@
 -- What Python calls: compile, load a library, run, forget.
 local errors, globals, result = require("errors"), require("globals"), require("result")
-local host, library = require("host"), require("library")
+local host, library, watchdog = require("host"), require("library"), require("watchdog")
 local names, hand_over, for_functions = globals.names, result.hand_over, host.for_functions
 local type, select, unpack, xpcall, rawget = type, select, unpack, xpcall, rawget
 
 names.redis = require("readonly").view(require("redis").running)
 
-local CHUNK_NAME = for_functions and "@user_function" or "@user_script"
+local CHUNK_NAME = host.CHUNK_NAME
 local runner = { next_piece = result.next_piece }
--- Functions stay on this side, by number: Python has only so many spare references.
+-- Compiled scripts and registered functions. Python knows them by number.
 local programs, last_number = {}, 0
--- The run in progress. Lua 5.1's xpcall passes no arguments.
-local program, keys, arguments
+-- The one that is running.
+local program
 
 local function keep(program)
   last_number = last_number + 1
@@ -26,8 +26,8 @@ end
 function runner.collect()
   result.abandon()
   library.close()
-  names.KEYS, names.ARGV, program, keys, arguments = nil
-  collectgarbage()
+  names.KEYS, names.ARGV, program = nil
+  watchdog.collect()
 end
 
 function runner.compile(source)
@@ -46,16 +46,9 @@ local function describe(problem)
     report.message = errors.as_string(rawget(problem, "err")) or "ERR unknown error"
     report.counted = rawget(problem, "ignore_error_stats_update") == true
   else
-    -- Lua's own functions blame their caller, which may be one of our wrappers.
-    local text = tostring(problem)
-    local unplaced = text:match("^shardkv:%d+: (.*)")
-    report.message = "ERR " .. (unplaced and errors.position(frame) .. unplaced or text)
+    report.message = "ERR " .. tostring(errors.relocate(problem))
   end
   return report
-end
-
-local function call_function()
-  return (program(keys, arguments))
 end
 
 -- Very many keys and arguments come as two tables, without a count.
@@ -73,10 +66,7 @@ function runner.run(number, key_count, first, ...)
     key_list, argument_list = split(key_count, first, ...)
   end
   program = programs[number]
-  if for_functions then
-    keys, arguments = key_list, argument_list
-    return hand_over(xpcall(call_function, describe))
-  end
+  if for_functions then return hand_over(xpcall(program, describe, key_list, argument_list)) end
   names.KEYS = key_list
   names.ARGV = argument_list
   return hand_over(xpcall(program, describe))
@@ -85,7 +75,7 @@ end
 -- Hands each registered function to the host. Returns nothing, or an error message.
 function runner.load_library(number)
   program, programs[number] = programs[number], nil
-  local ok, loaded = xpcall(function() return library.open(program) end, describe)
+  local ok, loaded = xpcall(library.open, describe, program)
   library.close()
   if not ok then return (result.failure(loaded)) end
   for _, entry in ipairs(loaded) do

@@ -1,5 +1,5 @@
 -- The struct library: C values to and from strings, laid out as on a 64-bit little-endian machine.
-local binary, errors, pieces = require("binary"), require("errors"), require("pieces")
+local binary, errors = require("binary"), require("errors")
 local band, unpack_float = require("bit").band, require("host").unpack_float
 local byte, sub, match, reverse, rep =
   string.byte, string.sub, string.match, string.reverse, string.rep
@@ -21,8 +21,8 @@ local function unpack_integer(data, position, size, signed)
   return value * 2 ^ 32 + unpack_integer(data, last - 3, 4)
 end
 
-local LAYOUTS, remember_layout = pieces.memory()
-local LONGEST_REMEMBERED_FORMAT = 64
+-- Parsed formats, which last until the next collection.
+local LAYOUTS = setmetatable({}, { __mode = "v" })
 
 -- A format's fields, each with its option, size, alignment, and whether it is big-endian.
 local function parse(format, name)
@@ -63,7 +63,8 @@ local function layout(format, name)
   if fields then return fields end
   format = errors.check_string(format, 1, name)
   fields = parse(format, name)
-  return #format <= LONGEST_REMEMBERED_FORMAT and remember_layout(format, fields) or fields
+  LAYOUTS[format] = fields
+  return fields
 end
 
 -- Masks, as in the C library: an odd size such as i3 is padded in the same odd way.

@@ -1,11 +1,12 @@
--- Lets the host stop a script, and replaces each way of catching an error with one that
--- cannot swallow the stop.
+-- Bounds a script's time, memory and nesting, and replaces each way of catching an error with one
+-- that cannot swallow the end of the script.
 local errors, host = require("errors"), require("host")
-local must_stop = host.must_stop
-local sethook = require("debug").sethook
-local pcall, type, resume = pcall, type, coroutine.resume
+local must_stop, relocate, sethook = host.must_stop, errors.relocate, require("debug").sethook
+local xpcall, type, gcinfo = xpcall, type, gcinfo
+local resume, yield = coroutine.resume, coroutine.yield
 
 local INSTRUCTIONS_BETWEEN_CHECKS = 100000
+local LIMIT_IN_KB = host.MEMORY_LIMIT / 1024
 local STOP = {}
 local watchdog = {}
 
@@ -16,58 +17,141 @@ function watchdog.abort(problem, outcome)
   error(STOP)
 end
 
-local function check()
-  if must_stop() then error(STOP) end
-end
-sethook(check, "", INSTRUCTIONS_BETWEEN_CHECKS)
+-- Time and memory. One hook serves every coroutine.
 
--- Checking after every caught error also covers a hook that had no stack or memory to run in.
-local function after_pcall(ok, ...)
+local out_of_memory, is_recovering = false, false
+
+local function check()
+  if is_recovering then return end
+  if must_stop() then error(STOP) end
+  -- A table can grow without ever starting the collector.
+  if gcinfo() > LIMIT_IN_KB then out_of_memory = true end
+  if out_of_memory then errors.no_memory() end
+end
+
+local function check_regularly()
+  sethook(check, "", INSTRUCTIONS_BETWEEN_CHECKS)
+end
+
+local function check_at_once()
+  check_regularly()
+  check()
+end
+
+-- The collector runs a whole cycle as soon as the state has doubled in size, and each cycle
+-- finalizes one of these objects. A finalizer cannot raise an error, so it leaves that to the hook.
+local sentinel = newproxy(true)
+getmetatable(sentinel).__gc = function()
+  newproxy(sentinel)
+  if gcinfo() > LIMIT_IN_KB / 2 and not is_recovering then
+    out_of_memory = true
+    sethook(check_at_once, "", 1)
+  end
+end
+newproxy(sentinel)
+collectgarbage("setstepmul", 0)
+check_regularly()
+
+-- For a function that is about to make a string of this size.
+function watchdog.require_room(bytes)
+  if gcinfo() + bytes / 1024 > LIMIT_IN_KB then errors.no_memory() end
+end
+
+-- Nesting. LuaJIT does not count the calls that nest on the C stack, which would overflow. These
+-- are counted as Lua 5.1 counts them, and as there, a coroutine cannot yield from inside one.
+
+local DEEPEST = 200
+local depth, depth_of_coroutine = 0, nil
+
+-- Returns what `leave` needs. If an error comes between the two, its catcher restores the depth.
+local function enter()
+  if depth >= DEEPEST then error("C stack overflow", 0) end
+  depth = depth + 1
+  return depth - 1
+end
+watchdog.enter = enter
+
+function watchdog.leave(outer, ...)
+  depth = outer
+  return ...
+end
+
+-- For an error that ended the script.
+function watchdog.unwound()
+  depth, depth_of_coroutine = 0, nil
+end
+
+-- Frees all garbage, between runs. LuaJIT only halves its own buffers in each cycle.
+function watchdog.collect()
+  is_recovering = true
+  repeat
+    local before = gcinfo()
+    collectgarbage()
+  until gcinfo() >= before * 0.9
+  watchdog.unwound()
+  out_of_memory, is_recovering = false, false
+end
+
+-- Checking after every caught error also covers a hook that had no stack to run in.
+local function after_pcall(outer, ok, ...)
+  depth = outer
   if ok then return true, ... end
   check()
   local problem = ...
   return false, type(problem) == "table" and errors.as_string(problem.err) or problem
 end
 
-function watchdog.pcall(...)
-  return after_pcall(pcall(...))
+function watchdog.pcall(body, ...)
+  return after_pcall(enter(), xpcall(body, relocate, ...))
 end
 
 -- The handler runs once the stack has unwound: inside the hook, nothing could interrupt it.
-local function after_xpcall(handler, ok, ...)
+local function after_xpcall(outer, handler, ok, ...)
+  depth = outer
   if ok then return true, ... end
   check()
+  enter()
   local handled, result = pcall(handler, (...))
+  depth = outer
   if handled then return false, result end
   check()
   return false, "error in error handling"
 end
 
 function watchdog.xpcall(body, handler)
-  return after_xpcall(handler, pcall(body))
+  return after_xpcall(enter(), handler, xpcall(body, relocate))
 end
 
-local function after_resume(thread, ...)
-  sethook(thread)
-  check()
-  return ...
+local function after_resume(outer, outer_coroutine, ok, ...)
+  depth, depth_of_coroutine = outer, outer_coroutine
+  if not ok then check() end
+  return ok, ...
 end
 
--- Each coroutine has a hook of its own.
 function watchdog.resume(thread, ...)
   if type(thread) ~= "thread" then errors.bad_argument(1, "resume", "coroutine expected") end
   local status = coroutine.status(thread)
   if status ~= "suspended" then return false, "cannot resume " .. status .. " coroutine" end
-  sethook(thread, check, "", INSTRUCTIONS_BETWEEN_CHECKS)
-  return after_resume(thread, resume(thread, ...))
+  local outer, outer_coroutine = enter(), depth_of_coroutine
+  depth_of_coroutine = depth
+  return after_resume(outer, outer_coroutine, resume(thread, ...))
+end
+
+function watchdog.yield(...)
+  if depth ~= depth_of_coroutine then
+    error("attempt to yield across metamethod/C-call boundary", 0)
+  end
+  return yield(...)
 end
 
 local function results_or_raise(ok, ...)
-  if not ok then error((...), 0) end
-  return ...
+  if ok then return ... end
+  if errors.as_string((...)) then errors.fail((...)) end
+  error((...), 0)
 end
 
 function watchdog.wrap(body)
+  if type(body) ~= "function" then errors.bad_argument(1, "wrap", "Lua function expected") end
   local thread = coroutine.create(body)
   return function(...) return results_or_raise(watchdog.resume(thread, ...)) end
 end
