@@ -43,6 +43,7 @@ _TOKEN: Final = re.compile(
     rb"\{[ ]*+\.\.\.[ ]*+\}(?!\s*+[-(]))"
     rb"|(?P<open>\b(?:do|if|repeat)\b|\{)|(?P<close>\b(?:end|until)\b|\})"
     rb"|(?P<separator>\belse(?:if)?\b|;)|(?P<vararg>\.\.\.)"
+    rb"|(?P<command>\breturn(?=\s++redis\.p?call\())"
     rb"|(?P<tail>\breturn(?=\s++(?:" + _LIBRARY_FUNCTION + rb""")\s*+[("'{]))"""
     rb"|(?P<number>\b\d[\d.]*+(?:[eE][-+]?)?\w*+(?=\.))"
     rb"|" + _COMMENT + rb"|" + _LONG_BRACKETS % (b"equals", b"equals") + rb")",
@@ -127,6 +128,8 @@ def _rewrite(source: bytes) -> bytes:
             block.function.uses_dots = True
         elif kind == "list":
             text, block.function.uses_dots = LIST + b"(...)", True
+        elif kind == "command":
+            text = b"return nil or"  # This is cheaper than PASS, and will do for a single result.
         elif kind == "tail":
             text, block.in_return = b"return %b(" % PASS, True
         elif kind == "number":

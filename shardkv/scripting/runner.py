@@ -64,6 +64,7 @@ class Runner:
         try:
             result = self._enter(program, words, key_count)
         except self._heap.lua_error:
+            self._heap.recover()  # Now, since `end` may raise what the host raised.
             result = _OUT_OF_MEMORY
         killed = self._watchdog.end()
         has_booleans = self._bridge.protocol == 3

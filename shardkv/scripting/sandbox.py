@@ -111,7 +111,11 @@ class Sandbox:
 
     def _compiled(self, source: bytes, error_prefix: bytes) -> int:
         while self._forgotten:
-            self._forget(self._forgotten.pop())
+            try:
+                self._forget(self._forgotten[-1])
+                self._forgotten.pop()
+            except self._heap.lua_error:
+                self._heap.recover()
         try:
             source = self._dialect.translate(source, self._chunk_name)
         except BadInput as error:

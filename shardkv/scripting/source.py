@@ -27,17 +27,6 @@ BAD_NAME: Final = (
     b"and must be at least one character long"
 )
 
-# Every alternative that starts also matches, even if unclosed, which keeps a scan linear.
-COMMENT_OR_STRING: Final = (
-    rb"(?:--)?\[(?P<level>=*+)\[.*?(?:\](?P=level)\]|\Z)|--[^\r\n]*+"
-    rb"""|"(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?"""
-)
-_LITERAL_CALL: Final = re.compile(
-    rb"""\bredis\s*+\.\s*+p?call\s*+\(?\s*+(?=(?:["']|\[=*+\[)(?P<command>\w++))|"""
-    + COMMENT_OR_STRING,
-    re.DOTALL,
-)
-
 
 def sha1hex(text: bytes) -> bytes:
     return hashlib.sha1(text, usedforsecurity=False).hexdigest().encode()
@@ -82,12 +71,6 @@ def library_name(code: bytes) -> bytes:
     if engine.lower() != b"lua":
         raise ReplyError(b"ERR Engine '" + engine + b"' not found")
     return name
-
-
-def literal_commands(body: bytes) -> set[bytes]:
-    """In lower case, each literal first argument of redis.call and redis.pcall."""
-    found = (match["command"] for match in _LITERAL_CALL.finditer(body))
-    return {command.lower() for command in found if command}
 
 
 def without_shebang(body: bytes) -> bytes:

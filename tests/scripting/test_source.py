@@ -33,12 +33,3 @@ def test_library_name():
 def test_bad_shebangs(read, text, message):
     with pytest.raises(ReplyError, match=message):
         read(text)
-
-
-def test_literal_commands():
-    body = b"""
-        redis.call('SELECT', 1) redis.pcall ( "move", k, 2) redis.call[[Copy]] redis.call(name)
-        -- redis.call('flushall')
-        local text = "redis.call('swapdb')" .. [=[ ]] redis.call('swapdb') ]=]
-    """
-    assert source.literal_commands(body) == {b"select", b"move", b"copy"}

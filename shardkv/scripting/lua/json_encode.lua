@@ -1,7 +1,7 @@
 -- Lua values to JSON, as cjson writes it, but with an object's members sorted by name.
 local errors, encoding = require("errors"), require("encoding")
 local quote_json = require("host").quote_json
-local type, rawget, select, find = type, rawget, select, string.find
+local type, rawget, select, find, concat = type, rawget, select, string.find, table.concat
 local encode, extent, keys_of = encoding.encode, encoding.extent, encoding.keys
 local put = require("buffer").new().put
 
@@ -10,27 +10,34 @@ local PLAIN, LONGEST_MATCHED = "^[]-~0-[#-. !\128-\255]*$", 40
 -- LuaJIT writes a number with this precision by itself.
 local FULL_PRECISION = 14
 
-local settings
+local settings, has_full_precision
 
 local function cannot(value, reason)
   errors.fail("Cannot serialise " .. type(value) .. ": " .. reason)
 end
 
-local function write_string(out, before, text, after)
-  if #text <= LONGEST_MATCHED and find(text, PLAIN) then
-    return put(out, before, '"', text, '"', after)
-  end
-  return put(out, before, quote_json(text) or errors.no_memory(), after)
-end
-
--- Returns something for `put`.
-local function printable(number)
+local function number_text(number)
   if number - number ~= 0 then
     if not settings.encode_invalid then cannot(number, "must not be NaN or Inf") end
     if settings.encode_invalid == "null" then return "null" end
   end
-  if settings.precision == FULL_PRECISION then return number end
   return string.format("%." .. settings.precision .. "g", number)
+end
+
+-- What to `put` for a value, and what to put on each side of that. Nothing for a table.
+local function scalar(value)
+  local kind = type(value)
+  if kind == "string" then
+    if #value <= LONGEST_MATCHED and find(value, PLAIN) then return value, '"' end
+    return quote_json(value) or errors.no_memory(), ""
+  end
+  if kind == "number" then
+    return has_full_precision and value - value == 0 and value or number_text(value), ""
+  end
+  if kind == "table" then return end
+  if kind == "boolean" then return value and "true" or "false", "" end
+  if value == nil or value == settings.null then return "null", "" end
+  cannot(value, "type not supported")
 end
 
 local function numbers_first(left, right)
@@ -38,76 +45,72 @@ local function numbers_first(left, right)
   return type(left) == "number"
 end
 
-local function sort_mixed(keys)
+-- An object's keys in order, and their names as they go between quotes.
+local function members(subject)
+  local keys, count, are_strings = keys_of(subject)
+  if are_strings and find(concat(keys), PLAIN) then return keys, keys end
   for _, key in ipairs(keys) do
     if type(key) ~= "number" and type(key) ~= "string" then
       cannot(key, "table key must be a number or string")
     end
   end
-  table.sort(keys, numbers_first)
-end
-
--- The length of the array that a table stands for, or nil if it is an object.
-local function array_length(subject)
-  local size, highest = extent(subject)
-  if not size or size == 0 then return nil end
-  local ratio = settings.sparse_ratio
-  if ratio > 0 and highest > size * ratio and highest > settings.sparse_safe then
-    if not settings.sparse_convert then cannot(subject, "excessively sparse array") end
-    return nil
+  if not are_strings then table.sort(keys, numbers_first) end
+  local names = {}
+  for index = 1, count do
+    local name, quote = scalar(keys[index])
+    names[index] = type(keys[index]) == "string" and quote == "" and name:sub(2, -2) or name
   end
-  return highest
+  return keys, names
 end
 
-local write
+local function is_too_sparse(subject, size, highest)
+  local ratio = settings.sparse_ratio
+  if ratio == 0 or highest <= size * ratio or highest <= settings.sparse_safe then return false end
+  return settings.sparse_convert or cannot(subject, "excessively sparse array")
+end
 
-local function write_table(out, subject, depth, before)
+local function write_table(out, subject, depth)
   if depth > settings.encode_depth then
     errors.fail("Cannot serialise, excessive nesting (" .. depth .. ")")
   end
-  local length = array_length(subject)
-  if length then
-    put(out, before)
-    for index = 1, length do
-      write(out, rawget(subject, index), depth + 1, index == 1 and "[" or ",")
+  local size, highest = extent(subject)
+  if size == 0 then return put(out, "{}") end
+  if size and (size == highest or not is_too_sparse(subject, size, highest)) then
+    local before = "["
+    for index = 1, highest do
+      local item = rawget(subject, index)
+      local text, quote = scalar(item)
+      if text then
+        put(out, before, quote, text, quote)
+      else
+        write_table(put(out, before), item, depth + 1)
+      end
+      before = ","
     end
     return put(out, "]")
   end
-  local keys, count, are_strings = keys_of(subject)
-  if not are_strings then sort_mixed(keys) end
-  put(out, before, "{")
-  for index = 1, count do
-    local key, separator = keys[index], index == 1 and "" or ","
-    if are_strings or type(key) == "string" then
-      write_string(out, separator, key, ":")
+  local keys, names = members(subject)
+  local before = '{"'
+  for index = 1, #keys do
+    local member = subject[keys[index]]
+    local text, quote = scalar(member)
+    if text then
+      put(out, before, names[index], '":', quote, text, quote)
     else
-      put(out, separator, '"', printable(key), '":')
+      write_table(put(out, before, names[index], '":'), member, depth + 1)
     end
-    write(out, subject[key], depth + 1, "")
+    before = ',"'
   end
   return put(out, "}")
-end
-
--- `before` is punctuation, which is cheaper to write along with the value.
-function write(out, value, depth, before)
-  local kind = type(value)
-  if kind == "string" then return write_string(out, before, value, "") end
-  if kind == "number" then return put(out, before, printable(value)) end
-  if kind == "table" then return write_table(out, value, depth, before) end
-  if kind == "boolean" then return put(out, before, value and "true" or "false") end
-  if value == nil or value == settings.null then return put(out, before, "null") end
-  cannot(value, "type not supported")
-end
-
-local function write_document(out, value, depth)
-  return write(out, value, depth, "")
 end
 
 -- Makes `encode` for a cjson table with these settings.
 return function(own_settings)
   return function(...)
     if select("#", ...) ~= 1 then errors.bad_argument(1, "encode", "expected 1 argument") end
-    settings = own_settings
-    return encode(write_document, (...))
+    settings, has_full_precision = own_settings, own_settings.precision == FULL_PRECISION
+    local value = ...
+    local text, quote = scalar(value)
+    return text and quote .. text .. quote or encode(write_table, value)
   end
 end

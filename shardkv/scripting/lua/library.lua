@@ -73,7 +73,8 @@ function redis.register_function(...)
   registered[#registered + 1], taken[folded] = entry, true
 end
 
-local while_loading = readonly.strict_view({ redis = readonly.strict_view(redis) }, globals.unlisted)
+local while_loading =
+  readonly.strict_view({ redis = readonly.strict_view(redis) }, globals.unlisted)
 local while_running = readonly.view(globals.names)
 local library = {}
 

@@ -122,7 +122,7 @@ end
 
 -- Lua runs no handler when memory or the handler's own stack runs out, and then there is no report.
 function result.failure(report)
-  watchdog.unwound()
+  if watchdog.unwound() then report = "not enough memory" end
   if type(report) ~= "table" then return "ERR " .. report, false, false end
   return report.message, report.counted, report.place
 end

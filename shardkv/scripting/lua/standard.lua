@@ -3,8 +3,8 @@
 local errors, watchdog = require("errors"), require("watchdog")
 local enter, leave = watchdog.enter, watchdog.leave
 local type, select, tonumber = type, select, tonumber
-local find, format, gsub, rep, sub = string.find, string.format, string.gsub, string.rep, string.sub
-local log, sort, tohex = math.log, table.sort, bit.tohex
+local find, format, gsub, rep = string.find, string.format, string.gsub, string.rep
+local sub, log, sort, tohex = string.sub, math.log, table.sort, bit.tohex
 
 local base, strings, tables, maths, bits = {}, {}, {}, {}, {}
 
@@ -80,25 +80,27 @@ local function format_strictly(template, ...)
   return format(template, unpack(values, 1, count))
 end
 
-local function are_plain(count, first, second, ...)
-  if count <= 0 then return true end
-  local kind = type(first)
-  if kind ~= "string" and kind ~= "number" then return false end
-  return are_plain(count - 1, second, ...)
+-- Templates that mean the same to LuaJIT. They are remembered until the next collection.
+local ordinary = setmetatable({}, { __mode = "v" })
+
+local function is_ordinary(template)
+  if type(template) ~= "string" or find(template, "%%[-+ #.%d]*[aAFpq]") then return false end
+  ordinary[template] = {}
+  return true
 end
 
-local MOST_CHECKED_QUICKLY = 16
+local IS_PRINTABLE = { string = true, number = true }
 
 -- LuaJIT's %s takes any value, its %q escapes other bytes, and it has %a, %F and %p.
 function strings.format(template, ...)
-  local count = select("#", ...)
-  if
-    type(template) == "string" and count <= MOST_CHECKED_QUICKLY and are_plain(count, ...)
-    and not find(template, "%%[-+ #.%d]*[aAFpq]")
-  then
-    return format(template, ...)
+  if not (ordinary[template] or is_ordinary(template)) then
+    return format_strictly(template, ...)
   end
-  return format_strictly(template, ...)
+  local values = { ... }
+  for index = 1, select("#", ...) do
+    if not IS_PRINTABLE[type(values[index])] then return format_strictly(template, ...) end
+  end
+  return format(template, ...)
 end
 
 strings.gfind = string.gmatch

@@ -76,9 +76,10 @@ function watchdog.leave(outer, ...)
   return ...
 end
 
--- For an error that ended the script.
+-- For an error that ended the script. Returns whether memory has run out.
 function watchdog.unwound()
   depth, depth_of_coroutine = 0, nil
+  return out_of_memory
 end
 
 -- Frees all garbage, between runs. LuaJIT only halves its own buffers in each cycle.
