@@ -3,9 +3,8 @@
 import os
 import signal
 import socket
-import subprocess
-import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import trio
@@ -15,10 +14,11 @@ from shardkv.net.link import Link
 from shardkv.net.messages import Answer
 from shardkv.net.process import process_name
 from shardkv.protocol.errors import ReplyError
+from shardkv.proxy.main import main as proxy_main
+from shardkv.worker.main import main as worker_main
 from shardkv_supervisor.forking import Fork
 
 DIED = b"ERR A worker died while this command ran, so it may or may not have taken effect"
-_SUPERVISORS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
 class Pending:
@@ -44,22 +44,16 @@ class Pending:
 
 
 class Child:
-    def __init__(self, number: int, inherited: Iterable[int], forked: bool = False) -> None:
+    def __init__(self, number: int, inherited: Iterable[int]) -> None:
         self.number = number
         self.name = process_name(number)
         self.ready = False  # a worker, that has loaded
         self.dead = trio.Event()
+        main = proxy_main if number == PROXY_NUMBER else worker_main
         ours, theirs = socket.socketpair()
-        program = "shardkv.proxy" if number == PROXY_NUMBER else "shardkv.worker"
-        # It keeps these blocked, so a signal to the whole group leaves it there for the last save.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SUPERVISORS_SIGNALS)
-        try:
-            start = Fork if forked else _execute
-            self.process = start(program, str(theirs.fileno()), [theirs.fileno(), *inherited])
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            theirs.close()
-        self._link = Link(ours.detach())
+        with ours, theirs:
+            self.process = Fork(partial(main, theirs.fileno()), [theirs.fileno(), *inherited])
+            self._link = Link(ours.detach())
         self._pending: dict[int, Pending] = {}
         self._last_ticket = 0
         self._backed_up = trio.Event()
@@ -104,7 +98,7 @@ class Child:
             self.ready = False
             self.process.kill()
             with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(self.process.wait)
+                await self.process.wait()
             self._link.close()
             self.dead.set()
             for pending in self._pending.values():
@@ -121,12 +115,6 @@ class Child:
             while self._link.has_unsent():
                 await trio.lowlevel.wait_writable(self._link.fd)
                 self._link.flush()
-
-
-def _execute(program: str, argument: str, pass_fds: list[int]) -> subprocess.Popen[bytes]:
-    """Not with trio's, which forks in a thread: the parent-death signal follows that thread."""
-    argv = [sys.executable, "-P", "-m", program, argument]
-    return subprocess.Popen(argv, stdin=subprocess.DEVNULL, pass_fds=pass_fds)
 
 
 async def all_values(requests: list[Pending]) -> list[Any]:

@@ -1,6 +1,7 @@
 """The proxy and the workers: starting them, linking them, and replacing those that die."""
 
 import logging
+import math
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
@@ -17,6 +18,7 @@ from shardkv.net.board import RUNNING, STATE, STATE_NAMES, SUPERVISOR_VERSION, B
 from shardkv.net.messages import Attach, Change, Start
 from shardkv.net.process import process_name
 from shardkv.protocol.errors import LOADING, ReplyError
+from shardkv.worker.disk import describe
 from shardkv_supervisor.child import Child
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.listeners import Listener
@@ -24,7 +26,7 @@ from shardkv_supervisor.listeners import Listener
 _log = logging.getLogger("shardkv")
 
 _HEALTHY_LIFE = 2.0  # seconds of service, after which a death counts as the first
-_BACK_OFF = (0, 0, 0, 0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1)  # then the service fails
+_BACK_OFF = (0, 0, 0, 0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1, 2, 2, 2, 5)  # the last is repeated
 
 
 class Fleet:
@@ -39,15 +41,6 @@ class Fleet:
         self._lock = lock
         self._restarts = dict.fromkeys([PROXY_NUMBER, *self.workers], 0)
         self._version = 0
-        self._forked: dict[int, Child] = {}
-
-    def fork_children(self) -> None:
-        """The first of each number, before trio runs. A replacement has to be a new program."""
-        try:
-            for number in self._restarts:
-                self._forked[number] = self._new_child(number, forked=True)
-        except OSError as error:
-            raise FatalError(f"cannot start {process_name(number)}: {error.strerror}") from None
 
     async def keep(
         self,
@@ -56,37 +49,57 @@ class Fleet:
         recover: Callable[[Child], Awaitable[None]],
         task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
     ) -> None:
-        """Keep one child running. `recover` readies each replacement of a worker."""
+        """Keep one child running, for ever. `recover` readies each replacement of a worker."""
         early_deaths = 0
+        has_started = False
+
+        async def ready(child: Child) -> None:
+            nonlocal has_started
+            if not has_started:
+                has_started = True
+                task_status.started()
+            elif number != PROXY_NUMBER:
+                await recover(child)
+
         while True:
-            serving_since = None
-            child = self._forked.pop(number, None) or self._new_child(number, forked=False)
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(child.converse, on_message)
-                try:
-                    await self._enrol(child)
-                    if not self._restarts[number]:
-                        task_status.started()
-                    elif number != PROXY_NUMBER:
-                        await recover(child)
-                    serving_since = trio.current_time()
-                except ReplyError as error:
-                    if not child.dead.is_set():
-                        _log.error("%s", error.text.decode(errors="replace"))
-                        child.process.kill()
-            death = f"{child.name} (pid {child.process.pid}) died of {child.cause_of_death()}"
-            death += self._what_was_running(number)
-            self._strike_off(child)
-            if serving_since is not None and trio.current_time() - serving_since > _HEALTHY_LIFE:
+            death, seconds_served = await self._run_once(number, on_message, ready)
+            if not has_started:
+                raise FatalError(death)
+            if seconds_served > _HEALTHY_LIFE:
                 early_deaths = 0
-            if early_deaths == len(_BACK_OFF) or (
-                serving_since is None and not self._restarts[number]
-            ):
-                raise FatalError(f"{death}, and cannot be kept running; see the log for the cause")
-            _log.error("%s; starting another", death)
-            await trio.sleep(_BACK_OFF[early_deaths])
+            delay = _BACK_OFF[min(early_deaths, len(_BACK_OFF) - 1)]
+            _log.error("%s; starting another%s", death, f" in {delay} s" if delay else "")
+            await trio.sleep(delay)
             early_deaths += 1
             self._restarts[number] += 1
+
+    async def _run_once(
+        self,
+        number: int,
+        on_message: Callable[[Child, Any], None],
+        ready: Callable[[Child], Awaitable[None]],
+    ) -> tuple[str, float]:
+        """Gives how it ended, and for how long it had served."""
+        listeners = [fd for fd, _ in self._listeners_of(number)]
+        try:
+            child = Child(number, [self._lock, self._board_fd, *listeners])
+        except OSError as error:
+            return f"cannot start {process_name(number)}: {error.strerror}", 0
+        serving_since = math.inf
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(child.converse, on_message)
+            try:
+                await self._enrol(child)
+                await ready(child)
+                serving_since = trio.current_time()
+            except (ReplyError, OSError) as error:
+                if not child.dead.is_set():
+                    _log.error("%s", describe(error))
+                    child.process.kill()
+        death = f"{child.name} (pid {child.process.pid}) died of {child.cause_of_death()}"
+        death += self._what_was_running(number)
+        self._strike_off(child)
+        return death, trio.current_time() - serving_since
 
     def ready_workers(self, numbers: list[int] | None = None) -> list[Child]:
         """All of them unless told which. Raises LOADING if one is not ready."""
@@ -127,10 +140,6 @@ class Fleet:
     def _listeners_of(self, number: int) -> list[tuple[int, str]]:
         return self._listeners if number == PROXY_NUMBER else []
 
-    def _new_child(self, number: int, forked: bool) -> Child:
-        listeners = [fd for fd, _ in self._listeners_of(number)]
-        return Child(number, [self._lock, self._board_fd, *listeners], forked)
-
     async def _enrol(self, child: Child) -> None:
         settings, listeners = asdict(self.shared.settings), self._listeners_of(child.number)
         fields = (child.number, self.placement, settings, self._board_fd, listeners)
@@ -139,9 +148,9 @@ class Fleet:
             for key, value in entries.items():
                 child.send(Change(0, topic, key, value))
         peers = [c for c in self.children.values() if PROXY_NUMBER in (c.number, child.number)]
+        pairs = [socket.socketpair() for _ in peers]  # first, since descriptors may have run out
         self.children[child.number] = child
-        for peer in peers:
-            one_end, other_end = socket.socketpair()
+        for peer, (one_end, other_end) in zip(peers, pairs, strict=True):
             child.send(Attach(0, peer.number), one_end.detach())
             peer.send(Attach(self._version, child.number), other_end.detach())
         self.share(FLEET, None, None)  # nobody runs another command before taking the new links

@@ -1,6 +1,7 @@
 """The running server, from the children's start to the final save."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -36,7 +37,6 @@ from shardkv_supervisor.listeners import METRICS, Listener
 from shardkv_supervisor.recovery import Recovery
 from shardkv_supervisor.refusals import own_file_refused
 from shardkv_supervisor.requests import answering_failure, run_server_command, run_socket_command
-from shardkv_supervisor.salvage import save_survivors
 from shardkv_supervisor.saves import Saves
 from shardkv_supervisor.scripts import ScriptTexts
 from shardkv_supervisor.surveys import Surveys
@@ -46,7 +46,6 @@ from shardkv_supervisor.transfers import Transfers
 _log = logging.getLogger("shardkv")
 
 _PEAK_SAMPLING = 0.5  # seconds
-_SALVAGE_PATIENCE = 600  # seconds; a worker that hangs must not keep a failed service up
 
 
 class Service:
@@ -80,14 +79,13 @@ class Service:
         self._recovery = Recovery(self._fleet, self._holds, directory)
         self._switching_log = trio.Lock()
         self._stopping = trio.Lock()
-        self._salvaging = trio.Lock()
         self.share(SETTINGS, b"", asdict(settings))
         self.share(CONDITIONS, b"loading", True)
         for name, user in initial_users(settings).items():
             self.share(USERS, name, user)
 
     def run(self, on_ready: Callable[[], None] | None) -> None:
-        self._fleet.fork_children()
+        gc.freeze()  # or a collection would copy the pages that the children share
         trio.run(self._supervise, on_ready)
 
     async def _supervise(self, on_ready: Callable[[], None] | None) -> None:
@@ -195,27 +193,7 @@ class Service:
             raise _refusal_to_start(_first_of(failures), self._directory) from None
 
     async def _keep(self, number: int, task_status: trio.TaskStatus[None]) -> None:
-        try:
-            await self._fleet.keep(number, self._on_message, self._reload, task_status)
-        except FatalError:
-            if self._recovery.finished.is_set():
-                with trio.move_on_after(_SALVAGE_PATIENCE):
-                    await self._salvage()
-            raise
-
-    async def _salvage(self) -> None:
-        """The service is about to fail, which must not cost the other workers anything."""
-        settings = self.shared.settings
-        self.persistence.suspended = True
-        self.share(CONDITIONS, b"stopping", True)
-        try:
-            async with self._salvaging:
-                await self.persistence.abort(*Job)
-                await self._directory.sync_logs()
-                if not self._holds.logs_are_the_data and (settings.save or settings.appendonly):
-                    await save_survivors(self._fleet, self._holds, self._directory)
-        except (ReplyError, OSError) as error:
-            _log.error("the other workers' latest writes may be lost: %s", describe(error))
+        await self._fleet.keep(number, self._on_message, self._reload, task_status)
 
     def _on_message(self, child: Child, message: Any) -> None:
         def in_task(serve: Callable[..., Awaitable[None]], *arguments: Any) -> None:

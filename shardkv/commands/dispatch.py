@@ -135,8 +135,11 @@ def run(call: Call) -> None:
         _log.exception("%s failed unexpectedly", command.name.decode())
         _fail(call, start, INTERNAL)
         _log_half_done(call)
-    if command.flags & WRITE and keyspace.journal.changes != changes and not call.logged:
-        keyspace.journal.record(call.db.index, command.word, call.args)
+    if command.flags & WRITE and keyspace.journal.changes != changes:
+        if not call.logged:
+            keyspace.journal.record(call.db.index, command.word, call.args)
+        if keyspace.garbage.has_grown:
+            keyspace.garbage.keep_bounded(keyspace.footprint())
 
 
 def _log_half_done(call: Call) -> None:

@@ -11,7 +11,6 @@ import setproctitle
 
 from shardkv.commands.host import PROXY_NUMBER
 from shardkv.commands.shared import SETTINGS, SharedState
-from shardkv.commands.table import load_commands
 from shardkv.config.settings import Settings
 from shardkv.net.board import Board
 from shardkv.net.heap import keep_free_memory
@@ -34,12 +33,11 @@ def process_name(number: int) -> str:
     return "proxy" if number == PROXY_NUMBER else f"worker-{number}"
 
 
-def be_born() -> Birth:
-    """Greet the supervisor, whose link is this program's argument, and take its orders."""
+def be_born(link: int) -> Birth:
+    """Greet the supervisor over that descriptor, and take its orders."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     keep_free_memory()
-    load_commands()
-    supervisor = Link(int(sys.argv[1]))
+    supervisor = Link(link)
     while not (messages := supervisor.receive()):
         if supervisor.closed:
             sys.exit(1)

@@ -1,4 +1,5 @@
 from shardkv.commands.timers import Timers
+from support.local import WAITING
 
 
 def timers_at(clock):
@@ -28,3 +29,14 @@ def test_an_action_can_cancel_another_that_is_due():
     clock[0] = 20
     timers.run_due()
     assert runs == []
+
+
+def test_a_blocked_client_times_out_though_the_wall_clock_is_set_back(local, r):
+    clock = [0]
+    local.host.timers.clock = lambda: clock[0]
+    r("BLPOP q 1")
+    local.advance(-3_600_000)
+    assert r.read() is WAITING
+    clock[0] = 1001
+    local.host.timers.run_due()
+    assert r.read() is None

@@ -38,3 +38,17 @@ async def test_beside_a_chore_the_station_waits_for_a_client_that_it_has_just_se
                 await trio.lowlevel.checkpoint()
             nursery.cancel_scope.cancel()
     assert station.lingers[0] == 0 < station.lingers[1]
+
+
+async def test_beside_slow_commands_a_chore_gets_as_much_time_as_they_take(mock_clock):
+    station = NeverIdle(mock_clock)
+    station.take_turns = lambda seconds, linger: mock_clock.jump(0.08) or True
+    turns = Turns(station)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(turns.run)
+        with turns.chore():
+            for _ in range(300):
+                mock_clock.jump(0.001)
+                await trio.lowlevel.checkpoint()
+        nursery.cancel_scope.cancel()
+    assert 0.45 < trio.current_time() < 0.75

@@ -11,11 +11,8 @@ from shardkv.commands.shared import CONDITIONS, SharedState
 from shardkv.config.settings import Settings
 from shardkv.net.board import CHANGES
 from shardkv.net.messages import Answer, Release, Stop
-from shardkv.protocol.errors import ReplyError
-from shardkv_supervisor import fleet as fleet_module
 from shardkv_supervisor import saves as saves_module
 from shardkv_supervisor.child import Pending
-from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.manifest import Manifest
@@ -149,63 +146,3 @@ async def test_automatic_rewrites_back_off(nursery, monkeypatch, autojump_clock)
     await trio.sleep(40)
     assert gaps(jobs.began) == pytest.approx([5, 10, 20], abs=0.11)
     assert saves.report()["aof_rewrites_consecutive_failures"] == 4
-
-
-async def test_a_busy_worker_neither_stalls_the_other_nor_starves_the_hold(nursery, autojump_clock):
-    fleet = new_fleet()
-    idle, busy = Worker(0, nursery), Worker(1, nursery, command_seconds=3)
-    fleet.children = {0: idle, 1: busy}
-    async with Holds(fleet, None, None).stopped() as hold:
-        assert all(stop.answered.is_set() for stop in hold.stops.values())
-    await trio.sleep(0.001)
-    assert trio.current_time() < 7
-    assert 0 < sum(idle.stalls) < 0.005
-
-
-async def test_patience_grows_until_two_busy_workers_are_stopped_together(nursery, autojump_clock):
-    fleet = new_fleet()
-    fleet.children = {number: Worker(number, nursery, 0.09) for number in fleet.workers}
-    with trio.fail_after(2):
-        async with Holds(fleet, None, None).stopped():
-            pass
-    assert max(fleet.children[0].stalls + fleet.children[1].stalls) <= 0.1
-
-
-async def test_a_hold_is_refused_while_a_worker_loads(nursery):
-    fleet = new_fleet()
-    fleet.children = {number: Worker(number, nursery) for number in fleet.workers}
-    fleet.children[1].ready = False
-    with pytest.raises(ReplyError, match="LOADING"):
-        async with Holds(fleet, None, None).stopped():
-            pass
-
-
-async def test_restarts_back_off_and_a_healthy_life_resets_them(monkeypatch, autojump_clock):
-    lives = iter([0] * 6 + [60] + [0] * 100)
-    births = []
-
-    class ShortLived:
-        name = "worker-0"
-        process = SimpleNamespace(pid=1)
-
-        def __init__(self, number, inherited, forked):
-            self.number = number
-            births.append(trio.current_time())
-
-        def request(self, *fields):
-            return SimpleNamespace(value=trio.lowlevel.checkpoint)
-
-        def send(self, message):
-            pass
-
-        async def converse(self, on_message):
-            await trio.sleep(next(lives))
-
-        def cause_of_death(self):
-            return "boredom"
-
-    monkeypatch.setattr(fleet_module, "Child", ShortLived)
-    with pytest.raises(FatalError, match="died of boredom, and cannot be kept running"):
-        await new_fleet().keep(0, None, lambda child: trio.lowlevel.checkpoint())
-    growing = [0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1]
-    assert gaps(births) == pytest.approx([0, 0, 0, *growing[:3], 60, 0, 0, *growing])

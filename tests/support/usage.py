@@ -26,6 +26,11 @@ def cpu_seconds(server):
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
+def resident(server):
+    pages = [int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids(server)]
+    return sum(pages) * os.sysconf("SC_PAGE_SIZE")
+
+
 def is_running(pid):
     try:
         return _stat(pid)[0] != "Z"
@@ -36,8 +41,8 @@ def is_running(pid):
 class Peak:
     """From now on, how far each process's resident memory has ever risen, summed."""
 
-    def __init__(self, server):
-        self._pids = pids(server)
+    def __init__(self, server, only=None):
+        self._pids = only or pids(server)
         for pid in self._pids:
             Path(f"/proc/{pid}/clear_refs").write_text("5")
         self._start = self._high_water()

@@ -8,7 +8,6 @@ import fcntl
 import json
 import os
 import signal
-import sys
 
 DATA = os.environ["WATCHED_DATA"]
 CONTROL = os.environ["WATCHED_CONTROL"]
@@ -89,8 +88,7 @@ def watched_writev(fd, buffers, writev=os.writev):
     return written
 
 
-if ordered("workers-cannot-start") and "shardkv.worker" in sys.orig_argv:
-    os._exit(3)
+os.register_at_fork(after_in_child=lambda: ordered("workers-cannot-start") and os._exit(3))
 os.fsync, os.fdatasync = watching_sync(os.fsync), watching_sync(os.fdatasync)
 os.replace, os.unlink = watching_names(os.replace), watching_names(os.unlink)
 os.writev = watched_writev

@@ -10,8 +10,8 @@ from shardkv.worker.orders import Orders
 from shardkv.worker.shard import Shard
 
 
-async def main() -> None:
-    birth = be_born()
+async def main(link: int) -> None:
+    birth = be_born(link)
     start = birth.start
     shard = Shard(birth.shared, start.placement, start.number, birth.board, birth.supervisor)
     shard.set_loading(True)
@@ -21,6 +21,3 @@ async def main() -> None:
         nursery.start_soon(run_housekeeping, shard, turns)
         nursery.start_soon(keep_log_synced, shard)
         await turns.run()
-
-
-trio.run(main)

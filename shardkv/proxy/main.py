@@ -12,8 +12,8 @@ from shardkv.proxy.router import Router
 from shardkv.proxy.tls import TlsGate
 
 
-async def main() -> None:
-    birth = be_born()
+async def main(link: int) -> None:
+    birth = be_born(link)
     router = Router(birth.shared, birth.start.placement, birth.board, birth.supervisor)
     router.catch_up()
     tls = TlsGate(router)
@@ -26,6 +26,3 @@ async def main() -> None:
         while True:
             await trio.sleep(TRIM_PERIOD)
             await trim_heap(router.idle_seconds())
-
-
-trio.run(main)

@@ -1,0 +1,142 @@
+"""Holds and surveys, on a mock clock and with no processes."""
+
+import math
+import os
+from types import SimpleNamespace
+
+import pytest
+import trio
+
+from shardkv.commands.shared import SharedState
+from shardkv.config.settings import Settings
+from shardkv.net.board import RUNNING
+from shardkv.net.messages import Answer, ExtendHold, Invoke, Release, Stop
+from shardkv.protocol.errors import ReplyError
+from shardkv_supervisor.child import Pending
+from shardkv_supervisor.fleet import Fleet
+from shardkv_supervisor.holds import Holds
+from shardkv_supervisor.surveys import WAITING_WORKER, Surveys
+
+
+class Worker:
+    """It hears a request only between commands, each of which takes `command_seconds`."""
+
+    def __init__(self, number, nursery, command_seconds):
+        self.number = number
+        self.ready = True
+        self.process = SimpleNamespace(pid=os.getpid())
+        self.stalls = []
+        self.requests = 0
+        self._nursery = nursery
+        self._command_seconds = command_seconds
+        self._stopped_at = {}
+
+    def send(self, message):
+        if isinstance(message, Release) and message.stop in self._stopped_at:
+            self.stalls.append(trio.current_time() - self._stopped_at.pop(message.stop))
+
+    def request(self, kind, *fields):
+        self.requests += 1
+        pending = Pending(self.requests)
+        if kind in (Stop, Invoke):
+            self._nursery.start_soon(self._answer, pending)
+        return pending
+
+    async def _answer(self, pending):
+        await trio.sleep(self._command_seconds)
+        self._stopped_at[pending.ticket] = trio.current_time()
+        pending.resolve(Answer(pending.ticket, b""))
+
+
+def fleet_of(nursery, *command_seconds):
+    fleet = Fleet(SharedState(Settings(workers=len(command_seconds))), [], -1)
+    fleet.children = {n: Worker(n, nursery, each) for n, each in enumerate(command_seconds)}
+    return fleet
+
+
+async def hold_for(holds, numbers, seconds=0):
+    async with holds.stopped(numbers) as hold:
+        assert all(stop.answered.is_set() for stop in hold.stops.values())
+        await trio.sleep(seconds)
+
+
+async def test_a_busy_worker_neither_stalls_the_other_nor_starves_the_hold(nursery, autojump_clock):
+    fleet = fleet_of(nursery, 0, 3)
+    await hold_for(Holds(fleet, None, None), [0, 1])
+    assert trio.current_time() < 4
+    assert 0 < sum(fleet.children[0].stalls) < 0.005
+
+
+async def test_many_holds_that_wait_for_a_stuck_worker_stall_the_other_once(
+    nursery, autojump_clock
+):
+    fleet = fleet_of(nursery, 0, math.inf, 0)
+    holds = Holds(fleet, None, None)
+    for _ in range(100):
+        nursery.start_soon(hold_for, holds, [0, 1])
+    await trio.sleep(1)
+    assert sum(fleet.children[0].stalls) < 0.005
+    with trio.fail_after(0.001):
+        await hold_for(holds, [0, 2])
+
+
+async def test_patience_grows_until_two_busy_workers_are_stopped_together(nursery, autojump_clock):
+    fleet = fleet_of(nursery, 0.09, 0.09)
+    with trio.fail_after(2):
+        await hold_for(Holds(fleet, None, None), [0, 1])
+    assert max(fleet.children[0].stalls + fleet.children[1].stalls) <= 0.1
+
+
+async def test_a_hold_is_refused_while_a_worker_loads(nursery):
+    fleet = fleet_of(nursery, 0, 0)
+    fleet.children[1].ready = False
+    with pytest.raises(ReplyError, match="LOADING"):
+        await hold_for(Holds(fleet, None, None), [0, 1])
+
+
+async def test_narrow_holds_do_not_starve_a_wide_one(nursery, autojump_clock):
+    holds = Holds(fleet_of(nursery, 0, 0, 0, 0), None, None)
+
+    async def again_and_again(numbers, seconds):
+        while True:
+            await hold_for(holds, numbers, seconds)
+
+    for _ in range(3):
+        nursery.start_soon(again_and_again, [0, 1], 0.0011)
+        nursery.start_soon(again_and_again, [2, 3], 0.0017)
+    await trio.sleep(0.1)
+    with trio.fail_after(0.01):
+        await hold_for(holds, None)
+
+
+async def test_of_two_scripts_that_wait_for_each_other_the_second_is_refused(
+    nursery, autojump_clock
+):
+    fleet = fleet_of(nursery, 1, 1)
+    holds = Holds(fleet, None, None)
+    nursery.start_soon(holds.extend, fleet.children[0], ExtendHold(1, 1, True))
+    await trio.sleep(0.001)
+    with pytest.raises(ReplyError, match="TRYAGAIN"), trio.fail_after(0.001):
+        await holds.extend(fleet.children[1], ExtendHold(1, 0, True))
+
+
+async def test_a_worker_that_asks_in_a_transaction_waits_for_no_busy_worker(
+    nursery, autojump_clock
+):
+    fleet = fleet_of(nursery, 0, 10, 0.05)  # the last is idle, but gets no CPU for a while
+    fleet.board.post(1, RUNNING, 1)
+    heard = []
+    WAITING_WORKER.set(fleet.children[0])
+    answers = await Surveys(fleet).run("any", [], 0.2, lambda number, _: heard.append(number))
+    assert (list(answers), trio.current_time()) == ([0, 2], pytest.approx(0.05))
+    await trio.sleep(10)
+    assert heard == [0, 2, 1]
+
+
+async def test_surveys_of_a_stuck_worker_wait_once_and_do_not_pile_up(nursery, autojump_clock):
+    fleet = fleet_of(nursery, 0, math.inf)
+    surveys = Surveys(fleet)
+    for _ in range(3000):
+        assert list(await surveys.run("any", [], 0.2, None)) == [0]
+    assert trio.current_time() == pytest.approx(0.2)
+    assert fleet.children[1].requests == 2000
