@@ -21,8 +21,8 @@ COMPILED = {
     "formats": "*",
     "scripting": "*",
     "commands": "* families/* figures/* lua/* pushes/*",
-    "net": "backlog board client_memory connection link poller station wire",
-    "proxy": "accepting deserters route router tls",
+    "net": "backlog board client_memory connection framing link poller station wire",
+    "proxy": "accepting delivery deserters route router tls",
     "worker": "log shard visitors",
 }
 # What every command runs through shares a C unit with mypyc's runtime, so that it can be inlined.

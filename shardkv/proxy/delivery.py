@@ -11,7 +11,6 @@ clients that cause many events are held back (see `Connection.advance`).
 
 from collections import deque
 from collections.abc import Callable
-from time import monotonic_ns
 from typing import Any, Final, final
 
 from mypy_extensions import i64
@@ -26,12 +25,18 @@ _NO_LIMIT: Final = 1 << 62
 
 @final
 class Delivery:
-    def __init__(self, collect: Callable[[], None], run: Callable[[str, list[Any]], None]) -> None:
+    def __init__(
+        self,
+        collect: Callable[[], None],
+        run: Callable[[str, list[Any]], None],
+        clock: Callable[[], int],
+    ) -> None:
         """`collect` adds every event that the workers have sent so far."""
         self.waiting: i64 = 0
         self.is_behind = False  # the last slice ended in the middle of a round
         self._collect = collect
         self._run = run
+        self._clock = clock
         self._round: deque[Event] = deque()
         self._later: list[Event] = []
         self._is_running = False
@@ -51,7 +56,7 @@ class Delivery:
         self._has_collected = False
         self._time_left = _SHORTEST_SLICE
         if self.is_behind:
-            others: i64 = monotonic_ns() - self._paused_at
+            others: i64 = self._clock() - self._paused_at
             self._time_left = min(max(others, self._time_left), i64(_LONGEST_SLICE))
 
     def advance(self) -> bool:
@@ -77,7 +82,7 @@ class Delivery:
 
     def _begin_round(self) -> None:
         self._has_collected = True
-        horizon = monotonic_ns()
+        horizon = self._clock()
         self._collect()
         later = self._later
         later.sort(key=_stamp_of)
@@ -91,13 +96,13 @@ class Delivery:
         events = self._round
         if not events:
             return True
-        now: i64 = monotonic_ns()
+        now: i64 = self._clock()
         until = now + self._time_left
         while events and (now < until or self.waiting > _MOST_WAITING):
             _, procedure, args = events.popleft()
             self.waiting -= 1
             self._run(procedure, args)
-            now = monotonic_ns()
+            now = self._clock()
         if self._time_left > 0:
             self._paused_at = now
         self._time_left = until - now

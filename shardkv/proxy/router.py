@@ -54,7 +54,7 @@ class Router(Station):
         self.workers: list[Link | None] = [None] * board.workers
         self.deserters = Deserters(board.workers)
         self.on_trial: dict[int, None] = {}  # clients that were admitted so, the oldest first
-        self.delivery = Delivery(self._collect_events, self._run_event)
+        self.delivery = Delivery(self._collect_events, self._run_event, monotonic_ns)
         self._posted_behind = False
         board.set(DELIVERY_BEHIND, 0)  # the last proxy may have died while it was
         self._last_outcomes = [0] * board.workers

@@ -19,6 +19,11 @@ MEMORY_LIMIT: Final = 2 * 1024**3
 LOAD_TIME_LIMIT: Final = 0.5
 
 _QUICK_TO_SWEEP: Final = 1024**2
+# Read at import, since what is installed may change under a running server.
+_SOURCES: Final = {
+    file.name.removesuffix(".lua").encode(): file.read_bytes()
+    for file in (resources.files("shardkv.scripting") / "lua").iterdir()
+}
 
 
 class Function(NamedTuple):
@@ -134,10 +139,6 @@ class Sandbox:
         return result
 
     def _boot(self, for_functions: bool) -> Any:
-        sources = {
-            file.name.removesuffix(".lua").encode(): file.read_bytes()
-            for file in (resources.files("shardkv.scripting") / "lua").iterdir()
-        }
         table_from = self._heap.table_from
         host = {
             b"call": self._bridge.call,
@@ -168,9 +169,9 @@ class Sandbox:
             b"MEMORY_LIMIT": self._heap.limit,
             b"MOST_AT_ONCE": MOST_AT_ONCE,
         }
-        boot = sources.pop(b"boot")
+        boot = _SOURCES.pop(b"boot")
         return self._heap.runtime.execute(
-            boot, table_from(sources), table_from(host), name="=shardkv"
+            boot, table_from(_SOURCES), table_from(host), name="=shardkv"
         )
 
 

@@ -47,11 +47,10 @@ def test_a_pipeline_that_is_sent_before_any_read_completes_or_is_closed(server):
 def test_garbage_does_not_outrun_freeing(make_server):
     server = make_server("--appendonly", "no", "--maxmemory", "100mb").start()
     wire = server.wire()
-    wire("SADD", "first", *(f"a{n}" for n in range(10_000)))
-    wire("SADD", "second", *(f"b{n}" for n in range(10_000)))
+    wire("SADD", "first", *(f"a{n:200}" for n in range(1000)))
+    wire("SADD", "second", *(f"b{n:200}" for n in range(1000)))
     peak = Peak(server)
     body = "for _ = 1, 150 do redis.call('sunionstore', 'all', 'first', 'second') end"
-    wire.socket.settimeout(150)
     assert wire("EVAL", body, 0) is None  # no slice of freeing can run meanwhile
     assert 150 * wire("MEMORY USAGE all") > 60 * MB
     assert peak.growth() < 30 * MB

@@ -1,9 +1,8 @@
-import time
-
 from shardkv.proxy.delivery import Delivery
 
 
 def test_a_long_round_takes_many_turns_and_keeps_the_order_of_stamps():
+    clock = [10]
     delivered = []
     unsent = [3, 1]
 
@@ -13,9 +12,9 @@ def test_a_long_round_takes_many_turns_and_keeps_the_order_of_stamps():
 
     def run(procedure, args):
         delivered.append(args[0])
-        time.sleep(0.11)  # longer than any slice
+        clock[0] += 10**9
 
-    delivery = Delivery(collect, run)
+    delivery = Delivery(collect, run, lambda: clock[0])
     delivery.add(2, "event", [2])
     for count in (1, 2):
         delivery.begin_turn()
