@@ -1,19 +1,19 @@
-"""The jobs behind a backup and a restore. They take their turn with the saves."""
+"""The jobs behind a backup and a restore. Those of one db need only its worker."""
 
 import contextlib
 import logging
 import os
 import shutil
 import tempfile
+from functools import partial
 from typing import BinaryIO
 
 import trio
 
 from shardkv.formats.rdb_writer import JoinedRdb, join_rdbs
 from shardkv.net.board import RESTORE_PROGRESS
-from shardkv.net.messages import DropStage, Stage, SwapStage
+from shardkv.net.messages import BeginSnapshot, Stage, SwapStage, WriteSnapshot
 from shardkv.protocol.errors import ReplyError
-from shardkv.worker.disk import describe
 from shardkv.worker.loading import open_source
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.fleet import Fleet
@@ -35,14 +35,14 @@ class Backups:
         self._saves = saves
 
     async def take(self, db: int | None, files: contextlib.ExitStack) -> JoinedRdb:
-        """Its parts have lost their names on return, so a slow reader holds up no other job."""
-        directory = self._directory
-        workers = self._fleet.workers if db is None else [self._fleet.placement[db]]
+        """The files are unlinked on return, and stay readable through what `files` holds open."""
+        if db is not None:
+            worker = self._fleet.placement[db]
+            return await self._saves.on_worker(worker, partial(self._take_db, db, files))
         async with self._saves.exclusively() as jobs:
-            name = f"dump-{directory.new_generation()}.rdb"
-            await jobs.write_set(name, None, lambda: None, db)
-            paths = [directory.file(worker, name) for worker in workers]
-            return join_rdbs([files.enter_context(open_source(path)) for path in paths])
+            with self._directory.temporary_name() as name:
+                await jobs.write_set(name, None, lambda: None)
+                return _joined(self._directory.files(name), files)
 
     def spool(self, size: int) -> BinaryIO:
         """A nameless file, which no crash can leave behind."""
@@ -54,27 +54,37 @@ class Backups:
         self, db: int, file: BinaryIO, from_db: int | None, replace: bool
     ) -> dict[bytes, int]:
         worker = self._fleet.placement[db]
-        async with self._saves.exclusively() as jobs:
+
+        async def stage_and_swap() -> tuple[dict[bytes, int], bool]:
             (child,) = self._fleet.ready_workers([worker])
+            copy = os.dup(file.fileno())
+            await child.request(Stage, db, from_db, replace, descriptor=copy).value()
+            await self._directory.sync_logs(worker)  # so that the swap has little left to sync
+            return await self._swap(worker)
+
+        counts, logged = await self._saves.on_worker(worker, stage_and_swap)
+        _log.info("db %d was restored, with %d keys", db, counts[b"keys"])
+        if not logged and self._keeps_files():
             try:
-                copy = os.dup(file.fileno())
-                await child.request(Stage, db, from_db, replace, descriptor=copy).value()
-                await self._directory.sync_logs()  # so that the swap has little left to sync
-                counts, logged = await self._swap(worker)
-            finally:
-                child.send(DropStage())
-            _log.info("db %d was restored, with %d keys", db, counts[b"keys"])
-            if not logged and self._keeps_files():
-                try:
-                    self._saves.note_saved(await jobs.snapshot(lambda: None))
-                except (ReplyError, OSError) as error:
-                    cause = os.fsencode(describe(error))
-                    raise ReplyError(b"ERR The db is restored, but not saved: " + cause) from None
-            return counts
+                await self._saves.save_in_turn()
+            except ReplyError as error:
+                cause = error.text.removeprefix(b"ERR ")
+                raise ReplyError(b"ERR The db is restored, but not saved: " + cause) from None
+        return counts
 
     def progress(self, db: int) -> int:
         """Of the restore that is running, in percent."""
         return self._fleet.board.figure(self._fleet.placement[db], RESTORE_PROGRESS)
+
+    async def _take_db(self, db: int, files: contextlib.ExitStack) -> JoinedRdb:
+        worker = self._fleet.placement[db]
+        with self._directory.temporary_name() as name:
+            path = self._directory.file(worker, name)
+            async with self._holds.stopped([worker]) as hold:
+                (child,) = hold.stops
+                await child.request(BeginSnapshot, [db]).value()
+            await child.request(WriteSnapshot, path, False, []).value()
+            return _joined([path], files)
 
     async def _swap(self, worker: int) -> tuple[dict[bytes, int], bool]:
         """Gives the worker's counts, and whether its log has made the swap durable."""
@@ -90,3 +100,7 @@ class Backups:
     def _keeps_files(self) -> bool:
         settings = self._fleet.shared.settings
         return bool(settings.save or settings.appendonly or self._directory.manifest.names())
+
+
+def _joined(paths: list[str], files: contextlib.ExitStack) -> JoinedRdb:
+    return join_rdbs([files.enter_context(open_source(path)) for path in paths])

@@ -9,9 +9,6 @@ from pathlib import Path
 
 import trio
 
-from shardkv.config.settings import Settings
-from shardkv.formats.errors import FormatError
-from shardkv.formats.redis_layout import manifest_files
 from shardkv.net.board import Board, new_board
 from shardkv.net.messages import BeginSnapshot, Import, Load, Loaded, Start, WriteSnapshot
 from shardkv.protocol.errors import ReplyError
@@ -22,6 +19,7 @@ from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.fleet import Fleet
 from shardkv_supervisor.manifest import Manifest
 from shardkv_supervisor.progress import Progress, Reading
+from shardkv_supervisor.redis_files import RedisFiles, files_of
 from shardkv_supervisor.refusals import redis_file_refused
 
 _log = logging.getLogger("shardkv")
@@ -40,16 +38,23 @@ class Conversion:
 
         If that has left the workers with the data, it gives what each has loaded.
         """
-        directory, wanted = self._directory, self._wanted
+        directory = self._directory
         is_new = not directory.read_manifest() or directory.manifest.importing
         old = directory.manifest
-        found = _left_by_redis(directory.path, self._settings)
-        if found and (is_new or directory.never_held_data()):
-            for other in found[1:]:
-                _log.warning("%s is not imported, since %s comes first", other, found[0])
-            return await self._import(found[0], workers)
-        if found:
-            names = " and ".join(map(str, found))
+        found = await RedisFiles.find(self._settings)
+        foreign = found.foreign(old)
+        recorded = found.recorded_in(old)
+        wanted = self._wanted = replace(
+            self._wanted, redis_files=recorded.redis_files, published=recorded.published
+        )
+        if foreign and (is_new or directory.never_held_data()):
+            source = found.choose(foreign)
+            for other in foreign[1:]:
+                _log.warning("%s is not imported, since %s comes first", other, source)
+            return await self._import(source, workers)
+        found.refuse_news(old)
+        if foreign:
+            names = " and ".join(map(str, foreign))
             _log.info("not importing %s: this directory has a data set of its own", names)
         if is_new:
             await directory.commit(lambda _: replace(wanted, pristine=True))
@@ -57,6 +62,8 @@ class Conversion:
             old.workers != wanted.workers or old.placement != wanted.placement[: len(old.placement)]
         ):
             await self._reshard(old)
+        else:
+            directory.manifest = recorded  # it is committed once every shard has been found sound
         return None
 
     async def _import(self, source: Path, workers: list[Child]) -> list[Loaded] | None:
@@ -71,8 +78,7 @@ class Conversion:
         self, readers: list[Child], board: Board, source: Path, is_snapshot: bool
     ) -> list[Loaded]:
         directory = self._directory
-        listing = source / f"{self._settings.appendfilename}.manifest"
-        paths = list(map(str, _files_of(listing) if source.is_dir() else [source]))
+        paths = list(map(str, files_of(source, self._settings)))
         _log.info("importing %s", ", ".join(paths))
         size = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
         sizes = {reader.number: size for reader in readers}
@@ -146,22 +152,3 @@ class Conversion:
                 await all_values(writes)
                 writes = []
         await directory.commit(lambda _: replace(manifest, snapshot=name))
-
-
-def _left_by_redis(folder: Path, settings: Settings) -> list[Path]:
-    """The one to import is first: `appendonly` chooses between log and snapshot, as in Redis."""
-    snapshot = folder / settings.dbfilename
-    logs = [folder / settings.appenddirname, folder / settings.appendfilename]
-    candidates = [*logs, snapshot] if settings.appendonly else [snapshot, *logs]
-    return [path for path in candidates if path.is_file() or (path.is_dir() and os.listdir(path))]
-
-
-def _files_of(listing: Path) -> list[Path]:
-    """Those that the manifest in Redis's appendonlydir names."""
-    try:
-        return [listing.with_name(name) for name in manifest_files(listing.read_bytes())]
-    except FileNotFoundError:
-        problem = "the file is missing"
-    except FormatError as error:
-        problem = str(error)
-    raise redis_file_refused(f"{listing}: {problem}", listing.parent.parent)

@@ -7,7 +7,7 @@ class Job(Enum):
     SAVE = auto()
     BGSAVE = auto()
     REWRITE = auto()
-    TRANSFER = auto()  # a backup or a restore
+    TRANSFER = auto()  # a backup of every db
 
 
 class Verdict(Enum):

@@ -28,7 +28,10 @@ class DataDirectory:
         self.lock = lock  # children inherit it, so no writer of an earlier server is left
         self.manifest_path = path / "manifest"
         self.manifest = Manifest(0, [])
+        self.stored_manifest: Manifest | None = None  # what the file has
+        self.snapshot_draft_path = path / "snapshot.new"
         self._draft_path = path / "manifest.new"
+        self._temporary_names: set[str] = set()
         self._committing = trio.Lock()
         self._generation = max((number for _, number in self.data_files()), default=0)
 
@@ -55,7 +58,7 @@ class DataDirectory:
     def read_manifest(self) -> bool:
         """False for a directory that is new to shardkv."""
         try:
-            self.manifest = Manifest.decode(self.manifest_path.read_bytes())
+            self.manifest = self.stored_manifest = Manifest.decode(self.manifest_path.read_bytes())
         except FileNotFoundError:
             if any(self.data_files()):
                 problem = f"{self.manifest_path} is missing, though there are shard files"
@@ -122,6 +125,19 @@ class DataDirectory:
         self._generation += 1
         return self._generation
 
+    @contextlib.contextmanager
+    def temporary_name(self) -> Iterator[str]:
+        """A name for snapshot files that last until the block ends, whatever job ends meanwhile."""
+        name = f"dump-{self.new_generation()}.rdb"
+        self._temporary_names.add(name)
+        try:
+            yield name
+        finally:
+            self._temporary_names.remove(name)
+            for path in self.files(name):
+                with contextlib.suppress(OSError):  # it was never made, or goes after the next job
+                    os.unlink(path)
+
     async def make_shard_directories(self, workers: int) -> None:
         for shard in range(workers):
             (self.path / f"shard-{shard}").mkdir(0o700, exist_ok=True)
@@ -136,11 +152,15 @@ class DataDirectory:
 
         await trio.to_thread.run_sync(create)
 
-    async def sync_logs(self) -> None:
+    async def sync_logs(self, shard: int | None = None) -> None:
         """This needs no worker's help, so a busy one cannot hold it up."""
         for name in self.manifest.logs:
-            for path in self.files(name):
-                await trio.to_thread.run_sync(sync_path, path)
+            for path in self.files(name) if shard is None else [self.file(shard, name)]:
+                try:
+                    await trio.to_thread.run_sync(sync_path, path)
+                except FileNotFoundError:
+                    if name in self.manifest.logs:  # otherwise a rewrite has just replaced it
+                        raise
 
     async def commit(self, change: Callable[[Manifest], Manifest]) -> None:
         """Once begun, it is seen through."""
@@ -153,9 +173,11 @@ class DataDirectory:
         def remove() -> None:
             sync_path(self.path)  # a commit may have failed at this last step
             self._draft_path.unlink(missing_ok=True)
+            self.snapshot_draft_path.unlink(missing_ok=True)
             shards = {f"shard-{shard}" for shard in range(self.manifest.workers)}
             for path, _ in list(self.data_files()):
-                if path.name not in self.manifest.names() or path.parent.name not in shards:
+                is_named = path.name in self.manifest.names() or path.name in self._temporary_names
+                if not is_named or path.parent.name not in shards:
                     path.unlink(missing_ok=True)
             for folder in self._shard_directories():
                 if folder.name not in shards and not any(folder.iterdir()):
@@ -171,7 +193,7 @@ class DataDirectory:
             file.flush()
             os.fsync(file.fileno())
         self._draft_path.replace(self.manifest_path)
-        self.manifest = manifest
+        self.manifest = self.stored_manifest = manifest
         sync_path(self.path)
 
     def _shard_directories(self) -> list[Path]:

@@ -3,17 +3,21 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import trio
 
 from shardkv.commands.shared import FUNCTIONS
-from shardkv.net.messages import AbortSnapshot, BeginSnapshot, SwitchLog, WriteSnapshot
+from shardkv.net.messages import BeginSnapshot, SwitchLog, WriteSnapshot
 from shardkv.protocol.errors import ReplyError
-from shardkv_supervisor.child import DIED, all_values
+from shardkv_supervisor.beside import beside
+from shardkv_supervisor.child import DIED, Pending, all_values
+from shardkv_supervisor.claims import Claim, Claims
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.manifest import Manifest
+from shardkv_supervisor.publishing import publish
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,10 @@ class Instant:
 class Jobs:
     """One at a time. They raise ReplyError or OSError, and then the old files stand."""
 
-    def __init__(self, fleet: Fleet, holds: Holds, directory: DataDirectory) -> None:
+    def __init__(
+        self, fleet: Fleet, holds: Holds, directory: DataDirectory, claims: Claims
+    ) -> None:
+        self._claims = claims
         self._fleet = fleet
         self._holds = holds
         self._directory = directory
@@ -52,6 +59,12 @@ class Jobs:
         await directory.commit(with_snapshot)
         self._holds.note_saved(instant.holds)
         return instant.changes
+
+    async def publish(self) -> None:
+        """Follows a snapshot. It may also raise FileError."""
+        settings = self._fleet.shared.settings
+        if settings.publish_snapshot:
+            await publish(self._directory, settings.dbfilename)
 
     async def rewrite(self, at_instant: Callable[[], None]) -> None:
         directory, holds = self._directory, self._holds
@@ -98,32 +111,38 @@ class Jobs:
                 child.request(SwitchLog, None)
 
     async def write_set(
-        self, name: str, log: str | None, at_instant: Callable[[], None], db: int | None = None
+        self, name: str, log: str | None, at_instant: Callable[[], None]
     ) -> Instant:
-        """With `db`, of that db alone, and only its worker takes part."""
-        dbs, workers = (None, None) if db is None else ([db], [self._fleet.placement[db]])
+        """Have every worker write its dbs, as of one instant, to a file of this name."""
         directory, holds = self._directory, self._holds
         file = directory.file
-        children = self._fleet.ready_workers(workers)
+        claims: list[Claim] = []
+
+        async def release_after(write: Pending, claim: Claim) -> None:
+            await write.answered.wait()
+            self._claims.release(claim)
+
         try:
-            async with holds.stopped(workers) as hold:
+            async with holds.stopped() as hold:
                 children = sorted(hold.stops, key=lambda child: child.number)
+                claims = [self._claims.take(child.number) for child in children]
                 if log is not None:
                     await all_values([c.request(SwitchLog, file(c.number, log)) for c in children])
-                changes = await all_values([c.request(BeginSnapshot, dbs) for c in children])
+                changes = await all_values([c.request(BeginSnapshot, None) for c in children])
                 all_logged = holds.logs_are_the_data and not hold.log_failure()
                 marks = [directory.end_of_logs(c.number) for c in children] if all_logged else []
                 instant = Instant(changes, holds.logs_are_the_data, marks, holds.count)
             at_instant()
-            functions = list(self._fleet.shared.topic(FUNCTIONS).values()) if db is None else []
+            functions = list(self._fleet.shared.topic(FUNCTIONS).values())
             writes = []
             for child in children:
                 path = file(child.number, name)
                 writes.append(child.request(WriteSnapshot, path, name.endswith(".aof"), functions))
                 functions = []  # the first shard's file has them, for those who take it to Redis
-            await all_values(writes)
-        except BaseException:
-            for child in children:
-                child.send(AbortSnapshot())
-            raise
+            releases = (partial(release_after, *pair) for pair in zip(writes, claims, strict=True))
+            async with beside(*releases):
+                await all_values(writes)
+        finally:
+            for claim in claims:
+                self._claims.release(claim)
         return instant

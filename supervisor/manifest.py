@@ -5,7 +5,7 @@ import zlib
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-FORMAT = 1
+FORMAT = 2
 
 
 class NewerFormatError(ValueError):
@@ -27,6 +27,10 @@ class Manifest:
     pristine: bool = False  # no snapshot or base has had anything to keep so far
     # For each shard, the log and the size that it had at the snapshot's instant. For repairs.
     marks: list[tuple[str, int]] = field(default_factory=list)
+    # The fingerprints, by name, of the files beside the manifest. Redis's are those that were
+    # imported or passed over. None means that no record was kept, as in format 1.
+    redis_files: dict[str, str] | None = None
+    published: dict[str, list[str]] = field(default_factory=dict)  # two while one is replaced
 
     def start(self) -> str | None:
         """The file that a load begins with."""
@@ -43,6 +47,10 @@ class Manifest:
     def with_functions(self, libraries: dict[bytes, bytes]) -> "Manifest":
         texts = {name.decode("latin-1"): code.decode("latin-1") for name, code in libraries.items()}
         return replace(self, functions=texts)
+
+    def with_published(self, name: str, fingerprint: str) -> "Manifest":
+        others = {n: known for n, known in (self.redis_files or {}).items() if n != name}
+        return replace(self, redis_files=others, published=self.published | {name: [fingerprint]})
 
     def encode(self) -> bytes:
         fields = {"format": FORMAT, **asdict(self)}

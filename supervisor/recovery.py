@@ -99,7 +99,8 @@ class Recovery:
         await directory.make_shard_directories(len(self._fleet.workers))
         # What a killed server wrote may be in memory only, and is about to be built upon.
         await directory.sync_logs()
-        if directory.manifest.placement != placement:  # there are more dbs than before
+        if replace(directory.manifest, placement=placement) != directory.stored_manifest:
+            # There are more dbs than before, or the files beside the manifest have changed.
             await directory.commit(lambda old: replace(old, placement=placement))
         if appendonly and not directory.manifest.logs:
             log = f"log-{directory.new_generation()}.aof"

@@ -5,16 +5,17 @@ import logging
 import math
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 
 import trio
 
 from shardkv.commands.shared import CONDITIONS
-from shardkv.net.board import CHANGES, LOG_FAILING, SAVED_KEYS
-from shardkv.protocol.errors import LOADING, ReplyError
-from shardkv.worker.disk import describe
+from shardkv.net.board import BUSY, CHANGES, LOG_FAILING, SAVED_KEYS, STATE
+from shardkv.protocol.errors import BUSY_SCRIPT, LOADING, ReplyError
+from shardkv.worker.disk import FileError, describe
 from shardkv_supervisor.child import DIED
+from shardkv_supervisor.claims import Claims, Result
 from shardkv_supervisor.coordinator import (
     Job,
     SaveCoordinator,
@@ -33,6 +34,8 @@ _log = logging.getLogger("shardkv")
 
 _CHECK_PERIOD = 0.1
 _RETRY_DELAY = 2.0
+_STALL_SECONDS = 10.0  # without getting its instant, after which a job is reported as failing
+_STOPPING = b"ERR The server is shutting down"
 _WORKERS_ABSENT = (LOADING, DIED, b"BUSY ")
 _NAMES = {Job.SAVE: "save", Job.BGSAVE: "background save", Job.REWRITE: "log rewrite"}
 _REFUSALS = {
@@ -51,7 +54,10 @@ class History:
     """Of one kind of job."""
 
     count: int = 0
-    failures_in_a_row: int = 0
+    failures_in_a_row: int = 0  # of the disk
+    # Why the last one could not be done, if a busy or dead worker was the cause. This refuses no
+    # writes, since the other workers are sound.
+    obstacle: bytes = b""
     last_seconds: int = -1
     failed_at: float = -math.inf
 
@@ -61,12 +67,14 @@ class Run:
     job: Job
     began: float = field(default_factory=trio.current_time)
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    instant_due: float = math.inf
     has_instant: bool = False
     sync_failures: int = 0  # by then
     flushes: int = 0
     under_way: trio.Event = field(default_factory=trio.Event)  # it has its instant, or has ended
     ended: trio.Event = field(default_factory=trio.Event)
     error: bytes = b""
+    publishing_error: bytes = b""  # the snapshot itself is safe
 
 
 class Saves:
@@ -85,29 +93,33 @@ class Saves:
         self._directory = directory
         self._recovery = recovery
         self._nursery = nursery
-        self._jobs = Jobs(fleet, holds, directory)
+        self._claims = Claims(fleet)
+        self._jobs = Jobs(fleet, holds, directory, self._claims)
         self._coordinator = SaveCoordinator()
         self._run: Run | None = None
         self._saved_at = trio.current_time()
         self._snapshots = History()
         self._rewrites = History()
+        self._is_unpublished = False  # the last snapshot is not at dbfilename, though it should be
         self._size_after_rewrite = 0
         self._flushes = 0  # of all dbs, that no snapshot has recorded
         self._sync_failures = 0  # that no rewrite has made up for
 
     async def save(self) -> None:
-        run = await self._request(Job.SAVE)
-        assert run is not None
-        await run.ended.wait()
-        if run.error:
-            raise ReplyError(run.error)
+        if error := (await self._save()).publishing_error:
+            raise ReplyError(error)
+
+    async def save_in_turn(self) -> None:
+        """Make the data durable, once the running job has ended."""
+        await self._wait_for_turn()
+        await self._save()
 
     async def save_finally(self) -> None:
         while not self._fleet.all_ready():
             await trio.sleep(_CHECK_PERIOD)
         while self._run is not None:  # a client's job may have been waiting for the last to end
             await self.abort(*Job)
-        await self.save()
+        await self._save()
 
     async def background_save(self, *, schedule: bool, defer: bool) -> bool:
         return await self._start(Job.BGSAVE, schedule, defer)
@@ -115,21 +127,27 @@ class Saves:
     async def rewrite_log(self, *, defer: bool) -> bool:
         return await self._start(Job.REWRITE, False, defer)
 
+    async def on_worker(self, worker: int, work: Callable[[], Awaitable[Result]]) -> Result:
+        """Run one db's backup or restore. A job may interrupt it, and then it starts again."""
+
+        async def unless_stopping() -> Result:
+            if self.suspended:
+                raise ReplyError(_STOPPING)
+            return await work()
+
+        return await self._claims.run(worker, unless_stopping)
+
     @contextlib.asynccontextmanager
     async def exclusively(self) -> AsyncIterator[Jobs]:
-        """Run a backup or a restore as the one job, once its turn has come."""
-        while self._run is not None:
-            await self._run.ended.wait()
-        if self.suspended:
-            raise ReplyError(b"ERR The server is shutting down")
+        """Run a backup of every db as the one job, once its turn has come."""
+        await self._wait_for_turn()
         self._coordinator.request(Job.TRANSFER)
         run = self._run = Run(Job.TRANSFER)
         try:
             with run.scope:
+                await self._claims.wait_for_present()
                 yield self._jobs
         finally:
-            with trio.CancelScope(shield=True):
-                await self._directory.remove_unused()
             self._run = None
             self._coordinator.finish()
             run.ended.set()
@@ -138,11 +156,16 @@ class Saves:
             raise ReplyError(b"ERR Aborted, because the server is stopping or a worker has died")
 
     async def abort(self, *jobs: Job) -> None:
-        """End the running job if it is one of these, and wait until it has."""
+        """End the running job if it is one of these, and wait until it has.
+
+        One db's backup or restore is no such job. It is ended only once saves are `suspended`.
+        """
         run = self._run
         if run is not None and run.job in jobs:
             run.scope.cancel()
             await run.ended.wait()
+        if self.suspended and self._run is None:
+            self._claims.interrupt_all()
 
     def after_flush(self) -> None:
         """What FLUSHALL removed must not come back from a snapshot."""
@@ -180,13 +203,14 @@ class Saves:
         seconds = int(trio.current_time() - self._run.began) if self._run else -1
         board = self._fleet.board
         appendonly = self._fleet.shared.settings.appendonly
+        snapshots_fail = self._is_failing(Job.BGSAVE) or self._is_unpublished
         report: dict[str, int | str] = {
             **self._recovery.report(),
             "current_save_keys_processed": sum(board.figures(SAVED_KEYS)) if running else 0,
             "rdb_changes_since_last_save": self._unsaved_changes(),
             "rdb_bgsave_in_progress": int(running is Job.BGSAVE),
             "rdb_last_save_time": self.last_save,
-            "rdb_last_bgsave_status": "err" if self._snapshots.failures_in_a_row else "ok",
+            "rdb_last_bgsave_status": "err" if snapshots_fail else "ok",
             "rdb_last_bgsave_time_sec": self._snapshots.last_seconds,
             "rdb_current_bgsave_time_sec": seconds if running is Job.BGSAVE else -1,
             "rdb_saves": self._snapshots.count,
@@ -196,7 +220,7 @@ class Saves:
             "aof_rewrite_scheduled": int(self._rewrite_is_waiting()),
             "aof_last_rewrite_time_sec": self._rewrites.last_seconds,
             "aof_current_rewrite_time_sec": seconds if running is Job.REWRITE else -1,
-            "aof_last_bgrewrite_status": "err" if self._rewrites.failures_in_a_row else "ok",
+            "aof_last_bgrewrite_status": "err" if self._is_failing(Job.REWRITE) else "ok",
             "aof_rewrites": self._rewrites.count,
             "aof_rewrites_consecutive_failures": self._rewrites.failures_in_a_row,
             "aof_last_write_status": "err" if self.log_is_failing() else "ok",
@@ -214,6 +238,37 @@ class Saves:
     def reset_counts(self) -> None:
         self._snapshots.count = self._rewrites.count = 0
 
+    async def _wait_for_turn(self) -> None:
+        while self._run is not None:
+            await self._run.ended.wait()
+        if self.suspended:
+            raise ReplyError(_STOPPING)
+
+    async def _save(self) -> Run:
+        run = await self._request(Job.SAVE)
+        assert run is not None
+        await run.ended.wait()
+        if run.error:
+            raise ReplyError(run.error)
+        return run
+
+    def _history_of(self, job: Job) -> History:
+        return self._rewrites if job is Job.REWRITE else self._snapshots
+
+    def _is_failing(self, job: Job) -> bool:
+        """Whether the last such job failed, or the next is held up by a job that is stalled."""
+        history, run = self._history_of(job), self._run
+        if history.failures_in_a_row or history.obstacle:
+            return True
+        if run is None or not self._is_stalled(run):
+            return False
+        is_running = run.job is not Job.TRANSFER and self._history_of(run.job) is history
+        return is_running or job in self._coordinator.scheduled or job in self._due_jobs()
+
+    def _is_stalled(self, run: Run) -> bool:
+        is_overdue = trio.current_time() > run.instant_due and not run.has_instant
+        return is_overdue or bool(self._obstacle())
+
     async def _request(self, job: Job, schedule: bool = False, defer: bool = False) -> Run | None:
         """None if it is scheduled."""
         while True:
@@ -230,8 +285,8 @@ class Saves:
 
     async def _start(self, job: Job, schedule: bool, defer: bool) -> bool:
         run = await self._request(job, schedule, defer)
-        if run is None:
-            return False
+        if run is None or ((schedule or job is Job.REWRITE) and self._claims.any()):
+            return False  # it gets its instant once another job, a backup or a restore has ended
         await run.under_way.wait()
         if run.error and not run.has_instant:
             raise ReplyError(run.error)
@@ -249,24 +304,31 @@ class Saves:
             run.flushes = self._flushes
             run.under_way.set()
 
-        history = self._rewrites if run.job is Job.REWRITE else self._snapshots
+        history = self._history_of(run.job)
         run.error = b"ERR The save was aborted"
         try:
             with run.scope:
+                await self._claims.wait_for_present()
+                run.instant_due = trio.current_time() + _STALL_SECONDS
                 if run.job is Job.REWRITE:
                     await self._jobs.rewrite(at_instant)
                     self._size_after_rewrite = self._log_size()
                     self._forgive_sync_failures(run.sync_failures)
                 else:
-                    self.note_saved(await self._jobs.snapshot(at_instant))
+                    changes = await self._jobs.snapshot(at_instant)
+                    await self._publish(run)
+                    self._note_saved(changes)
                     self._flushes -= run.flushes
                 run.error = b""
                 history.count += 1
                 history.failures_in_a_row = 0
+                history.obstacle = b""
                 history.last_seconds = int(trio.current_time() - run.began)
                 _log.info("%s done in %.2f s", _NAMES[run.job], trio.current_time() - run.began)
         except (ReplyError, OSError) as error:
             self._note_failure(run, history, error)
+        if run.scope.cancelled_caught and not self._fleet.all_ready():
+            self._note_obstacle(run.job, DIED)
         await self._directory.remove_unused()
         self._run = None
         scheduled = self._coordinator.finish()
@@ -280,35 +342,64 @@ class Saves:
         if count and not self._sync_failures:
             self._fleet.share(CONDITIONS, b"log-unsound", None)
 
-    def note_saved(self, changes: list[int]) -> None:
+    async def _publish(self, run: Run) -> None:
+        """Backup jobs copy the file once LASTSAVE moves, so it moves only if the file is there."""
+        try:
+            await self._jobs.publish()
+        except (OSError, FileError) as error:
+            cause = describe(error)
+            _log.error("the snapshot is saved, but not published: %s", cause)
+            run.publishing_error = b"ERR Saved, but not published: " + os.fsencode(cause)
+        else:
+            self.last_save = int(time.time())
+        self._is_unpublished = bool(run.publishing_error)
+
+    def _note_saved(self, changes: list[int]) -> None:
         self._recovery.saved_changes = changes
-        self.last_save = int(time.time())
         self._saved_at = trio.current_time()
         if self._snapshots.failures_in_a_row:
             self._fleet.share(CONDITIONS, b"save-failed", None)
 
     def _note_failure(self, run: Run, history: History, error: ReplyError | OSError) -> None:
         text = os.fsencode(describe(error))
-        disk_failed = not text.startswith(_WORKERS_ABSENT)
-        run.error = b"ERR " + text if disk_failed else text
-        _log.error("%s failed: %s. The old files stand.", _NAMES[run.job], os.fsdecode(text))
         history.failed_at = trio.current_time()
-        if not disk_failed:
+        if text.startswith(_WORKERS_ABSENT):
+            run.error = text
+            self._note_obstacle(run.job, text)
             return
+        run.error = b"ERR " + text
+        _log.error("%s failed: %s. The old files stand.", _NAMES[run.job], os.fsdecode(text))
         if run.job is not Job.SAVE:
             history.failures_in_a_row += 1
         if run.job is Job.BGSAVE:
             self._fleet.share(CONDITIONS, b"save-failed", True)
 
-    def _start_what_is_due(self) -> None:
-        if self._run is not None or self.suspended or not self._fleet.all_ready():
-            return
-        job = next(iter(self._coordinator.scheduled), None) or self._due_job()
-        if job is not None:
-            self._coordinator.request(job)
-            self._launch(job)
+    def _obstacle(self) -> bytes:
+        """Why no job can get its instant. A rewrite that tried would leave one more log behind."""
+        if not self._fleet.all_ready():
+            return LOADING
+        return BUSY_SCRIPT if BUSY in self._fleet.board.figures(STATE) else b""
 
-    def _due_job(self) -> Job | None:
+    def _note_obstacle(self, job: Job, cause: bytes) -> None:
+        """It is logged once, though the job is tried again for as long as it lasts."""
+        history = self._history_of(job)
+        if cause != history.obstacle:
+            _log.error("%s failed: %s. The old files stand.", _NAMES[job], os.fsdecode(cause))
+        history.obstacle = cause
+
+    def _start_what_is_due(self) -> None:
+        if self._run is not None or self.suspended:
+            return
+        jobs = [*self._coordinator.scheduled, *self._due_jobs()]
+        if obstacle := self._obstacle():
+            for job in jobs:
+                self._note_obstacle(job, obstacle)
+        elif jobs:
+            self._coordinator.request(jobs[0])
+            self._launch(jobs[0])
+
+    def _due_jobs(self) -> list[Job]:
+        jobs = []
         settings = self._fleet.shared.settings
         now = trio.current_time()
         since_failure = now - self._rewrites.failed_at
@@ -317,14 +408,16 @@ class Saves:
             least = settings.auto_aof_rewrite_min_size
             grown = rewrite_is_due(self._log_size(), self._size_after_rewrite, percentage, least)
             rested = since_failure >= rewrite_back_off(self._rewrites.failures_in_a_row)
-            if (grown and rested) or self._sync_failures or not self._holds.logs_are_the_data:
-                return Job.REWRITE
+            is_needed = self._sync_failures or not self._holds.logs_are_the_data
+            if ((grown or self._rewrites.obstacle) and rested) or is_needed:
+                jobs.append(Job.REWRITE)
         if settings.save and now - self._snapshots.failed_at >= _RETRY_DELAY:
             # While writes are refused no change can make a save due, so it is simply tried again.
             due = save_is_due(settings.save, self._unsaved_changes(), now - self._saved_at)
-            if due or self._snapshots.failures_in_a_row or self._flushes:
-                return Job.BGSAVE
-        return None
+            failed = self._snapshots.failures_in_a_row or self._snapshots.obstacle
+            if due or failed or self._flushes:
+                jobs.append(Job.BGSAVE)
+        return jobs
 
     def _rewrite_is_waiting(self) -> bool:
         turning_on = self._fleet.shared.settings.appendonly and not self._holds.logs_are_the_data

@@ -1,11 +1,16 @@
 """Making and syncing data files."""
 
+import contextlib
 import errno
 import os
+import stat
 import tempfile
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from shardkv.protocol.errors import ReplyError
+
+SYNC_SIZE = 32 << 20  # syncing a long file as it grows spares the logs one long wait at its end
 
 
 class FileError(Exception):
@@ -16,6 +21,16 @@ def describe(failure: Exception) -> str:
     if isinstance(failure, OSError):
         return f"{failure.filename or 'a data file'}: {failure.strerror}"
     return os.fsdecode(failure.text) if isinstance(failure, ReplyError) else str(failure)
+
+
+@contextlib.contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Put the file's name into the errors of calls that know only its descriptor."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or os.fspath(path)
+        raise
 
 
 def create_private(path: str | os.PathLike[str]) -> BinaryIO:
@@ -37,6 +52,12 @@ def sync_path(path: str | os.PathLike[str]) -> None:
     """Of a file or a directory."""
     fd = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(fd)
+        with naming(path):
+            os.fsync(fd)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a directory, and say so in these ways.
+        unsupported = error.errno in (errno.EINVAL, errno.EBADF, errno.ENOTSUP, errno.ENOSYS)
+        if not (unsupported and stat.S_ISDIR(os.fstat(fd).st_mode)):
+            raise
     finally:
         os.close(fd)

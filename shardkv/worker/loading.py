@@ -31,6 +31,8 @@ def open_source(path: str, offset: int = 0) -> Iterator[Source]:
     except FileNotFoundError:
         raise FileError(f"{path}: the file is missing") from None
     except OSError as error:
+        if error.filename not in (None, path):
+            raise  # it concerns a file that the caller is writing
         raise FileError(f"{path}: {error.strerror}") from None
     except FormatError as error:
         raise FileError(f"{path}: {error}") from None

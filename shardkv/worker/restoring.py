@@ -58,11 +58,14 @@ class Restoration:
                 with open(self._fd, "rb", buffering=0) as file:
                     await trio.lowlevel.checkpoint()
                     self._require_vacancy()
+                    file.seek(0)  # an interrupted attempt has moved the shared offset
                     await in_slices(self._load(file), _SLICE_SECONDS)
                 if self._log is not None:
                     room = (self._log.path, self._log.size, 2 * self._stage.table.footprint() + 1)
                     if cause := await trio.to_thread.run_sync(lack_of_room, *room):
                         raise ReplyError(b"ERR The log has no room for the db: " + cause.encode())
+                    # A restore that was dropped meanwhile must not log among its successor's.
+                    await trio.lowlevel.checkpoint()
                     await in_slices(self._write_to_log(), _SLICE_SECONDS)
                 return
             except (FormatError, OSError) as error:

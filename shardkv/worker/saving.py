@@ -15,12 +15,11 @@ from shardkv.net.board import SAVED_KEYS
 from shardkv.net.messages import WriteSnapshot
 from shardkv.store.database import Database
 from shardkv.store.snapshot import Snapshot
-from shardkv.worker.disk import FileError, create_private, sync_path
+from shardkv.worker.disk import SYNC_SIZE, FileError, create_private, sync_path
 from shardkv.worker.shard import Shard
 
 _SLICE_SECONDS = 0.001
 _WRITE_SIZE = 1 << 20
-_SYNC_SIZE = 32 << 20  # syncing as it goes spares the logs one long wait at the end
 _LONGEST_NAP = 0.05
 
 
@@ -79,7 +78,7 @@ class SnapshotJob:
             if finished and isinstance(writer, CommandWriter):
                 pieces.append(batch_header(b"", END_OF_BASE))
             unsynced += await trio.to_thread.run_sync(file.write, b"".join(pieces))
-            if unsynced > _SYNC_SIZE:
+            if unsynced > SYNC_SIZE:
                 unsynced = 0
                 await trio.to_thread.run_sync(os.fdatasync, file.fileno())
         await trio.to_thread.run_sync(file.flush)

@@ -44,7 +44,9 @@ def repair(examiner: Examiner, has_manifest: bool) -> None:
         databases = max(Settings().databases, max(owners, default=0) + 1)
         placement = [owners.get(db, db % old.workers) for db in range(databases)]
         print(f"The manifest is rebuilt, with {old.workers} shards and {len(libraries)} libraries.")
-    repaired = Manifest(old.workers, placement, name).with_functions(libraries)
+    repaired = Manifest(
+        old.workers, placement, name, redis_files=old.redis_files, published=old.published
+    ).with_functions(libraries)
     trio.run(directory.commit, lambda _: repaired)
     trio.run(directory.remove_unused)
     print(f"The old files are in {aside}. Delete that folder once you no longer need it.")

@@ -50,8 +50,8 @@ def test_data_beyond_databases_refuses_the_start(sample):
 
 
 def test_a_newer_format_refuses_the_start(sample):
-    edit(sample.directory / "manifest", lambda data: data.replace(b'"format": 1', b'"format": 2'))
-    assert refusal(sample).endswith("newer than 1. Nothing was changed. Run a newer shardkv.")
+    edit(sample.directory / "manifest", lambda data: data.replace(b'"format": 1', b'"format": 3'))
+    assert refusal(sample).endswith("newer than 2. Nothing was changed. Run a newer shardkv.")
 
 
 def test_a_directory_in_use_refuses_the_start(server, make_server):

@@ -23,7 +23,7 @@ ONE_KEY = FIXTURES / "redis-4.0.9-one-key.rdb"
     "name", ["redis-7.4.7/dump.rdb", "redis-6.2.6/aof-preamble", "valkey-9.1.0/aof-commands"]
 )
 def test_a_directory_is_imported_and_left_as_it_was(make_server, name):
-    server = make_server("--workers", 3)
+    server = make_server("--workers", 3, "--appendonly", "yes")
     if name.endswith(".rdb"):
         shutil.copy(FIXTURES / name, server.directory)
     else:
@@ -49,7 +49,6 @@ def test_a_file_is_imported_once_into_a_directory_that_never_held_data(server):
     assert [wire("GET tao"), wire("FLUSHALL")] == [b"okamoto", "OK"]
     assert server.stop() == 0
     assert server.start().wire()("DBSIZE") == 0
-    assert "not importing" in server.log()
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["logged", "saved"])
@@ -58,6 +57,8 @@ def test_a_file_never_replaces_data(make_server, how):
     server.wire(1)("SET mine v")
     server.stop(how)
     shutil.copy(ONE_KEY, server.directory / "dump.rdb")
+    assert server.launch().process.wait(30) == 1
+    (server.directory / "dump.rdb").unlink()
     server.start()
     assert [server.wire(db)("KEYS *") for db in (0, 1)] == [[], [b"mine"]]
 

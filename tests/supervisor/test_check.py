@@ -89,7 +89,7 @@ def test_a_server_starts_on_what_was_repaired(make_server):
 
 
 def test_it_touches_no_directory_that_it_does_not_understand(folder, tmp_path):
-    (folder / "manifest").write_text('{"format": 2}')
+    (folder / "manifest").write_text('{"format": 3}')
     cases = {folder: "newer", tmp_path: "no shardkv data set", tmp_path / "typo": "No such file"}
     before = files_in(tmp_path)
     for path, cause in cases.items():

@@ -76,6 +76,9 @@ class TimedJobs:
 
     rewrite = snapshot
 
+    async def publish(self):
+        pass
+
 
 async def watch_saves(nursery, monkeypatch, **settings):
     fleet = new_fleet(**settings)

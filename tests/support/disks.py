@@ -31,7 +31,7 @@ def manifest_of(directory):
 def stray_files(directory):
     manifest = manifest_of(directory)
     named = {f"shard-{n}/{name}" for n in range(manifest.workers) for name in manifest.names()}
-    return set(files_in(directory)) - named - {"manifest"}
+    return set(files_in(directory)) - named - {"manifest", *manifest.published}
 
 
 def edit(path, change):
