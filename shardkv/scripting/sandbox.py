@@ -169,7 +169,7 @@ class Sandbox:
             b"MEMORY_LIMIT": self._heap.limit,
             b"MOST_AT_ONCE": MOST_AT_ONCE,
         }
-        boot = _SOURCES.pop(b"boot")
+        boot = _SOURCES[b"boot"]
         return self._heap.runtime.execute(
             boot, table_from(_SOURCES), table_from(host), name="=shardkv"
         )
