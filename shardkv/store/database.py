@@ -177,9 +177,7 @@ class Database:
     def set_string(
         self, key: bytes, data: bytes, event: bytes = b"set", deadline: i64 = NO_DEADLINE
     ) -> None:
-        if self._audience.event_classes & _REPLACEMENTS and event == b"set":
-            self.announce_replacement(key, STRING)
-        self._put(key, STRING, data, deadline)
+        self._put(key, STRING, data, deadline, event)
         self._announce(key, 1 << STRING, event, 1)
 
     def changed(self, key: bytes, value: Value, event: bytes, count: i64 = 1) -> None:
@@ -359,7 +357,10 @@ class Database:
             table.find(key)
         return value
 
-    def _put(self, key: bytes, kind: i64, content: bytes | Value, deadline: i64) -> None:
+    def _put(
+        self, key: bytes, kind: i64, content: bytes | Value, deadline: i64, event: bytes = b""
+    ) -> None:
+        """`event` is a string command's. Of those only "set" replaces, and the others edit."""
         table = self.table
         if table.find(key) and self.is_due(table.deadline()):
             self.is_live(key)
@@ -368,6 +369,8 @@ class Database:
             table.put(key, content, max(deadline, i64(NO_DEADLINE)), kind, self.access.fresh())
             self.notify(NEW_KEY, b"new", key)
             return
+        if self._audience.event_classes & _REPLACEMENTS and event == b"set":
+            self.announce_replacement(key, kind)
         displaced = table.value()
         clock = self._clock_after_write()
         if deadline == KEEP_DEADLINE:
@@ -418,7 +421,8 @@ class Database:
             self._ready.append((self, key))
         if self._audience.tracking:
             self._audience.invalidate(self.index, key, changes != 0)
-        self.notify(event_class, event, key)
+        if self._audience.event_classes & event_class:  # This spares most writes a call.
+            self.notify(event_class, event, key)
 
 
 def _short_form(value: Value) -> bytes | None:
