@@ -91,6 +91,8 @@ def _status(server: Server) -> str:
         faults.append("the log cannot be written")
     if report["rdb_last_bgsave_status"] != "ok":
         faults.append("the last snapshot failed")
+    if report["aof_last_bgrewrite_status"] != "ok":
+        faults.append("the last log rewrite failed")
     return f"Degraded: {', '.join(faults)}" if faults else "Ready to accept connections"
 
 

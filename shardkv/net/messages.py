@@ -179,6 +179,7 @@ class Load(NamedTuple):
     logs: list[str]
     logs_by_shard: list[list[str]]  # to settle a hold that is in doubt
     logging: bool
+    is_foreign: bool = False  # the files are of another placement, so some dbs are not wanted
 
 
 class Import(NamedTuple):
