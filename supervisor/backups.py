@@ -36,6 +36,7 @@ class Backups:
 
     async def take(self, db: int | None, files: contextlib.ExitStack) -> JoinedRdb:
         """The files are unlinked on return, and stay readable through what `files` holds open."""
+        await self._directory.attach()
         if db is not None:
             worker = self._fleet.placement[db]
             return await self._saves.on_worker(worker, partial(self._take_db, db, files))
@@ -44,8 +45,9 @@ class Backups:
                 await jobs.write_set(name, None, lambda: None)
                 return _joined(self._directory.files(name), files)
 
-    def spool(self, size: int) -> BinaryIO:
+    async def spool(self, size: int) -> BinaryIO:
         """A nameless file, which no crash can leave behind."""
+        await self._directory.attach()
         if size > shutil.disk_usage(self._directory.path).free // 2:
             raise ReplyError(b"ERR The file would take over half of the server's free disk space")
         return tempfile.TemporaryFile(dir=self._directory.path)

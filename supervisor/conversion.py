@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -27,6 +28,8 @@ _log = logging.getLogger("shardkv")
 
 class Conversion:
     def __init__(self, directory: DataDirectory, fleet: Fleet, progress: Progress) -> None:
+        # A read-only directory cannot be converted, so workers pick their dbs out of its files.
+        self.load_in_place: Callable[[list[Child]], Awaitable[list[Loaded]]] | None = None
         self._directory = directory
         self._settings = fleet.shared.settings
         self._board = fleet.board
@@ -39,6 +42,9 @@ class Conversion:
         If that has left the workers with the data, it gives what each has loaded.
         """
         directory = self._directory
+        if not directory.is_attached and not directory.is_read_only:
+            directory.manifest = replace(self._wanted, pristine=True, redis_files={})
+            return None
         is_new = not directory.read_manifest() or directory.manifest.importing
         old = directory.manifest
         found = await RedisFiles.find(self._settings)
@@ -61,21 +67,33 @@ class Conversion:
         elif (
             old.workers != wanted.workers or old.placement != wanted.placement[: len(old.placement)]
         ):
-            await self._reshard(old)
+            if directory.is_read_only:
+                self.load_in_place = self._pick_from_shards
+            else:
+                await self._reshard(old)
         else:
             directory.manifest = recorded  # it is committed once every shard has been found sound
         return None
 
     async def _import(self, source: Path, workers: list[Child]) -> list[Loaded] | None:
         """Each worker can pick its dbs out of a snapshot. A log's commands may span them."""
-        if source.is_file() and source.name == self._settings.dbfilename:
-            return await self._import_by(workers, self._board, source, True)
+        is_snapshot = source.is_file() and source.name == self._settings.dbfilename
+        if self._directory.is_read_only:
+            self.load_in_place = partial(self._read, self._board, source, is_snapshot)
+            results = await self.load_in_place(workers)
+            self._directory.manifest = self._imported(results)
+            return results
+        if is_snapshot:
+            results = await self._read(self._board, source, True, workers)
+            await self._write_import(workers, results)
+            return results
         async with self._converter(0) as (converter, board):
-            await self._import_by([converter], board, source, False)
+            results = await self._read(board, source, False, [converter])
+            await self._write_import([converter], results)
         return None
 
-    async def _import_by(
-        self, readers: list[Child], board: Board, source: Path, is_snapshot: bool
+    async def _read(
+        self, board: Board, source: Path, is_snapshot: bool, readers: list[Child]
     ) -> list[Loaded]:
         directory = self._directory
         paths = list(map(str, files_of(source, self._settings)))
@@ -83,7 +101,7 @@ class Conversion:
         size = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
         sizes = {reader.number: size for reader in readers}
         try:
-            results = await self._progress.follow(
+            return await self._progress.follow(
                 Reading(f"importing {source.name}", board, sizes, len(readers)),
                 [reader.request(Import, paths, is_snapshot) for reader in readers],
             )
@@ -91,10 +109,25 @@ class Conversion:
             if error.text == DIED:
                 raise
             raise redis_file_refused(os.fsdecode(error.text), directory.path) from None
+
+    async def _write_import(self, writers: list[Child], results: list[Loaded]) -> None:
         # Shard files without a manifest would refuse the next start.
-        await directory.commit(lambda _: replace(self._wanted, importing=True))
+        await self._directory.commit(lambda _: replace(self._wanted, importing=True))
+        await self._write_shards(writers, self._imported(results))
+
+    def _imported(self, results: list[Loaded]) -> Manifest:
         libraries = {library_name(code): code for code in results[0].functions}
-        await self._write_shards(readers, self._wanted.with_functions(libraries))
+        return self._wanted.with_functions(libraries)
+
+    async def _pick_from_shards(self, workers: list[Child]) -> list[Loaded]:
+        directory = self._directory
+        for shard in range(directory.manifest.workers):
+            sizes = {worker.number: directory.load_size(shard) for worker in workers}
+            order = directory.load_order(shard, False)
+            results = await self._progress.follow(
+                Reading(f"loading shard-{shard}", self._board, sizes, len(workers)),
+                [worker.request(Load, *order, True) for worker in workers],
+            )
         return results
 
     async def _reshard(self, old: Manifest) -> None:

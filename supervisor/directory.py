@@ -1,31 +1,36 @@
 """The data directory: its lock, its manifest, and the files that the manifest names."""
 
 import contextlib
-import fcntl
+import errno
 import os
 import re
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import trio
 
-from shardkv.worker.disk import FileError, create_private, sync_path
+from shardkv.worker.disk import FileError, create_private, describe, naming, sync_path
 from shardkv.worker.loading import notes_in
 from shardkv_supervisor.errors import FatalError
+from shardkv_supervisor.locking import DirectoryLock
 from shardkv_supervisor.manifest import Manifest
 from shardkv_supervisor.refusals import own_file_refused
 
+OWN_NAMES = {"lock", "manifest", "manifest.new", "snapshot.new"}
 _DATA_FILE = re.compile(r"(?:dump|base|log)-(\d+)\.(?:rdb|aof)")
 _SHARD = re.compile(r"shard-\d+")
-_LOCK_PATIENCE = 2.0  # the children of a server that was just killed take a moment to go
 
 
 class DataDirectory:
-    def __init__(self, path: Path, lock: int) -> None:
+    """Until it is attached, nothing is written there and a commit changes only `manifest`."""
+
+    def __init__(self, path: Path, lock: DirectoryLock) -> None:
         self.path = path
-        self.lock = lock  # children inherit it, so no writer of an earlier server is left
+        self.lock = lock.fd
+        self.is_attached = False
+        self.is_read_only = False  # it has data to load, and can never be attached
+        self._lock = lock
         self.manifest_path = path / "manifest"
         self.manifest = Manifest(0, [])
         self.stored_manifest: Manifest | None = None  # what the file has
@@ -33,27 +38,66 @@ class DataDirectory:
         self._draft_path = path / "manifest.new"
         self._temporary_names: set[str] = set()
         self._committing = trio.Lock()
-        self._generation = max((number for _, number in self.data_files()), default=0)
+        self._generation = 0
 
     @staticmethod
     @contextlib.contextmanager
     def locked(path: Path, *, as_found: bool = False) -> Iterator["DataDirectory"]:
         """Unless it is taken as found, it is made if need be, and must be writable."""
-        try:
-            if not as_found and not path.exists():
-                path.mkdir(0o700, parents=True)
-                sync_path(path.parent)
-            lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-            _acquire(lock, path)
+        with contextlib.closing(DirectoryLock(path)) as lock:
             directory = DataDirectory(path, lock)
-        except OSError as error:
-            raise FatalError(f"cannot use the directory {path}: {error.strerror}") from None
-        if not as_found and not os.access(path, os.W_OK | os.X_OK):
-            raise FatalError(f"the directory {path} is not writable; choose another with --dir")
-        try:
+            with _refusing_to_start(path):
+                directory._take(as_found)
+            directory.is_attached = True
             yield directory
-        finally:
-            os.close(lock)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def optional(path: Path, redis_files: Callable[[], list[Path]]) -> Iterator["DataDirectory"]:
+        """For a server that keeps no files. It takes the directory only if there is data in it."""
+        with contextlib.closing(DirectoryLock(path)) as lock:
+            directory = DataDirectory(path, lock)
+            with _refusing_to_start(path):
+                if os.path.isdir(path) and (directory._has_own_files() or redis_files()):
+                    directory.is_attached = os.access(path, os.W_OK | os.X_OK)
+                    directory.is_read_only = not directory.is_attached
+                    directory._take(as_found=directory.is_read_only)
+            yield directory
+
+    async def attach(self) -> None:
+        """Make and lock the directory, if the start did not. Raises OSError."""
+        if self.is_read_only:
+            raise OSError(errno.EROFS, "it was not writable when the server started", self.path)
+        if not self.is_attached:
+            async with self._committing:
+                await trio.to_thread.run_sync(self._attach)
+
+    def _attach(self) -> None:
+        if self.is_attached:
+            return
+        try:
+            self._take(as_found=False)
+            if self.stored_manifest is None and self._has_own_files():
+                raise OSError(errno.EEXIST, "another shardkv has put its data there", self.path)
+            self._make_shard_directories(self.manifest.workers)
+            self._replace_manifest(self.manifest)
+        except OSError:
+            self._lock.release()
+            raise
+        self.is_attached = True
+
+    def _take(self, as_found: bool) -> None:
+        if not as_found:
+            if not self.path.exists():
+                self.path.mkdir(0o700, parents=True, exist_ok=True)
+                sync_path(self.path.parent)
+            if not os.access(self.path, os.W_OK | os.X_OK):
+                raise OSError(errno.EACCES, "it is not writable", self.path)
+        self._lock.acquire(as_found)
+        self._generation = max((number for _, number in self.data_files()), default=0)
+
+    def _has_own_files(self) -> bool:
+        return any(self.data_files()) or self.manifest_path.exists()
 
     def read_manifest(self) -> bool:
         """False for a directory that is new to shardkv."""
@@ -139,14 +183,12 @@ class DataDirectory:
                     os.unlink(path)
 
     async def make_shard_directories(self, workers: int) -> None:
-        for shard in range(workers):
-            (self.path / f"shard-{shard}").mkdir(0o700, exist_ok=True)
-        await trio.to_thread.run_sync(sync_path, self.path)
+        await trio.to_thread.run_sync(self._make_shard_directories, workers)
 
     async def create_logs(self, name: str) -> None:
         def create() -> None:
             for path in self.files(name):
-                with create_private(path) as file:
+                with naming(path), create_private(path) as file:
                     os.fsync(file.fileno())
                 sync_path(os.path.dirname(path))
 
@@ -154,7 +196,7 @@ class DataDirectory:
 
     async def sync_logs(self, shard: int | None = None) -> None:
         """This needs no worker's help, so a busy one cannot hold it up."""
-        for name in self.manifest.logs:
+        for name in self.manifest.logs if self.is_attached else []:
             for path in self.files(name) if shard is None else [self.file(shard, name)]:
                 try:
                     await trio.to_thread.run_sync(sync_path, path)
@@ -165,7 +207,10 @@ class DataDirectory:
     async def commit(self, change: Callable[[Manifest], Manifest]) -> None:
         """Once begun, it is seen through."""
         async with self._committing:
-            await trio.to_thread.run_sync(self._replace_manifest, change(self.manifest))
+            if self.is_attached:
+                await trio.to_thread.run_sync(self._replace_manifest, change(self.manifest))
+            else:
+                self.manifest = change(self.manifest)
 
     async def remove_unused(self) -> None:
         """Not while a job is writing files that the manifest does not name yet."""
@@ -185,10 +230,16 @@ class DataDirectory:
 
         with contextlib.suppress(OSError):  # what stays does no harm, and goes next time
             async with self._committing:
-                await trio.to_thread.run_sync(remove)
+                if self.is_attached:
+                    await trio.to_thread.run_sync(remove)
+
+    def _make_shard_directories(self, workers: int) -> None:
+        for shard in range(workers):
+            (self.path / f"shard-{shard}").mkdir(0o700, exist_ok=True)
+        sync_path(self.path)
 
     def _replace_manifest(self, manifest: Manifest) -> None:
-        with create_private(self._draft_path) as file:
+        with naming(self._draft_path), create_private(self._draft_path) as file:
             file.write(manifest.encode())
             file.flush()
             os.fsync(file.fileno())
@@ -207,16 +258,17 @@ class DataDirectory:
                     yield path, int(match[1])
 
 
-def _acquire(lock: int, path: Path) -> None:
-    deadline = time.monotonic() + _LOCK_PATIENCE
-    while True:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise FatalError(
-                    f"the directory {path} is already in use by another shardkv; stop that one,"
-                    " or choose another with --dir"
-                ) from None
-            time.sleep(0.02)
+@contextlib.contextmanager
+def _refusing_to_start(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BlockingIOError:
+        raise FatalError(
+            f"the directory {path} is already in use by another shardkv; stop that one,"
+            " or choose another with --dir"
+        ) from None
+    except OSError as error:
+        raise FatalError(
+            f"cannot use the directory {path}: {describe(error).removeprefix(f'{path}: ')};"
+            " choose another with --dir"
+        ) from None

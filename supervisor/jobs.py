@@ -47,6 +47,7 @@ class Jobs:
     async def snapshot(self, at_instant: Callable[[], None]) -> list[int]:
         """Gives each worker's count of changes at the instant."""
         directory = self._directory
+        await directory.attach()
         name = f"dump-{directory.new_generation()}.rdb"
         instant = await self.write_set(name, None, at_instant)
 
@@ -69,6 +70,7 @@ class Jobs:
     async def rewrite(self, at_instant: Callable[[], None]) -> None:
         directory, holds = self._directory, self._holds
         settings = self._fleet.shared.settings
+        await directory.attach()
         generation = directory.new_generation()
         base = f"base-{generation}.{'rdb' if settings.aof_use_rdb_preamble else 'aof'}"
         log = f"log-{generation}.aof"

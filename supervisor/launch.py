@@ -16,9 +16,10 @@ from shardkv.proxy.certificates import server_context
 from shardkv.proxy.tls import MOST_HANDSHAKES
 from shardkv.version import build, version
 from shardkv_supervisor.daemon import in_background, pid_file
-from shardkv_supervisor.directory import DataDirectory
+from shardkv_supervisor.directory import OWN_NAMES, DataDirectory
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.listeners import open_listeners, passed_listeners, with_ports_of
+from shardkv_supervisor.redis_files import redis_paths
 from shardkv_supervisor.service import Service
 from shardkv_supervisor.systemd import Notifier, take_passed_sockets
 
@@ -47,7 +48,7 @@ def serve(settings: Settings, without_effect: list[str]) -> None:
         on_ready = None
         if settings.daemonize and not notifier.is_heard:  # systemd follows the process it started
             on_ready = stack.enter_context(in_background())
-        directory = stack.enter_context(DataDirectory.locked(Path(settings.dir)))
+        directory = stack.enter_context(_directory_for(settings))
         listeners = open_listeners(settings, passed, stack)
         if settings.pidfile:
             stack.enter_context(pid_file(Path(settings.pidfile)))
@@ -66,9 +67,22 @@ def serve(settings: Settings, without_effect: list[str]) -> None:
             raise
 
 
+def _directory_for(settings: Settings) -> contextlib.AbstractContextManager[DataDirectory]:
+    path = Path(settings.dir)
+    if {settings.dbfilename, settings.appendfilename, settings.appenddirname} & OWN_NAMES:
+        names = ", ".join(sorted(OWN_NAMES))
+        raise FatalError(f"dbfilename and the log's names may not be any of shardkv's: {names}")
+    if settings.save or settings.appendonly:
+        return DataDirectory.locked(path)
+    return DataDirectory.optional(path, lambda: redis_paths(settings))
+
+
 def _fit_open_file_limit(settings: Settings) -> Settings:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # This is refused if the hard limit is above fs.nr_open, and by some sandboxes.
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     room = max(most - _SPARE_DESCRIPTORS - 2 * settings.workers, 1)
     if settings.tls_port:
         room = max((room - MOST_HANDSHAKES) // 3, 1)  # a socket and a socket pair each

@@ -29,6 +29,7 @@ class Recovery:
         self._holds = holds
         self._directory = directory
         self._progress = Progress()
+        self._conversion = Conversion(directory, fleet, self._progress)
         self._began = time.time()
         self._keys = 0
         self._expired = 0
@@ -38,7 +39,7 @@ class Recovery:
         """No data file changes until every shard has been found sound."""
         fleet, directory = self._fleet, self._directory
         children = await self._roll_call()
-        results = await Conversion(directory, fleet, self._progress).run(children)
+        results = await self._conversion.run(children)
         for name, code in directory.manifest.libraries().items():
             fleet.share(FUNCTIONS, name, code)
         appendonly = fleet.shared.settings.appendonly
@@ -46,7 +47,8 @@ class Recovery:
             children = await self._roll_call()  # one may have died during a conversion
             results = await self._load("loading", children, appendonly)
         source = " + ".join(filter(None, [directory.manifest.start(), *directory.manifest.logs]))
-        await self._settle_files(appendonly)
+        if directory.is_attached:
+            await self._settle_files(appendonly)
         for child, result, shard in zip(children, results, fleet.shards(), strict=True):
             await self._serve(child, result)
             dbs = " ".join(map(str, shard.dbs[:16])) + (" ..." if len(shard.dbs) > 16 else "")
@@ -89,6 +91,8 @@ class Recovery:
         return children
 
     async def _load(self, what: str, children: list[Child], logging: bool) -> list[Loaded]:
+        if self._conversion.load_in_place is not None:
+            return await self._conversion.load_in_place(children)
         directory = self._directory
         sizes = {child.number: directory.load_size(child.number) for child in children}
         requests = [c.request(Load, *directory.load_order(c.number, logging)) for c in children]
@@ -113,7 +117,8 @@ class Recovery:
         log = None
         if self._holds.logs_are_the_data:
             log = self._directory.file(child.number, self._directory.manifest.logs[-1])
-        self.saved_changes[child.number] = await child.request(Serve, result.cuts, log).value()
+        cuts = result.cuts if self._directory.is_attached else {}
+        self.saved_changes[child.number] = await child.request(Serve, cuts, log).value()
         child.ready = True
 
     def _note_rollback(self, child: Child) -> None:

@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+from shardkv.worker.disk import OUT_OF_MEMORY
 from shardkv_supervisor.errors import FatalError
 
 _DAMAGE = ("corrupt", "checksum", "truncated", "missing")
 _RESTORE = "Restore it from a backup"
 _REPAIR = _RESTORE + ", or run `shardkv check --repair {directory}` to keep what is sound."
 _ANY_FILE = {
+    OUT_OF_MEMORY: "No damage was found. Give shardkv more memory, and start again.",
+    "Too many open files": "Raise the open-file limit, and start again.",
     "aof-load-truncated": "Start with --aof-load-truncated yes to drop the unfinished write.",
     "newer than": "Run a newer shardkv.",
 }

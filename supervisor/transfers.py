@@ -41,11 +41,13 @@ class Transfers:
         with peer, trio.CancelScope() as scope:
             self._running[client_id] = user, scope
             transfer = _SocketTransfer(peer, self._backups, scope)
-            if allowed:
-                reply = b"-" + _GONE + b"\r\n"
-                reply = await run(transfer)
-            await transfer.send(reply)
-        del self._running[client_id]
+            try:
+                if allowed:
+                    reply = b"-" + _GONE + b"\r\n"
+                    reply = await run(transfer)
+                await transfer.send(reply)
+            finally:
+                del self._running[client_id]
         return reply
 
     def _dismiss(self, key: bytes | None) -> None:
@@ -82,7 +84,7 @@ class _SocketTransfer:
         def progress() -> bytes:
             return b":%d\r\n" % self._backups.progress(db)
 
-        with _as_replies(), self._backups.spool(size) as file:
+        with _as_replies(), await self._backups.spool(size) as file:
             await self.send(b"+CONTINUE\r\n")
             await self._receive_into(file, size)
             async with beside(self._watch_for_end, lambda: self._pulse(progress)):

@@ -7,9 +7,9 @@ from mypy_extensions import i64
 
 from shardkv.commands.call import Call
 from shardkv.commands.client import Client
-from shardkv.commands.command import DB
-from shardkv.commands.dispatch import run
+from shardkv.commands.command import DB, READONLY, WRITE
 from shardkv.commands.host import Host
+from shardkv.commands.replay_scripts import ScriptReplay
 from shardkv.commands.table import commands_by_word, resolve
 from shardkv.formats.dump import restore_functions
 from shardkv.formats.errors import FormatError, quote, unsupported
@@ -26,15 +26,18 @@ from shardkv.store.stage import STAGE_INDEX, new_stage, swap_in
 
 _ANY_LENGTH: Final = 1 << 62  # what was accepted once must load, whatever the limit is now
 _BYTES_PER_STEP: Final = 32 * 1024
-_SCRIPT_CALLS: Final = (b"EVAL", b"EVALSHA", b"FCALL")
+_SCRIPT_COMMANDS: Final = (b"EVAL", b"EVALSHA", b"SCRIPT")
 _DIRECTIONS: Final = frozenset(
-    [b"SELECT", b"MULTI", b"EXEC", b"FUNCTION", b"SCRIPT", b"RESTOREDB", *_SCRIPT_CALLS]
+    [b"SELECT", b"MULTI", b"EXEC", b"FUNCTION", b"RESTOREDB", b"FCALL", *_SCRIPT_COMMANDS]
 )
 
 
 @final
 class Replayer:
-    """The caller sets `moment.loading`. A command that cannot be repeated is a FormatError."""
+    """The caller sets `moment.loading`. A command that cannot be repeated is a FormatError.
+
+    Any other failure, such as a MemoryError, says nothing about the log and is left to the caller.
+    """
 
     def __init__(self, host: Host) -> None:
         self.commands: i64 = 0
@@ -44,6 +47,7 @@ class Replayer:
         self._lookahead = Lookahead()
         self._call = Call(host, Client())
         self._libraries: dict[bytes, bytes] = {}
+        self._scripts = ScriptReplay(host)
         self._transaction: list[tuple[bytes, list[bytes]]] | None = None
         self._db: Database | None = None
         self._stage: Database | None = None  # of a restore that has begun
@@ -90,6 +94,10 @@ class Replayer:
         else:
             self._run_command(name, args)
         self.commands += 1
+        # A log is replayed far faster than it was written, so its garbage cannot wait.
+        garbage = self._host.keyspace.garbage
+        while garbage.pending() and garbage.free_some():
+            pass
 
     def restart(self) -> None:
         """Drop what is pending, and return to db 0, as at the start of a file."""
@@ -143,7 +151,15 @@ class Replayer:
         call.db = db
         call.client.db = db.index
         call.args = args
-        run(call)
+        moment = self._host.keyspace.moment
+        moment.reading = call.command.flags & READONLY != 0
+        moment.writing = call.command.flags & WRITE != 0
+        handler = call.command.handler
+        assert handler is not None
+        try:
+            handler(call)  # the dispatcher would turn a MemoryError into the command's failure
+        except ReplyError as error:
+            raise _failure(name, args, error.text) from None
         call.reply.truncate(0)
         if call.failure is not None:
             raise _failure(name, args, call.failure)
@@ -159,14 +175,20 @@ class Replayer:
             self._restore(args)
         elif direction == b"FUNCTION":
             self._change_libraries(args)
-        elif direction in _SCRIPT_CALLS:
-            raise unsupported(f"a whole script ({direction.decode()}) in place of its effects")
-        # That leaves SCRIPT LOAD and FLUSH, which Redis 6 logs. They change no data.
+        elif direction == b"FCALL":
+            raise unsupported("a function's call (FCALL) in place of its effects")
+        else:
+            try:
+                self._scripts.apply(direction, args, self._db or self.database(0))
+            except ReplyError as error:
+                raise _failure(direction, args, error.text) from None
 
     def _restore(self, args: list[bytes]) -> None:
         """A stage that is never committed is simply dropped."""
         index = as_int(args[1]) if len(args) == 2 else None
         if index is not None and args[0] == b"BEGIN":
+            if self._stage is not None:
+                self._stage.flush()
             self._stage = new_stage(self._host.keyspace, self.database(index))
         elif index is not None and args[0] == b"COMMIT" and self._stage is not None:
             swap_in(self._host.keyspace, self._stage, self.database(index))

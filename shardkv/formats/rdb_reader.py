@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Final, final
 
 from librt.strings import read_i32_le
@@ -12,6 +12,7 @@ from shardkv.formats import rdb_codes as rdb
 from shardkv.formats.checksum import CHECKSUM_SIZE
 from shardkv.formats.encoding import read_count, read_length, read_string
 from shardkv.formats.errors import FormatError, quote, unsupported
+from shardkv.formats.foreign_values import skip_key_metadata, skip_module_data, skip_value
 from shardkv.formats.source import Source
 from shardkv.formats.value_reader import ValueReader, module_refusal
 from shardkv.store.database import Database
@@ -53,7 +54,8 @@ def verify_checksum(source: Source) -> None:
 class RdbReader:
     """`database_for` says where a db's keys go, or with None that they are not wanted.
 
-    Keys whose deadlines are before `now` are left out.
+    Keys whose deadlines are before `now` are left out. A db that is not wanted may hold types that
+    shardkv lacks.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class RdbReader:
         self.keys: i64 = 0
         self.expired: i64 = 0
         self.functions: list[bytes] = []
+        self.only_keys = False  # what modules keep apart from any key is not wanted either
         self._source = source
         self._database_for = database_for
         self._now: i64 = now
@@ -77,6 +80,7 @@ class RdbReader:
         self._deadline: i64 = NO_DEADLINE
         self._clock: i64 = _UNSAID
         self._collection: ValueReader | None = None
+        self._skipping: Iterator[None] | None = None
 
     def step(self) -> bool:
         """Load for about a millisecond. False once the end has been read and verified."""
@@ -99,6 +103,10 @@ class RdbReader:
                 self._collection = None
                 self._store(collection.value.kind, collection.value)
             return
+        if self._skipping is not None:
+            for _ in self._skipping:
+                return
+            self._skipping = None
         source = self._source
         code = source.byte()
         if code >= rdb.FIRST_OPCODE:
@@ -109,8 +117,13 @@ class RdbReader:
         self._key = read_string(source)
         if code == rdb.TYPE_STRING:
             self._store(STRING, read_string(source))
-        else:
+            return
+        if self._db is None:
+            self._skipping = skip_value(source, code, self._version)
+        if self._skipping is None:
             self._collection = ValueReader(source, code, self._version, self._db is not None)
+        else:
+            self._deadline = NO_DEADLINE
 
     def _store(self, kind: i64, content: bytes | Value) -> None:
         db = self._db
@@ -186,9 +199,13 @@ class RdbReader:
             for _bound in range(read_count(source) * 2):
                 read_length(source)
         elif opcode == rdb.OP_KEY_METADATA:
-            raise unsupported("a module's metadata on a key")
+            if self._db is not None or not self._selected:
+                raise unsupported("a module's metadata on a key")
+            self._skipping = skip_key_metadata(source)
         elif opcode == rdb.OP_MODULE_DATA:
-            raise module_refusal(source)
+            if not self.only_keys:
+                raise module_refusal(source)
+            self._skipping = skip_module_data(source)
         else:
             raise source.corrupt(f"unknown opcode {opcode}")
 

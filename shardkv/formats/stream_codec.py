@@ -49,8 +49,7 @@ def read_stream(source: Source, rdb_type: i64, stream: Stream, wanted: bool) -> 
             read_string(source)
             read_string(source)
         yield
-    if read_unsigned(source) != int(stream.size()) and wanted:
-        raise source.corrupt("a stream's length is not that of its entries")
+    read_unsigned(source)  # the length, which Redis 7 could get wrong; the entries tell it
     _read_counters(source, rdb_type, stream)
     for _group in range(read_count(source)):
         yield from _read_group(source, rdb_type, stream)

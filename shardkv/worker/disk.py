@@ -10,11 +10,16 @@ from typing import BinaryIO
 
 from shardkv.protocol.errors import ReplyError
 
+OUT_OF_MEMORY = "ran out of memory"
 SYNC_SIZE = 32 << 20  # syncing a long file as it grows spares the logs one long wait at its end
 
 
 class FileError(Exception):
     """Its text names a file and what is wrong with it."""
+
+
+class DamageError(FileError):
+    """The fault is in the file itself. A lack of memory, descriptors or rights is never this."""
 
 
 def describe(failure: Exception) -> str:

@@ -8,9 +8,10 @@ from functools import partial
 from shardkv.formats.notes import sequel_note
 from shardkv.net.board import LOADED_BYTES
 from shardkv.net.messages import Import, Load, Loaded, Stage, WriteSnapshot
+from shardkv.net.process import process_name
 from shardkv.net.turns import Turns
 from shardkv.store.database import Tally
-from shardkv.worker.disk import FileError, sync_path
+from shardkv.worker.disk import OUT_OF_MEMORY, FileError, sync_path
 from shardkv.worker.loading import Loader
 from shardkv.worker.log import AppendLog
 from shardkv.worker.restoring import Restoration
@@ -39,8 +40,12 @@ class ShardFiles:
             steps = loader.load_shard(order)
         else:
             steps = loader.load_redis(order)
-        with self._turns.chore():
-            await in_slices(map(post_progress, steps), _LOAD_SLICE_SECONDS)
+        try:
+            with self._turns.chore():
+                await in_slices(map(post_progress, steps), _LOAD_SLICE_SECONDS)
+        except MemoryError:
+            loader.discard()
+            raise FileError(f"{process_name(shard.number)} {OUT_OF_MEMORY} while loading") from None
         shard.keyspace.ready.clear()
         gc.freeze()
         return loader.result()

@@ -1,12 +1,15 @@
 """Reading a shard's files, or Redis's, into a host's dbs a step at a time."""
 
+import errno
 import logging
 import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from shardkv.commands.host import Host
 from shardkv.commands.replay import Replayer, replay_redis_log
+from shardkv.commands.shared import SharedState
 from shardkv.formats.batches import BatchReader, Run, read_runs
 from shardkv.formats.errors import FormatError
 from shardkv.formats.notes import END_OF_BASE, predecessor_of, workers_of
@@ -14,11 +17,13 @@ from shardkv.formats.rdb_reader import RdbReader, starts_rdb
 from shardkv.formats.source import Source
 from shardkv.net.messages import Import, Load, Loaded
 from shardkv.store.database import Database
-from shardkv.worker.disk import FileError
+from shardkv.store.table import Table
+from shardkv.worker.disk import DamageError, FileError
 
 _log = logging.getLogger("shardkv")
 
 _REPLAY_SLICE = 32768
+_DAMAGE_ERRORS = (errno.EIO, errno.EBADMSG, errno.EUCLEAN, errno.EISDIR, errno.ENOTDIR)
 _PLAIN_CAUSES = ("corrupt", "truncated", "checksum", "has RDB format version")
 
 
@@ -29,13 +34,14 @@ def open_source(path: str, offset: int = 0) -> Iterator[Source]:
             file.seek(offset)
             yield Source(file.read, max(os.fstat(file.fileno()).st_size - offset, 0))
     except FileNotFoundError:
-        raise FileError(f"{path}: the file is missing") from None
+        raise DamageError(f"{path}: the file is missing") from None
     except OSError as error:
         if error.filename not in (None, path):
             raise  # it concerns a file that the caller is writing
-        raise FileError(f"{path}: {error.strerror}") from None
+        kind = DamageError if error.errno in _DAMAGE_ERRORS else FileError
+        raise kind(f"{path}: {error.strerror}") from None
     except FormatError as error:
-        raise FileError(f"{path}: {error}") from None
+        raise DamageError(f"{path}: {error}") from None
 
 
 @contextmanager
@@ -63,7 +69,8 @@ class Loader:
     def __init__(self, host: Host) -> None:
         self.commands = 0
         self.salvaging = False  # damage in another shard's log is no reason to give up
-        self._host = host
+        self._owner = host
+        self._host = host  # what is being filled
         self._done = 0  # bytes, in the files before the one that is open
         self._expired = 0
         self._cuts: dict[str, int] = {}
@@ -73,8 +80,44 @@ class Loader:
         keys = {db.index: db.size() for db in self._host.keyspace.owned if db.size()}
         return Loaded(keys, self._expired, self._cuts, self._functions)
 
+    def discard(self) -> None:
+        """Free what has been loaded, at once."""
+        for db in self._host.keyspace.owned:
+            db.exchange(Table())
+
     def load_shard(self, order: Load, log_offset: int = 0) -> Iterator[int]:
         """`log_offset` is how much of the first log the base already has."""
+        steps = self._load_shard(order, log_offset)
+        return self._with_every_db(steps) if order.is_foreign else steps
+
+    def load_redis(self, order: Import) -> Iterator[int]:
+        steps = self._load_redis(order)
+        return steps if order.is_snapshot else self._with_every_db(steps)
+
+    def _with_every_db(self, steps: Iterator[int]) -> Iterator[int]:
+        """Replay another server's log apart from the owner's dbs, which then take their share.
+
+        Its commands may span all dbs, and today's limits must not refuse those of its scripts.
+        """
+        owner = self._owner
+        settings = replace(
+            owner.shared.settings,
+            maxmemory=0,
+            db_maxmemory={},
+            rename_command={},
+            busy_reply_threshold=0,
+        )
+        self._host = Host(SharedState(settings), range(settings.databases))
+        self._host.keyspace.moment.loading = True
+        self._host.keyspace.moment.now = owner.keyspace.moment.now
+        yield from steps
+        for db in self._host.keyspace.owned:
+            if db.size() and owner.owns(db.index):
+                owner.keyspace.database(db.index).exchange(db.exchange(Table()))
+        self.discard()
+        self._host = owner
+
+    def _load_shard(self, order: Load, log_offset: int) -> Iterator[int]:
         if order.base is not None and order.base.endswith(".rdb"):
             # A log may give a key of the base more time, so with one nothing is dropped as due.
             has_log = order.logging or bool(order.logs)
@@ -87,7 +130,7 @@ class Loader:
             offset = log_offset if path == order.logs[0] else 0
             yield from self._replay_log(path, offset, order, path == written[-1])
 
-    def load_redis(self, order: Import) -> Iterator[int]:
+    def _load_redis(self, order: Import) -> Iterator[int]:
         replayer = Replayer(self._host)
         for path in order.paths:
             with open_source(path) as source:
@@ -169,7 +212,7 @@ class Loader:
             try:
                 if not (yield from self._find(run, logs_by_shard[worker])):
                     return False
-            except (FileError, IndexError):
+            except (DamageError, IndexError):
                 if not self.salvaging:
                     raise
         return True
@@ -188,4 +231,4 @@ def _check_predecessor(note: bytes, path: str, logs: list[str]) -> None:
     name, size = predecessor_of(note) or ("", 0)
     earlier = os.path.join(os.path.dirname(path), name)
     if earlier in logs and (found := os.stat(earlier).st_size) != size:
-        raise FileError(f"{earlier}: truncated or corrupt: it has {found} bytes, and had {size}")
+        raise DamageError(f"{earlier}: truncated or corrupt: it has {found} bytes, and had {size}")

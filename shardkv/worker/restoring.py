@@ -21,6 +21,7 @@ from shardkv.store.database import Database
 from shardkv.store.eviction import Evictor
 from shardkv.store.snapshot import Snapshot
 from shardkv.store.stage import STAGE_INDEX, new_stage, swap_in
+from shardkv.store.table import Table
 from shardkv.store.value import NEVER
 from shardkv.worker.disk import lack_of_room
 from shardkv.worker.shard import Shard
@@ -68,8 +69,15 @@ class Restoration:
                     await trio.lowlevel.checkpoint()
                     await in_slices(self._write_to_log(), _SLICE_SECONDS)
                 return
-            except (FormatError, OSError) as error:
+            except FormatError as error:
                 raise ReplyError(b"ERR Bad RDB file: " + os.fsencode(str(error))) from None
+            except OSError as error:
+                raise ReplyError(f"ERR Cannot read the upload: {error.strerror}".encode()) from None
+            except MemoryError:
+                self._stage.exchange(Table())  # freed at once, since clients need the room
+                raise ReplyError(
+                    b"OOM The worker ran out of memory. The db is as it was."
+                ) from None
             except ReplyError:
                 raise
             except Exception:
@@ -103,6 +111,7 @@ class Restoration:
     def _load(self, file: BinaryIO) -> Iterator[None]:
         source = Source(file.read, os.fstat(file.fileno()).st_size)
         reader = RdbReader(source, self._stage_for, self._shard.keyspace.moment.now)
+        reader.only_keys = True
         more = True
         while more:
             more = reader.step()

@@ -15,7 +15,7 @@ from shardkv.net.board import SAVED_KEYS
 from shardkv.net.messages import WriteSnapshot
 from shardkv.store.database import Database
 from shardkv.store.snapshot import Snapshot
-from shardkv.worker.disk import SYNC_SIZE, FileError, create_private, sync_path
+from shardkv.worker.disk import OUT_OF_MEMORY, SYNC_SIZE, FileError, create_private, sync_path
 from shardkv.worker.shard import Shard
 
 _SLICE_SECONDS = 0.001
@@ -58,6 +58,8 @@ class SnapshotJob:
                 return
         except OSError as error:
             cause = str(error.strerror)
+        except MemoryError:
+            cause = OUT_OF_MEMORY
         finally:
             self._snapshot.close()
         with contextlib.suppress(OSError):

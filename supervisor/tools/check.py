@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from shardkv.commands.table import load_commands
-from shardkv.worker.disk import describe
+from shardkv.worker.disk import OUT_OF_MEMORY, FileError, describe
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.manifest import NewerFormatError
@@ -33,7 +33,12 @@ def main(arguments: list[str]) -> None:
     try:
         with DataDirectory.locked(path, as_found=True) as directory:
             is_sound = _check(directory, options.repair)
-    except (OSError, FatalError) as error:
+    except MemoryError:
+        sys.exit(
+            f"shardkv: {OUT_OF_MEMORY}, which is no sign of damage. The data set is as it was."
+            " Run this again with room for the largest shard."
+        )
+    except (OSError, FileError, FatalError) as error:
         sys.exit(f"shardkv: {describe(error)}")
     if not is_sound:
         sys.exit(1)

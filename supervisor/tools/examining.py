@@ -1,5 +1,6 @@
 """Loading shards in this process, with no server, to see what they hold."""
 
+import gc
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from shardkv.commands.host import Host
 from shardkv.commands.shared import SharedState
 from shardkv.config.settings import Settings
 from shardkv.net.messages import Load, Loaded
-from shardkv.worker.disk import FileError
+from shardkv.worker.disk import DamageError
 from shardkv.worker.loading import Loader
 from shardkv_supervisor.directory import DataDirectory
 
@@ -46,13 +47,15 @@ class Examiner:
             for position in loader.load_shard(order, log_offset):
                 self._advance(position - done)
                 done = position
-                while host.keyspace.garbage.free_some():
-                    pass
-        except FileError as error:
+        except DamageError as error:
             damage = str(error)
+        except MemoryError:
+            loader.discard()
+            raise
         return Finding(host, loader.result(), loader.commands, damage)
 
     def empty_host(self, shard: int) -> Host:
+        gc.collect()  # an earlier host is a cycle, and may hold a whole shard
         placement = self.directory.manifest.placement
         host = Host(SharedState(Settings(databases=len(placement))), self._dbs_of(shard))
         host.keyspace.moment.loading = True

@@ -1,6 +1,7 @@
 """Making a new data set of what is sound in a damaged one."""
 
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def repair(examiner: Examiner, has_manifest: bool) -> None:
             libraries |= {library_name(code): code for code in finding.loaded.functions}
         functions = [] if shard else list(libraries.values())
         write_rdb(directory.file(shard, name), finding.host.keyspace.owned, functions)
+        del finding  # so that only one shard is in memory
     placement = old.placement
     if not has_manifest:
         databases = max(Settings().databases, max(owners, default=0) + 1)
@@ -61,7 +63,10 @@ def _set_aside(directory: DataDirectory, generation: int) -> Path:
     for path in filter(Path.is_file, paths):
         link = aside / path.relative_to(directory.path)
         link.parent.mkdir(0o700, exist_ok=True)
-        os.link(path, link)
+        try:
+            os.link(path, link)
+        except OSError:  # the file is another user's, or the file system has no links
+            sync_path(shutil.copy(path, link))
         folders.add(link.parent)
     for folder in folders:
         sync_path(folder)

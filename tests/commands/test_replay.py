@@ -5,6 +5,7 @@ import pytest
 from shardkv.commands.replay import Replayer
 from shardkv.formats.dump import dump_functions
 from shardkv.formats.errors import FormatError
+from shardkv.scripting.source import sha1hex
 from support.datasets import dataset, load_redis_logs, populate
 from support.local import LocalServer
 from support.resp import encode
@@ -73,7 +74,10 @@ def test_libraries_are_collected(local):
         (["SET a x", "INCR a"], "'INCR a', which fails with 'ERR value is not an integer"),
         (["SET a 1", "SET a"], "'SET a', which fails with .ERR wrong number"),
         (["JSON.SET a $ 1"], "'JSON.SET a', which fails with .ERR unknown command"),
-        (["EVAL return 0"], r"a whole script \(EVAL\)"),
+        (["EVAL return( 0"], "'EVAL return.', which fails with .ERR Error compiling"),
+        (["EVAL redis.call('nope') 0"], "Unknown Redis command"),
+        (["EVALSHA abc 0"], "NOSCRIPT"),
+        (["FCALL f 0"], r"a function's call \(FCALL\)"),
         (["QUIT"], "the logged command 'QUIT'"),
         (["SELECT 16"], "db 16, but `databases` is 16"),
         (["EXEC"], "MULTI and EXEC do not pair up"),
@@ -110,3 +114,22 @@ def test_a_damaged_length_in_a_redis_log_is_refused(local, length):
 def test_each_redis_log_starts_in_db_0(local, r):
     load_redis_logs(local, log_of("SELECT 1", "SET a 1"), log_of("SET b 2"))
     assert list(dataset(r)) == [(0, b"b"), (1, b"a")]
+
+
+def test_whole_scripts_are_repeated_as_redis_4_ran_them(local, r):
+    copy = "redis.call('rpush', KEYS[2], unpack(redis.call('smembers', KEYS[1])))"
+    draw = "redis.call('rpush', 'draws', math.random(1000000))"
+    half = "redis.call('select', 1) redis.call('incr', 'n') redis.call('publish', 'c', 'm') nope()"
+    commands = [
+        ("SADD", "set", *"qwertyuiop"),
+        ("SCRIPT", "LOAD", copy),
+        ("EVALSHA", sha1hex(copy.encode()).upper(), 2, "set", "list"),
+        ("EVAL", draw, 0),
+        ("EVALSHA", sha1hex(draw.encode()), 0),
+        ("EVAL", half, 0),
+        ("EVAL", "return redis.call('set', 'none', #redis.call('hkeys', 'absent'))", 0),
+    ]
+    Replayer(local.host).run(b"".join(encode(*command) for command in commands))
+    assert b"".join(r("LRANGE list 0 -1")) == b"eiopqrtuwy"
+    assert r("LRANGE draws 0 -1") == [b"170829"] * 2
+    assert [r("GET none"), r("SELECT 1"), r("GET n")] == [b"0", "OK", b"1"]

@@ -324,3 +324,10 @@ def test_both_tools_work_over_tls(make_server, tmp_path):
         tool(server, "restore", *tls.client_flags(), "--db", 4, "--from-db", 1, file).stderr == ""
     )
     assert server.wire(4)("GET key") == value
+
+
+def test_another_db_of_the_file_may_hold_a_type_that_we_lack(shared):
+    data = (FIXTURES / "redis-8.8.0" / "array.rdb").read_bytes()[:-9]
+    data += b"\xfe\3\0\4mine\1v\xff" + bytes(8)
+    assert outcome(upload(shared.wire(3), data))[:2] == [b"keys", 1]
+    assert "type array" in outcome(upload(shared.wire(), data)).text

@@ -118,3 +118,12 @@ def test_a_long_import_shows_its_progress_and_clients_are_told_to_wait(make_serv
     wait_until(lambda: "% of 5.0 MB" in server.log())
     signal_workers(signal.SIGCONT)
     wait_until(lambda: wire("GET count") == b"200000")
+
+
+def test_the_scripts_of_an_old_log_are_run_whatever_the_limits(make_server):
+    server = make_server("--maxmemory", 1, "--rename-command", "incr", "")
+    script = "redis.call('select', ARGV[1]) redis.call('incr', 'n')"
+    log = b"".join(encode("EVAL", script, 0, db) for db in (0, 1, 1))
+    (server.directory / "appendonly.aof").write_bytes(log)
+    server.start()
+    assert [server.wire(db)("GET n") for db in (0, 1)] == [b"1", b"2"]

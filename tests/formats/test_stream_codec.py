@@ -124,11 +124,10 @@ def test_the_oldest_form_gets_its_counters_and_loses_deleted_entries():
         (node_of(1, 0, 0, 0, 2, 0, 0, 3), "malformed"),
         (node_of(1, 0, 2**62, b"a"), "malformed"),
         (node_of(1, 0, 1, b"a", 0, 2, 0, 0, b"v", 5), "malformed"),
-        (node_of(1, 0, 1, b"a", 0, 2, 0, 0, b"v", 4) + b"\x02", "length"),
         (node_of(1, 0, 1, b"a", 0, 2, 0, 0, b"v", 4) + b"\x01\x00\x05", "above its last id"),
         (node_of(500, 0, 1, b"a" * 99_999, 0, *[0] * 2500), "very long field names"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_an_impossible_stream_is_refused(body, cause):
     with pytest.raises(FormatError, match=cause):
@@ -159,3 +158,9 @@ def test_a_long_pending_list_is_read_in_slices(local, r):
     source = source_of(written(find_stream(local.keyspace.database(0), b"s")))
     pauses = [0, *(source.position for _ in read_stream(source, 21, Stream(), True))]
     assert max(later - earlier for earlier, later in itertools.pairwise(pauses)) < 20_000
+
+
+@pytest.mark.parametrize("stored", [0, 2])
+def test_the_entries_give_the_length_whatever_is_stored(stored):
+    node = node_of(1, 0, 1, b"a", 0, 2, 0, 0, b"v", 4)
+    assert state_of(read(node + bytes([stored]) + b"\x01\x00\x00", 15)[0])[b"length"] == 1

@@ -20,7 +20,7 @@ def copy_sample(directory):
 
 
 def files_in(directory):
-    paths = [path for path in directory.rglob("*") if path.is_file()]
+    paths = [path for path in directory.rglob("*") if path.is_file() and path.name != "lock"]
     return {str(path.relative_to(directory)): path.read_bytes() for path in paths}
 
 

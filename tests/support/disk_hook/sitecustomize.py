@@ -56,6 +56,8 @@ def watching_sync(sync):
             return sync(fd)
         if name.startswith("shard-1/log") and take_order("fail-a-sync"):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
+        if os.path.isdir(path) and ordered("directories-cannot-be-synced"):
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
         if os.path.isdir(path):
             event = {"folder": name, "entries": listing(path)}
         else:
