@@ -7,11 +7,18 @@ synced and with those that it had at the time, since a rename can reach the disk
 import itertools
 import shutil
 
+import trio
+
 from shardkv.commands.table import load_commands
+from shardkv.config.settings import Settings
 from shardkv_supervisor.directory import DataDirectory
+from shardkv_supervisor.redis_files import RedisFiles
 from shardkv_supervisor.tools.examining import Examiner
-from support.datasets import FIXTURES
+from support.datasets import FIXTURES, load_rdb
 from support.disks import WatchedDisk, wait_for_jobs
+from support.local import LocalServer
+
+ORIGINAL = (FIXTURES / "redis-4.0.9-one-key.rdb").read_bytes()
 
 
 def disks_after_each(events):
@@ -32,7 +39,7 @@ def disks_after_each(events):
                 for folder, entries in chosen.items()
                 if folder == "." or folder in chosen["."]
                 for name, inode in entries.items()
-                if inode is not None and name != "dump.rdb"
+                if inode is not None
             )
             if (files, promised) not in seen:
                 seen.add((files, promised))
@@ -49,6 +56,7 @@ def load(files, folder):
     with DataDirectory.locked(folder) as directory:
         if not directory.read_manifest() or directory.manifest.importing:
             return None
+        trio.run(RedisFiles.find, Settings(dir=str(folder))).refuse_news(directory.manifest)
         strings = {}
         for shard in range(directory.manifest.workers):
             finding = Examiner(directory, lambda count: None).shard(shard)
@@ -60,8 +68,14 @@ def load(files, folder):
 
 def test_a_power_cut_at_any_point_loses_nothing_that_was_promised(make_server, tmp_path):
     server = make_server("--appendfsync", "always")
-    shutil.copy(FIXTURES / "redis-4.0.9-one-key.rdb", server.directory / "dump.rdb")
+    dump = server.directory / "dump.rdb"
+    dump.write_bytes(ORIGINAL)
     disk = WatchedDisk(server)
+    inode = dump.stat().st_ino
+    entries = {"dump.rdb": inode}
+    disk.note(
+        inode=inode, content=ORIGINAL.hex(), folder=".", entries=entries, names={".": entries}
+    )
     wire = disk.start().wire()
     count = 0
 
@@ -116,6 +130,8 @@ def test_a_power_cut_at_any_point_loses_nothing_that_was_promised(make_server, t
     load_commands()
     outcomes = set()
     for files, promised in disks_after_each(disk.events()):
+        assert ORIGINAL in (files["./dump.rdb"], files.get("./dump.rdb.original"))
+        load_rdb(LocalServer(), files["./dump.rdb"])
         strings = load(files, tmp_path / "after")
         if strings is None:
             assert promised == 0
