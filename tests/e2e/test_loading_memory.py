@@ -1,8 +1,10 @@
 """A load takes about the memory that serving did, and a lack of it is never damage."""
 
 import errno
+import resource
 from pathlib import Path
 
+import lzf
 import pytest
 
 from shardkv.commands.table import COMMANDS, load_commands
@@ -64,3 +66,20 @@ def test_a_repair_drops_nothing_for_want_of_memory_or_descriptors(tmp_path, monk
     with pytest.raises(SystemExit, match=r"ran out of memory|Too many open files"):
         main(["--repair", str(folder)])
     assert files_in(folder) == before
+
+
+def test_a_restore_that_runs_out_of_memory_changes_nothing(server):
+    wire, restore = server.wire(), server.wire()
+    wire("SET old v")
+    size = 300 << 20
+    packed = lzf.compress(bytes(1 << 20)) * (size >> 20)
+    lengths = b"".join(b"\x80" + each.to_bytes(4, "big") for each in (len(packed), size))
+    data = b"REDIS0011\0\1k\xc3" + lengths + packed + b"\xff" + bytes(8)
+    pid = int(shard_info(wire, 0)["pid"])
+    resource.prlimit(pid, resource.RLIMIT_DATA, (size, resource.RLIM_INFINITY))
+    assert restore("RESTOREDB", len(data), "REPLACE") == "CONTINUE"
+    restore.socket.sendall(data)
+    while isinstance(reply := restore.read(), int):
+        pass
+    assert reply.text.startswith("OOM The worker ran out of memory")
+    assert wire("KEYS *") == [b"old"]
