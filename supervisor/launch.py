@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import resource
-from dataclasses import replace
 from pathlib import Path
 
 import setproctitle
@@ -34,14 +33,11 @@ def serve(settings: Settings, without_effect: list[str]) -> None:
     settings = with_ports_of(passed, settings)
     # The title replaces the command line, which may hold a password.
     setproctitle.setproctitle(f"shardkv: supervisor, port {settings.port}")
-    try:
-        start_logging(settings, "supervisor")
-    except OSError as error:
-        raise FatalError(f"cannot open logfile {settings.logfile}: {error.strerror}") from None
+    start_logging(settings, "supervisor")
     if settings.tls_port:
         server_context(settings)  # or else refuse the start
     load_commands()
-    settings = replace(settings, workers=worker_count(settings))
+    settings = settings.adjusted(workers=worker_count(settings))
     if settings.supervised == "systemd" and not notifier.is_heard:
         _log.warning("supervised is systemd, but NOTIFY_SOCKET is not set; use Type=notify")
     with contextlib.ExitStack() as stack:
@@ -89,4 +85,4 @@ def _fit_open_file_limit(settings: Settings) -> Settings:
     if settings.maxclients <= room:
         return settings
     _log.warning("maxclients is lowered to %d, since the open-file limit is %d", room, most)
-    return replace(settings, maxclients=room)
+    return settings.adjusted(maxclients=room)

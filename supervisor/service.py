@@ -125,6 +125,14 @@ class Service:
         return self._scripts.size
 
     async def configure(self, settings: Settings, nested: bool) -> None:
+        if (settings.appendonly or settings.save) and not self._directory.is_attached:
+            await self._recovery.finished.wait()
+            try:
+                await self._directory.attach()
+            except OSError as error:
+                raise ReplyError(
+                    b"ERR CONFIG SET failed: " + os.fsencode(describe(error))
+                ) from None
         old = self.shared.settings
         if settings.tls_port and tls_directives(settings) != tls_directives(old):
             server_context(settings)  # or else refuse the change

@@ -182,9 +182,6 @@ class Eviction(SizeObserver):
         self._largest: Evictor | None = None  # Of the contenders, and the dbs changed since.
         keyspace.size_observer = self
 
-    def in_use(self) -> list[Evictor]:
-        return [each for each in self.by_index if each is not None and each.db.size()]
-
     def configure(self, settings: Settings) -> None:
         self.limit = min(settings.maxmemory, NEVER)
         self.limits_changed = True

@@ -155,9 +155,7 @@ class Restoration:
         limit = settings.db_maxmemory.get(index) or NEVER
         if settings.maxmemory:
             fixed = shard.memory_elsewhere() - shard.evictable_elsewhere()[0]
-            for other in shard.eviction.in_use():
-                if other.db is not self._db and not other.can_evict():
-                    fixed += other.db.table.footprint()
+            fixed += shard.eviction.fixed_beside(self._db)
             limit = min(limit, max(settings.maxmemory - fixed, 0))
         return self._stage.table.footprint() - limit
 

@@ -51,7 +51,7 @@ def test_a_server_without_files_makes_its_directory_only_when_asked(make_server)
 def test_what_needs_a_directory_fails_clearly_without_one(make_server):
     server = read_only(make_server(*NO_FILES))
     wire = server.start("--dir", server.directory / "absent").wire()
-    for command in ("SAVE", "DUMPDB", "DUMPALL", "RESTOREDB 9"):
+    for command in ("SAVE", "DUMPDB", "DUMPALL", "RESTOREDB 9", "CONFIG SET appendonly yes"):
         assert "absent: Read-only file system" in server.wire()(command).text
     assert wire("SET k v") == "OK"
     assert server.stop() == 0
