@@ -1,15 +1,18 @@
 """One child process, and the conversation with it."""
 
+import contextlib
 import os
 import signal
 import socket
 from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import trio
 
 from shardkv.commands.host import PROXY_NUMBER
+from shardkv.net.board import Board
 from shardkv.net.link import Link
 from shardkv.net.messages import Answer
 from shardkv.net.process import process_name
@@ -44,7 +47,7 @@ class Pending:
 
 
 class Child:
-    def __init__(self, number: int, inherited: Iterable[int]) -> None:
+    def __init__(self, number: int, board: Board, inherited: Iterable[int]) -> None:
         self.number = number
         self.name = process_name(number)
         self.ready = False  # a worker, that has loaded
@@ -52,7 +55,8 @@ class Child:
         main = proxy_main if number == PROXY_NUMBER else worker_main
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            self.process = Fork(partial(main, theirs.fileno()), [theirs.fileno(), *inherited])
+            link = theirs.fileno()
+            self.process = Fork(partial(main, link, board), [link, *inherited])
             self._link = Link(ours.detach())
         self._pending: dict[int, Pending] = {}
         self._last_ticket = 0
@@ -103,6 +107,13 @@ class Child:
             self.dead.set()
             for pending in self._pending.values():
                 pending.resolve(Answer(0, error=DIED))
+
+    def is_suspended(self) -> bool:
+        """Whether a signal or a debugger has stopped it."""
+        with contextlib.suppress(OSError):
+            status = Path(f"/proc/{self.process.pid}/stat").read_bytes()
+            return status.rpartition(b")")[2].split()[0] in (b"T", b"t")
+        return False
 
     def cause_of_death(self) -> str:
         code = self.process.returncode or 0

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trio
 
-from shardkv.net.board import Board, new_board
+from shardkv.net.board import Board
 from shardkv.net.messages import BeginSnapshot, Import, Load, Loaded, Start, WriteSnapshot
 from shardkv.protocol.errors import ReplyError
 from shardkv.scripting.source import library_name
@@ -156,14 +156,12 @@ class Conversion:
     async def _converter(self, old_databases: int) -> AsyncIterator[tuple[Child, Board]]:
         """A worker that owns every db, and serves nobody."""
         databases = max(self._settings.databases, old_databases)
-        board_fd = new_board(1)
-        child = Child(0, [self._directory.lock, board_fd])
-        board = Board(board_fd)
-        os.close(board_fd)
+        board = Board(1)
+        child = Child(0, board, [self._directory.lock])
         fields = asdict(replace(self._settings, databases=databases))
         async with trio.open_nursery() as nursery:
             nursery.start_soon(child.converse, lambda child, message: None)
-            await child.request(Start, 0, [0] * databases, fields, board_fd, []).value()
+            await child.request(Start, 0, [0] * databases, fields, []).value()
             yield child, board
             nursery.cancel_scope.cancel()
 

@@ -18,7 +18,7 @@ from shardkv_supervisor.manifest import Manifest
 from shardkv_supervisor.refusals import own_file_refused
 
 OWN_NAMES = {"lock", "manifest", "manifest.new", "snapshot.new"}
-_DATA_FILE = re.compile(r"(?:dump|base|log)-(\d+)\.(?:rdb|aof)")
+_DATA_FILE = re.compile(r"(?:dump|base|log|moves)-(\d+)\.(?:rdb|aof)")
 _SHARD = re.compile(r"shard-\d+")
 
 
@@ -36,6 +36,7 @@ class DataDirectory:
         self.stored_manifest: Manifest | None = None  # what the file has
         self.snapshot_draft_path = path / "snapshot.new"
         self._draft_path = path / "manifest.new"
+        self.move_logs: list[str] = []  # since the manifest's files; each shard may lack any
         self._temporary_names: set[str] = set()
         self._committing = trio.Lock()
         self._generation = 0
@@ -165,9 +166,21 @@ class DataDirectory:
                     total += os.stat(self.file(number, name)).st_size
         return total
 
+    def total_size(self) -> int:
+        """Of the data files, those that are being written included."""
+        total = 0
+        with contextlib.suppress(OSError):
+            for path in [*(path for path, _ in self.data_files()), self.snapshot_draft_path]:
+                total += path.stat().st_size
+        return total
+
     def new_generation(self) -> int:
         self._generation += 1
         return self._generation
+
+    def new_move_log(self) -> str:
+        self.move_logs.append(f"moves-{self.new_generation()}.aof")
+        return self.move_logs[-1]
 
     @contextlib.contextmanager
     def temporary_name(self) -> Iterator[str]:
@@ -221,8 +234,8 @@ class DataDirectory:
             self.snapshot_draft_path.unlink(missing_ok=True)
             shards = {f"shard-{shard}" for shard in range(self.manifest.workers)}
             for path, _ in list(self.data_files()):
-                is_named = path.name in self.manifest.names() or path.name in self._temporary_names
-                if not is_named or path.parent.name not in shards:
+                names = {*self.manifest.names(), *self._temporary_names, *self.move_logs}
+                if path.name not in names or path.parent.name not in shards:
                     path.unlink(missing_ok=True)
             for folder in self._shard_directories():
                 if folder.name not in shards and not any(folder.iterdir()):

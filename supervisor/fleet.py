@@ -14,7 +14,7 @@ from shardkv.commands.host import PROXY_NUMBER, RUNNING_DB_BITS
 from shardkv.commands.shared import FLEET, SharedState
 from shardkv.commands.table import ALL_COMMANDS
 from shardkv.config.placement import placement
-from shardkv.net.board import RUNNING, STATE, STATE_NAMES, SUPERVISOR_VERSION, Board, new_board
+from shardkv.net.board import RUNNING, STATE, STATE_NAMES, SUPERVISOR_VERSION, Board
 from shardkv.net.messages import Attach, Change, Start
 from shardkv.net.process import process_name
 from shardkv.protocol.errors import LOADING, ReplyError
@@ -35,8 +35,7 @@ class Fleet:
         self.placement = placement(shared.settings)
         self.workers = range(shared.settings.workers)
         self.children: dict[int, Child] = {}  # by host number, once they have answered Start
-        self._board_fd = new_board(len(self.workers))
-        self.board = Board(self._board_fd)
+        self.board = Board(len(self.workers))
         self._listeners = [(listener.socket.fileno(), listener.purpose) for listener in listeners]
         self._lock = lock
         self._restarts = dict.fromkeys([PROXY_NUMBER, *self.workers], 0)
@@ -82,7 +81,7 @@ class Fleet:
         """Gives how it ended, and for how long it had served."""
         listeners = [fd for fd, _ in self._listeners_of(number)]
         try:
-            child = Child(number, [self._lock, self._board_fd, *listeners])
+            child = Child(number, self.board, [self._lock, *listeners])
         except OSError as error:
             return f"cannot start {process_name(number)}: {error.strerror}", 0
         serving_since = math.inf
@@ -142,7 +141,7 @@ class Fleet:
 
     async def _enrol(self, child: Child) -> None:
         settings, listeners = asdict(self.shared.settings), self._listeners_of(child.number)
-        fields = (child.number, self.placement, settings, self._board_fd, listeners)
+        fields = (child.number, self.placement, settings, listeners)
         await child.request(Start, *fields).value()
         for topic, entries in self.shared.topics.items():
             for key, value in entries.items():

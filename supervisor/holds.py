@@ -99,9 +99,6 @@ class Holds:
         self, fleet: Fleet, directory: DataDirectory, reload: Callable[[Child], None]
     ) -> None:
         self.left_half_done = 0  # how many failed while there was no going back
-        self.count = 0  # of those that may have written
-        # The workers that have shared work which is in no file yet, each with the count by then.
-        self.unsaved_writers: dict[int, int] = {}
         self._fleet = fleet
         self._directory = directory
         self._reload = reload
@@ -116,10 +113,6 @@ class Holds:
     @logs_are_the_data.setter
     def logs_are_the_data(self, value: bool) -> None:
         self._fleet.share(CONDITIONS, LOGS_ARE_THE_DATA, value or None)
-
-    @property
-    def turn(self) -> contextlib.AbstractAsyncContextManager[None]:
-        return self.between()
 
     @contextlib.asynccontextmanager
     async def between(self, numbers: list[int] | None = None) -> AsyncIterator[None]:
@@ -177,9 +170,6 @@ class Holds:
                 hold.broken = True  # the worker that it had stopped has been replaced
             answer = Answer(0, error=OUT_OF_REACH)
         asker.send(Answer(step.ticket, answer.value, answer.error))
-
-    def note_saved(self, count: int) -> None:
-        self.unsaved_writers = {n: last for n, last in self.unsaved_writers.items() if last > count}
 
     @contextlib.contextmanager
     def _new_hold(self, writes: bool) -> Iterator[Hold]:
@@ -243,9 +233,6 @@ class Holds:
             # Keys may have expired meanwhile, and each worker logs that by itself.
             hold.error = DIED if hold.broken else b""
             return
-        self.count += 1
-        if not self.logs_are_the_data:
-            self.unsaved_writers |= dict.fromkeys(hold.claimed, self.count)
         hold.error = DIED if hold.broken else await self._seal(hold.writers)
         if hold.error:
             await self._undo(hold)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import trio
 
 from shardkv.commands.shared import CONDITIONS, FUNCTIONS
-from shardkv.net.messages import Load, Loaded, Serve
+from shardkv.net.messages import Load, Loaded, Serve, SwitchMoveLog
 from shardkv_supervisor.child import Child
 from shardkv_supervisor.conversion import Conversion
 from shardkv_supervisor.directory import DataDirectory
@@ -64,7 +64,7 @@ class Recovery:
 
     async def load_again(self, child: Child) -> None:
         """No job may be running, since one could replace the files."""
-        async with self._holds.turn:
+        async with self._holds.between([child.number]):
             logging = self._holds.logs_are_the_data  # and whatever was to be undone has been
         if not logging:
             self._note_rollback(child)
@@ -95,7 +95,11 @@ class Recovery:
             return await self._conversion.load_in_place(children)
         directory = self._directory
         sizes = {child.number: directory.load_size(child.number) for child in children}
-        requests = [c.request(Load, *directory.load_order(c.number, logging)) for c in children]
+        requests = []
+        for child in children:
+            moves = [directory.file(child.number, name) for name in directory.move_logs]
+            order = directory.load_order(child.number, logging)
+            requests.append(child.request(Load, *order, False, moves))
         return await self._progress.follow(Reading(what, self._fleet.board, sizes), requests)
 
     async def _settle_files(self, appendonly: bool) -> None:
@@ -114,19 +118,17 @@ class Recovery:
         await directory.remove_unused()
 
     async def _serve(self, child: Child, result: Loaded) -> None:
-        log = None
+        log = moves = None
         if self._holds.logs_are_the_data:
             log = self._directory.file(child.number, self._directory.manifest.logs[-1])
+        elif self._directory.is_attached and self._directory.manifest.start():
+            # A new one, since the last worker may have left its own unfinished.
+            moves = self._directory.file(child.number, self._directory.new_move_log())
         cuts = result.cuts if self._directory.is_attached else {}
+        child.send(SwitchMoveLog(moves))
         self.saved_changes[child.number] = await child.request(Serve, cuts, log).value()
         child.ready = True
 
     def _note_rollback(self, child: Child) -> None:
         self._rollbacks += 1
         _log.warning("appendonly is off, so %s goes back to its last snapshot", child.name)
-        if child.number in self._holds.unsaved_writers:
-            _log.warning(
-                "work across workers has involved %s since then: keys that were moved or swapped"
-                " may now be in both dbs, or in neither",
-                child.name,
-            )

@@ -1,38 +1,42 @@
-"""Keeping the other workers' data when the service fails because of one."""
+"""Saving the workers that can be saved, when the server stops without the log and one cannot."""
 
 import logging
 import os
 from dataclasses import replace
 
+import trio
+
 from shardkv.net.messages import BeginSnapshot, WriteSnapshot
+from shardkv.protocol.errors import ReplyError
 from shardkv.worker.disk import sync_path
 from shardkv.worker.saving import write_rdb
-from shardkv_supervisor.child import all_values
+from shardkv_supervisor.child import Child, all_values
 from shardkv_supervisor.directory import DataDirectory
 from shardkv_supervisor.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 
 _log = logging.getLogger("shardkv")
 
+_PATIENCE = 1.0  # seconds
 
-async def save_survivors(fleet: Fleet, holds: Holds, directory: DataDirectory) -> None:
-    """A snapshot of what the server would hold had the dead come back with their old files.
 
-    No job may be running. Raises ReplyError or OSError, and then the old files stand.
+async def save_survivors(fleet: Fleet, holds: Holds, directory: DataDirectory) -> list[Child]:
+    """A snapshot in which each worker that is down or stuck has its part of the last one.
+
+    Gives the stuck ones, whose memory may hold more. Writes must be paused, and no job running.
+    Raises ReplyError or OSError, and then the old files stand.
     """
+    await directory.attach()
     manifest = directory.manifest
-    survivors = [child for child in fleet.living_workers() if child.ready]
-    dead = set(fleet.workers) - {child.number for child in survivors}
-    if dead and manifest.logs:
-        _log.error("unsaved writes are lost: no snapshot has been taken since the log was closed")
-        return
+    if manifest.logs:
+        raise ReplyError(b"a worker is absent, and nothing was saved since the log was closed")
     name = f"dump-{directory.new_generation()}.rdb"
-    async with holds.stopped([child.number for child in survivors]):
-        await all_values([child.request(BeginSnapshot, None) for child in survivors])
+    living = [child for child in fleet.living_workers() if child.ready]
+    survivors = [child for child in living if await _begin_snapshot(child, holds)]
     await all_values(
         [c.request(WriteSnapshot, directory.file(c.number, name), False, []) for c in survivors]
     )
-    for number in dead:
+    for number in set(fleet.workers) - {child.number for child in survivors}:
         path = directory.file(number, name)
         if manifest.snapshot is None:
             write_rdb(path, [], [])
@@ -43,3 +47,14 @@ async def save_survivors(fleet: Fleet, holds: Holds, directory: DataDirectory) -
         lambda old: replace(old, snapshot=name, base=None, logs=[], marks=[], pristine=False)
     )
     _log.warning("the data of the other workers has been saved")
+    return [child for child in living if child not in survivors]
+
+
+async def _begin_snapshot(child: Child, holds: Holds) -> bool:
+    try:
+        with trio.fail_after(_PATIENCE):
+            async with holds.stopped([child.number]):
+                await child.request(BeginSnapshot, None).value()
+    except (ReplyError, trio.TooSlowError):
+        return False
+    return True

@@ -35,6 +35,7 @@ _log = logging.getLogger("shardkv")
 _CHECK_PERIOD = 0.1
 _RETRY_DELAY = 2.0
 _STALL_SECONDS = 10.0  # without getting its instant, after which a job is reported as failing
+_MOST_MOVED = 256 << 20  # bytes of move logs, after which a snapshot replaces them
 _STOPPING = b"ERR The server is shutting down"
 _WORKERS_ABSENT = (LOADING, DIED, b"BUSY ")
 _NAMES = {Job.SAVE: "save", Job.BGSAVE: "background save", Job.REWRITE: "log rewrite"}
@@ -69,6 +70,7 @@ class Run:
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     instant_due: float = math.inf
     has_instant: bool = False
+    is_superseded: bool = False  # it was aborted by a FLUSHALL
     sync_failures: int = 0  # by then
     flushes: int = 0
     under_way: trio.Event = field(default_factory=trio.Event)  # it has its instant, or has ended
@@ -114,12 +116,35 @@ class Saves:
         await self._wait_for_turn()
         await self._save()
 
-    async def save_finally(self) -> None:
-        while not self._fleet.all_ready():
-            await trio.sleep(_CHECK_PERIOD)
-        while self._run is not None:  # a client's job may have been waiting for the last to end
-            await self.abort(*Job)
-        await self._save()
+    async def save_finally(self, patience: float) -> bool:
+        """False if some worker was down or stuck for so many seconds. Raises if the disk fails."""
+        deadline = trio.current_time() + patience
+        while trio.current_time() < deadline:
+            while self._run is not None:  # a client's job may have been waiting for the last to end
+                await self.abort(*Job)
+            if self._obstacle():
+                await trio.sleep(_CHECK_PERIOD)
+                continue
+            self._coordinator.request(Job.SAVE)
+            run = self._launch(Job.SAVE)
+            with trio.move_on_at(deadline):
+                await run.under_way.wait()
+            if not run.has_instant:
+                run.scope.cancel()
+            await self._wait_while_it_progresses(run, patience)
+            if not run.error:
+                return True
+            if not run.scope.cancel_called and not run.error.startswith(_WORKERS_ABSENT):
+                raise ReplyError(run.error)
+        return False
+
+    async def _wait_while_it_progresses(self, run: Run, patience: float) -> None:
+        """Abort it if a worker that has yet to finish its part is stopped or stuck in a script."""
+        while not run.ended.is_set():
+            with trio.move_on_after(patience):
+                await run.ended.wait()
+            if self._obstacle() or any(c.is_suspended() for c in self._fleet.living_workers()):
+                run.scope.cancel()
 
     async def background_save(self, *, schedule: bool, defer: bool) -> bool:
         return await self._start(Job.BGSAVE, schedule, defer)
@@ -167,14 +192,23 @@ class Saves:
         if self.suspended and self._run is None:
             self._claims.interrupt_all()
 
-    def after_flush(self) -> None:
+    async def after_flush(self) -> None:
         """What FLUSHALL removed must not come back from a snapshot."""
-        if self._run is not None and self._run.job is Job.BGSAVE:
-            self._run.scope.cancel()
-        if self._fleet.shared.settings.save:
+        has_save_points = bool(self._fleet.shared.settings.save)
+        files_are_stale = has_save_points and not self._holds.logs_are_the_data
+        run = self._run
+        if run is not None and (run.job is Job.BGSAVE or (files_are_stale and run.has_instant)):
+            run.is_superseded = True
+            run.scope.cancel()
+        if has_save_points:
             self._flushes += 1
             self._coordinator.schedule(Job.SAVE)  # as in Redis, a BGSAVE that follows is accepted
-            self._start_what_is_due()
+        if files_are_stale:
+            try:
+                await self._jobs.forget_data()
+            except OSError as error:
+                _log.error("FLUSHALL is not on disk until the next save: %s", describe(error))
+        self._start_what_is_due()
 
     def distrust_logs(self, refusal: bytes) -> None:
         """A sync has failed. Writes are refused until a rewrite has replaced the logs."""
@@ -248,6 +282,8 @@ class Saves:
         run = await self._request(Job.SAVE)
         assert run is not None
         await run.ended.wait()
+        if run.error and run.is_superseded:
+            return await self._save()
         if run.error:
             raise ReplyError(run.error)
         return run
@@ -415,7 +451,8 @@ class Saves:
             # While writes are refused no change can make a save due, so it is simply tried again.
             due = save_is_due(settings.save, self._unsaved_changes(), now - self._saved_at)
             failed = self._snapshots.failures_in_a_row or self._snapshots.obstacle
-            if due or failed or self._flushes:
+            moved = self._directory.size_of([*self._directory.move_logs]) > _MOST_MOVED
+            if due or failed or moved or self._flushes:
                 jobs.append(Job.BGSAVE)
         return jobs
 

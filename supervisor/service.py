@@ -21,7 +21,7 @@ from shardkv.commands.table import commands_by_word
 from shardkv.config.rewrite import rewrite_config
 from shardkv.config.settings import Settings
 from shardkv.net import messages as m
-from shardkv.net.board import MEMORY
+from shardkv.net.board import MEMORY, SAVED_KEYS
 from shardkv.net.logs import set_log_level
 from shardkv.protocol.errors import BUSY_SCRIPT, ReplyError
 from shardkv.proxy.certificates import server_context, tls_directives
@@ -37,6 +37,7 @@ from shardkv_supervisor.listeners import METRICS, Listener
 from shardkv_supervisor.recovery import Recovery
 from shardkv_supervisor.refusals import own_file_refused
 from shardkv_supervisor.requests import answering_failure, run_server_command, run_socket_command
+from shardkv_supervisor.salvage import save_survivors
 from shardkv_supervisor.saves import Saves
 from shardkv_supervisor.scripts import ScriptTexts
 from shardkv_supervisor.surveys import Surveys
@@ -46,6 +47,7 @@ from shardkv_supervisor.transfers import Transfers
 _log = logging.getLogger("shardkv")
 
 _PEAK_SAMPLING = 0.5  # seconds
+_STOP_PATIENCE = 5.0  # seconds; docker kills a container ten seconds after asking it to stop
 
 
 class Service:
@@ -99,7 +101,7 @@ class Service:
                 await self._nursery.start(self._obey_signals)
                 self._nursery.start_soon(self._watch_memory)
                 self._nursery.start_soon(self._serve_metrics)
-                self._nursery.start_soon(self._notifier.keep_reporting, self)
+                self._nursery.start_soon(self._notifier.keep_reporting, self, self._progress)
                 await self._start()
                 if on_ready is not None:
                     on_ready()
@@ -176,6 +178,9 @@ class Service:
         if "nosave" not in options and any(shard.state == "busy" for shard in self.shards()):
             _log.error("cannot shut down while a script runs; use SCRIPT KILL or SHUTDOWN NOSAVE")
             raise ReplyError(BUSY_SCRIPT)
+        await self._stop(options)
+
+    async def _stop(self, options: set[str]) -> None:
         if self._recovery.finished.is_set():
             await self._finish_writing(options)
         self._notifier.stopping()  # no sooner, or systemd would kill a server that stays up
@@ -238,7 +243,11 @@ class Service:
                 case m.SyncFailed():
                     self.persistence.distrust_logs(message.refusal)
                 case m.FlushedAll():
-                    self.persistence.after_flush()  # at once, or it could abort a later BGSAVE
+                    in_task(self._after_flush, child, message.ticket)
+
+    async def _after_flush(self, child: Child, ticket: int) -> None:
+        await self.persistence.after_flush()
+        child.send(m.Answer(ticket))
 
     async def _reload(self, child: Child) -> None:
         await self._recovery.finished.wait()
@@ -288,7 +297,7 @@ class Service:
             await self._directory.sync_logs()
             if wanted:
                 async with self._stopping:
-                    await saves.save_finally()
+                    await self._save_finally(must_be_whole="save" in options)
         except (ReplyError, OSError) as error:
             cause = describe(error)
             if "force" in options:
@@ -298,6 +307,28 @@ class Service:
             saves.suspended = False
             self.share(CONDITIONS, b"stopping", None)
             raise ReplyError(b"ERR Errors trying to SHUTDOWN. Check logs.") from None
+
+    async def _save_finally(self, must_be_whole: bool) -> None:
+        """A worker that is down or stuck must not cost the others their data."""
+        stuck: list[Child] = []
+        while not await self.persistence.save_finally(_STOP_PATIENCE):
+            if self._holds.logs_are_the_data:
+                if must_be_whole:
+                    raise ReplyError(b"a worker is down or stuck")
+                _log.warning("a worker is down or stuck, so the logs stand in for the final save")
+                return
+            if not stuck or not all(child.ready for child in stuck):
+                stuck = await save_survivors(self._fleet, self._holds, self._directory)
+                if not stuck:
+                    return
+                names = ", ".join(child.name for child in stuck)
+                _log.warning("waiting to save %s; SCRIPT KILL or SHUTDOWN NOSAVE ends this", names)
+
+    def _progress(self) -> object:
+        """It changes while a load or a save gets on."""
+        board = self._fleet.board
+        loaded = self.persistence.report().get("loading_loaded_bytes")
+        return loaded, board.figures(SAVED_KEYS), self._directory.total_size()
 
     async def _obey_signals(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
@@ -311,7 +342,7 @@ class Service:
                 on_term = number == signal.SIGTERM
                 words = settings.shutdown_on_sigterm if on_term else settings.shutdown_on_sigint
                 try:
-                    await self.shut_down(set(words.split()))
+                    await self._stop(set(words.split()))
                 except ReplyError:
                     pass  # it has been logged
 

@@ -1,9 +1,7 @@
 """Running a procedure in every child, without waiting long for one that does not answer."""
 
-import contextlib
 from collections.abc import Callable
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 import trio
@@ -74,17 +72,9 @@ class Surveys:
         if WAITING_WORKER.get() in (None, child) or child.number == PROXY_NUMBER:
             await request.answered.wait()
         while not request.answered.is_set():
-            was_held_up = self._is_held_up(child)
-            if was_held_up and trio.current_time() - self._silent_since[child] > _GLANCE:
+            # One that is neither of these lacks nothing but a moment of CPU.
+            is_held_up = self._fleet.board.figure(child.number, RUNNING) or child.is_suspended()
+            if is_held_up and trio.current_time() - self._silent_since[child] > _GLANCE:
                 return
             with trio.move_on_after(_GLANCE):
                 await request.answered.wait()
-
-    def _is_held_up(self, child: Child) -> bool:
-        """Whether it runs a command, is stopped, or waits for a disk. If not, it lacks only CPU."""
-        if self._fleet.board.figure(child.number, RUNNING):
-            return True
-        with contextlib.suppress(OSError):
-            status = Path(f"/proc/{child.process.pid}/stat").read_bytes()
-            return status.rpartition(b")")[2].split()[0] not in (b"R", b"S")
-        return True

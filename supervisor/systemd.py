@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+from collections.abc import Callable
 
 import trio
 
@@ -41,7 +42,8 @@ class Notifier:
     def stopping(self) -> None:
         self._send(["STOPPING=1", _EXTENSION])
 
-    async def keep_reporting(self, server: Server) -> None:
+    async def keep_reporting(self, server: Server, progress: Callable[[], object]) -> None:
+        """A start or a stop gets more time only when `progress` gives something new."""
         if not self.is_heard:
             return
         conditions = server.shared.topic(CONDITIONS)
@@ -50,13 +52,16 @@ class Notifier:
             server.shared.listen(topic, lambda _: changed.set())
         period = min(self._watchdog / 3 or _REPORT_PERIOD, _REPORT_PERIOD)
         said: list[str] = []
+        last_progress: object = None
         while True:
             state = [f"STATUS={_status(server)}"]
             if b"loading" not in conditions and b"stopping" not in conditions:
                 state.append("READY=1")
             lines = [line for line in state if line not in said]
             if b"loading" in conditions or b"stopping" in conditions:
-                lines.append(_EXTENSION)
+                last_progress, earlier = progress(), last_progress
+                if last_progress != earlier:
+                    lines.append(_EXTENSION)
             if self._watchdog:
                 lines.append("WATCHDOG=1")
             if lines and self._send(lines):

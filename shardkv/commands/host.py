@@ -125,10 +125,11 @@ class Host:
         self.keyspace.expires_unasked = b"lazy expiry only" not in conditions
         until, self.pauses_reads = conditions.get(b"pause", (0, False))
         moment = self.keyspace.moment
-        moment.paused = until > moment.now
+        left = until - self.timers.clock()
+        moment.paused = left > 0
         self.timers.cancel(self._pause_timer)
         if moment.paused:
-            self._pause_timer = self.timers.after(until - int(moment.now), self.review_conditions)
+            self._pause_timer = self.timers.after(left, self.review_conditions)
         elif b"stopping" in conditions:
             moment.paused, self.pauses_reads = True, False
         self.set_mode(PAUSED, moment.paused)
@@ -214,7 +215,7 @@ class Host:
         return 0, 0, 0
 
     def flushed_all(self) -> None:
-        """FLUSHALL has run, so a snapshot under way is of no use."""
+        """FLUSHALL has run. On return, no snapshot can bring back what it removed."""
 
     def retry_postponed(self) -> None:
         """Give the commands that a pause or a load held back another go."""

@@ -8,7 +8,7 @@ from shardkv.config.settings import Settings
 # Topics that the supervisor owns.
 SETTINGS: Final = "settings"  # under b"": the fields of Settings
 # b"loading", b"save-failed", b"stopping", b"lazy expiry only",
-# and b"pause": [until, whether reads wait too]
+# and b"pause": [its end on the monotonic clock, whether reads wait too]
 CONDITIONS: Final = "conditions"
 LOGS_ARE_THE_DATA: Final = b"logs are the data"  # a condition: a start would load the logs
 FLEET: Final = "fleet"  # always empty; cleared whenever a process joins or dies

@@ -1,7 +1,6 @@
 """A few numbers in shared memory, each written by one process and read by any without asking."""
 
 import mmap
-import os
 from typing import Any, Final, final
 
 from mypy_extensions import i64
@@ -37,17 +36,13 @@ STATE_NAMES: Final = ("down", "loading", "ready", "busy")
 _ROW: Final = 16  # a whole number of cache lines, so that writers do not share one
 
 
-def new_board(workers: int) -> int:
-    fd = os.memfd_create("shardkv-board")
-    os.ftruncate(fd, 8 * _ROW * (workers + 1))
-    return fd
-
-
 @final
 class Board:
-    def __init__(self, fd: int) -> None:
-        self._cells: Any = memoryview(mmap.mmap(fd, 0)).cast("q")
-        self.workers: i64 = len(self._cells) // _ROW - 1
+    """The processes that are forked after it is made share it."""
+
+    def __init__(self, workers: int) -> None:
+        self._cells: Any = memoryview(mmap.mmap(-1, 8 * _ROW * (workers + 1))).cast("q")
+        self.workers: i64 = workers
 
     def get(self, cell: i64) -> i64:
         value: i64 = self._cells[cell]

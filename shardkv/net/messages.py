@@ -4,6 +4,7 @@ A message with a ticket is a request, and gets an Answer with that ticket.
 `client` is always what `Client.export` gives.
 """
 
+from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
 # Either way between the supervisor and a child.
@@ -35,8 +36,7 @@ class Start(NamedTuple):
     number: int
     placement: list[int]
     settings: dict[str, Any]
-    board: int  # descriptors, inherited
-    listeners: list[tuple[int, str]]  # each with its purpose
+    listeners: list[tuple[int, str]]  # inherited descriptors, each with its purpose
 
 
 class Attach(NamedTuple):
@@ -106,7 +106,9 @@ class Forward(NamedTuple):
 
 
 class FlushedAll(NamedTuple):
-    pass
+    """Answered once no snapshot can bring the keys back."""
+
+    ticket: int
 
 
 class Unloaded(NamedTuple):
@@ -180,6 +182,7 @@ class Load(NamedTuple):
     logs_by_shard: list[list[str]]  # to settle a hold that is in doubt
     logging: bool
     is_foreign: bool = False  # the files are of another placement, so some dbs are not wanted
+    move_logs: Sequence[str] = ()  # to replay last, if they exist
 
 
 class Import(NamedTuple):
@@ -208,6 +211,10 @@ class Serve(NamedTuple):
 class SwitchLog(NamedTuple):
     ticket: int
     log: str | None
+
+
+class SwitchMoveLog(NamedTuple):
+    path: str | None
 
 
 class BeginSnapshot(NamedTuple):

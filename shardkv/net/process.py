@@ -12,7 +12,6 @@ import setproctitle
 from shardkv.commands.host import PROXY_NUMBER
 from shardkv.commands.shared import SETTINGS, SharedState
 from shardkv.config.settings import Settings
-from shardkv.net.board import Board
 from shardkv.net.heap import keep_free_memory
 from shardkv.net.link import Link
 from shardkv.net.logs import set_log_level, start_logging
@@ -25,7 +24,6 @@ _PR_SET_PDEATHSIG = 1
 class Birth:
     start: Start
     shared: SharedState
-    board: Board
     supervisor: Link
 
 
@@ -53,7 +51,7 @@ def be_born(link: int) -> Birth:
     # A full collection would walk every value. Nothing that lives long makes a cycle.
     gc.set_threshold(2000, 5, 2**31 - 1)
     gc.freeze()
-    return Birth(start, shared, Board(start.board), supervisor)
+    return Birth(start, shared, supervisor)
 
 
 def adopt_listener(fd: int) -> socket.socket:

@@ -421,7 +421,7 @@ class Station(Host):
     def _check_health(self) -> None:
         self.timers.after(_HEALTH_PERIOD, self._check_health)
         now = self.keyspace.moment.now
-        self.stats.sample(self.instant)
+        self.stats.sample(self.timers.clock() / 1000)
         idle_limit = self.shared.settings.timeout
         for connection in self.connections.values():
             if connection.wire is not None:

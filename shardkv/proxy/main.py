@@ -4,6 +4,7 @@ from functools import partial
 
 import trio
 
+from shardkv.net.board import Board
 from shardkv.net.heap import TRIM_PERIOD, trim_heap
 from shardkv.net.process import adopt_listener, be_born
 from shardkv.net.turns import Turns
@@ -12,9 +13,9 @@ from shardkv.proxy.router import Router
 from shardkv.proxy.tls import TlsGate
 
 
-async def main(link: int) -> None:
+async def main(link: int, board: Board) -> None:
     birth = be_born(link)
-    router = Router(birth.shared, birth.start.placement, birth.board, birth.supervisor)
+    router = Router(birth.shared, birth.start.placement, board, birth.supervisor)
     router.catch_up()
     tls = TlsGate(router)
     for fd, purpose in birth.start.listeners:

@@ -32,6 +32,7 @@ class Keyspace:
     def __init__(self, databases: int, owned: Iterable[int], audience: Audience) -> None:
         self.moment = Moment()
         self.journal = Journal()
+        self.moves = Journal()  # of MOVE and SWAPDB alone, for when `journal` is off
         self.garbage = Garbage()
         self.ready: list[tuple[Database, bytes]] = []
         self.size_observer = SizeObserver()

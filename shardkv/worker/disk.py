@@ -6,7 +6,7 @@ import os
 import stat
 import tempfile
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from shardkv.protocol.errors import ReplyError
 
@@ -38,8 +38,8 @@ def naming(path: str | os.PathLike[str]) -> Iterator[None]:
         raise
 
 
-def create_private(path: str | os.PathLike[str]) -> BinaryIO:
-    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
+def create_private(path: str | os.PathLike[str], mode: Literal["wb", "ab"] = "wb") -> BinaryIO:
+    return open(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def lack_of_room(path: str, size: int, more: int) -> str:

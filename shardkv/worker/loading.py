@@ -129,6 +129,8 @@ class Loader:
         for path in written:
             offset = log_offset if path == order.logs[0] else 0
             yield from self._replay_log(path, offset, order, path == written[-1])
+        for path in filter(os.path.exists, order.move_logs):
+            yield from self._replay_moves(path)
 
     def _load_redis(self, order: Import) -> Iterator[int]:
         replayer = Replayer(self._host)
@@ -195,6 +197,13 @@ class Loader:
                 _log.warning("%s: dropping an unfinished write after byte %d", path, sound)
                 self._cuts.setdefault(path, sound)
             self._done += source.position
+
+    def _replay_moves(self, path: str) -> Iterator[int]:
+        """The worker may have died in the middle of its last batch, which then never happened."""
+        replayer = Replayer(self._host)
+        with _open_own(path) as source:
+            for run in read_runs(BatchReader(source)):
+                yield from self._apply(replayer, run)
 
     def _apply(self, replayer: Replayer, run: Run) -> Iterator[int]:
         before = replayer.commands

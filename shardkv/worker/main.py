@@ -2,6 +2,7 @@
 
 import trio
 
+from shardkv.net.board import Board
 from shardkv.net.process import be_born
 from shardkv.net.turns import Turns
 from shardkv.worker.cycles import keep_log_synced, run_housekeeping
@@ -10,10 +11,10 @@ from shardkv.worker.orders import Orders
 from shardkv.worker.shard import Shard
 
 
-async def main(link: int) -> None:
+async def main(link: int, board: Board) -> None:
     birth = be_born(link)
     start = birth.start
-    shard = Shard(birth.shared, start.placement, start.number, birth.board, birth.supervisor)
+    shard = Shard(birth.shared, start.placement, start.number, board, birth.supervisor)
     shard.set_loading(True)
     turns = Turns(shard)
     async with trio.open_nursery() as nursery:

@@ -72,6 +72,8 @@ class Orders:
                 self._release(order)
             case m.SwitchLog():
                 self._at_once(order.ticket, lambda: files.switch_log(order.log))
+            case m.SwitchMoveLog():
+                self._shard.move_log.switch(order.path)
             case m.BeginSnapshot():
                 self._at_once(order.ticket, lambda: files.begin_snapshot(order.dbs))
             case m.Serve():

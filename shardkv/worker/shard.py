@@ -50,6 +50,7 @@ from shardkv.net.station import Station
 from shardkv.protocol.errors import LOG_UNWRITABLE
 from shardkv.worker.log import AppendLog
 from shardkv.worker.log_room import Shortage
+from shardkv.worker.move_log import MoveLog
 from shardkv.worker.visitors import Guest, Lodger, Visitor
 
 _log: Final = logging.getLogger("shardkv")
@@ -73,6 +74,7 @@ class Shard(Station):
         self.obey: Callable[[], None] | None = None
         self.unload: Callable[[int], None] | None = None
         self.shortage = Shortage()
+        self.move_log = MoveLog(self.keyspace)
         self.wanting_holds: dict[int, Visitor] = {}  # by ticket; 0 for one that took a hold itself
         self.held_workers: set[int] = set()  # the others in the hold that this one drives
         self.stranded: dict[Lodger, None] = {}  # ready to go back, while there is no proxy
@@ -200,6 +202,8 @@ class Shard(Station):
             self._settle_inside_script()
             return
         self.commit()
+        if self.keyspace.moves.size():
+            self.move_log.write()
         if self.keyspace.journal.changes != self._posted_changes or self._state == figures.BUSY:
             self.post_figures()
         self._send_outcome_and_replies()
@@ -251,6 +255,7 @@ class Shard(Station):
 
     def answer(self, ticket: int, value: Any = None, error: bytes = b"") -> None:
         if self.holding:
+            self.move_log.write()
             self.send_outcome()
         super().answer(ticket, value, error)
 
@@ -326,7 +331,7 @@ class Shard(Station):
         self.board.post(self.number, figures.RUNNING, running)
 
     def flushed_all(self) -> None:
-        self.supervisor.send(FlushedAll())
+        self.ask(FlushedAll, [])
 
     def serve_while_busy(self) -> None:
         moment = self.keyspace.moment

@@ -133,32 +133,81 @@ def test_a_death_inside_a_hold_is_settled_one_way_for_all(make_server):
         assert outcome == ([b"right", [b"done"]] if moment == "after" else [b"left", []])
 
 
-def test_without_a_log_a_dead_worker_goes_back_and_says_so(make_server):
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize(
+    ("moves", "home"),
+    [
+        ([(0, "MOVE k 1")], 1),
+        ([(0, "MOVE k 2"), (2, "MOVE k 1"), (1, "MOVE k 3")], 3),
+        ([(0, "SWAPDB 0 1"), (0, "SWAPDB 1 3"), (3, "MOVE k 2")], 2),
+        ([(0, "MOVE k 1"), (0, "SAVE"), (1, "MOVE k 0")], 0),
+    ],
+)
+def test_without_a_log_a_moved_key_outlives_a_worker_in_one_db(make_server, victim, moves, home):
     server = make_server("--appendonly", "no").start()
-    even, odd = server.wire(), server.wire(1)
-    assert [odd("SET saved 1"), odd("SAVE"), odd("SET unsaved 1")] == ["OK"] * 3
-    assert [even("SET kept 1"), odd("MOVE saved 0")] == ["OK", 1]
-    wait_for_worker(even, 1, kill_worker(even, 1))
-    assert server.wire(1)("KEYS *") == [b"saved"]
-    assert sorted(even("KEYS *")) == [b"kept", b"saved"]
-    assert info(even)["shard_rollbacks"] == 1
-    assert "worker-1 goes back to its last snapshot" in server.log()
-    assert "may now be in both dbs, or in neither" in server.log()
+    assert [server.wire()("RPUSH k job"), server.wire()("SAVE")] == [1, "OK"]
+    for db, command in moves:
+        assert server.wire(db)(command) in (1, "OK")
+    bystander = server.wire(5 - victim)
+    assert [bystander("SET kept 1"), server.wire(4 + victim)("SET unsaved 1")] == ["OK", "OK"]
+    for deaths in (1, 2):
+        wait_for_worker(bystander, victim, kill_worker(bystander, victim))
+        lists = [server.wire(db)("LRANGE k 0 -1") for db in range(4)]
+        assert lists == [[b"job"] * (db == home) for db in range(4)]
+        assert [bystander("KEYS *"), server.wire(4 + victim)("KEYS *")] == [[b"kept"], []]
+        assert info(bystander)["shard_rollbacks"] == deaths
+    assert f"worker-{victim} goes back to its last snapshot" in server.log()
+    assert bystander("SAVE") == "OK"
+    assert not stray_files(server.directory)
 
 
-def test_a_worker_that_keeps_dying_fails_the_service_but_costs_the_others_nothing(make_server):
-    disk = WatchedDisk(make_server("--appendonly", "no"))
+def test_without_a_log_what_flushall_removed_stays_gone(make_server):
+    server = make_server("--appendonly", "no").start()
+    wire = server.wire(1)
+    assert [wire("SET k v"), wire("SAVE"), wire(SLOW), wire("MULTI")] == ["OK"] * 4
+    assert [wire("FLUSHALL"), wire("SET later v"), wire("EXEC")] == ["QUEUED"] * 2 + [["OK"] * 2]
+    server.kill()
+    assert server.start().wire(1)("EXISTS k") == 0
+
+
+@pytest.mark.parametrize("appendonly", ["yes", "no"])
+def test_a_worker_that_cannot_start_costs_the_others_nothing_at_a_stop(make_server, appendonly):
+    disk = WatchedDisk(make_server("--appendonly", appendonly))
     server = disk.start()
     server.incidents.deaths_are_expected = True
     even = server.wire()
     assert [server.wire(1)("SET saved 1"), even("SAVE"), even("SET unsaved 1")] == ["OK"] * 3
     disk.order("workers-cannot-start")
     kill_worker(even, 1)
-    assert server.process.wait(60) == 1
-    assert "died of exit status 3, and cannot be kept running" in server.log()
-    assert "Traceback" not in server.log()
+    wait_until(lambda: "died of exit status 3" in server.log())
+    assert server.stop() == 0
     server.start()
     assert [server.wire(db)("KEYS *") for db in (0, 1)] == [[b"unsaved"], [b"saved"]]
+
+
+def test_sigterm_during_a_busy_script_is_obeyed_with_the_log_on(make_server):
+    server = make_server("--busy-reply-threshold", 1).start()
+    admin, runner = server.wire(), server.wire(1)
+    assert runner("SET k v") == "OK"
+    runner.send("EVAL", "redis.call('del', 'k') while true do end", 0)
+    wait_until(lambda: shard_info(admin, 1)["state"] == "busy")
+    assert server.stop() == 0
+    assert server.start().wire(1)("GET k") == b"v"
+
+
+def test_sigterm_during_a_busy_script_saves_the_others_and_is_remembered(make_server):
+    server = make_server("--busy-reply-threshold", 1, "--appendonly", "no").start()
+    admin, runner = server.wire(), server.wire(1)
+    assert [admin("SET k v"), runner("SET k v")] == ["OK", "OK"]
+    runner.send("EVAL", "while true do end", 0)
+    wait_until(lambda: shard_info(admin, 1)["state"] == "busy")
+    server.process.send_signal(signal.SIGTERM)
+    wait_until(lambda: "waiting to save worker-1" in server.log())
+    assert "the data of the other workers has been saved" in server.log()
+    assert admin("SCRIPT KILL") == "OK"
+    assert server.process.wait(60) == 0
+    server.start()
+    assert [server.wire(db)("GET k") for db in (0, 1)] == [b"v", b"v"]
 
 
 def test_the_proxy_is_replaced_and_the_supervisor_takes_everyone_with_it(server):

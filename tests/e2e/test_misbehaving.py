@@ -30,14 +30,6 @@ def send_until_closed(wire, data):
         wire.socket.sendall(data)
 
 
-def send_until_stuck(wire, data):
-    """Repeat the data until the server takes no more."""
-    wire.socket.setblocking(False)
-    at = 0
-    while select.select([], [wire.socket], [], 0.5)[1]:
-        at = (at + wire.socket.send(data[at:])) % len(data)
-
-
 def row_of(admin, client_id):
     fields = admin("CLIENT", "LIST", "ID", client_id).decode().split()
     return dict(field.split("=") for field in fields)
@@ -104,12 +96,14 @@ def test_limits_are_tighter_before_auth(server):
 @pytest.mark.parametrize(
     "hop", [b"", b"SELECT 1\r\nDBSIZE\r\nSELECT 0\r\n"], ids=["still", "hopping"]
 )
-def test_a_client_that_never_reads_costs_under_200_mb(make_server, hop):
-    server = make_server().start()
+def test_a_client_that_never_reads_costs_little_more_than_its_input(make_server, hop):
+    server = make_server("--client-query-buffer-limit", "80mb").start()
     deaf, bystander = settle(server.wire()), server.wire()
     deaf("SET", "big", VALUE)
     peak = Peak(server)
-    send_until_stuck(deaf, (b"GET big\r\n" * 60 + hop) * 1000)
+    with pytest.raises(ConnectionError):
+        for _ in range(400):
+            deaf.socket.sendall((b"GET big\r\n" * 60 + hop) * 1000)
     assert bystander("STRLEN big") == MB
     assert peak.growth() < 200 * MB
     deaf.close()

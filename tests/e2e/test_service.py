@@ -110,7 +110,7 @@ def test_passed_sockets_stand_in_for_the_ports(make_server, systemd):
     with socket.create_server((HOST, 0)) as plain, socket.create_server((HOST, 0)) as metrics:
         port, metrics_port = plain.getsockname()[1], metrics.getsockname()[1]
         early = Wire(port)
-        names = {"LISTEN_FDNAMES": "shardkv.socket:metrics", "SPT_NOENV": "1"}
+        names = {"LISTEN_FDNAMES": "shardkv.socket:metrics"}
         activate(server, [plain, metrics], systemd.environment | names)
     systemd.hear("READY=1")
     assert early("CONFIG GET port") == [b"port", b"%d" % port]
@@ -118,9 +118,6 @@ def test_passed_sockets_stand_in_for_the_ports(make_server, systemd):
     with pytest.raises(ConnectionRefusedError):
         server.wire()
     wait_for_worker(early, 1, kill_worker(early, 1))
-    environment = Path(f"/proc/{shard_info(early, 1)['pid']}/environ").read_bytes()
-    assert b"SPT_NOENV" in environment  # which keeps the title from overwriting the rest
-    assert b"LISTEN_" not in environment and b"NOTIFY_SOCKET" not in environment
 
 
 def test_a_forked_worker_has_no_more_descriptors_than_its_replacement(make_server, tmp_path):

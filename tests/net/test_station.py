@@ -6,7 +6,7 @@ import pytest
 from shardkv.commands.procedures import PROCEDURES
 from shardkv.commands.shared import CHANNELS, SharedState
 from shardkv.config.settings import Settings
-from shardkv.net.board import PROXY_VERSION, SUPERVISOR_VERSION, Board, new_board
+from shardkv.net.board import PROXY_VERSION, SUPERVISOR_VERSION, Board
 from shardkv.net.link import Link
 from shardkv.net.messages import Answer, Change, Invoke
 from shardkv.proxy.router import Router
@@ -18,7 +18,7 @@ TOPIC = "notes"
 def test_messages_keep_their_order_when_a_handler_waits_on_the_link(monkeypatch):
     ours, theirs = (Link(end.detach()) for end in socket.socketpair())
     shared = SharedState(Settings())
-    router = Router(shared, [0] * 16, Board(new_board(1)), ours)
+    router = Router(shared, [0] * 16, Board(1), ours)
 
     def send(*messages):
         for message in messages:
@@ -39,7 +39,7 @@ def test_messages_keep_their_order_when_a_handler_waits_on_the_link(monkeypatch)
 def test_a_task_that_catches_up_gets_a_turn_for_what_it_has_read(monkeypatch):
     monkeypatch.setitem(PROCEDURES, "idle", lambda host: None)
     ours, theirs = (Link(end.detach()) for end in socket.socketpair())
-    router = Router(SharedState(Settings()), [0] * 16, Board(new_board(1)), ours)
+    router = Router(SharedState(Settings()), [0] * 16, Board(1), ours)
 
     def turn_is_due():
         router.nudge_if_behind()
@@ -60,7 +60,7 @@ def test_workers_get_only_the_net_change_of_a_turns_subscriptions():
     supervisor, _, ours, theirs = (
         Link(end.detach()) for _ in range(2) for end in socket.socketpair()
     )
-    router = Router(SharedState(Settings()), [0] * 16, Board(new_board(1)), supervisor)
+    router = Router(SharedState(Settings()), [0] * 16, Board(1), supervisor)
     channels = router.subscriptions.channels
     channels.add(1, b"old")
     router.peer_started(0, ours)

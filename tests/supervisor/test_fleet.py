@@ -47,7 +47,7 @@ async def test_restarts_back_off_for_ever_and_a_healthy_life_resets_them(
         name = "worker-0"
         process = SimpleNamespace(pid=1)
 
-        def __init__(self, number, inherited):
+        def __init__(self, number, board, inherited):
             self.number = number
             self.life = next(lives)
             births.append(trio.current_time())

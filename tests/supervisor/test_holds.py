@@ -1,8 +1,6 @@
 """Holds and surveys, on a mock clock and with no processes."""
 
 import math
-import os
-from types import SimpleNamespace
 
 import pytest
 import trio
@@ -24,7 +22,7 @@ class Worker:
     def __init__(self, number, nursery, command_seconds):
         self.number = number
         self.ready = True
-        self.process = SimpleNamespace(pid=os.getpid())
+        self.is_suspended = bool
         self.stalls = []
         self.requests = 0
         self._nursery = nursery

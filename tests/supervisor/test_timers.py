@@ -75,6 +75,7 @@ class TimedJobs:
         return changes
 
     rewrite = snapshot
+    forget_data = staticmethod(trio.lowlevel.checkpoint)
 
     async def publish(self):
         pass
@@ -89,7 +90,8 @@ async def watch_saves(nursery, monkeypatch, **settings):
     holds.logs_are_the_data = fleet.shared.settings.appendonly
     directory = SimpleNamespace(
         manifest=Manifest(2, []),
-        size_of=lambda names: jobs.log_size,
+        move_logs=[],
+        size_of=lambda names: jobs.log_size * bool(names),
         remove_unused=trio.lowlevel.checkpoint,
     )
     recovery = SimpleNamespace(saved_changes=[0, 0], report=dict)
@@ -135,7 +137,7 @@ async def test_the_save_after_flushall_is_tried_until_it_works(
 ):
     _, jobs, saves = await watch_saves(nursery, monkeypatch, save=[[3600, 1]])
     jobs.disk_is_full = True
-    saves.after_flush()
+    await saves.after_flush()
     await trio.sleep(1)
     jobs.disk_is_full = False
     await trio.sleep(20)

@@ -4,7 +4,7 @@ from shardkv.commands.client import Client
 from shardkv.commands.shared import CHANNELS, CONDITIONS, SharedState
 from shardkv.commands.table import load_commands
 from shardkv.config.settings import Settings
-from shardkv.net.board import PROXY_VERSION, SUPERVISOR_VERSION, Board, new_board
+from shardkv.net.board import PROXY_VERSION, SUPERVISOR_VERSION, Board
 from shardkv.net.link import Link
 from shardkv.net.messages import Change, Changes, Visit
 from shardkv.worker.shard import Shard
@@ -15,7 +15,7 @@ def test_a_request_that_arrives_while_catching_up_sees_what_was_acknowledged_bef
     to_supervisor, supervisor, to_proxy, proxy = (
         Link(end.detach()) for _ in range(2) for end in socket.socketpair()
     )
-    board = Board(new_board(1))
+    board = Board(1)
     shard = Shard(SharedState(Settings()), [0] * 16, 0, board, to_supervisor)
     shard.peer_started(-1, to_proxy)
 

@@ -311,7 +311,7 @@ async def log(call: ServerCall) -> None:
         call.reply.ok()
         return
     count = 10 if given is None else max(parse_int(given), 0)
-    found = await server.survey("hand over denials", [time.time() + _PATIENCE / 2], _PATIENCE)
+    found = await server.survey("hand over denials", [time.monotonic() + _PATIENCE / 2], _PATIENCE)
     arrived = [Denial(*fields) for exported in found.values() for fields in exported]
     for denial in sorted(arrived, key=lambda denial: denial.updated):
         _denials.add(denial, server.shared.settings.acllog_max_len)
@@ -321,7 +321,7 @@ async def log(call: ServerCall) -> None:
 @procedure("hand over denials")
 def _hand_over_denials(host: Host, until: float) -> list[list[Any]]:
     # A late answer would be thrown away, so a host that was busy keeps them for the next time.
-    return host.denials.drain() if time.time() < until else []
+    return host.denials.drain() if time.monotonic() < until else []
 
 
 @procedure("forget denials")

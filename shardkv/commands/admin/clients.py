@@ -12,6 +12,7 @@ from shardkv.commands.host import PROXY_NUMBER, Host
 from shardkv.commands.procedures import procedure
 from shardkv.commands.shared import CONDITIONS, DISMISSED, USERS
 from shardkv.commands.table import Family
+from shardkv.commands.timers import monotonic_milliseconds
 from shardkv.protocol.errors import BAD_TIMEOUT, SYNTAX, ReplyError, misused_subcommand
 from shardkv.protocol.numbers import INT64_MAX, parse_int, parse_int_between
 
@@ -195,10 +196,10 @@ async def pause(call: ServerCall) -> None:
     if extent not in (b"write", b"all"):
         raise ReplyError(b"ERR CLIENT PAUSE mode must be WRITE or ALL")
     timeout = parse_int(call.args[1], BAD_TIMEOUT)
-    now = int(time.time() * 1000)
+    now = monotonic_milliseconds()
     if timeout < 0:
         raise ReplyError(b"ERR timeout is negative")
-    if timeout > INT64_MAX - now:
+    if timeout > INT64_MAX - int(time.time() * 1000):
         raise ReplyError(b"ERR timeout is out of range")
     # A pause that is under way becomes neither shorter nor milder.
     until, of_reads = call.server.shared.topic(CONDITIONS).get(b"pause", (0, False))

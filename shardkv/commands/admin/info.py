@@ -14,6 +14,7 @@ from shardkv.commands.command import ANY_TIME, SERVER
 from shardkv.commands.figures.histogram import percentile
 from shardkv.commands.shared import CONDITIONS
 from shardkv.commands.table import Family
+from shardkv.commands.timers import monotonic_milliseconds
 from shardkv.config.text import to_bytes, to_text
 from shardkv.version import REDIS_VERSION, build, version
 
@@ -109,7 +110,7 @@ def _clients(server: Server, report: Report) -> Fields:
 def _pause(server: Server) -> Fields:
     """Redis 7.4 has no such fields; the names are Valkey's."""
     until, of_reads = server.shared.topic(CONDITIONS).get(b"pause", (0, False))
-    left = max(until - int(time.time() * 1000), 0)
+    left = max(until - monotonic_milliseconds(), 0)
     actions = "all" if of_reads else "write"
     return {"paused_actions": actions if left else "none", "paused_timeout_milliseconds": left}
 

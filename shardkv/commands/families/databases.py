@@ -80,6 +80,9 @@ def move(call: Call) -> None:
         raise
     if apart:
         call.log(b"DEL", [name])
+        host.keyspace.moves.record(call.db.index, b"DEL", [name])
+    else:
+        host.keyspace.moves.record(call.db.index, b"MOVE", call.args)
     call.reply.integer(1)
 
 
@@ -143,6 +146,8 @@ def _place(host: Host, index: int, parcel: bytes, event: bytes) -> None:
     (entry,) = unpack_parcel(parcel)
     _deliver(host, index, entry, event)
     log_entry(host.keyspace.journal, index, entry)
+    if event == b"move_to":
+        log_entry(host.keyspace.moves, index, entry)
 
 
 @server_command(
@@ -169,7 +174,8 @@ def _swap(host: Host, first: int, second: int) -> None:
     db = keyspace.database(first)
     if host.owns(second):
         keyspace.database(second).exchange(db.exchange(keyspace.database(second).table))
-        keyspace.journal.record(first, b"SWAPDB", [format_int(first), format_int(second)])
+        for journal in (keyspace.journal, keyspace.moves):
+            journal.record(first, b"SWAPDB", [format_int(first), format_int(second)])
         keyspace.journal.changes += 1
     else:
         _trade(host, db, second)
@@ -204,7 +210,8 @@ def _pack(host: Host, index: int, cursor: int) -> tuple[bytes, int, int]:
 def _clear(host: Host, index: int, room: int) -> None:
     keyspace = host.keyspace
     db = keyspace.database(index)
-    keyspace.journal.record(index, b"FLUSHDB", [])
+    for journal in (keyspace.journal, keyspace.moves):
+        journal.record(index, b"FLUSHDB", [])
     keyspace.journal.changes += 1
     keyspace.garbage.add_table(db.exchange(Table()))
     db.table.reserve(room)
@@ -218,7 +225,8 @@ def _fill(host: Host, index: int, parcel: bytes) -> None:
         db.load(entry)
         if len(db.watches.by_key):
             db.watches.spoil(entry.key)
-        log_entry(host.keyspace.journal, index, entry)
+        for journal in (host.keyspace.journal, host.keyspace.moves):
+            log_entry(journal, index, entry)
 
 
 def _check_flush_options(args: list[bytes]) -> None:

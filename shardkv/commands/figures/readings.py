@@ -2,7 +2,6 @@
 
 import os
 import resource
-from time import monotonic_ns
 from typing import Any, cast
 
 from shardkv.commands.blocking import Wait
@@ -28,7 +27,6 @@ def _reading(host: Host) -> dict[str, Any]:
         levels["clients"] = levels.get("clients", 0) + 1
     return {
         "pid": os.getpid(),
-        "stamp": monotonic_ns(),
         "epoch": host.shared.topic(STATS_EPOCH).get(b"", 0),
         "cpu": cpu_microseconds(),
         "counts": _counts(host),
@@ -70,7 +68,7 @@ def _counts(host: Host) -> dict[str, int]:
 
 def _levels(host: Host) -> dict[str, int]:
     dbs = host.keyspace.owned
-    commands, bytes_in, bytes_out = host.stats.rates(host.instant)
+    commands, bytes_in, bytes_out = host.stats.rates(host.timers.clock() / 1000)
     return {
         "commands_per_second": commands,
         "input_per_second": bytes_in,

@@ -21,6 +21,7 @@ class Savepoint:
         self._host = host
         self._copies_large_values = copies_large_values
         self._journal_mark = host.keyspace.journal.mark()
+        self._moves_mark = host.keyspace.moves.mark()
         self._events = host.events_emitted
         self._before: dict[tuple[Database, bytes], Entry | None] = {}
         self._reader: Database | None = None  # the db of the last step, if that only read
@@ -58,6 +59,7 @@ class Savepoint:
                 db.place(key, entry, b"")
         moment.loading = was_loading
         host.keyspace.journal.go_back(self._journal_mark)
+        host.keyspace.moves.go_back(self._moves_mark)
         host.withdraw_events(self._events)
 
     def _copy(self, db: Database, key: bytes) -> bool:
