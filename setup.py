@@ -16,21 +16,28 @@ if sys.platform != "linux":
 
 COMPILED = {
     "protocol": "*",
-    "store": "*",
+    "store": "**/*",
     "acl": "*",
-    "formats": "*",
-    "scripting": "*",
-    "commands": "* families/* figures/* lua/* pushes/*",
-    "net": "backlog board client_memory connection framing link poller station wire",
-    "proxy": "accepting delivery deserters route router tls",
-    "worker": "log shard visitors",
+    "formats": "**/*",
+    "scripting": "**/*",
+    "engine": "**/*",
+    # admin/ and scripts/functions.py run in the supervisor, and stay interpreted.
+    "commands": "common/* connection/* hashes/* keys/* lists/* pubsub/* scripts/scripts sets/*"
+    " streams/* strings/* zsets/*",
+    "persistence": "aof replay replay_scripts",
+    "ipc": "framing link scoreboard",
+    "net": "client_memory client_socket connection event_loop output_buffer poller",
+    "proxy": "acceptor connection event_order load_shedding proxy tls",
+    "worker": "connections worker",
 }
 # What every command runs through shares a C unit with mypyc's runtime, so that it can be inlined.
 CORE = {
     "protocol": "compare headers numbers parser reply",
-    "store": "bucket database hashing journal lookahead moment packed resizing slots table value",
-    "commands": "call command dispatch families/strings figures/histogram figures/stats",
-    "net": "connection wire",
+    "store": "database execution_context journal prefetch types/packed value",
+    "store/table": "bucket hashing resizing slots table",
+    "engine": "call command dispatch stats/counters stats/histogram",
+    "commands": "strings/strings",
+    "net": "client_socket connection",
 }
 # Nearly half of the generated code reports errors. Marked cold, it stays out of the hot paths.
 PRELUDE = '#include "CPy.h"\n' + "".join(

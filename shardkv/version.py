@@ -14,5 +14,5 @@ def version() -> str:
 
 @cache
 def build() -> str:
-    spec = importlib.util.find_spec("shardkv.store.table")
+    spec = importlib.util.find_spec("shardkv.store.table.table")
     return "interpreted" if spec is None or str(spec.origin).endswith(".py") else "compiled"

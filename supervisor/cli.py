@@ -10,10 +10,10 @@ from shardkv.config.errors import ConfigError
 from shardkv.config.reader import read_settings
 from shardkv.config.reference import help_text
 from shardkv.config.text import to_bytes
-from shardkv.net.logs import check_log_file
+from shardkv.runtime.log_setup import check_log_file
 from shardkv.version import build, version
 from shardkv_supervisor.errors import FatalError
-from shardkv_supervisor.first_process import leave_init_behind
+from shardkv_supervisor.system.pid1 import leave_init_behind
 
 _OVERVIEW = """\
 Examples:

@@ -1,7 +1,6 @@
 """`shardkv --check-config`: the checks of a start that need no port and no data directory."""
 
 from shardkv.commands.admin.acl import initial_users
-from shardkv.commands.table import commands_by_word, load_commands
 from shardkv.config.catalog import value_of
 from shardkv.config.compound_kinds import Renames, Users
 from shardkv.config.directive import Directive
@@ -9,9 +8,10 @@ from shardkv.config.kinds import Password
 from shardkv.config.rewrite import differences
 from shardkv.config.settings import Settings
 from shardkv.config.text import join_text
-from shardkv.net.logs import check_log_file
-from shardkv.proxy.certificates import server_context
-from shardkv_supervisor.listeners import socket_group
+from shardkv.engine.registry import commands_by_word, load_commands
+from shardkv.net.tls_context import server_context
+from shardkv.runtime.log_setup import check_log_file
+from shardkv_supervisor.system.listening_sockets import socket_group
 
 _HIDDEN = "(hidden)"
 

@@ -19,10 +19,10 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 import trio
 
-from shardkv.commands.host import OUT_OF_REACH, PROXY_NUMBER
-from shardkv.commands.shared import CONDITIONS, LOGS_ARE_THE_DATA
-from shardkv.formats.notes import hold_note
-from shardkv.net.messages import (
+from shardkv.engine.context import OUT_OF_REACH, PROXY_NUMBER
+from shardkv.engine.shared_state import CONDITIONS, LOGS_ARE_THE_DATA
+from shardkv.formats.aof.annotations import hold_note
+from shardkv.ipc.messages import (
     Answer,
     Drive,
     ExtendHold,
@@ -35,10 +35,10 @@ from shardkv.net.messages import (
     WantHold,
 )
 from shardkv.protocol.errors import INTERNAL, LOADING, ReplyError
-from shardkv_supervisor.child import DIED, Child, Pending
-from shardkv_supervisor.directory import DataDirectory
-from shardkv_supervisor.fleet import Fleet
+from shardkv_supervisor.children.child import DIED, Child, Pending
+from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.hold_claims import Claims
+from shardkv_supervisor.persistence.directory import DataDirectory
 
 _FIRST_PATIENCE = 0.004
 _LAST_PATIENCE = 0.1

@@ -7,20 +7,24 @@ from pathlib import Path
 
 import setproctitle
 
-from shardkv.commands.table import load_commands
 from shardkv.config.placement import worker_count
 from shardkv.config.settings import Settings
-from shardkv.net.logs import start_logging
-from shardkv.proxy.certificates import server_context
+from shardkv.engine.registry import load_commands
+from shardkv.net.tls_context import server_context
 from shardkv.proxy.tls import MOST_HANDSHAKES
+from shardkv.runtime.log_setup import start_logging
 from shardkv.version import build, version
-from shardkv_supervisor.daemon import in_background, pid_file
-from shardkv_supervisor.directory import OWN_NAMES, DataDirectory
 from shardkv_supervisor.errors import FatalError
-from shardkv_supervisor.listeners import open_listeners, passed_listeners, with_ports_of
-from shardkv_supervisor.redis_files import redis_paths
+from shardkv_supervisor.persistence.directory import OWN_NAMES, DataDirectory
+from shardkv_supervisor.persistence.redis_files import redis_paths
 from shardkv_supervisor.service import Service
-from shardkv_supervisor.systemd import Notifier, take_passed_sockets
+from shardkv_supervisor.system.daemon import in_background, pid_file
+from shardkv_supervisor.system.listening_sockets import (
+    open_listeners,
+    passed_listeners,
+    with_ports_of,
+)
+from shardkv_supervisor.system.systemd import Notifier, take_passed_sockets
 
 _log = logging.getLogger("shardkv")
 

@@ -13,36 +13,40 @@ from typing import Any
 import trio
 
 from shardkv.commands.admin.acl import initial_users, settings_changed
-from shardkv.commands.admin.census import Census
 from shardkv.commands.admin.server import Result, ShardStatus
-from shardkv.commands.host import PROXY_NUMBER
-from shardkv.commands.shared import CONDITIONS, FUNCTIONS, SETTINGS, USERS, SharedState
-from shardkv.commands.table import commands_by_word
+from shardkv.commands.admin.stats_collector import Census
 from shardkv.config.rewrite import rewrite_config
 from shardkv.config.settings import Settings
-from shardkv.net import messages as m
-from shardkv.net.board import MEMORY, SAVED_KEYS
-from shardkv.net.logs import set_log_level
+from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.registry import commands_by_word
+from shardkv.engine.shared_state import CONDITIONS, FUNCTIONS, SETTINGS, USERS, SharedState
+from shardkv.ipc import messages as m
+from shardkv.ipc.scoreboard import MEMORY, SAVED_KEYS
+from shardkv.net.tls_context import server_context, tls_directives
+from shardkv.persistence.files import describe
 from shardkv.protocol.errors import BUSY_SCRIPT, ReplyError
-from shardkv.proxy.certificates import server_context, tls_directives
-from shardkv.worker.disk import describe
-from shardkv_supervisor.backups import Backups
-from shardkv_supervisor.child import DIED, Child
-from shardkv_supervisor.coordinator import Job
-from shardkv_supervisor.directory import DataDirectory
+from shardkv.runtime.log_setup import set_log_level
+from shardkv_supervisor.children.broadcasts import Surveys
+from shardkv_supervisor.children.child import DIED, Child
+from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.errors import FatalError
-from shardkv_supervisor.fleet import Fleet
 from shardkv_supervisor.holds import Holds
-from shardkv_supervisor.listeners import METRICS, Listener
-from shardkv_supervisor.recovery import Recovery
-from shardkv_supervisor.refusals import own_file_refused
-from shardkv_supervisor.requests import answering_failure, run_server_command, run_socket_command
-from shardkv_supervisor.salvage import save_survivors
-from shardkv_supervisor.saves import Saves
-from shardkv_supervisor.scripts import ScriptTexts
-from shardkv_supervisor.surveys import Surveys
-from shardkv_supervisor.systemd import Notifier
-from shardkv_supervisor.transfers import Transfers
+from shardkv_supervisor.persistence.backup_socket import Transfers
+from shardkv_supervisor.persistence.backups import Backups
+from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.emergency_save import save_survivors
+from shardkv_supervisor.persistence.load_errors import own_file_refused
+from shardkv_supervisor.persistence.recovery import Recovery
+from shardkv_supervisor.persistence.save_rules import Job
+from shardkv_supervisor.persistence.scheduler import Saves
+from shardkv_supervisor.script_texts import ScriptTexts
+from shardkv_supervisor.server_commands import (
+    answering_failure,
+    run_server_command,
+    run_socket_command,
+)
+from shardkv_supervisor.system.listening_sockets import METRICS, Listener
+from shardkv_supervisor.system.systemd import Notifier
 
 _log = logging.getLogger("shardkv")
 
@@ -269,7 +273,7 @@ class Service:
     async def _serve_metrics(self) -> None:
         if self._metrics_listeners:
             # Imported late: prometheus-client costs time and memory that most servers can spare.
-            from shardkv_supervisor.metrics_port import MetricsPort
+            from shardkv_supervisor.metrics.http import MetricsPort
 
             await MetricsPort(self).serve(self._metrics_listeners)
 

@@ -7,8 +7,8 @@ from typing import Final, final
 from librt.strings import read_f64_le, read_i64_le
 from mypy_extensions import i64
 
-from shardkv.formats.checksum import crc64
 from shardkv.formats.errors import FormatError
+from shardkv.formats.rdb.checksum import crc64
 
 _BLOCK: Final = 256 * 1024
 

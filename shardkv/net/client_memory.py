@@ -3,15 +3,15 @@
 import logging
 from typing import TYPE_CHECKING, Final, final
 
-from shardkv.commands.client import NO_EVICT
-from shardkv.commands.figures.client_rows import client_footprint
-from shardkv.commands.host import PROXY_NUMBER
-from shardkv.commands.shared import SETTINGS
-from shardkv.net.board import CLIENT_MEMORY, LARGEST_CLIENT
+from shardkv.engine.client import NO_EVICT
+from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.shared_state import SETTINGS
+from shardkv.engine.stats.client_rows import client_footprint
+from shardkv.ipc.scoreboard import CLIENT_MEMORY, LARGEST_CLIENT
 from shardkv.net.connection import Connection
 
 if TYPE_CHECKING:
-    from shardkv.net.station import Station
+    from shardkv.net.event_loop import Station
 
 _log: Final = logging.getLogger("shardkv")
 

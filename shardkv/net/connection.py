@@ -6,24 +6,24 @@ from typing import TYPE_CHECKING, Final
 from librt.time import time
 from mypy_extensions import i64
 
-from shardkv.commands.blocking import stop_waiting
-from shardkv.commands.call import BLOCKED, DONE, FOR_SERVER, POSTPONED, Call
-from shardkv.commands.client import CLOSING, MONITORING, PINNED, SUBSCRIBED, UNAUTHENTICATED, Client
-from shardkv.commands.client_options import end_request
-from shardkv.commands.command import TAKES_SOCKET
-from shardkv.commands.departure import client_left
-from shardkv.commands.dispatch import accept_answer, execute, reject
-from shardkv.commands.pushes.monitor import show_command
-from shardkv.net.backlog import Backlog
-from shardkv.net.link import Link
-from shardkv.net.messages import Answer, Handover, ServerCommand, SocketCommand
+from shardkv.commands.connection.options import end_request
+from shardkv.commands.pubsub.monitor import show_command
+from shardkv.engine.blocking import stop_waiting
+from shardkv.engine.call import BLOCKED, DONE, FOR_SERVER, POSTPONED, Call
+from shardkv.engine.client import CLOSING, MONITORING, PINNED, SUBSCRIBED, UNAUTHENTICATED, Client
+from shardkv.engine.command import TAKES_SOCKET
+from shardkv.engine.departure import client_left
+from shardkv.engine.dispatch import accept_answer, execute, reject
+from shardkv.ipc.link import Link
+from shardkv.ipc.messages import Answer, Handover, ServerCommand, SocketCommand
+from shardkv.net.client_socket import READ_SIZE, Wire
+from shardkv.net.output_buffer import Backlog
 from shardkv.net.poller import BROKEN, ONCE, PEER_DONE, READABLE, WRITABLE
-from shardkv.net.wire import READ_SIZE, Wire
 from shardkv.protocol.errors import ProtocolError
 from shardkv.protocol.parser import RequestParser
 
 if TYPE_CHECKING:
-    from shardkv.net.station import Station
+    from shardkv.net.event_loop import Station
 
 _log: Final = logging.getLogger("shardkv")
 

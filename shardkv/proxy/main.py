@@ -4,13 +4,13 @@ from functools import partial
 
 import trio
 
-from shardkv.net.board import Board
-from shardkv.net.heap import TRIM_PERIOD, trim_heap
-from shardkv.net.process import adopt_listener, be_born
-from shardkv.net.turns import Turns
-from shardkv.proxy.accepting import Acceptor, admit
-from shardkv.proxy.router import Router
+from shardkv.ipc.scoreboard import Board
+from shardkv.net.loop_driver import Turns
+from shardkv.proxy.acceptor import Acceptor, admit
+from shardkv.proxy.proxy import Router
 from shardkv.proxy.tls import TlsGate
+from shardkv.runtime.bootstrap import adopt_listener, be_born
+from shardkv.runtime.malloc import TRIM_PERIOD, trim_heap
 
 
 async def main(link: int, board: Board) -> None:

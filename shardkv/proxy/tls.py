@@ -8,11 +8,11 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from shardkv.net.client_socket import READ_SIZE, Wire
 from shardkv.net.poller import BROKEN, READABLE, WRITABLE
-from shardkv.net.wire import READ_SIZE, Wire
-from shardkv.proxy.accepting import admit
-from shardkv.proxy.certificates import CurrentContext
-from shardkv.proxy.router import Router
+from shardkv.net.tls_context import CurrentContext
+from shardkv.proxy.acceptor import admit
+from shardkv.proxy.proxy import Router
 
 _log: Final = logging.getLogger("shardkv")
 

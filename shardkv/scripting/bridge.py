@@ -8,7 +8,7 @@ from mypy_extensions import i64
 from shardkv.protocol.words import quote
 from shardkv.scripting import replies
 from shardkv.scripting.command_words import listed_words, passed_words
-from shardkv.scripting.heap import Heap
+from shardkv.scripting.lua_memory import Heap
 from shardkv.scripting.outcomes import STOPPED
 from shardkv.scripting.watchdog import Watchdog
 

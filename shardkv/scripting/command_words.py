@@ -5,7 +5,7 @@ from typing import Any, Final
 from mypy_extensions import i64
 
 from shardkv.protocol.numbers import format_double, format_int
-from shardkv.scripting.heap import NoRoom
+from shardkv.scripting.lua_memory import NoRoom
 from shardkv.scripting.outcomes import BadWords
 
 _LARGEST_WHOLE_WORD: Final = 2**62 - 1

@@ -17,7 +17,7 @@ What it accepts is then rewritten, on the same lines, where LuaJIT would read it
 import re
 from typing import Any, Final, final
 
-from shardkv.scripting.heap import SMALL, NoRoom
+from shardkv.scripting.lua_memory import SMALL, NoRoom
 from shardkv.scripting.outcomes import BadInput
 
 # The global functions that rewritten source calls. lua/globals.lua defines them.

@@ -6,7 +6,7 @@ from mypy_extensions import i64
 
 from shardkv.protocol.reply import ARRAY, BULK
 from shardkv.scripting import outcomes
-from shardkv.scripting.heap import ITEM_OVERHEAD, Heap
+from shardkv.scripting.lua_memory import ITEM_OVERHEAD, Heap
 from shardkv.scripting.tables import Builder
 
 _INTEGER: Final = ord(":")

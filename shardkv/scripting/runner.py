@@ -8,7 +8,7 @@ from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.reply import Reply
 from shardkv.scripting import results
 from shardkv.scripting.bridge import Bridge
-from shardkv.scripting.heap import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, Heap
+from shardkv.scripting.lua_memory import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, Heap
 from shardkv.scripting.watchdog import ScriptHost, Watchdog
 
 _KILLED: Final = b"ERR Script killed by user with SCRIPT KILL..."

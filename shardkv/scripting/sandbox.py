@@ -8,8 +8,8 @@ from typing import Any, Final, NamedTuple, final
 from shardkv.protocol.errors import ReplyError
 from shardkv.scripting import dialect, outcomes, results
 from shardkv.scripting.bridge import Bridge
-from shardkv.scripting.codecs import Codecs
-from shardkv.scripting.heap import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, Heap, NoRoom
+from shardkv.scripting.codecs.exports import Codecs
+from shardkv.scripting.lua_memory import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, Heap, NoRoom
 from shardkv.scripting.outcomes import BadInput
 from shardkv.scripting.runner import Runner
 from shardkv.scripting.source import BAD_NAME, FLAGS, sha1hex, without_shebang

@@ -4,7 +4,7 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
-from shardkv.scripting.heap import ITEM_OVERHEAD, MOST_AT_ONCE, SMALL, Heap, NoRoom
+from shardkv.scripting.lua_memory import ITEM_OVERHEAD, MOST_AT_ONCE, SMALL, Heap, NoRoom
 from shardkv.scripting.outcomes import BadInput
 
 _TABLE_OVERHEAD: Final = 2 * ITEM_OVERHEAD

@@ -5,7 +5,7 @@ from typing import Final, final
 
 from mypy_extensions import i64, mypyc_attr
 
-from shardkv.scripting.heap import NoRoom
+from shardkv.scripting.lua_memory import NoRoom
 from shardkv.scripting.outcomes import BAD_WORDS, ERROR, NO_ROOM, STOPPED, BadInput, BadWords
 
 _SECONDS_BETWEEN_PULSES: Final = 0.001

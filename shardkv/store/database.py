@@ -5,9 +5,9 @@ from typing import Final, cast, final
 from mypy_extensions import i64
 
 from shardkv.protocol.errors import WRONG_TYPE, ReplyError
-from shardkv.store.garbage import Garbage
+from shardkv.store.execution_context import AccessClock, Moment
 from shardkv.store.journal import Journal
-from shardkv.store.moment import AccessClock, Moment
+from shardkv.store.lazyfree import Garbage
 from shardkv.store.observers import (
     EVICTED,
     EXPIRED,
@@ -20,8 +20,8 @@ from shardkv.store.observers import (
     Waiter,
     Watches,
 )
-from shardkv.store.table import Table
-from shardkv.store.text import String, Text
+from shardkv.store.table.table import Table
+from shardkv.store.types.string.edited import String, Text
 from shardkv.store.value import (
     EDITED_STRING,
     EVERYTHING,

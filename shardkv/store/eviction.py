@@ -9,7 +9,7 @@ from mypy_extensions import i64
 from shardkv.config.settings import Settings
 from shardkv.store.database import Database
 from shardkv.store.keyspace import Keyspace, SizeObserver
-from shardkv.store.lookahead import AHEAD, warm_buckets
+from shardkv.store.prefetch import AHEAD, warm_buckets
 from shardkv.store.value import NEVER
 
 _NO_EVICTION: Final = 0

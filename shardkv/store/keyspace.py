@@ -10,11 +10,11 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from shardkv.store.database import ChangedDbs, Database
-from shardkv.store.deadlines import DeadlineIndex
-from shardkv.store.garbage import Garbage
+from shardkv.store.execution_context import Moment
 from shardkv.store.journal import Journal
-from shardkv.store.moment import Moment
+from shardkv.store.lazyfree import Garbage
 from shardkv.store.observers import Audience
+from shardkv.store.table.deadlines import DeadlineIndex
 from shardkv.store.value import NEVER
 
 _EMPTY_DB: Final = 1024  # bytes

@@ -5,8 +5,8 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from shardkv.store.database import Database
-from shardkv.store.lookahead import warm_buckets
-from shardkv.store.table import Table
+from shardkv.store.prefetch import warm_buckets
+from shardkv.store.table.table import Table
 from shardkv.store.value import Entry
 
 _PARTS_CHECKED: Final = 16  # For each read, since there may be thousands.

@@ -2,13 +2,13 @@
 
 import trio
 
-from shardkv.net.board import Board
-from shardkv.net.process import be_born
-from shardkv.net.turns import Turns
-from shardkv.worker.cycles import keep_log_synced, run_housekeeping
-from shardkv.worker.files import ShardFiles
-from shardkv.worker.orders import Orders
-from shardkv.worker.shard import Shard
+from shardkv.ipc.scoreboard import Board
+from shardkv.net.loop_driver import Turns
+from shardkv.runtime.bootstrap import be_born
+from shardkv.worker.control import Orders
+from shardkv.worker.housekeeping import keep_log_synced, run_housekeeping
+from shardkv.worker.persistence import ShardFiles
+from shardkv.worker.worker import Shard
 
 
 async def main(link: int, board: Board) -> None:

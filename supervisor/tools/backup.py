@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from shardkv.worker.disk import sync_path
-from shardkv_supervisor.tools.connecting import add_connection_options
+from shardkv.persistence.files import sync_path
+from shardkv_supervisor.tools.server_client import add_connection_options
 from shardkv_supervisor.tools.transferring import chosen_db, conversation, db_index
 
 

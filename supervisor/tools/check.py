@@ -8,12 +8,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from shardkv.commands.table import load_commands
-from shardkv.worker.disk import OUT_OF_MEMORY, FileError, describe
-from shardkv_supervisor.directory import DataDirectory
+from shardkv.engine.registry import load_commands
+from shardkv.persistence.files import OUT_OF_MEMORY, FileError, describe
 from shardkv_supervisor.errors import FatalError
-from shardkv_supervisor.manifest import NewerFormatError
-from shardkv_supervisor.tools.examining import Examiner
+from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.manifest import NewerFormatError
+from shardkv_supervisor.tools.offline_load import Examiner
 from shardkv_supervisor.tools.repair import repair
 
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import trio
 
 from shardkv.config.settings import MAX_DATABASES, Settings
-from shardkv.net.messages import Load
+from shardkv.ipc.messages import Load
+from shardkv.persistence.files import sync_path
 from shardkv.scripting.source import library_name
-from shardkv.worker.disk import sync_path
-from shardkv.worker.saving import write_rdb
-from shardkv_supervisor.directory import DataDirectory
+from shardkv.worker.snapshot_job import write_rdb
 from shardkv_supervisor.errors import FatalError
-from shardkv_supervisor.manifest import Manifest
-from shardkv_supervisor.tools.examining import UNKNOWN, Examiner, Finding
+from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.manifest import Manifest
+from shardkv_supervisor.tools.offline_load import UNKNOWN, Examiner, Finding
 
 
 def repair(examiner: Examiner, has_manifest: bool) -> None:

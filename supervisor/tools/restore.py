@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from shardkv_supervisor.tools.connecting import add_connection_options
+from shardkv_supervisor.tools.server_client import add_connection_options
 from shardkv_supervisor.tools.transferring import chosen_db, conversation, db_index
 
 _PIECE_SIZE = 1 << 20

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from shardkv.commands.admin.memory_report import human_size
 from shardkv_supervisor.tools.activity import Info, activity, parse_info
-from shardkv_supervisor.tools.connecting import add_connection_options, connect
+from shardkv_supervisor.tools.server_client import add_connection_options, connect
 
 _SECTIONS = ("server", "clients", "memory", "persistence", "stats", "shards", "databases")
 _PATIENCE = 10  # seconds

@@ -10,7 +10,7 @@ import redis
 from rich.console import Console
 from rich.progress import Progress
 
-from shardkv_supervisor.tools.connecting import connect
+from shardkv_supervisor.tools.server_client import connect
 
 _PATIENCE = 120  # seconds; a server at work speaks several times a second
 _ADVICE = {

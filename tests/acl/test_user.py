@@ -6,8 +6,8 @@ from shardkv.acl.denials import Denial, DenialLog
 from shardkv.acl.errors import RuleError
 from shardkv.acl.user import User
 from shardkv.acl.user_file import parse_users
-from shardkv.commands.roster import command_catalog
-from shardkv.commands.table import load_commands
+from shardkv.engine.access.users import command_catalog
+from shardkv.engine.registry import load_commands
 
 
 @pytest.fixture(scope="module")

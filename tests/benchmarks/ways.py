@@ -13,7 +13,7 @@ from contenders import find_contenders
 from families import WAYS, can_come_through, cpu_by_way
 from workloads import WORKLOADS
 
-from shardkv.commands.table import COMMANDS, load_commands
+from shardkv.engine.registry import COMMANDS, load_commands
 
 _ALL = "all"
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from shardkv.commands.table import COMMANDS
+from shardkv.engine.registry import COMMANDS
 from support.resp import Error
 
 BAD_OFFSET = Error("ERR bit offset is not an integer or out of range")

@@ -4,8 +4,8 @@ import struct
 
 import pytest
 
-from shardkv.formats.checksum import checksum_bytes, crc64
-from shardkv.formats.dump import dump_functions, log_entry, restore_functions
+from shardkv.formats.rdb.checksum import checksum_bytes, crc64
+from shardkv.formats.rdb.dump import dump_functions, log_entry, restore_functions
 from shardkv.store.journal import Journal
 from support.datasets import dataset, load_redis_logs, populate
 from support.local import START, LocalServer

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from shardkv.commands.families.geo import format_degrees
-from shardkv.commands.table import COMMANDS
-from shardkv.store.geohash import Area, Sieve, distance, position_of, score_of
+from shardkv.commands.zsets.geo import format_degrees
+from shardkv.engine.registry import COMMANDS
+from shardkv.store.types.zset.geohash import Area, Sieve, distance, position_of, score_of
 from support.resp import Error
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from shardkv.store.list import find_list
+from shardkv.store.types.list.list import find_list
 from support.resp import Error
 
 

@@ -3,10 +3,10 @@ import hashlib
 
 import pytest
 
-from shardkv.commands.host import Host
-from shardkv.commands.lua.script_cache import MOST_SEEN, Program
-from shardkv.commands.procedures import PROCEDURES
-from shardkv.commands.shared import CONDITIONS, FUNCTIONS
+from shardkv.engine.context import Host
+from shardkv.engine.procedures import PROCEDURES
+from shardkv.engine.scripts.script_cache import MOST_SEEN, Program
+from shardkv.engine.shared_state import CONDITIONS, FUNCTIONS
 from shardkv.scripting.sandbox import Sandbox
 from shardkv.scripting.source import UNDECLARED
 from support.local import LocalServer

@@ -1,4 +1,4 @@
-from shardkv.commands.table import COMMANDS
+from shardkv.engine.registry import COMMANDS
 from support.resp import Error
 
 

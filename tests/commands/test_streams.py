@@ -1,6 +1,6 @@
 import pytest
 
-from shardkv.commands.table import COMMANDS
+from shardkv.engine.registry import COMMANDS
 from support.differential import Workload
 from support.local import START, WAITING, LocalServer
 from support.resp import Error

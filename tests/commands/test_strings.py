@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from shardkv.commands.table import COMMANDS
-from shardkv.store.text import Text
+from shardkv.engine.registry import COMMANDS
+from shardkv.store.types.string.edited import Text
 from support.local import START
 from support.resp import Error
 

@@ -4,7 +4,7 @@ import pytest
 
 from shardkv.commands.admin.reference import with_commands
 from shardkv.commands.admin.syntax import Argument, parse_syntax
-from shardkv.commands.table import ALL_COMMANDS
+from shardkv.engine.registry import ALL_COMMANDS
 
 pytestmark = pytest.mark.usefixtures("local")  # it loads the declarations
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from shardkv_supervisor.transfers import MOST_PER_USER
+from shardkv_supervisor.persistence.backup_socket import MOST_PER_USER
 from support.certificates import Certificates
 from support.datasets import dataset, load_rdb, populate, save_rdb
 from support.local import LocalServer

@@ -7,9 +7,9 @@ from pathlib import Path
 import lzf
 import pytest
 
-from shardkv.commands.table import COMMANDS, load_commands
+from shardkv.engine.registry import COMMANDS, load_commands
 from shardkv.formats.source import Source
-from shardkv.worker import loading
+from shardkv.persistence import loader as loading
 from shardkv_supervisor.tools.check import main
 from support.disks import copy_sample, files_in, shard_info
 from support.resp import encode

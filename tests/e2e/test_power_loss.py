@@ -9,11 +9,11 @@ import shutil
 
 import trio
 
-from shardkv.commands.table import load_commands
 from shardkv.config.settings import Settings
-from shardkv_supervisor.directory import DataDirectory
-from shardkv_supervisor.redis_files import RedisFiles
-from shardkv_supervisor.tools.examining import Examiner
+from shardkv.engine.registry import load_commands
+from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.redis_files import RedisFiles
+from shardkv_supervisor.tools.offline_load import Examiner
 from support.datasets import FIXTURES, load_rdb
 from support.disks import WatchedDisk, wait_for_jobs
 from support.local import LocalServer

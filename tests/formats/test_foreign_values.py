@@ -1,7 +1,7 @@
 import pytest
 
 from shardkv.formats.errors import FormatError
-from shardkv.formats.rdb_reader import RdbReader
+from shardkv.formats.rdb.reader import RdbReader
 from shardkv.formats.source import source_of
 
 MODULE_ID = b"\x81" + bytes(range(1, 9))

@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from shardkv.formats.checksum import checksum_bytes, crc64
 from shardkv.formats.errors import FormatError
+from shardkv.formats.rdb.checksum import checksum_bytes, crc64
 from support.datasets import FIXTURES, dataset, load_rdb, load_redis_logs, populate, save_rdb
 from support.local import LocalServer
 from support.resp import Error

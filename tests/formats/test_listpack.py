@@ -1,9 +1,9 @@
 import pytest
 from librt.strings import BytesWriter
 
-from shardkv.formats.encoding import write_string
 from shardkv.formats.errors import FormatError
-from shardkv.formats.listpack import ListpackWriter, read_listpack
+from shardkv.formats.rdb.encoding import write_string
+from shardkv.formats.rdb.listpack import ListpackWriter, read_listpack
 from shardkv.formats.source import source_of
 
 

@@ -4,12 +4,12 @@ import subprocess
 
 import pytest
 
-from shardkv.commands.replay import Replayer
-from shardkv.formats.aof_writer import CommandWriter
-from shardkv.formats.batches import BatchReader, batch_header, read_runs
+from shardkv.formats.aof.batches import BatchReader, batch_header, read_runs
+from shardkv.formats.aof.redis_manifest import manifest_files
+from shardkv.formats.aof.writer import CommandWriter
 from shardkv.formats.errors import FormatError
-from shardkv.formats.redis_layout import manifest_files
 from shardkv.formats.source import source_of
+from shardkv.persistence.replay import Replayer
 from shardkv.protocol.parser import RequestParser
 from shardkv.store.snapshot import Snapshot
 from support.datasets import dataset, populate

@@ -6,8 +6,8 @@ import tracemalloc
 import pytest
 
 from shardkv.formats.errors import FormatError
-from shardkv.formats.rdb_reader import RdbReader
-from shardkv.formats.rdb_writer import RdbWriter, join_rdbs
+from shardkv.formats.rdb.reader import RdbReader
+from shardkv.formats.rdb.writer import RdbWriter, join_rdbs
 from shardkv.formats.source import Source, source_of
 from shardkv.store.snapshot import Snapshot
 from support.datasets import (

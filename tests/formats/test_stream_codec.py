@@ -5,13 +5,13 @@ import random
 import pytest
 from librt.strings import BytesWriter
 
-from shardkv.formats.encoding import write_length, write_string
+from shardkv.formats.aof.stream_commands import stream_commands
 from shardkv.formats.errors import FormatError
-from shardkv.formats.listpack import ListpackWriter
+from shardkv.formats.rdb.encoding import write_length, write_string
+from shardkv.formats.rdb.listpack import ListpackWriter
+from shardkv.formats.rdb.stream_codec import read_stream, write_stream
 from shardkv.formats.source import source_of
-from shardkv.formats.stream_codec import read_stream, write_stream
-from shardkv.formats.stream_commands import stream_commands
-from shardkv.store.stream import Stream, find_stream
+from shardkv.store.types.stream.stream import Stream, find_stream
 from shardkv.store.value import STREAM, Entry
 from support.differential import Workload
 from support.local import LocalServer

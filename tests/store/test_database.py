@@ -3,9 +3,9 @@ import pytest
 from shardkv.protocol.errors import ReplyError
 from shardkv.store.keyspace import Keyspace
 from shardkv.store.observers import Audience
-from shardkv.store.set import find_set, set_or_new
 from shardkv.store.snapshot import Snapshot, release
-from shardkv.store.text import Text, editable, slice_of
+from shardkv.store.types.set.set import find_set, set_or_new
+from shardkv.store.types.string.edited import Text, editable, slice_of
 from shardkv.store.value import MISSING
 
 NOW = 1_000_000

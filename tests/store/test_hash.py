@@ -3,7 +3,7 @@ import random
 import pytest
 
 from shardkv.store.database import KEEP_DEADLINE
-from shardkv.store.hash import Hash
+from shardkv.store.types.hash import Hash
 from shardkv.store.value import EVERYTHING, NEVER, NO_DEADLINE
 
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from shardkv.store.hashing import hash_of
+from shardkv.store.table.hashing import hash_of
 
 SHAPES = {
     "numbers": lambda n: b"%d" % n,

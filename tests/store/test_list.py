@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 from librt.strings import BytesWriter
 
-from shardkv.store.list import List
+from shardkv.store.types.list.list import List
 from support.resp import encode
 
 SHAPES = {

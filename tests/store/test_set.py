@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from shardkv.store.set import Set
+from shardkv.store.types.set.set import Set
 
 SMALL = [b"%d" % number for number in range(-150, 150)]
 EDGES = [b"%d" % (sign * 2**bits - one) for sign in (1, -1) for bits in (15, 31) for one in (0, 1)]

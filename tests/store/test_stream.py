@@ -3,9 +3,9 @@ import tracemalloc
 
 import pytest
 
-from shardkv.store.stream import Stream
-from shardkv.store.stream_entries import Cursor
-from shardkv.store.stream_id import U64_MAX, as_id, format_id, max_id, zero_id
+from shardkv.store.types.stream.entries import Cursor
+from shardkv.store.types.stream.id import U64_MAX, as_id, format_id, max_id, zero_id
+from shardkv.store.types.stream.stream import Stream
 
 
 def entries_of(stream, *bounds):

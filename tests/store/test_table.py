@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from shardkv.store.table import Table
+from shardkv.store.table.table import Table
 
 
 def random_bytes(rng):

@@ -6,8 +6,8 @@ import tracemalloc
 import pytest
 from librt.strings import BytesWriter
 
-from shardkv.store.scored_run import in_order, record_at, record_offsets, write_record
-from shardkv.store.zset import SortedSet, zset_of
+from shardkv.store.types.zset.scored_run import in_order, record_at, record_offsets, write_record
+from shardkv.store.types.zset.zset import SortedSet, zset_of
 
 pytestmark = pytest.mark.usefixtures("local")  # for the default limits
 

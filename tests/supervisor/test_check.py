@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from shardkv_supervisor.directory import DataDirectory
+from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.tools.check import main
-from shardkv_supervisor.tools.examining import Examiner
+from shardkv_supervisor.tools.offline_load import Examiner
 from support.damage import BASE, DAMAGE, LAST_LOG, LOG
 from support.disks import SAMPLE, copy_sample, edit, files_in, manifest_of
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from shardkv.commands.shared import CONDITIONS, SharedState
 from shardkv.config.settings import Settings
-from shardkv.net.board import SUPERVISOR_VERSION
+from shardkv.engine.shared_state import CONDITIONS, SharedState
+from shardkv.ipc.scoreboard import SUPERVISOR_VERSION
+from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.errors import FatalError
-from shardkv_supervisor.fleet import Fleet
 
 
 def test_once_one_child_can_know_of_a_change_the_others_wait_for_it():
@@ -32,7 +32,7 @@ def refuse(*arguments):
 
 
 async def test_a_limit_on_processes_is_named(monkeypatch):
-    monkeypatch.setattr("shardkv_supervisor.child.Fork", refuse)
+    monkeypatch.setattr("shardkv_supervisor.children.child.Fork", refuse)
     with pytest.raises(FatalError, match="cannot start proxy: Resource temporarily unavailable"):
         await Fleet(SharedState(Settings(workers=2)), [], -1).keep(-1, None, None)
 
@@ -66,7 +66,7 @@ async def test_restarts_back_off_for_ever_and_a_healthy_life_resets_them(
         def cause_of_death(self):
             return "boredom"
 
-    monkeypatch.setattr("shardkv_supervisor.fleet.Child", ShortLived)
+    monkeypatch.setattr("shardkv_supervisor.children.fleet.Child", ShortLived)
     fleet = Fleet(SharedState(Settings(workers=2)), [], -1)
     with trio.move_on_after(200):
         await fleet.keep(0, None, lambda child: trio.lowlevel.checkpoint())

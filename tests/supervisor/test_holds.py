@@ -5,15 +5,15 @@ import math
 import pytest
 import trio
 
-from shardkv.commands.shared import SharedState
 from shardkv.config.settings import Settings
-from shardkv.net.board import RUNNING
-from shardkv.net.messages import Answer, ExtendHold, Invoke, Release, Stop
+from shardkv.engine.shared_state import SharedState
+from shardkv.ipc.messages import Answer, ExtendHold, Invoke, Release, Stop
+from shardkv.ipc.scoreboard import RUNNING
 from shardkv.protocol.errors import ReplyError
-from shardkv_supervisor.child import Pending
-from shardkv_supervisor.fleet import Fleet
+from shardkv_supervisor.children.broadcasts import WAITING_WORKER, Surveys
+from shardkv_supervisor.children.child import Pending
+from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
-from shardkv_supervisor.surveys import WAITING_WORKER, Surveys
 
 
 class Worker:

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from shardkv_supervisor.manifest import Manifest, NewerFormatError
+from shardkv_supervisor.persistence.manifest import Manifest, NewerFormatError
 
 MANIFEST = Manifest(2, [0, 1], "dump-3.rdb", "base-2.rdb", ["log-2.aof"], marks=[("log-2.aof", 7)])
 

@@ -4,11 +4,11 @@ import hashlib
 import math
 from pathlib import Path
 
-from shardkv.commands.replay import Replayer, replay_redis_log
-from shardkv.formats.rdb_reader import RdbReader
-from shardkv.formats.rdb_writer import RdbWriter
-from shardkv.formats.redis_layout import manifest_files
+from shardkv.formats.aof.redis_manifest import manifest_files
+from shardkv.formats.rdb.reader import RdbReader
+from shardkv.formats.rdb.writer import RdbWriter
 from shardkv.formats.source import source_of
+from shardkv.persistence.replay import Replayer, replay_redis_log
 from shardkv.store.snapshot import Snapshot
 from support.differential import contents
 from support.resp import Error

@@ -7,7 +7,7 @@ import shutil
 import signal
 from pathlib import Path
 
-from shardkv_supervisor.manifest import Manifest
+from shardkv_supervisor.persistence.manifest import Manifest
 from support.datasets import FIXTURES
 from support.processes import wait_until
 

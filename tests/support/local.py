@@ -3,13 +3,13 @@
 import dataclasses
 import io
 
-from shardkv.commands.call import BLOCKED, DONE, Call
-from shardkv.commands.client import Client
-from shardkv.commands.dispatch import execute, serve_waiters
-from shardkv.commands.host import PROXY_NUMBER, Host
-from shardkv.commands.shared import SETTINGS, SharedState
-from shardkv.commands.table import load_commands
 from shardkv.config.settings import Settings
+from shardkv.engine.call import BLOCKED, DONE, Call
+from shardkv.engine.client import Client
+from shardkv.engine.context import PROXY_NUMBER, Host
+from shardkv.engine.dispatch import execute, serve_waiters
+from shardkv.engine.registry import load_commands
+from shardkv.engine.shared_state import SETTINGS, SharedState
 from shardkv.protocol.parser import RequestParser
 from support.resp import read_reply, word
 

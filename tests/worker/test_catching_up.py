@@ -1,13 +1,13 @@
 import socket
 
-from shardkv.commands.client import Client
-from shardkv.commands.shared import CHANNELS, CONDITIONS, SharedState
-from shardkv.commands.table import load_commands
 from shardkv.config.settings import Settings
-from shardkv.net.board import PROXY_VERSION, SUPERVISOR_VERSION, Board
-from shardkv.net.link import Link
-from shardkv.net.messages import Change, Changes, Visit
-from shardkv.worker.shard import Shard
+from shardkv.engine.client import Client
+from shardkv.engine.registry import load_commands
+from shardkv.engine.shared_state import CHANNELS, CONDITIONS, SharedState
+from shardkv.ipc.link import Link
+from shardkv.ipc.messages import Change, Changes, Visit
+from shardkv.ipc.scoreboard import PROXY_VERSION, SUPERVISOR_VERSION, Board
+from shardkv.worker.worker import Shard
 
 
 def test_a_request_that_arrives_while_catching_up_sees_what_was_acknowledged_before_it():

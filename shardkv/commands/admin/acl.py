@@ -14,18 +14,18 @@ from shardkv.acl.selector import Selector
 from shardkv.acl.user import DEFAULT_USER, User, default_user, password_rules
 from shardkv.acl.user_file import check_name, declare_user, parse_users, user_line
 from shardkv.commands.admin.server import Server, ServerCall
-from shardkv.commands.call import Call
-from shardkv.commands.command import ADMIN, ANY_TIME, CONNECTION, NO_SCRIPT, SERVER
-from shardkv.commands.host import Host
-from shardkv.commands.permissions import refusal_of
-from shardkv.commands.procedures import procedure
-from shardkv.commands.roster import command_catalog
-from shardkv.commands.shared import DISMISSED, USERS, SharedState
-from shardkv.commands.table import Family, look_up
 from shardkv.config.errors import ConfigError
 from shardkv.config.rewrite import replace_file
 from shardkv.config.settings import Settings
 from shardkv.config.text import to_bytes, to_text
+from shardkv.engine.access.permissions import refusal_of
+from shardkv.engine.access.users import command_catalog
+from shardkv.engine.call import Call
+from shardkv.engine.command import ADMIN, ANY_TIME, CONNECTION, NO_SCRIPT, SERVER
+from shardkv.engine.context import Host
+from shardkv.engine.procedures import procedure
+from shardkv.engine.registry import Family, look_up
+from shardkv.engine.shared_state import DISMISSED, USERS, SharedState
 from shardkv.protocol.errors import ReplyError, misused_subcommand, wrong_arity
 from shardkv.protocol.numbers import parse_int
 from shardkv.protocol.reply import Reply

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Final
 
 from shardkv.commands.admin.server import Server, ServerCall
-from shardkv.commands.blocking import unblock
-from shardkv.commands.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
-from shardkv.commands.figures.client_rows import FLAG_ORDER, Row
-from shardkv.commands.host import PROXY_NUMBER, Host
-from shardkv.commands.procedures import procedure
-from shardkv.commands.shared import CONDITIONS, DISMISSED, USERS
-from shardkv.commands.table import Family
-from shardkv.commands.timers import monotonic_milliseconds
+from shardkv.engine.blocking import unblock
+from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
+from shardkv.engine.context import PROXY_NUMBER, Host
+from shardkv.engine.procedures import procedure
+from shardkv.engine.registry import Family
+from shardkv.engine.shared_state import CONDITIONS, DISMISSED, USERS
+from shardkv.engine.stats.client_rows import FLAG_ORDER, Row
+from shardkv.engine.timers import monotonic_milliseconds
 from shardkv.protocol.errors import BAD_TIMEOUT, SYNTAX, ReplyError, misused_subcommand
 from shardkv.protocol.numbers import INT64_MAX, parse_int, parse_int_between
 

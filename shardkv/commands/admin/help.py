@@ -1,8 +1,8 @@
 """The HELP subcommand of every command that has subcommands."""
 
-from shardkv.commands.call import Call
-from shardkv.commands.command import ANY_TIME, CONNECTION
-from shardkv.commands.table import COMMANDS, Family
+from shardkv.engine.call import Call
+from shardkv.engine.command import ANY_TIME, CONNECTION
+from shardkv.engine.registry import COMMANDS, Family
 
 # The ACL categories that HELP shares with the other subcommands.
 _SUBJECTS = {"connection", "keyspace", "scripting", "stream"}

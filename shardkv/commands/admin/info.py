@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 
-from shardkv.commands.admin.census import Report
 from shardkv.commands.admin.memory_report import memory_fields
 from shardkv.commands.admin.server import Server, ServerCall
-from shardkv.commands.command import ANY_TIME, SERVER
-from shardkv.commands.figures.histogram import percentile
-from shardkv.commands.shared import CONDITIONS
-from shardkv.commands.table import Family
-from shardkv.commands.timers import monotonic_milliseconds
+from shardkv.commands.admin.stats_collector import Report
 from shardkv.config.text import to_bytes, to_text
+from shardkv.engine.command import ANY_TIME, SERVER
+from shardkv.engine.registry import Family
+from shardkv.engine.shared_state import CONDITIONS
+from shardkv.engine.stats.histogram import percentile
+from shardkv.engine.timers import monotonic_milliseconds
 from shardkv.version import REDIS_VERSION, build, version
 
 Fields = Mapping[str, object]

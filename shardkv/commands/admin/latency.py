@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from shardkv.commands.admin.census import PATIENCE
 from shardkv.commands.admin.server import Server, ServerCall
-from shardkv.commands.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
-from shardkv.commands.figures.histogram import count_within
-from shardkv.commands.figures.slowness import SPIKES_KEPT
-from shardkv.commands.host import Host
-from shardkv.commands.procedures import procedure
-from shardkv.commands.shared import LATENCY_RESET
-from shardkv.commands.table import Family
+from shardkv.commands.admin.stats_collector import PATIENCE
+from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
+from shardkv.engine.context import Host
+from shardkv.engine.procedures import procedure
+from shardkv.engine.registry import Family
+from shardkv.engine.shared_state import LATENCY_RESET
+from shardkv.engine.stats.histogram import count_within
+from shardkv.engine.stats.slowlog import SPIKES_KEPT
 from shardkv.protocol.errors import ReplyError
 
 command = Family("server", scope=SERVER)

@@ -4,13 +4,13 @@ import ctypes
 import os
 from collections.abc import Iterator
 
-from shardkv.commands.admin.census import PATIENCE, Report
 from shardkv.commands.admin.server import Server, ServerCall
-from shardkv.commands.command import SERVER
-from shardkv.commands.host import Host
-from shardkv.commands.procedures import procedure
-from shardkv.commands.shared import FUNCTIONS, LOADED_SCRIPTS, SEEN_SCRIPTS
-from shardkv.commands.table import Family
+from shardkv.commands.admin.stats_collector import PATIENCE, Report
+from shardkv.engine.command import SERVER
+from shardkv.engine.context import Host
+from shardkv.engine.procedures import procedure
+from shardkv.engine.registry import Family
+from shardkv.engine.shared_state import FUNCTIONS, LOADED_SCRIPTS, SEEN_SCRIPTS
 
 command = Family("server", scope=SERVER)
 

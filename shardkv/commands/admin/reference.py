@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from shardkv.commands.admin.standalone import UNSUPPORTED
-from shardkv.commands.command import CONNECTION, DB, PROXY, SERVER, Command
-from shardkv.commands.table import ALL_COMMANDS, load_commands
+from shardkv.commands.admin.unsupported import UNSUPPORTED
+from shardkv.engine.command import CONNECTION, DB, PROXY, SERVER, Command
+from shardkv.engine.registry import ALL_COMMANDS, load_commands
 
 MARKER = "<!-- The rest is written by `python -m shardkv.commands.admin.reference FILE`. -->"
 

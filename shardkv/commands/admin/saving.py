@@ -1,7 +1,7 @@
 """SAVE, BGSAVE, BGREWRITEAOF, LASTSAVE and SHUTDOWN."""
 
 from shardkv.commands.admin.server import ServerCall
-from shardkv.commands.command import (
+from shardkv.engine.command import (
     ADMIN,
     ANY_TIME,
     BUSY_OK,
@@ -10,7 +10,7 @@ from shardkv.commands.command import (
     NO_SCRIPT,
     SERVER,
 )
-from shardkv.commands.table import Family
+from shardkv.engine.registry import Family
 from shardkv.protocol.errors import SYNTAX, ReplyError
 
 command = Family("server", scope=SERVER)

@@ -5,13 +5,13 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from shardkv.commands.client import Client
-from shardkv.commands.shared import SharedState
 from shardkv.config.settings import Settings
+from shardkv.engine.client import Client
+from shardkv.engine.shared_state import SharedState
 from shardkv.protocol.reply import Reply
 
 if TYPE_CHECKING:
-    from shardkv.commands.admin.census import Census
+    from shardkv.commands.admin.stats_collector import Census
 
 Result = TypeVar("Result")
 

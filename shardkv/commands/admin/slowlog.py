@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from shardkv.commands.admin.census import PATIENCE
 from shardkv.commands.admin.server import Server, ServerCall
-from shardkv.commands.command import ADMIN, ANY_TIME, SERVER
-from shardkv.commands.host import Host
-from shardkv.commands.procedures import procedure
-from shardkv.commands.roster import Roster
-from shardkv.commands.table import Family
+from shardkv.commands.admin.stats_collector import PATIENCE
+from shardkv.engine.access.users import Roster
+from shardkv.engine.command import ADMIN, ANY_TIME, SERVER
+from shardkv.engine.context import Host
+from shardkv.engine.procedures import procedure
+from shardkv.engine.registry import Family
 from shardkv.protocol.errors import misused_subcommand
 from shardkv.protocol.numbers import INT64_MAX, parse_int_between
 

@@ -1,0 +1,56 @@
+"""CONFIG GET, SET, REWRITE and RESETSTAT."""
+
+from shardkv.commands.admin.acl import settings_with_users
+from shardkv.commands.admin.server import ServerCall
+from shardkv.config.errors import ConfigError
+from shardkv.config.live import config_get, config_set
+from shardkv.config.text import to_bytes
+from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
+from shardkv.engine.registry import Family
+from shardkv.protocol.errors import SYNTAX, ReplyError
+
+command = Family("server", scope=SERVER)
+_FLAGS = ADMIN | NO_SCRIPT | ANY_TIME
+
+
+@command(
+    "CONFIG|GET parameter [parameter ...]",
+    "Returns the directives that match the patterns.",
+    arity=-3,
+    flags=_FLAGS,
+)
+async def get(call: ServerCall) -> None:
+    call.reply.tree(dict(config_get(call.server.shared.settings, call.args[1:])))
+
+
+@command(
+    "CONFIG|SET parameter value [parameter value ...]",
+    "Changes directives, all or none.",
+    arity=-4,
+    flags=_FLAGS,
+)
+async def set_(call: ServerCall) -> None:
+    if len(call.args) % 2 == 0:
+        raise ReplyError(SYNTAX)
+    pairs = list(zip(call.args[1::2], call.args[2::2], strict=True))
+    try:
+        await call.server.configure(config_set(call.server.shared.settings, pairs), call.nested)
+    except ConfigError as error:
+        raise ReplyError(b"ERR " + to_bytes(str(error))) from None
+    call.reply.ok()
+
+
+@command("CONFIG|REWRITE", "Writes the settings to the config file.", arity=2, flags=_FLAGS)
+async def rewrite(call: ServerCall) -> None:
+    try:
+        await call.server.rewrite_config(settings_with_users(call.server.shared))
+    except ConfigError as error:
+        raise ReplyError(b"ERR " + to_bytes(str(error))) from None
+    call.reply.ok()
+
+
+@command("CONFIG|RESETSTAT", "Sets INFO's counters to zero.", arity=2, flags=_FLAGS)
+async def resetstat(call: ServerCall) -> None:
+    call.server.census.reset()
+    call.server.persistence.reset_counts()
+    call.reply.ok()

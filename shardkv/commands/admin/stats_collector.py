@@ -1,0 +1,136 @@
+"""The whole server's figures, added up from each process's reading."""
+
+import secrets
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardkv.commands.admin.server import Server, ShardStatus
+from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.shared_state import STATS_EPOCH
+from shardkv.engine.stats.sample import cpu_microseconds, resident_bytes
+
+PATIENCE = 0.2  # seconds, after which a worker counts as busy
+
+
+def _table() -> Any:
+    return field(default_factory=lambda: defaultdict(Counter))
+
+
+@dataclass
+class Figures:
+    """The parts of a reading, for one process or several. What is missing reads as 0."""
+
+    cpu: Counter[str] = field(default_factory=Counter)
+    counts: Counter[str] = field(default_factory=Counter)
+    errors: Counter[bytes] = field(default_factory=Counter)
+    commands: defaultdict[bytes, Counter[str]] = _table()  # noqa: RUF009
+    histograms: defaultdict[bytes, Counter[int]] = _table()  # noqa: RUF009
+    db_counts: defaultdict[int, Counter[str]] = _table()  # noqa: RUF009
+    levels: Counter[str] = field(default_factory=Counter)
+    db_levels: defaultdict[int, Counter[str]] = _table()  # noqa: RUF009
+
+    def add(self, reading: dict[str, Any]) -> None:
+        for name, own in vars(self).items():
+            if isinstance(own, Counter):
+                own.update(reading.get(name, {}))
+            else:
+                for key, row in reading.get(name, {}).items():
+                    own[key].update(row)
+
+    def over_dbs(self, name: str) -> int:
+        return sum(row[name] for row in (*self.db_counts.values(), *self.db_levels.values()))
+
+
+@dataclass(frozen=True)
+class Report:
+    total: Figures
+    hosts: dict[int, Figures]  # by host number
+    supervisor: Figures
+    shards: list[ShardStatus]
+    peak_memory: int
+    dbs: dict[int, int]  # those in use or configured, each with its worker
+
+    def keys_of(self, shard: ShardStatus) -> int:
+        return self.hosts[shard.number].over_dbs("keys")
+
+
+class Census:
+    def __init__(self, server: Server) -> None:
+        self.run_id = secrets.token_hex(20)
+        self._server = server
+        self._epoch = 0
+        self._peak_memory = 0
+        self._latest: dict[int, dict[str, Any]] = {}
+        self._of_the_dead: defaultdict[int, Figures] = defaultdict(Figures)
+
+    def note_memory(self, used: int) -> None:
+        self._peak_memory = max(self._peak_memory, used)
+
+    def reset(self) -> None:
+        self._epoch += 1
+        self._server.share(STATS_EPOCH, b"", self._epoch)
+        self._peak_memory = 0
+        self._latest = {number: _without_counts(old) for number, old in self._latest.items()}
+        for number, old in self._of_the_dead.items():
+            self._of_the_dead[number] = Figures(cpu=old.cpu)
+
+    async def take(self) -> Report:
+        """A process that does not answer in time is given its last figures."""
+        server = self._server
+        answers = await server.survey("reading", [], PATIENCE, self._take_in)
+        shards = server.shards()
+        pids = {PROXY_NUMBER: server.proxy_pid(), **{shard.number: shard.pid for shard in shards}}
+        supervisor = Figures(
+            cpu=Counter(cpu_microseconds()),
+            levels=Counter(used_memory=server.script_bytes(), used_memory_rss=resident_bytes()),
+        )
+        total = Figures()
+        total.add(vars(supervisor))
+        hosts = {}
+        for number, pid in pids.items():
+            hosts[number] = self._figures_of(number, pid)
+            total.add(vars(hosts[number]))
+        self.note_memory(total.levels["used_memory"])
+        shards = [
+            replace(shard, state="busy")
+            if shard.state == "ready" and shard.number not in answers
+            else shard
+            for shard in shards
+        ]
+        dbs = self._dbs_of_note(total, shards)
+        return Report(total, hosts, supervisor, shards, self._peak_memory, dbs)
+
+    def _take_in(self, number: int, reading: dict[str, Any]) -> None:
+        self._retire_unless(number, reading["pid"])
+        is_current = reading["epoch"] == self._epoch
+        self._latest[number] = reading if is_current else _without_counts(reading)
+
+    def _retire_unless(self, number: int, pid: int) -> None:
+        """Keep the counts of a process that has died since its last reading."""
+        if number in self._latest and self._latest[number]["pid"] != pid:
+            last = self._latest.pop(number)
+            self._of_the_dead[number].add(last | {"levels": {}, "db_levels": {}})
+
+    def _figures_of(self, number: int, pid: int) -> Figures:
+        self._retire_unless(number, pid)
+        figures = Figures()
+        figures.add(vars(self._of_the_dead[number]))
+        figures.add(self._latest.get(number, {}))
+        return figures
+
+    def _dbs_of_note(self, total: Figures, shards: list[ShardStatus]) -> dict[int, int]:
+        settings = self._server.shared.settings
+        configured = (
+            settings.db_name,
+            settings.db_shard,
+            settings.db_maxmemory,
+            settings.db_maxmemory_policy,
+        )
+        noted = set(total.db_counts).union(total.db_levels, *configured)
+        placed = [(db, shard.number) for shard in shards for db in shard.dbs if db in noted]
+        return dict(sorted(placed))
+
+
+def _without_counts(reading: dict[str, Any]) -> dict[str, Any]:
+    return {name: reading[name] for name in ("pid", "cpu", "levels", "db_levels")}

@@ -1,0 +1,130 @@
+"""MULTI, EXEC, DISCARD, WATCH and UNWATCH."""
+
+from typing import Final
+
+from shardkv.engine.access.authentication import refusal_at_exec
+from shardkv.engine.call import Call
+from shardkv.engine.client import IN_MULTI, MULTI_FAILED, Client
+from shardkv.engine.command import (
+    ANY_TIME,
+    BUSY_OK,
+    CONNECTION,
+    FAST,
+    NO_SCRIPT,
+    SKIP_SLOWLOG,
+    UNQUEUED,
+)
+from shardkv.engine.context import Host
+from shardkv.engine.dispatch import run_nested
+from shardkv.engine.keyspec import key_range
+from shardkv.engine.registry import Family, look_up
+from shardkv.engine.watches import drop_watches, end_transaction, watches_hold
+from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.numbers import as_int
+
+command: Final = Family("transactions", "transaction")
+_CONTROL: Final = NO_SCRIPT | ANY_TIME | FAST | BUSY_OK
+
+
+@command("MULTI", "Starts a transaction.", arity=1, flags=_CONTROL | UNQUEUED, scope=CONNECTION)
+def multi(call: Call) -> None:
+    if call.client.mode & IN_MULTI:
+        raise ReplyError(b"ERR MULTI calls can not be nested")
+    call.client.mode |= IN_MULTI
+    call.client.queue_db = call.client.db
+    call.reply.ok()
+
+
+@command("DISCARD", "Drops a transaction.", arity=1, flags=_CONTROL | UNQUEUED, scope=CONNECTION)
+def discard(call: Call) -> None:
+    if not call.client.mode & IN_MULTI:
+        raise ReplyError(b"ERR DISCARD without MULTI")
+    end_transaction(call.host, call.client)
+    call.reply.ok()
+
+
+def _transaction_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
+    if not client.mode & IN_MULTI or client.mode & MULTI_FAILED:
+        return []
+    reached = client.watched_dbs.copy()
+    for words in client.queue:
+        queued = host.commands.get(words[0]) or look_up(host.commands, words[0], [])
+        if queued.reach is not None:
+            reached += queued.reach(host, client, db, words[1:])
+        elif queued.name == b"select":
+            selected = as_int(words[1])
+            if selected is not None and 0 <= selected < len(host.keyspace.by_index):
+                db = selected
+                reached.append(db)
+    return reached
+
+
+@command(
+    "EXEC",
+    "Runs the commands queued since MULTI, as one.",
+    arity=1,
+    flags=NO_SCRIPT | ANY_TIME | SKIP_SLOWLOG | UNQUEUED,
+    reach=_transaction_reach,
+)
+def exec_(call: Call) -> None:
+    host = call.host
+    client = call.client
+    if not client.mode & IN_MULTI:
+        raise ReplyError(b"ERR EXEC without MULTI")
+    queue = client.queue
+    try:
+        if client.mode & MULTI_FAILED:
+            raise ReplyError(b"EXECABORT Transaction discarded because of previous errors.")
+        intact = not client.watched_dbs or watches_hold(host, client)
+    finally:
+        end_transaction(host, client)
+    if not intact:
+        call.reply.null_array()
+        return
+    call.reply.array(len(queue))
+    step = Call(host, client, call.reply)
+    journal = host.keyspace.journal
+    journal.begin_group()
+    try:
+        for words in queue:
+            step.name = words[0]
+            step.args = words[1:]
+            step.command = look_up(host.commands, step.name, step.args)
+            refusal = refusal_at_exec(step)
+            if refusal:
+                host.stats.count_error(refusal)
+                call.reply.error(refusal)
+            else:
+                run_nested(step)
+    finally:
+        journal.end_group()
+
+
+@command(
+    "WATCH key [key ...]",
+    "Makes the next EXEC fail if one of the keys changes first.",
+    arity=-2,
+    flags=_CONTROL | UNQUEUED,
+    keys=key_range("RO"),
+)
+def watch(call: Call) -> None:
+    client = call.client
+    db = call.db
+    if client.mode & IN_MULTI:
+        raise ReplyError(b"ERR WATCH inside MULTI is not allowed")
+    token = client.watch_token()
+    lost = db.index in client.watched_dbs and token not in db.watches.by_token
+    for key in call.args:
+        db.exists(key)  # a key that is due already must not spoil the watch by expiring
+        db.watches.add(token, key)
+    if lost:
+        db.watches.by_token[token].spoiled = True
+    if db.index not in client.watched_dbs:
+        client.watched_dbs.append(db.index)
+    call.reply.ok()
+
+
+@command("UNWATCH", "Forgets all watched keys.", arity=1, flags=_CONTROL, scope=CONNECTION)
+def unwatch(call: Call) -> None:
+    drop_watches(call.host, call.client)
+    call.reply.ok()

@@ -1,1 +1,0 @@
-"""What one process counts and measures."""

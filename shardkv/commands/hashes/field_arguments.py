@@ -1,0 +1,93 @@
+"""The `FIELDS numfields ...` block and the options of the hash commands that take one."""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from shardkv.engine.call import Call
+from shardkv.protocol.errors import ReplyError, wrong_arity
+from shardkv.protocol.numbers import INT64_MAX, parse_int, parse_int_between
+from shardkv.store.value import NO_DEADLINE
+
+_LATEST_DEADLINE: Final = (1 << 46) - 1
+_BAD_COUNT: Final = b"ERR Number of fields must be a positive integer"
+
+
+def parse_fields(args: list[bytes], at: i64, bad_count: bytes = _BAD_COUNT) -> list[bytes]:
+    """The fields of a block that starts at `at` and ends the command."""
+    if args[at] != b"FIELDS" and args[at].upper() != b"FIELDS":
+        raise ReplyError(b"ERR Mandatory argument FIELDS is missing or not at the right position")
+    names = args[at + 2 :]
+    count = parse_int(args[at + 1], bad_count)
+    if count < 1:
+        raise ReplyError(bad_count)
+    if count != len(names):
+        raise ReplyError(b"ERR The `numfields` parameter must match the number of arguments")
+    return names
+
+
+def parse_field_deadline(call: Call, text: bytes, unit: int, relative: bool) -> i64:
+    """An absolute deadline, from a time in units of so many milliseconds."""
+    deadline = parse_int(text) * unit
+    if deadline < 0:
+        raise ReplyError(b"ERR invalid expire time, must be >= 0")
+    if relative:
+        deadline += int(call.db.moment.now)
+    if deadline > _LATEST_DEADLINE:
+        raise ReplyError(b"ERR invalid expire time in '" + call.command.name + b"' command")
+    return max(deadline, 1)  # 0 would mean no deadline
+
+
+@final
+class FieldOptions:
+    """What follows the key of HGETEX or, with `setting`, of HSETEX. Any order will do."""
+
+    def __init__(self, call: Call, setting: bool) -> None:
+        self.items: list[bytes] = []  # fields; when setting, each before its value
+        self.deadline: i64 = NO_DEADLINE
+        self.timing = b""  # the option that says what becomes of deadlines
+        self.condition = b""
+        self._untimed = b"KEEPTTL" if setting else b"PERSIST"
+        args = call.args
+        at: i64 = 1
+        while at < len(args):
+            option = args[at].upper()
+            if option == b"FIELDS":
+                at = self._read_fields(call, at + 1, 2 if setting else 1)
+            elif option in (b"EX", b"PX", b"EXAT", b"PXAT", self._untimed):
+                at = self._read_timing(call, option, at + 1)
+            elif setting and option in (b"FNX", b"FXX"):
+                if self.condition:
+                    raise ReplyError(b"ERR Only one of FXX or FNX arguments can be specified")
+                self.condition = option
+                at += 1
+            else:
+                raise ReplyError(b"ERR unknown argument: " + args[at].partition(b"\0")[0])
+
+    def _read_fields(self, call: Call, at: i64, width: int) -> i64:
+        args = call.args
+        if self.items:
+            raise ReplyError(b"ERR FIELDS keyword specified multiple times")
+        if at == len(args):
+            raise wrong_arity(call.command.name)
+        count = parse_int_between(args[at], 1, INT64_MAX, b"ERR invalid number of fields")
+        end = int(at) + 1 + count * width
+        if end > len(args):
+            raise ReplyError(b"ERR wrong number of arguments")
+        self.items = args[at + 1 : end]
+        return end
+
+    def _read_timing(self, call: Call, option: bytes, at: i64) -> i64:
+        if self.timing:
+            raise ReplyError(
+                b"ERR Only one of EX, PX, EXAT, PXAT or %b arguments can be specified"
+                % self._untimed
+            )
+        self.timing = option
+        if option == self._untimed:
+            return at
+        if at == len(call.args):
+            raise ReplyError(b"ERR missing expire time")
+        unit = 1000 if option.startswith(b"E") else 1
+        self.deadline = parse_field_deadline(call, call.args[at], unit, len(option) == 2)
+        return at + 1

@@ -1,1 +1,0 @@
-"""Running scripts and functions as commands."""

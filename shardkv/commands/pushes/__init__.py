@@ -1,1 +1,0 @@
-"""What clients are sent unasked: pub/sub, keyspace events, invalidations and MONITOR."""

@@ -1,0 +1,297 @@
+"""FUNCTION, and the commands that look for a busy script on every worker."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cache
+from typing import Final
+
+from shardkv.acl.ownership import Library, parse_library
+from shardkv.acl.user import User
+from shardkv.commands.admin.server import Server, ServerCall
+from shardkv.engine.access.users import command_catalog
+from shardkv.engine.command import BUSY_OK, GROWS, NO_SCRIPT, SERVER, WRITE
+from shardkv.engine.registry import COMMANDS, Family
+from shardkv.engine.scripts.libraries import Libraries
+from shardkv.engine.scripts.script_cache import Program
+from shardkv.engine.scripts.script_run import NOT_BUSY, NOT_YOURS
+from shardkv.engine.shared_state import FUNCTIONS, USERS, SharedState
+from shardkv.formats.errors import FormatError
+from shardkv.formats.rdb.dump import dump_functions, restore_functions
+from shardkv.protocol import glob
+from shardkv.protocol.errors import ReplyError, misused_subcommand
+from shardkv.protocol.reply import Reply
+from shardkv.scripting.source import FLAGS, library_name
+
+command: Final = Family("scripting", "scripting", SERVER)
+
+Dbs = frozenset[int] | None  # A user's dbs. None stands for `alldbs`.
+Changes = dict[bytes, bytes | None]  # Each library as it is to be stored. None deletes it.
+
+_NOT_OWNED: Final = b"NOPERM Library '%b' has another owner, so changing it needs alldbs"
+
+
+@cache
+def libraries_of(shared: SharedState) -> Libraries:
+    return Libraries(shared)
+
+
+@asynccontextmanager
+async def _loaded(server: Server) -> AsyncIterator[dict[bytes, list[Program]]]:
+    """Each library's functions, which nobody else changes meanwhile."""
+    async with server.functions_lock:
+        yield await server.in_thread(libraries_of(server.shared).functions)
+
+
+async def _change(server: Server, changes: Changes) -> None:
+    """Set or delete libraries: on disk first, and then on every worker in one step."""
+    merged = server.shared.topic(FUNCTIONS) | changes
+    await server.store_functions({name: code for name, code in merged.items() if code is not None})
+    server.share(FUNCTIONS, None, changes)
+
+
+def _dbs_of(call: ServerCall, parent: bytes = b"function") -> Dbs:
+    """The dbs on which the client's user may run this command."""
+    user = User(command_catalog(), call.server.shared.topic(USERS).get(call.client.user, []))
+    return user.dbs_for(COMMANDS[parent].subcommands[call.args[0].lower()].number, call.args)
+
+
+def _listed(dbs: Dbs) -> list[int] | None:
+    """The form that can be sent to a worker."""
+    return None if dbs is None else list(dbs)
+
+
+def _stored(server: Server) -> dict[bytes, Library]:
+    return {name: parse_library(code) for name, code in server.shared.topic(FUNCTIONS).items()}
+
+
+def _given_up(libraries: dict[bytes, Library], dbs: Dbs) -> Changes:
+    """Deletes those that the user owns, but leaves each to its other owners, if it has any."""
+    changes: Changes = {}
+    for name, library in libraries.items():
+        if library.is_owned_by(dbs):
+            others = [] if dbs is None else library.other_owners(dbs)
+            changes[name] = Library(library.code, others).stored() if others else None
+    return changes
+
+
+async def _install(call: ServerCall, codes: list[bytes], policy: bytes, exists: bytes) -> None:
+    """Add libraries, all or none. `exists` is the error for a name that is taken."""
+    server, dbs = call.server, _dbs_of(call)
+    async with server.functions_lock:
+        libraries, stored = libraries_of(server.shared), _stored(server)
+
+        def plan() -> Changes:
+            incoming: dict[bytes, Library] = {}
+            for library in map(parse_library, codes):
+                name = library_name(library.code)
+                old = stored.get(name)
+                if name in incoming or (policy == b"APPEND" and old and old.is_callable_by(dbs)):
+                    raise ReplyError(exists % name)
+                incoming[name] = library if dbs is None else _claimed(name, library.code, old, dbs)
+            changes = _given_up(stored, dbs) if policy == b"FLUSH" else {}
+            changes |= {name: library.stored() for name, library in incoming.items()}
+            kept = [name for name in stored if name not in incoming and changes.get(name, True)]
+            _try_out(libraries, [library.code for library in incoming.values()], kept)
+            return changes
+
+        await _change(server, await server.in_thread(plan))
+
+
+def _claimed(name: bytes, code: bytes, old: Library | None, dbs: frozenset[int]) -> Library:
+    """The library once a user without `alldbs` has loaded `code` over `old`."""
+    if not dbs:
+        raise ReplyError(_NOT_OWNED % name)  # The user has just lost its rights.
+    if old is None or (code != old.code and old.is_owned_only_by(dbs)):
+        return Library(code, [dbs])
+    if code != old.code:
+        raise ReplyError(_NOT_OWNED % name)
+    # Loading the same code changes nothing for the others, and many clients do it at each start.
+    if old.owners and dbs not in old.owners:
+        return Library(code, [*old.owners, dbs])
+    return old
+
+
+def _try_out(libraries: Libraries, codes: list[bytes], kept: list[bytes]) -> None:
+    """Raises unless each library loads, with function names that the kept libraries lack."""
+    present = libraries.functions()
+    taken = {function.name.lower() for name in kept for function in present[name]}
+    for code in codes:
+        for name in libraries.try_out(code):
+            if name.lower() in taken:
+                raise ReplyError(b"ERR Function %b already exists" % name)
+            taken.add(name.lower())
+
+
+def _optional_word(call: ServerCall, position: int, default: bytes) -> bytes:
+    """The last argument in upper case, if there is one at that position."""
+    if len(call.args) > position + 1:
+        raise misused_subcommand(b"FUNCTION", call.args[0])
+    return call.args[position].upper() if len(call.args) > position else default
+
+
+@command(
+    "FUNCTION|LOAD [REPLACE] function-code",
+    "Adds a library of functions, and returns its name.",
+    arity=-3,
+    flags=NO_SCRIPT | WRITE | GROWS,
+)
+async def function_load(call: ServerCall) -> None:
+    _, *options, code = call.args
+    for option in options:
+        if option.upper() != b"REPLACE":
+            raise ReplyError(b"ERR Unknown option given: " + option)
+    policy = b"REPLACE" if options else b"APPEND"
+    await _install(call, [code], policy, b"ERR Library '%b' already exists")
+    call.reply.bulk(library_name(code))
+
+
+@command("FUNCTION|DELETE library-name", "Deletes a library.", arity=3, flags=NO_SCRIPT | WRITE)
+async def function_delete(call: ServerCall) -> None:
+    async with call.server.functions_lock:
+        name, dbs = call.args[1], _dbs_of(call)
+        library = _stored(call.server).get(name)
+        if library is None:
+            raise ReplyError(b"ERR Library not found")
+        if not library.is_owned_by(dbs):
+            raise ReplyError(_NOT_OWNED % name)
+        await _change(call.server, _given_up({name: library}, dbs))
+    call.reply.ok()
+
+
+@command(
+    "FUNCTION|FLUSH [ASYNC | SYNC]", "Deletes every library.", arity=-2, flags=NO_SCRIPT | WRITE
+)
+async def function_flush(call: ServerCall) -> None:
+    if _optional_word(call, 1, b"SYNC") not in (b"SYNC", b"ASYNC"):
+        raise ReplyError(b"ERR FUNCTION FLUSH only supports SYNC|ASYNC option")
+    async with call.server.functions_lock:
+        if (dbs := _dbs_of(call)) is None:
+            await call.server.store_functions({})
+            call.server.share(FUNCTIONS, None, None)
+        else:
+            await _change(call.server, _given_up(_stored(call.server), dbs))
+    call.reply.ok()
+
+
+@command("FUNCTION|DUMP", "Returns every library, for FUNCTION RESTORE.", arity=2, flags=NO_SCRIPT)
+async def function_dump(call: ServerCall) -> None:
+    dbs = _dbs_of(call)
+    owned = [library for library in _stored(call.server).values() if library.is_owned_by(dbs)]
+    call.reply.bulk(dump_functions([each.stored() if dbs is None else each.code for each in owned]))
+
+
+@command(
+    "FUNCTION|RESTORE serialized-value [FLUSH | APPEND | REPLACE]",
+    "Adds the libraries in a dump, all or none.",
+    arity=-3,
+    flags=NO_SCRIPT | WRITE | GROWS,
+)
+async def function_restore(call: ServerCall) -> None:
+    policy = _optional_word(call, 2, b"APPEND")
+    if policy not in (b"FLUSH", b"APPEND", b"REPLACE"):
+        raise ReplyError(
+            b"ERR Wrong restore policy given, value should be either FLUSH, APPEND or REPLACE."
+        )
+    try:
+        codes = restore_functions(call.args[1])
+    except FormatError as error:
+        raise ReplyError(f"ERR {error}".encode()) from None
+    await _install(call, codes, policy, b"ERR Library %b already exists")
+    call.reply.ok()
+
+
+@command(
+    "FUNCTION|LIST [LIBRARYNAME library-name-pattern] [WITHCODE]",
+    "Describes the libraries and their functions.",
+    arity=-2,
+    flags=NO_SCRIPT,
+)
+async def function_list(call: ServerCall) -> None:
+    with_code = False
+    pattern: bytes | None = None
+    options = iter(call.args[1:])
+    for option in options:
+        if option.upper() == b"WITHCODE" and not with_code:
+            with_code = True
+        elif option.upper() == b"LIBRARYNAME" and pattern is None:
+            pattern = next(options, None)
+            if pattern is None:
+                raise ReplyError(b"ERR library name argument was not given")
+        else:
+            raise ReplyError(b"ERR Unknown argument " + option)
+    dbs, reply = _dbs_of(call), call.reply
+    async with _loaded(call.server) as present:
+        stored = _stored(call.server)
+        is_shown = Library.is_owned_by if with_code else Library.is_callable_by
+        names = [name for name in present if pattern is None or glob.matches(pattern, name, True)]
+        names = [name for name in names if is_shown(stored[name], dbs)]
+        reply.array(len(names))
+        for name in names:
+            reply.map(4 if with_code else 3)
+            reply.bulks([b"library_name", name, b"engine", b"LUA", b"functions"])
+            reply.array(len(present[name]))
+            for function in present[name]:
+                _describe(function, reply)
+            if with_code:
+                reply.bulks([b"library_code", stored[name].code])
+
+
+def _describe(function: Program, reply: Reply) -> None:
+    reply.map(3)
+    reply.bulks([b"name", function.name, b"description"])
+    reply.bulk_or_null(function.description)
+    reply.bulk(b"flags")
+    flags = [name for name, flag in FLAGS.items() if function.flags & flag]
+    reply.set(len(flags))
+    for name in flags:
+        reply.simple(name)
+
+
+@command(
+    "FUNCTION|STATS",
+    "Describes the function that keeps a worker busy, and counts the libraries.",
+    arity=2,
+    flags=NO_SCRIPT | BUSY_OK,
+)
+async def function_stats(call: ServerCall) -> None:
+    dbs = _dbs_of(call)
+    running = None
+    for busy in (await call.server.survey("busy script", [_listed(dbs)])).values():
+        if busy is not None and busy[0] == b"FUNCTION":
+            running = dict(zip(("name", "command", "duration_ms"), busy[1:], strict=True))
+    async with _loaded(call.server) as present:
+        stored = _stored(call.server)
+        sizes = [len(present[name]) for name in present if stored[name].is_callable_by(dbs)]
+    counts = {"libraries_count": len(sizes), "functions_count": sum(sizes)}
+    call.reply.tree({"running_script": running, "engines": {"LUA": counts}})
+
+
+async def _kill(call: ServerCall, kind: bytes) -> None:
+    # A worker that is in a script answers only once the script has passed its time limit.
+    patience = call.server.shared.settings.busy_reply_threshold / 1000 + 1
+    dbs = _listed(_dbs_of(call, kind.lower()))
+    refusals = (await call.server.survey("kill script", [kind, dbs], patience)).values()
+    if all(refusals):
+        least_useful = {NOT_YOURS: 1, NOT_BUSY: 2}
+        raise ReplyError(min(refusals, key=lambda why: least_useful.get(why, 0), default=NOT_BUSY))
+    call.reply.ok()
+
+
+@command(
+    "FUNCTION|KILL",
+    "Ends every busy function that has not written.",
+    arity=2,
+    flags=NO_SCRIPT | BUSY_OK,
+)
+async def function_kill(call: ServerCall) -> None:
+    await _kill(call, b"FUNCTION")
+
+
+@command(
+    "SCRIPT|KILL",
+    "Ends every busy script that has not written.",
+    arity=2,
+    flags=NO_SCRIPT | BUSY_OK,
+)
+async def script_kill(call: ServerCall) -> None:
+    await _kill(call, b"SCRIPT")

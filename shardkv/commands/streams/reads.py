@@ -1,0 +1,279 @@
+"""XREAD and XREADGROUP."""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from shardkv.commands.streams.arguments import (
+    parse_id,
+    reply_counted,
+    reply_entries,
+    reply_entry,
+    require_group,
+)
+from shardkv.commands.streams.groups import log_deliveries, log_position, meet_consumer
+from shardkv.engine.blocking import block, deadline_after
+from shardkv.engine.call import Call
+from shardkv.engine.command import ALSO_READS, BLOCKING, READONLY, WRITE
+from shardkv.engine.keyspec import KeySpec, keys_after
+from shardkv.engine.registry import Family
+from shardkv.protocol.errors import BAD_TIMEOUT, SYNTAX, ReplyError
+from shardkv.protocol.numbers import INT64_MAX, parse_int
+from shardkv.protocol.reply import Reply
+from shardkv.store.types.stream.entries import Cursor
+from shardkv.store.types.stream.groups import Consumer, Group
+from shardkv.store.types.stream.id import (
+    StreamId,
+    before,
+    format_id,
+    max_id,
+    predecessor,
+    zero_id,
+)
+from shardkv.store.types.stream.stream import Stream, find_stream, one_more
+from shardkv.store.value import STREAM
+
+command: Final = Family("stream", "stream")
+
+_NO_WAIT: Final = -1
+_IDS_PER_EFFECT: Final = 128
+_OPTION_VALUES: Final = {b"COUNT": 1, b"BLOCK": 1, b"GROUP": 2}
+
+
+@final
+class _Request:
+    def __init__(self, call: Call, grouped: bool) -> None:
+        self.most: i64 = INT64_MAX
+        self.deadline: int = _NO_WAIT
+        self.group = b""
+        self.consumer = b""
+        self.tracks = True
+        self.keys: list[bytes] = []
+        self.ids: list[bytes] = []
+        self._parse(call, grouped)
+
+    def _parse(self, call: Call, grouped: bool) -> None:
+        args = call.args
+        has_group = False
+        at: i64 = 0
+        while at < len(args) and not self.keys:
+            option = args[at].upper()
+            at += 1
+            left = len(args) - at
+            if option == b"STREAMS" and left:
+                if left & 1:
+                    raise ReplyError(
+                        b"ERR Unbalanced '%b' list of streams: for each stream key an ID or '%b'"
+                        b" must be specified." % (call.command.name, b">" if grouped else b"$")
+                    )
+                self.keys = args[at : at + left // 2]
+                self.ids = args[at + left // 2 :]
+            elif option == b"COUNT" and left:
+                count = parse_int(args[at])
+                self.most = count if count > 0 else INT64_MAX
+                at += 1
+            elif option == b"BLOCK" and left:
+                wait = parse_int(args[at], BAD_TIMEOUT)
+                self.deadline = deadline_after(call, wait)
+                at += 1
+            elif not (option == b"NOACK" or (option == b"GROUP" and left >= 2)):
+                raise ReplyError(SYNTAX)
+            elif not grouped:
+                raise ReplyError(
+                    b"ERR The %b option is only supported by XREADGROUP."
+                    b" You called XREAD instead." % option
+                )
+            elif option == b"NOACK":
+                self.tracks = False
+            else:
+                has_group = True
+                self.group = args[at]
+                self.consumer = args[at + 1]
+                at += 2
+        if not self.keys:
+            raise ReplyError(SYNTAX)
+        if grouped and not has_group:
+            raise ReplyError(b"ERR Missing GROUP option for XREADGROUP")
+
+
+@final
+class _Answer:
+    """The streams that have something to say, each followed by its entries."""
+
+    def __init__(self, resp3: bool) -> None:
+        self.streams: i64 = 0
+        self._body = Reply(resp3)
+
+    def begin(self, name: bytes) -> Reply:
+        self.streams += 1
+        if not self._body.resp3:
+            self._body.array(2)
+        self._body.bulk(name)
+        return self._body
+
+    def send_or_wait(self, call: Call, request: _Request, grouped: bool) -> None:
+        reply = call.reply
+        if self.streams == 0:
+            deadline = request.deadline
+            if deadline == _NO_WAIT or not block(call, request.keys, STREAM, deadline, grouped):
+                reply.null_array()
+        elif reply.resp3:
+            reply.map(self.streams)
+            reply.raw(self._body.take())
+        else:
+            reply_counted(reply, self.streams, self._body)
+
+
+@command(
+    "XREAD [COUNT count] [BLOCK milliseconds] STREAMS key [key ...] id [id ...]",
+    "Returns the entries after an id in each stream, and can wait for some.",
+    arity=-4,
+    flags=READONLY | BLOCKING,
+    keys=keys_after("RO access", b"STREAMS", 1, 2),
+)
+def xread(call: Call) -> None:
+    request = _Request(call, False)
+    answer = _Answer(call.reply.resp3)
+    ids = request.ids
+    for index, name in enumerate(request.keys):
+        stream = find_stream(call.db, name)
+        after = _parse_position(stream, ids[index])
+        if stream is not None and before(after, stream.entries.top_id()):
+            cursor = stream.entries.after(after)
+            reply_entries(answer.begin(name), cursor, request.most)
+        elif ids[index] == b"$":
+            ids[index] = format_id(after)
+    answer.send_or_wait(call, request, False)
+    if call.unserved:
+        # When it is run again, "$" must still mean the end as it is now.
+        call.args = call.args[: -len(ids)] + ids
+
+
+def _parse_position(stream: Stream | None, text: bytes) -> StreamId:
+    if text == b"$":
+        return zero_id() if stream is None else stream.last_id
+    if text == b"+":
+        top_id = zero_id() if stream is None else stream.entries.top_id()
+        return zero_id() if top_id == zero_id() else predecessor(top_id)
+    if text == b">":
+        raise ReplyError(
+            b"ERR The > ID can be specified only when calling XREADGROUP using the"
+            b" GROUP <group> <consumer> option."
+        )
+    return parse_id(text)
+
+
+def _locate_keys(args: list[bytes]) -> list[tuple[int, str]]:
+    at = 0
+    while at < len(args) and args[at].upper() != b"STREAMS":
+        at += 1 + _OPTION_VALUES.get(args[at].upper(), 0)
+    return [(at + 2 + index, "RO access") for index in range((len(args) - at - 1) // 2)]
+
+
+def _group_keys() -> list[KeySpec]:
+    specs = keys_after("RO access", b"STREAMS", 4, 2)
+    # A group or consumer named "streams" must not hide the real keys from access rules.
+    specs[0].finder = _locate_keys
+    return specs
+
+
+@command(
+    "XREADGROUP GROUP group consumer [COUNT count] [BLOCK milliseconds] [NOACK]"
+    " STREAMS key [key ...] id [id ...]",
+    "Gives a consumer entries that are new to its group, or its own pending ones again.",
+    arity=-7,
+    flags=WRITE | BLOCKING | ALSO_READS,
+    keys=_group_keys(),
+)
+def xreadgroup(call: Call) -> None:
+    request = _Request(call, True)
+    context = b" in XREADGROUP with GROUP option"
+    reads: list[tuple[bytes, Stream, Group, StreamId]] = []
+    for index, name in enumerate(request.keys):
+        stream, group = require_group(call, name, request.group, context)
+        reads.append((name, stream, group, _parse_group_position(request.ids[index])))
+    answer = _Answer(call.reply.resp3)
+    for name, stream, group, after in reads:
+        consumer = meet_consumer(call, name, stream, group, request.consumer)
+        reader = _Reader(call, name, stream, group, consumer)
+        if after != max_id():
+            reader.repeat(answer.begin(name), after, request.most)
+        elif before(group.last_id, stream.entries.top_id()):
+            reader.deliver(answer.begin(name), request.most, request.tracks)
+    answer.send_or_wait(call, request, True)
+
+
+def _parse_group_position(text: bytes) -> StreamId:
+    if text == b">":
+        return max_id()  # as in Redis, spelling out that id asks for new entries too
+    if text == b"$" or text == b"+":
+        raise ReplyError(
+            b"ERR The %b ID is meaningless in the context of XREADGROUP: you want to read the"
+            b" history of this consumer by specifying a proper ID, or use the > ID to get new"
+            b" messages. The %b ID would just return an empty result set." % (text, text)
+        )
+    return parse_id(text)
+
+
+@final
+class _Reader:
+    """One consumer's read of one stream."""
+
+    def __init__(
+        self, call: Call, name: bytes, stream: Stream, group: Group, consumer: Consumer
+    ) -> None:
+        self._call = call
+        self._name = name
+        self._stream = stream
+        self._group = group
+        self._consumer = consumer
+        self._now = call.db.moment.now
+
+    def deliver(self, reply: Reply, most: i64, tracks: bool) -> None:
+        stream = self._stream
+        group = self._group
+        cursor = stream.entries.after(group.last_id)
+        body = Reply()
+        count: i64 = 0
+        unlogged: list[bytes] = []
+        while count < most and cursor.next():
+            count += 1
+            reply_entry(body, cursor)
+            stream.advance(group, cursor.id)
+            if tracks:
+                if len(unlogged) == _IDS_PER_EFFECT:
+                    self._log(unlogged, 1)
+                    unlogged = []
+                group.assign(cursor.id, self._consumer, self._now, 1)
+                unlogged.append(format_id(cursor.id))
+        if tracks:
+            self._consumer.active_time = self._now
+            self._log(unlogged, 1)
+        log_position(self._call, self._name, group)
+        self._call.db.annotated(self._name, stream)
+        reply_counted(reply, count, body)
+
+    def repeat(self, reply: Reply, after: StreamId, most: i64) -> None:
+        """As in Redis this counts as no change, but the delivery counts are logged."""
+        group = self._group
+        body = Reply(reply.resp3)
+        count: i64 = 0
+        pending = group.pending_after(after, self._consumer)
+        while pending is not None and count < most:
+            count += 1
+            cursor = Cursor(self._stream.entries, pending.id, pending.id)
+            if cursor.next():
+                reply_entry(body, cursor)
+                deliveries = one_more(pending.deliveries)
+                group.assign(pending.id, self._consumer, self._now, deliveries)
+                self._log([format_id(pending.id)], deliveries)
+            else:
+                body.array(2)
+                body.bulk(format_id(pending.id))
+                body.null_array()
+            pending = group.pending_after(pending.id, self._consumer)
+        reply_counted(reply, count, body)
+
+    def _log(self, ids: list[bytes], deliveries: i64) -> None:
+        who = self._consumer.name
+        log_deliveries(self._call, self._name, self._group, who, ids, self._now, deliveries)

@@ -1,0 +1,153 @@
+"""Strings as arrays of integers of any width."""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from shardkv.commands.strings.bitmaps import parse_offset
+from shardkv.commands.strings.substrings import string_or_empty
+from shardkv.engine.call import Call
+from shardkv.engine.command import FAST, GROWS, READONLY, WRITE
+from shardkv.engine.keyspec import key, varying_key
+from shardkv.engine.registry import Family
+from shardkv.protocol.compare import upper_case
+from shardkv.protocol.errors import SYNTAX, ReplyError
+from shardkv.protocol.numbers import as_int, parse_int
+from shardkv.store.types.string.bits import read_field, write_field
+from shardkv.store.types.string.edited import String, editable, length_of
+
+command: Final = Family("bitmap", "bitmap")
+
+_OPERAND_COUNTS: Final = {b"GET": 2, b"SET": 3, b"INCRBY": 3, b"OVERFLOW": 1}
+_BAD_TYPE: Final = (
+    b"ERR Invalid bitfield type. Use something like i16 u8."
+    b" Note that u64 is not supported but i64 is."
+)
+_UNSIGNED_64: Final = (1 << 64) - 1
+
+
+@final
+class Step:
+    """One GET, SET or INCRBY."""
+
+    def __init__(self, call: Call, verb: bytes, operands: list[bytes], overflow: bytes) -> None:
+        encoding = operands[0]
+        signed = encoding.startswith(b"i")
+        width = as_int(encoding[1:]) or 0
+        if not (signed or encoding.startswith(b"u")) or not 1 <= width <= (64 if signed else 63):
+            raise ReplyError(_BAD_TYPE)
+        self.verb = verb
+        self.overflow = overflow
+        self.width: i64 = width
+        self.least = -(1 << width - 1) if signed else 0
+        self.most = self.least + (1 << width) - 1
+        place = operands[1]
+        if place.startswith(b"#"):
+            self.offset = parse_offset(call, place[1:], width)
+        else:
+            self.offset = parse_offset(call, place)
+        self.operand = 0 if verb == b"GET" else parse_int(operands[2])
+        if verb == b"SET" and not signed and self.operand < 0:
+            self.operand &= _UNSIGNED_64  # so a negative one saturates upwards, as in Redis
+
+    def read(self, string: String) -> int:
+        return self._wrap(read_field(string, self.offset, self.width))
+
+    def apply(self, old: int) -> int | None:
+        """The field's next value, or None if it overflows and that is to fail."""
+        number = self.operand if self.verb == b"SET" else old + self.operand
+        if self.least <= number <= self.most:
+            return number
+        if self.overflow == b"SAT":
+            return self.least if number < self.least else self.most
+        return self._wrap(number) if self.overflow == b"WRAP" else None
+
+    def _wrap(self, number: int) -> int:
+        return ((number - self.least) & (self.most - self.least)) + self.least
+
+
+def _bitfield_access(args: list[bytes]) -> list[tuple[int, str]]:
+    at = 1
+    while at < len(args) and args[at].upper() in (b"GET", b"OVERFLOW"):
+        at += 1 + _OPERAND_COUNTS[args[at].upper()]
+    return [(1, "RO access" if at == len(args) else "RW access update")]
+
+
+@command(
+    "BITFIELD key [GET encoding offset | [OVERFLOW <WRAP | SAT | FAIL>]"
+    " <SET encoding offset value | INCRBY encoding offset increment> ...]",
+    "Reads, sets and adds to integers of any width inside a string.",
+    arity=-2,
+    flags=WRITE | GROWS,
+    keys=varying_key("RW access update", _bitfield_access),
+)
+def bitfield(call: Call) -> None:
+    steps = _parse_steps(call)
+    needed: i64 = 0
+    for step in steps:
+        if step.verb != b"GET":
+            needed = max(needed, (step.offset + step.width + 7) >> 3)
+    if needed == 0:
+        call.db.moment.reading = True
+    elif call.command.flags & READONLY:
+        raise ReplyError(b"ERR BITFIELD_RO only supports the GET subcommand")
+    _run_steps(call, steps, needed)
+
+
+@command(
+    "BITFIELD_RO key [GET encoding offset ...]",
+    "Reads integers of any width from a string.",
+    arity=-2,
+    flags=READONLY | FAST,
+    keys=key("RO access"),
+)
+def bitfield_ro(call: Call) -> None:
+    bitfield(call)
+
+
+def _parse_steps(call: Call) -> list[Step]:
+    args = call.args
+    steps: list[Step] = []
+    overflow = b"WRAP"
+    at = 1
+    while at < len(args):
+        verb = upper_case(args[at])
+        count = _OPERAND_COUNTS.get(verb)
+        if count is None or at + count >= len(args):
+            raise ReplyError(SYNTAX)
+        if verb == b"OVERFLOW":
+            overflow = upper_case(args[at + 1])
+            if overflow not in (b"WRAP", b"SAT", b"FAIL"):
+                raise ReplyError(b"ERR Invalid OVERFLOW type specified")
+        else:
+            steps.append(Step(call, verb, args[at + 1 : at + 1 + count], overflow))
+        at += 1 + count
+    return steps
+
+
+def _run_steps(call: Call, steps: list[Step], needed: i64) -> None:
+    """The string grows to `needed` bytes even if every write then fails."""
+    name = call.args[0]
+    string = string_or_empty(call, name)
+    grew = needed > length_of(string)
+    if grew:
+        string = editable(string)
+        string.grow(needed)
+    changes: i64 = 0
+    event = b""  # growth alone has none
+    call.reply.array(len(steps))
+    for step in steps:
+        old = step.read(string)
+        new = step.apply(old)
+        if new is None:
+            call.reply.null()
+            continue
+        call.reply.integer(new if step.verb == b"INCRBY" else old)
+        if step.verb != b"GET":
+            event = b"setbit"
+        if new != old:
+            string = editable(string)
+            write_field(string, step.offset, step.width, new)
+            changes += 1
+    if changes or grew:
+        call.db.changed(name, editable(string), event, max(changes, i64(1)))

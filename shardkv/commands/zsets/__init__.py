@@ -1,0 +1,1 @@
+"""Commands on sorted sets, geospatial ones included."""

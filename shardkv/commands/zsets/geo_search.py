@@ -1,0 +1,220 @@
+"""Geo: finding the places within a circle or a box."""
+
+from functools import partial
+from typing import Final
+
+from librt.strings import BytesWriter, read_f64_le
+from librt.vecs import vec
+from mypy_extensions import i64
+
+from shardkv.commands.zsets.geo import reply_distance, reply_position
+from shardkv.commands.zsets.geo_query import AREA_OPTIONS, STORE_KEY, STOREDIST_FLAG, GeoQuery
+from shardkv.commands.zsets.replies import reply_member
+from shardkv.engine.call import Call
+from shardkv.engine.command import ALSO_READS, GROWS, READONLY, WRITE
+from shardkv.engine.keyspec import KeySpec, key, keys_after
+from shardkv.engine.registry import Family
+from shardkv.protocol.reply import Reply
+from shardkv.store.types.packed import write_span
+from shardkv.store.types.zset.geohash import Sieve
+from shardkv.store.types.zset.scored_run import (
+    in_order,
+    record_at,
+    record_end,
+    record_offsets,
+    write_record,
+)
+from shardkv.store.types.zset.sort import ascending
+from shardkv.store.types.zset.zset import zset_of, zset_or_new
+
+command: Final = Family("geo", "geo")
+
+_BATCH: Final = 128
+_UNIT: Final = "<M | KM | FT | MI>"
+_WITH: Final = "[WITHCOORD] [WITHDIST] [WITHHASH]"
+_RADIUS: Final = f"radius {_UNIT} {_WITH} [COUNT count [ANY]] [ASC | DESC]"
+_STORE: Final = "[STORE key | STOREDIST key]"
+_SEARCH: Final = (
+    "<FROMMEMBER member | FROMLONLAT longitude latitude> "
+    f"<BYRADIUS radius {_UNIT} | BYBOX width height {_UNIT}> [ASC | DESC] [COUNT count [ANY]]"
+)
+
+
+def _gather(query: GeoQuery) -> bytes:
+    """The records of the places within the area."""
+    out = BytesWriter()
+    found: i64 = 0
+    places = query.places
+    sieve = Sieve(query.area)
+    for low, high in query.area.score_ranges():
+        low, high = sieve.narrow(low, high)
+        stop = places.score_rank(high, False)
+        for start in range(places.score_rank(low, False), stop, _BATCH):
+            run = places.records(start, min(start + _BATCH, stop))
+            end: i64 = 0
+            while end < len(run):
+                at = end
+                end = record_end(run, at)
+                if sieve.passes(read_f64_le(run, at)):
+                    write_span(out, run, at, end)
+                    found += 1
+                    if query.any and found == query.count:
+                        return out.getvalue()
+    return out.getvalue()
+
+
+def _choose(query: GeoQuery, matches: bytes) -> vec[i64]:
+    """The offsets of the matches that are wanted, in their order."""
+    offsets = record_offsets(matches)
+    if not (query.ascending or query.descending):
+        return offsets
+    sign = 1.0 if query.ascending else -1.0
+    area = query.area
+    order = ascending(
+        vec[float]([sign * area.metres_to(read_f64_le(matches, at)) for at in offsets])
+    )
+    if 0 < query.count < len(order):
+        order = order[: query.count]
+    return vec[i64]([offsets[place] for place in order])
+
+
+def _search(call: Call, query: GeoQuery, event: bytes) -> None:
+    matches = _gather(query)
+    chosen = _choose(query, matches)
+    if query.destination is None:
+        call.reply.array(len(chosen))
+        for at in chosen:
+            _reply_match(call.reply, query, matches, at)
+        return
+    out = BytesWriter()
+    for at in chosen:
+        score, member, _end = record_at(matches, at)
+        if query.stores_distance:
+            score = query.area.metres_to(score) / query.area.unit
+        write_record(out, score, member)
+    call.db.replace(query.destination, zset_of(in_order(out.getvalue())), event)
+    call.reply.integer(len(chosen))
+
+
+def _reply_match(reply: Reply, query: GeoQuery, matches: bytes, at: i64) -> None:
+    score = read_f64_le(matches, at)
+    extras = query.extras()
+    if extras:
+        reply.array(1 + extras)
+    reply_member(reply, matches, at)
+    if query.with_distance:
+        reply_distance(reply, query.area.metres_to(score) / query.area.unit)
+    if query.with_hash:
+        reply.integer(int(score))
+    if query.with_position:
+        reply_position(reply, score)
+
+
+def _around_position(call: Call, accepted: i64) -> None:
+    args = call.args
+    query = GeoQuery(zset_or_new(call.db, args[0]))
+    query.centre_on_position(args[1], args[2])
+    query.set_radius(args[3], args[4])
+    query.parse_options(call.name, args, 5, accepted)
+    _search(call, query, b"georadiusstore")
+
+
+def _around_member(call: Call, accepted: i64) -> None:
+    args = call.args
+    query = GeoQuery(zset_or_new(call.db, args[0]))
+    if query.places.size():  # Redis does not read the radius for a missing key
+        query.centre_on_member(args[1])
+        query.set_radius(args[2], args[3])
+    query.parse_options(call.name, args, 4, accepted)
+    _search(call, query, b"georadiusstore")
+
+
+def _find_destination(keyword: bytes, first: int, args: list[bytes]) -> list[tuple[int, str]]:
+    """The key after the last `keyword`: that is the one written, and so the one to authorise."""
+    found: list[tuple[int, str]] = []
+    position = first
+    while position < len(args):
+        option = args[position - 1].upper()
+        if option == keyword:
+            found = [(position + 1, "OW update")]
+        position += 2 if option in (b"STORE", b"STOREDIST") else 1
+    return found
+
+
+def _radius_keys(options_from: int) -> list[KeySpec]:
+    specs = key("RO access")
+    for keyword in [b"STORE", b"STOREDIST"]:
+        specs += keys_after("OW update", keyword, options_from)
+        specs[-1].finder = partial(_find_destination, keyword, options_from)
+    return specs
+
+
+@command(
+    f"GEOSEARCH key {_SEARCH} {_WITH}",
+    "Returns the places within a circle or a box.",
+    arity=-7,
+    flags=READONLY,
+    keys=key("RO access"),
+)
+def geosearch(call: Call) -> None:
+    query = GeoQuery(zset_or_new(call.db, call.args[0]))
+    query.parse_options(call.name, call.args, 1, AREA_OPTIONS)
+    _search(call, query, b"")
+
+
+@command(
+    f"GEOSEARCHSTORE destination source {_SEARCH} [STOREDIST]",
+    "Stores the places within a circle or a box under another key.",
+    arity=-8,
+    flags=WRITE | GROWS | ALSO_READS,
+    keys=key("OW update") + key("RO access", 2),
+)
+def geosearchstore(call: Call) -> None:
+    query = GeoQuery(zset_or_new(call.db, call.args[1]))
+    query.destination = call.args[0]
+    query.parse_options(call.name, call.args, 2, AREA_OPTIONS | STOREDIST_FLAG)
+    _search(call, query, b"geosearchstore")
+
+
+@command(
+    f"GEORADIUS key longitude latitude {_RADIUS} {_STORE}",
+    "Returns or stores the places within a distance of a position.",
+    arity=-6,
+    flags=WRITE | GROWS | ALSO_READS,
+    keys=_radius_keys(6),
+)
+def georadius(call: Call) -> None:
+    _around_position(call, STORE_KEY)
+
+
+@command(
+    f"GEORADIUS_RO key longitude latitude {_RADIUS}",
+    "Returns the places within a distance of a position.",
+    arity=-6,
+    flags=READONLY,
+    keys=key("RO access"),
+)
+def georadius_ro(call: Call) -> None:
+    _around_position(call, 0)
+
+
+@command(
+    f"GEORADIUSBYMEMBER key member {_RADIUS} {_STORE}",
+    "Returns or stores the places within a distance of a member.",
+    arity=-5,
+    flags=WRITE | GROWS | ALSO_READS,
+    keys=_radius_keys(5),
+)
+def georadiusbymember(call: Call) -> None:
+    _around_member(call, STORE_KEY)
+
+
+@command(
+    f"GEORADIUSBYMEMBER_RO key member {_RADIUS}",
+    "Returns the places within a distance of a member.",
+    arity=-5,
+    flags=READONLY,
+    keys=key("RO access"),
+)
+def georadiusbymember_ro(call: Call) -> None:
+    _around_member(call, 0)

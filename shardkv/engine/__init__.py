@@ -1,0 +1,1 @@
+"""What runs commands: their declarations, the dispatcher and its gates."""

@@ -1,0 +1,49 @@
+"""The last tenth of `maxclients`, which users who are confined to some dbs cannot take.
+
+The proxy cannot know a client's user when it accepts it. So it marks those that arrive in the
+last tenth as ON_TRIAL, until a login or a command shows who they are.
+"""
+
+import logging
+from typing import Final
+
+from shardkv.acl.user import User
+from shardkv.engine.call import Call
+from shardkv.engine.client import CLOSING, ON_TRIAL
+from shardkv.engine.context import Host
+from shardkv.protocol.errors import ReplyError
+
+FULL: Final = b"ERR max number of clients reached"
+_RESERVED: Final = FULL + b": the last tenth of maxclients is kept for users with all dbs"
+_LOG_PERIOD: Final = 10_000  # milliseconds
+_log: Final = logging.getLogger("shardkv")
+
+
+def is_in_reserve(host: Host, clients: int) -> bool:
+    """Whether the next client, after so many, must show that it is not confined."""
+    limit = host.shared.settings.maxclients
+    return clients >= limit - limit // 10 and any(map(_is_confined, host.roster.users.values()))
+
+
+def end_trial(call: Call) -> None:
+    """The user of a client that is ON_TRIAL is known now. Raises if it has to go."""
+    client = call.client
+    user = call.host.roster.users.get(client.user)
+    if user is not None and _is_confined(user):
+        client.mode |= CLOSING
+        count_refusal(call.host, f"user {client.user!r} may not take the last tenth of maxclients")
+        raise ReplyError(_RESERVED)
+    client.mode &= ~ON_TRIAL
+
+
+def count_refusal(host: Host, reason: str) -> None:
+    """A flood of refusals is logged only now and then."""
+    host.stats.rejected_connections += 1
+    now = host.timers.clock()
+    if now >= host.next_refusal_logged:
+        host.next_refusal_logged = now + _LOG_PERIOD
+        _log.warning("refusing connections: %s (%d)", reason, host.shared.settings.maxclients)
+
+
+def _is_confined(user: User) -> bool:
+    return not any(selector.all_dbs for selector in user.selectors)

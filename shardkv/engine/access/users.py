@@ -1,0 +1,40 @@
+"""One process's parsed copy of the users."""
+
+from typing import final
+
+from shardkv.acl.catalog import Catalog
+from shardkv.acl.user import DEFAULT_USER, User, default_user
+from shardkv.config.text import to_bytes
+from shardkv.engine.registry import ALL_COMMANDS
+from shardkv.engine.shared_state import USERS, SharedState
+
+
+def command_catalog() -> Catalog:
+    catalog = Catalog()
+    for command in ALL_COMMANDS:
+        catalog.add(command.name, command.categories)
+    return catalog
+
+
+@final
+class Roster:
+    def __init__(self, shared: SharedState) -> None:
+        self.users: dict[bytes, User] = {}
+        # Stays true, since a client may outlive its deleted user by a few commands.
+        self.needs_checks = False
+        self._shared = shared
+        self._catalog = command_catalog()
+        self.nobody = User(self._catalog, [])
+
+    def refresh(self, name: bytes | None) -> None:
+        """Follow a change to the topic: to one user, or with None to any."""
+        declared = self._shared.topic(USERS)
+        for each in [*self.users, *declared] if name is None else [name]:
+            if each in declared:
+                user = self.users[each] = User(self._catalog, declared[each])
+                self.needs_checks |= each != DEFAULT_USER or not user.unrestricted
+            else:
+                self.users.pop(each, None)
+        if DEFAULT_USER not in self.users:
+            password = to_bytes(self._shared.settings.requirepass)
+            self.users[DEFAULT_USER] = default_user(self._catalog, password)

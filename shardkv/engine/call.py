@@ -1,0 +1,97 @@
+"""A client's command, as its handler gets it."""
+
+from typing import Final
+
+from librt.vecs import append, vec
+from mypy_extensions import i64
+
+from shardkv.engine.client import Client
+from shardkv.engine.command import Command
+from shardkv.engine.context import PROXY_NUMBER, Host
+from shardkv.protocol.reply import Reply
+from shardkv.store.database import Database
+from shardkv.store.observers import Waiter
+
+# What became of a request.
+DONE: Final = 0
+ELSEWHERE: Final = 1  # it belongs to another host
+FOR_SERVER: Final = 2  # it belongs to the supervisor
+NEEDS_HOLD: Final = 3  # on the dbs in `Call.reach`
+BLOCKED: Final = 4
+POSTPONED: Final = 5
+ADMITTED: Final = 6
+HELD: Final = 7  # it has run, and took a hold on the way, which must end before its reply is sent
+
+NO_COMMAND: Final = Command(-1, b"NULL", "", 0, 0)
+
+
+class Call:
+    """One serves a connection for all its commands. A replay or a script has one of its own."""
+
+    db: Database  # set for commands of db scope
+
+    def __init__(self, host: Host, client: Client, reply: Reply | None = None) -> None:
+        self.host = host
+        self.client = client
+        self.reply = Reply(client.resp3) if reply is None else reply
+        self.name = b""
+        self.args: list[bytes] = []  # without the name, but with a subcommand's
+        self.command = NO_COMMAND
+        self.may_block = False
+        self.in_script = False
+        self.waiter: Waiter | None = None
+        self.unserved = False  # the last run ended in a wait, or was taken back for want of a hold
+        self.took_hold = False
+        self.reach: list[int] = []
+        self.logged = False
+        self.failure: bytes | None = None  # the last command's error
+        self.reply_start: i64 = 0
+        # Where the replies to writes start and end, until those writes are in the log.
+        self.unlogged = vec[i64]()
+
+    def log(self, name: bytes, args: list[bytes]) -> None:
+        """Put this effect in the log. Without it, a write that changed anything goes as it came."""
+        self.logged = True
+        self.host.keyspace.journal.record(self.db.index, name, args)
+
+    def is_logging(self) -> bool:
+        """Whether an effect is worth composing."""
+        return self.host.keyspace.journal.enabled
+
+    def dbs_told_of(self) -> list[int]:
+        """Those whose keys or values the arguments may name."""
+        dbs: list[int] = [self.client.db]
+        reach = self.command.reach
+        if reach is not None and len(self.command.keys):
+            dbs += reach(self.host, self.client, self.client.db, self.args)
+        return dbs
+
+    def note_write(self) -> None:
+        self.unlogged = append(append(self.unlogged, self.reply_start), self.reply.size())
+
+    def drop_reply(self) -> None:
+        """Take back the last request's reply."""
+        self.reply.truncate(self.reply_start)
+        last: i64 = len(self.unlogged) - 1
+        if last > 0 and self.unlogged[last] > self.reply_start:
+            self.unlogged[last] = self.reply_start
+
+    def is_blocked(self) -> bool:
+        return self.waiter is not None
+
+    def may_start_listening(self) -> bool:
+        """Whether a command of proxy scope can run here and now."""
+        return self.host.number == PROXY_NUMBER
+
+    def about_to_run(self) -> None:
+        """After a wait or an eviction: only the events so far may come before the reply."""
+
+    def resume(self) -> None:
+        """The blocked command has its reply."""
+
+    def buffer_sizes(self) -> tuple[int, int]:
+        """Bytes of input and of output that the connection holds."""
+        return 0, self.reply.size()
+
+    def descriptor(self) -> int:
+        return -1

@@ -1,0 +1,93 @@
+"""What is declared about a command."""
+
+from collections.abc import Callable
+from typing import Any, Final, final
+
+from mypy_extensions import i64
+
+from shardkv.engine.keyspec import KeySpec
+
+# Scopes: where a command runs.
+DB: Final = 0  # on the worker that owns the selected db
+CONNECTION: Final = 1  # wherever the connection is
+PROXY: Final = 2
+SERVER: Final = 3  # in the supervisor
+
+WRITE: Final = 1 << 0
+READONLY: Final = 1 << 1
+GROWS: Final = 1 << 2
+ADMIN: Final = 1 << 3
+PUBSUB: Final = 1 << 4
+NO_SCRIPT: Final = 1 << 5
+BLOCKING: Final = 1 << 6
+LOADING_OK: Final = 1 << 7
+STALE_OK: Final = 1 << 8
+SKIP_MONITOR: Final = 1 << 9
+SKIP_SLOWLOG: Final = 1 << 10
+FAST: Final = 1 << 11
+NO_AUTH: Final = 1 << 12
+NO_MULTI: Final = 1 << 13
+BUSY_OK: Final = 1 << 14
+# These have no name in COMMAND's replies.
+ALSO_READS: Final = 1 << 15  # a write whose lookups count as hits and misses
+MAY_WRITE: Final = 1 << 16  # CLIENT PAUSE WRITE holds it back
+UNQUEUED: Final = 1 << 17  # runs at once inside MULTI
+SUBSCRIBED_OK: Final = 1 << 18  # allowed to a RESP2 subscriber
+TAKES_SOCKET: Final = 1 << 19  # the supervisor answers on the socket itself, and closes it
+REACHES_LATE: Final = 1 << 20  # a script, which finds out by running which workers it needs
+
+ANY_TIME: Final = LOADING_OK | STALE_OK
+
+FLAG_NAMES: Final = {
+    WRITE: "write",
+    READONLY: "readonly",
+    GROWS: "denyoom",
+    ADMIN: "admin",
+    PUBSUB: "pubsub",
+    NO_SCRIPT: "noscript",
+    BLOCKING: "blocking",
+    LOADING_OK: "loading",
+    STALE_OK: "stale",
+    SKIP_MONITOR: "skip_monitor",
+    SKIP_SLOWLOG: "skip_slowlog",
+    FAST: "fast",
+    NO_AUTH: "no_auth",
+    NO_MULTI: "no_multi",
+    BUSY_OK: "allow_busy",
+}
+
+
+@final
+class Command:
+    def __init__(self, number: i64, name: bytes, family: str, arity: i64, flags: i64) -> None:
+        self.number = number
+        self.name = name  # lower case; a subcommand's is like b"client|setname"
+        self.word = name.partition(b"|")[0].upper()
+        self.family = family
+        self.arity = arity  # counts the name; a negative one is a minimum
+        self.flags = flags
+        self.scope: i64 = DB
+        self.keys: list[KeySpec] = []
+        self.categories: list[str] = []
+        self.syntax = ""
+        self.summary = ""
+        self.subcommands: dict[bytes, Command] = {}
+        self.stands_alone = False  # it is no subcommand and has none
+        self.handler: Callable[[Any], Any] | None = None
+        # Given (host, client, db, args), the dbs that it touches besides the selected one.
+        self.reach: Callable[[Any, Any, int, list[bytes]], list[int]] | None = None
+        # Given (host, flags, args), the flags of one call, where a script's declaration decides.
+        self.adjust_flags: Callable[[Any, int, list[bytes]], int] | None = None
+
+    def flags_for(self, host: Any, args: list[bytes]) -> i64:
+        if self.adjust_flags is None:
+            return self.flags
+        return self.adjust_flags(host, self.flags, args)
+
+    def accepts(self, args: list[bytes]) -> bool:
+        words = i64(len(args)) + 1
+        return words == self.arity or (self.arity < 0 and words >= -self.arity)
+
+    def locate_keys(self, args: list[bytes]) -> list[tuple[bytes, str]]:
+        """Each key of a call, with its access flags."""
+        return [(args[at - 1], access) for spec in self.keys for at, access in spec.locate(args)]

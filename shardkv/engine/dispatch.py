@@ -1,0 +1,325 @@
+"""Runs a request: finds its command, passes the gates, routes it, and does the bookkeeping."""
+
+import logging
+from collections import deque
+from typing import Any, Final, cast
+
+from librt.time import time
+from mypy_extensions import i64
+
+from shardkv.commands.connection.handshake import hang_up_on_http
+from shardkv.commands.pubsub.monitor import show_command
+from shardkv.engine.access.authentication import authorize, redacted
+from shardkv.engine.blocking import Wait, stop_waiting
+from shardkv.engine.call import (
+    ADMITTED,
+    BLOCKED,
+    DONE,
+    ELSEWHERE,
+    FOR_SERVER,
+    HELD,
+    NEEDS_HOLD,
+    NO_COMMAND,
+    Call,
+)
+from shardkv.engine.client import IN_MULTI, MULTI_FAILED, NO_TOUCH, TRACKING, client_from
+from shardkv.engine.command import (
+    ALSO_READS,
+    CONNECTION,
+    DB,
+    FAST,
+    REACHES_LATE,
+    READONLY,
+    SERVER,
+    SKIP_SLOWLOG,
+    WRITE,
+)
+from shardkv.engine.context import MONITORED, RUNNING_DB_BITS, Host
+from shardkv.engine.events.invalidations import remember_reads
+from shardkv.engine.gates import admit
+from shardkv.engine.partial_write import log_present_state
+from shardkv.engine.procedures import procedure
+from shardkv.engine.registry import look_up, resolve
+from shardkv.engine.watches import end_transaction
+from shardkv.protocol.errors import INTERNAL, ReplyError, wrong_arity
+from shardkv.store.database import Database
+from shardkv.store.value import MISSING
+
+_log: Final = logging.getLogger("shardkv")
+_REPLY_PIECE: Final = 1 << 20
+
+
+def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
+    """Run a client's request if it can run here and now, and say what became of it."""
+    host = call.host
+    client = call.client
+    call.args = args
+    call.reply_start = call.reply.size()
+    try:
+        if name is not call.name or not call.command.stands_alone:
+            call.name = name
+            call.command = NO_COMMAND
+            call.command = look_up(host.commands, name, args)
+            client.last_command = call.command.name
+        if not call.command.accepts(args):
+            raise wrong_arity(call.command.name)
+        if client.mode | host.mode:
+            verdict = admit(call)
+            if verdict != ADMITTED:
+                return verdict
+    except ReplyError as error:
+        if call.command is not NO_COMMAND or not hang_up_on_http(call, name):
+            reject(call, error.text)
+        return DONE
+
+    command = call.command
+    if command.scope == DB:
+        db = host.keyspace.by_index[client.db]
+        if db is None:
+            return ELSEWHERE
+        call.db = db
+        if command.reach is not None and not host.holding and not command.flags & REACHES_LATE:
+            call.reach = command.reach(host, client, client.db, args)
+            for index in call.reach:
+                if not host.owns(index):
+                    return NEEDS_HOLD
+    elif command.scope == SERVER:
+        return FOR_SERVER
+    elif command.scope != CONNECTION and not call.may_start_listening():
+        return ELSEWHERE
+
+    _run_for_client(call)
+    if len(host.keyspace.ready):
+        serve_waiters(host)
+    if call.unserved:
+        return NEEDS_HOLD if call.waiter is None else BLOCKED
+    return HELD if call.took_hold else DONE
+
+
+def reject(call: Call, error: bytes) -> None:
+    """Refuse a command without running it."""
+    stats = call.host.stats
+    if call.command is not NO_COMMAND:
+        stats.by_command[call.command.number].rejected += 1
+    if call.command.name == b"exec":
+        end_transaction(call.host, call.client)
+        show_command(call)
+        error = b"EXECABORT Transaction discarded because of: " + error.removeprefix(b"ERR ")
+    elif call.client.mode & IN_MULTI:
+        call.client.mode |= MULTI_FAILED
+    stats.count_error(error)
+    call.failure = error
+    call.reply.error(error)
+
+
+def run(call: Call) -> None:
+    """Run `call.command` with no checks. Its error, if any, is the reply and `call.failure`."""
+    command = call.command
+    keyspace = call.host.keyspace
+    moment = keyspace.moment
+    moment.reading = command.flags & (READONLY | ALSO_READS) != 0
+    moment.writing = command.flags & WRITE != 0
+    changes = keyspace.journal.changes
+    start = call.reply.size()
+    call.logged = call.unserved = False
+    call.failure = None
+    handler = command.handler
+    assert handler is not None
+    try:
+        handler(call)
+    except ReplyError as error:
+        _fail(call, start, error.text)
+        if keyspace.journal.changes != changes and not call.logged:
+            _log_half_done(call)  # logged as it came, it would fail the replay
+    except Exception:
+        _log.exception("%s failed unexpectedly", command.name.decode())
+        _fail(call, start, INTERNAL)
+        _log_half_done(call)
+    if command.flags & WRITE and keyspace.journal.changes != changes:
+        if not call.logged:
+            keyspace.journal.record(call.db.index, command.word, call.args)
+        if keyspace.garbage.has_grown:
+            keyspace.garbage.keep_bounded(keyspace.footprint())
+
+
+def _log_half_done(call: Call) -> None:
+    command = call.command
+    if command.flags & WRITE and command.scope == DB and call.host.keyspace.journal.enabled:
+        call.logged = True
+        log_present_state(call)
+
+
+def run_nested(call: Call) -> None:
+    """Run `call.command` inside a transaction or a script, on whichever process it belongs to."""
+    host = call.host
+    client = call.client
+    scope = call.command.scope
+    started = time()
+    call.reply_start = call.reply.size()
+    db = host.keyspace.by_index[client.db]
+    if db is not None:
+        call.db = db
+    if scope == CONNECTION or (scope == DB and db is not None):
+        run(call)
+        account(call, time() - started)
+        return
+    try:
+        if scope == SERVER:
+            accept_answer(call, host.ask_server(client, call.name, call.args), started)
+            return
+        request = [client.export(), call.name, call.args, host.keyspace.moment.now]
+        if scope == DB:
+            state, call.failure, pieces, more = host.invoke(client.db, "run", request)
+        else:
+            state, call.failure, pieces, more = host.invoke_proxy("run", request)
+        while True:
+            for piece in pieces:
+                call.reply.raw(piece)
+            if not more:
+                break
+            pieces, more = host.invoke(client.db, "more of the reply", [])
+        client.restore(state)
+    except ReplyError as error:
+        _fail(call, call.reply_start, error.text)
+
+
+@procedure("run")
+def _run_for_peer(host: Host, state: list[Any], name: bytes, args: list[bytes], now: int) -> Any:
+    host.deliver()  # a client that starts to listen must not get what happened before
+    call = Call(host, client_from(state))
+    call.name = name
+    call.args = args
+    call.command = resolve(host.commands, name, args)
+    moment = host.keyspace.moment
+    moment.now = now
+    moment.client_id = call.client.id
+    moment.touching = call.client.mode & NO_TOUCH == 0
+    db = host.keyspace.by_index[call.client.db]
+    if db is not None:
+        call.db = db
+    started = time()
+    run(call)
+    account(call, time() - started)
+    if db is None or call.reply.size() <= _REPLY_PIECE:
+        return call.client.export(), call.failure, [call.reply.take()], False
+    host.unsent_reply = deque([memoryview(piece) for piece in call.reply.take_pieces()])
+    return call.client.export(), call.failure, [], True
+
+
+@procedure("more of the reply")
+def _next_pieces(host: Host) -> tuple[list[Any], bool]:
+    """A large reply goes in pieces, so that the supervisor never holds it whole."""
+    unsent = host.unsent_reply
+    pieces: list[Any] = []
+    room = _REPLY_PIECE
+    while unsent and room > 0:
+        piece = unsent.popleft()
+        if len(piece) > room:
+            unsent.appendleft(piece[room:])
+        pieces.append(piece[:room])
+        room -= len(piece)
+    return pieces, len(unsent) > 0
+
+
+def accept_answer(call: Call, encoded: bytes, started: float) -> None:
+    """Take the supervisor's reply to a command of server scope."""
+    call.failure = None
+    if encoded.startswith(b"-"):
+        _fail(call, call.reply.size(), encoded[1:-2])
+    else:
+        call.reply.raw(encoded)
+    account(call, time() - started)
+
+
+def account(call: Call, seconds: float) -> None:
+    """Called once for every command that has run, nested ones included."""
+    seconds = max(seconds, 0.0)
+    call.host.stats.by_command[call.command.number].add(seconds)
+    if call.command.scope == DB:
+        tally = call.db.tally
+        tally.commands += 1
+        tally.seconds += seconds
+    if call.client.mode & TRACKING:
+        remember_reads(call)
+    if call.host.mode & MONITORED and call.waiter is None:  # a woken command was shown before
+        show_command(call)
+    if seconds >= call.host.slowness.threshold:
+        _note_slow(call, seconds)
+
+
+def serve_waiters(host: Host) -> None:
+    """Run again, oldest first, the blocked commands whose keys have changed."""
+    ready = host.keyspace.ready
+    while ready:
+        changed = list(dict.fromkeys(ready))
+        ready.clear()
+        for db, key in changed:
+            _serve_queue(db, key)
+
+
+def _serve_queue(db: Database, key: bytes) -> None:
+    queue = db.waiters.get(key)
+    served: list[Call] = []
+    for waiter in queue or ():
+        wait = cast(Wait, waiter)
+        db.moment.reading = False
+        kind = db.kind(key)
+        if kind == MISSING and served and served[-1].failure is None:
+            break  # they have taken it all
+        if kind == wait.kind or wait.wakes_on_delete:
+            call = wait.call
+            call.reply_start = call.reply.size()
+            call.about_to_run()
+            _run_again(call)
+            if not call.unserved:
+                served.append(call)
+    for call in served:
+        stop_waiting(call)
+        call.resume()
+
+
+def _run_again(call: Call) -> None:
+    try:
+        authorize(call, call.client.db)  # the rules may have changed during the wait
+    except ReplyError as error:
+        call.unserved = False
+        reject(call, error.text)
+    else:
+        _run_for_client(call)
+
+
+def _run_for_client(call: Call) -> None:
+    host = call.host
+    journal = host.keyspace.journal
+    moment = host.keyspace.moment
+    moment.client_id = call.client.id
+    moment.touching = call.client.mode & NO_TOUCH == 0
+    running = (call.command.number + 1) << RUNNING_DB_BITS | call.client.db
+    if running != host.running:
+        host.post_running(running)
+    changes = journal.changes
+    started = host.instant
+    run(call)
+    host.instant = time()
+    if journal.enabled and journal.changes != changes:
+        call.note_write()
+    if not call.unserved:
+        account(call, host.instant - started)
+
+
+def _note_slow(call: Call, seconds: float) -> None:
+    command = call.command
+    slowness = call.host.slowness
+    slowness.add_spike(b"fast-command" if command.flags & FAST else b"command", seconds)
+    if seconds >= slowness.slowlog_threshold and not command.flags & SKIP_SLOWLOG:
+        caller: Call = (call.in_script and call.host.find_call(call.client.id)) or call
+        words = [call.name] + redacted(command, call.args)
+        slowness.add_command(caller.client, call.dbs_told_of(), words, seconds)
+
+
+def _fail(call: Call, reply_start: i64, error: bytes) -> None:
+    call.reply.truncate(reply_start)
+    call.reply.error(error)
+    call.failure = error
+    call.host.stats.by_command[call.command.number].failed += 1
+    call.host.stats.count_error(error)

@@ -1,0 +1,1 @@
+"""Messages, keyspace events, invalidations and MONITOR lines."""

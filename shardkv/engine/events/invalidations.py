@@ -1,0 +1,82 @@
+"""Client-side caching: noting what a client reads, and telling it when that changes."""
+
+from typing import Final
+
+from shardkv.engine.access.authentication import may_hear_of_db
+from shardkv.engine.call import Call
+from shardkv.engine.client import BROADCAST, CACHING_GIVEN, OPT_IN, OPT_OUT
+from shardkv.engine.command import DB, READONLY
+from shardkv.engine.context import Host
+from shardkv.engine.events.tracked_keys import EVERY_DB
+from shardkv.engine.events.trackers import Tracker
+from shardkv.engine.procedures import procedure
+from shardkv.protocol.reply import Reply
+
+_AS_PUSH: Final = b">2\r\n$10\r\ninvalidate\r\n"
+_AS_MESSAGE: Final = b"*3\r\n$7\r\nmessage\r\n$20\r\n__redis__:invalidate\r\n"
+_REDIRECT_BROKEN: Final = b">2\r\n$21\r\ntracking-redir-broken\r\n:%d\r\n"
+
+
+def remember_reads(call: Call) -> None:
+    """A tracking client's command has run. Of a script, the commands that it calls count."""
+    command = call.command
+    mode = call.client.mode
+    if not command.flags & READONLY or command.scope != DB or command.family == "scripting":
+        return
+    if mode & BROADCAST or mode & (OPT_OUT if mode & CACHING_GIVEN else OPT_IN):
+        return
+    for key, _ in command.locate_keys(call.args):
+        call.host.audience.tracked.remember(call.db.index, key, call.client.id)
+
+
+@procedure("invalidate")
+def _invalidate(host: Host, db: int, key: bytes, readers: list[int], writer: int) -> None:
+    encoded = _encode([key])
+    for client_id in readers:
+        tracker = host.listeners.trackers.get(client_id)
+        if tracker is None or tracker.broadcast or (tracker.no_loop and client_id == writer):
+            continue
+        _send(host, client_id, tracker, db, encoded, encoded)
+
+
+@procedure("invalidate prefix")
+def _invalidate_prefix(host: Host, db: int, prefix: bytes, writers: dict[bytes, int]) -> None:
+    keys = sorted(writers)
+    all_encoded = _encode(keys)
+    for client_id in host.listeners.prefixes.by_name.get(prefix, {}):
+        tracker = host.listeners.trackers[client_id]
+        encoded = all_encoded
+        if tracker.no_loop:
+            others = [key for key in keys if writers[key] != client_id]
+            if not others:
+                continue
+            encoded = _encode(others)
+        _send(host, client_id, tracker, db, encoded, encoded)
+
+
+@procedure("invalidate all")
+def _invalidate_all(host: Host, db: int) -> None:
+    for client_id, tracker in host.listeners.trackers.items():
+        _send(host, client_id, tracker, db, b"$-1\r\n", b"_\r\n")
+
+
+def _encode(keys: list[bytes]) -> bytes:
+    reply = Reply()
+    reply.bulk_array(keys)
+    return reply.take()
+
+
+def _send(
+    host: Host, client_id: int, tracker: Tracker, db: int, resp2_keys: bytes, resp3_keys: bytes
+) -> None:
+    if db != EVERY_DB and not may_hear_of_db(host, client_id, db):
+        return
+    target = tracker.redirect
+    if not target:
+        host.push(client_id, b"", _AS_PUSH + resp3_keys)
+    elif host.find_call(target) is None:
+        tracker.redirect_is_broken = True
+        host.push(client_id, b"", _REDIRECT_BROKEN % target)
+    elif db == EVERY_DB or may_hear_of_db(host, target, db):
+        as_message = _AS_MESSAGE + resp2_keys if host.subscriptions.includes(target) else b""
+        host.push(target, as_message, _AS_PUSH + resp3_keys)

@@ -1,0 +1,97 @@
+"""Carries a store's changes to subscribers and to clients' caches."""
+
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from shardkv.engine.events.tracked_keys import TrackedKeys
+from shardkv.engine.shared_state import CHANNELS, LISTENERS, PATTERNS, SETTINGS
+from shardkv.protocol.numbers import format_int
+from shardkv.store.observers import (
+    EVICTED,
+    EXPIRED,
+    GENERIC,
+    KEY_MISS,
+    NEW_KEY,
+    OVERWRITTEN,
+    TYPE_CHANGED,
+    Audience,
+)
+from shardkv.store.value import HASH, LIST, SET, STREAM, STRING, ZSET
+
+if TYPE_CHECKING:
+    from shardkv.engine.context import Host
+
+_CLASSES: Final = {
+    "g": GENERIC,
+    "$": 1 << STRING,
+    "l": 1 << LIST,
+    "s": 1 << SET,
+    "h": 1 << HASH,
+    "z": 1 << ZSET,
+    "t": 1 << STREAM,
+    "x": EXPIRED,
+    "e": EVICTED,
+    "m": KEY_MISS,
+    "n": NEW_KEY,
+    "o": OVERWRITTEN,
+    "c": TYPE_CHANGED,
+}
+_IN_A: Final = "g$lshztxe"
+
+
+@final
+class Herald(Audience):
+    """While nobody listens, the store is told to say nothing."""
+
+    def __init__(self, host: "Host") -> None:
+        super().__init__()
+        self.tracked = TrackedKeys(host)
+        self._host = host
+        self._wanted_classes: i64 = 0
+        self._by_key = False
+        self._by_event = False
+        host.shared.listen(SETTINGS, self._settings_changed)
+        host.shared.listen(CHANNELS, self._subscriptions_changed)
+        host.shared.listen(PATTERNS, self._subscriptions_changed)
+        host.shared.listen(LISTENERS, self._listeners_changed)
+        self._settings_changed(None)
+        self._listeners_changed(None)
+
+    def notify(self, db: i64, event: bytes, key: bytes) -> None:
+        if self._host.keyspace.moment.loading:
+            return
+        subscriptions = self._host.subscriptions
+        place = format_int(db) + b"__:"
+        if self._by_key:
+            subscriptions.publish(b"__keyspace@" + place + key, event, db)
+        if self._by_event:
+            subscriptions.publish(b"__keyevent@" + place + event, key, db)
+
+    def invalidate(self, db: i64, key: bytes, by_client: bool) -> None:
+        moment = self._host.keyspace.moment
+        if not moment.loading:
+            self.tracked.changed(db, key, moment.client_id if by_client else i64(0))
+
+    def invalidate_all(self, db: i64) -> None:
+        self.tracked.flushed(db)
+
+    def _settings_changed(self, key: bytes | None) -> None:
+        letters = self._host.shared.settings.notify_keyspace_events.replace("A", _IN_A)
+        self._by_key = "K" in letters
+        self._by_event = "E" in letters
+        self._wanted_classes = 0
+        if self._by_key or self._by_event:
+            for letter in letters:
+                self._wanted_classes |= _CLASSES.get(letter, 0)
+        self._subscriptions_changed(None)
+
+    def _subscriptions_changed(self, key: bytes | None) -> None:
+        subscriptions = self._host.subscriptions
+        heard = len(subscriptions.channels.counts) + len(subscriptions.patterns.counts) > 0
+        self.event_classes = self._wanted_classes if heard else i64(0)
+
+    def _listeners_changed(self, key: bytes | None) -> None:
+        self.tracking = b"trackers" in self._host.shared.topic(LISTENERS)
+        if not self.tracking:
+            self.tracked.clear()

@@ -1,0 +1,98 @@
+"""The keys that clients may have cached, kept by the process that owns them."""
+
+from collections import OrderedDict
+from typing import TYPE_CHECKING, Final, final
+
+from mypy_extensions import i64
+
+from shardkv.engine.shared_state import PREFIXES, SETTINGS
+
+if TYPE_CHECKING:
+    from shardkv.engine.context import Host
+
+EVERY_DB: Final = -1
+_NOBODY: Final = 0  # as the writer of a key, so that NOLOOP hides the change from no one
+_TRIMMED_AT_ONCE: Final = 1000
+
+
+@final
+class TrackedKeys:
+    def __init__(self, host: "Host") -> None:
+        self.key_count: i64 = 0
+        self.item_count: i64 = 0  # pairs of a key and a client
+        self.flushing_all = False  # one notice will cover every db
+        self._host = host
+        self._prefixes = host.shared.topic(PREFIXES)
+        self._readers: dict[int, OrderedDict[bytes, set[int]]] = {}  # by db, oldest key first
+        self._broadcasts: dict[tuple[int, bytes], dict[bytes, int]] = {}  # each key's writer
+        host.shared.listen(SETTINGS, self._settings_changed)
+
+    def remember(self, db: int, key: bytes, client_id: int) -> None:
+        table = self._readers.get(db)
+        if table is None:
+            table = self._readers[db] = OrderedDict()
+        readers = table.get(key)
+        if readers is None:
+            table[key] = {client_id}
+            self.key_count += 1
+            self.item_count += 1
+            if self._is_over_limit():
+                self._drop_oldest()
+        elif client_id not in readers:
+            readers.add(client_id)
+            self.item_count += 1
+
+    def changed(self, db: int, key: bytes, writer: int) -> None:
+        for prefix in self._prefixes:
+            if key.startswith(prefix):
+                writers = self._broadcasts.setdefault((db, prefix), {})
+                writers[key] = writer if writers.get(key, writer) == writer else _NOBODY
+        table = self._readers.get(db)
+        if table is not None and key in table:
+            self._invalidate(db, key, table.pop(key), writer)
+
+    def flushed(self, db: int) -> None:
+        table = self._readers.pop(db, None)
+        if table is not None:
+            self.key_count -= len(table)
+            self.item_count -= sum(len(readers) for readers in table.values())
+        if not self.flushing_all:
+            self._host.emit("invalidate all", [db])
+
+    def clear(self) -> None:
+        self._readers.clear()
+        self.key_count = self.item_count = 0
+
+    def broadcast(self) -> None:
+        """Emit one event for each prefix under which keys have changed."""
+        if self._broadcasts:
+            for db, prefix in sorted(self._broadcasts):
+                self._host.emit("invalidate prefix", [db, prefix, self._broadcasts[db, prefix]])
+            self._broadcasts = {}
+
+    def _invalidate(self, db: int, key: bytes, readers: set[int], writer: int) -> None:
+        self.key_count -= 1
+        self.item_count -= len(readers)
+        self._host.emit("invalidate", [db, key, list(readers), writer])
+
+    def _is_over_limit(self) -> bool:
+        return 0 < self._host.shared.settings.tracking_table_max_keys < int(self.key_count)
+
+    def _drop_oldest(self) -> None:
+        _, db = max([(len(table), db) for db, table in self._readers.items()])
+        key, readers = self._readers[db].popitem(last=False)
+        self._invalidate(db, key, readers, _NOBODY)
+
+    def _settings_changed(self, key: bytes | None) -> None:
+        self._trim_soon()
+
+    def _trim_soon(self) -> None:
+        if self._is_over_limit():
+            self._host.timers.after(1, self._trim)
+
+    def _trim(self) -> None:
+        for _ in range(_TRIMMED_AT_ONCE):
+            if not self._is_over_limit():
+                return
+            self._drop_oldest()
+        self._trim_soon()

@@ -1,0 +1,48 @@
+"""The proxy's record of the clients that track keys, and of those that monitor."""
+
+from typing import TYPE_CHECKING, final
+
+from shardkv.engine.events.subscriptions import Registry
+from shardkv.engine.shared_state import LISTENERS, PREFIXES
+
+if TYPE_CHECKING:
+    from shardkv.engine.context import Host
+
+
+@final
+class Tracker:
+    def __init__(self, redirect: int, broadcast: bool, no_loop: bool) -> None:
+        self.redirect = redirect  # a client's id, or 0
+        self.broadcast = broadcast
+        self.no_loop = no_loop
+        self.redirect_is_broken = False
+
+
+@final
+class Listeners:
+    def __init__(self, host: "Host") -> None:
+        self.trackers: dict[int, Tracker] = {}
+        self.prefixes = Registry(host, PREFIXES)
+        self.monitors: set[int] = set()
+        self._host = host
+
+    def add_tracker(self, client_id: int, tracker: Tracker) -> None:
+        self.trackers[client_id] = tracker
+        self._share(b"trackers", len(self.trackers))
+
+    def remove_tracker(self, client_id: int) -> None:
+        if self.trackers.pop(client_id, None) is not None:
+            self.prefixes.remove_client(client_id)
+            self._share(b"trackers", len(self.trackers))
+
+    def add_monitor(self, client_id: int) -> None:
+        self.monitors.add(client_id)
+        self._share(b"monitors", len(self.monitors))
+
+    def remove_monitor(self, client_id: int) -> None:
+        if client_id in self.monitors:
+            self.monitors.remove(client_id)
+            self._share(b"monitors", len(self.monitors))
+
+    def _share(self, kind: bytes, count: int) -> None:
+        self._host.share(LISTENERS, kind, count or None)

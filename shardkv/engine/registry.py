@@ -1,0 +1,175 @@
+"""The table of commands, filled by the declarations that stand beside their code."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from typing import Any, Final, TypeVar, final
+
+from shardkv.config.errors import ConfigError
+from shardkv.engine.command import (
+    ADMIN,
+    BLOCKING,
+    DB,
+    FAST,
+    PUBSUB,
+    READONLY,
+    TAKES_SOCKET,
+    WRITE,
+    Command,
+)
+from shardkv.engine.keyspec import KeySpec
+from shardkv.protocol.errors import ReplyError, wrong_arity
+from shardkv.protocol.parser import known_name
+
+Handler = TypeVar("Handler", bound=Callable[[Any], Any])
+
+ALL_COMMANDS: Final[list[Command]] = []  # subcommands too, by number
+COMMANDS: Final[dict[bytes, Command]] = {}  # by lower-case name
+
+_QUOTED_LIMIT: Final = 128
+_DOES_THE_WORK_OF: Final = {b"dumpall": [b"sync"], b"dumpdb": [b"dump"], b"restoredb": [b"restore"]}
+_IMPLIED_CATEGORIES: Final = {
+    WRITE: "write",
+    READONLY: "read",
+    ADMIN: "admin dangerous",
+    PUBSUB: "pubsub",
+    FAST: "fast",
+    BLOCKING: "blocking",
+}
+
+
+@final
+class Family:
+    """Declares commands: `group` as COMMAND DOCS has it, and their ACL category."""
+
+    def __init__(self, group: str, category: str = "", scope: int = DB) -> None:
+        self._group = group
+        self._category = category
+        self._scope = scope
+
+    def __call__(
+        self,
+        usage: str,
+        summary: str,
+        *,
+        arity: int,
+        flags: int = 0,
+        keys: list[KeySpec] | None = None,
+        categories: str = "",
+        scope: int | None = None,
+        reach: Callable[[Any, Any, int, list[bytes]], list[int]] | None = None,
+        adjust_flags: Callable[[Any, int, list[bytes]], int] | None = None,
+    ) -> Callable[[Handler], Handler]:
+        """`usage` is the manual's syntax line, with a subcommand as in "CLIENT|SETNAME name"."""
+        name, _, syntax = usage.partition(" ")
+        command = self._add(name.lower().encode(), arity, flags)
+        command.scope = self._scope if scope is None else scope
+        command.keys = keys or []
+        command.syntax = syntax
+        command.summary = summary
+        command.reach = reach
+        command.adjust_flags = adjust_flags
+        implied = [names for flag, names in _IMPLIED_CATEGORIES.items() if flags & flag]
+        if self._category == "scripting":
+            implied = [names for names in implied if names != "read"]  # +@read grants no scripts
+        speed = "" if flags & FAST else "slow"
+        named = " ".join([self._category, categories, speed, *implied])
+        command.categories = list(dict.fromkeys(named.split()))
+
+        def attach(handler: Handler) -> Handler:
+            command.handler = handler
+            return handler
+
+        return attach
+
+    def _add(self, name: bytes, arity: int, flags: int) -> Command:
+        parent_name, _, own_name = name.partition(b"|")
+        siblings = COMMANDS
+        if own_name:
+            if parent_name not in COMMANDS:
+                self._add(parent_name, -2, 0).categories = ["slow"]
+            COMMANDS[parent_name].stands_alone = False
+            siblings = COMMANDS[parent_name].subcommands
+        command = Command(len(ALL_COMMANDS), name, self._group, arity, flags)
+        command.stands_alone = not own_name
+        assert (own_name or name) not in siblings, name
+        siblings[own_name or name] = command
+        ALL_COMMANDS.append(command)
+        return command
+
+
+def load_commands() -> None:
+    """Import every module of the package, and so every declaration."""
+    package = importlib.import_module("shardkv.commands")
+    for module in pkgutil.walk_packages(package.__path__, "shardkv.commands."):
+        importlib.import_module(module.name)
+    importlib.import_module("shardkv.commands.admin.help").declare_help()
+
+
+def commands_by_word(renamed: dict[str, str]) -> dict[bytes, Command]:
+    """The names that clients may use, in both cases. An empty new name disables a command."""
+    for old in renamed:
+        if "|" in old:
+            raise ConfigError(f"rename-command: '{old}' is a subcommand; deny it with an ACL rule")
+    table: dict[bytes, Command] = {}
+    for name, command in COMMANDS.items():
+        word = renamed.get(name.decode(), name.decode()).encode(errors="surrogateescape")
+        if word in table:
+            both = f"'{table[word].name.decode()}' and '{name.decode()}'"
+            raise ConfigError(f"rename-command: {both} would have the same name")
+        if word:
+            table[known_name(word.lower())] = table[known_name(word.upper())] = command
+    return table
+
+
+def look_up(table: dict[bytes, Command], name: bytes, args: list[bytes]) -> Command:
+    """The command or subcommand that a request names. Its arity is not checked."""
+    command = table.get(name)
+    if command is None:
+        command = table.get(name.lower())
+    if command is None:
+        raise _unknown_command(name, args)
+    if command.stands_alone or not args:
+        return command
+    subcommand = command.subcommands.get(args[0].lower())
+    if subcommand is None:
+        words = (_quotable(args[0], _QUOTED_LIMIT), command.word)
+        raise ReplyError(b"ERR unknown subcommand '%b'. Try %b HELP." % words)
+    return subcommand
+
+
+def resolve(table: dict[bytes, Command], name: bytes, args: list[bytes]) -> Command:
+    command = look_up(table, name, args)
+    if not command.accepts(args):
+        raise wrong_arity(command.name)
+    if command.flags & TAKES_SOCKET:
+        for implied in implied_commands(command, args):
+            if table.get(implied.name) is not implied:
+                words = (command.word, implied.word)
+                raise ReplyError(b"ERR This %b does the work of %b, which is disabled" % words)
+    return command
+
+
+def implied_commands(command: Command, args: list[bytes]) -> list[Command]:
+    """The commands of Redis whose work a request for one of our own commands would do.
+
+    Whoever took one of them away could not have known that ours are a way round it.
+    """
+    names = _DOES_THE_WORK_OF.get(command.name, [])
+    if command.name == b"restoredb" and any(arg.upper() == b"REPLACE" for arg in args):
+        names = names + [b"flushdb"]
+    return [COMMANDS[name] for name in names]
+
+
+def _unknown_command(name: bytes, args: list[bytes]) -> ReplyError:
+    quoted = b""
+    for arg in args:
+        if len(quoted) >= _QUOTED_LIMIT:
+            break
+        quoted += b"'" + _quotable(arg, _QUOTED_LIMIT - len(quoted)) + b"' "
+    words = (_quotable(name, _QUOTED_LIMIT), quoted)
+    return ReplyError(b"ERR unknown command '%b', with args beginning with: %b" % words)
+
+
+def _quotable(word: bytes, limit: int) -> bytes:
+    return word[:limit].partition(b"\0")[0]

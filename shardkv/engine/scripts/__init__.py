@@ -1,0 +1,1 @@
+"""Caching and running scripts and functions."""

@@ -1,0 +1,146 @@
+"""The scripts that EVALSHA can name.
+
+Every process has their SHA-1s, and only the supervisor has all their text. A worker fetches and
+compiles the ones that it runs, and keeps those that it has run last.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from shardkv.engine.shared_state import LOADED_SCRIPTS, SEEN_SCRIPTS, SharedState
+from shardkv.scripting.sandbox import Sandbox
+from shardkv.scripting.source import script_flags, sha1hex
+
+# Of the scripts that only EVAL has brought, each worker keeps this many listed, as Redis does.
+MOST_SEEN: Final = 500
+_MOST_COMPILED: Final = 16 << 20  # bytes of text
+_QUOTED_WORD: Final = re.compile(rb"""["'\[](select|move|copy|db|swapdb|flushall)["'\]]""", re.I)
+
+# The fields of a script's entry in its topic.
+SIZE: Final = 0
+FLAGS: Final = 1
+_EVICTOR: Final = 2
+
+
+def names_other_dbs(code: bytes) -> bool:
+    """Whether the code looks as if it uses several dbs. This is only a hint."""
+    words = {word.lower() for word in _QUOTED_WORD.findall(code)}
+    return len(words - {b"copy", b"db"}) > 0 or len(words) == 2
+
+
+@final
+class Program:
+    """A script or a function, ready to run."""
+
+    def __init__(
+        self, sandbox: Sandbox, number: int, name: bytes, code: bytes, flags: i64, crosses: bool
+    ) -> None:
+        self.sandbox = sandbox
+        self.number = number
+        self.name = name
+        self.code = code
+        self.flags = flags
+        self.crosses_dbs = crosses  # it looks as if it does, or has been seen to
+        self.later_dbs: set[int] = set()  # those that it has reached while under a hold
+        self.has_run = False
+        self.description: bytes | None = None
+        self.last_use: i64 = 0
+
+
+@final
+class ScriptCache:
+    def __init__(
+        self, shared: SharedState, host_number: i64, fetch: Callable[[bytes], bytes | None]
+    ) -> None:
+        self._host_number = host_number
+        self._fetch = fetch
+        self._loaded = shared.topic(LOADED_SCRIPTS)
+        self._seen = shared.topic(SEEN_SCRIPTS)
+        self._sandbox: Sandbox | None = None
+        self._by_sha: dict[bytes, Program] = {}
+        self.by_body: dict[bytes, Program] = {}
+        self.compiled_size: i64 = 0
+        self._last_found: Program | None = None
+        self.uses: i64 = 0
+        self.evicted: i64 = 0
+        shared.listen(LOADED_SCRIPTS, self._changed)
+        shared.listen(SEEN_SCRIPTS, self._changed)
+
+    def listing_of(self, sha: bytes) -> list[int] | None:
+        """`sha` is in lower case."""
+        listing: list[int] | None = self._seen.get(sha) or self._loaded.get(sha)
+        return listing
+
+    def find(self, sha: bytes) -> Program | None:
+        program = self._last_found
+        if program is not None and program.name == sha:
+            return program
+        program = self._last_found = self._by_sha.get(sha) or self._by_sha.get(sha.lower())
+        if program is not None or self.listing_of(sha.lower()) is None:
+            return program
+        body = self._fetch(sha.lower())
+        return None if body is None else self.compile(body)
+
+    def compile(self, body: bytes) -> Program:
+        """Raises ReplyError. The caller shares a script that is new."""
+        program = self.by_body.get(body)
+        if program is None:
+            flags = script_flags(body)
+            if self.compiled_size + len(body) > _MOST_COMPILED:
+                self._drop_least_used()
+            if self._sandbox is None:
+                self._sandbox = Sandbox()
+            number = self._sandbox.compile(body)
+            crosses = names_other_dbs(body)
+            program = Program(self._sandbox, number, sha1hex(body), body, flags, crosses)
+            self._by_sha[program.name] = self.by_body[body] = program
+            self.compiled_size += len(body)
+        return program
+
+    def next_to_evict(self) -> bytes | None:
+        """If this worker has its fill of seen scripts, the one that it used longest ago."""
+        count: i64 = 0
+        oldest = b""
+        oldest_use = self.uses + 1
+        for sha, seen in self._seen.items():
+            if seen[_EVICTOR] == self._host_number:
+                count += 1
+                program = self._by_sha.get(sha)
+                last_use: i64 = i64(0) if program is None else program.last_use
+                if last_use < oldest_use:
+                    oldest, oldest_use = sha, last_use
+        return oldest if count >= MOST_SEEN else None
+
+    def used_memory(self) -> int:
+        return 0 if self._sandbox is None else self._sandbox.used_memory()
+
+    def _drop(self, sha: bytes) -> None:
+        self._last_found = None
+        program = self._by_sha.pop(sha, None)
+        if program is not None:
+            del self.by_body[program.code]
+            self.compiled_size -= len(program.code)
+            program.sandbox.forget(program.number)
+
+    def _drop_least_used(self) -> None:
+        """Down to half the limit, so that sorting them is rare."""
+        for program in sorted(self._by_sha.values(), key=_last_use_of):
+            if self.compiled_size > _MOST_COMPILED // 2:
+                self._drop(program.name)
+
+    def _changed(self, sha: bytes | None) -> None:
+        if sha is None:
+            # A new sandbox also forgets cjson's settings. A running script keeps the old one.
+            self._sandbox = self._last_found = None
+            self._by_sha.clear()
+            self.by_body.clear()
+            self.compiled_size = 0
+        elif self.listing_of(sha) is None:
+            self._drop(sha)
+
+
+def _last_use_of(program: Program) -> int:
+    return program.last_use

@@ -1,0 +1,273 @@
+"""A script as it runs: its commands, and the other clients once it has taken too long.
+
+A script starts without a hold, since nothing but running it tells which dbs it uses. At its first
+command for another worker's db, it takes back what it has done and starts again under a hold.
+Taking writes back needs a savepoint, which only some runs pay for: a program's first, and those
+of programs that look as if they use several dbs or have been seen to. Any other script that has
+written has the other worker stopped there and then.
+"""
+
+import logging
+import math
+from typing import Any, Final, final
+
+from librt.time import time
+from mypy_extensions import i64
+
+from shardkv.engine.access.authentication import (
+    is_confined_to,
+    may_run,
+    may_see_db,
+    refusal_in_script,
+)
+from shardkv.engine.call import NO_COMMAND, Call
+from shardkv.engine.client import IN_MULTI, SUBSCRIBED, Client
+from shardkv.engine.command import DB, GROWS, MAY_WRITE, NO_SCRIPT, WRITE
+from shardkv.engine.context import BUSY, WRITES_REFUSED, Host
+from shardkv.engine.dispatch import reject, run_nested
+from shardkv.engine.memory_limits import is_out_of_memory
+from shardkv.engine.procedures import procedure
+from shardkv.engine.registry import look_up
+from shardkv.engine.scripts.savepoint import Savepoint
+from shardkv.engine.scripts.script_cache import Program
+from shardkv.protocol.errors import BUSY_RUNNING, OUT_OF_MEMORY, ReplyError
+from shardkv.scripting.runner import AbortScript, RunError
+from shardkv.scripting.source import ALLOW_OOM, NO_WRITES, UNDECLARED
+from shardkv.scripting.watchdog import ScriptHost
+
+NOT_BUSY: Final = b"NOTBUSY No scripts in execution right now."
+NOT_YOURS: Final = b"NOPERM The running script belongs to a user of other dbs"
+_UNKILLABLE: Final = (
+    b"UNKILLABLE Sorry the script already executed write commands against the dataset. You can"
+    b" either wait the script termination or kill the server in a hard way using the SHUTDOWN"
+    b" NOSAVE command."
+)
+_NOT_WHEN_FULL: Final = (
+    b"OOM allow-oom flag is not set on the script, can not run it when used memory > 'maxmemory'"
+)
+_NO_DBS: Final[list[int]] = []
+_log: Final = logging.getLogger("shardkv")
+
+
+@final
+class ScriptRun(ScriptHost):
+    """A host has one, which serves each of its scripts in turn."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._step = Call(host, Client())
+        self._step.in_script = True
+        self._step.client.address = b"lua"
+        self._caller = self._step
+        self._name = b""
+        self._kind = b""  # SCRIPT or FUNCTION, as in the command that kills it
+        self._started = 0.0
+        self._flags: i64 = 0
+        self._read_only = False
+        self._wrote = False
+        self._killed = False
+        self._program: Program | None = None
+        self._may_restart = False
+        self._savepoint: Savepoint | None = None
+
+    def run(
+        self, call: Call, program: Program, kind: bytes, key_count: i64, read_only: bool
+    ) -> None:
+        """Runs a program for `call`, whose keys and arguments follow its first two."""
+        host = self._host
+        client = self._step.client
+        client.id = call.client.id
+        client.db = call.client.db
+        client.user = call.client.user
+        client.mode = call.client.mode & ~(IN_MULTI | SUBSCRIBED)
+        self._caller = call
+        self._name = program.name
+        self._kind = kind
+        self._started = host.instant
+        self._flags = program.flags
+        self._read_only = read_only or program.flags & NO_WRITES != 0
+        self._wrote = self._killed = False
+        self._program = program
+        # Only a client's own request may block. A transaction around a script cannot start again.
+        self._may_restart = host.has_peers and call.may_block and not host.holding
+        self._check_declaration(read_only)
+        journal = host.keyspace.journal
+        journal.begin_group()
+        try:
+            program.sandbox.runner.run(
+                self, program.number, program.name, call.args, key_count, call.reply
+            )
+            program.has_run = True
+        except AbortScript:
+            if self._savepoint is not None:
+                self._savepoint.roll_back()
+            call.unserved = True
+        except RunError as error:
+            program.has_run = True
+            if not error.counted:
+                raise
+            host.stats.by_command[call.command.number].failed += 1
+            call.failure = error.text
+            call.reply.error(error.text)
+        finally:
+            journal.end_group()
+            self._caller = self._step
+            self._program = self._savepoint = None
+            if host.mode & BUSY:
+                host.set_mode(BUSY, False)
+
+    def dispatch(self, name: bytes, args: list[bytes], protocol: i64) -> bytes:
+        step = self._step
+        step.client.resp3 = step.reply.resp3 = protocol == 3
+        step.args = args
+        refusal = self._refusal(step, name)
+        if len(refusal):
+            reject(step, refusal)
+        else:
+            run_nested(step)
+        return step.reply.take()
+
+    def permits(self, name: bytes, args: list[bytes]) -> bool | None:
+        try:
+            command = look_up(self._host.commands, name, args)
+        except ReplyError:
+            return None
+        return may_run(self._host, self._step.client, command, args)
+
+    def time_limit(self) -> float:
+        threshold = self._host.shared.settings.busy_reply_threshold
+        return threshold / 1000.0 if threshold else math.inf
+
+    def pulse(self) -> bool:
+        host = self._host
+        if not host.mode & BUSY:
+            words = (self._name.decode(), self._kind.decode())
+            _log.warning("script %s is slow; %s KILL ends it unless it has written", *words)
+            self._may_restart = False  # its events are about to be sent
+            host.busy_refusal = BUSY_RUNNING % self._kind
+            host.set_mode(BUSY, True)
+        host.serve_while_busy()
+        return self._killed
+
+    def kill(self, kind: bytes, dbs: list[int] | None) -> bytes:
+        """Why a user with these dbs cannot kill the busy script, if it cannot."""
+        if not is_confined_to(self._caller, dbs):
+            return NOT_YOURS
+        if self._wrote:
+            return _UNKILLABLE
+        if kind != self._kind:
+            return self._host.busy_refusal
+        self._killed = True
+        return b""
+
+    def describe(self, dbs: list[int] | None) -> list[Any] | None:
+        """The busy script's kind, name, command and age in milliseconds, for a user's dbs."""
+        if not is_confined_to(self._caller, dbs):
+            return None
+        words = [self._caller.name] + self._caller.args
+        return [self._kind, self._name, words, int((time() - self._started) * 1000)]
+
+    def _check_declaration(self, read_only: bool) -> None:
+        """A script that declares flags is refused at the start, if at all."""
+        if self._flags & (UNDECLARED | NO_WRITES):
+            return
+        if self._host.mode & WRITES_REFUSED:
+            raise ReplyError(self._host.write_refusal)
+        if read_only:
+            raise ReplyError(b"ERR Can not execute a script with write flag using *_ro command.")
+        if self._lacks_memory():
+            raise ReplyError(_NOT_WHEN_FULL)
+
+    def _lacks_memory(self) -> bool:
+        return not self._flags & ALLOW_OOM and is_out_of_memory(self._host, self._step.client.db)
+
+    def _refusal(self, step: Call, name: bytes) -> bytes:
+        """Finds the step's command, and says why the script may not run it, if it may not."""
+        host = self._host
+        if name != step.name or not step.command.stands_alone:
+            step.name = name
+            try:
+                step.command = look_up(host.commands, name, step.args)
+            except ReplyError:
+                step.command = NO_COMMAND
+                return b"ERR Unknown Redis command called from script"
+        command = step.command
+        if not command.accepts(step.args):
+            return b"ERR Wrong number of args calling Redis command from script"
+        if command.flags & NO_SCRIPT:
+            return b"ERR This Redis command is not allowed from script"
+        denied = refusal_in_script(step, self._caller.client)
+        if len(denied):
+            return denied
+        if self._read_only and command.flags & (WRITE | MAY_WRITE):
+            return b"ERR Write commands are not allowed from read-only scripts."
+        if host.has_peers:
+            try:
+                self._prepare_for(step)
+            except ReplyError as error:
+                return error.text
+        # Once a script has written, stopping it would leave half its work done.
+        if command.flags & WRITE and not self._wrote:
+            if host.mode & WRITES_REFUSED:
+                return host.write_refusal
+            if command.flags & GROWS and self._lacks_memory():
+                return OUT_OF_MEMORY
+            self._wrote = True
+        return b""
+
+    def _prepare_for(self, step: Call) -> None:
+        """Get hold of the dbs that the step uses, and keep a way back to the script's start."""
+        host = self._host
+        command = step.command
+        other_dbs = _NO_DBS
+        if command.scope == DB:
+            if host.keyspace.by_index[step.client.db] is None:
+                self._reach(step.client.db)
+            if command.reach is not None:
+                other_dbs = command.reach(host, step.client, step.client.db, step.args)
+                for db in other_dbs:
+                    self._reach(db)
+        if not self._may_restart:
+            return
+        if self._savepoint is None and command.flags & (WRITE | MAY_WRITE):
+            program = self._program
+            assert program is not None
+            self._may_restart = program.crosses_dbs or not program.has_run
+            if self._may_restart:
+                self._savepoint = Savepoint(host, program.crosses_dbs)
+        if self._savepoint is not None and command.scope == DB:
+            self._may_restart = self._savepoint.prepare_for(step, other_dbs)
+
+    def _reach(self, db: int) -> None:
+        host = self._host
+        if host.may_reach(db):
+            return
+        program = self._program
+        assert program is not None
+        program.crosses_dbs = True
+        if self._may_restart and (self._savepoint is None or self._savepoint.is_intact()):
+            user = self._step.client.user
+            later = [each for each in program.later_dbs if may_see_db(host, user, each)]
+            self._caller.reach = [db] + later
+            raise AbortScript
+        self._may_restart = False
+        if host.holding:
+            program.later_dbs.add(db)
+        host.extend_hold(self._step.client.id, db, not self._read_only)
+
+
+def script_run(host: Host) -> ScriptRun:
+    if host.script_run is None:
+        host.script_run = ScriptRun(host)
+    run: ScriptRun = host.script_run
+    return run
+
+
+@procedure("kill script")
+def _kill(host: Host, kind: bytes, dbs: list[int] | None) -> bytes:
+    return script_run(host).kill(kind, dbs) if host.mode & BUSY else NOT_BUSY
+
+
+@procedure("busy script")
+def _describe(host: Host, dbs: list[int] | None) -> list[Any] | None:
+    return script_run(host).describe(dbs) if host.mode & BUSY else None

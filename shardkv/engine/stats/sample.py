@@ -1,0 +1,159 @@
+"""One process's figures as plain data. Counts only rise; levels describe the present."""
+
+import os
+import resource
+from typing import Any, cast
+
+from shardkv.engine.blocking import Wait
+from shardkv.engine.call import Call
+from shardkv.engine.context import PROXY_NUMBER, Host
+from shardkv.engine.procedures import procedure
+from shardkv.engine.registry import ALL_COMMANDS
+from shardkv.engine.shared_state import STATS_EPOCH
+from shardkv.engine.stats.client_rows import client_footprint
+from shardkv.engine.stats.resident import resident_bytes as resident_bytes
+from shardkv.store.database import Database
+
+
+@procedure("reading")
+def _reading(host: Host) -> dict[str, Any]:
+    # The proxy also lists the clients whose sockets it has lent, but does not know their state.
+    held: list[Call] = [call for call in host.calls() if call.descriptor() >= 0]
+    commands, histograms = _command_figures(host)
+    dbs = host.keyspace.owned
+    db_levels = {int(db.index): _db_levels(db) for db in dbs if db.size()}
+    for call in held:
+        levels = db_levels.setdefault(call.client.db, {})
+        levels["clients"] = levels.get("clients", 0) + 1
+    return {
+        "pid": os.getpid(),
+        "epoch": host.shared.topic(STATS_EPOCH).get(b"", 0),
+        "cpu": cpu_microseconds(),
+        "counts": _counts(host),
+        "errors": host.stats.errors.copy(),
+        "commands": commands,
+        "histograms": histograms,
+        "db_counts": {int(db.index): _db_counts(db) for db in dbs if db.tally.is_used()},
+        "levels": _levels(host) | _client_levels(host, held) | _listener_levels(host),
+        "db_levels": db_levels,
+    }
+
+
+def cpu_microseconds() -> dict[str, int]:
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return {"sys": round(usage.ru_stime * 1e6), "user": round(usage.ru_utime * 1e6)}
+
+
+def _counts(host: Host) -> dict[str, int]:
+    stats = host.stats
+    counts: dict[str, int] = {
+        "total_connections_received": stats.connections,
+        "total_commands_processed": stats.commands(),
+        "total_net_input_bytes": stats.bytes_in,
+        "total_net_output_bytes": stats.bytes_out,
+        "rejected_connections": stats.rejected_connections,
+        "evicted_clients": stats.evicted_clients,
+        "evicted_scripts": host.scripts.evicted,
+        "total_error_replies": stats.error_replies,
+        "total_reads_processed": stats.reads,
+        "total_writes_processed": stats.writes,
+        "client_query_buffer_limit_disconnections": stats.input_limit_closes,
+        "client_output_buffer_limit_disconnections": stats.output_limit_closes,
+        "lazyfreed_objects": host.keyspace.garbage.freed,
+    }
+    for reason, count in stats.access_denied.items():
+        counts["denied_" + reason.decode()] = count
+    return counts
+
+
+def _levels(host: Host) -> dict[str, int]:
+    dbs = host.keyspace.owned
+    commands, bytes_in, bytes_out = host.stats.rates(host.timers.clock() / 1000)
+    return {
+        "commands_per_second": commands,
+        "input_per_second": bytes_in,
+        "output_per_second": bytes_out,
+        "used_memory": host.keyspace.footprint(),
+        "used_memory_rss": resident_bytes(),
+        "empty_process": host.stats.resident_at_start - host.keyspace.overhead(),
+        "used_memory_vm_eval": host.scripts.used_memory(),
+        "used_memory_vm_functions": host.libraries.used_memory(),
+        "lazyfree_pending_objects": host.keyspace.garbage.pending(),
+        "total_watched_keys": sum([len(db.watches.by_key) for db in dbs]),
+        "total_blocking_keys": sum([len(db.waiters) for db in dbs]),
+    }
+
+
+def _client_levels(host: Host, held: list[Call]) -> dict[str, int]:
+    buffers = [call.buffer_sizes() for call in held]
+    calls: list[Call] = host.calls()
+    waits = [cast(Wait, call.waiter) for call in calls if call.waiter is not None]
+    woken_by_deletion = {(w.db, key) for w in waits if w.wakes_on_delete for key in w.keys}
+    return {
+        "connected_clients": len(calls) if host.number == PROXY_NUMBER else 0,
+        "blocked_clients": sum([call.is_blocked() for call in calls]),
+        "clients_in_timeout_table": sum([wait.timer != 0 for wait in waits]),
+        "total_blocking_keys_on_nokey": len(woken_by_deletion),
+        "watching_clients": sum([len(call.client.watched_dbs) > 0 for call in held]),
+        "mem_clients_normal": sum([client_footprint(call) for call in held]),
+        "largest_input": max([unread for unread, _ in buffers], default=0),
+        "largest_output": max([unsent for _, unsent in buffers], default=0),
+    }
+
+
+def _listener_levels(host: Host) -> dict[str, int]:
+    subscriptions = host.subscriptions
+    subscribers = {client_id for kind in subscriptions.kinds for client_id in kind.by_client}
+    return {
+        "pubsub_clients": len(subscribers),
+        "pubsub_channels": len(subscriptions.channels.by_name),
+        "pubsub_patterns": len(subscriptions.patterns.by_name),
+        "pubsubshard_channels": len(subscriptions.shard_channels.by_name),
+        "tracking_clients": len(host.listeners.trackers),
+        "tracking_total_keys": host.audience.tracked.key_count,
+        "tracking_total_items": host.audience.tracked.item_count,
+        "tracking_total_prefixes": len(host.listeners.prefixes.by_name),
+    }
+
+
+def _command_figures(host: Host) -> tuple[dict[bytes, Any], dict[bytes, Any]]:
+    commands: dict[bytes, Any] = {}
+    histograms: dict[bytes, Any] = {}
+    for number, stats in enumerate(host.stats.by_command):
+        if stats.calls or stats.rejected or stats.failed:
+            name = ALL_COMMANDS[number].name
+            commands[name] = {
+                "calls": stats.calls,
+                "usec": round(stats.seconds * 1e6),
+                "rejected_calls": stats.rejected,
+                "failed_calls": stats.failed,
+            }
+            if len(stats.histogram):
+                histograms[name] = stats.filled_buckets()
+    return commands, histograms
+
+
+def _db_counts(db: Database) -> dict[str, int]:
+    tally = db.tally
+    return {
+        "commands": tally.commands,
+        "usec": round(tally.seconds * 1e6),
+        "hits": tally.hits,
+        "misses": tally.misses,
+        "expired": tally.expired,
+        "expired_fields": tally.expired_fields,
+        "evicted": tally.evicted,
+    }
+
+
+def _db_levels(db: Database) -> dict[str, int]:
+    table = db.table
+    expires: int = table.deadline_count
+    mean_deadline = int(table.deadline_sum / expires) if expires else 0
+    return {
+        "keys": table.count,
+        "expires": expires,
+        "avg_ttl": max(mean_deadline - int(db.moment.now), 0),
+        "subexpiry": table.slots.timed_values,
+        "used_memory": table.footprint(),
+    }

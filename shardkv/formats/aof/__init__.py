@@ -1,0 +1,1 @@
+"""Append-only logs, ours and Redis's."""

@@ -1,0 +1,109 @@
+"""Writing a value in RDB form.
+
+Collections go element by element, never as listpacks: that can be done in slices, every
+server reads it, and it avoids the item sizes that Redis 7 and 8 pack differently.
+"""
+
+from collections.abc import Iterator
+from typing import Final, cast
+
+from librt.strings import BytesWriter, write_f64_le, write_i64_le
+from mypy_extensions import i64
+
+from shardkv.formats.rdb import codes as rdb
+from shardkv.formats.rdb.encoding import SLICE, write_length, write_long_string, write_string
+from shardkv.formats.rdb.stream_codec import write_stream
+from shardkv.formats.value_chunks import Pieces, has_field_deadlines, string_data
+from shardkv.store.types.hash import Hash
+from shardkv.store.types.packed import bounds, write_span
+from shardkv.store.types.set.intset import is_intset
+from shardkv.store.types.stream.stream import Stream
+from shardkv.store.types.unpack import as_collection
+from shardkv.store.value import SET, STRING, ZSET, Value
+
+_SHORT: Final = 64  # below it, a length is one byte
+_NINE: Final = 57
+_TYPE_OF_KIND: Final = bytes(
+    [rdb.TYPE_STRING, rdb.TYPE_LIST, rdb.TYPE_SET, rdb.TYPE_ZSET, rdb.TYPE_HASH, rdb.TYPE_STREAM]
+)
+
+
+def type_of(kind: i64, content: bytes | Value) -> i64:
+    return i64(rdb.TYPE_HASH_DEADLINES if has_field_deadlines(content) else _TYPE_OF_KIND[kind])
+
+
+def write_value(
+    out: BytesWriter, kind: i64, content: bytes | Value, compress: bool
+) -> Iterator[None] | None:
+    """Write what follows the type and the key: at once, or as the iterator is run.
+
+    The caller may empty `out` at each pause.
+    """
+    if kind == STRING:
+        if isinstance(content, bytes) and len(content) <= SLICE:
+            write_string(out, content, compress)
+            return None
+        return write_long_string(out, string_data(content), compress)
+    if isinstance(content, Stream):
+        return write_stream(out, content, compress)
+    value = as_collection(kind, content)
+    packed = value.inline()
+    if packed is None or len(packed) > SLICE:
+        return _write_collection(out, value, compress)
+    write_length(out, value.size())
+    if kind == ZSET or (kind == SET and is_intset(packed)):
+        _write_small(out, value, compress)
+    else:
+        _write_packed(out, packed, compress)
+    return None
+
+
+def _write_packed(out: BytesWriter, packed: bytes, compress: bool) -> None:
+    """A short item that is no number is packed just as RDB has it, and is copied."""
+    copied: i64 = 0
+    at: i64 = 0
+    while at < len(packed):
+        start, end = bounds(packed, at)
+        if end - start >= _SHORT or (start < end and packed[start] <= _NINE):
+            write_span(out, packed, copied, at)
+            write_string(out, packed[start:end], compress)
+            copied = end
+        at = end
+    write_span(out, packed, copied, at)
+
+
+def _write_small(out: BytesWriter, value: Value, compress: bool) -> None:
+    """What came packed is short, and has no field deadlines."""
+    pieces = Pieces(value)
+    while pieces.advance():
+        for at in range(i64(len(pieces.items))):
+            write_string(out, pieces.items[at], compress)
+            if value.kind == ZSET:
+                write_f64_le(out, pieces.scores[at])
+
+
+def _write_collection(out: BytesWriter, value: Value, compress: bool) -> Iterator[None]:
+    timed = has_field_deadlines(value)
+    earliest = value.next_deadline()
+    if timed:
+        write_i64_le(out, earliest)
+    write_length(out, value.size())
+    pieces = Pieces(value)
+    while pieces.advance():
+        since_pause: i64 = 0
+        for at in range(i64(len(pieces.items))):
+            item = pieces.items[at]
+            if timed and at & 1 == 0:
+                deadline = cast(Hash, value).field_deadline(item)
+                write_length(out, deadline - earliest + 1 if deadline else i64(0))
+            if len(item) <= SLICE:
+                write_string(out, item, compress)
+            else:
+                yield from write_long_string(out, item, compress)
+            if value.kind == ZSET:
+                write_f64_le(out, pieces.scores[at])
+            since_pause += len(item)
+            if since_pause > SLICE:
+                since_pause = 0
+                yield
+        yield

@@ -1,0 +1,1 @@
+"""Data files, as workers, the supervisor and the tools all use them."""

@@ -1,0 +1,243 @@
+"""Reading a shard's files, or Redis's, into a host's dbs a step at a time."""
+
+import errno
+import logging
+import os
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from shardkv.engine.context import Host
+from shardkv.engine.shared_state import SharedState
+from shardkv.formats.aof.annotations import END_OF_BASE, predecessor_of, workers_of
+from shardkv.formats.aof.batches import BatchReader, Run, read_runs
+from shardkv.formats.errors import FormatError
+from shardkv.formats.rdb.reader import RdbReader, starts_rdb
+from shardkv.formats.source import Source
+from shardkv.ipc.messages import Import, Load, Loaded
+from shardkv.persistence.files import DamageError, FileError
+from shardkv.persistence.replay import Replayer, replay_redis_log
+from shardkv.store.database import Database
+from shardkv.store.table.table import Table
+
+_log = logging.getLogger("shardkv")
+
+_REPLAY_SLICE = 32768
+_DAMAGE_ERRORS = (errno.EIO, errno.EBADMSG, errno.EUCLEAN, errno.EISDIR, errno.ENOTDIR)
+_PLAIN_CAUSES = ("corrupt", "truncated", "checksum", "has RDB format version")
+
+
+@contextmanager
+def open_source(path: str, offset: int = 0) -> Iterator[Source]:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            file.seek(offset)
+            yield Source(file.read, max(os.fstat(file.fileno()).st_size - offset, 0))
+    except FileNotFoundError:
+        raise DamageError(f"{path}: the file is missing") from None
+    except OSError as error:
+        if error.filename not in (None, path):
+            raise  # it concerns a file that the caller is writing
+        kind = DamageError if error.errno in _DAMAGE_ERRORS else FileError
+        raise kind(f"{path}: {error.strerror}") from None
+    except FormatError as error:
+        raise DamageError(f"{path}: {error}") from None
+
+
+@contextmanager
+def _open_own(path: str, offset: int = 0) -> Iterator[Source]:
+    """shardkv can load all that it writes, so here whatever it cannot load is damage."""
+    with open_source(path, offset) as source:
+        try:
+            yield source
+        except FormatError as error:
+            if str(error).startswith(_PLAIN_CAUSES):
+                raise
+            raise FormatError(f"corrupt: it {error}") from None
+
+
+def notes_in(path: str, offset: int = 0) -> Iterator[bytes]:
+    """Those of the sound batches, with an empty one now and then."""
+    with _open_own(path, offset) as source:
+        for run in read_runs(BatchReader(source)):
+            yield run.note
+
+
+class Loader:
+    """Its generators yield the bytes read so far, about every millisecond."""
+
+    def __init__(self, host: Host) -> None:
+        self.commands = 0
+        self.salvaging = False  # damage in another shard's log is no reason to give up
+        self._owner = host
+        self._host = host  # what is being filled
+        self._done = 0  # bytes, in the files before the one that is open
+        self._expired = 0
+        self._cuts: dict[str, int] = {}
+        self._functions: list[bytes] = []
+
+    def result(self) -> Loaded:
+        keys = {db.index: db.size() for db in self._host.keyspace.owned if db.size()}
+        return Loaded(keys, self._expired, self._cuts, self._functions)
+
+    def discard(self) -> None:
+        """Free what has been loaded, at once."""
+        for db in self._host.keyspace.owned:
+            db.exchange(Table())
+
+    def load_shard(self, order: Load, log_offset: int = 0) -> Iterator[int]:
+        """`log_offset` is how much of the first log the base already has."""
+        steps = self._load_shard(order, log_offset)
+        return self._with_every_db(steps) if order.is_foreign else steps
+
+    def load_redis(self, order: Import) -> Iterator[int]:
+        steps = self._load_redis(order)
+        return steps if order.is_snapshot else self._with_every_db(steps)
+
+    def _with_every_db(self, steps: Iterator[int]) -> Iterator[int]:
+        """Replay another server's log apart from the owner's dbs, which then take their share.
+
+        Its commands may span all dbs, and today's limits must not refuse those of its scripts.
+        """
+        owner = self._owner
+        settings = replace(
+            owner.shared.settings,
+            maxmemory=0,
+            db_maxmemory={},
+            rename_command={},
+            busy_reply_threshold=0,
+        )
+        self._host = Host(SharedState(settings), range(settings.databases))
+        self._host.keyspace.moment.loading = True
+        self._host.keyspace.moment.now = owner.keyspace.moment.now
+        yield from steps
+        for db in self._host.keyspace.owned:
+            if db.size() and owner.owns(db.index):
+                owner.keyspace.database(db.index).exchange(db.exchange(Table()))
+        self.discard()
+        self._host = owner
+
+    def _load_shard(self, order: Load, log_offset: int) -> Iterator[int]:
+        if order.base is not None and order.base.endswith(".rdb"):
+            # A log may give a key of the base more time, so with one nothing is dropped as due.
+            has_log = order.logging or bool(order.logs)
+            with _open_own(order.base) as source:
+                yield from self._read_rdb(source, Replayer(self._host).database, not has_log)
+        elif order.base is not None:
+            yield from self._replay_base(order.base)
+        written = [path for path in order.logs if not os.path.isfile(path) or os.stat(path).st_size]
+        for path in written:
+            offset = log_offset if path == order.logs[0] else 0
+            yield from self._replay_log(path, offset, order, path == written[-1])
+        for path in filter(os.path.exists, order.move_logs):
+            yield from self._replay_moves(path)
+
+    def _load_redis(self, order: Import) -> Iterator[int]:
+        replayer = Replayer(self._host)
+        for path in order.paths:
+            with open_source(path) as source:
+                # Otherwise an emptied snapshot would pass for a log with no commands.
+                if (order.is_snapshot or path.endswith(".rdb")) and not starts_rdb(source):
+                    raise FormatError("corrupt at byte 0: it does not start as an RDB file does")
+                if order.is_snapshot:
+                    yield from self._import_snapshot(source, replayer)
+                else:
+                    for _ in replay_redis_log(source, replayer, path == order.paths[-1]):
+                        yield self._done + source.position
+                    self._done += source.position
+        self._functions = replayer.functions
+
+    def _import_snapshot(self, source: Source, replayer: Replayer) -> Iterator[int]:
+        yield from self._read_rdb(source, replayer.database_if_owned, drops_due=True)
+        replayer.add_libraries(self._functions)
+        end = source.position
+        if not source.only_padding_left():
+            raise FormatError(f"corrupt at byte {end}: more follows the end of the snapshot")
+
+    def _read_rdb(
+        self, source: Source, database_for: Callable[[int], Database | None], drops_due: bool
+    ) -> Iterator[int]:
+        reader = RdbReader(source, database_for, self._host.keyspace.moment.now if drops_due else 0)
+        while reader.step():
+            yield self._done + source.position
+        self._done += source.position
+        self._expired += reader.expired
+        self._functions = reader.functions
+
+    def _replay_base(self, path: str) -> Iterator[int]:
+        replayer = Replayer(self._host)
+        with _open_own(path) as source:
+            reader = BatchReader(source)
+            for run in read_runs(reader):
+                yield from self._apply(replayer, run)
+            if reader.torn or reader.note != END_OF_BASE:
+                raise FormatError(f"truncated or corrupt after byte {reader.sound_size}")
+            self._done += source.position
+
+    def _replay_log(self, path: str, offset: int, order: Load, is_last: bool) -> Iterator[int]:
+        """Only the last log that has anything in it may have an unfinished tail."""
+        replayer = Replayer(self._host)
+        with _open_own(path, offset) as source:
+            reader = BatchReader(source)
+            for run in read_runs(reader):
+                if run.start == 0:
+                    _check_predecessor(run.note, path, order.logs)
+                in_doubt = is_last and run.is_last
+                if in_doubt and not (yield from self._took_place(run, order.logs_by_shard)):
+                    _log.warning("%s: undoing work across workers that did not finish", path)
+                    self._cuts[path] = run.start
+                    break
+                yield from self._apply(replayer, run)
+            if reader.torn:
+                sound = reader.sound_size
+                if not is_last:
+                    raise FormatError(f"truncated or corrupt after byte {sound}")
+                if not self._host.shared.settings.aof_load_truncated:
+                    raise FormatError(f"truncated after byte {sound}, and aof-load-truncated is no")
+                _log.warning("%s: dropping an unfinished write after byte %d", path, sound)
+                self._cuts.setdefault(path, sound)
+            self._done += source.position
+
+    def _replay_moves(self, path: str) -> Iterator[int]:
+        """The worker may have died in the middle of its last batch, which then never happened."""
+        replayer = Replayer(self._host)
+        with _open_own(path) as source:
+            for run in read_runs(BatchReader(source)):
+                yield from self._apply(replayer, run)
+
+    def _apply(self, replayer: Replayer, run: Run) -> Iterator[int]:
+        before = replayer.commands
+        body = b"".join(run.bodies)
+        try:
+            for at in range(0, len(body), _REPLAY_SLICE):
+                replayer.run(body[at : at + _REPLAY_SLICE])
+                yield self._done + run.start + at
+        finally:
+            self.commands += replayer.commands - before
+
+    def _took_place(self, run: Run, logs_by_shard: list[list[str]]) -> Generator[int, None, bool]:
+        """A hold did only if every part of it is in its worker's log."""
+        for worker in workers_of(run.note):
+            try:
+                if not (yield from self._find(run, logs_by_shard[worker])):
+                    return False
+            except (DamageError, IndexError):
+                if not self.salvaging:
+                    raise
+        return True
+
+    def _find(self, run: Run, logs: list[str]) -> Generator[int, None, bool]:
+        for path in reversed(logs):
+            for note in notes_in(path):
+                if note == run.note:
+                    return True
+                yield self._done + run.start
+        return False
+
+
+def _check_predecessor(note: bytes, path: str, logs: list[str]) -> None:
+    """A log that lost whole batches looks sound in itself, but its sequel knows its size."""
+    name, size = predecessor_of(note) or ("", 0)
+    earlier = os.path.join(os.path.dirname(path), name)
+    if earlier in logs and (found := os.stat(earlier).st_size) != size:
+        raise DamageError(f"{earlier}: truncated or corrupt: it has {found} bytes, and had {size}")

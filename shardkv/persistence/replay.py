@@ -1,0 +1,243 @@
+"""Replaying a log through the ordinary command code, as a client with no socket."""
+
+from collections.abc import Iterator
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from shardkv.engine.call import Call
+from shardkv.engine.client import Client
+from shardkv.engine.command import DB, READONLY, WRITE
+from shardkv.engine.context import Host
+from shardkv.engine.registry import commands_by_word, resolve
+from shardkv.formats.aof.redis_log import LogReader
+from shardkv.formats.errors import FormatError, quote, unsupported
+from shardkv.formats.rdb.dump import restore_functions
+from shardkv.formats.rdb.reader import RdbReader, starts_rdb
+from shardkv.formats.source import Source
+from shardkv.persistence.replay_scripts import ScriptReplay
+from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.numbers import as_int
+from shardkv.protocol.parser import RequestParser
+from shardkv.scripting.source import library_name
+from shardkv.store.database import Database
+from shardkv.store.prefetch import Lookahead
+from shardkv.store.staging import STAGE_INDEX, new_stage, swap_in
+
+_ANY_LENGTH: Final = 1 << 62  # what was accepted once must load, whatever the limit is now
+_BYTES_PER_STEP: Final = 32 * 1024
+_SCRIPT_COMMANDS: Final = (b"EVAL", b"EVALSHA", b"SCRIPT")
+_DIRECTIONS: Final = frozenset(
+    [b"SELECT", b"MULTI", b"EXEC", b"FUNCTION", b"RESTOREDB", b"FCALL", *_SCRIPT_COMMANDS]
+)
+
+
+@final
+class Replayer:
+    """The caller sets `moment.loading`. A command that cannot be repeated is a FormatError.
+
+    Any other failure, such as a MemoryError, says nothing about the log and is left to the caller.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self.commands: i64 = 0
+        self._host = host
+        self._table = commands_by_word({})  # a log has the names that rename-command hides
+        self._parser = RequestParser(_ANY_LENGTH)
+        self._lookahead = Lookahead()
+        self._call = Call(host, Client())
+        self._libraries: dict[bytes, bytes] = {}
+        self._scripts = ScriptReplay(host)
+        self._transaction: list[tuple[bytes, list[bytes]]] | None = None
+        self._db: Database | None = None
+        self._stage: Database | None = None  # of a restore that has begun
+        # Names as they were spelled, in upper case if the replayer obeys them itself.
+        self._directions: dict[bytes, bytes] = {}
+
+    @property
+    def functions(self) -> list[bytes]:
+        """The code of the libraries that the log leaves loaded."""
+        return list(self._libraries.values())
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether part of a command, or a MULTI without its EXEC, is pending."""
+        return self._transaction is not None or not self._parser.is_idle()
+
+    def run(self, data: bytes) -> None:
+        """Replay more RESP, which may be split anywhere."""
+        parser = self._parser
+        parser.feed(data)
+        warmed: i64 = 0
+        try:
+            while parser.next():
+                warmed = warmed - 1 if warmed else self._lookahead.warm(self._db, parser)
+                self.apply(parser.name, parser.args)
+        except ReplyError as error:
+            raise FormatError(f"corrupt: {quote(error.text)}") from None
+
+    def apply(self, name: bytes, args: list[bytes]) -> None:
+        transaction = self._transaction
+        # A name that has just run as a command is no direction.
+        direction = b"" if name == self._call.name else self._direction(name)
+        if direction == b"MULTI" or direction == b"EXEC":
+            if (transaction is None) != (direction == b"MULTI"):
+                raise FormatError("corrupt: MULTI and EXEC do not pair up")
+            self._transaction = [] if transaction is None else None
+            for queued_name, queued_args in transaction or []:
+                self.apply(queued_name, queued_args)
+        elif transaction is not None:
+            transaction.append((name, args))
+            return
+        elif len(direction):
+            self._obey(direction, args)
+        else:
+            self._run_command(name, args)
+        self.commands += 1
+        # A log is replayed far faster than it was written, so its garbage cannot wait.
+        garbage = self._host.keyspace.garbage
+        while garbage.pending() and garbage.free_some():
+            pass
+
+    def restart(self) -> None:
+        """Drop what is pending, and return to db 0, as at the start of a file."""
+        self._parser = RequestParser(_ANY_LENGTH)
+        self._transaction = None
+        self._db = None
+
+    def database(self, index: int) -> Database:
+        dbs = self._host.keyspace.by_index
+        db = dbs[index] if 0 <= index < len(dbs) else None
+        if db is None:
+            beyond = index >= len(dbs)
+            reason = f"`databases` is {len(dbs)}" if beyond else "that db is not kept here"
+            raise FormatError(f"holds data for db {index}, but {reason}")
+        return db
+
+    def database_if_owned(self, index: int) -> Database | None:
+        dbs = self._host.keyspace.by_index
+        return dbs[index] if index < len(dbs) else self.database(index)
+
+    def add_libraries(self, codes: list[bytes]) -> None:
+        for code in codes:
+            try:
+                self._libraries[library_name(code)] = code
+            except ReplyError as error:
+                refused = f"the function library {quote(code)}"
+                raise FormatError(f"holds {refused}, refused with {quote(error.text)}") from None
+
+    def _direction(self, name: bytes) -> bytes:
+        direction = self._directions.get(name)
+        if direction is None:
+            word = name.upper()
+            direction = word if word in _DIRECTIONS else b""
+            self._directions[name] = direction
+        return direction
+
+    def _run_command(self, name: bytes, args: list[bytes]) -> None:
+        call = self._call
+        if name != call.name or not call.command.stands_alone or not call.command.accepts(args):
+            try:
+                command = resolve(self._table, name, args)
+            except ReplyError as error:
+                raise _failure(name, args, error.text) from None
+            if command.scope != DB:
+                raise unsupported(f"the logged command {quote(name)}")
+            call.command = command
+            call.name = name
+        db = self._db
+        if db is None:
+            db = self._db = self.database(0)
+        call.db = db
+        call.client.db = db.index
+        call.args = args
+        moment = self._host.keyspace.moment
+        moment.reading = call.command.flags & READONLY != 0
+        moment.writing = call.command.flags & WRITE != 0
+        handler = call.command.handler
+        assert handler is not None
+        try:
+            handler(call)  # the dispatcher would turn a MemoryError into the command's failure
+        except ReplyError as error:
+            raise _failure(name, args, error.text) from None
+        call.reply.truncate(0)
+        if call.failure is not None:
+            raise _failure(name, args, call.failure)
+
+    def _obey(self, direction: bytes, args: list[bytes]) -> None:
+        if direction == b"SELECT":
+            index = as_int(args[0]) if len(args) == 1 else None
+            if index is None:
+                raise _failure(direction, args, b"ERR invalid DB index")
+            staged = self._stage if index == STAGE_INDEX else None
+            self._db = self.database(index) if staged is None else staged
+        elif direction == b"RESTOREDB":
+            self._restore(args)
+        elif direction == b"FUNCTION":
+            self._change_libraries(args)
+        elif direction == b"FCALL":
+            raise unsupported("a function's call (FCALL) in place of its effects")
+        else:
+            try:
+                self._scripts.apply(direction, args, self._db or self.database(0))
+            except ReplyError as error:
+                raise _failure(direction, args, error.text) from None
+
+    def _restore(self, args: list[bytes]) -> None:
+        """A stage that is never committed is simply dropped."""
+        index = as_int(args[1]) if len(args) == 2 else None
+        if index is not None and args[0] == b"BEGIN":
+            if self._stage is not None:
+                self._stage.flush()
+            self._stage = new_stage(self._host.keyspace, self.database(index))
+        elif index is not None and args[0] == b"COMMIT" and self._stage is not None:
+            swap_in(self._host.keyspace, self._stage, self.database(index))
+            self._stage = None
+        else:
+            raise _failure(b"RESTOREDB", args, b"ERR no restore has begun")
+
+    def _change_libraries(self, args: list[bytes]) -> None:
+        action = args[0].upper() if args else b""
+        if action == b"FLUSH":
+            self._libraries.clear()
+        elif action == b"LOAD" and len(args) > 1:
+            self.add_libraries([args[-1]])
+        elif action == b"DELETE" and len(args) == 2 and args[1] in self._libraries:
+            del self._libraries[args[1]]
+        elif action == b"RESTORE" and len(args) > 1:
+            if len(args) > 2 and args[2].upper() == b"FLUSH":
+                self._libraries.clear()
+            self.add_libraries(restore_functions(args[1]))
+        else:
+            raise _failure(b"FUNCTION", args, b"ERR no such library or subcommand")
+
+
+def _failure(name: bytes, args: list[bytes], error: bytes) -> FormatError:
+    words = b" ".join([name] + args[:1])
+    return FormatError(f"holds the command {quote(words)}, which fails with {quote(error, 200)}")
+
+
+def replay_redis_log(source: Source, replayer: Replayer, is_last: bool = True) -> Iterator[None]:
+    """Load one of Redis's append-only files (RDB, commands, or both), pausing now and then.
+
+    Use one Replayer for all the files of a manifest. Only the last may have a torn tail,
+    which is dropped together with the MULTI that it is in.
+    """
+    if starts_rdb(source):
+        preamble = RdbReader(source, replayer.database, 0)
+        while preamble.step():
+            yield
+        replayer.add_libraries(preamble.functions)
+    log = LogReader(source)
+    pause_at = source.position + _BYTES_PER_STEP
+    while (words := log.next()) is not None:
+        try:
+            replayer.apply(words[0], words[1:])
+        except FormatError as error:
+            raise FormatError(f"{error} (at byte {log.start})") from None
+        if source.position >= pause_at:
+            pause_at = source.position + _BYTES_PER_STEP
+            yield
+    if (log.torn or replayer.incomplete) and not is_last:
+        raise FormatError(f"truncated at byte {log.start}, though another log follows it")
+    replayer.restart()

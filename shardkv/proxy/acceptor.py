@@ -1,0 +1,137 @@
+"""Letting clients in."""
+
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Callable
+from typing import Any, Final, final
+
+from mypy_extensions import i64
+
+from shardkv.engine.access.authentication import greet, is_open
+from shardkv.engine.access.reserve import FULL, count_refusal, is_in_reserve
+from shardkv.engine.client import ON_TRIAL, Client, is_local
+from shardkv.engine.shared_state import SETTINGS
+from shardkv.ipc.scoreboard import LAST_CLIENT_ID
+from shardkv.net.poller import READABLE
+from shardkv.proxy.proxy import Router
+
+_log: Final = logging.getLogger("shardkv")
+
+_REST_AFTER_FAILURE: Final = 100  # milliseconds
+_MOST_ACCEPTED: Final = 64  # in one turn
+_TRIAL_TIME: Final = 1000  # milliseconds for which a client in the reserve keeps its place
+_FULL: Final = b"-" + FULL + b"\r\n"
+_PROTECTED: Final = (
+    b"-DENIED Redis is running in protected mode: the default user has no password, so only"
+    b" connections from the loopback interface are accepted. Set requirepass or, on a network"
+    b" that you trust, protected-mode no.\r\n"
+)
+
+
+def format_address(address: Any) -> bytes:
+    host: str = address[0]
+    return (f"[{host}]:{address[1]}" if ":" in host else f"{host}:{address[1]}").encode()
+
+
+def admit(router: Router, fd: int, address: bytes, local_address: bytes) -> None:
+    """Take over a connected, non-blocking socket as a new client's, or turn it away."""
+    settings = router.shared.settings
+    refusal = b""
+    if len(router.connections) >= settings.maxclients and not _close_one_on_trial(router):
+        refusal = _FULL
+        count_refusal(router, "maxclients is reached")
+    elif not is_local(address) and settings.protected_mode and is_open(router):
+        refusal = _PROTECTED
+        router.stats.rejected_connections += 1
+    if refusal:
+        with contextlib.suppress(OSError):
+            os.write(fd, refusal)
+        os.close(fd)
+        return
+    router.stats.connections += 1
+    client = Client(router.board.get(LAST_CLIENT_ID) + 1)
+    router.board.set(LAST_CLIENT_ID, client.id)
+    client.address = address
+    client.local_address = local_address
+    client.created = client.last_active = router.keyspace.moment.now
+    greet(router, client)
+    if is_in_reserve(router, len(router.connections)):
+        client.mode |= ON_TRIAL
+        router.on_trial[client.id] = None
+    router.route(client).attach(fd)
+
+
+def _close_one_on_trial(router: Router) -> bool:
+    """Connections that never say who they are must not keep the operator out."""
+    for client_id in router.on_trial:
+        oldest = router.connections[client_id]
+        if oldest.client.mode & ON_TRIAL:
+            if router.keyspace.moment.now - oldest.client.created < _TRIAL_TIME:
+                return False
+            oldest.close()
+            return True
+    return False
+
+
+def set_tcp_options(listener: socket.socket, keepalive: int) -> None:
+    """Accepted sockets inherit these, which saves each of them the calls."""
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, int(keepalive > 0))
+    if keepalive:
+        idle = min(keepalive, 32767)  # the kernel's limit
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, max(idle // 3, 1))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
+
+
+@final
+class Acceptor:
+    """`take` is given each new socket, with its address and the local one."""
+
+    def __init__(
+        self, router: Router, listener: socket.socket, take: Callable[[int, bytes, bytes], None]
+    ) -> None:
+        self._router = router
+        self._take = take
+        self._listener = listener
+        self._is_tcp = listener.family != socket.AF_UNIX
+        router.shared.listen(SETTINGS, self._configure)
+        self._configure(None)
+        self._listen()
+
+    def _listen(self) -> None:
+        self._router.poller.register(self._listener.fileno(), READABLE, self._accept)
+
+    def _configure(self, key: bytes | None) -> None:
+        if self._is_tcp:
+            set_tcp_options(self._listener, self._router.shared.settings.tcp_keepalive)
+
+    def _accept(self, ready: i64) -> None:
+        """Epoll reports the listener again in the next turn if more are waiting."""
+        for _ in range(_MOST_ACCEPTED):
+            if not self._accept_one():
+                return
+
+    def _accept_one(self) -> bool:
+        router = self._router
+        try:
+            accepted, peer = self._listener.accept()
+            accepted.setblocking(False)
+            local = accepted.getsockname()
+        except (BlockingIOError, ConnectionError):
+            return False
+        except OSError as error:
+            _log.warning("cannot accept a client: %s", error.strerror)
+            router.poller.unregister(self._listener.fileno())
+            router.timers.after(_REST_AFTER_FAILURE, self._listen)
+            return False
+        if self._is_tcp:
+            address, local_address = format_address(peer), format_address(local)
+        else:
+            address = local_address = os.fsencode(local) + b":0"
+        router.read_clock()
+        router.catch_up()  # a password that was just set holds for this client
+        self._take(accepted.detach(), address, local_address)
+        return True

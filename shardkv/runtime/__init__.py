@@ -1,0 +1,1 @@
+"""Being a process: start-up, logging and the C heap."""

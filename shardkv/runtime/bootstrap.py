@@ -1,0 +1,60 @@
+"""The start of a child process."""
+
+import ctypes
+import gc
+import signal
+import socket
+import sys
+from dataclasses import dataclass
+
+import setproctitle
+
+from shardkv.config.settings import Settings
+from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.shared_state import SETTINGS, SharedState
+from shardkv.ipc.link import Link
+from shardkv.ipc.messages import Answer, Start
+from shardkv.runtime.log_setup import set_log_level, start_logging
+from shardkv.runtime.malloc import keep_free_memory
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Birth:
+    start: Start
+    shared: SharedState
+    supervisor: Link
+
+
+def process_name(number: int) -> str:
+    return "proxy" if number == PROXY_NUMBER else f"worker-{number}"
+
+
+def be_born(link: int) -> Birth:
+    """Greet the supervisor over that descriptor, and take its orders."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    keep_free_memory()
+    supervisor = Link(link)
+    while not (messages := supervisor.receive()):
+        if supervisor.closed:
+            sys.exit(1)
+        supervisor.wait()
+    (start,) = messages
+    supervisor.send(Answer(start.ticket))
+    supervisor.flush()
+    shared = SharedState(Settings(**start.settings))
+    name = process_name(start.number)
+    setproctitle.setproctitle(f"shardkv: {name}")
+    start_logging(shared.settings, name)
+    shared.listen(SETTINGS, lambda _: set_log_level(shared.settings))
+    # A full collection would walk every value. Nothing that lives long makes a cycle.
+    gc.set_threshold(2000, 5, 2**31 - 1)
+    gc.freeze()
+    return Birth(start, shared, supervisor)
+
+
+def adopt_listener(fd: int) -> socket.socket:
+    listener = socket.socket(fileno=fd)
+    listener.setblocking(False)
+    return listener

@@ -1,0 +1,1 @@
+"""The Python halves of cjson, cmsgpack and struct."""

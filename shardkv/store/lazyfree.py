@@ -1,0 +1,79 @@
+"""Large values and flushed tables, freed a slice at a time so that no client waits for it.
+
+Deleting data only turns it into garbage, and takes no more memory. But commands that build and
+drop large values can outrun the slices. Once data and garbage together have grown, such commands
+free their garbage themselves.
+"""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from shardkv.store.table.table import Table
+from shardkv.store.value import STRING, Value
+
+_FREED_AT_ONCE: Final = 32768  # bytes
+_ALLOWED_GROWTH: Final = 8 << 20
+
+
+@final
+class Garbage:
+    def __init__(self) -> None:
+        self.freed: i64 = 0
+        self.has_grown = False  # since the last `keep_bounded`
+        self._values: list[tuple[Value, int]] = []  # each with its share of `_size`
+        self._tables: list[tuple[Table, int]] = []
+        self._size: i64 = 0
+        self._ceiling: i64 = 0  # for data and garbage together; 0 while there is no garbage
+
+    def pending(self) -> i64:
+        return len(self._values) + len(self._tables)
+
+    def add_value(self, value: Value) -> None:
+        # A string is one block, so waiting would only keep its memory from being used again.
+        if value.charged > _FREED_AT_ONCE and value.kind != STRING:
+            self._values.append((value, value.charged))
+            self._size += value.charged
+            self.has_grown = True
+
+    def add_table(self, table: Table) -> None:
+        size = table.footprint()
+        if size > _FREED_AT_ONCE:
+            self._tables.append((table, size))
+            self._size += size
+            self.has_grown = True
+
+    def keep_bounded(self, data_size: i64) -> None:
+        """Call it after a command that has made garbage. It frees no more than has been added."""
+        self.has_grown = False
+        if not self._ceiling:
+            self._ceiling = data_size + self._size + _ALLOWED_GROWTH
+        room = self._ceiling - data_size
+        while self._values and 0 < self._values[-1][1] <= self._size - room:
+            self._drop_last_value()
+        while self._tables and self._tables[-1][1] <= self._size - room:
+            self._size -= self._tables.pop()[1]
+
+    def free_some(self) -> bool:
+        """False when there is nothing that can be freed now."""
+        if self._values:
+            value = self._values[-1][0]
+            in_use = value.shared or value.stored
+            if in_use or value.charged <= _FREED_AT_ONCE or value.shred():
+                self._drop_last_value()
+            return True
+        for at, (table, size) in enumerate(self._tables):
+            if table.sweep is None:
+                contents: list[Value] = []
+                if table.shred(contents):
+                    del self._tables[at]
+                    self._size -= size
+                self._values = [(value, 0) for value in contents]
+                return True
+        if not self._tables:
+            self._ceiling = 0
+        return False
+
+    def _drop_last_value(self) -> None:
+        self._size -= self._values.pop()[1]
+        self.freed += 1

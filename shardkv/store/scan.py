@@ -1,0 +1,85 @@
+"""Going through a table or a db: all at once, by cursor, or by chance."""
+
+from typing import Final
+
+from mypy_extensions import i64
+
+from shardkv.protocol.glob import matches
+from shardkv.store.database import Database
+from shardkv.store.prefetch import AHEAD, warm_buckets
+from shardkv.store.table.table import Table
+
+_PAUSED_TRIES: Final = 100
+
+
+def scan_table(table: Table, cursor: i64, count: i64, out: list[bytes], with_data: bool) -> i64:
+    """Add about `count` keys, or keys and data in turn. Returns the next cursor; 0 is the end."""
+    while True:
+        table.enter(table.bucket_of(cursor))
+        while table.advance():
+            out.append(table.key())
+            if with_data:
+                out.append(table.data())
+            count -= 1
+        cursor = table.next_cursor(cursor)
+        if cursor == 0 or count <= 0:
+            return cursor
+
+
+def scan_keys(db: Database, cursor: i64, count: i64, out: list[bytes], kind: i64 | None) -> i64:
+    """Like `scan_table`, for a db's live keys: all of them, or those of one kind."""
+    table = db.table
+    doubtful: list[bytes] = []
+    while True:
+        table.enter(table.bucket_of(cursor))
+        while table.advance():
+            if _may_be_gone(db):
+                doubtful.append(table.key())
+            elif kind is None or table.kind() == kind:
+                out.append(table.key())
+            count -= 1
+        cursor = table.next_cursor(cursor)
+        if cursor == 0 or count <= 0:
+            break
+    # Expiry rearranges buckets, so it waits until the walk is over.
+    for key in doubtful:
+        if db.is_live(key) and (kind is None or table.kind() == kind):
+            out.append(key)
+    return cursor
+
+
+def matching_keys(db: Database, pattern: bytes) -> list[bytes]:
+    table = db.table
+    keys: list[bytes] = []
+    doubtful: list[bytes] = []
+    for index in range(table.bucket_count()):
+        if index & (AHEAD - 1) == 0:
+            warm_buckets(table, index)
+        table.enter(index)
+        while table.advance():
+            key = table.key()
+            if not matches(pattern, key):
+                continue
+            if not _may_be_gone(db):
+                keys.append(key)
+            elif not db.is_due(table.deadline()):
+                doubtful.append(key)
+    keys.extend([key for key in doubtful if db.is_live(key)])
+    return keys
+
+
+def _may_be_gone(db: Database) -> bool:
+    """Whether the key under the cursor is due, or has a field that is, maybe its last."""
+    return db.table.deadlines is not None and db.is_due(db.table.next_deadline())
+
+
+def random_key(db: Database) -> bytes | None:
+    """A live key. While writes are paused due keys stay, and after many tries one will do."""
+    tries: i64 = 0
+    while db.table.count:
+        db.table.sample()
+        key = db.table.key()
+        tries += 1
+        if db.is_live(key) or (db.moment.paused and tries >= _PAUSED_TRIES):
+            return key
+    return None

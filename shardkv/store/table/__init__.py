@@ -1,0 +1,1 @@
+"""The hash table. It is private to `store`."""

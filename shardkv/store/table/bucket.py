@@ -1,0 +1,142 @@
+"""The layout of a bucket, and reading its records.
+
+A bucket is `header n ... header 1, payload 1 ... payload n`, so a search reads only its
+front, and a record is added by wrapping the bucket. A payload is key, content, deadline.
+A long key or content is an object in a slot, and the payload has the slot's number.
+"""
+
+from typing import Final, cast
+
+from librt.strings import BytesWriter, read_f64_le, read_i32_le, read_i64_le
+from mypy_extensions import i64, u8
+
+from shardkv.store.table.hashing import hash_of
+from shardkv.store.table.slots import Slots
+from shardkv.store.value import EDITED_STRING, NO_DEADLINE, STRING, Entry, Value, due_at
+
+# The fields of a header, from its lowest bit: tag, key length, key flag, payload size, ...
+TAG_BITS: Final = 15
+TAG_MASK: Final = (1 << 15) - 1
+TAG_FROM: Final = 10  # the tag repeats the hash bits from here up
+KEY_IN_SLOT: Final = 1 << 23
+IDENTITY_MASK: Final = (1 << 24) - 1
+SIZE_SHIFT: Final = 24
+SIZE_MASK: Final = (1 << 10) - 1
+CONTENT_IN_SLOT: Final = 1 << 34
+HAS_DEADLINE: Final = 1 << 35
+KIND_SHIFT: Final = 36
+CLOCK_SHIFT: Final = 39
+
+
+def payload_size(header: i64) -> i64:
+    return (header >> SIZE_SHIFT) & SIZE_MASK
+
+
+def key_size(header: i64) -> i64:
+    return (header >> TAG_BITS) & 0xFF
+
+
+def headers_end(bucket: bytes) -> i64:
+    at: i64 = 0
+    end: i64 = len(bucket)
+    while at < end:
+        end -= payload_size(read_i64_le(bucket, at))
+        at += 8
+    return at
+
+
+def overwrite_header(out: BytesWriter, at: i64, header: i64) -> None:
+    for offset in range(i64(3), i64(8)):  # the first three bytes identify the key, and stay
+        out[at + offset] = u8((header >> (offset * 8)) & 0xFF)
+
+
+class Cursor:
+    """Stands on one record of a bucket."""
+
+    def __init__(self, slots: Slots) -> None:
+        self.slots = slots
+        self._bucket = b""
+        self._header: i64 = 0
+        self._header_at: i64 = 0
+        self._start: i64 = 0  # of the payload
+
+    def stand_before(self, bucket: bytes) -> None:
+        self._bucket = bucket
+        self._header_at = -8
+        self._start = len(bucket)
+
+    def advance(self) -> bool:
+        """Step to the next record of the bucket that was entered."""
+        at = self._header_at + 8
+        if at >= self._start:
+            return False
+        self._header_at = at
+        self._header = read_i64_le(self._bucket, at)
+        self._start -= payload_size(self._header)
+        return True
+
+    def hash_has(self, bit: i64) -> bool:
+        in_tag = (bit >> TAG_FROM) & TAG_MASK
+        if in_tag:
+            return self._header & in_tag != 0
+        key = self.key()
+        return hash_of(key, 0, len(key)) & bit != 0
+
+    def key(self) -> bytes:
+        if self._header & KEY_IN_SLOT:
+            return cast(bytes, self._slot_at(self._start))
+        return self._bucket[self._start : self._start + key_size(self._header)]
+
+    def content(self) -> bytes | Value:
+        header = self._header
+        start = self._start + key_size(header)
+        if header & CONTENT_IN_SLOT:
+            return self._slot_at(start)
+        end = self._start + payload_size(header)
+        return self._bucket[start : end - 8 if header & HAS_DEADLINE else end]
+
+    def data(self) -> bytes:
+        """The content, in a table that holds nothing but bytes."""
+        return cast(bytes, self.content())
+
+    def score(self) -> float:
+        """The content, in a table that holds nothing but doubles."""
+        return read_f64_le(self._bucket, self._start + key_size(self._header))
+
+    def value(self) -> Value | None:
+        """The content, if it is an object."""
+        if self._header & CONTENT_IN_SLOT:
+            content = self.content()
+            if not isinstance(content, bytes):
+                return content
+        return None
+
+    def kind(self) -> i64:
+        kind = self.stored_kind()
+        return i64(STRING) if kind == EDITED_STRING else kind
+
+    def stored_kind(self) -> i64:
+        return (self._header >> KIND_SHIFT) & 7
+
+    def clock(self) -> i64:
+        return self._header >> CLOCK_SHIFT
+
+    def deadline(self) -> i64:
+        if self._header & HAS_DEADLINE:
+            return read_i64_le(self._bucket, self._start + payload_size(self._header) - 8)
+        return NO_DEADLINE
+
+    def next_deadline(self) -> i64:
+        """The record's own or that of a part of its value, whichever comes first, or NEVER."""
+        due = due_at(self.deadline())
+        value = self.value()
+        return due if value is None else min(due, value.next_deadline())
+
+    def entry(self) -> Entry:
+        return Entry(self.key(), self.kind(), self.content(), self.deadline())
+
+    def _content_slot(self) -> i64:
+        return i64(read_i32_le(self._bucket, self._start + key_size(self._header)))
+
+    def _slot_at(self, at: i64) -> bytes | Value:
+        return self.slots.get(i64(read_i32_le(self._bucket, at)))

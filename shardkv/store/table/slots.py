@@ -1,0 +1,115 @@
+"""The objects that a table's records refer to by number, and what they weigh."""
+
+from array import array
+from typing import Final, cast, final
+
+from mypy_extensions import i64
+
+from shardkv.store.table.relocation import relocate
+from shardkv.store.value import BYTES_OVERHEAD, NEVER, Value
+
+_SHREDDED_BYTES: Final = 1 << 20
+
+
+def shred_batch(left: i64) -> i64:
+    """How many objects to free at once. Each of the last few may empty an arena, and unmap it."""
+    return min(16 + (left >> 6), i64(512))
+
+
+def weight_of(content: bytes | Value) -> i64:
+    return i64(len(content)) + BYTES_OVERHEAD if isinstance(content, bytes) else content.charged
+
+
+@final
+class Slots:
+    def __init__(self) -> None:
+        self.weight: i64 = 0
+        self.timed_values: i64 = 0  # those with parts that have deadlines
+        self._contents: list[object] = []  # None in a free slot; each use of a union checks it
+        self._free = array("I")  # a list's numbers would be objects, and keep arenas alive
+
+    def get(self, slot: i64) -> bytes | Value:
+        return cast(bytes | Value, self._contents[slot])
+
+    def holds(self, slot: i64, value: Value) -> bool:
+        return self._contents[slot] is value
+
+    def occupy(self, content: bytes | Value) -> i64:
+        if len(self._free):
+            slot: i64 = self._free.pop()
+        else:
+            slot = len(self._contents)
+            self._contents.append(None)
+        self._fill(slot, content)
+        return slot
+
+    def refill(self, slot: i64, content: bytes | Value) -> None:
+        self._forget(slot)
+        self._fill(slot, content)
+
+    def reweigh(self, value: Value) -> None:
+        """After an edit to a value that is in a slot."""
+        self._discount(value)
+        self._count(value)
+
+    def vacate(self, slot: i64) -> None:
+        self._forget(slot)
+        if len(self._free) + 1 == len(self._contents):
+            self._contents = []
+            del self._free[:]
+        else:
+            self._contents[slot] = None
+            self._free.append(slot)
+
+    def clone(self) -> "Slots":
+        """Of slots that hold nothing but bytes."""
+        twin = Slots()
+        twin.weight = self.weight
+        twin._contents = self._contents.copy()
+        twin._free = self._free[:]
+        return twin
+
+    def relocate(self, start: i64, originals: list[bytes]) -> i64:
+        return relocate(self._contents, start, originals)
+
+    def shred(self, values: list[Value]) -> bool:
+        """Drop some contents, handing over the values among them. True once none is left."""
+        count = min(shred_batch(len(self._contents)), i64(len(self._contents)))
+        dropped: i64 = 0
+        while count and dropped < _SHREDDED_BYTES:
+            count -= 1
+            content = self._contents.pop()
+            if isinstance(content, bytes):
+                dropped += len(content)
+            elif isinstance(content, Value):
+                content.stored = False
+                values.append(content)
+        return not self._contents
+
+    def _fill(self, slot: i64, content: bytes | Value) -> None:
+        if isinstance(content, bytes):
+            self.weight += weight_of(content)
+        else:
+            self._count(content)
+        self._contents[slot] = content
+
+    def _forget(self, slot: i64) -> None:
+        content = self.get(slot)
+        if isinstance(content, bytes):
+            self.weight -= weight_of(content)
+        else:
+            self._discount(content)
+
+    def _count(self, value: Value) -> None:
+        value.stored = True
+        value.charged = value.footprint()
+        value.timed = value.next_deadline() != NEVER
+        self.weight += value.charged
+        if value.timed:
+            self.timed_values += 1
+
+    def _discount(self, value: Value) -> None:
+        value.stored = False
+        self.weight -= value.charged
+        if value.timed:
+            self.timed_values -= 1

@@ -1,0 +1,208 @@
+"""A list's double-ended sequence of pieces, each with a count of what it holds.
+
+A piece is either a run of short items, packed, or one long item just as it came, which is then
+never copied.
+"""
+
+from typing import Final, final
+
+from librt.vecs import vec
+from mypy_extensions import i64, mypyc_attr, u8
+
+from shardkv.store.types.packed import skip, splice
+from shardkv.store.value import BYTES_OVERHEAD
+
+BARE: Final = 0  # the count of a piece that is one long item
+LONG_ITEM: Final = 768  # from here on, an object's header is a small share of the item
+PIECE_ITEMS: Final = 128
+PIECE_BYTES: Final = 4096
+
+_NO_RING: Final[list[bytes]] = []
+_RING_OVERHEAD: Final = 130
+_SMALL_RING: Final = 16
+
+
+@final
+@mypyc_attr(acyclic=True, free_list_len=1)
+class Pieces:
+    """A ring, which is only made once there is a second piece. Counts are below 256."""
+
+    def __init__(self) -> None:
+        self.length: i64 = 0
+        self.total_bytes: i64 = 0
+        self._capacity: i64 = 1
+        self._first: i64 = 0
+        self._ring = _NO_RING  # free slots hold b""
+        self._counts = vec[u8]()
+        self._only = b""
+        self._only_count: i64 = 0
+
+    def data(self, index: i64) -> bytes:
+        return self._only if self._capacity == 1 else self._ring[self._slot(index)]
+
+    def count(self, index: i64) -> i64:
+        return self._only_count if self._capacity == 1 else i64(self._counts[self._slot(index)])
+
+    def nth(self, nth: i64, left: bool) -> i64:
+        return nth if left else self.length - 1 - nth
+
+    def items_in(self, index: i64) -> i64:
+        count = self.count(index)
+        return i64(1) if count == BARE else count
+
+    def seek(self, distance: i64, left: bool) -> tuple[i64, i64]:
+        """The pieces that lie wholly within `distance` items of one end, and the items left."""
+        if self._capacity == 1:
+            return 0, distance
+        counts = self._counts
+        last = self._capacity - 1
+        slot = self._slot(i64(0) if left else self.length - 1)
+        step = i64(1) if left else i64(-1)
+        passed: i64 = 0
+        while True:
+            count = max(i64(counts[slot]), i64(1))
+            if distance < count:
+                return passed, distance
+            distance -= count
+            passed += 1
+            slot += step
+            if slot < 0:
+                slot = last
+            elif slot > last:
+                slot = 0
+
+    def put(self, index: i64, data: bytes, count: i64) -> None:
+        self.total_bytes += i64(len(data))
+        if self._capacity == 1:
+            self.total_bytes -= i64(len(self._only))
+            self._only = data
+            self._only_count = count
+        else:
+            slot = self._slot(index)
+            self.total_bytes -= i64(len(self._ring[slot]))
+            self._ring[slot] = data
+            self._counts[slot] = u8(count)
+
+    def insert(self, index: i64, data: bytes, count: i64) -> None:
+        """Takes time in proportion to the distance from the nearer end, as `remove` does."""
+        if self.length == self._capacity:
+            self._grow(self._first)
+        if index * 2 < self.length:
+            self._first = self._slot(self._capacity - 1)
+            for at in range(index):
+                self._move(at + 1, at)
+        else:
+            for at in range(self.length, index, -1):
+                self._move(at - 1, at)
+        self.length += 1
+        self.put(index, data, count)
+
+    def remove(self, index: i64, number: i64 = 1) -> None:
+        if number == 0:
+            return
+        for at in range(index, index + number):
+            self.put(at, b"", 0)
+        self.length -= number
+        if index * 2 < self.length:
+            for at in range(index - 1, -1, -1):
+                self._move(at, at + number)
+            self._first = self._slot(number)
+        else:
+            for at in range(index, self.length):
+                self._move(at + number, at)
+        if self._capacity > _SMALL_RING and self.length * 3 < self._capacity:
+            self._grow(self._drop_free_slots())
+
+    def insert_item(self, index: i64, item: bytes) -> None:
+        if len(item) >= LONG_ITEM:
+            self.insert(index, item, BARE)
+        else:
+            self.insert(index, splice(b"", 0, 0, item), 1)
+
+    def insert_and_join(self, index: i64, item: bytes) -> None:
+        self.insert_item(index, item)
+        for before in range(index + 1, index - 3, -1):
+            self.join(before)
+
+    def split(self, index: i64, ordinal: i64) -> i64:
+        """Have a piece start `ordinal` items into this one, and return its index."""
+        if ordinal == 0:
+            return index
+        count = self.count(index)
+        if ordinal < count:
+            data = self.data(index)
+            cut = skip(data, 0, ordinal)
+            self.put(index, data[:cut], ordinal)
+            self.insert(index + 1, data[cut:], count - ordinal)
+        return index + 1
+
+    def join(self, index: i64) -> None:
+        """Make one piece of this one and the next, if there are both and they fit."""
+        if index >= 0 and index + 1 < self.length and self.absorb(index, index + 1):
+            self.remove(index + 1)
+
+    def absorb(self, index: i64, other: i64) -> bool:
+        """Add another piece's items to this one, on the side where they lie, if they fit."""
+        count = self.count(index)
+        other_count = self.count(other)
+        if count == BARE or other_count == BARE or count + other_count > PIECE_ITEMS:
+            return False
+        data = self.data(index)
+        added = self.data(other)
+        if len(data) + len(added) > PIECE_BYTES:
+            return False
+        self.put(index, data + added if index < other else added + data, count + other_count)
+        return True
+
+    def footprint(self) -> i64:
+        ring = i64(0) if self._capacity == 1 else _RING_OVERHEAD + 9 * self._capacity
+        return self.total_bytes + self.length * BYTES_OVERHEAD + ring
+
+    def copy(self) -> "Pieces":
+        twin = Pieces()
+        twin.length = self.length
+        twin.total_bytes = self.total_bytes
+        twin._capacity = self._capacity
+        twin._first = self._first
+        twin._only = self._only
+        twin._only_count = self._only_count
+        if self._capacity > 1:
+            twin._ring = self._ring.copy()
+            twin._counts = self._counts[:]
+        return twin
+
+    def _slot(self, index: i64) -> i64:
+        slot = self._first + index
+        return slot if slot < self._capacity else slot - self._capacity
+
+    def _move(self, source: i64, free: i64) -> None:
+        source = self._slot(source)
+        free = self._slot(free)
+        self._ring[free] = self._ring[source]
+        self._counts[free] = self._counts[source]
+        self._ring[source] = b""
+
+    def _grow(self, first: i64) -> None:
+        """Open free slots where a full ring's ends meet. The pieces themselves are not touched."""
+        if self._ring is _NO_RING:
+            self._ring = [self._only, b"", b"", b""]
+            self._only = b""
+        else:
+            extra = self.length // 2 + 4
+            self._ring[first:first] = [b""] * extra
+            first = first + extra if self.length else i64(0)
+        capacity: i64 = len(self._ring)
+        counts = vec[u8](bytes(capacity))
+        for index in range(self.length):
+            slot = first + index
+            counts[slot if slot < capacity else slot - capacity] = u8(self.count(index))
+        self._counts = counts
+        self._first = first
+        self._capacity = capacity
+
+    def _drop_free_slots(self) -> i64:
+        """Says where in the ring the first piece is then."""
+        end = self._first + self.length
+        start = max(end - self._capacity, i64(0))
+        del self._ring[end:], self._ring[start : self._first]
+        return start

@@ -1,0 +1,302 @@
+"""Sets: sorted integers or members in order of arrival while small, then a table."""
+
+from typing import Final, cast, final
+
+from librt.random import randrange
+from librt.vecs import vec
+from mypy_extensions import i64, mypyc_attr
+
+from shardkv.protocol.numbers import as_int, format_int
+from shardkv.store.database import Database
+from shardkv.store.prefetch import AHEAD, warm_keys
+from shardkv.store.scan import scan_table
+from shardkv.store.table.bulk_load import table_of_keys
+from shardkv.store.table.table import Table
+from shardkv.store.types.limits import LIMITS
+from shardkv.store.types.listing import PIECE, list_packed, list_table
+from shardkv.store.types.packed import count_items, find_item, item_at, pack, skip, splice, unpack
+from shardkv.store.types.set.indexed_set import distinct
+from shardkv.store.types.set.intset import (
+    EMPTY_INTSET,
+    count_numbers,
+    insert_number,
+    is_intset,
+    locate_number,
+    merge_numbers,
+    number_at,
+    pack_numbers,
+    remove_rank,
+    spell_numbers,
+    unpack_numbers,
+)
+from shardkv.store.value import BYTES_OVERHEAD, EVERYTHING, SET, Value
+
+_OBJECT_OVERHEAD: Final = 88
+_TABLE_OVERHEAD: Final = 400
+_FEW: Final = 8  # beyond so many members, repacking once beats an edit for each
+_UNCOUNTED: Final = -1
+
+
+@final
+@mypyc_attr(acyclic=True, free_list_len=1)
+class Set(Value):
+    def __init__(self, packed: bytes = b"") -> None:
+        super().__init__(SET)
+        self._packed = packed if len(packed) else EMPTY_INTSET
+        self._count: i64 = _UNCOUNTED  # of packed members that are not an intset
+        self._table: Table | None = None
+
+    # Reading
+
+    def size(self) -> i64:
+        if self._table is not None:
+            return self._table.count
+        if is_intset(self._packed):
+            return count_numbers(self._packed)
+        if self._count == _UNCOUNTED:
+            self._count = count_items(self._packed)
+        return self._count
+
+    def has(self, member: bytes) -> bool:
+        if self._table is not None:
+            return self._table.find(member)
+        if is_intset(self._packed):
+            number = as_int(member)
+            return number is not None and locate_number(self._packed, number)[1]
+        return find_item(self._packed, member) >= 0
+
+    def members(self) -> list[bytes]:
+        if self._table is not None:
+            members: list[bytes] = []
+            list_table(self._table, 0, EVERYTHING, members, False)
+            return members
+        if is_intset(self._packed):
+            return spell_numbers(self._packed, 0, self.size())
+        return unpack(self._packed)
+
+    def random_member(self) -> bytes:
+        if self._table is not None:
+            self._table.sample()
+            return self._table.key()
+        rank = randrange(self.size())
+        if is_intset(self._packed):
+            return format_int(number_at(self._packed, rank))
+        return item_at(self._packed, skip(self._packed, 0, rank))
+
+    def chunk(self, cursor: i64, out: list[bytes]) -> i64:
+        if self._table is not None:
+            return list_table(self._table, cursor, PIECE, out, False)
+        if not is_intset(self._packed):
+            return list_packed(self._packed, cursor, out)
+        end = min(cursor + PIECE, self.size())
+        out.extend(spell_numbers(self._packed, cursor, end))
+        return end if end < self.size() else i64(0)
+
+    def scan(self, cursor: i64, count: i64, out: list[bytes]) -> i64:
+        """One step of SSCAN. A small set comes whole."""
+        if self._table is not None:
+            return scan_table(self._table, cursor, count, out, False)
+        out.extend(self.members())
+        return 0
+
+    # Editing
+
+    def reserve(self, count: i64) -> None:
+        """Prepare an empty set for so many members."""
+        if _exceeds_limits(count):
+            self._spread([], count)
+
+    def add(self, member: bytes) -> bool:
+        if self._table is not None:
+            return not self._table.find(member) and self._table.put(member, b"")
+        packed = self._packed
+        size = self.size()
+        if is_intset(packed):
+            number = as_int(member)
+            if number is not None:
+                rank, found = locate_number(packed, number)
+                if found:
+                    return False
+                if size < LIMITS.intset_entries:
+                    self._packed = insert_number(packed, rank, number)
+                    return True
+            elif size == 0 and _has_room(0, member):
+                self._packed = splice(b"", 0, 0, member)
+                self._count = 1
+                return True
+        elif find_item(packed, member) >= 0:
+            return False
+        elif _has_room(size, member):
+            self._packed = splice(packed, len(packed), len(packed), member)
+            self._count += 1
+            return True
+        self._merge([member])
+        return True
+
+    def add_all(self, members: list[bytes], start: i64 = 0) -> i64:
+        """Add those from `start` on. Returns how many were new."""
+        before = self.size()
+        end: i64 = len(members)
+        few = end - start <= _FEW
+        if self._table is None and not few:
+            self._merge(members[start:])
+        else:
+            for at in range(start, end):
+                if not few and self._table is not None and (at - start) & (AHEAD - 1) == 0:
+                    warm_keys(self._table, members, at, 1)
+                self.add(members[at])
+        return self.size() - before
+
+    def remove(self, member: bytes) -> bool:
+        if self._table is not None:
+            return self._table.remove(member)
+        packed = self._packed
+        if is_intset(packed):
+            number = as_int(member)
+            if number is None:
+                return False
+            rank, found = locate_number(packed, number)
+            if found:
+                self._packed = remove_rank(packed, rank)
+            return found
+        at = find_item(packed, member)
+        if at < 0:
+            return False
+        self._count = self.size() - 1
+        self._packed = splice(packed, at, skip(packed, at))
+        return True
+
+    def remove_all(self, members: list[bytes], start: i64 = 0) -> i64:
+        """Remove those from `start` on. Returns how many were there."""
+        before = self.size()
+        end: i64 = len(members)
+        if self._table is not None or end - start <= _FEW:
+            for at in range(start, end):
+                self.remove(members[at])
+        elif is_intset(self._packed):
+            numbers = {as_int(member) for member in members[start:]}
+            kept = [number for number in unpack_numbers(self._packed) if number not in numbers]
+            self._packed = pack_numbers(kept)
+        else:
+            leaving = set(members[start:])
+            self._packed = pack([member for member in self.members() if member not in leaving])
+            self._count = _UNCOUNTED
+        return before - self.size()
+
+    def _merge(self, members: list[bytes]) -> None:
+        """Add to a small set in one pass, with the order that adding one by one gives."""
+        if is_intset(self._packed):
+            numbers = _leading_numbers(members)
+            members = members[len(numbers) :]
+            if numbers:
+                self._packed = merge_numbers(self._packed, pack_numbers(sorted(set(numbers))))
+            if numbers and self.size() > LIMITS.intset_entries:
+                self._spread(distinct(self.members() + members))
+                return
+        if not members:
+            return
+        members = distinct(self.members() + members)
+        if _fit_packed(members):
+            self._packed = pack(members)
+            self._count = len(members)
+        else:
+            self._spread(members)
+
+    def _spread(self, members: list[bytes], room: i64 = 0) -> None:
+        self._table = table_of_keys(members, room)
+        self._packed = b""
+
+    # As a value
+
+    def footprint(self) -> i64:
+        if self._table is not None:
+            return _OBJECT_OVERHEAD + _TABLE_OVERHEAD + self._table.footprint()
+        return _OBJECT_OVERHEAD + BYTES_OVERHEAD + len(self._packed)
+
+    def clone(self) -> "Set":
+        twin = Set(self._packed)
+        if self._table is not None:
+            twin._packed = b""
+            twin._table = self._table.clone()
+        return twin
+
+    def encoding(self) -> bytes:
+        if self._table is not None:
+            return b"hashtable"
+        return b"intset" if is_intset(self._packed) else b"listpack"
+
+    def inline(self) -> bytes | None:
+        return self._packed if self._table is None else None
+
+    def warm(self, codes: vec[i64], count: i64) -> None:
+        if self._table is not None:
+            self._table.warm(codes, count)
+
+    def shred(self) -> bool:
+        return self._table is None or self._table.shred([])
+
+
+def find_set(db: Database, key: bytes) -> Set | None:
+    content = db.find(key, SET)
+    if content is None:
+        return None
+    return Set(content) if isinstance(content, bytes) else cast(Set, content)
+
+
+def set_or_new(db: Database, key: bytes) -> Set:
+    members = find_set(db, key)
+    return Set() if members is None else members
+
+
+def set_of(members: list[bytes]) -> Set:
+    """The members are distinct."""
+    result = Set()
+    if _exceeds_limits(len(members)):
+        result._spread(members)
+    else:
+        result.add_all(members)
+    return result
+
+
+def merged_intsets(sets: list[Set]) -> Set | None:
+    """Their union, if it is an intset as they all are. No number is spelt and read again."""
+    merged = EMPTY_INTSET
+    for members in sets:
+        if not is_intset(members._packed):
+            return None
+        merged = merge_numbers(merged, members._packed)
+        if count_numbers(merged) > LIMITS.intset_entries:
+            return None
+    return Set(merged)
+
+
+def in_set_order(members: list[bytes]) -> list[bytes]:
+    """Distinct members as a set of them would list them, where that order is defined."""
+    if len(members) > LIMITS.intset_entries:
+        return members
+    count = len(_leading_numbers(members))
+    return sorted(members[:count], key=int) + members[count:]
+
+
+def _leading_numbers(members: list[bytes]) -> list[int]:
+    numbers: list[int] = []
+    for member in members:
+        number = as_int(member)
+        if number is None:
+            break
+        numbers.append(number)
+    return numbers
+
+
+def _exceeds_limits(count: i64) -> bool:
+    return count > max(LIMITS.set_entries, LIMITS.intset_entries)
+
+
+def _has_room(size: i64, member: bytes) -> bool:
+    return size < LIMITS.set_entries and i64(len(member)) <= LIMITS.set_value
+
+
+def _fit_packed(members: list[bytes]) -> bool:
+    return len(members) <= LIMITS.set_entries and all(
+        len(member) <= LIMITS.set_value for member in members
+    )

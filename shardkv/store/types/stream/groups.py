@@ -1,0 +1,163 @@
+"""Consumer groups, and the entries that they have delivered but not had acknowledged."""
+
+from typing import Final, final
+
+from librt.strings import BytesWriter, read_i64_le, write_i64_le
+from mypy_extensions import i64
+
+from shardkv.store.types.stream.chunks import Meter
+from shardkv.store.types.stream.id import RAW_ID_SIZE, StreamId, raw_id_at, write_raw_id
+from shardkv.store.types.stream.index import IdIndex
+
+UNKNOWN: Final = -1  # a count of entries that deletions have made impossible to tell
+NEVER_ACTIVE: Final = -1
+# Redis 8 can release a pending entry from its consumer, and then shows this name. Here, as in
+# Redis 7, every pending entry has a consumer.
+NOBODY: Final = b""
+
+# A pending record is an id, then these.
+_TIME_AT: Final = 16
+_DELIVERIES_AT: Final = 24
+_CONSUMER_AT: Final = 32
+_RECORD_SIZE: Final = 40
+
+_GROUP_OVERHEAD: Final = 700
+_CONSUMER_OVERHEAD: Final = 400
+_scratch: Final = BytesWriter()
+
+
+@final
+class Consumer:
+    def __init__(self, name: bytes, number: i64, now: i64, meter: Meter) -> None:
+        self.name = name
+        self.number = number
+        self.seen_time = now
+        self.active_time: i64 = NEVER_ACTIVE
+        self.ids = IdIndex(RAW_ID_SIZE, meter)  # of its pending entries
+
+
+@final
+class Pending:
+    """A copy of what is known about one pending entry."""
+
+    def __init__(self, record: bytes, consumer: Consumer) -> None:
+        self.id = raw_id_at(record, 0)
+        self.time = read_i64_le(record, _TIME_AT)
+        self.deliveries = read_i64_le(record, _DELIVERIES_AT)
+        self.consumer = consumer
+
+
+@final
+class Group:
+    def __init__(self, name: bytes, last_id: StreamId, entries_read: i64, meter: Meter) -> None:
+        self.name = name
+        self.last_id = last_id
+        self.entries_read = entries_read
+        self.consumers: dict[bytes, Consumer] = {}
+        self._by_number: dict[int, Consumer] = {}
+        self._next_number: i64 = 0
+        self._records = IdIndex(_RECORD_SIZE, meter)
+        self._meter = meter
+        meter.used += _GROUP_OVERHEAD + len(name)
+
+    def sorted_consumers(self) -> list[Consumer]:
+        return [self.consumers[name] for name in sorted(self.consumers)]
+
+    def consumer_or_new(self, name: bytes, now: i64) -> Consumer:
+        consumer = self.consumers.get(name)
+        if consumer is None:
+            consumer = Consumer(name, self._next_number, now, self._meter)
+            self._next_number += 1
+            self._enrol(consumer)
+        return consumer
+
+    def remove_consumer(self, consumer: Consumer) -> None:
+        """Its pending entries go with it."""
+        while consumer.ids.count:
+            self.acknowledge(consumer.ids.last_id())
+        del self.consumers[consumer.name]
+        del self._by_number[consumer.number]
+        self._meter.used -= _CONSUMER_OVERHEAD + len(consumer.name)
+
+    def pending_count(self, consumer: Consumer | None = None) -> i64:
+        return self._index_of(consumer).count
+
+    def last_pending_id(self) -> StreamId:
+        return self._records.last_id()
+
+    def pending(self, entry_id: StreamId) -> Pending | None:
+        return self._unpack(self._records.get(entry_id))
+
+    def first_pending(self, low: StreamId, consumer: Consumer | None = None) -> Pending | None:
+        """The first from `low` on, in the whole group or of one consumer."""
+        return self._unpack(self._index_of(consumer).at_or_after(low))
+
+    def pending_after(self, entry_id: StreamId, consumer: Consumer | None = None) -> Pending | None:
+        return self._unpack(self._index_of(consumer).after(entry_id))
+
+    def assign(self, entry_id: StreamId, consumer: Consumer, time: i64, deliveries: i64) -> None:
+        """Make an entry pending for this consumer, whoever had it."""
+        out = _scratch
+        out.truncate(0)
+        write_raw_id(out, entry_id)
+        raw_id = out.getvalue()
+        write_i64_le(out, time)
+        write_i64_le(out, deliveries)
+        write_i64_le(out, consumer.number)
+        replaced = self._records.put(out.getvalue())
+        if replaced is not None:
+            owner = self._owner(replaced)
+            if owner is consumer:
+                return
+            owner.ids.remove(entry_id)
+        consumer.ids.put(raw_id)
+
+    def acknowledge(self, entry_id: StreamId) -> bool:
+        record = self._records.remove(entry_id)
+        if record is None:
+            return False
+        self._owner(record).ids.remove(entry_id)
+        return True
+
+    def copy(self, meter: Meter) -> "Group":
+        twin = Group(self.name, self.last_id, self.entries_read, meter)
+        twin._next_number = self._next_number
+        twin._records.copy_from(self._records)
+        for consumer in self.consumers.values():
+            other = Consumer(consumer.name, consumer.number, consumer.seen_time, meter)
+            other.active_time = consumer.active_time
+            other.ids.copy_from(consumer.ids)
+            twin._enrol(other)
+        return twin
+
+    def shred(self) -> bool:
+        """Free part of a discarded group. True once it is off its stream's meter."""
+        if not self._records.chunks.shred():
+            return False
+        self._by_number.clear()
+        if self.consumers:
+            name, consumer = self.consumers.popitem()
+            if consumer.ids.chunks.shred():
+                self._meter.used -= _CONSUMER_OVERHEAD + len(name)
+            else:
+                self.consumers[name] = consumer
+            return False
+        self._meter.used -= _GROUP_OVERHEAD + len(self.name)
+        return True
+
+    def _enrol(self, consumer: Consumer) -> None:
+        self.consumers[consumer.name] = self._by_number[consumer.number] = consumer
+        self._meter.used += _CONSUMER_OVERHEAD + len(consumer.name)
+
+    def _index_of(self, consumer: Consumer | None) -> IdIndex:
+        return self._records if consumer is None else consumer.ids
+
+    def _owner(self, record: bytes) -> Consumer:
+        return self._by_number[read_i64_le(record, _CONSUMER_AT)]
+
+    def _unpack(self, record: bytes | None) -> Pending | None:
+        if record is None:
+            return None
+        if len(record) == RAW_ID_SIZE:
+            return self.pending(raw_id_at(record, 0))
+        return Pending(record, self._owner(record))

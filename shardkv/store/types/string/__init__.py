@@ -1,0 +1,1 @@
+"""Strings that are edited in place."""

@@ -1,0 +1,134 @@
+"""A worker's side of persistence: loading, switching logs, and writing snapshots."""
+
+import gc
+import os
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from shardkv.formats.aof.annotations import sequel_note
+from shardkv.ipc.messages import Import, Load, Loaded, Stage, WriteSnapshot
+from shardkv.ipc.scoreboard import LOADED_BYTES
+from shardkv.net.loop_driver import Turns
+from shardkv.persistence.aof import AppendLog
+from shardkv.persistence.files import OUT_OF_MEMORY, FileError, sync_path
+from shardkv.persistence.loader import Loader
+from shardkv.runtime.bootstrap import process_name
+from shardkv.store.database import Tally
+from shardkv.worker.restore_job import Restoration
+from shardkv.worker.slices import in_slices
+from shardkv.worker.snapshot_job import SnapshotJob
+from shardkv.worker.worker import Shard
+
+_LOAD_SLICE_SECONDS = 0.01
+
+
+class ShardFiles:
+    def __init__(self, shard: Shard, turns: Turns) -> None:
+        self._shard = shard
+        self._turns = turns
+        self._snapshot: SnapshotJob | None = None
+        self._restoration: Restoration | None = None
+        self._loaded_logs: list[str] = []
+
+    async def load(self, order: Load | Import) -> Loaded:
+        shard = self._shard
+        loader = Loader(shard)
+        post_progress = partial(shard.board.post, shard.number, LOADED_BYTES)
+        post_progress(0)
+        if isinstance(order, Load):
+            self._loaded_logs = order.logs
+            steps = loader.load_shard(order)
+        else:
+            steps = loader.load_redis(order)
+        try:
+            with self._turns.chore():
+                await in_slices(map(post_progress, steps), _LOAD_SLICE_SECONDS)
+        except MemoryError:
+            loader.discard()
+            raise FileError(f"{process_name(shard.number)} {OUT_OF_MEMORY} while loading") from None
+        shard.keyspace.ready.clear()
+        gc.freeze()
+        return loader.result()
+
+    def serve(self, cuts: dict[str, int], log: str | None) -> int:
+        """Gives the count of changes so far, which are all in the files."""
+        for path, size in cuts.items():
+            os.truncate(path, size)
+            sync_path(path)
+        opening = b""
+        for path in self._loaded_logs[:-1]:
+            opening = _sequel_to(path, os.stat(path).st_size) or opening
+        self._shard.use_log(None if log is None else AppendLog(log, opening))
+        self._shard.set_loading(False)
+        for db in self._shard.keyspace.owned:
+            db.exchange(db.table)  # whoever waited or watched through a reload has to look again
+            db.tally = Tally()
+        return self._shard.keyspace.journal.changes
+
+    def unload(self, log_size: int) -> None:
+        """Drop the data and the end of the log, in order to load what is left."""
+        shard = self._shard
+        assert shard.log is not None
+        shard.set_loading(True)
+        shard.log.cut(log_size)
+        shard.use_log(None)
+        for db in shard.keyspace.owned:
+            db.flush()
+
+    def switch_log(self, path: str | None) -> None:
+        shard = self._shard
+        old, opening = shard.log, b""
+        if old is not None:
+            shard.commit()
+            # One whose sync has failed is past saving; writes wait until a new base replaces it.
+            finished = old.retry(not old.sync_failure)
+            shard.review_log()
+            if not finished and path is not None:
+                raise FileError(f"{old.path}: {old.failure}")
+            opening = _sequel_to(old.path, old.size) or old.opening
+        shard.use_log(None if path is None else AppendLog(path, opening))
+
+    def begin_snapshot(self, indexes: list[int] | None) -> int:
+        self.abort_snapshot()
+        keyspace = self._shard.keyspace
+        dbs = [db for db in keyspace.owned if indexes is None or db.index in indexes]
+        self._snapshot = SnapshotJob(self._shard, dbs)
+        keyspace.journal.restart()  # a repair may replay the log from here
+        return keyspace.journal.changes
+
+    def write_snapshot(self, order: WriteSnapshot) -> Callable[[], Awaitable[None]]:
+        """The task for the snapshot that was begun last, even if another begins before it runs."""
+        job = self._snapshot
+        assert job is not None
+
+        async def write() -> None:
+            self._shard.count_save(1)
+            try:
+                with self._turns.chore():
+                    await job.write(order)
+            finally:
+                self._shard.count_save(-1)
+
+        return write
+
+    def abort_snapshot(self) -> None:
+        if self._snapshot is not None:
+            self._snapshot.abort()
+
+    def stage(self, order: Stage) -> Callable[[], Awaitable[None]]:
+        fd = self._shard.staged_files.pop(0)
+        restoration = self._restoration = Restoration(self._shard, order, fd)
+        return lambda: restoration.stage(self._turns)
+
+    def swap_stage(self) -> dict[bytes, int] | None:
+        assert self._restoration is not None
+        return self._restoration.swap()
+
+    def drop_stage(self) -> None:
+        if self._restoration is not None:
+            self._restoration.drop()
+            self._restoration = None
+
+
+def _sequel_to(path: str, size: int) -> bytes:
+    return sequel_note(os.path.basename(path), size) if size else b""

@@ -1,0 +1,205 @@
+"""Restoring one db: stage it in slices, log the stage in slices, then swap it in at once."""
+
+import logging
+import os
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import trio
+from librt.strings import BytesWriter
+
+from shardkv.formats.aof.writer import CommandWriter
+from shardkv.formats.errors import FormatError
+from shardkv.formats.rdb.reader import RdbReader
+from shardkv.formats.source import Source
+from shardkv.ipc.messages import Stage
+from shardkv.ipc.scoreboard import RESTORE_PROGRESS
+from shardkv.net.loop_driver import Turns
+from shardkv.persistence.files import lack_of_room
+from shardkv.protocol.errors import INTERNAL, LOG_UNWRITABLE, ReplyError
+from shardkv.protocol.reply import write_command
+from shardkv.store.database import Database
+from shardkv.store.eviction import Evictor
+from shardkv.store.snapshot import Snapshot
+from shardkv.store.staging import STAGE_INDEX, new_stage, swap_in
+from shardkv.store.table.table import Table
+from shardkv.store.value import NEVER
+from shardkv.worker.slices import in_slices
+from shardkv.worker.worker import Shard
+
+_log = logging.getLogger("shardkv")
+
+_NOT_EMPTY = b"BUSYKEY The db is not empty."
+_SLICE_SECONDS = 0.001
+_MOST_DBS_NAMED = 16
+
+
+class Restoration:
+    """Its methods raise ReplyError. Until `swap` has returned, the db is as it was."""
+
+    def __init__(self, shard: Shard, order: Stage, fd: int) -> None:
+        self._shard = shard
+        self._order = order
+        self._fd = fd
+        self._db = shard.keyspace.database(order.db)
+        self._stage = new_stage(shard.keyspace, self._db)
+        self._evictor = Evictor(self._stage)
+        self._evictor.configure(shard.shared.settings)
+        self._log = shard.log
+        self._scope = trio.CancelScope()
+        self._dbs_in_file: set[int] = set()
+        self._expired = 0
+        self._post_progress(0)
+
+    async def stage(self, turns: Turns) -> None:
+        with self._scope, turns.chore():
+            try:
+                if self._fd < 0:
+                    raise ReplyError(b"ERR The worker has too many open files")
+                with open(self._fd, "rb", buffering=0) as file:
+                    await trio.lowlevel.checkpoint()
+                    self._require_vacancy()
+                    file.seek(0)  # an interrupted attempt has moved the shared offset
+                    await in_slices(self._load(file), _SLICE_SECONDS)
+                if self._log is not None:
+                    room = (self._log.path, self._log.size, 2 * self._stage.table.footprint() + 1)
+                    if cause := await trio.to_thread.run_sync(lack_of_room, *room):
+                        raise ReplyError(b"ERR The log has no room for the db: " + cause.encode())
+                    # A restore that was dropped meanwhile must not log among its successor's.
+                    await trio.lowlevel.checkpoint()
+                    await in_slices(self._write_to_log(), _SLICE_SECONDS)
+                return
+            except FormatError as error:
+                raise ReplyError(b"ERR Bad RDB file: " + os.fsencode(str(error))) from None
+            except OSError as error:
+                raise ReplyError(f"ERR Cannot read the upload: {error.strerror}".encode()) from None
+            except MemoryError:
+                self._stage.exchange(Table())  # freed at once, since clients need the room
+                raise ReplyError(
+                    b"OOM The worker ran out of memory. The db is as it was."
+                ) from None
+            except ReplyError:
+                raise
+            except Exception:
+                _log.exception("a restore failed unexpectedly")
+                raise ReplyError(INTERNAL) from None
+        raise ReplyError(b"ERR The restore was aborted")
+
+    def swap(self) -> dict[bytes, int] | None:
+        """None while writes are paused."""
+        shard = self._shard
+        shard.catch_up()
+        if shard.keyspace.moment.paused:
+            return None
+        self._require_vacancy()
+        if self._excess() > 0 and not self._evictor.can_evict():
+            raise self._too_large()
+        if shard.write_refusal:
+            raise ReplyError(shard.write_refusal)
+        self._append(_encoded(b"RESTOREDB", b"COMMIT", b"%d" % self._db.index), sync=True)
+        swap_in(shard.keyspace, self._stage, self._db)
+        shard.post_figures()
+        evicted = self._stage.tally.evicted
+        return {b"keys": self._db.size(), b"expired": self._expired, b"evicted": evicted}
+
+    def drop(self) -> None:
+        self._scope.cancel()
+        self._stage.flush()
+
+    # Loading
+
+    def _load(self, file: BinaryIO) -> Iterator[None]:
+        source = Source(file.read, os.fstat(file.fileno()).st_size)
+        reader = RdbReader(source, self._stage_for, self._shard.keyspace.moment.now)
+        reader.only_keys = True
+        more = True
+        while more:
+            more = reader.step()
+            self._post_progress(source.position * (50 if self._log else 100) // source.size)
+            yield
+            yield from self._make_room()
+        self._expired = reader.expired
+        wanted = self._wanted_db()
+        # A file with no keys at all is the backup of an empty db.
+        if self._dbs_in_file and wanted not in self._dbs_in_file:
+            others = b", ".join(b"%d" % db for db in sorted(self._dbs_in_file))
+            raise ReplyError(b"NODB The file has no db %d; it has db %b." % (wanted, others))
+
+    def _wanted_db(self) -> int:
+        return self._order.db if self._order.from_db is None else self._order.from_db
+
+    def _stage_for(self, index: int) -> Database | None:
+        wanted = index == self._wanted_db()
+        if wanted or len(self._dbs_in_file) < _MOST_DBS_NAMED:
+            self._dbs_in_file.add(index)
+        return self._stage if wanted else None
+
+    def _require_vacancy(self) -> None:
+        if self._db.size() and not self._order.replace:
+            raise ReplyError(_NOT_EMPTY)
+
+    # Memory
+
+    def _make_room(self) -> Iterator[None]:
+        while self._excess() > 0:
+            if not self._evictor.can_evict():
+                raise self._too_large()
+            self._evictor.nominate()
+            self._evictor.evict_nominee()
+            yield
+
+    def _excess(self) -> int:
+        """Over the db's limit, or over what the server's would leave it after all eviction."""
+        shard, index = self._shard, self._db.index
+        settings = shard.shared.settings
+        limit = settings.db_maxmemory.get(index) or NEVER
+        if settings.maxmemory:
+            fixed = shard.memory_elsewhere() - shard.evictable_elsewhere()[0]
+            fixed += shard.eviction.fixed_beside(self._db)
+            limit = min(limit, max(settings.maxmemory - fixed, 0))
+        return self._stage.table.footprint() - limit
+
+    def _too_large(self) -> ReplyError:
+        words = b"OOM The data does not fit in db %d under db-maxmemory and maxmemory."
+        return ReplyError(words % self._db.index)
+
+    # The log
+
+    def _write_to_log(self) -> Iterator[None]:
+        self._append(_encoded(b"RESTOREDB", b"BEGIN", b"%d" % self._db.index), sync=False)
+        self._stage.index = STAGE_INDEX
+        select = _encoded(b"SELECT", b"%d" % STAGE_INDEX)
+        snapshot = Snapshot([self._stage])
+        try:
+            writer = CommandWriter(snapshot)
+            while (batch := writer.step()) is not None:
+                if batch:
+                    self._append(select + batch.partition(b"\n")[2], sync=False)
+                self._post_progress(50 + 50 * writer.keys // max(self._stage.size(), 1))
+                yield
+        finally:
+            snapshot.close()
+
+    def _append(self, commands: bytes, sync: bool) -> None:
+        shard = self._shard
+        log = shard.log
+        if log is None:
+            return  # the supervisor takes a snapshot instead
+        if log is not self._log:
+            raise ReplyError(b"ERR The log was replaced during the restore")
+        if not shard.commit() or shard.log_failure:
+            raise ReplyError(shard.log_failure)
+        shard.keyspace.journal.restart()
+        if not log.append([commands], sync):
+            log.withdraw_last()
+            shard.review_log()
+            raise ReplyError(LOG_UNWRITABLE + b": " + log.failure.encode())
+
+    def _post_progress(self, percent: int) -> None:
+        self._shard.board.post(self._shard.number, RESTORE_PROGRESS, percent)
+
+
+def _encoded(name: bytes, *args: bytes) -> bytes:
+    out = BytesWriter()
+    write_command(out, name, list(args))
+    return out.getvalue()

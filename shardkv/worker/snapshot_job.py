@@ -1,0 +1,120 @@
+"""Writing a snapshot to a file, in slices between turns."""
+
+import contextlib
+import os
+import time
+from typing import BinaryIO
+
+import trio
+
+from shardkv.formats.aof.annotations import END_OF_BASE
+from shardkv.formats.aof.batches import batch_header
+from shardkv.formats.aof.writer import CommandWriter
+from shardkv.formats.rdb.writer import RdbWriter
+from shardkv.ipc.messages import WriteSnapshot
+from shardkv.ipc.scoreboard import SAVED_KEYS
+from shardkv.persistence.files import OUT_OF_MEMORY, SYNC_SIZE, FileError, create_private, sync_path
+from shardkv.store.database import Database
+from shardkv.store.snapshot import Snapshot
+from shardkv.worker.worker import Shard
+
+_SLICE_SECONDS = 0.001
+_WRITE_SIZE = 1 << 20
+_LONGEST_NAP = 0.05
+
+
+def write_rdb(path: str, dbs: list[Database], functions: list[bytes]) -> None:
+    """All at once and durably, for a process that serves nobody."""
+    writer = RdbWriter(Snapshot(dbs), functions, True, True)
+    with create_private(path) as file:
+        file.writelines(iter(writer.step, None))
+        file.seek(0)
+        file.write(writer.header_patch)
+    sync_path(path)
+    sync_path(os.path.dirname(path))
+
+
+class SnapshotJob:
+    """Making one marks the instant."""
+
+    def __init__(self, shard: Shard, dbs: list[Database]) -> None:
+        self._shard = shard
+        self._snapshot = Snapshot(dbs)
+        self._scope = trio.CancelScope()
+        self._post_progress(0)
+
+    def abort(self) -> None:
+        self._scope.cancel()
+        self._snapshot.close()
+
+    async def write(self, order: WriteSnapshot) -> None:
+        cause = "aborted"
+        try:
+            with self._scope:
+                await trio.lowlevel.checkpoint()
+                with create_private(order.path) as file:
+                    await self._fill(file, self._writer_for(order))
+                await trio.to_thread.run_sync(sync_path, os.path.dirname(order.path))
+                return
+        except OSError as error:
+            cause = str(error.strerror)
+        except MemoryError:
+            cause = OUT_OF_MEMORY
+        finally:
+            self._snapshot.close()
+        with contextlib.suppress(OSError):
+            await trio.to_thread.run_sync(os.unlink, order.path)
+        raise FileError(f"{order.path}: {cause}")
+
+    def _writer_for(self, order: WriteSnapshot) -> RdbWriter | CommandWriter:
+        if order.as_commands:
+            return CommandWriter(self._snapshot)
+        settings = self._shard.shared.settings
+        compress, checksum = settings.rdbcompression, settings.rdbchecksum
+        return RdbWriter(self._snapshot, order.functions, compress, checksum)
+
+    async def _fill(self, file: BinaryIO, writer: RdbWriter | CommandWriter) -> None:
+        unsynced, finished = 0, False
+        while not finished:
+            pieces, finished = await self._encode_some(writer)
+            if finished and isinstance(writer, CommandWriter):
+                pieces.append(batch_header(b"", END_OF_BASE))
+            unsynced += await trio.to_thread.run_sync(file.write, b"".join(pieces))
+            if unsynced > SYNC_SIZE:
+                unsynced = 0
+                await trio.to_thread.run_sync(os.fdatasync, file.fileno())
+        await trio.to_thread.run_sync(file.flush)
+        if isinstance(writer, RdbWriter):
+            os.pwrite(file.fileno(), writer.header_patch, 0)
+        await trio.to_thread.run_sync(os.fsync, file.fileno())
+
+    async def _encode_some(self, writer: RdbWriter | CommandWriter) -> tuple[list[bytes], bool]:
+        pieces: list[bytes] = []
+        size = 0
+        piece: bytes | None = b""
+        while size < _WRITE_SIZE and piece is not None:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            keys = writer.keys
+            until = time.monotonic() + _SLICE_SECONDS
+            while size < _WRITE_SIZE and time.monotonic() < until:
+                if (piece := writer.step()) is None:
+                    break
+                pieces.append(piece)
+                size += len(piece)
+            self._post_progress(writer.keys)
+            await self._yield_to_turns(writer.keys - keys)
+        return pieces, piece is None
+
+    async def _yield_to_turns(self, keys: int) -> None:
+        """For as long as `rdb-key-save-delay` says, which may change meanwhile."""
+        began = trio.current_time()
+        while True:
+            delay = self._shard.shared.settings.rdb_key_save_delay
+            # As in Redis, a negative delay is one microsecond for every so many keys.
+            left = began + keys * (delay if delay >= 0 else -1 / delay) / 1e6 - trio.current_time()
+            await trio.sleep(min(max(left, 0), _LONGEST_NAP))
+            if left <= 0:
+                return
+
+    def _post_progress(self, keys: int) -> None:
+        self._shard.board.post(self._shard.number, SAVED_KEYS, keys)

@@ -1,0 +1,1 @@
+"""The proxy and the workers, as the supervisor has them."""

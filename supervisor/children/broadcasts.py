@@ -1,0 +1,80 @@
+"""Running a procedure in every child, without waiting long for one that does not answer."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import trio
+
+from shardkv.engine.context import PROXY_NUMBER
+from shardkv.ipc.messages import Answer, Invoke
+from shardkv.ipc.scoreboard import RUNNING
+from shardkv_supervisor.children.child import Child, Pending
+from shardkv_supervisor.children.fleet import Fleet
+
+# The worker that serves nobody until this task is done, since it asked in a MULTI or a script.
+WAITING_WORKER: ContextVar[Child | None] = ContextVar("waiting worker", default=None)
+
+_GLANCE = 0.002  # seconds
+_MOST_UNANSWERED = 2000  # by one child, after which it is asked no more
+
+
+class Surveys:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._unanswered: dict[Child, int] = {}
+        self._silent_since: dict[Child, float] = {}
+
+    async def run(
+        self,
+        procedure: str,
+        args: list[Any],
+        patience: float,
+        on_answer: Callable[[int, Any], None] | None,
+    ) -> dict[int, Any]:
+        """Gives the answers that come in time. `on_answer` gets the late ones too."""
+        asked = {
+            child: self._ask(child, procedure, args, on_answer)
+            for _, child in sorted(self._fleet.children.items())
+            if self._unanswered.get(child, 0) < _MOST_UNANSWERED
+        }
+        # A child that has been silent for long already is not waited for again.
+        deadlines = {child: self._silent_since[child] + patience for child in asked}
+        for child, request in asked.items():
+            with trio.move_on_at(deadlines[child]):
+                await self._wait(child, request)
+        answers = {child.number: request.answer for child, request in asked.items()}
+        return {number: answer.value for number, answer in answers.items() if not answer.error}
+
+    def _ask(
+        self,
+        child: Child,
+        procedure: str,
+        args: list[Any],
+        on_answer: Callable[[int, Any], None] | None,
+    ) -> Pending:
+        def answered(answer: Answer) -> None:
+            self._silent_since[child] = trio.current_time()
+            self._unanswered[child] -= 1
+            if not self._unanswered[child]:
+                del self._unanswered[child], self._silent_since[child]
+            if on_answer is not None and not answer.error:
+                on_answer(child.number, answer.value)
+
+        request = child.request(Invoke, procedure, args)
+        self._unanswered[child] = self._unanswered.get(child, 0) + 1
+        self._silent_since.setdefault(child, trio.current_time())
+        request.on_answer = answered
+        return request
+
+    async def _wait(self, child: Child, request: Pending) -> None:
+        """One worker's clients wait for another only while that one is about to answer."""
+        if WAITING_WORKER.get() in (None, child) or child.number == PROXY_NUMBER:
+            await request.answered.wait()
+        while not request.answered.is_set():
+            # One that is neither of these lacks nothing but a moment of CPU.
+            is_held_up = self._fleet.board.figure(child.number, RUNNING) or child.is_suspended()
+            if is_held_up and trio.current_time() - self._silent_since[child] > _GLANCE:
+                return
+            with trio.move_on_after(_GLANCE):
+                await request.answered.wait()

@@ -1,0 +1,168 @@
+"""The proxy and the workers: starting them, linking them, and replacing those that die."""
+
+import logging
+import math
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from typing import Any
+
+import trio
+
+from shardkv.commands.admin.server import ShardStatus
+from shardkv.config.placement import placement
+from shardkv.engine.context import PROXY_NUMBER, RUNNING_DB_BITS
+from shardkv.engine.registry import ALL_COMMANDS
+from shardkv.engine.shared_state import FLEET, SharedState
+from shardkv.ipc.messages import Attach, Change, Start
+from shardkv.ipc.scoreboard import RUNNING, STATE, STATE_NAMES, SUPERVISOR_VERSION, Board
+from shardkv.persistence.files import describe
+from shardkv.protocol.errors import LOADING, ReplyError
+from shardkv.runtime.bootstrap import process_name
+from shardkv_supervisor.children.child import Child
+from shardkv_supervisor.errors import FatalError
+from shardkv_supervisor.system.listening_sockets import Listener
+
+_log = logging.getLogger("shardkv")
+
+_HEALTHY_LIFE = 2.0  # seconds of service, after which a death counts as the first
+_BACK_OFF = (0, 0, 0, 0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1, 2, 2, 2, 5)  # the last is repeated
+
+
+class Fleet:
+    def __init__(self, shared: SharedState, listeners: list[Listener], lock: int) -> None:
+        self.shared = shared
+        self.placement = placement(shared.settings)
+        self.workers = range(shared.settings.workers)
+        self.children: dict[int, Child] = {}  # by host number, once they have answered Start
+        self.board = Board(len(self.workers))
+        self._listeners = [(listener.socket.fileno(), listener.purpose) for listener in listeners]
+        self._lock = lock
+        self._restarts = dict.fromkeys([PROXY_NUMBER, *self.workers], 0)
+        self._version = 0
+
+    async def keep(
+        self,
+        number: int,
+        on_message: Callable[[Child, Any], None],
+        recover: Callable[[Child], Awaitable[None]],
+        task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+    ) -> None:
+        """Keep one child running, for ever. `recover` readies each replacement of a worker."""
+        early_deaths = 0
+        has_started = False
+
+        async def ready(child: Child) -> None:
+            nonlocal has_started
+            if not has_started:
+                has_started = True
+                task_status.started()
+            elif number != PROXY_NUMBER:
+                await recover(child)
+
+        while True:
+            death, seconds_served = await self._run_once(number, on_message, ready)
+            if not has_started:
+                raise FatalError(death)
+            if seconds_served > _HEALTHY_LIFE:
+                early_deaths = 0
+            delay = _BACK_OFF[min(early_deaths, len(_BACK_OFF) - 1)]
+            _log.error("%s; starting another%s", death, f" in {delay} s" if delay else "")
+            await trio.sleep(delay)
+            early_deaths += 1
+            self._restarts[number] += 1
+
+    async def _run_once(
+        self,
+        number: int,
+        on_message: Callable[[Child, Any], None],
+        ready: Callable[[Child], Awaitable[None]],
+    ) -> tuple[str, float]:
+        """Gives how it ended, and for how long it had served."""
+        listeners = [fd for fd, _ in self._listeners_of(number)]
+        try:
+            child = Child(number, self.board, [self._lock, *listeners])
+        except OSError as error:
+            return f"cannot start {process_name(number)}: {error.strerror}", 0
+        serving_since = math.inf
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(child.converse, on_message)
+            try:
+                await self._enrol(child)
+                await ready(child)
+                serving_since = trio.current_time()
+            except (ReplyError, OSError) as error:
+                if not child.dead.is_set():
+                    _log.error("%s", describe(error))
+                    child.process.kill()
+        death = f"{child.name} (pid {child.process.pid}) died of {child.cause_of_death()}"
+        death += self._what_was_running(number)
+        self._strike_off(child)
+        return death, trio.current_time() - serving_since
+
+    def ready_workers(self, numbers: list[int] | None = None) -> list[Child]:
+        """All of them unless told which. Raises LOADING if one is not ready."""
+        wanted = self.workers if numbers is None else numbers
+        if not all(number in self.children and self.children[number].ready for number in wanted):
+            raise ReplyError(LOADING)
+        return [self.children[number] for number in wanted]
+
+    def all_ready(self) -> bool:
+        return all(n in self.children and self.children[n].ready for n in self.workers)
+
+    def living_workers(self) -> list[Child]:
+        return [self.children[number] for number in self.workers if number in self.children]
+
+    def share(self, topic: str, key: bytes | None, value: Any) -> None:
+        self.shared.apply(topic, key, value)
+        self._version += 1
+        # First, since a client may learn of the change from one child and then go to another.
+        self.board.set(SUPERVISOR_VERSION, self._version)
+        for child in self.children.values():
+            child.send(Change(self._version, topic, key, value))
+
+    def shards(self) -> list[ShardStatus]:
+        return [
+            ShardStatus(
+                number,
+                self.pid(number),
+                STATE_NAMES[self.board.figure(number, STATE)],
+                [db for db, worker in enumerate(self.placement) if worker == number],
+                self._restarts[number],
+            )
+            for number in self.workers
+        ]
+
+    def pid(self, number: int) -> int:
+        return self.children[number].process.pid if number in self.children else 0
+
+    def _listeners_of(self, number: int) -> list[tuple[int, str]]:
+        return self._listeners if number == PROXY_NUMBER else []
+
+    async def _enrol(self, child: Child) -> None:
+        settings, listeners = asdict(self.shared.settings), self._listeners_of(child.number)
+        fields = (child.number, self.placement, settings, listeners)
+        await child.request(Start, *fields).value()
+        for topic, entries in self.shared.topics.items():
+            for key, value in entries.items():
+                child.send(Change(0, topic, key, value))
+        peers = [c for c in self.children.values() if PROXY_NUMBER in (c.number, child.number)]
+        pairs = [socket.socketpair() for _ in peers]  # first, since descriptors may have run out
+        self.children[child.number] = child
+        for peer, (one_end, other_end) in zip(peers, pairs, strict=True):
+            child.send(Attach(0, peer.number), one_end.detach())
+            peer.send(Attach(self._version, child.number), other_end.detach())
+        self.share(FLEET, None, None)  # nobody runs another command before taking the new links
+
+    def _what_was_running(self, number: int) -> str:
+        running = 0 if number == PROXY_NUMBER else int(self.board.figure(number, RUNNING))
+        if not running:
+            return ""
+        command, db = divmod(running, 1 << RUNNING_DB_BITS)
+        return f" while running {ALL_COMMANDS[command - 1].name.decode().upper()} on db {db}"
+
+    def _strike_off(self, child: Child) -> None:
+        self.children.pop(child.number, None)
+        if child.number != PROXY_NUMBER:
+            self.board.clear(child.number)
+        self.share(FLEET, None, None)

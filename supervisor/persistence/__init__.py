@@ -1,0 +1,1 @@
+"""The data directory: loading, saves, rewrites and backups."""

@@ -1,0 +1,139 @@
+"""Clients whose sockets the supervisor has taken over, to send or receive an RDB file."""
+
+import contextlib
+import os
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import BinaryIO
+
+import trio
+
+from shardkv.commands.admin.server import Transfer
+from shardkv.engine.shared_state import DISMISSED, SharedState
+from shardkv.persistence.files import FileError, describe
+from shardkv.protocol.errors import ReplyError
+from shardkv_supervisor.persistence.backups import Backups
+from shardkv_supervisor.tasks import beside
+
+MOST_PER_USER = 4  # each may keep a copy of its data on the disk
+_STALL_SECONDS = 60
+_PULSE_SECONDS = 0.2
+_READ_SIZE = 1 << 20
+_GONE = b"ERR The client has gone"
+
+
+class Transfers:
+    def __init__(self, shared: SharedState, backups: Backups) -> None:
+        self._shared = shared
+        self._backups = backups
+        self._running: dict[int, tuple[bytes, trio.CancelScope]] = {}  # by client id
+        shared.listen(DISMISSED, self._dismiss)
+
+    async def serve(
+        self, client_id: int, user: bytes, fd: int, run: Callable[[Transfer], Awaitable[bytes]]
+    ) -> bytes:
+        """`run` gives the last reply. This sends it, closes the socket, and gives it too."""
+        reply = b"-ERR This user has too many backups and restores under way\r\n"
+        if fd < 0:
+            return reply  # there was no room for another descriptor
+        allowed = sum(user == other for other, _ in self._running.values()) < MOST_PER_USER
+        peer = trio.socket.from_stdlib_socket(socket.socket(fileno=fd))
+        with peer, trio.CancelScope() as scope:
+            self._running[client_id] = user, scope
+            transfer = _SocketTransfer(peer, self._backups, scope)
+            try:
+                if allowed:
+                    reply = b"-" + _GONE + b"\r\n"
+                    reply = await run(transfer)
+                await transfer.send(reply)
+            finally:
+                del self._running[client_id]
+        return reply
+
+    def _dismiss(self, key: bytes | None) -> None:
+        for client_id in self._running.keys() & self._shared.topic(DISMISSED)[b""]:
+            self._running[client_id][1].cancel()
+
+
+class _SocketTransfer:
+    """A client that leaves or stalls cancels `scope`."""
+
+    def __init__(
+        self, peer: trio.socket.SocketType, backups: Backups, scope: trio.CancelScope
+    ) -> None:
+        self._peer = peer
+        self._backups = backups
+        self._scope = scope
+
+    async def send_rdb(self, db: int | None, framed: bool) -> None:
+        with _as_replies(), contextlib.ExitStack() as files:
+            async with beside(lambda: self._pulse(lambda: b"+WAIT\r\n" if framed else b"\n")):
+                rdb = await self._backups.take(db, files)
+            await self.send((b":%d\r\n" if framed else b"$%d\r\n") % rdb.size)
+            try:
+                while piece := await trio.to_thread.run_sync(next, rdb, b""):
+                    await self.send(b"$%d\r\n%b\r\n" % (len(piece), piece) if framed else piece)
+            except Exception:
+                if not framed:
+                    self._scope.cancel()  # an error reply would be taken for more of the file
+                raise
+
+    async def restore(
+        self, db: int, size: int, from_db: int | None, replace: bool
+    ) -> dict[bytes, int]:
+        def progress() -> bytes:
+            return b":%d\r\n" % self._backups.progress(db)
+
+        with _as_replies(), await self._backups.spool(size) as file:
+            await self.send(b"+CONTINUE\r\n")
+            await self._receive_into(file, size)
+            async with beside(self._watch_for_end, lambda: self._pulse(progress)):
+                return await self._backups.restore(db, file, from_db, replace)
+
+    async def send(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            async with self._patiently():
+                rest = rest[await self._peer.send(rest) :]
+
+    async def _receive_into(self, file: BinaryIO, size: int) -> None:
+        while size:
+            async with self._patiently():
+                data = await self._peer.recv(min(size, _READ_SIZE))
+                if not data:
+                    raise ConnectionAbortedError
+            size -= await trio.to_thread.run_sync(file.write, data)
+        await trio.to_thread.run_sync(file.seek, 0)
+
+    async def _pulse(self, frame: Callable[[], bytes]) -> None:
+        """It keeps the client's timeout off, and finds out if the client has gone."""
+        while True:
+            await trio.sleep(_PULSE_SECONDS)
+            await self.send(frame())
+
+    async def _watch_for_end(self) -> None:
+        with contextlib.suppress(OSError):
+            while await self._peer.recv(_READ_SIZE):
+                pass
+        self._scope.cancel()
+
+    @contextlib.asynccontextmanager
+    async def _patiently(self) -> AsyncIterator[None]:
+        try:
+            with trio.fail_after(_STALL_SECONDS):
+                yield
+        except (OSError, trio.TooSlowError):
+            self._scope.cancel()
+            await trio.sleep_forever()
+
+
+@contextlib.contextmanager
+def _as_replies() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, FileError) as error:
+        raise ReplyError(b"ERR " + os.fsencode(describe(error))) from None
+    except ReplyError as error:
+        if error.text.startswith(b"/"):  # a worker's failure to write names the file
+            raise ReplyError(b"ERR " + error.text) from None
+        raise

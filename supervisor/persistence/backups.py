@@ -1,0 +1,108 @@
+"""The jobs behind a backup and a restore. Those of one db need only its worker."""
+
+import contextlib
+import logging
+import os
+import shutil
+import tempfile
+from functools import partial
+from typing import BinaryIO
+
+import trio
+
+from shardkv.formats.rdb.writer import JoinedRdb, join_rdbs
+from shardkv.ipc.messages import BeginSnapshot, Stage, SwapStage, WriteSnapshot
+from shardkv.ipc.scoreboard import RESTORE_PROGRESS
+from shardkv.persistence.loader import open_source
+from shardkv.protocol.errors import ReplyError
+from shardkv_supervisor.children.fleet import Fleet
+from shardkv_supervisor.holds import Holds
+from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.scheduler import Saves
+
+_log = logging.getLogger("shardkv")
+
+_PAUSE_GLANCE = 0.05  # seconds
+
+
+class Backups:
+    """Its methods raise ReplyError or OSError."""
+
+    def __init__(self, fleet: Fleet, holds: Holds, directory: DataDirectory, saves: Saves) -> None:
+        self._fleet = fleet
+        self._holds = holds
+        self._directory = directory
+        self._saves = saves
+
+    async def take(self, db: int | None, files: contextlib.ExitStack) -> JoinedRdb:
+        """The files are unlinked on return, and stay readable through what `files` holds open."""
+        await self._directory.attach()
+        if db is not None:
+            worker = self._fleet.placement[db]
+            return await self._saves.on_worker(worker, partial(self._take_db, db, files))
+        async with self._saves.exclusively() as jobs:
+            with self._directory.temporary_name() as name:
+                await jobs.write_set(name, None, lambda: None)
+                return _joined(self._directory.files(name), files)
+
+    async def spool(self, size: int) -> BinaryIO:
+        """A nameless file, which no crash can leave behind."""
+        await self._directory.attach()
+        if size > shutil.disk_usage(self._directory.path).free // 2:
+            raise ReplyError(b"ERR The file would take over half of the server's free disk space")
+        return tempfile.TemporaryFile(dir=self._directory.path)
+
+    async def restore(
+        self, db: int, file: BinaryIO, from_db: int | None, replace: bool
+    ) -> dict[bytes, int]:
+        worker = self._fleet.placement[db]
+
+        async def stage_and_swap() -> tuple[dict[bytes, int], bool]:
+            (child,) = self._fleet.ready_workers([worker])
+            copy = os.dup(file.fileno())
+            await child.request(Stage, db, from_db, replace, descriptor=copy).value()
+            await self._directory.sync_logs(worker)  # so that the swap has little left to sync
+            return await self._swap(worker)
+
+        counts, logged = await self._saves.on_worker(worker, stage_and_swap)
+        _log.info("db %d was restored, with %d keys", db, counts[b"keys"])
+        if not logged and self._keeps_files():
+            try:
+                await self._saves.save_in_turn()
+            except ReplyError as error:
+                cause = error.text.removeprefix(b"ERR ")
+                raise ReplyError(b"ERR The db is restored, but not saved: " + cause) from None
+        return counts
+
+    def progress(self, db: int) -> int:
+        """Of the restore that is running, in percent."""
+        return self._fleet.board.figure(self._fleet.placement[db], RESTORE_PROGRESS)
+
+    async def _take_db(self, db: int, files: contextlib.ExitStack) -> JoinedRdb:
+        worker = self._fleet.placement[db]
+        with self._directory.temporary_name() as name:
+            path = self._directory.file(worker, name)
+            async with self._holds.stopped([worker]) as hold:
+                (child,) = hold.stops
+                await child.request(BeginSnapshot, [db]).value()
+            await child.request(WriteSnapshot, path, False, []).value()
+            return _joined([path], files)
+
+    async def _swap(self, worker: int) -> tuple[dict[bytes, int], bool]:
+        """Gives the worker's counts, and whether its log has made the swap durable."""
+        while True:
+            async with self._holds.stopped([worker]) as hold:
+                (child,) = hold.stops
+                with trio.CancelScope(shield=True):  # a stopped worker answers at once
+                    counts = await child.request(SwapStage).value()
+                if counts is not None:
+                    return counts, self._holds.logs_are_the_data
+            await trio.sleep(_PAUSE_GLANCE)
+
+    def _keeps_files(self) -> bool:
+        settings = self._fleet.shared.settings
+        return bool(settings.save or settings.appendonly or self._directory.manifest.names())
+
+
+def _joined(paths: list[str], files: contextlib.ExitStack) -> JoinedRdb:
+    return join_rdbs([files.enter_context(open_source(path)) for path in paths])

@@ -1,0 +1,287 @@
+"""The data directory: its lock, its manifest, and the files that the manifest names."""
+
+import contextlib
+import errno
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from shardkv.persistence.files import FileError, create_private, describe, naming, sync_path
+from shardkv.persistence.loader import notes_in
+from shardkv_supervisor.errors import FatalError
+from shardkv_supervisor.persistence.load_errors import own_file_refused
+from shardkv_supervisor.persistence.locking import DirectoryLock
+from shardkv_supervisor.persistence.manifest import Manifest
+
+OWN_NAMES = {"lock", "manifest", "manifest.new", "snapshot.new"}
+_DATA_FILE = re.compile(r"(?:dump|base|log|moves)-(\d+)\.(?:rdb|aof)")
+_SHARD = re.compile(r"shard-\d+")
+
+
+class DataDirectory:
+    """Until it is attached, nothing is written there and a commit changes only `manifest`."""
+
+    def __init__(self, path: Path, lock: DirectoryLock) -> None:
+        self.path = path
+        self.lock = lock.fd
+        self.is_attached = False
+        self.is_read_only = False  # it has data to load, and can never be attached
+        self._lock = lock
+        self.manifest_path = path / "manifest"
+        self.manifest = Manifest(0, [])
+        self.stored_manifest: Manifest | None = None  # what the file has
+        self.snapshot_draft_path = path / "snapshot.new"
+        self._draft_path = path / "manifest.new"
+        self.move_logs: list[str] = []  # since the manifest's files; each shard may lack any
+        self._temporary_names: set[str] = set()
+        self._committing = trio.Lock()
+        self._generation = 0
+
+    @staticmethod
+    @contextlib.contextmanager
+    def locked(path: Path, *, as_found: bool = False) -> Iterator["DataDirectory"]:
+        """Unless it is taken as found, it is made if need be, and must be writable."""
+        with contextlib.closing(DirectoryLock(path)) as lock:
+            directory = DataDirectory(path, lock)
+            with _refusing_to_start(path):
+                directory._take(as_found)
+            directory.is_attached = True
+            yield directory
+
+    @staticmethod
+    @contextlib.contextmanager
+    def optional(path: Path, redis_files: Callable[[], list[Path]]) -> Iterator["DataDirectory"]:
+        """For a server that keeps no files. It takes the directory only if there is data in it."""
+        with contextlib.closing(DirectoryLock(path)) as lock:
+            directory = DataDirectory(path, lock)
+            with _refusing_to_start(path):
+                if os.path.isdir(path) and (directory._has_own_files() or redis_files()):
+                    directory.is_attached = os.access(path, os.W_OK | os.X_OK)
+                    directory.is_read_only = not directory.is_attached
+                    directory._take(as_found=directory.is_read_only)
+            yield directory
+
+    async def attach(self) -> None:
+        """Make and lock the directory, if the start did not. Raises OSError."""
+        if self.is_read_only:
+            raise OSError(errno.EROFS, "it was not writable when the server started", self.path)
+        if not self.is_attached:
+            async with self._committing:
+                await trio.to_thread.run_sync(self._attach)
+
+    def _attach(self) -> None:
+        if self.is_attached:
+            return
+        try:
+            self._take(as_found=False)
+            if self.stored_manifest is None and self._has_own_files():
+                raise OSError(errno.EEXIST, "another shardkv has put its data there", self.path)
+            self._make_shard_directories(self.manifest.workers)
+            self._replace_manifest(self.manifest)
+        except OSError:
+            self._lock.release()
+            raise
+        self.is_attached = True
+
+    def _take(self, as_found: bool) -> None:
+        if not as_found:
+            if not self.path.exists():
+                self.path.mkdir(0o700, parents=True, exist_ok=True)
+                sync_path(self.path.parent)
+            if not os.access(self.path, os.W_OK | os.X_OK):
+                raise OSError(errno.EACCES, "it is not writable", self.path)
+        self._lock.acquire(as_found)
+        self._generation = max((number for _, number in self.data_files()), default=0)
+
+    def _has_own_files(self) -> bool:
+        return any(self.data_files()) or self.manifest_path.exists()
+
+    def read_manifest(self) -> bool:
+        """False for a directory that is new to shardkv."""
+        try:
+            self.manifest = self.stored_manifest = Manifest.decode(self.manifest_path.read_bytes())
+        except FileNotFoundError:
+            if any(self.data_files()):
+                problem = f"{self.manifest_path} is missing, though there are shard files"
+                raise own_file_refused(problem, self.path) from None
+            return False
+        except ValueError as error:
+            raise own_file_refused(f"{self.manifest_path}: {error}", self.path) from error
+        return True
+
+    def never_held_data(self) -> bool:
+        manifest = self.manifest
+        logs = [Path(path) for name in manifest.logs for path in self.files(name)]
+        logs_are_empty = all(path.is_file() and not path.stat().st_size for path in logs)
+        return manifest.pristine and logs_are_empty and not manifest.functions
+
+    def load_order(self, shard: int, logging: bool) -> tuple[Any, ...]:
+        """The fields of the Load for a shard, after its ticket."""
+        manifest = self.manifest
+        logs = [[self.file(n, log) for log in manifest.logs] for n in range(manifest.workers)]
+        start = manifest.start()
+        return start and self.file(shard, start), logs[shard], logs, logging
+
+    def load_size(self, shard: int) -> int:
+        return self.size_of([self.manifest.start(), *self.manifest.logs], shard)
+
+    def end_of_logs(self, shard: int) -> tuple[str, int]:
+        """The name and size of the last log that has anything in it."""
+        sizes = [(name, self.size_of([name], shard)) for name in self.manifest.logs]
+        return next((mark for mark in reversed(sizes) if mark[1]), sizes[0])
+
+    async def secure_batch(self, shard: int, after: tuple[str, int], note: bytes) -> bool:
+        """Whether a dead worker logged this after an earlier `end_of_logs`. If so, it is synced."""
+        first, offset = after
+        logs = self.manifest.logs  # a rewrite may have dropped the first meanwhile
+        names = logs[logs.index(first) :] if first in logs else logs
+
+        def search() -> bool:
+            for name in names:
+                if note in notes_in(self.file(shard, name), offset if name == first else 0):
+                    sync_path(self.file(shard, name))
+                    return True
+            return False
+
+        try:
+            return await trio.to_thread.run_sync(search)
+        except (OSError, FileError):
+            return False
+
+    def file(self, shard: int, name: str) -> str:
+        return str(self.path / f"shard-{shard}" / name)
+
+    def files(self, name: str) -> list[str]:
+        return [self.file(shard, name) for shard in range(self.manifest.workers)]
+
+    def size_of(self, names: list[str | None], shard: int | None = None) -> int:
+        total = 0
+        for number in range(self.manifest.workers) if shard is None else [shard]:
+            for name in filter(None, names):
+                with contextlib.suppress(OSError):
+                    total += os.stat(self.file(number, name)).st_size
+        return total
+
+    def total_size(self) -> int:
+        """Of the data files, those that are being written included."""
+        total = 0
+        with contextlib.suppress(OSError):
+            for path in [*(path for path, _ in self.data_files()), self.snapshot_draft_path]:
+                total += path.stat().st_size
+        return total
+
+    def new_generation(self) -> int:
+        self._generation += 1
+        return self._generation
+
+    def new_move_log(self) -> str:
+        self.move_logs.append(f"moves-{self.new_generation()}.aof")
+        return self.move_logs[-1]
+
+    @contextlib.contextmanager
+    def temporary_name(self) -> Iterator[str]:
+        """A name for snapshot files that last until the block ends, whatever job ends meanwhile."""
+        name = f"dump-{self.new_generation()}.rdb"
+        self._temporary_names.add(name)
+        try:
+            yield name
+        finally:
+            self._temporary_names.remove(name)
+            for path in self.files(name):
+                with contextlib.suppress(OSError):  # it was never made, or goes after the next job
+                    os.unlink(path)
+
+    async def make_shard_directories(self, workers: int) -> None:
+        await trio.to_thread.run_sync(self._make_shard_directories, workers)
+
+    async def create_logs(self, name: str) -> None:
+        def create() -> None:
+            for path in self.files(name):
+                with naming(path), create_private(path) as file:
+                    os.fsync(file.fileno())
+                sync_path(os.path.dirname(path))
+
+        await trio.to_thread.run_sync(create)
+
+    async def sync_logs(self, shard: int | None = None) -> None:
+        """This needs no worker's help, so a busy one cannot hold it up."""
+        for name in self.manifest.logs if self.is_attached else []:
+            for path in self.files(name) if shard is None else [self.file(shard, name)]:
+                try:
+                    await trio.to_thread.run_sync(sync_path, path)
+                except FileNotFoundError:
+                    if name in self.manifest.logs:  # otherwise a rewrite has just replaced it
+                        raise
+
+    async def commit(self, change: Callable[[Manifest], Manifest]) -> None:
+        """Once begun, it is seen through."""
+        async with self._committing:
+            if self.is_attached:
+                await trio.to_thread.run_sync(self._replace_manifest, change(self.manifest))
+            else:
+                self.manifest = change(self.manifest)
+
+    async def remove_unused(self) -> None:
+        """Not while a job is writing files that the manifest does not name yet."""
+
+        def remove() -> None:
+            sync_path(self.path)  # a commit may have failed at this last step
+            self._draft_path.unlink(missing_ok=True)
+            self.snapshot_draft_path.unlink(missing_ok=True)
+            shards = {f"shard-{shard}" for shard in range(self.manifest.workers)}
+            for path, _ in list(self.data_files()):
+                names = {*self.manifest.names(), *self._temporary_names, *self.move_logs}
+                if path.name not in names or path.parent.name not in shards:
+                    path.unlink(missing_ok=True)
+            for folder in self._shard_directories():
+                if folder.name not in shards and not any(folder.iterdir()):
+                    folder.rmdir()
+
+        with contextlib.suppress(OSError):  # what stays does no harm, and goes next time
+            async with self._committing:
+                if self.is_attached:
+                    await trio.to_thread.run_sync(remove)
+
+    def _make_shard_directories(self, workers: int) -> None:
+        for shard in range(workers):
+            (self.path / f"shard-{shard}").mkdir(0o700, exist_ok=True)
+        sync_path(self.path)
+
+    def _replace_manifest(self, manifest: Manifest) -> None:
+        with naming(self._draft_path), create_private(self._draft_path) as file:
+            file.write(manifest.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        self._draft_path.replace(self.manifest_path)
+        self.manifest = self.stored_manifest = manifest
+        sync_path(self.path)
+
+    def _shard_directories(self) -> list[Path]:
+        return [path for path in self.path.iterdir() if _SHARD.fullmatch(path.name)]
+
+    def data_files(self) -> Iterator[tuple[Path, int]]:
+        """Each with its generation, whether or not the manifest names it."""
+        for folder in self._shard_directories():
+            for path in folder.iterdir():
+                if match := _DATA_FILE.fullmatch(path.name):
+                    yield path, int(match[1])
+
+
+@contextlib.contextmanager
+def _refusing_to_start(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BlockingIOError:
+        raise FatalError(
+            f"the directory {path} is already in use by another shardkv; stop that one,"
+            " or choose another with --dir"
+        ) from None
+    except OSError as error:
+        raise FatalError(
+            f"cannot use the directory {path}: {describe(error).removeprefix(f'{path}: ')};"
+            " choose another with --dir"
+        ) from None

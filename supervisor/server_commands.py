@@ -1,0 +1,75 @@
+"""Running a client's command of server scope."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from shardkv.commands.admin.server import Server, ServerCall, Transfer
+from shardkv.engine.client import client_from
+from shardkv.engine.command import Command
+from shardkv.engine.registry import resolve
+from shardkv.ipc.messages import Answer, ServerCommand, SocketCommand
+from shardkv.protocol.errors import INTERNAL, ReplyError
+from shardkv.protocol.reply import Reply
+from shardkv_supervisor.children.broadcasts import WAITING_WORKER
+from shardkv_supervisor.children.child import Child
+from shardkv_supervisor.persistence.backup_socket import Transfers
+
+_log = logging.getLogger("shardkv")
+
+
+@contextmanager
+def answering_failure(asker: Child, request: Any) -> Iterator[None]:
+    """A request that fails, fails alone."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, ReplyError):
+            _log.exception("%s's %s failed unexpectedly", asker.name, type(request).__name__)
+        if hasattr(request, "ticket"):
+            text = error.text if isinstance(error, ReplyError) else INTERNAL
+            asker.send(Answer(request.ticket, error=text))
+
+
+async def run_server_command(
+    server: Server, commands: dict[bytes, Command], asker: Child, request: ServerCommand
+) -> None:
+    WAITING_WORKER.set(asker if request.nested else None)
+    asker.send(Answer(request.ticket, await _reply_to(server, commands, request, None)))
+
+
+async def run_socket_command(
+    server: Server,
+    commands: dict[bytes, Command],
+    transfers: Transfers,
+    asker: Child,
+    request: SocketCommand,
+    fd: int,
+) -> None:
+    run = partial(_reply_to, server, commands, ServerCommand(*request, nested=False))
+    client = client_from(request.client)
+    asker.send(Answer(request.ticket, await transfers.serve(client.id, client.user, fd, run)))
+
+
+async def _reply_to(
+    server: Server,
+    commands: dict[bytes, Command],
+    request: ServerCommand,
+    transfer: Transfer | None,
+) -> bytes:
+    client = client_from(request.client)
+    reply = Reply(client.resp3)
+    try:
+        command = resolve(commands, request.name, request.args)
+        assert command.handler is not None
+        await command.handler(
+            ServerCall(server, client, request.args, reply, request.nested, transfer)
+        )
+    except Exception as error:
+        if not isinstance(error, ReplyError):
+            _log.exception("%s failed unexpectedly", client.last_command.decode())
+        reply.take()
+        reply.error(error.text if isinstance(error, ReplyError) else INTERNAL)
+    return reply.take()

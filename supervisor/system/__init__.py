@@ -1,0 +1,1 @@
+"""Being a service: sockets, systemd, daemonizing and containers."""

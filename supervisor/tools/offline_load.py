@@ -1,0 +1,67 @@
+"""Loading shards in this process, with no server, to see what they hold."""
+
+import gc
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from shardkv.config.settings import Settings
+from shardkv.engine.context import Host
+from shardkv.engine.shared_state import SharedState
+from shardkv.ipc.messages import Load, Loaded
+from shardkv.persistence.files import DamageError
+from shardkv.persistence.loader import Loader
+from shardkv_supervisor.persistence.directory import DataDirectory
+
+UNKNOWN = -1  # in a placement: the db may be in any shard
+
+
+@dataclass(frozen=True)
+class Finding:
+    host: Host  # with what could be loaded
+    loaded: Loaded
+    commands: int
+    damage: str  # empty if there is none
+
+
+class Examiner:
+    def __init__(self, directory: DataDirectory, advance: Callable[[int], None]) -> None:
+        """`advance` is told of the bytes as they are read."""
+        self.directory = directory
+        self._advance = advance
+
+    def shard(self, shard: int) -> Finding:
+        """What a start would load."""
+        return self.load(shard, Load(0, *self.directory.load_order(shard, True)))
+
+    def file(self, shard: int, name: str) -> Finding:
+        """A snapshot or a base by itself."""
+        return self.load(shard, Load(0, self.directory.file(shard, name), [], [], True))
+
+    def load(self, shard: int, order: Load, log_offset: int = 0) -> Finding:
+        host = self.empty_host(shard)
+        loader = Loader(host)
+        loader.salvaging = True
+        damage, done = "", 0
+        try:
+            for position in loader.load_shard(order, log_offset):
+                self._advance(position - done)
+                done = position
+        except DamageError as error:
+            damage = str(error)
+        except MemoryError:
+            loader.discard()
+            raise
+        return Finding(host, loader.result(), loader.commands, damage)
+
+    def empty_host(self, shard: int) -> Host:
+        gc.collect()  # an earlier host is a cycle, and may hold a whole shard
+        placement = self.directory.manifest.placement
+        host = Host(SharedState(Settings(databases=len(placement))), self._dbs_of(shard))
+        host.keyspace.moment.loading = True
+        host.keyspace.moment.now = int(time.time() * 1000)
+        return host
+
+    def _dbs_of(self, shard: int) -> Iterable[int]:
+        placement = self.directory.manifest.placement
+        return [db for db, worker in enumerate(placement) if worker in (shard, UNKNOWN)]

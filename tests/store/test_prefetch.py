@@ -1,0 +1,26 @@
+import random
+
+import hiredis
+import pytest
+
+from shardkv.protocol.parser import RequestParser
+from shardkv.store.prefetch import AHEAD, Lookahead
+from support.local import LocalServer
+
+
+@pytest.mark.parametrize("adding", ["HSET", "SADD", "ZADD"])
+def test_any_input_after_a_request_for_a_large_collection_is_harmless(adding):
+    local = LocalServer()
+    r = local.client()
+    r(adding, "big", *range(10_000))
+    before = r.raw("DUMP big")
+    request = hiredis.pack_command((adding, "big", "1", "member", "2", "other"))
+    rng = random.Random(1)
+    for _ in range(300):
+        following = bytearray(request * 40)
+        following[rng.randrange(len(following))] = rng.choice(b"0189$*\r\n\xff")
+        parser = RequestParser()
+        parser.feed(request + bytes(following[: rng.randrange(len(following))]))
+        assert parser.next()
+        assert 0 < Lookahead().warm(local.keyspace.database(0), parser) <= AHEAD
+    assert r.raw("DUMP big") == before
