@@ -16,7 +16,7 @@ class _Request:
     granted: trio.Event = field(default_factory=trio.Event)
 
 
-class Claims:
+class HoldClaims:
     """First come, first served, among the requests that have a worker in common."""
 
     def __init__(self) -> None:

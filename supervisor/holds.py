@@ -20,24 +20,24 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 import trio
 
 from shardkv.engine.context import OUT_OF_REACH, PROXY_NUMBER
-from shardkv.engine.shared_state import CONDITIONS, LOGS_ARE_THE_DATA
-from shardkv.formats.aof.annotations import hold_note
+from shardkv.engine.shared_state import AOF_IS_AUTHORITATIVE, CONDITIONS
+from shardkv.formats.aof.annotations import hold_annotation
 from shardkv.ipc.messages import (
     Answer,
-    Drive,
+    Execute,
     ExtendHold,
     Forward,
     Invoke,
+    Pause,
+    Prepare,
     Release,
-    Seal,
-    Stop,
-    Undo,
+    Rollback,
     WantHold,
 )
 from shardkv.protocol.errors import INTERNAL, LOADING, ReplyError
 from shardkv_supervisor.children.child import DIED, Child, Pending
 from shardkv_supervisor.children.fleet import Fleet
-from shardkv_supervisor.hold_claims import Claims
+from shardkv_supervisor.hold_claims import HoldClaims
 from shardkv_supervisor.persistence.directory import DataDirectory
 
 _FIRST_PATIENCE = 0.004
@@ -48,7 +48,7 @@ _NOT_STOPPING = b"BUSY That db's worker is not answering"
 
 
 class Hold:
-    def __init__(self, claims: Claims, writes: bool) -> None:
+    def __init__(self, claims: HoldClaims, writes: bool) -> None:
         self.writes = writes
         self.stops: dict[Child, Pending] = {}
         self.writers: set[Child] = set()
@@ -65,7 +65,7 @@ class Hold:
 
     def stop(self, child: Child) -> Pending:
         if child not in self.stops:
-            self.stops[child] = child.request(Stop, self.writes)
+            self.stops[child] = child.request(Pause, self.writes)
         return self.stops[child]
 
     def adopt(self, driver: Child) -> None:
@@ -102,17 +102,17 @@ class Holds:
         self._fleet = fleet
         self._directory = directory
         self._reload = reload
-        self._claims = Claims()
+        self._claims = HoldClaims()
         self._driving: dict[Child, Hold] = {}  # the workers of each hold that runs a command
 
     @property
-    def logs_are_the_data(self) -> bool:
+    def aof_is_authoritative(self) -> bool:
         """If so, a worker can go back by loading them."""
-        return LOGS_ARE_THE_DATA in self._fleet.shared.topic(CONDITIONS)
+        return AOF_IS_AUTHORITATIVE in self._fleet.shared.topic(CONDITIONS)
 
-    @logs_are_the_data.setter
-    def logs_are_the_data(self, value: bool) -> None:
-        self._fleet.share(CONDITIONS, LOGS_ARE_THE_DATA, value or None)
+    @aof_is_authoritative.setter
+    def aof_is_authoritative(self, value: bool) -> None:
+        self._fleet.share(CONDITIONS, AOF_IS_AUTHORITATIVE, value or None)
 
     @contextlib.asynccontextmanager
     async def between(self, numbers: list[int] | None = None) -> AsyncIterator[None]:
@@ -154,12 +154,12 @@ class Holds:
 
     async def forward(self, asker: Child, step: Forward) -> None:
         hold = self._driving.get(asker)
-        target = self._fleet.children.get(step.host)
+        target = self._fleet.children.get(step.process)
         if target is None:
-            if hold is not None and step.host != PROXY_NUMBER:
+            if hold is not None and step.process != PROXY_NUMBER:
                 hold.broken = True
             answer = Answer(0, error=DIED)
-        elif step.host == PROXY_NUMBER:
+        elif step.process == PROXY_NUMBER:
             request = target.request(Invoke, step.procedure, step.args)
             await request.answered.wait()
             answer = request.answer
@@ -228,42 +228,42 @@ class Holds:
     async def _drive(self, hold: Hold, driver: Child, ticket: int) -> None:
         self._driving |= dict.fromkeys(hold.stops, hold)
         hold.error = INTERNAL  # unless this runs to its end
-        await hold.step(driver, driver.request(Drive, ticket))
+        await hold.step(driver, driver.request(Execute, ticket))
         if not hold.writes:
             # Keys may have expired meanwhile, and each worker logs that by itself.
             hold.error = DIED if hold.broken else b""
             return
-        hold.error = DIED if hold.broken else await self._seal(hold.writers)
+        hold.error = DIED if hold.broken else await self._prepare(hold.writers)
         if hold.error:
-            await self._undo(hold)
+            await self._roll_back(hold)
 
-    async def _seal(self, writers: set[Child]) -> bytes:
+    async def _prepare(self, writers: set[Child]) -> bytes:
         """Have every part logged. Gives the error, if one is not."""
         numbers = [child.number for child in writers]
-        note = hold_note(secrets.token_hex(8), numbers) if len(writers) > 1 else b""
+        annotation = hold_annotation(secrets.token_hex(8), numbers) if len(writers) > 1 else b""
         directory = self._directory
-        can_undo = note and self.logs_are_the_data
+        can_undo = annotation and self.aof_is_authoritative
         ends = {number: directory.end_of_logs(number) for number in numbers if can_undo}
-        seals = {child.number: child.request(Seal, note) for child in writers}
-        for seal in seals.values():
-            await seal.answered.wait()
-        for number, seal in seals.items():
-            error = seal.answer.error
+        prepares = {child.number: child.request(Prepare, annotation) for child in writers}
+        for prepare in prepares.values():
+            await prepare.answered.wait()
+        for number, prepare in prepares.items():
+            error = prepare.answer.error
             # One that died may have logged its part first, which spares the others a reload.
             in_doubt = error == DIED and number in ends
             if error and not (
-                in_doubt and await directory.secure_batch(number, ends[number], note)
+                in_doubt and await directory.secure_batch(number, ends[number], annotation)
             ):
                 return error
         return b""
 
-    async def _undo(self, hold: Hold) -> None:
-        if not self.logs_are_the_data:
+    async def _roll_back(self, hold: Hold) -> None:
+        if not self.aof_is_authoritative:
             self.left_half_done += 1
             if hold.error != DIED:
                 hold.error = b""  # only a log that does not count yet has failed
             return
-        for child, undo in [(child, child.request(Undo)) for child in hold.stops]:
+        for child, undo in [(child, child.request(Rollback)) for child in hold.stops]:
             try:
                 if await undo.value():
                     self._reload(child)

@@ -14,7 +14,7 @@ import trio
 
 from shardkv.commands.admin.acl import initial_users, settings_changed
 from shardkv.commands.admin.server import Result, ShardStatus
-from shardkv.commands.admin.stats_collector import Census
+from shardkv.commands.admin.stats_collector import StatsCollector
 from shardkv.config.rewrite import rewrite_config
 from shardkv.config.settings import Settings
 from shardkv.engine.context import PROXY_NUMBER
@@ -26,7 +26,7 @@ from shardkv.net.tls_context import server_context, tls_directives
 from shardkv.persistence.files import describe
 from shardkv.protocol.errors import BUSY_SCRIPT, ReplyError
 from shardkv.runtime.log_setup import set_log_level
-from shardkv_supervisor.children.broadcasts import Surveys
+from shardkv_supervisor.children.broadcasts import Broadcasts
 from shardkv_supervisor.children.child import DIED, Child
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.errors import FatalError
@@ -71,7 +71,7 @@ class Service:
         self.shared = SharedState(settings)
         self.started = time.time()
         self.under_systemd = notifier.is_heard
-        self.census = Census(self)
+        self.collector = StatsCollector(self)
         self.functions_lock: contextlib.AbstractAsyncContextManager[None] = trio.Lock()
         self._directory = directory
         self._notifier = notifier
@@ -79,7 +79,7 @@ class Service:
         self._metrics_listeners = [each for each in listeners if each.purpose == METRICS]
         for_clients = [each for each in listeners if each.purpose != METRICS]
         self._fleet = Fleet(self.shared, for_clients, directory.lock)
-        self._surveys = Surveys(self._fleet)
+        self._broadcasts = Broadcasts(self._fleet)
         self._scripts = ScriptTexts(self.shared)
         self._holds = Holds(self._fleet, directory, self._reload_soon)
         self._recovery = Recovery(self._fleet, self._holds, directory)
@@ -118,14 +118,14 @@ class Service:
     def share(self, topic: str, key: bytes | None, value: Any) -> None:
         self._fleet.share(topic, key, value)
 
-    async def survey(
+    async def broadcast(
         self,
         procedure: str,
         args: list[Any],
         patience: float = 0.05,
         on_answer: Callable[[int, Any], None] | None = None,
     ) -> dict[int, Any]:
-        return await self._surveys.run(procedure, args, patience, on_answer)
+        return await self._broadcasts.run(procedure, args, patience, on_answer)
 
     def script_bytes(self) -> int:
         return self._scripts.size
@@ -170,7 +170,7 @@ class Service:
         return await trio.to_thread.run_sync(work)
 
     async def sync_logs(self) -> bool:
-        if not self._holds.logs_are_the_data or self.persistence.log_is_failing():
+        if not self._holds.aof_is_authoritative or self.persistence.log_is_failing():
             return False
         try:
             await self._directory.sync_logs()
@@ -279,7 +279,7 @@ class Service:
 
     async def _watch_memory(self) -> None:
         while True:
-            self.census.note_memory(sum(self._fleet.board.figures(MEMORY)))
+            self.collector.note_memory(sum(self._fleet.scoreboard.stats(MEMORY)))
             await trio.sleep(_PEAK_SAMPLING)
 
     async def _follow_appendonly(self) -> None:
@@ -292,7 +292,7 @@ class Service:
         saves = self.persistence
         settings = self.shared.settings
         # A log that has no base yet is no record, so then only a snapshot keeps the data.
-        unlogged = settings.appendonly and not self._holds.logs_are_the_data
+        unlogged = settings.appendonly and not self._holds.aof_is_authoritative
         wanted = "save" in options or ("nosave" not in options and (settings.save or unlogged))
         saves.suspended = True
         self.share(CONDITIONS, b"stopping", True)
@@ -316,7 +316,7 @@ class Service:
         """A worker that is down or stuck must not cost the others their data."""
         stuck: list[Child] = []
         while not await self.persistence.save_finally(_STOP_PATIENCE):
-            if self._holds.logs_are_the_data:
+            if self._holds.aof_is_authoritative:
                 if must_be_whole:
                     raise ReplyError(b"a worker is down or stuck")
                 _log.warning("a worker is down or stuck, so the logs stand in for the final save")
@@ -330,9 +330,9 @@ class Service:
 
     def _progress(self) -> object:
         """It changes while a load or a save gets on."""
-        board = self._fleet.board
+        scoreboard = self._fleet.scoreboard
         loaded = self.persistence.report().get("loading_loaded_bytes")
-        return loaded, board.figures(SAVED_KEYS), self._directory.total_size()
+        return loaded, scoreboard.stats(SAVED_KEYS), self._directory.total_size()
 
     async def _obey_signals(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:

@@ -7,7 +7,7 @@ import trio
 
 
 @contextlib.asynccontextmanager
-async def beside(*tasks: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+async def background_tasks(*tasks: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
     """Run tasks that never fail for as long as the body does."""
     try:
         async with trio.open_nursery() as nursery:

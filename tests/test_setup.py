@@ -23,4 +23,4 @@ def test_another_system_is_told_in_one_line_what_it_needs():
 def test_a_module_name_that_matches_nothing_fails_the_build(tmp_path):
     left_out = shutil.ignore_patterns("hashing.py", "__pycache__")
     shutil.copytree(SETUP.parent / "shardkv", tmp_path / "shardkv", ignore=left_out)
-    assert "shardkv/store/hashing.py, which matches no module" in complaint(tmp_path)
+    assert "shardkv/store/table/hashing.py, which matches no module" in complaint(tmp_path)

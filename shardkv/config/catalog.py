@@ -3,7 +3,7 @@
 from dataclasses import fields, replace
 from typing import Any
 
-from shardkv.config.directive import Change, Directive
+from shardkv.config.directive import Directive, Mutability
 from shardkv.config.foreign import INERT, REFUSED
 from shardkv.config.settings import Settings
 
@@ -32,7 +32,7 @@ def with_values(settings: Settings, values: dict[str, Any]) -> Settings:
         directive = BY_NAME[name]
         if directive.has_effect:
             changes[directive.attribute] = value
-            if directive.change is Change.LIVE:  # CONFIG SET can only repeat the others.
+            if directive.change is Mutability.LIVE:  # CONFIG SET can only repeat the others.
                 changes["configured"].pop(directive.attribute, None)
         elif not directive.refusal:
             changes["remembered"][directive.name] = value

@@ -3,7 +3,7 @@
 import re
 from typing import Generic
 
-from shardkv.config.kinds import INT_MAX, WRONG_COUNT, Choice, Integer, Kind, Size, T, Text, Word
+from shardkv.config.kinds import INT_MAX, WRONG_COUNT, AnyText, Choice, Integer, Kind, Size, T, Word
 from shardkv.config.text import join_text
 
 
@@ -21,7 +21,7 @@ class Addresses(Kind[list[str]]):
             raise ValueError("Too many bind addresses specified.")
         if any(word.startswith("#") or word == "-" for word in words):
             raise ValueError("argument must be an address")
-        return [Text().read(word) for word in words if word]
+        return [AnyText().read(word) for word in words if word]
 
     def lines(self, value: list[str]) -> list[list[str]]:
         return [value]

@@ -9,7 +9,7 @@ from shardkv.config.kinds import Kind, T, Word
 from shardkv.config.text import split_text
 
 
-class Change(Enum):
+class Mutability(Enum):
     """When a directive can change."""
 
     LIVE = "live"
@@ -24,7 +24,7 @@ class Directive:
     kind: Kind[Any]
     default: Any
     help: str = ""
-    change: Change = Change.LIVE
+    change: Mutability = Mutability.LIVE
     old_names: tuple[str, ...] = ()
     hidden: bool = False  # CONFIG GET gives it only to those who spell it out
     has_effect: bool = True
@@ -50,7 +50,7 @@ def directive(
     kind: Kind[T],
     default: T,
     help: str,
-    change: Change = Change.LIVE,
+    change: Mutability = Mutability.LIVE,
     *,
     old: str = "",
     hidden: bool = False,

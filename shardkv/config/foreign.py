@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardkv.config.compound_kinds import AnyWords, Primary
-from shardkv.config.directive import Change, Directive
-from shardkv.config.kinds import LONG_MAX, Flag, Integer, Kind, Password, Size, Text
+from shardkv.config.directive import Directive, Mutability
+from shardkv.config.kinds import LONG_MAX, AnyText, Flag, Integer, Kind, Password, Size
 
 # Each entry is name=default, with any old names after slashes. A default of yes or no makes a
 # flag, and a number makes a number, which may have a unit.
@@ -99,20 +99,20 @@ def _listed(entries: str, hidden: bool) -> Iterator[Directive]:
         elif default.lstrip("-").isdigit():
             yield _inert(names, _Amount(~LONG_MAX), int(default), hidden)
         else:
-            yield _inert(names, Text(), default, hidden)
+            yield _inert(names, AnyText(), default, hidden)
 
 
 INERT = [
     *_listed(_REDIS_7, hidden=False),
     *_listed(_HIDDEN, hidden=True),
-    _inert("cluster-slot-stats-enabled", Text(), "no", hidden=True),
-    _inert("enable-module-command", Text(), "no"),
-    _inert("enable-protected-configs", Text(), "no"),
+    _inert("cluster-slot-stats-enabled", AnyText(), "no", hidden=True),
+    _inert("enable-module-command", AnyText(), "no"),
+    _inert("enable-protected-configs", AnyText(), "no"),
     _inert("masterauth/primaryauth", Password(), ""),
-    _inert("oom-score-adj", Text(), "no"),
+    _inert("oom-score-adj", AnyText(), "no"),
     _inert("oom-score-adj-values", AnyWords(), "0 200 800"),
-    _inert("proc-title-template", Text(), "{title} {listen-addr} {server-mode}"),
-    _inert("sanitize-dump-payload", Text(), "no"),
+    _inert("proc-title-template", AnyText(), "{title} {listen-addr} {server-mode}"),
+    _inert("sanitize-dump-payload", AnyText(), "no"),
     _inert("tls-client-key-file-pass", Password(), ""),
 ]
 
@@ -123,7 +123,7 @@ def _refused(
     default: object,
     reason: str,
     hidden: bool = False,
-    change: Change = Change.LIVE,
+    change: Mutability = Mutability.LIVE,
 ) -> Directive:
     name, *old_names = names.split("/")
     return Directive(
@@ -140,13 +140,15 @@ REFUSED = [
         "replication is not supported, so no write would reach a replica",
     ),
     _refused("cluster-enabled", Flag(), False, "cluster mode is not supported"),
-    _refused("loadmodule", AnyWords(), None, "modules are not supported", change=Change.UNLISTED),
     _refused(
-        "sentinel", AnyWords(), None, "Sentinel mode is not supported", change=Change.UNLISTED
+        "loadmodule", AnyWords(), None, "modules are not supported", change=Mutability.UNLISTED
+    ),
+    _refused(
+        "sentinel", AnyWords(), None, "Sentinel mode is not supported", change=Mutability.UNLISTED
     ),
     _refused(
         "tls-auth-clients-user",
-        Text(),
+        AnyText(),
         "off",
         "logging in by certificate is not supported",
         hidden=True,

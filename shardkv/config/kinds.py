@@ -158,7 +158,7 @@ class Password(Word[str]):
         return word
 
 
-class Text(Word[str]):
+class AnyText(Word[str]):
     syntax = "TEXT"
 
     def read(self, word: str) -> str:
@@ -167,13 +167,13 @@ class Text(Word[str]):
         return word
 
 
-class FilePath(Text):
+class FilePath(AnyText):
     """The reader makes these absolute."""
 
     syntax = "PATH"
 
 
-class Directory(Text):
+class Directory(AnyText):
     syntax = "PATH"
 
     def read(self, word: str) -> str:

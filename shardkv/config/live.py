@@ -5,7 +5,7 @@ from typing import Any
 
 from shardkv.config.catalog import BY_NAME, value_of, with_values
 from shardkv.config.conflicts import conflicts
-from shardkv.config.directive import Change, Directive
+from shardkv.config.directive import Directive, Mutability
 from shardkv.config.errors import ConfigError
 from shardkv.config.settings import Settings
 from shardkv.config.text import to_bytes, to_text
@@ -14,11 +14,11 @@ from shardkv.protocol.glob import matches
 _LISTED = {
     name.encode(): directive
     for name, directive in BY_NAME.items()
-    if directive.change is not Change.UNLISTED
+    if directive.change is not Mutability.UNLISTED
 }
 _FIXED = {
-    Change.STARTUP: "can't set immutable config",
-    Change.PROTECTED: "can't set protected config",
+    Mutability.STARTUP: "can't set immutable config",
+    Mutability.PROTECTED: "can't set protected config",
 }
 
 

@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 from shardkv.config.catalog import BY_NAME, EFFECTIVE
-from shardkv.config.directive import Change, Directive
+from shardkv.config.directive import Directive, Mutability
 from shardkv.config.foreign import INERT, REFUSED
 from shardkv.config.kinds import Size
 
@@ -47,7 +47,7 @@ def _row(directive: Directive) -> str:
         _names(directive),
         ", ".join(f"`{form}`" for form in directive.kind.syntax.split("|")),
         f"`{default}`" if default else "",
-        "yes" if directive.change is Change.LIVE else "no",
+        "yes" if directive.change is Mutability.LIVE else "no",
         directive.help,
     ]
     return f"| {' | '.join(cells)} |"

@@ -16,9 +16,10 @@ from shardkv.config.compound_kinds import (
     ShutdownOptions,
     Users,
 )
-from shardkv.config.directive import Change, directive
+from shardkv.config.directive import Mutability, directive
 from shardkv.config.kinds import (
     INT_MAX,
+    AnyText,
     Choice,
     Directory,
     EventClasses,
@@ -32,14 +33,13 @@ from shardkv.config.kinds import (
     Password,
     Size,
     SizeOrPercent,
-    Text,
 )
 
 MB = 2**20
 MAX_DATABASES = 65536
 MAX_WORKERS = 256
 
-STARTUP, PROTECTED, UNLISTED = Change.STARTUP, Change.PROTECTED, Change.UNLISTED
+STARTUP, PROTECTED, UNLISTED = Mutability.STARTUP, Mutability.PROTECTED, Mutability.UNLISTED
 FLAG, PATH, SIZE = Flag(), FilePath(), Size()
 INT, LONG, PORT = Integer(0, INT_MAX), Integer(), Integer(0, 65535)
 POLICY = Choice(
@@ -72,7 +72,7 @@ class Settings:
     unixsocketperm: int = directive(
         Octal(0, 0o777), 0, "Mode of the Unix socket; 0 leaves it to the umask.", STARTUP
     )
-    unixsocketgroup: str = directive(Text(), "", "Group of the Unix socket.", STARTUP)
+    unixsocketgroup: str = directive(AnyText(), "", "Group of the Unix socket.", STARTUP)
     tcp_backlog: int = directive(INT, 511, "Connections that may wait to be accepted.", STARTUP)
     tcp_keepalive: int = directive(INT, 300, "Seconds of silence before a keepalive probe.")
     timeout: int = directive(INT, 0, "Seconds before an idle client is closed; 0 is never.")
@@ -236,7 +236,7 @@ class Settings:
         "",
         "TLS versions; none given means 1.2 and 1.3.",
     )
-    tls_ciphers: str = directive(Text(), "", "OpenSSL cipher list for TLS 1.2 and older.")
+    tls_ciphers: str = directive(AnyText(), "", "OpenSSL cipher list for TLS 1.2 and older.")
 
     # Events, scripts and figures
     notify_keyspace_events: str = directive(
@@ -277,7 +277,7 @@ class Settings:
         "Least level that is logged.",
     )
     syslog_enabled: bool = directive(FLAG, False, "Also sends the log to syslog.", STARTUP)
-    syslog_ident: str = directive(Text(), "redis", "The program's name in syslog.", STARTUP)
+    syslog_ident: str = directive(AnyText(), "redis", "The program's name in syslog.", STARTUP)
     syslog_facility: str = directive(
         Choice("user", *(f"local{number}" for number in range(8))),
         "local0",

@@ -38,7 +38,7 @@ def parse_timeout(call: Call, seconds: bytes) -> int:
 
 
 def deadline_after(call: Call, milliseconds: int) -> int:
-    now: int = call.db.moment.now
+    now: int = call.db.execution.now
     if milliseconds < 0:
         raise ReplyError(b"ERR timeout is negative")
     if not fits_int64(now + milliseconds):
@@ -63,7 +63,9 @@ def block(
         call.db.waiters.setdefault(key, {})[wait] = None
     if deadline != FOREVER:
         # The clock is rounded down, and nobody may be woken early.
-        wait.timer = call.host.timers.after(deadline + 1 - int(call.db.moment.now), wait.time_out)
+        wait.timer = call.context.timers.after(
+            deadline + 1 - int(call.db.execution.now), wait.time_out
+        )
     call.waiter = wait
     return True
 
@@ -73,7 +75,7 @@ def stop_waiting(call: Call) -> None:
     if not isinstance(wait, Wait):
         return
     call.waiter = None
-    call.host.timers.cancel(wait.timer)
+    call.context.timers.cancel(wait.timer)
     for key in wait.keys:
         queue = wait.db.waiters.get(key)
         if queue is not None:
@@ -87,7 +89,7 @@ def unblock(call: Call, error: bytes | None) -> None:
     wait = call.waiter
     stop_waiting(call)
     call.reply_start = call.reply.size()
-    stats = call.host.stats
+    stats = call.context.stats
     stats.by_command[call.command.number].add(0.0)
     if error is None and isinstance(wait, Wait) and wait.timeout_reply:
         call.reply.raw(wait.timeout_reply)

@@ -7,7 +7,7 @@ from mypy_extensions import i64
 
 from shardkv.engine.client import Client
 from shardkv.engine.command import Command
-from shardkv.engine.context import PROXY_NUMBER, Host
+from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.protocol.reply import Reply
 from shardkv.store.database import Database
 from shardkv.store.observers import Waiter
@@ -30,8 +30,8 @@ class Call:
 
     db: Database  # set for commands of db scope
 
-    def __init__(self, host: Host, client: Client, reply: Reply | None = None) -> None:
-        self.host = host
+    def __init__(self, context: ServerContext, client: Client, reply: Reply | None = None) -> None:
+        self.context = context
         self.client = client
         self.reply = Reply(client.resp3) if reply is None else reply
         self.name = b""
@@ -52,18 +52,18 @@ class Call:
     def log(self, name: bytes, args: list[bytes]) -> None:
         """Put this effect in the log. Without it, a write that changed anything goes as it came."""
         self.logged = True
-        self.host.keyspace.journal.record(self.db.index, name, args)
+        self.context.keyspace.journal.record(self.db.index, name, args)
 
     def is_logging(self) -> bool:
         """Whether an effect is worth composing."""
-        return self.host.keyspace.journal.enabled
+        return self.context.keyspace.journal.enabled
 
     def dbs_told_of(self) -> list[int]:
         """Those whose keys or values the arguments may name."""
         dbs: list[int] = [self.client.db]
         reach = self.command.reach
         if reach is not None and len(self.command.keys):
-            dbs += reach(self.host, self.client, self.client.db, self.args)
+            dbs += reach(self.context, self.client, self.client.db, self.args)
         return dbs
 
     def note_write(self) -> None:
@@ -81,7 +81,7 @@ class Call:
 
     def may_start_listening(self) -> bool:
         """Whether a command of proxy scope can run here and now."""
-        return self.host.number == PROXY_NUMBER
+        return self.context.number == PROXY_NUMBER
 
     def about_to_run(self) -> None:
         """After a wait or an eviction: only the events so far may come before the reply."""

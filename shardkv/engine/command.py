@@ -79,10 +79,10 @@ class Command:
         # Given (host, flags, args), the flags of one call, where a script's declaration decides.
         self.adjust_flags: Callable[[Any, int, list[bytes]], int] | None = None
 
-    def flags_for(self, host: Any, args: list[bytes]) -> i64:
+    def flags_for(self, context: Any, args: list[bytes]) -> i64:
         if self.adjust_flags is None:
             return self.flags
-        return self.adjust_flags(host, self.flags, args)
+        return self.adjust_flags(context, self.flags, args)
 
     def accepts(self, args: list[bytes]) -> bool:
         words = i64(len(args)) + 1

@@ -7,10 +7,10 @@ from typing import Any, Final
 from mypy_extensions import i64, mypyc_attr
 
 from shardkv.acl.denials import DenialLog
-from shardkv.engine.access.users import Roster
+from shardkv.engine.access.users import UserTable
 from shardkv.engine.client import Client
 from shardkv.engine.command import Command
-from shardkv.engine.events.notifier import Herald
+from shardkv.engine.events.notifier import KeyspaceNotifier
 from shardkv.engine.events.subscriptions import Subscriptions
 from shardkv.engine.events.trackers import Listeners
 from shardkv.engine.procedures import PROCEDURES
@@ -26,21 +26,23 @@ from shardkv.engine.shared_state import (
     SharedState,
 )
 from shardkv.engine.stats.counters import Stats
-from shardkv.engine.stats.slowlog import Slowness
+from shardkv.engine.stats.slowlog import SlowLog
 from shardkv.engine.timers import Timers
 from shardkv.protocol.errors import ReplyError
-from shardkv.store.database import Tally
+from shardkv.store.database import DbStats
 from shardkv.store.eviction import Eviction
 from shardkv.store.keyspace import Keyspace
 from shardkv.store.types.limits import LIMITS
 
 PROXY_NUMBER: Final = -1  # workers count from 0
 
-RUNNING_DB_BITS: Final = 32  # `Host.running` has the db below these, and the command's number + 1
+RUNNING_DB_BITS: Final = (
+    32  # `ServerContext.running` has the db below these, and the command's number + 1
+)
 
 # Modes, each of which opens a gate that commands otherwise skip.
-LOADING: Final = 1 << 0
-BUSY: Final = 1 << 1  # a script has run past its time limit
+IS_LOADING: Final = 1 << 0
+IS_BUSY: Final = 1 << 1  # a script has run past its time limit
 PAUSED: Final = 1 << 2
 WRITES_REFUSED: Final = 1 << 3
 MONITORED: Final = 1 << 6
@@ -60,7 +62,7 @@ OUT_OF_REACH: Final = b"ERR That db belongs to a worker that this command has no
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
-class Host:
+class ServerContext:
     """This one stands alone, as when files are converted. The proxy and the workers extend it."""
 
     def __init__(self, shared: SharedState, owned: Iterable[int], number: i64 = 0) -> None:
@@ -68,13 +70,13 @@ class Host:
         self.shared = shared
         self.subscriptions: Subscriptions = Subscriptions(self)
         self.listeners: Listeners = Listeners(self)
-        self.audience: Herald = Herald(self)
-        self.keyspace = Keyspace(shared.settings.databases, owned, self.audience)
+        self.notifier: KeyspaceNotifier = KeyspaceNotifier(self)
+        self.keyspace = Keyspace(shared.settings.databases, owned, self.notifier)
         self.commands: dict[bytes, Command] = commands_by_word(shared.settings.rename_command)
         self.stats = Stats(len(ALL_COMMANDS))
-        self.slowness = Slowness(shared)
+        self.slowlog = SlowLog(shared)
         self.timers = Timers()
-        self.roster = Roster(shared)
+        self.user_table = UserTable(shared)
         self.denials = DenialLog()
         self.eviction = Eviction(self.keyspace)
         self.scripts = ScriptCache(shared, number, self.fetch_script)
@@ -92,7 +94,7 @@ class Host:
         self.busy_refusal = b""
         self.pauses_reads = False
         self.waits_for_load = False  # a load has just begun, and may end in a moment
-        self.running: i64 = 0  # what was last given to `post_running`
+        self.running: i64 = 0  # what was last given to `publish_running`
         self.next_refusal_logged = 0  # by the timers' clock
         self._script_texts: dict[bytes, bytes] = {}  # unless a supervisor keeps them
         self._pause_timer = 0
@@ -131,15 +133,15 @@ class Host:
         self.set_mode(WRITES_REFUSED, len(self.write_refusal) > 0)
         self.keyspace.expires_unasked = b"lazy expiry only" not in conditions
         until, self.pauses_reads = conditions.get(b"pause", (0, False))
-        moment = self.keyspace.moment
+        execution = self.keyspace.execution
         left = until - self.timers.clock()
-        moment.paused = left > 0
+        execution.paused = left > 0
         self.timers.cancel(self._pause_timer)
-        if moment.paused:
+        if execution.paused:
             self._pause_timer = self.timers.after(left, self.review_conditions)
         elif b"stopping" in conditions:
-            moment.paused, self.pauses_reads = True, False
-        self.set_mode(PAUSED, moment.paused)
+            execution.paused, self.pauses_reads = True, False
+        self.set_mode(PAUSED, execution.paused)
         self.retry_postponed()
 
     # What needs other processes.
@@ -206,10 +208,10 @@ class Host:
     def serve_while_busy(self) -> None:
         """Answer other clients from inside a script. Set `busy_refusal` and BUSY first."""
 
-    def post_figures(self) -> None:
+    def publish_stats(self) -> None:
         """Let the other processes see this one's footprint."""
 
-    def post_running(self, running: i64) -> None:
+    def publish_running(self, running: i64) -> None:
         """Let the supervisor see which command runs on which db, even after a crash."""
         self.running = running
 
@@ -228,11 +230,11 @@ class Host:
         """Give the commands that a pause or a load held back another go."""
 
     def _review_loading(self, loading: bool) -> None:
-        if loading and not self.mode & LOADING:
+        if loading and not self.mode & IS_LOADING:
             self.waits_for_load = True
             self.timers.cancel(self._load_timer)
             self._load_timer = self.timers.after(_LOAD_PATIENCE, self._stop_waiting_for_load)
-        self.set_mode(LOADING, loading)
+        self.set_mode(IS_LOADING, loading)
 
     def _stop_waiting_for_load(self) -> None:
         self.waits_for_load = False
@@ -247,16 +249,16 @@ class Host:
 
     def _reset_counts(self, key: bytes | None) -> None:
         self.stats.reset(len(ALL_COMMANDS))
-        self.scripts.evicted = self.keyspace.garbage.freed = 0
+        self.scripts.evicted = self.keyspace.lazyfree.freed = 0
         for db in self.keyspace.owned:
-            db.tally = Tally()
+            db.stats = DbStats()
 
     def _listeners_changed(self, key: bytes | None) -> None:
         self.set_mode(MONITORED, b"monitors" in self.shared.topic(LISTENERS))
 
     def _users_changed(self, key: bytes | None) -> None:
-        self.roster.refresh(key)
-        self.set_mode(RESTRICTED, self.roster.needs_checks)
+        self.user_table.refresh(key)
+        self.set_mode(RESTRICTED, self.user_table.needs_checks)
 
     def _apply_settings(self) -> None:
         settings = self.shared.settings

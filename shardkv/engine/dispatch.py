@@ -34,7 +34,7 @@ from shardkv.engine.command import (
     SKIP_SLOWLOG,
     WRITE,
 )
-from shardkv.engine.context import MONITORED, RUNNING_DB_BITS, Host
+from shardkv.engine.context import MONITORED, RUNNING_DB_BITS, ServerContext
 from shardkv.engine.events.invalidations import remember_reads
 from shardkv.engine.gates import admit
 from shardkv.engine.partial_write import log_present_state
@@ -51,7 +51,7 @@ _REPLY_PIECE: Final = 1 << 20
 
 def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
     """Run a client's request if it can run here and now, and say what became of it."""
-    host = call.host
+    context = call.context
     client = call.client
     call.args = args
     call.reply_start = call.reply.size()
@@ -59,11 +59,11 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
         if name is not call.name or not call.command.stands_alone:
             call.name = name
             call.command = NO_COMMAND
-            call.command = look_up(host.commands, name, args)
+            call.command = look_up(context.commands, name, args)
             client.last_command = call.command.name
         if not call.command.accepts(args):
             raise wrong_arity(call.command.name)
-        if client.mode | host.mode:
+        if client.mode | context.mode:
             verdict = admit(call)
             if verdict != ADMITTED:
                 return verdict
@@ -74,14 +74,14 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
 
     command = call.command
     if command.scope == DB:
-        db = host.keyspace.by_index[client.db]
+        db = context.keyspace.by_index[client.db]
         if db is None:
             return ELSEWHERE
         call.db = db
-        if command.reach is not None and not host.holding and not command.flags & REACHES_LATE:
-            call.reach = command.reach(host, client, client.db, args)
+        if command.reach is not None and not context.holding and not command.flags & REACHES_LATE:
+            call.reach = command.reach(context, client, client.db, args)
             for index in call.reach:
-                if not host.owns(index):
+                if not context.owns(index):
                     return NEEDS_HOLD
     elif command.scope == SERVER:
         return FOR_SERVER
@@ -89,8 +89,8 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
         return ELSEWHERE
 
     _run_for_client(call)
-    if len(host.keyspace.ready):
-        serve_waiters(host)
+    if len(context.keyspace.ready):
+        serve_waiters(context)
     if call.unserved:
         return NEEDS_HOLD if call.waiter is None else BLOCKED
     return HELD if call.took_hold else DONE
@@ -98,11 +98,11 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
 
 def reject(call: Call, error: bytes) -> None:
     """Refuse a command without running it."""
-    stats = call.host.stats
+    stats = call.context.stats
     if call.command is not NO_COMMAND:
         stats.by_command[call.command.number].rejected += 1
     if call.command.name == b"exec":
-        end_transaction(call.host, call.client)
+        end_transaction(call.context, call.client)
         show_command(call)
         error = b"EXECABORT Transaction discarded because of: " + error.removeprefix(b"ERR ")
     elif call.client.mode & IN_MULTI:
@@ -115,10 +115,10 @@ def reject(call: Call, error: bytes) -> None:
 def run(call: Call) -> None:
     """Run `call.command` with no checks. Its error, if any, is the reply and `call.failure`."""
     command = call.command
-    keyspace = call.host.keyspace
-    moment = keyspace.moment
-    moment.reading = command.flags & (READONLY | ALSO_READS) != 0
-    moment.writing = command.flags & WRITE != 0
+    keyspace = call.context.keyspace
+    execution = keyspace.execution
+    execution.reading = command.flags & (READONLY | ALSO_READS) != 0
+    execution.writing = command.flags & WRITE != 0
     changes = keyspace.journal.changes
     start = call.reply.size()
     call.logged = call.unserved = False
@@ -138,25 +138,25 @@ def run(call: Call) -> None:
     if command.flags & WRITE and keyspace.journal.changes != changes:
         if not call.logged:
             keyspace.journal.record(call.db.index, command.word, call.args)
-        if keyspace.garbage.has_grown:
-            keyspace.garbage.keep_bounded(keyspace.footprint())
+        if keyspace.lazyfree.has_grown:
+            keyspace.lazyfree.keep_bounded(keyspace.footprint())
 
 
 def _log_half_done(call: Call) -> None:
     command = call.command
-    if command.flags & WRITE and command.scope == DB and call.host.keyspace.journal.enabled:
+    if command.flags & WRITE and command.scope == DB and call.context.keyspace.journal.enabled:
         call.logged = True
         log_present_state(call)
 
 
 def run_nested(call: Call) -> None:
     """Run `call.command` inside a transaction or a script, on whichever process it belongs to."""
-    host = call.host
+    context = call.context
     client = call.client
     scope = call.command.scope
     started = time()
     call.reply_start = call.reply.size()
-    db = host.keyspace.by_index[client.db]
+    db = context.keyspace.by_index[client.db]
     if db is not None:
         call.db = db
     if scope == CONNECTION or (scope == DB and db is not None):
@@ -165,36 +165,38 @@ def run_nested(call: Call) -> None:
         return
     try:
         if scope == SERVER:
-            accept_answer(call, host.ask_server(client, call.name, call.args), started)
+            accept_answer(call, context.ask_server(client, call.name, call.args), started)
             return
-        request = [client.export(), call.name, call.args, host.keyspace.moment.now]
+        request = [client.export(), call.name, call.args, context.keyspace.execution.now]
         if scope == DB:
-            state, call.failure, pieces, more = host.invoke(client.db, "run", request)
+            state, call.failure, pieces, more = context.invoke(client.db, "run", request)
         else:
-            state, call.failure, pieces, more = host.invoke_proxy("run", request)
+            state, call.failure, pieces, more = context.invoke_proxy("run", request)
         while True:
             for piece in pieces:
                 call.reply.raw(piece)
             if not more:
                 break
-            pieces, more = host.invoke(client.db, "more of the reply", [])
+            pieces, more = context.invoke(client.db, "more of the reply", [])
         client.restore(state)
     except ReplyError as error:
         _fail(call, call.reply_start, error.text)
 
 
 @procedure("run")
-def _run_for_peer(host: Host, state: list[Any], name: bytes, args: list[bytes], now: int) -> Any:
-    host.deliver()  # a client that starts to listen must not get what happened before
-    call = Call(host, client_from(state))
+def _run_for_peer(
+    context: ServerContext, state: list[Any], name: bytes, args: list[bytes], now: int
+) -> Any:
+    context.deliver()  # a client that starts to listen must not get what happened before
+    call = Call(context, client_from(state))
     call.name = name
     call.args = args
-    call.command = resolve(host.commands, name, args)
-    moment = host.keyspace.moment
-    moment.now = now
-    moment.client_id = call.client.id
-    moment.touching = call.client.mode & NO_TOUCH == 0
-    db = host.keyspace.by_index[call.client.db]
+    call.command = resolve(context.commands, name, args)
+    execution = context.keyspace.execution
+    execution.now = now
+    execution.client_id = call.client.id
+    execution.touching = call.client.mode & NO_TOUCH == 0
+    db = context.keyspace.by_index[call.client.db]
     if db is not None:
         call.db = db
     started = time()
@@ -202,14 +204,14 @@ def _run_for_peer(host: Host, state: list[Any], name: bytes, args: list[bytes], 
     account(call, time() - started)
     if db is None or call.reply.size() <= _REPLY_PIECE:
         return call.client.export(), call.failure, [call.reply.take()], False
-    host.unsent_reply = deque([memoryview(piece) for piece in call.reply.take_pieces()])
+    context.unsent_reply = deque([memoryview(piece) for piece in call.reply.take_pieces()])
     return call.client.export(), call.failure, [], True
 
 
 @procedure("more of the reply")
-def _next_pieces(host: Host) -> tuple[list[Any], bool]:
+def _next_pieces(context: ServerContext) -> tuple[list[Any], bool]:
     """A large reply goes in pieces, so that the supervisor never holds it whole."""
-    unsent = host.unsent_reply
+    unsent = context.unsent_reply
     pieces: list[Any] = []
     room = _REPLY_PIECE
     while unsent and room > 0:
@@ -234,22 +236,22 @@ def accept_answer(call: Call, encoded: bytes, started: float) -> None:
 def account(call: Call, seconds: float) -> None:
     """Called once for every command that has run, nested ones included."""
     seconds = max(seconds, 0.0)
-    call.host.stats.by_command[call.command.number].add(seconds)
+    call.context.stats.by_command[call.command.number].add(seconds)
     if call.command.scope == DB:
-        tally = call.db.tally
-        tally.commands += 1
-        tally.seconds += seconds
+        stats = call.db.stats
+        stats.commands += 1
+        stats.seconds += seconds
     if call.client.mode & TRACKING:
         remember_reads(call)
-    if call.host.mode & MONITORED and call.waiter is None:  # a woken command was shown before
+    if call.context.mode & MONITORED and call.waiter is None:  # a woken command was shown before
         show_command(call)
-    if seconds >= call.host.slowness.threshold:
+    if seconds >= call.context.slowlog.threshold:
         _note_slow(call, seconds)
 
 
-def serve_waiters(host: Host) -> None:
+def serve_waiters(context: ServerContext) -> None:
     """Run again, oldest first, the blocked commands whose keys have changed."""
-    ready = host.keyspace.ready
+    ready = context.keyspace.ready
     while ready:
         changed = list(dict.fromkeys(ready))
         ready.clear()
@@ -262,7 +264,7 @@ def _serve_queue(db: Database, key: bytes) -> None:
     served: list[Call] = []
     for waiter in queue or ():
         wait = cast(Wait, waiter)
-        db.moment.reading = False
+        db.execution.reading = False
         kind = db.kind(key)
         if kind == MISSING and served and served[-1].failure is None:
             break  # they have taken it all
@@ -289,37 +291,37 @@ def _run_again(call: Call) -> None:
 
 
 def _run_for_client(call: Call) -> None:
-    host = call.host
-    journal = host.keyspace.journal
-    moment = host.keyspace.moment
-    moment.client_id = call.client.id
-    moment.touching = call.client.mode & NO_TOUCH == 0
+    context = call.context
+    journal = context.keyspace.journal
+    execution = context.keyspace.execution
+    execution.client_id = call.client.id
+    execution.touching = call.client.mode & NO_TOUCH == 0
     running = (call.command.number + 1) << RUNNING_DB_BITS | call.client.db
-    if running != host.running:
-        host.post_running(running)
+    if running != context.running:
+        context.publish_running(running)
     changes = journal.changes
-    started = host.instant
+    started = context.instant
     run(call)
-    host.instant = time()
+    context.instant = time()
     if journal.enabled and journal.changes != changes:
         call.note_write()
     if not call.unserved:
-        account(call, host.instant - started)
+        account(call, context.instant - started)
 
 
 def _note_slow(call: Call, seconds: float) -> None:
     command = call.command
-    slowness = call.host.slowness
-    slowness.add_spike(b"fast-command" if command.flags & FAST else b"command", seconds)
-    if seconds >= slowness.slowlog_threshold and not command.flags & SKIP_SLOWLOG:
-        caller: Call = (call.in_script and call.host.find_call(call.client.id)) or call
+    slowlog = call.context.slowlog
+    slowlog.add_spike(b"fast-command" if command.flags & FAST else b"command", seconds)
+    if seconds >= slowlog.slowlog_threshold and not command.flags & SKIP_SLOWLOG:
+        caller: Call = (call.in_script and call.context.find_call(call.client.id)) or call
         words = [call.name] + redacted(command, call.args)
-        slowness.add_command(caller.client, call.dbs_told_of(), words, seconds)
+        slowlog.add_command(caller.client, call.dbs_told_of(), words, seconds)
 
 
 def _fail(call: Call, reply_start: i64, error: bytes) -> None:
     call.reply.truncate(reply_start)
     call.reply.error(error)
     call.failure = error
-    call.host.stats.by_command[call.command.number].failed += 1
-    call.host.stats.count_error(error)
+    call.context.stats.by_command[call.command.number].failed += 1
+    call.context.stats.count_error(error)

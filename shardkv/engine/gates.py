@@ -22,9 +22,9 @@ from shardkv.engine.command import (
     Command,
 )
 from shardkv.engine.context import (
-    BUSY,
+    IS_BUSY,
+    IS_LOADING,
     LIMITED,
-    LOADING,
     PAUSED,
     PROXY_NUMBER,
     RESTRICTED,
@@ -45,10 +45,10 @@ _SUBSCRIBERS_ONLY: Final = (
 def admit(call: Call) -> i64:
     """ADMITTED, POSTPONED, or DONE for a command that was queued. Raises to refuse."""
     client = call.client
-    host = call.host
+    context = call.context
     command = call.command
-    flags = command.flags_for(host, call.args) if host.mode else command.flags
-    if needs_auth(host, client) and not flags & NO_AUTH:
+    flags = command.flags_for(context, call.args) if context.mode else command.flags
+    if needs_auth(context, client) and not flags & NO_AUTH:
         raise ReplyError(b"NOAUTH Authentication required.")
     if client.mode & ON_TRIAL and not flags & NO_AUTH:
         end_trial(call)
@@ -57,29 +57,29 @@ def admit(call: Call) -> i64:
         if flags & NO_MULTI:
             raise ReplyError(b"ERR Command not allowed inside a transaction")
         db = client.queue_db
-    if host.mode & RESTRICTED:
+    if context.mode & RESTRICTED:
         authorize(call, db)
-    if host.mode & LIMITED:
+    if context.mode & LIMITED:
         make_room(call, command, flags, call.args, db)
         call.about_to_run()
-    if client.mode & IN_MULTI and host.mode and command.name == b"exec":
+    if client.mode & IN_MULTI and context.mode and command.name == b"exec":
         flags |= _review_queue(call)
-    if host.mode & WRITES_REFUSED and (flags & WRITE or command.name == b"ping"):
-        raise ReplyError(host.write_refusal)
+    if context.mode & WRITES_REFUSED and (flags & WRITE or command.name == b"ping"):
+        raise ReplyError(context.write_refusal)
     if client.mode & SUBSCRIBED and not client.resp3 and not flags & SUBSCRIBED_OK:
         raise ReplyError(_SUBSCRIBERS_ONLY % command.name)
-    if host.mode & LOADING and (not flags & LOADING_OK or command.name == b"exec"):
-        if host.waits_for_load:
+    if context.mode & IS_LOADING and (not flags & LOADING_OK or command.name == b"exec"):
+        if context.waits_for_load:
             return POSTPONED
         raise ReplyError(errors.LOADING)
-    if host.mode & BUSY and not command.flags & BUSY_OK:
-        raise ReplyError(host.busy_refusal)
+    if context.mode & IS_BUSY and not command.flags & BUSY_OK:
+        raise ReplyError(context.busy_refusal)
     if client.mode & MONITORING and flags & (READONLY | WRITE | MAY_WRITE):
         raise ReplyError(b"ERR Replica can't interact with the keyspace")
-    if host.mode & PAUSED and (host.pauses_reads or flags & (WRITE | MAY_WRITE)):
+    if context.mode & PAUSED and (context.pauses_reads or flags & (WRITE | MAY_WRITE)):
         return POSTPONED
     if client.mode & IN_MULTI and not flags & UNQUEUED:
-        if host.number == PROXY_NUMBER and host.refusal_for(db) == errors.BUSY_SCRIPT:
+        if context.number == PROXY_NUMBER and context.refusal_for(db) == errors.BUSY_SCRIPT:
             raise ReplyError(errors.BUSY_SCRIPT)  # as the db's own worker would
         client.queue.append([call.name] + call.args)
         client.queue_db = _db_after(call, command, call.args, db)
@@ -92,14 +92,14 @@ def admit(call: Call) -> i64:
 
 def _review_queue(call: Call) -> i64:
     """Make room for a transaction's commands, and give all their flags together."""
-    host = call.host
+    context = call.context
     db = call.client.db
     all_flags: i64 = 0
     for words in call.client.queue:
         args = words[1:]
-        command = look_up(host.commands, words[0], args)
-        flags = command.flags_for(host, args)
-        if host.mode & LIMITED:
+        command = look_up(context.commands, words[0], args)
+        flags = command.flags_for(context, args)
+        if context.mode & LIMITED:
             make_room(call, command, flags, args, db)
         db = _db_after(call, command, args, db)
         all_flags |= flags
@@ -108,6 +108,6 @@ def _review_queue(call: Call) -> i64:
 
 def _db_after(call: Call, command: Command, args: list[bytes], db: i64) -> i64:
     if command.name == b"select":
-        for selected in named_dbs(command, args, len(call.host.keyspace.by_index)):
+        for selected in named_dbs(command, args, len(call.context.keyspace.by_index)):
             return selected
     return db

@@ -13,7 +13,7 @@ from shardkv.engine.access.permissions import named_dbs
 from shardkv.engine.call import Call
 from shardkv.engine.client import TRACKING
 from shardkv.engine.command import DB, GROWS, MAY_WRITE, WRITE, Command
-from shardkv.engine.context import BUSY, LIMITED, LOADING, PAUSED, Host
+from shardkv.engine.context import IS_BUSY, IS_LOADING, LIMITED, PAUSED, ServerContext
 from shardkv.engine.procedures import procedure
 from shardkv.protocol.errors import OUT_OF_MEMORY, ReplyError
 from shardkv.store.eviction import Evictor
@@ -25,81 +25,81 @@ _EVICTIONS_PER_CLOCK_READ: Final = 8
 _LEAST_QUOTA: Final = 4096  # bytes that a write evicts, at most, on top of twice its own size
 _NUDGE_INTERVAL: Final = 2  # milliseconds
 _MARGIN: Final = 16  # a worker that is within one such part of the largest evicts too
-_NO_EVICTING: Final = PAUSED | LOADING | BUSY
+_NO_EVICTING: Final = PAUSED | IS_LOADING | IS_BUSY
 
 
 def make_room(call: Call, command: Command, flags: i64, args: list[bytes], db: i64) -> None:
     """Evict before a command that will find `db` selected. Raises if it may not grow."""
-    host = call.host
+    context = call.context
     if not flags & (WRITE | MAY_WRITE):
         # A tracking client hears of the evictions that are due before it gets its reply.
-        urgent = host.eviction.limits_changed or call.client.mode & TRACKING != 0
+        urgent = context.eviction.limits_changed or call.client.mode & TRACKING != 0
         if urgent and command.scope == DB:
-            relieve(host)
+            relieve(context)
         return
     # While a backlog is being worked off, a write pays only for itself.
-    quota: i64 = 1 if host.eviction.scheduled else _LEAST_QUOTA
+    quota: i64 = 1 if context.eviction.scheduled else _LEAST_QUOTA
     for arg in args:
         quota += 2 * len(arg)
     if command.name == b"copy" or command.name == b"move":
-        for target in named_dbs(command, args, len(host.keyspace.by_index)):
+        for target in named_dbs(command, args, len(context.keyspace.by_index)):
             db = target
-    evictor = host.eviction.by_index[db]
+    evictor = context.eviction.by_index[db]
     if evictor is not None:
-        _evict(host, evictor, quota)
+        _evict(context, evictor, quota)
     if flags & GROWS:
-        if is_out_of_memory(host, db):
+        if is_out_of_memory(context, db):
             raise ReplyError(OUT_OF_MEMORY)
-    elif command.name == b"move" and _is_full(host, db):
+    elif command.name == b"move" and _is_full(context, db):
         raise ReplyError(OUT_OF_MEMORY)  # it adds nothing to the server, but does to that db
 
 
-def relieve(host: Host) -> bool:
+def relieve(context: ServerContext) -> bool:
     """Evict for one bounded slice. True if more is needed."""
-    host.eviction.limits_changed = False
-    if not host.mode & LIMITED:
+    context.eviction.limits_changed = False
+    if not context.mode & LIMITED:
         return False
-    evictor = host.eviction.next_over_limit()
-    if _evict(host, evictor, NEVER):
+    evictor = context.eviction.next_over_limit()
+    if _evict(context, evictor, NEVER):
         return True
-    if evictor is None or host.mode & _NO_EVICTING or host.eviction.next_over_limit() is None:
+    if evictor is None or context.mode & _NO_EVICTING or context.eviction.next_over_limit() is None:
         return False
-    _continue_in(host, _SLICE_INTERVAL)
+    _continue_in(context, _SLICE_INTERVAL)
     return True
 
 
-def is_out_of_memory(host: Host, db: int) -> bool:
+def is_out_of_memory(context: ServerContext, db: int) -> bool:
     """Whether a limit is exceeded that no eviction can restore, so that this db must not grow."""
-    if not host.mode & LIMITED:
+    if not context.mode & LIMITED:
         return False
-    excess = _excess(host)
+    excess = _excess(context)
     if excess > 0:
-        excess -= host.eviction.evictable()
-    return (excess > 0 and excess > host.evictable_elsewhere()[0]) or _is_full(host, db)
+        excess -= context.eviction.evictable()
+    return (excess > 0 and excess > context.evictable_elsewhere()[0]) or _is_full(context, db)
 
 
-def _is_full(host: Host, db: int) -> bool:
-    evictor = host.eviction.by_index[db]
+def _is_full(context: ServerContext, db: int) -> bool:
+    evictor = context.eviction.by_index[db]
     if evictor is not None:
         return evictor.excess() > 0 and not evictor.can_evict()
     # Without a hold the command cannot run here, and whoever runs it will ask again.
-    limited = host.holding and db in host.shared.settings.db_maxmemory
-    return limited and bool(host.invoke(db, "db is full", [db]))
+    limited = context.holding and db in context.shared.settings.db_maxmemory
+    return limited and bool(context.invoke(db, "db is full", [db]))
 
 
 @procedure("db is full")
-def _is_full_for_peer(host: Host, db: int) -> bool:
-    return _is_full(host, db)
+def _is_full_for_peer(context: ServerContext, db: int) -> bool:
+    return _is_full(context, db)
 
 
-def _excess(host: Host) -> i64:
-    limit = host.eviction.limit
-    return host.keyspace.footprint() + host.memory_elsewhere() - limit if limit else i64(0)
+def _excess(context: ServerContext) -> i64:
+    limit = context.eviction.limit
+    return context.keyspace.footprint() + context.memory_elsewhere() - limit if limit else i64(0)
 
 
-def _evict(host: Host, evictor: Evictor | None, quota: i64) -> bool:
+def _evict(context: ServerContext, evictor: Evictor | None, quota: i64) -> bool:
     """Evict for one db's limit, then for the server's. True if the quota or the slice ran out."""
-    if host.mode & _NO_EVICTING:
+    if context.mode & _NO_EVICTING:
         return False
     deadline = 0.0
     evictions: i64 = 0
@@ -108,44 +108,44 @@ def _evict(host: Host, evictor: Evictor | None, quota: i64) -> bool:
             evictor.nominate()
             chosen: Evictor | None = evictor
         else:
-            chosen = host.eviction.choose() if _must_give_way(host) else None
+            chosen = context.eviction.choose() if _must_give_way(context) else None
         if chosen is None:
             return False
         if evictions == 0:
             deadline = time() + _SLICE
         evictions += 1
         if quota <= 0 or (evictions % _EVICTIONS_PER_CLOCK_READ == 0 and time() > deadline):
-            _continue_in(host, _SLICE_INTERVAL if quota > 0 else 1)
+            _continue_in(context, _SLICE_INTERVAL if quota > 0 else 1)
             return True
         quota -= chosen.evict_nominee()
 
 
-def _must_give_way(host: Host) -> bool:
+def _must_give_way(context: ServerContext) -> bool:
     """Whether this worker should evict for the server's limit."""
-    excess = _excess(host)
+    excess = _excess(context)
     if excess <= 0:
         return False
-    eviction = host.eviction
-    _, largest, its_db = host.evictable_elsewhere()
+    eviction = context.eviction
+    _, largest, its_db = context.evictable_elsewhere()
     # Without the margin, two workers of one size would hand the job back and forth key by key.
     if eviction.evictable() >= largest - largest // _MARGIN:
         return True
-    now = host.keyspace.moment.now
+    now = context.keyspace.execution.now
     if abs(now - eviction.last_nudge) >= _NUDGE_INTERVAL:
         eviction.last_nudge = now
-        host.tell(its_db, "evict", [1])
+        context.tell(its_db, "evict", [1])
     return excess > eviction.limit // 4  # that worker is busy or down, and cannot be waited for
 
 
 @procedure("evict")
-def _continue_in(host: Host, milliseconds: int) -> None:
-    eviction = host.eviction
+def _continue_in(context: ServerContext, milliseconds: int) -> None:
+    eviction = context.eviction
 
     def resume() -> None:
         eviction.scheduled = False
-        relieve(host)
-        host.post_figures()  # or the others would evict for what has gone already
+        relieve(context)
+        context.publish_stats()  # or the others would evict for what has gone already
 
     if not eviction.scheduled:
         eviction.scheduled = True
-        host.timers.after(milliseconds, resume)
+        context.timers.after(milliseconds, resume)

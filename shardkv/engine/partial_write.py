@@ -12,16 +12,16 @@ def log_present_state(call: Call) -> None:
 
     If this raises too, the worker dies, and its replacement has exactly what the log has.
     """
-    host = call.host
+    context = call.context
     command = call.command
-    journal = host.keyspace.journal
+    journal = context.keyspace.journal
     indexes: list[int] = [call.db.index]
     if command.reach is not None:
-        indexes += command.reach(host, call.client, call.db.index, call.args)
+        indexes += command.reach(context, call.client, call.db.index, call.args)
     keys = _keys_of(call)
-    host.keyspace.moment.reading = False
+    context.keyspace.execution.reading = False
     for index in dict.fromkeys(indexes):
-        db = host.keyspace.by_index[index]
+        db = context.keyspace.by_index[index]
         if db is None:
             continue
         if keys:

@@ -10,9 +10,9 @@ SETTINGS: Final = "settings"  # under b"": the fields of Settings
 # b"loading", b"save-failed", b"stopping", b"lazy expiry only",
 # and b"pause": [its end on the monotonic clock, whether reads wait too]
 CONDITIONS: Final = "conditions"
-LOGS_ARE_THE_DATA: Final = b"logs are the data"  # a condition: a start would load the logs
+AOF_IS_AUTHORITATIVE: Final = b"logs are the data"  # a condition: a start would load the logs
 FLEET: Final = "fleet"  # always empty; cleared whenever a process joins or dies
-DISMISSED: Final = "dismissed"  # under b"": the ids of the clients that were last killed
+KILLED: Final = "dismissed"  # under b"": the ids of the clients that were last killed
 FUNCTIONS: Final = "functions"  # library name: its code
 LATENCY_RESET: Final = "latency reset"  # under b"": the events last forgotten; none means all
 LOADED_SCRIPTS: Final = "loaded scripts"  # by SCRIPT LOAD. SHA-1: [its size, its flags]

@@ -1,37 +1,37 @@
 """A client's watches, which stay with the dbs that they are on."""
 
 from shardkv.engine.client import IN_MULTI, MULTI_FAILED, Client
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import procedure
 
 
-def watches_hold(host: Host, client: Client) -> bool:
+def watches_hold(context: ServerContext, client: Client) -> bool:
     token = client.watch_token()
-    return all(host.invoke(db, "watch-holds", [db, token]) for db in client.watched_dbs)
+    return all(context.invoke(db, "watch-holds", [db, token]) for db in client.watched_dbs)
 
 
-def drop_watches(host: Host, client: Client) -> None:
+def drop_watches(context: ServerContext, client: Client) -> None:
     if client.watched_dbs:
         for db in client.watched_dbs:
-            host.tell(db, "drop-watch", [db, client.watch_token()])
+            context.tell(db, "drop-watch", [db, client.watch_token()])
         client.watched_dbs = []
         client.watch_round += 1
 
 
-def end_transaction(host: Host, client: Client) -> None:
+def end_transaction(context: ServerContext, client: Client) -> None:
     client.mode &= ~(IN_MULTI | MULTI_FAILED)
     client.queue = []
     client.queue_size = 0
-    drop_watches(host, client)
+    drop_watches(context, client)
 
 
 @procedure("watch-holds")
-def _watch_holds(host: Host, index: int, token: int) -> bool:
-    db = host.keyspace.database(index)
+def _watch_holds(context: ServerContext, index: int, token: int) -> bool:
+    db = context.keyspace.database(index)
     watch = db.watches.by_token.get(token)
     if watch is None:
         return False  # it went with a process that died
-    db.moment.reading = False
+    db.execution.reading = False
     for key in watch.keys:
         if not db.exists(key) and db.table.find(key):
             return False  # it is due, but a pause keeps it from being deleted
@@ -39,5 +39,5 @@ def _watch_holds(host: Host, index: int, token: int) -> bool:
 
 
 @procedure("drop-watch")
-def _drop_watch(host: Host, index: int, token: int) -> None:
-    host.keyspace.database(index).watches.drop(token)
+def _drop_watch(context: ServerContext, index: int, token: int) -> None:
+    context.keyspace.database(index).watches.drop(token)

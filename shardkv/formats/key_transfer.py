@@ -7,7 +7,7 @@ from mypy_extensions import i64, u8
 
 from shardkv.formats.rdb.dump import dump_value, restore_value
 from shardkv.store.database import Database
-from shardkv.store.prefetch import AHEAD, warm_buckets
+from shardkv.store.prefetch import AHEAD, prefetch_buckets
 from shardkv.store.types.packed import bounds, write_item
 from shardkv.store.value import Entry
 
@@ -27,24 +27,24 @@ def pack_some(db: Database, cursor: i64) -> tuple[bytes, i64]:
     while cursor < db.table.bucket_count():
         if len(out) >= _PARCEL_SIZE:
             return out.getvalue(), cursor
-        warm_buckets(db.table, cursor)
+        prefetch_buckets(db.table, cursor)
         for entry in db.entries(cursor, AHEAD):
             _write(out, entry)
         cursor += AHEAD
     return out.getvalue(), 0
 
 
-def unpack_parcel(parcel: bytes) -> list[Entry]:
+def unpack_keys(packed_keys: bytes) -> list[Entry]:
     entries: list[Entry] = []
     at: i64 = 0
-    while at < len(parcel):
-        start, at = bounds(parcel, at)
-        key = parcel[start:at]
-        kind: i64 = parcel[at]
-        deadline = read_i64_le(parcel, at + 1)
+    while at < len(packed_keys):
+        start, at = bounds(packed_keys, at)
+        key = packed_keys[start:at]
+        kind: i64 = packed_keys[at]
+        deadline = read_i64_le(packed_keys, at + 1)
         start = at + 17
-        at = start + read_i64_le(parcel, at + 9)
-        data = parcel[start:at]
+        at = start + read_i64_le(packed_keys, at + 9)
+        data = packed_keys[start:at]
         content = restore_value(data)[1] if kind & _DUMPED else data
         entries.append(Entry(key, kind & ~_DUMPED, content, deadline))
     return entries

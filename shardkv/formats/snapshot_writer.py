@@ -38,7 +38,7 @@ class SnapshotWriter:
                 break
         piece = out.getvalue()
         out.truncate(0)
-        return self._seal(piece, self._ended)
+        return self._prepare(piece, self._ended)
 
     def _write_some(self) -> None:
         if self._rest is not None:
@@ -78,5 +78,5 @@ class SnapshotWriter:
         """Write an entry at once, or return the work that is left."""
         raise NotImplementedError
 
-    def _seal(self, piece: bytes, is_last: bool) -> bytes:
+    def _prepare(self, piece: bytes, is_last: bool) -> bytes:
         raise NotImplementedError

@@ -22,7 +22,7 @@ def has_field_deadlines(content: bytes | Value) -> bool:
 
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
-class Pieces:
+class ValueChunks:
     """Each `advance` brings the next `items`: a hash's alternate, a sorted set's have `scores`."""
 
     def __init__(self, value: Value) -> None:

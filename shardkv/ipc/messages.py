@@ -100,7 +100,7 @@ class Forward(NamedTuple):
     """Invoke this on the proxy, or on a worker that is held."""
 
     ticket: int
-    host: int
+    process: int
     procedure: str
     args: list[Any]
 
@@ -140,26 +140,26 @@ class ExtendHold(NamedTuple):
     writes: bool
 
 
-class Stop(NamedTuple):
+class Pause(NamedTuple):
     """Stop between commands until Release. The answer's value is why the log fails, if it does."""
 
     ticket: int
     writes: bool  # so the log must have room
 
 
-class Drive(NamedTuple):
+class Execute(NamedTuple):
     ticket: int
     wanted: int
 
 
-class Seal(NamedTuple):
+class Prepare(NamedTuple):
     """Log this worker's part. With a note, there are other parts, and it is synced too."""
 
     ticket: int
-    note: bytes
+    annotation: bytes
 
 
-class Undo(NamedTuple):
+class Rollback(NamedTuple):
     """Take back this worker's part. The answer is True if it had one, and must load again."""
 
     ticket: int
@@ -196,7 +196,7 @@ class Import(NamedTuple):
 class Loaded(NamedTuple):
     keys: dict[int, int]  # by db
     expired: int
-    cuts: dict[str, int]  # the sizes to which logs with unfinished tails must be cut
+    truncate_to: dict[str, int]  # the sizes to which logs with unfinished tails must be cut
     functions: list[bytes]
 
 
@@ -204,7 +204,7 @@ class Serve(NamedTuple):
     """Loading is over. Make the cuts, and append to this log."""
 
     ticket: int
-    cuts: dict[str, int]
+    truncate_to: dict[str, int]
     log: str | None
 
 
@@ -266,7 +266,7 @@ class Changes(NamedTuple):
     changes: dict[str, dict[bytes, Any]]
 
 
-class Visit(NamedTuple):
+class RelayBatch(NamedTuple):
     """A relayed batch: one request, and some of the input after it."""
 
     client: list[Any]
@@ -275,11 +275,11 @@ class Visit(NamedTuple):
     more: bytes
 
 
-class Outcome(NamedTuple):
+class RelayResults(NamedTuple):
     """A turn's news for the proxy. Stamps are of the monotonic clock; 0 is in no need of order."""
 
     sent: int
-    visits: list[tuple[int, list[Any], bytes, bytes]]  # stamp, client, replies, unread input
+    batches: list[tuple[int, list[Any], bytes, bytes]]  # stamp, client, replies, unread input
     events: list[tuple[int, str, list[Any]]]  # stamp, procedure, arguments
 
 
@@ -290,7 +290,7 @@ class Handover(NamedTuple):
     unread: bytes
 
 
-class Baggage(NamedTuple):
+class BufferChunk(NamedTuple):
     """A piece of a client's input or output, ahead of its Handover or of the end of its visit."""
 
     client_id: int
@@ -298,7 +298,7 @@ class Baggage(NamedTuple):
     unsent: bytes
 
 
-class Hosting(NamedTuple):
+class LentClients(NamedTuple):
     """To a new proxy: the clients that its predecessor lent."""
 
     clients: list[list[Any]]
@@ -318,7 +318,7 @@ class Closed(NamedTuple):
     client_id: int
 
 
-class Tell(NamedTuple):
+class Notify(NamedTuple):
     """Run a procedure where the db lives. Nobody waits for it."""
 
     db: int

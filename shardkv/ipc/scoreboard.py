@@ -19,8 +19,8 @@ LOG_FAILING: Final = 4
 LOADED_BYTES: Final = 5
 SAVED_KEYS: Final = 6
 RESTORE_PROGRESS: Final = 7  # percent
-LAST_OUTCOME: Final = 8  # when it last sent results to the proxy
-RUNNING: Final = 9  # `Host.running`, or 0 between turns
+RESULTS_SENT_AT: Final = 8  # when it last sent results to the proxy
+RUNNING: Final = 9  # `ServerContext.running`, or 0 between turns
 
 # Figures that the proxy has too, as worker -1, in the row that starts with the cells above.
 CLIENT_MEMORY: Final = 14
@@ -37,7 +37,7 @@ _ROW: Final = 16  # a whole number of cache lines, so that writers do not share 
 
 
 @final
-class Board:
+class Scoreboard:
     """The processes that are forked after it is made share it."""
 
     def __init__(self, workers: int) -> None:
@@ -51,15 +51,15 @@ class Board:
     def set(self, cell: i64, value: i64) -> None:
         self._cells[cell] = value
 
-    def figure(self, worker: i64, figure: i64) -> i64:
-        return self.get(_ROW * (worker + 1) + figure)
+    def stat(self, worker: i64, stat: i64) -> i64:
+        return self.get(_ROW * (worker + 1) + stat)
 
-    def figures(self, figure: i64) -> list[int]:
-        return [self.figure(worker, figure) for worker in range(self.workers)]
+    def stats(self, stat: i64) -> list[int]:
+        return [self.stat(worker, stat) for worker in range(self.workers)]
 
-    def post(self, worker: i64, figure: i64, value: i64) -> None:
-        self.set(_ROW * (worker + 1) + figure, value)
+    def publish(self, worker: i64, stat: i64, value: i64) -> None:
+        self.set(_ROW * (worker + 1) + stat, value)
 
     def clear(self, worker: i64) -> None:
-        for figure in range(_ROW):
-            self.post(worker, figure, 0)
+        for stat in range(_ROW):
+            self.publish(worker, stat, 0)

@@ -11,7 +11,7 @@ from shardkv.ipc.scoreboard import CLIENT_MEMORY, LARGEST_CLIENT
 from shardkv.net.connection import Connection
 
 if TYPE_CHECKING:
-    from shardkv.net.event_loop import Station
+    from shardkv.net.event_loop import EventLoop
 
 _log: Final = logging.getLogger("shardkv")
 
@@ -21,14 +21,14 @@ _RECOUNT_PERIOD: Final = 100  # milliseconds
 
 @final
 class ClientMemory:
-    def __init__(self, station: "Station") -> None:
+    def __init__(self, loop: "EventLoop") -> None:
         self.limit = 0
-        self._station = station
+        self._loop = loop
         self._sizes: dict[Connection, int] = {}
         self._total = 0
         self._largest = 0  # may be too large between recounts
         self._timer = 0
-        station.shared.listen(SETTINGS, self._configure)
+        loop.shared.listen(SETTINGS, self._configure)
         self._configure(None)
 
     def review(self, active: list[Connection]) -> None:
@@ -39,31 +39,31 @@ class ClientMemory:
             self._recount()
 
     def _configure(self, key: bytes | None) -> None:
-        settings = self._station.shared.settings
+        settings = self._loop.shared.settings
         limit = settings.maxmemory_clients
         if limit < 0:
             limit = settings.maxmemory * -limit // 100
         self.limit = max(limit, _SMALLEST_LIMIT) if limit else 0
-        self._station.timers.cancel(self._timer)
+        self._loop.timers.cancel(self._timer)
         self._tick()
 
     def _tick(self) -> None:
         """The largest client may be in a process that has nothing else to do."""
         self._recount()
         if self.limit:
-            self._timer = self._station.timers.after(_RECOUNT_PERIOD, self._tick)
+            self._timer = self._loop.timers.after(_RECOUNT_PERIOD, self._tick)
 
     def _recount(self) -> None:
         self._sizes = {}
         self._total = self._largest = 0
         if self.limit:
-            for connection in self._station.connections.values():
+            for connection in self._loop.connections.values():
                 self._measure(connection)
         if self._must_evict():
             self._evict()
 
     def _measure(self, connection: Connection) -> None:
-        absent = connection.wire is None or connection.dismissed
+        absent = connection.socket is None or connection.killed
         exempt = absent or connection.client.mode & NO_EVICT != 0
         size = 0 if exempt else client_footprint(connection)
         self._total += size - self._sizes.pop(connection, 0)
@@ -72,13 +72,13 @@ class ClientMemory:
             self._largest = max(self._largest, size)
 
     def _must_evict(self) -> bool:
-        board = self._station.board
-        board.post(self._station.number, CLIENT_MEMORY, self._total)
-        board.post(self._station.number, LARGEST_CLIENT, self._largest)
+        scoreboard = self._loop.scoreboard
+        scoreboard.publish(self._loop.number, CLIENT_MEMORY, self._total)
+        scoreboard.publish(self._loop.number, LARGEST_CLIENT, self._largest)
         total = largest = 0
-        for host in range(PROXY_NUMBER, int(board.workers)):
-            total += int(board.figure(host, CLIENT_MEMORY))
-            largest = max(largest, int(board.figure(host, LARGEST_CLIENT)))
+        for host in range(PROXY_NUMBER, int(scoreboard.workers)):
+            total += int(scoreboard.stat(host, CLIENT_MEMORY))
+            largest = max(largest, int(scoreboard.stat(host, LARGEST_CLIENT)))
         return total > self.limit and self._largest >= largest > 0
 
     def _evict(self) -> None:
@@ -86,7 +86,7 @@ class ClientMemory:
         while self._must_evict():
             connection = by_size.pop()
             _log.warning("closing client %d: over maxmemory-clients", connection.client.id)
-            self._station.stats.evicted_clients += 1
-            connection.dismiss()
+            self._loop.stats.evicted_clients += 1
+            connection.kill()
             self._total -= self._sizes.pop(connection)
             self._largest = self._sizes[by_size[-1]] if by_size else 0

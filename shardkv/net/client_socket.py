@@ -16,7 +16,7 @@ _SHORTEST_READ: Final = 448  # small enough for Python's own allocator
 
 
 @final
-class Wire:
+class ClientSocket:
     def __init__(self, fd: int, poller: Poller, on_ready: Callable[[i64], None]) -> None:
         """If the poller has no room, this closes the descriptor and raises OSError."""
         self.fd = fd

@@ -16,14 +16,14 @@ from shardkv.engine.departure import client_left
 from shardkv.engine.dispatch import accept_answer, execute, reject
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer, Handover, ServerCommand, SocketCommand
-from shardkv.net.client_socket import READ_SIZE, Wire
-from shardkv.net.output_buffer import Backlog
+from shardkv.net.client_socket import READ_SIZE, ClientSocket
+from shardkv.net.output_buffer import OutputBuffer
 from shardkv.net.poller import BROKEN, ONCE, PEER_DONE, READABLE, WRITABLE
 from shardkv.protocol.errors import ProtocolError
 from shardkv.protocol.parser import RequestParser
 
 if TYPE_CHECKING:
-    from shardkv.net.event_loop import Station
+    from shardkv.net.event_loop import EventLoop
 
 _log: Final = logging.getLogger("shardkv")
 
@@ -49,22 +49,22 @@ AWAITING_EVENTS: Final = 103  # in the proxy: earlier events must be delivered f
 
 
 class Connection(Call):
-    def __init__(self, station: "Station", client: Client) -> None:
-        super().__init__(station, client)
-        self.station = station
-        self.parser = RequestParser(station.bulk_limit)
+    def __init__(self, loop: "EventLoop", client: Client) -> None:
+        super().__init__(loop, client)
+        self.loop = loop
+        self.parser = RequestParser(loop.bulk_limit)
         self.may_block = True
-        self.wire: Wire | None = None  # while the socket is in this process
+        self.socket: ClientSocket | None = None  # while the socket is in this process
         self.parked: i64 = FREE
         self.again = False  # the request in the parser has yet to run
         self.hung_up = False  # no more input will come
-        self.dismissed = False  # close, whether or not the replies can be sent
+        self.killed = False  # close, whether or not the replies can be sent
         self.closed = False
         self.running = False
         self.is_runnable = False
         self.is_unsent = False
         self.turn_output: i64 = _TURN_OUTPUT
-        self._backlog: Backlog | None = None
+        self._output: OutputBuffer | None = None
         self._asked_at = 0.0
         self._events: i64 = 0  # caused since delivery was last seen to keep up
         self._deadlock_timer = 0
@@ -75,14 +75,14 @@ class Connection(Call):
     def attach(self, fd: int, unread: bytes = b"") -> None:
         self.parked = FREE
         try:
-            self.wire = Wire(fd, self.station.poller, self.on_ready)
+            self.socket = ClientSocket(fd, self.loop.poller, self.on_ready)
         except OSError as error:
             _log.warning("closing client %d: cannot watch it: %s", self.client.id, error.strerror)
             self.close()
             return
         self.reply.resp3 = self.client.resp3
-        self.dismissed = self.dismissed or self.station.was_dismissed(self.client.id)
-        if unread or self.dismissed or self.client.mode:
+        self.killed = self.killed or self.loop.was_killed(self.client.id)
+        if unread or self.killed or self.client.mode:
             self.parser.feed(unread)
             self.wake()
 
@@ -91,15 +91,15 @@ class Connection(Call):
         if self.again:
             self.again = False
             self.parser.put_back()
-        self.send_baggage(link)
+        self.send_buffers_ahead(link)
         handover = Handover(self.client.export(), self.parser.take_unread())
-        link.send(handover, self._take_wire().release())
+        link.send(handover, self._take_socket().release())
         self.parser.args = self.args = []
         self.client.queue = []
         self.hung_up = False  # the next holder will read the end for itself
         self.parked = AWAY
 
-    def send_baggage(self, link: Link) -> None:
+    def send_buffers_ahead(self, link: Link) -> None:
         """Before a handover, send in pieces what one message would take many copies of."""
 
     def on_ready(self, ready: i64) -> None:
@@ -119,8 +119,8 @@ class Connection(Call):
             self.give_up_waiting()
         self.wake()
 
-    def dismiss(self) -> None:
-        self.dismissed = True
+    def kill(self) -> None:
+        self.killed = True
         stop_waiting(self)
         self.wake()
 
@@ -128,10 +128,10 @@ class Connection(Call):
         """Called while handling an unexpected failure, which must end nothing but this client."""
         _log.exception("closing client %d after an unexpected failure", self.client.id)
         self.reply.truncate(0)
-        self._backlog = None
+        self._output = None
         if self.parked == LEAVING:
             self.parked = FREE
-        self.dismiss()
+        self.kill()
 
     def give_up_waiting(self) -> None:
         stop_waiting(self)
@@ -141,25 +141,25 @@ class Connection(Call):
     def close(self) -> None:
         self.closed = True
         stop_waiting(self)
-        if self.wire is not None:
-            self._take_wire().close()
+        if self.socket is not None:
+            self._take_socket().close()
         self.forget()
 
     def forget(self) -> None:
-        self.station.connections.pop(self.client.id, None)
-        client_left(self.station, self.client)
+        self.loop.connections.pop(self.client.id, None)
+        client_left(self.loop, self.client)
 
     # Running requests
 
     def wake(self) -> None:
         if not self.is_runnable:
             self.is_runnable = True
-            self.station.runnable.append(self)
+            self.loop.runnable.append(self)
 
     def mark_unsent(self) -> None:
         if not self.is_unsent:
             self.is_unsent = True
-            self.station.unsent.append(self)
+            self.loop.unsent.append(self)
 
     def is_blocked(self) -> bool:
         return self.parked in (BLOCKED, POSTPONED)
@@ -169,7 +169,7 @@ class Connection(Call):
         return self.parked == BLOCKED
 
     def resume(self) -> None:
-        self.client.last_active = self.station.keyspace.moment.now
+        self.client.last_active = self.loop.keyspace.execution.now
         if self.parked in (BLOCKED, FOR_SERVER):
             end_request(self)
         self.parked = FREE
@@ -181,28 +181,28 @@ class Connection(Call):
         if self.closed or self.running:
             return
         self.mark_unsent()
-        if self.parked or self.dismissed or self.client.mode & CLOSING or self._is_held_back():
+        if self.parked or self.killed or self.client.mode & CLOSING or self._is_held_back():
             return
-        station = self.station
+        loop = self.loop
         if self._events > _EVENTS_WHILE_BEHIND:
-            if station.delivery_is_behind():
+            if loop.delivery_is_behind():
                 self.parked = THROTTLED
-                station.timers.after(1, self._end_throttle)
+                loop.timers.after(1, self._end_throttle)
                 return
             self._events = 0
-        emitted = station.events_emitted
+        emitted = loop.events_emitted
         self.running = True
         try:
             self._run_requests()
         except ProtocolError as error:
             _log.debug("%s from client %d", error.text, self.client.id)
-            self.station.stats.count_error(error.text)
+            self.loop.stats.count_error(error.text)
             self.reply.error(error.text)
             self.client.mode |= CLOSING
         except Exception:
             _log.exception("closing client %d after an unexpected failure", self.client.id)
-            self.dismissed = True
-        self._events += station.events_emitted - emitted
+            self.killed = True
+        self._events += loop.events_emitted - emitted
         self.running = False
         self.mark_unsent()
 
@@ -215,16 +215,16 @@ class Connection(Call):
                 self.give_up_waiting()
         elif verdict == POSTPONED:
             self.again = True
-            self.station.postponed[self] = None
+            self.loop.postponed[self] = None
         elif verdict == FOR_SERVER and self.command.flags & TAKES_SOCKET:
             self._give_socket_to_server()
         elif verdict == FOR_SERVER:
             self._asked_at = time()
-            ticket = self.station.expect(self._on_answer)
+            ticket = self.loop.expect(self._on_answer)
             request = ServerCommand(ticket, self.client.export(), self.name, self.args, False)
-            self.station.supervisor.send(request)
+            self.loop.supervisor.send(request)
 
-    def review(self) -> None:
+    def after_request(self) -> None:
         """Called after a request that changed the db, or that left the client in some mode."""
 
     def input_ran_out(self) -> None:
@@ -234,86 +234,86 @@ class Connection(Call):
     # Sending replies
 
     def flush(self) -> None:
-        wire = self.wire
-        if self.closed or wire is None:
+        socket = self.socket
+        if self.closed or socket is None:
             return
-        if self.reply.size() or self._backlog is not None:
-            self._write(wire)
-        done = self.dismissed or (self.client.mode & CLOSING != 0 and self._backlog is None)
+        if self.reply.size() or self._output is not None:
+            self._write(socket)
+        done = self.killed or (self.client.mode & CLOSING != 0 and self._output is None)
         if done and self.parked != FOR_SERVER:  # it may be the one that asked to be killed
             self.close()
-        elif self.parked or self.is_runnable or self.hung_up or self._backlog is not None:
-            wire.wait_for(self._interest_when_behind())
+        elif self.parked or self.is_runnable or self.hung_up or self._output is not None:
+            socket.wait_for(self._interest_when_behind())
         else:
-            wire.wait_for(READABLE)
+            socket.wait_for(READABLE)
 
-    def backlog(self) -> Backlog:
+    def output_buffer(self) -> OutputBuffer:
         """With every reply so far moved into it."""
-        if self._backlog is None:
-            self._backlog = Backlog()
+        if self._output is None:
+            self._output = OutputBuffer()
         for piece in self.reply.take_pieces():
-            self._backlog.add(piece)
-        return self._backlog
+            self._output.add(piece)
+        return self._output
 
     def is_backed_up(self) -> bool:
-        return self._backlog is not None
+        return self._output is not None
 
     def drop_for_output(self) -> None:
         _log.warning("closing client %d: over client-output-buffer-limit", self.client.id)
-        self.station.stats.output_limit_closes += 1
-        self.dismissed = True
+        self.loop.stats.output_limit_closes += 1
+        self.killed = True
 
     def buffer_sizes(self) -> tuple[int, int]:
-        unsent = self.reply.size() + (self._backlog.size if self._backlog else i64(0))
+        unsent = self.reply.size() + (self._output.size if self._output else i64(0))
         return self.parser.held_size(), unsent
 
     def descriptor(self) -> int:
-        return -1 if self.wire is None else self.wire.fd
+        return -1 if self.socket is None else self.socket.fd
 
     def check_health(self, now: i64, idle_limit: int) -> None:
         """Called about once a second."""
-        if self._backlog is not None:
+        if self._output is not None:
             self.mark_unsent()  # the soft limit runs out with time
         exempt = self.parked or self.client.mode & (SUBSCRIBED | MONITORING)
         if idle_limit and not exempt and int(now - self.client.last_active) > idle_limit * 1000:
-            self.dismiss()
+            self.kill()
 
     # Internals
 
     def _run_requests(self) -> None:
-        station = self.station
+        loop = self.loop
         client = self.client
         parser = self.parser
-        moment = station.keyspace.moment
-        stop_at = station.instant + _TURN_SECONDS
-        parser.trusted = not client.mode & UNAUTHENTICATED or not station.needs_auth(client)
-        warmed: i64 = 0
+        execution = loop.keyspace.execution
+        stop_at = loop.instant + _TURN_SECONDS
+        parser.trusted = not client.mode & UNAUTHENTICATED or not loop.needs_auth(client)
+        prefetched: i64 = 0
         while self.again or parser.next():
             self.again = False
             db = client.db
-            if warmed:
-                warmed -= 1
+            if prefetched:
+                prefetched -= 1
             elif parser.unread_size():
-                warmed = station.lookahead.warm(station.keyspace.by_index[db], parser)
-            if station.instant * 1000.0 >= float(moment.now + 1) and not station.clock_is_stopped:
-                moment.now = i64(station.instant * 1000.0)
-            client.last_active = moment.now
+                prefetched = loop.prefetcher.prefetch(loop.keyspace.by_index[db], parser)
+            if loop.instant * 1000.0 >= float(execution.now + 1) and not loop.clock_is_stopped:
+                execution.now = i64(loop.instant * 1000.0)
+            client.last_active = execution.now
             verdict = execute(self, parser.name, parser.args)
             if verdict != DONE:
                 self.divert(verdict)
             elif client.mode or client.db != db or not parser.trusted:
-                parser.trusted = not client.mode & UNAUTHENTICATED or not station.needs_auth(client)
+                parser.trusted = not client.mode & UNAUTHENTICATED or not loop.needs_auth(client)
                 end_request(self)
-                self.review()
+                self.after_request()
                 if client.mode & CLOSING:
                     return
-            if self.parked or self.dismissed:
+            if self.parked or self.killed:
                 return
-            if station.instant > stop_at or self.reply.size() > self.turn_output:
+            if loop.instant > stop_at or self.reply.size() > self.turn_output:
                 self.wake()
                 return
         if not parser.is_idle():
-            client.last_active = moment.now
+            client.last_active = execution.now
         elif len(self.args):
             parser.args = self.args = []  # an idle client must not keep a large value alive
         self.input_ran_out()
@@ -331,106 +331,106 @@ class Connection(Call):
             self.resume()
 
     def _give_socket_to_server(self) -> None:
-        pending = self.reply.size() or self._backlog is not None or self.parser.unread_size()
+        pending = self.reply.size() or self._output is not None or self.parser.unread_size()
         if pending or self.client.mode & PINNED:
             self.parked = FREE
             reject(self, _NOT_ALONE)
             return
         self._asked_at = time()
-        ticket = self.station.expect(self._on_socket_closed)
+        ticket = self.loop.expect(self._on_socket_closed)
         request = SocketCommand(ticket, self.client.export(), self.name, self.args)
-        self.station.supervisor.send(request, self._take_wire().release())
+        self.loop.supervisor.send(request, self._take_socket().release())
 
     def _on_socket_closed(self, answer: Answer) -> None:
         self._on_answer(answer)
         self.close()
 
     def _is_held_back(self) -> bool:
-        if self._backlog is None:
+        if self._output is None:
             return False
         untrusted = not self.parser.trusted
-        return self._backlog.size > (_UNAUTHENTICATED_BUFFER if untrusted else _BACK_PRESSURE)
+        return self._output.size > (_UNAUTHENTICATED_BUFFER if untrusted else _BACK_PRESSURE)
 
     def _read(self) -> None:
-        if self.wire is None:
+        if self.socket is None:
             return
         try:
-            data = self.wire.read(self.parser.shortfall())
+            data = self.socket.read(self.parser.shortfall())
         except OSError:
-            self.dismiss()
+            self.kill()
             return
         if data is None:
             return
         if len(data) == 0:
             self.hang_up()
             return
-        stats = self.station.stats
+        stats = self.loop.stats
         stats.reads += 1
         stats.bytes_in += len(data)
         if not self.client.mode & CLOSING:
             self.parser.feed(data)
-        limit = self.station.input_limit if self.parser.trusted else i64(_UNAUTHENTICATED_BUFFER)
+        limit = self.loop.input_limit if self.parser.trusted else i64(_UNAUTHENTICATED_BUFFER)
         if self.parser.held_size() + self.client.queue_size > limit:
             _log.warning("closing client %d: over client-query-buffer-limit", self.client.id)
             stats.input_limit_closes += 1
-            self.dismissed = True
+            self.killed = True
         self.wake()
 
-    def _write(self, wire: Wire) -> None:
+    def _write(self, socket: ClientSocket) -> None:
         written: i64 = 0
         try:
-            is_large = self.reply.size() >= self.station.least_output_limit
-            if self._backlog is not None or self.reply.is_in_pieces() or is_large:
-                written = self._write_backlog(wire)
+            is_large = self.reply.size() >= self.loop.least_output_limit
+            if self._output is not None or self.reply.is_in_pieces() or is_large:
+                written = self._write_output_buffer(socket)
             else:
-                written = self._write_replies(wire)
+                written = self._write_replies(socket)
         except OSError as error:
             # A client may leave without waiting for the replies, and its last requests still run.
-            owed_much = self._backlog is not None or self.parser.unread_size() > READ_SIZE
+            owed_much = self._output is not None or self.parser.unread_size() > READ_SIZE
             if owed_much or not isinstance(error, ConnectionError):
-                self.dismissed = True
-            self._backlog = None
-        stats = self.station.stats
+                self.killed = True
+            self._output = None
+        stats = self.loop.stats
         stats.writes += 1
         stats.bytes_out += written
 
-    def _write_replies(self, wire: Wire) -> i64:
+    def _write_replies(self, socket: ClientSocket) -> i64:
         data = self.reply.take()
-        written = wire.write(data)
+        written = socket.write(data)
         if written < len(data):
-            self.backlog().add(data, written)
+            self.output_buffer().add(data, written)
             self._keep_to_output_limits()
         return written
 
-    def _write_backlog(self, wire: Wire) -> i64:
-        backlog = self.backlog()
-        written = backlog.write_to(wire.fd) if self._keep_to_output_limits() else 0
+    def _write_output_buffer(self, socket: ClientSocket) -> i64:
+        output_buffer = self.output_buffer()
+        written = output_buffer.write_to(socket.fd) if self._keep_to_output_limits() else 0
         if written:
-            self.client.last_active = self.station.keyspace.moment.now
+            self.client.last_active = self.loop.keyspace.execution.now
             self.wake()  # it may have been held back
             if self._deadlock_timer:
-                self.station.timers.cancel(self._deadlock_timer)
+                self.loop.timers.cancel(self._deadlock_timer)
                 self._deadlock_timer = 0
                 self._is_deadlocked = False
-        if backlog.size == 0:
-            self._backlog = None
+        if output_buffer.size == 0:
+            self._output = None
         return written
 
     def _keep_to_output_limits(self) -> bool:
         """False if the client had to be dropped."""
         listens = self.client.mode & (SUBSCRIBED | MONITORING)
-        by_class = self.station.shared.settings.client_output_buffer_limit
+        by_class = self.loop.shared.settings.client_output_buffer_limit
         limits = by_class["pubsub" if listens else "normal"]
-        if not self.backlog().exceeds(limits, self.station.keyspace.moment.now):
+        if not self.output_buffer().exceeds(limits, self.loop.keyspace.execution.now):
             return True
-        self._backlog = None
+        self._output = None
         self.drop_for_output()
         return False
 
     def _interest_when_behind(self) -> i64:
-        if self.dismissed:
+        if self.killed:
             return ONCE
-        interest: i64 = 0 if self._backlog is None else WRITABLE
+        interest: i64 = 0 if self._output is None else WRITABLE
         if self.hung_up or self.parked == AWAITING_EVENTS:
             return interest or ONCE
         unread = self.parser.unread_size()
@@ -440,7 +440,7 @@ class Connection(Call):
             if unread < _BACK_PRESSURE or self._is_deadlocked:
                 return interest | READABLE
             if not self._deadlock_timer:
-                timers = self.station.timers
+                timers = self.loop.timers
                 self._deadlock_timer = timers.after(_DEADLOCK_PATIENCE, self._break_deadlock)
             return interest
         has_enough = unread >= READ_AHEAD and (self.parked != FREE or self.is_runnable)
@@ -450,8 +450,8 @@ class Connection(Call):
         self._is_deadlocked = True
         self.mark_unsent()
 
-    def _take_wire(self) -> Wire:
-        wire = self.wire
-        assert wire is not None
-        self.wire = self._backlog = None
-        return wire
+    def _take_socket(self) -> ClientSocket:
+        socket = self.socket
+        assert socket is not None
+        self.socket = self._output = None
+        return socket

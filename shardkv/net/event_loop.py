@@ -11,9 +11,9 @@ from mypy_extensions import i64
 from shardkv.engine.access.authentication import needs_auth
 from shardkv.engine.call import POSTPONED
 from shardkv.engine.client import Client
-from shardkv.engine.context import PROXY_NUMBER, Host
+from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.procedures import PROCEDURES
-from shardkv.engine.shared_state import DISMISSED, SETTINGS, SharedState
+from shardkv.engine.shared_state import KILLED, SETTINGS, SharedState
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import (
     Answer,
@@ -25,29 +25,35 @@ from shardkv.ipc.messages import (
     Share,
     ShareScript,
 )
-from shardkv.ipc.scoreboard import DELIVERY_BEHIND, EVICTABLE, MEMORY, SUPERVISOR_VERSION, Board
+from shardkv.ipc.scoreboard import (
+    DELIVERY_BEHIND,
+    EVICTABLE,
+    MEMORY,
+    SUPERVISOR_VERSION,
+    Scoreboard,
+)
 from shardkv.net.client_memory import ClientMemory
 from shardkv.net.connection import Connection
 from shardkv.net.poller import READABLE, WRITABLE, Poller
 from shardkv.protocol.errors import INTERNAL, ReplyError
-from shardkv.store.prefetch import Lookahead
+from shardkv.store.prefetch import Prefetcher
 
 _log: Final = logging.getLogger("shardkv")
 
 _HEALTH_PERIOD: Final = 1000
 _CLOCK_STEP: Final = 1000  # milliseconds by which the wall clock must jump to count as set
-_DISMISSALS_KEPT: Final = 32
+_KILLS_KEPT: Final = 32
 _LARGEST: Final = 1 << 62
 
 
-class Station(Host):
+class EventLoop(ServerContext):
     def __init__(
         self,
         shared: SharedState,
         placement: list[int],
         owned: Iterable[int],
         number: i64,
-        board: Board,
+        scoreboard: Scoreboard,
         supervisor: Link,
     ) -> None:
         self.connections: dict[int, Connection] = {}
@@ -56,10 +62,10 @@ class Station(Host):
         self.postponed: dict[Connection, None] = {}
         super().__init__(shared, owned, number)
         self.placement = placement
-        self.board = board
+        self.scoreboard = scoreboard
         self.supervisor = supervisor
         self.poller = Poller()
-        self.lookahead = Lookahead()
+        self.prefetcher = Prefetcher()
         self.clock_is_stopped = False  # a turn is running inside a script
         self.ticks: i64 = 0  # the timers' clock, as of the last `read_clock`
         self.turns_served: i64 = 0  # those that ran a client
@@ -76,12 +82,12 @@ class Station(Host):
         self._others_evictable = (0, 0, 0)
         self._last_ticket = 0
         self._expected: dict[int, Callable[[Answer], None]] = {}
-        self._dismissals: list[set[int]] = []
-        self._nudges = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self.poller.register(self._nudges, READABLE, self._on_nudge)
+        self._kills: list[set[int]] = []
+        self._wakeups = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self.poller.register(self._wakeups, READABLE, self._on_wakeup)
         self.watch_link(supervisor)
         shared.listen(SETTINGS, self._apply_limits)
-        shared.listen(DISMISSED, self._dismiss)
+        shared.listen(KILLED, self._kill_clients)
         self._apply_limits(None)
         self.read_clock()
         self._check_health()
@@ -141,7 +147,7 @@ class Station(Host):
             batch.clear()
             self.turns_served += 1
             self._last_served = self.ticks
-            self._look_ahead()
+            self._prefetch()
         while self._this_turn:
             connection = self._this_turn.pop()
             connection.is_runnable = False
@@ -177,7 +183,7 @@ class Station(Host):
         self._others_are_read = False
         wall = i64(self.instant * 1000.0)
         if not self.clock_is_stopped:
-            self.keyspace.moment.now = wall
+            self.keyspace.execution.now = wall
         if wall != self._wall_at_ticks:  # the second clock is read at most once a millisecond
             ticks: i64 = self.timers.clock()
             step = wall - self._wall_at_ticks - (ticks - self.ticks)
@@ -187,15 +193,15 @@ class Station(Host):
                 for connection in self.connections.values():
                     connection.client.last_active += step  # so that `timeout` is not misled
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
         """Have a turn run soon. For tasks, which must not run one themselves."""
-        os.eventfd_write(self._nudges, 1)
+        os.eventfd_write(self._wakeups, 1)
 
-    def nudge_if_behind(self) -> None:
+    def wake_if_behind(self) -> None:
         """For a task that has caught up, and so taken the messages that would have woken a turn."""
         has_unsent = any(link.has_unsent() for link in self._links)
         if has_unsent or self.has_work() or self.keyspace.journal.size():
-            self.nudge()
+            self.wake()
 
     # Links
 
@@ -242,19 +248,19 @@ class Station(Host):
 
     def catch_up(self) -> None:
         """Apply every change to shared state that has been acknowledged to anyone."""
-        wanted = self.board.get(SUPERVISOR_VERSION)
+        wanted = self.scoreboard.get(SUPERVISOR_VERSION)
         while self._version < wanted:
             self.wait_for(self.supervisor)
 
     def wait_for(self, link: Link) -> None:
         """Block, serving no client, until a link has news or has sent some of its backlog."""
-        backlog = link.has_unsent()
+        output_buffer = link.has_unsent()
         link.flush()
         if link.inbox or self.supervisor.inbox:
             self.read_link(self.supervisor)
         elif link is self.supervisor:
             link.wait()
-        elif not backlog or link.has_unsent():
+        elif not output_buffer or link.has_unsent():
             self.supervisor.flush()
             link.wait(self.supervisor)
             self.read_link(self.supervisor)
@@ -318,8 +324,14 @@ class Station(Host):
 
     def ask(self, kind: Any, fields: list[Any]) -> Any:
         """Make a request of the supervisor in the middle of a command, and wait for its answer."""
-        moment = self.keyspace.moment
-        kept = (moment.reading, moment.writing, moment.touching, moment.client_id, moment.now)
+        execution = self.keyspace.execution
+        kept = (
+            execution.reading,
+            execution.writing,
+            execution.touching,
+            execution.client_id,
+            execution.now,
+        )
         was_stopped = self.clock_is_stopped
         self.clock_is_stopped = True
         answers: list[Answer] = []
@@ -327,7 +339,13 @@ class Station(Host):
         while not answers:
             self.wait_for(self.supervisor)
         self.clock_is_stopped = was_stopped
-        moment.reading, moment.writing, moment.touching, moment.client_id, moment.now = kept
+        (
+            execution.reading,
+            execution.writing,
+            execution.touching,
+            execution.client_id,
+            execution.now,
+        ) = kept
         if answers[0].error:
             raise ReplyError(answers[0].error)
         return answers[0].value
@@ -349,9 +367,7 @@ class Station(Host):
         return text
 
     def calls(self) -> list[Any]:
-        return [
-            each for each in self.connections.values() if not each.closed and not each.dismissed
-        ]
+        return [each for each in self.connections.values() if not each.closed and not each.killed]
 
     def find_call(self, client_id: int) -> Any:
         return self.connections.get(client_id)
@@ -376,55 +392,55 @@ class Station(Host):
         return needs_auth(self, client)
 
     def delivery_is_behind(self) -> bool:
-        return self.board.get(DELIVERY_BEHIND) != 0
+        return self.scoreboard.get(DELIVERY_BEHIND) != 0
 
-    def was_dismissed(self, client_id: int) -> bool:
+    def was_killed(self, client_id: int) -> bool:
         """A client that was between processes when it was killed is caught on arrival."""
-        return any(client_id in dismissed for dismissed in self._dismissals)
+        return any(client_id in killed for killed in self._kills)
 
-    def _look_ahead(self) -> None:
+    def _prefetch(self) -> None:
         if len(self._this_turn) > 1:
             by_index = self.keyspace.by_index
             for connection in self._this_turn:
-                self.lookahead.add_first(by_index[connection.client.db], connection.parser)
-            self.lookahead.finish()
+                self.prefetcher.add_first(by_index[connection.client.db], connection.parser)
+            self.prefetcher.finish()
 
     def _read_others(self) -> None:
         """Once a turn, which is as often as they post."""
         if not self._others_are_read:
             self._others_are_read = True
-            self._others_memory = self._others_figures(MEMORY)[0]
-            total, largest, worker = self._others_figures(EVICTABLE)
+            self._others_memory = self._others_stats(MEMORY)[0]
+            total, largest, worker = self._others_stats(EVICTABLE)
             self._others_evictable = total, largest, self.placement.index(worker) if largest else 0
 
-    def _others_figures(self, figure: i64) -> tuple[i64, i64, i64]:
+    def _others_stats(self, figure: i64) -> tuple[i64, i64, i64]:
         """Their sum, the largest, and whose that is."""
         total: i64 = 0
         largest: i64 = 0
         whose: i64 = 0
-        for worker in range(self.board.workers):
+        for worker in range(self.scoreboard.workers):
             if worker != self.number:
-                amount = self.board.figure(worker, figure)
+                amount = self.scoreboard.stat(worker, figure)
                 total += amount
                 if amount > largest:
                     largest, whose = amount, worker
         return total, largest, whose
 
-    def _dismiss(self, key: bytes | None) -> None:
-        ids: set[int] = set(self.shared.topic(DISMISSED)[b""])
-        self._dismissals = self._dismissals[-_DISMISSALS_KEPT:] + [ids]
+    def _kill_clients(self, key: bytes | None) -> None:
+        ids: set[int] = set(self.shared.topic(KILLED)[b""])
+        self._kills = self._kills[-_KILLS_KEPT:] + [ids]
         for client_id in ids:
             connection = self.connections.get(client_id)
             if connection is not None:
-                connection.dismiss()
+                connection.kill()
 
     def _check_health(self) -> None:
         self.timers.after(_HEALTH_PERIOD, self._check_health)
-        now = self.keyspace.moment.now
+        now = self.keyspace.execution.now
         self.stats.sample(self.timers.clock() / 1000)
         idle_limit = self.shared.settings.timeout
         for connection in self.connections.values():
-            if connection.wire is not None:
+            if connection.socket is not None:
                 connection.check_health(now, idle_limit)
 
     def _apply_limits(self, key: bytes | None) -> None:
@@ -436,5 +452,5 @@ class Station(Host):
         for connection in self.connections.values():
             connection.parser.bulk_limit = self.bulk_limit
 
-    def _on_nudge(self, ready: i64) -> None:
-        os.eventfd_read(self._nudges)
+    def _on_wakeup(self, ready: i64) -> None:
+        os.eventfd_read(self._wakeups)

@@ -5,66 +5,66 @@ from contextlib import contextmanager
 
 import trio
 
-from shardkv.net.event_loop import Station
+from shardkv.net.event_loop import EventLoop
 
 _STAY = 0.005
-_STAY_BESIDE_CHORES = 0.001
+_STAY_BESIDE_BACKGROUND = 0.001
 _LINGER = 0.005  # a wait shorter than the kernel's tick has to set a hardware timer
 _LONGEST_SHARE = 0.1  # seconds for which chores may keep clients waiting
 _THREAD_PATIENCE = 0.002  # a chore that waits longer than this gives up the rest of its share
 
 
-class Turns:
+class LoopDriver:
     """Runs a station's turns, leaving the other tasks their share."""
 
-    def __init__(self, station: Station) -> None:
-        self._station = station
-        self._chores = 0
+    def __init__(self, loop: EventLoop) -> None:
+        self._loop = loop
+        self._background_tasks = 0
 
     @contextmanager
-    def chore(self) -> Iterator[None]:
+    def background_work(self) -> Iterator[None]:
         """While a task works in slices, such tasks get as much time as the clients take."""
-        self._chores += 1
+        self._background_tasks += 1
         try:
             yield
         finally:
-            self._chores -= 1
+            self._background_tasks -= 1
 
     async def run(self) -> None:
-        station = self._station
+        loop = self._loop
         others = _OtherTasks()
         trio.lowlevel.add_instrument(others)
         for _ in range(2):  # a task that was woken before that is in this pass or the next
             await trio.lowlevel.checkpoint()
-        served = station.turns_served
+        served = loop.turns_served
         while True:
             began = trio.current_time()
-            if self._chores:
+            if self._background_tasks:
                 # Without lingering, a client that waits for each reply would get one a slice.
-                linger = _STAY_BESIDE_CHORES if station.turns_served != served else 0.0
-                served = station.turns_served
-                is_busy = station.take_turns(_STAY_BESIDE_CHORES, linger)
+                linger = _STAY_BESIDE_BACKGROUND if loop.turns_served != served else 0.0
+                served = loop.turns_served
+                is_busy = loop.take_turns(_STAY_BESIDE_BACKGROUND, linger)
             else:
-                is_busy = station.take_turns(_STAY, _LINGER)
+                is_busy = loop.take_turns(_STAY, _LINGER)
             if not is_busy:
-                timers = station.timers
+                timers = loop.timers
                 with trio.move_on_after(max(timers.next_due - timers.clock(), 0) / 1000):
-                    await trio.lowlevel.wait_readable(station.poller.fileno())
+                    await trio.lowlevel.wait_readable(loop.poller.fileno())
             elif others.are_due():
                 # With cold caches, a pass of trio's scheduler costs as much as dozens of requests.
                 used = trio.current_time() - began
                 await trio.lowlevel.checkpoint()
-                await self._leave_to_chores(min(used, _LONGEST_SHARE), others)
+                await self._leave_to_background(min(used, _LONGEST_SHARE), others)
 
-    async def _leave_to_chores(self, seconds: float, others: "_OtherTasks") -> None:
+    async def _leave_to_background(self, seconds: float, others: "_OtherTasks") -> None:
         """Beside slow commands, one slice for each turn would starve them."""
         last_busy = trio.current_time()
-        until = last_busy + seconds - 2 * _STAY_BESIDE_CHORES
+        until = last_busy + seconds - 2 * _STAY_BESIDE_BACKGROUND
         while (now := trio.current_time()) < until:
             if others.are_due():
                 await trio.lowlevel.checkpoint()
                 last_busy = trio.current_time()
-            elif self._chores and now - last_busy < _THREAD_PATIENCE:
+            elif self._background_tasks and now - last_busy < _THREAD_PATIENCE:
                 await trio.sleep(_THREAD_PATIENCE / 4)
             else:
                 return

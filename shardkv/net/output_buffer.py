@@ -12,7 +12,7 @@ PIECES_PER_WRITE: Final = 256
 
 
 @final
-class Backlog:
+class OutputBuffer:
     def __init__(self) -> None:
         self.size: i64 = 0
         self.over_soft_limit_since: i64 = 0

@@ -7,7 +7,7 @@ from typing import final
 from mypy_extensions import i64
 
 from shardkv.formats.aof.batches import header_of_pieces
-from shardkv.net.output_buffer import PIECES_PER_WRITE, Backlog
+from shardkv.net.output_buffer import PIECES_PER_WRITE, OutputBuffer
 from shardkv.persistence.aof_room import reserve
 
 
@@ -29,11 +29,11 @@ class AppendLog:
         self._reserve_at: i64 = 0  # the size at which half of the reserved room is used
         self._keep_room()
 
-    def append(self, effects: list[bytes], sync: bool, note: bytes = b"") -> bool:
+    def append(self, effects: list[bytes], sync: bool, annotation: bytes = b"") -> bool:
         if self.opening:
             self._pending.append([header_of_pieces([], self.opening)])
             self.opening = b""
-        self._pending.append([header_of_pieces(effects, note)] + effects)
+        self._pending.append([header_of_pieces(effects, annotation)] + effects)
         return not self.failure and self.retry(sync)
 
     def retry(self, sync: bool) -> bool:
@@ -102,7 +102,7 @@ class AppendLog:
         for piece in pieces:
             total += len(piece)
         if written < total:
-            rest = Backlog()
+            rest = OutputBuffer()
             for piece in pieces:
                 rest.add(piece, max(written, i64(0)))
                 written -= len(piece)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.shared_state import SharedState
 from shardkv.formats.aof.annotations import END_OF_BASE, predecessor_of, workers_of
 from shardkv.formats.aof.batches import BatchReader, Run, read_runs
@@ -56,33 +56,33 @@ def _open_own(path: str, offset: int = 0) -> Iterator[Source]:
             raise FormatError(f"corrupt: it {error}") from None
 
 
-def notes_in(path: str, offset: int = 0) -> Iterator[bytes]:
+def annotations_in(path: str, offset: int = 0) -> Iterator[bytes]:
     """Those of the sound batches, with an empty one now and then."""
     with _open_own(path, offset) as source:
         for run in read_runs(BatchReader(source)):
-            yield run.note
+            yield run.annotation
 
 
 class Loader:
     """Its generators yield the bytes read so far, about every millisecond."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, context: ServerContext) -> None:
         self.commands = 0
         self.salvaging = False  # damage in another shard's log is no reason to give up
-        self._owner = host
-        self._host = host  # what is being filled
+        self._owner = context
+        self._context = context  # what is being filled
         self._done = 0  # bytes, in the files before the one that is open
         self._expired = 0
-        self._cuts: dict[str, int] = {}
+        self._truncate_to: dict[str, int] = {}
         self._functions: list[bytes] = []
 
     def result(self) -> Loaded:
-        keys = {db.index: db.size() for db in self._host.keyspace.owned if db.size()}
-        return Loaded(keys, self._expired, self._cuts, self._functions)
+        keys = {db.index: db.size() for db in self._context.keyspace.owned if db.size()}
+        return Loaded(keys, self._expired, self._truncate_to, self._functions)
 
     def discard(self) -> None:
         """Free what has been loaded, at once."""
-        for db in self._host.keyspace.owned:
+        for db in self._context.keyspace.owned:
             db.exchange(Table())
 
     def load_shard(self, order: Load, log_offset: int = 0) -> Iterator[int]:
@@ -107,22 +107,22 @@ class Loader:
             rename_command={},
             busy_reply_threshold=0,
         )
-        self._host = Host(SharedState(settings), range(settings.databases))
-        self._host.keyspace.moment.loading = True
-        self._host.keyspace.moment.now = owner.keyspace.moment.now
+        self._context = ServerContext(SharedState(settings), range(settings.databases))
+        self._context.keyspace.execution.loading = True
+        self._context.keyspace.execution.now = owner.keyspace.execution.now
         yield from steps
-        for db in self._host.keyspace.owned:
+        for db in self._context.keyspace.owned:
             if db.size() and owner.owns(db.index):
                 owner.keyspace.database(db.index).exchange(db.exchange(Table()))
         self.discard()
-        self._host = owner
+        self._context = owner
 
     def _load_shard(self, order: Load, log_offset: int) -> Iterator[int]:
         if order.base is not None and order.base.endswith(".rdb"):
             # A log may give a key of the base more time, so with one nothing is dropped as due.
             has_log = order.logging or bool(order.logs)
             with _open_own(order.base) as source:
-                yield from self._read_rdb(source, Replayer(self._host).database, not has_log)
+                yield from self._read_rdb(source, Replayer(self._context).database, not has_log)
         elif order.base is not None:
             yield from self._replay_base(order.base)
         written = [path for path in order.logs if not os.path.isfile(path) or os.stat(path).st_size]
@@ -133,7 +133,7 @@ class Loader:
             yield from self._replay_moves(path)
 
     def _load_redis(self, order: Import) -> Iterator[int]:
-        replayer = Replayer(self._host)
+        replayer = Replayer(self._context)
         for path in order.paths:
             with open_source(path) as source:
                 # Otherwise an emptied snapshot would pass for a log with no commands.
@@ -157,7 +157,9 @@ class Loader:
     def _read_rdb(
         self, source: Source, database_for: Callable[[int], Database | None], drops_due: bool
     ) -> Iterator[int]:
-        reader = RdbReader(source, database_for, self._host.keyspace.moment.now if drops_due else 0)
+        reader = RdbReader(
+            source, database_for, self._context.keyspace.execution.now if drops_due else 0
+        )
         while reader.step():
             yield self._done + source.position
         self._done += source.position
@@ -165,42 +167,42 @@ class Loader:
         self._functions = reader.functions
 
     def _replay_base(self, path: str) -> Iterator[int]:
-        replayer = Replayer(self._host)
+        replayer = Replayer(self._context)
         with _open_own(path) as source:
             reader = BatchReader(source)
             for run in read_runs(reader):
                 yield from self._apply(replayer, run)
-            if reader.torn or reader.note != END_OF_BASE:
+            if reader.torn or reader.annotation != END_OF_BASE:
                 raise FormatError(f"truncated or corrupt after byte {reader.sound_size}")
             self._done += source.position
 
     def _replay_log(self, path: str, offset: int, order: Load, is_last: bool) -> Iterator[int]:
         """Only the last log that has anything in it may have an unfinished tail."""
-        replayer = Replayer(self._host)
+        replayer = Replayer(self._context)
         with _open_own(path, offset) as source:
             reader = BatchReader(source)
             for run in read_runs(reader):
                 if run.start == 0:
-                    _check_predecessor(run.note, path, order.logs)
+                    _check_predecessor(run.annotation, path, order.logs)
                 in_doubt = is_last and run.is_last
                 if in_doubt and not (yield from self._took_place(run, order.logs_by_shard)):
                     _log.warning("%s: undoing work across workers that did not finish", path)
-                    self._cuts[path] = run.start
+                    self._truncate_to[path] = run.start
                     break
                 yield from self._apply(replayer, run)
             if reader.torn:
                 sound = reader.sound_size
                 if not is_last:
                     raise FormatError(f"truncated or corrupt after byte {sound}")
-                if not self._host.shared.settings.aof_load_truncated:
+                if not self._context.shared.settings.aof_load_truncated:
                     raise FormatError(f"truncated after byte {sound}, and aof-load-truncated is no")
                 _log.warning("%s: dropping an unfinished write after byte %d", path, sound)
-                self._cuts.setdefault(path, sound)
+                self._truncate_to.setdefault(path, sound)
             self._done += source.position
 
     def _replay_moves(self, path: str) -> Iterator[int]:
         """The worker may have died in the middle of its last batch, which then never happened."""
-        replayer = Replayer(self._host)
+        replayer = Replayer(self._context)
         with _open_own(path) as source:
             for run in read_runs(BatchReader(source)):
                 yield from self._apply(replayer, run)
@@ -217,7 +219,7 @@ class Loader:
 
     def _took_place(self, run: Run, logs_by_shard: list[list[str]]) -> Generator[int, None, bool]:
         """A hold did only if every part of it is in its worker's log."""
-        for worker in workers_of(run.note):
+        for worker in workers_of(run.annotation):
             try:
                 if not (yield from self._find(run, logs_by_shard[worker])):
                     return False
@@ -228,16 +230,16 @@ class Loader:
 
     def _find(self, run: Run, logs: list[str]) -> Generator[int, None, bool]:
         for path in reversed(logs):
-            for note in notes_in(path):
-                if note == run.note:
+            for annotation in annotations_in(path):
+                if annotation == run.annotation:
                     return True
                 yield self._done + run.start
         return False
 
 
-def _check_predecessor(note: bytes, path: str, logs: list[str]) -> None:
+def _check_predecessor(annotation: bytes, path: str, logs: list[str]) -> None:
     """A log that lost whole batches looks sound in itself, but its sequel knows its size."""
-    name, size = predecessor_of(note) or ("", 0)
+    name, size = predecessor_of(annotation) or ("", 0)
     earlier = os.path.join(os.path.dirname(path), name)
     if earlier in logs and (found := os.stat(earlier).st_size) != size:
         raise DamageError(f"{earlier}: truncated or corrupt: it has {found} bytes, and had {size}")

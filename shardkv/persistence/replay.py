@@ -8,7 +8,7 @@ from mypy_extensions import i64
 from shardkv.engine.call import Call
 from shardkv.engine.client import Client
 from shardkv.engine.command import DB, READONLY, WRITE
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.registry import commands_by_word, resolve
 from shardkv.formats.aof.redis_log import LogReader
 from shardkv.formats.errors import FormatError, quote, unsupported
@@ -21,8 +21,8 @@ from shardkv.protocol.numbers import as_int
 from shardkv.protocol.parser import RequestParser
 from shardkv.scripting.source import library_name
 from shardkv.store.database import Database
-from shardkv.store.prefetch import Lookahead
-from shardkv.store.staging import STAGE_INDEX, new_stage, swap_in
+from shardkv.store.prefetch import Prefetcher
+from shardkv.store.staging import STAGING_INDEX, new_staging_db, swap_in
 
 _ANY_LENGTH: Final = 1 << 62  # what was accepted once must load, whatever the limit is now
 _BYTES_PER_STEP: Final = 32 * 1024
@@ -34,23 +34,23 @@ _DIRECTIONS: Final = frozenset(
 
 @final
 class Replayer:
-    """The caller sets `moment.loading`. A command that cannot be repeated is a FormatError.
+    """The caller sets `execution.loading`. A command that cannot be repeated is a FormatError.
 
     Any other failure, such as a MemoryError, says nothing about the log and is left to the caller.
     """
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, context: ServerContext) -> None:
         self.commands: i64 = 0
-        self._host = host
+        self._context = context
         self._table = commands_by_word({})  # a log has the names that rename-command hides
         self._parser = RequestParser(_ANY_LENGTH)
-        self._lookahead = Lookahead()
-        self._call = Call(host, Client())
+        self._prefetcher = Prefetcher()
+        self._call = Call(context, Client())
         self._libraries: dict[bytes, bytes] = {}
-        self._scripts = ScriptReplay(host)
+        self._scripts = ScriptReplay(context)
         self._transaction: list[tuple[bytes, list[bytes]]] | None = None
         self._db: Database | None = None
-        self._stage: Database | None = None  # of a restore that has begun
+        self._staging: Database | None = None  # of a restore that has begun
         # Names as they were spelled, in upper case if the replayer obeys them itself.
         self._directions: dict[bytes, bytes] = {}
 
@@ -68,10 +68,12 @@ class Replayer:
         """Replay more RESP, which may be split anywhere."""
         parser = self._parser
         parser.feed(data)
-        warmed: i64 = 0
+        prefetched: i64 = 0
         try:
             while parser.next():
-                warmed = warmed - 1 if warmed else self._lookahead.warm(self._db, parser)
+                prefetched = (
+                    prefetched - 1 if prefetched else self._prefetcher.prefetch(self._db, parser)
+                )
                 self.apply(parser.name, parser.args)
         except ReplyError as error:
             raise FormatError(f"corrupt: {quote(error.text)}") from None
@@ -95,8 +97,8 @@ class Replayer:
             self._run_command(name, args)
         self.commands += 1
         # A log is replayed far faster than it was written, so its garbage cannot wait.
-        garbage = self._host.keyspace.garbage
-        while garbage.pending() and garbage.free_some():
+        lazyfree = self._context.keyspace.lazyfree
+        while lazyfree.pending() and lazyfree.free_some():
             pass
 
     def restart(self) -> None:
@@ -106,7 +108,7 @@ class Replayer:
         self._db = None
 
     def database(self, index: int) -> Database:
-        dbs = self._host.keyspace.by_index
+        dbs = self._context.keyspace.by_index
         db = dbs[index] if 0 <= index < len(dbs) else None
         if db is None:
             beyond = index >= len(dbs)
@@ -115,7 +117,7 @@ class Replayer:
         return db
 
     def database_if_owned(self, index: int) -> Database | None:
-        dbs = self._host.keyspace.by_index
+        dbs = self._context.keyspace.by_index
         return dbs[index] if index < len(dbs) else self.database(index)
 
     def add_libraries(self, codes: list[bytes]) -> None:
@@ -151,9 +153,9 @@ class Replayer:
         call.db = db
         call.client.db = db.index
         call.args = args
-        moment = self._host.keyspace.moment
-        moment.reading = call.command.flags & READONLY != 0
-        moment.writing = call.command.flags & WRITE != 0
+        execution = self._context.keyspace.execution
+        execution.reading = call.command.flags & READONLY != 0
+        execution.writing = call.command.flags & WRITE != 0
         handler = call.command.handler
         assert handler is not None
         try:
@@ -169,7 +171,7 @@ class Replayer:
             index = as_int(args[0]) if len(args) == 1 else None
             if index is None:
                 raise _failure(direction, args, b"ERR invalid DB index")
-            staged = self._stage if index == STAGE_INDEX else None
+            staged = self._staging if index == STAGING_INDEX else None
             self._db = self.database(index) if staged is None else staged
         elif direction == b"RESTOREDB":
             self._restore(args)
@@ -187,12 +189,12 @@ class Replayer:
         """A stage that is never committed is simply dropped."""
         index = as_int(args[1]) if len(args) == 2 else None
         if index is not None and args[0] == b"BEGIN":
-            if self._stage is not None:
-                self._stage.flush()
-            self._stage = new_stage(self._host.keyspace, self.database(index))
-        elif index is not None and args[0] == b"COMMIT" and self._stage is not None:
-            swap_in(self._host.keyspace, self._stage, self.database(index))
-            self._stage = None
+            if self._staging is not None:
+                self._staging.flush()
+            self._staging = new_staging_db(self._context.keyspace, self.database(index))
+        elif index is not None and args[0] == b"COMMIT" and self._staging is not None:
+            swap_in(self._context.keyspace, self._staging, self.database(index))
+            self._staging = None
         else:
             raise _failure(b"RESTOREDB", args, b"ERR no restore has begun")
 

@@ -6,7 +6,7 @@ from typing import Any, Final, final
 from shardkv.engine.call import Call
 from shardkv.engine.client import Client
 from shardkv.engine.command import Command
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.registry import commands_by_word
 from shardkv.engine.scripts.script_run import script_run
 from shardkv.formats.errors import quote
@@ -30,9 +30,9 @@ _OUR_FAULTS: Final = (INTERNAL, b"Unknown Redis command")
 class ScriptReplay:
     """It changes the host's commands, so that host must serve no client."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._call = Call(host, Client())
+    def __init__(self, context: ServerContext) -> None:
+        self._context = context
+        self._call = Call(context, Client())
         self._bodies: dict[bytes, bytes] = {}  # by SHA-1
         self._failed: set[bytes] = set()
 
@@ -51,9 +51,9 @@ class ScriptReplay:
             raise ReplyError(b"NOSCRIPT The log does not have that script")
         call = self._call
         if call.name == b"":
-            self._host.commands = _with_sorted_replies()
+            self._context.commands = _with_sorted_replies()
             call.name = b"eval"
-            call.command = self._host.commands[call.name]
+            call.command = self._context.commands[call.name]
         call.db = db
         call.client.db = db.index
         if b"random" in body:
@@ -63,12 +63,12 @@ class ScriptReplay:
     def _run(self, body: bytes, args: list[bytes]) -> None:
         call = self._call
         key_count = parse_int_between(args[1], 0, len(args) - 2)
-        program = self._host.scripts.compile(body)
+        program = self._context.scripts.compile(body)
         self._bodies[program.name] = body
         call.args = args
         call.failure = None
         try:
-            script_run(self._host).run(call, program, b"SCRIPT", key_count, False)
+            script_run(self._context).run(call, program, b"SCRIPT", key_count, False)
         except ReplyError as error:
             call.failure = error.text
         call.reply.truncate(0)

@@ -15,7 +15,7 @@ from shardkv.engine.client import ON_TRIAL, Client, is_local
 from shardkv.engine.shared_state import SETTINGS
 from shardkv.ipc.scoreboard import LAST_CLIENT_ID
 from shardkv.net.poller import READABLE
-from shardkv.proxy.proxy import Router
+from shardkv.proxy.proxy import Proxy
 
 _log: Final = logging.getLogger("shardkv")
 
@@ -35,40 +35,40 @@ def format_address(address: Any) -> bytes:
     return (f"[{host}]:{address[1]}" if ":" in host else f"{host}:{address[1]}").encode()
 
 
-def admit(router: Router, fd: int, address: bytes, local_address: bytes) -> None:
+def admit(proxy: Proxy, fd: int, address: bytes, local_address: bytes) -> None:
     """Take over a connected, non-blocking socket as a new client's, or turn it away."""
-    settings = router.shared.settings
+    settings = proxy.shared.settings
     refusal = b""
-    if len(router.connections) >= settings.maxclients and not _close_one_on_trial(router):
+    if len(proxy.connections) >= settings.maxclients and not _close_one_on_trial(proxy):
         refusal = _FULL
-        count_refusal(router, "maxclients is reached")
-    elif not is_local(address) and settings.protected_mode and is_open(router):
+        count_refusal(proxy, "maxclients is reached")
+    elif not is_local(address) and settings.protected_mode and is_open(proxy):
         refusal = _PROTECTED
-        router.stats.rejected_connections += 1
+        proxy.stats.rejected_connections += 1
     if refusal:
         with contextlib.suppress(OSError):
             os.write(fd, refusal)
         os.close(fd)
         return
-    router.stats.connections += 1
-    client = Client(router.board.get(LAST_CLIENT_ID) + 1)
-    router.board.set(LAST_CLIENT_ID, client.id)
+    proxy.stats.connections += 1
+    client = Client(proxy.scoreboard.get(LAST_CLIENT_ID) + 1)
+    proxy.scoreboard.set(LAST_CLIENT_ID, client.id)
     client.address = address
     client.local_address = local_address
-    client.created = client.last_active = router.keyspace.moment.now
-    greet(router, client)
-    if is_in_reserve(router, len(router.connections)):
+    client.created = client.last_active = proxy.keyspace.execution.now
+    greet(proxy, client)
+    if is_in_reserve(proxy, len(proxy.connections)):
         client.mode |= ON_TRIAL
-        router.on_trial[client.id] = None
-    router.route(client).attach(fd)
+        proxy.on_trial[client.id] = None
+    proxy.new_connection(client).attach(fd)
 
 
-def _close_one_on_trial(router: Router) -> bool:
+def _close_one_on_trial(proxy: Proxy) -> bool:
     """Connections that never say who they are must not keep the operator out."""
-    for client_id in router.on_trial:
-        oldest = router.connections[client_id]
+    for client_id in proxy.on_trial:
+        oldest = proxy.connections[client_id]
         if oldest.client.mode & ON_TRIAL:
-            if router.keyspace.moment.now - oldest.client.created < _TRIAL_TIME:
+            if proxy.keyspace.execution.now - oldest.client.created < _TRIAL_TIME:
                 return False
             oldest.close()
             return True
@@ -91,22 +91,22 @@ class Acceptor:
     """`take` is given each new socket, with its address and the local one."""
 
     def __init__(
-        self, router: Router, listener: socket.socket, take: Callable[[int, bytes, bytes], None]
+        self, proxy: Proxy, listener: socket.socket, take: Callable[[int, bytes, bytes], None]
     ) -> None:
-        self._router = router
+        self._proxy = proxy
         self._take = take
         self._listener = listener
         self._is_tcp = listener.family != socket.AF_UNIX
-        router.shared.listen(SETTINGS, self._configure)
+        proxy.shared.listen(SETTINGS, self._configure)
         self._configure(None)
         self._listen()
 
     def _listen(self) -> None:
-        self._router.poller.register(self._listener.fileno(), READABLE, self._accept)
+        self._proxy.poller.register(self._listener.fileno(), READABLE, self._accept)
 
     def _configure(self, key: bytes | None) -> None:
         if self._is_tcp:
-            set_tcp_options(self._listener, self._router.shared.settings.tcp_keepalive)
+            set_tcp_options(self._listener, self._proxy.shared.settings.tcp_keepalive)
 
     def _accept(self, ready: i64) -> None:
         """Epoll reports the listener again in the next turn if more are waiting."""
@@ -115,7 +115,7 @@ class Acceptor:
                 return
 
     def _accept_one(self) -> bool:
-        router = self._router
+        proxy = self._proxy
         try:
             accepted, peer = self._listener.accept()
             accepted.setblocking(False)
@@ -124,14 +124,14 @@ class Acceptor:
             return False
         except OSError as error:
             _log.warning("cannot accept a client: %s", error.strerror)
-            router.poller.unregister(self._listener.fileno())
-            router.timers.after(_REST_AFTER_FAILURE, self._listen)
+            proxy.poller.unregister(self._listener.fileno())
+            proxy.timers.after(_REST_AFTER_FAILURE, self._listen)
             return False
         if self._is_tcp:
             address, local_address = format_address(peer), format_address(local)
         else:
             address = local_address = os.fsencode(local) + b":0"
-        router.read_clock()
-        router.catch_up()  # a password that was just set holds for this client
+        proxy.read_clock()
+        proxy.catch_up()  # a password that was just set holds for this client
         self._take(accepted.detach(), address, local_address)
         return True

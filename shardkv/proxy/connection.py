@@ -11,18 +11,18 @@ from shardkv.engine.command import BLOCKING, PROXY
 from shardkv.engine.dispatch import reject
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import (
-    Baggage,
+    BufferChunk,
     Handover,
     HungUp,
     Recall,
-    Visit,
+    RelayBatch,
 )
 from shardkv.net.connection import AWAITING_EVENTS, AWAY, FREE, LEAVING, READ_AHEAD, Connection
 from shardkv.protocol.errors import LOADING
 from shardkv.proxy.load_shedding import NOT_ANSWERING
 
 if TYPE_CHECKING:
-    from shardkv.proxy.proxy import Router
+    from shardkv.proxy.proxy import Proxy
 
 _BATCH_INPUT: Final = 16384
 _LARGE_INPUT: Final = 131072
@@ -33,12 +33,12 @@ _NOWHERE: Final = -1
 
 
 @final
-class Route(Connection):
+class ProxyConnection(Connection):
     """The proxy keeps one for every client, also while a worker has the socket."""
 
-    def __init__(self, router: "Router", client: Client) -> None:
-        super().__init__(router, client)
-        self.router = router
+    def __init__(self, proxy: "Proxy", client: Client) -> None:
+        super().__init__(proxy, client)
+        self.proxy = proxy
         self.worker: i64 = _NOWHERE  # that has its batch or its socket, or had the last batch
         self.held_pushes: list[tuple[bytes, bytes]] = []
         self._held_size: i64 = 0
@@ -50,7 +50,7 @@ class Route(Connection):
         self._settling: i64 = _FIRST_SETTLING
 
     def advance(self) -> None:
-        self._last_event = self.router.events_emitted
+        self._last_event = self.proxy.events_emitted
         if self._has_waited and self.parked == AWAITING_EVENTS:
             self.parked = FREE  # only now, so that no later input has been read meanwhile
         # What was acknowledged to anyone before a request came must precede its reply.
@@ -59,8 +59,8 @@ class Route(Connection):
         super().advance()
         self._has_waited = False
 
-    def review(self) -> None:
-        if self.client.mode & PINNED and self.router.events_emitted != self._last_event:
+    def after_request(self) -> None:
+        if self.client.mode & PINNED and self.proxy.events_emitted != self._last_event:
             self._has_waited = False  # its own events come before its next reply
             if not self._deliver_events():
                 self._wait_for_events()
@@ -82,9 +82,9 @@ class Route(Connection):
             return
         client = self.client
         client.chose_db = True
-        worker: i64 = self.router.placement[client.db]
-        link = self.router.workers[worker]
-        if link is None or (self.router.deserters.count and self.router.is_stuck(worker)):
+        worker: i64 = self.proxy.placement[client.db]
+        link = self.proxy.workers[worker]
+        if link is None or (self.proxy.abandoned.count and self.proxy.is_stuck(worker)):
             reject(self, LOADING if link is None else NOT_ANSWERING)
             end_request(self)
             return
@@ -98,7 +98,7 @@ class Route(Connection):
             self.parked = LEAVING
         else:
             more = self.parser.take_unread(_BATCH_INPUT)
-            link.send(Visit(client.export(), self.name, self.args, more))
+            link.send(RelayBatch(client.export(), self.name, self.args, more))
             self.parked = ELSEWHERE
             if self.hung_up:
                 self._tell_worker_of_hang_up()
@@ -106,8 +106,8 @@ class Route(Connection):
     def input_ran_out(self) -> None:
         super().input_ran_out()
         if self.parser.held_size() > _LARGE_INPUT and self._may_be_lent() and not self.hung_up:
-            worker: i64 = self.router.placement[self.client.db]
-            if self.router.workers[worker] is not None:
+            worker: i64 = self.proxy.placement[self.client.db]
+            if self.proxy.workers[worker] is not None:
                 self.worker = worker
                 self.parked = LEAVING
 
@@ -121,7 +121,7 @@ class Route(Connection):
     def flush(self) -> None:
         super().flush()
         if self.parked == LEAVING and not self.closed:
-            link = self.router.workers[self.worker]
+            link = self.proxy.workers[self.worker]
             if link is None or self.is_backed_up():
                 self.resume()
             else:
@@ -132,20 +132,20 @@ class Route(Connection):
         if self.parked == ELSEWHERE:
             self._tell_worker_of_hang_up()
         else:
-            self.router.on_trial.pop(self.client.id, None)
+            self.proxy.on_trial.pop(self.client.id, None)
             super().forget()
 
-    def take_baggage(self, baggage: Baggage) -> None:
-        if baggage.unread:
-            self.parser.feed(baggage.unread)
-        if baggage.unsent:
-            self._arrived_output.append(baggage.unsent)
+    def take_chunk(self, chunk: BufferChunk) -> None:
+        if chunk.unread:
+            self.parser.feed(chunk.unread)
+        if chunk.unsent:
+            self._arrived_output.append(chunk.unsent)
 
-    def finish_visit(self, state: list[Any], replies: bytes, unread: bytes) -> None:
+    def finish_batch(self, state: list[Any], replies: bytes, unread: bytes) -> None:
         self.client.restore(state)
         self.parked = FREE
-        if self.router.deserters.count:
-            self.router.deserters.discard(self.worker, self.client.id)
+        if self.proxy.abandoned.count:
+            self.proxy.abandoned.discard(self.worker, self.client.id)
         if self.closed:
             self.forget()
             return
@@ -169,35 +169,35 @@ class Route(Connection):
     def abandon(self) -> None:
         """Its socket or its batch has gone with a worker, so nobody knows what was done."""
         self.parked = FREE
-        self.router.deserters.discard(self.worker, self.client.id)
-        if self.wire is None:
+        self.proxy.abandoned.discard(self.worker, self.client.id)
+        if self.socket is None:
             self.close()
         else:
-            self.dismiss()
+            self.kill()
 
     def push(self, resp2: bytes, resp3: bytes) -> None:
-        if self.closed or self.dismissed:
+        if self.closed or self.killed:
             return
-        link = self.router.workers[self.worker] if self.parked == AWAY else None
+        link = self.proxy.workers[self.worker] if self.parked == AWAY else None
         if link is not None and not self.held_pushes:
             link.send(Recall(self.client.id))
         if self.parked == AWAY or (self.parked == ELSEWHERE and self._replies_come_first()):
             self._hold_push(resp2, resp3)
         else:
-            if not self._got_a_push and self.wire is not None:
+            if not self._got_a_push and self.socket is not None:
                 self._got_a_push = True
-                self.wire.shorten_kernel_queue()
+                self.socket.shorten_kernel_queue()
             self.reply.raw(resp3 if self.client.resp3 else resp2)
             self.mark_unsent()
 
     def _deliver_events(self) -> bool:
         """Deliver the events so far. False if this turn has no time for them all."""
-        self._last_event = self.router.events_emitted
-        return self._has_waited or self.router.delivery.advance()
+        self._last_event = self.proxy.events_emitted
+        return self._has_waited or self.proxy.delivery.advance()
 
     def _wait_for_events(self) -> None:
         self.parked = AWAITING_EVENTS
-        self.router.wait_for_events(self)
+        self.proxy.wait_for_events(self)
 
     def _replies_come_first(self) -> bool:
         """The batch may make it a listener, or span processes, whose events outrun its end."""
@@ -206,11 +206,11 @@ class Route(Connection):
     def _hold_push(self, resp2: bytes, resp3: bytes) -> None:
         self.held_pushes.append((resp2, resp3))
         self._held_size += len(resp3)
-        hard_limit = self.router.shared.settings.client_output_buffer_limit["pubsub"][0]
+        hard_limit = self.proxy.shared.settings.client_output_buffer_limit["pubsub"][0]
         if 0 < hard_limit <= int(self._held_size):
             self.held_pushes = []
             self.drop_for_output()
-            self.dismiss()
+            self.kill()
 
     def _may_be_lent(self) -> bool:
         return self.parser.trusted and not self.client.mode & PINNED and not self.is_backed_up()
@@ -221,9 +221,9 @@ class Route(Connection):
 
     def _release_output(self) -> None:
         if self._arrived_output:
-            backlog = self.backlog()
+            output_buffer = self.output_buffer()
             for piece in self._arrived_output:
-                backlog.add(piece)
+                output_buffer.add(piece)
             self._arrived_output = []
 
     def _release_pushes(self) -> None:
@@ -235,7 +235,7 @@ class Route(Connection):
             self.mark_unsent()
 
     def _tell_worker_of_hang_up(self) -> None:
-        link = self.router.workers[self.worker] if self.parked == ELSEWHERE else None
+        link = self.proxy.workers[self.worker] if self.parked == ELSEWHERE else None
         if link is not None:
             link.send(HungUp(self.client.id))
-            self.router.deserters.add(self.worker, self.client.id, self.router.timers.clock())
+            self.proxy.abandoned.add(self.worker, self.client.id, self.proxy.timers.clock())

@@ -24,7 +24,7 @@ _NO_LIMIT: Final = 1 << 62
 
 
 @final
-class Delivery:
+class EventOrder:
     def __init__(
         self,
         collect: Callable[[], None],

@@ -10,7 +10,7 @@ _PATIENCE: Final = 1000  # milliseconds
 
 
 @final
-class Deserters:
+class AbandonedRequests:
     """Each keeps its place among `maxclients`. Those who time out on a stuck worker, and come
     again and again, must not take the places of the other workers' clients.
     """
@@ -28,7 +28,7 @@ class Deserters:
         if self._since[worker].pop(client_id, None) is not None:
             self.count -= 1
 
-    def crowd(self, worker: i64, maxclients: int, now: int) -> bool:
+    def should_shed(self, worker: i64, maxclients: int, now: int) -> bool:
         """Whether so many have been there for so long that the worker should be sent no more."""
         since = self._since[worker]
         share = maxclients // (4 * len(self._since))

@@ -8,11 +8,11 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from shardkv.net.client_socket import READ_SIZE, Wire
+from shardkv.net.client_socket import READ_SIZE, ClientSocket
 from shardkv.net.poller import BROKEN, READABLE, WRITABLE
 from shardkv.net.tls_context import CurrentContext
 from shardkv.proxy.acceptor import admit
-from shardkv.proxy.proxy import Router
+from shardkv.proxy.proxy import Proxy
 
 _log: Final = logging.getLogger("shardkv")
 
@@ -26,15 +26,15 @@ _MOST_UNSENT: Final = 1 << 20  # only a client that asks for new keys and never 
 
 @final
 class TlsGate:
-    def __init__(self, router: Router) -> None:
-        self.router = router
+    def __init__(self, proxy: Proxy) -> None:
+        self.proxy = proxy
         self.handshakes: dict[Tunnel, None] = {}  # the oldest first
         self._context = CurrentContext()
-        if router.shared.settings.tls_port:
-            self._context.get(router.shared.settings)
+        if proxy.shared.settings.tls_port:
+            self._context.get(proxy.shared.settings)
 
     def admit(self, fd: int, address: bytes, local_address: bytes) -> None:
-        context = self._context.get(self.router.shared.settings)
+        context = self._context.get(self.proxy.shared.settings)
         if context is None:
             os.close(fd)
             return
@@ -51,14 +51,16 @@ class Tunnel:
         self, gate: TlsGate, context: ssl.SSLContext, fd: int, address: bytes, local_address: bytes
     ) -> None:
         self._gate = gate
-        self._router = gate.router
+        self._proxy = gate.proxy
         self._address = address
         self._local_address = local_address
         self._received = ssl.MemoryBIO()
         self._produced = ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._received, self._produced, server_side=True)
-        self._outer = Wire(fd, self._router.poller, self._on_outer)
-        self._inner: Wire | None = None  # from the handshake until the server closes its end
+        self._outer = ClientSocket(fd, self._proxy.poller, self._on_outer)
+        self._inner: ClientSocket | None = (
+            None  # from the handshake until the server closes its end
+        )
         self._replies_expected: i64 = 0
         self._to_client = b""
         self._to_server = b""
@@ -66,12 +68,12 @@ class Tunnel:
         self._client_done = False
         self._server_done = False
         self._timer = 0
-        idle_limit = self._router.shared.settings.timeout or _HANDSHAKE_SECONDS
+        idle_limit = self._proxy.shared.settings.timeout or _HANDSHAKE_SECONDS
         self._close_in(min(idle_limit, _HANDSHAKE_SECONDS))
 
     def close(self) -> None:
         self._gate.handshakes.pop(self, None)
-        self._router.timers.cancel(self._timer)
+        self._proxy.timers.cancel(self._timer)
         self._close_inner()
         self._outer.close()
 
@@ -122,15 +124,15 @@ class Tunnel:
         self._pass_to_server()
 
     def _establish(self) -> None:
-        router = self._router
+        proxy = self._proxy
         ours, theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._established = True
         del self._gate.handshakes[self]
-        router.timers.cancel(self._timer)
-        self._inner = Wire(ours.detach(), router.poller, self._on_inner)
-        router.read_clock()
-        router.catch_up()
-        admit(router, theirs.detach(), self._address, self._local_address)
+        proxy.timers.cancel(self._timer)
+        self._inner = ClientSocket(ours.detach(), proxy.poller, self._on_inner)
+        proxy.read_clock()
+        proxy.catch_up()
+        admit(proxy, theirs.detach(), self._address, self._local_address)
 
     def _decrypt(self) -> None:
         while self._received.pending and not self._client_done:
@@ -208,7 +210,7 @@ class Tunnel:
         self.close()
 
     def _close_in(self, seconds: int) -> None:
-        timers = self._router.timers
+        timers = self._proxy.timers
         timers.cancel(self._timer)
         self._timer = timers.after(seconds * 1000, self.close)
 

@@ -21,7 +21,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
-class Birth:
+class Startup:
     start: Start
     shared: SharedState
     supervisor: Link
@@ -31,7 +31,7 @@ def process_name(number: int) -> str:
     return "proxy" if number == PROXY_NUMBER else f"worker-{number}"
 
 
-def be_born(link: int) -> Birth:
+def bootstrap(link: int) -> Startup:
     """Greet the supervisor over that descriptor, and take its orders."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     keep_free_memory()
@@ -51,7 +51,7 @@ def be_born(link: int) -> Birth:
     # A full collection would walk every value. Nothing that lives long makes a cycle.
     gc.set_threshold(2000, 5, 2**31 - 1)
     gc.freeze()
-    return Birth(start, shared, supervisor)
+    return Startup(start, shared, supervisor)
 
 
 def adopt_listener(fd: int) -> socket.socket:

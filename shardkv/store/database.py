@@ -5,9 +5,9 @@ from typing import Final, cast, final
 from mypy_extensions import i64
 
 from shardkv.protocol.errors import WRONG_TYPE, ReplyError
-from shardkv.store.execution_context import AccessClock, Moment
+from shardkv.store.execution_context import AccessClock, ExecutionContext
 from shardkv.store.journal import Journal
-from shardkv.store.lazyfree import Garbage
+from shardkv.store.lazyfree import LazyFree
 from shardkv.store.observers import (
     EVICTED,
     EXPIRED,
@@ -16,7 +16,7 @@ from shardkv.store.observers import (
     NEW_KEY,
     OVERWRITTEN,
     TYPE_CHANGED,
-    Audience,
+    KeyspaceObserver,
     Waiter,
     Watches,
 )
@@ -40,7 +40,7 @@ _REPLACEMENTS: Final = OVERWRITTEN | TYPE_CHANGED
 
 
 @final
-class Tally:
+class DbStats:
     """What a db has been asked to do since the counters were reset."""
 
     def __init__(self) -> None:
@@ -73,23 +73,23 @@ class Database:
     def __init__(
         self,
         index: i64,
-        moment: Moment,
+        execution: ExecutionContext,
         journal: Journal,
-        garbage: Garbage,
-        audience: Audience,
+        lazyfree: LazyFree,
+        observer: KeyspaceObserver,
         ready: list[tuple["Database", bytes]],
         changed_dbs: ChangedDbs,
     ) -> None:
         self.index = index
         self.table = Table()
-        self.moment = moment
-        self.access = AccessClock(moment)
-        self.tally = Tally()
+        self.execution = execution
+        self.access = AccessClock(execution)
+        self.stats = DbStats()
         self.watches = Watches()
         self.waiters: dict[bytes, dict[Waiter, None]] = {}  # each key's queue, oldest first
         self._journal = journal
-        self._garbage = garbage
-        self._audience = audience
+        self._lazyfree = lazyfree
+        self._observer = observer
         self._ready = ready  # changed keys that have waiters
         self._changed_dbs = changed_dbs
         self.is_changed = False
@@ -121,7 +121,7 @@ class Database:
         if self.table.kind() != kind:
             raise ReplyError(WRONG_TYPE)
         content = self.table.content()
-        if self.moment.writing and not isinstance(content, bytes):
+        if self.execution.writing and not isinstance(content, bytes):
             return self._unshare(key, content)
         return content
 
@@ -157,20 +157,22 @@ class Database:
         if table.deadlines is None:
             return True
         if self.is_due(table.deadline()):
-            if not self.moment.keeps_due_keys():
-                self.tally.expired += 1
+            if not self.execution.keeps_due_keys():
+                self.stats.expired += 1
                 self._drop(key, EXPIRED, b"expired")
             return False
         if table.kind() == HASH:
             value = table.value()
-            if value is None or self.moment.keeps_due_keys():
+            if value is None or self.execution.keeps_due_keys():
                 return True
             if self.is_due(value.next_deadline()):
                 return self._expire_fields(key, value, EVERYTHING)
         return True
 
     def is_due(self, deadline: i64) -> bool:
-        return deadline != NO_DEADLINE and deadline < self.moment.now and not self.moment.loading
+        return (
+            deadline != NO_DEADLINE and deadline < self.execution.now and not self.execution.loading
+        )
 
     # Writing. Each of these counts the change, tells the observers and keeps snapshots right.
 
@@ -244,19 +246,19 @@ class Database:
 
     def notify(self, event_class: i64, event: bytes, key: bytes) -> None:
         """A keyspace event alone, for a change that has more than one."""
-        if self._audience.event_classes & event_class and len(event):
-            self._audience.notify(self.index, event, key)
+        if self._observer.event_classes & event_class and len(event):
+            self._observer.notify(self.index, event, key)
 
     def announce_replacement(self, key: bytes, kind: i64) -> None:
         """Call before a value of this kind is stored over whatever the key holds."""
-        if self._audience.event_classes & _REPLACEMENTS and self.is_live(key):
+        if self._observer.event_classes & _REPLACEMENTS and self.is_live(key):
             changes_type = self.table.kind() != kind
             self.notify(OVERWRITTEN, b"overwritten", key)
             if changes_type:
                 self.notify(TYPE_CHANGED, b"type_changed", key)
 
     def evict(self, key: bytes) -> None:
-        self.tally.evicted += 1
+        self.stats.evicted += 1
         self._drop(key, EVICTED, b"evicted")
 
     def exchange(self, table: Table) -> Table:
@@ -269,13 +271,13 @@ class Database:
                 self.watches.spoil(key)
         for key in self.waiters:
             self._ready.append((self, key))
-        if self._audience.tracking:
-            self._audience.invalidate_all(self.index)
+        if self._observer.tracking:
+            self._observer.invalidate_all(self.index)
         return old
 
     def flush(self) -> None:
         self._journal.changes += self.table.count
-        self._garbage.add_table(self.exchange(Table()))
+        self._lazyfree.add_table(self.exchange(Table()))
 
     def entries(self, first: i64 = 0, buckets: i64 = EVERYTHING) -> list[Entry]:
         """All of them, or those of some buckets."""
@@ -297,7 +299,7 @@ class Database:
 
     def expire_some(self) -> bool:
         """Delete the due keys of one bucket, and some due fields. False when nothing is due."""
-        keys = self.table.due_keys(self.moment.now)
+        keys = self.table.due_keys(self.execution.now)
         if keys is None:
             return False
         for key in keys:
@@ -318,21 +320,21 @@ class Database:
             self._changed_dbs.first = self
 
     def _look_up(self, key: bytes, touch: bool) -> bool:
-        moment = self.moment
+        execution = self.execution
         if not self.is_live(key):
-            if moment.reading:
-                self.tally.misses += 1
+            if execution.reading:
+                self.stats.misses += 1
                 self.notify(KEY_MISS, b"keymiss", key)
             return False
-        if moment.reading:
-            self.tally.hits += 1
-            if touch and moment.touching:
+        if execution.reading:
+            self.stats.hits += 1
+            if touch and execution.touching:
                 self.table.set_clock(self.access.after_read(self.table.clock()))
         return True
 
     def _expire_fields(self, key: bytes, value: Value, effort: i64) -> bool:
         value = self._unshare(key, value)
-        fields = value.expire_parts(self.moment.now, effort)
+        fields = value.expire_parts(self.execution.now, effort)
         table = self.table
         gone = value.is_gone()
         if gone:
@@ -340,7 +342,7 @@ class Database:
         else:
             table.put(key, _content_of(value), table.deadline(), HASH, table.clock())
         if fields:
-            self.tally.expired_fields += len(fields)
+            self.stats.expired_fields += len(fields)
             self._journal.record(self.index, b"HDEL", [key] + fields)
             self._announce(key, 1 << HASH, b"hexpired", 0)
         if gone:
@@ -369,7 +371,7 @@ class Database:
             table.put(key, content, max(deadline, i64(NO_DEADLINE)), kind, self.access.fresh())
             self.notify(NEW_KEY, b"new", key)
             return
-        if self._audience.event_classes & _REPLACEMENTS and event == b"set":
+        if self._observer.event_classes & _REPLACEMENTS and event == b"set":
             self.announce_replacement(key, kind)
         displaced = table.value()
         clock = self._clock_after_write()
@@ -377,7 +379,7 @@ class Database:
             deadline = table.deadline()
         table.put(key, content, deadline, kind, clock)
         if displaced is not None and displaced is not content:
-            self._garbage.add_value(displaced)
+            self._lazyfree.add_value(displaced)
 
     def _put_edited(self, key: bytes, value: Value) -> None:
         table = self.table
@@ -395,7 +397,7 @@ class Database:
         """The next access clock of the key under the cursor."""
         clock = self.table.clock()
         # If the lookup counted as a read, the command has had its one touch.
-        if self.moment.touching and not self.moment.reading:
+        if self.execution.touching and not self.execution.reading:
             return self.access.touched(clock)
         return self.access.fresh() if self.access.by_writes else clock
 
@@ -405,7 +407,7 @@ class Database:
             self._note_change()
             self.table.remove(key)
             if value is not None:
-                self._garbage.add_value(value)
+                self._lazyfree.add_value(value)
 
     def _drop(self, key: bytes, event_class: i64, event: bytes) -> None:
         """Delete a key of the server's own accord."""
@@ -419,9 +421,9 @@ class Database:
             self.watches.spoil(key)
         if len(self.waiters) and key in self.waiters:
             self._ready.append((self, key))
-        if self._audience.tracking:
-            self._audience.invalidate(self.index, key, changes != 0)
-        if self._audience.event_classes & event_class:  # This spares most writes a call.
+        if self._observer.tracking:
+            self._observer.invalidate(self.index, key, changes != 0)
+        if self._observer.event_classes & event_class:  # This spares most writes a call.
             self.notify(event_class, event, key)
 
 

@@ -9,7 +9,7 @@ from mypy_extensions import i64
 from shardkv.config.settings import Settings
 from shardkv.store.database import Database
 from shardkv.store.keyspace import Keyspace, SizeObserver
-from shardkv.store.prefetch import AHEAD, warm_buckets
+from shardkv.store.prefetch import AHEAD, prefetch_buckets
 from shardkv.store.value import NEVER
 
 _NO_EVICTION: Final = 0
@@ -93,7 +93,7 @@ class Evictor:
                 # Going round misses no key for long, as drawing lots would.
                 index = self._hand = (self._hand + 1) % table.bucket_count()
                 if index & (AHEAD - 1) == 0:
-                    warm_buckets(table, index)
+                    prefetch_buckets(table, index)
             if index >= 0:
                 seen += self._inspect(index, sparse)
             if seen >= self._samples:

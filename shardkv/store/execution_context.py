@@ -10,7 +10,7 @@ _FIRST_FREQUENCY: Final = 5
 
 
 @final
-class Moment:
+class ExecutionContext:
     """The dispatcher sets it, so the clock stands still in a command, transaction or script."""
 
     def __init__(self) -> None:
@@ -35,8 +35,8 @@ class Moment:
 class AccessClock:
     """The 24 bits by which eviction ranks a key: its last use, or how often it is used."""
 
-    def __init__(self, moment: Moment) -> None:
-        self._moment = moment
+    def __init__(self, execution: ExecutionContext) -> None:
+        self._execution = execution
         self.by_frequency = False
         self.by_writes = False  # Under an LRM policy, reading a key does not count as using it.
         self.log_factor: i64 = 10
@@ -58,15 +58,15 @@ class AccessClock:
         return self.with_frequency(frequency)
 
     def idle_for(self, seconds: i64) -> i64:
-        return (self._moment.now // 1000 - seconds) & _CLOCK_MASK
+        return (self._execution.now // 1000 - seconds) & _CLOCK_MASK
 
     def idle_seconds(self, clock: i64) -> i64:
-        return (self._moment.now // 1000 - clock) & _CLOCK_MASK
+        return (self._execution.now // 1000 - clock) & _CLOCK_MASK
 
     def with_frequency(self, frequency: i64) -> i64:
-        return (self._moment.now // 60000 & 0xFFFF) << 8 | frequency
+        return (self._execution.now // 60000 & 0xFFFF) << 8 | frequency
 
     def frequency(self, clock: i64) -> i64:
-        minutes = (self._moment.now // 60000 - (clock >> 8)) & 0xFFFF
+        minutes = (self._execution.now // 60000 - (clock >> 8)) & 0xFFFF
         decay = minutes // self.decay_minutes if self.decay_minutes else i64(0)
         return max((clock & 0xFF) - decay, i64(0))

@@ -10,10 +10,10 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from shardkv.store.database import ChangedDbs, Database
-from shardkv.store.execution_context import Moment
+from shardkv.store.execution_context import ExecutionContext
 from shardkv.store.journal import Journal
-from shardkv.store.lazyfree import Garbage
-from shardkv.store.observers import Audience
+from shardkv.store.lazyfree import LazyFree
+from shardkv.store.observers import KeyspaceObserver
 from shardkv.store.table.deadlines import DeadlineIndex
 from shardkv.store.value import NEVER
 
@@ -29,17 +29,23 @@ class SizeObserver:
 
 @final
 class Keyspace:
-    def __init__(self, databases: int, owned: Iterable[int], audience: Audience) -> None:
-        self.moment = Moment()
+    def __init__(self, databases: int, owned: Iterable[int], observer: KeyspaceObserver) -> None:
+        self.execution = ExecutionContext()
         self.journal = Journal()
         self.moves = Journal()  # of MOVE and SWAPDB alone, for when `journal` is off
-        self.garbage = Garbage()
+        self.lazyfree = LazyFree()
         self.ready: list[tuple[Database, bytes]] = []
         self.size_observer = SizeObserver()
         self._changed = ChangedDbs()
         self.owned = [
             Database(
-                index, self.moment, self.journal, self.garbage, audience, self.ready, self._changed
+                index,
+                self.execution,
+                self.journal,
+                self.lazyfree,
+                observer,
+                self.ready,
+                self._changed,
             )
             for index in owned
         ]
@@ -90,12 +96,12 @@ class Keyspace:
 
     def expire_some(self) -> bool:
         """Delete a few due keys of a db that is chosen by chance. False when nothing is due."""
-        if self.moment.paused or self.moment.loading or not self.expires_unasked:
+        if self.execution.paused or self.execution.loading or not self.expires_unasked:
             return False
         self.recount()
         deleted: i64 = 0
         while not deleted:
-            index = self._deadlines.any_due(self.moment.now)
+            index = self._deadlines.any_due(self.execution.now)
             if index < 0:
                 return False
             db = self.database(index)

@@ -17,7 +17,7 @@ _ALLOWED_GROWTH: Final = 8 << 20
 
 
 @final
-class Garbage:
+class LazyFree:
     def __init__(self) -> None:
         self.freed: i64 = 0
         self.has_grown = False  # since the last `keep_bounded`
@@ -59,13 +59,13 @@ class Garbage:
         if self._values:
             value = self._values[-1][0]
             in_use = value.shared or value.stored
-            if in_use or value.charged <= _FREED_AT_ONCE or value.shred():
+            if in_use or value.charged <= _FREED_AT_ONCE or value.free_part():
                 self._drop_last_value()
             return True
         for at, (table, size) in enumerate(self._tables):
-            if table.sweep is None:
+            if table.snapshot_cursor is None:
                 contents: list[Value] = []
-                if table.shred(contents):
+                if table.free_part(contents):
                     del self._tables[at]
                     self._size -= size
                 self._values = [(value, 0) for value in contents]

@@ -57,7 +57,7 @@ class Waiter:
     """A client that is blocked on some keys. The store only keeps the queues."""
 
 
-class Audience:
+class KeyspaceObserver:
     """Carries keyspace events and invalidations out of the store. This one has no listeners."""
 
     def __init__(self) -> None:

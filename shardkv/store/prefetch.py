@@ -36,21 +36,21 @@ def warm_keys(table: Table, keys: list[bytes], start: i64, step: i64) -> None:
         codes[count] = hash_of(key, 0, len(key))
         count += 1
         start += step
-    table.warm(codes, count)
+    table.prefetch(codes, count)
 
 
-def warm_buckets(table: Table, first: i64) -> None:
+def prefetch_buckets(table: Table, first: i64) -> None:
     """For the next few buckets of a walk in index order."""
     if table.bucket_count() < _FEWEST_BUCKETS:
         return
     codes = _codes
     for at in range(i64(AHEAD)):
         codes[at] = first + at
-    table.warm(codes, AHEAD)
+    table.prefetch(codes, AHEAD)
 
 
 @final
-class Lookahead:
+class Prefetcher:
     """Takes each request's first argument for a key."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Lookahead:
         self._members: i64 = 0
         self._db: Database | None = None  # that the codes are for
 
-    def warm(self, db: Database | None, parser: RequestParser) -> i64:
+    def prefetch(self, db: Database | None, parser: RequestParser) -> i64:
         """For the requests that follow the one in hand. Gives how many to run before the next call.
 
         If that one is for a large collection, their second and last arguments count as members.
@@ -79,7 +79,7 @@ class Lookahead:
                 break
         self.finish()
         if collection is not None:
-            collection.warm(self._member_codes, self._members)
+            collection.prefetch(self._member_codes, self._members)
             self._members = 0
         return AHEAD - 1
 
@@ -94,7 +94,7 @@ class Lookahead:
 
     def finish(self) -> None:
         if self._db is not None and self._count > 1:
-            self._db.table.warm(self._codes, self._count)
+            self._db.table.prefetch(self._codes, self._count)
         self._count = 0
 
     def _skim(self, buffer: bytes, at: i64, with_key: bool, with_members: bool) -> i64:

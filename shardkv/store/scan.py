@@ -6,7 +6,7 @@ from mypy_extensions import i64
 
 from shardkv.protocol.glob import matches
 from shardkv.store.database import Database
-from shardkv.store.prefetch import AHEAD, warm_buckets
+from shardkv.store.prefetch import AHEAD, prefetch_buckets
 from shardkv.store.table.table import Table
 
 _PAUSED_TRIES: Final = 100
@@ -54,7 +54,7 @@ def matching_keys(db: Database, pattern: bytes) -> list[bytes]:
     doubtful: list[bytes] = []
     for index in range(table.bucket_count()):
         if index & (AHEAD - 1) == 0:
-            warm_buckets(table, index)
+            prefetch_buckets(table, index)
         table.enter(index)
         while table.advance():
             key = table.key()
@@ -80,6 +80,6 @@ def random_key(db: Database) -> bytes | None:
         db.table.sample()
         key = db.table.key()
         tries += 1
-        if db.is_live(key) or (db.moment.paused and tries >= _PAUSED_TRIES):
+        if db.is_live(key) or (db.execution.paused and tries >= _PAUSED_TRIES):
             return key
     return None

@@ -5,16 +5,22 @@ from typing import Final
 from shardkv.store.database import ChangedDbs, Database
 from shardkv.store.journal import Journal
 from shardkv.store.keyspace import Keyspace
-from shardkv.store.observers import Audience
+from shardkv.store.observers import KeyspaceObserver
 from shardkv.store.table.table import Table
 
-STAGE_INDEX: Final = -1  # what a log selects in order to fill it
+STAGING_INDEX: Final = -1  # what a log selects in order to fill it
 
 
-def new_stage(keyspace: Keyspace, db: Database) -> Database:
+def new_staging_db(keyspace: Keyspace, db: Database) -> Database:
     """It has the db's index, and so its limit and policy."""
     stage = Database(
-        db.index, keyspace.moment, Journal(), keyspace.garbage, Audience(), [], ChangedDbs()
+        db.index,
+        keyspace.execution,
+        Journal(),
+        keyspace.lazyfree,
+        KeyspaceObserver(),
+        [],
+        ChangedDbs(),
     )
     stage.access = db.access
     return stage
@@ -22,4 +28,4 @@ def new_stage(keyspace: Keyspace, db: Database) -> Database:
 
 def swap_in(keyspace: Keyspace, stage: Database, db: Database) -> None:
     keyspace.journal.changes += stage.size() + 1
-    keyspace.garbage.add_table(db.exchange(stage.exchange(Table())))
+    keyspace.lazyfree.add_table(db.exchange(stage.exchange(Table())))

@@ -62,14 +62,14 @@ class Value:
         """The packed form, if that is all there is to it. A short one replaces the object."""
         return None
 
-    def warm(self, codes: vec[i64], count: i64) -> None:
+    def prefetch(self, codes: vec[i64], count: i64) -> None:
         """A hint that members with these hash codes are about to be looked up."""
 
     def is_gone(self) -> bool:
         """Whether its key should go, as an empty collection's does."""
         return self.size() == 0
 
-    def shred(self) -> bool:
+    def free_part(self) -> bool:
         """Free about 0.1 ms' worth of a discarded value. True once little is left."""
         return True
 

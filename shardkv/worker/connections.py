@@ -14,22 +14,22 @@ from shardkv.engine.command import BLOCKING, MAY_WRITE, WRITE
 from shardkv.engine.dispatch import execute, reject
 from shardkv.engine.registry import look_up
 from shardkv.ipc.link import Link
-from shardkv.ipc.messages import Answer, Baggage, Closed, Visit, WantHold
+from shardkv.ipc.messages import Answer, BufferChunk, Closed, RelayBatch, WantHold
 from shardkv.net.connection import FREE, LEAVING, Connection
 
 if TYPE_CHECKING:
-    from shardkv.worker.worker import Shard
+    from shardkv.worker.worker import Worker
 
 _BATCH_OUTPUT: Final = 65536
 _PIECE_SIZE: Final = 131072
 
 
-class Visitor(Connection):
-    def __init__(self, shard: "Shard", client: Client) -> None:
-        super().__init__(shard, client)
-        self.shard = shard
+class WorkerConnection(Connection):
+    def __init__(self, worker: "Worker", client: Client) -> None:
+        super().__init__(worker, client)
+        self.worker = worker
         self._verdict: i64 = DONE
-        shard.connections[client.id] = self
+        worker.connections[client.id] = self
 
     def divert(self, verdict: i64) -> None:
         if verdict == ELSEWHERE:
@@ -41,23 +41,23 @@ class Visitor(Connection):
             self.parked = HELD
             self.took_hold = False
             self._verdict = DONE
-            self.shard.wanting_holds[0] = self
-            self.shard.end_turn_early()
+            self.worker.wanting_holds[0] = self
+            self.worker.end_turn_early()
         else:
             if verdict == FOR_SERVER and self.command.flags & BLOCKING:
-                self.shard.commit()  # WAITAOF has the supervisor sync what this turn has written
+                self.worker.commit()  # WAITAOF has the supervisor sync what this turn has written
             super().divert(verdict)
 
-    def review(self) -> None:
-        if not self.shard.owns(self.client.db):
+    def after_request(self) -> None:
+        if not self.worker.owns(self.client.db):
             self.parked = LEAVING
 
     def run_under_hold(self) -> None:
         """Run the request that asked for the hold. Its reply waits for `finish_hold`."""
         self.running = True
-        self.shard.held_workers = {self.shard.placement[db] for db in self.reach}
+        self.worker.held_workers = {self.worker.placement[db] for db in self.reach}
         self.reply_start = self.reply.size()
-        if not self.closed and not self.dismissed:
+        if not self.closed and not self.killed:
             self._verdict = execute(self, self.name, self.args)
 
     def finish_hold(self, error: bytes) -> None:
@@ -71,7 +71,7 @@ class Visitor(Connection):
                 self.refuse_unlogged(error)
                 self.reply.error(error)
             end_request(self)
-        self.review()
+        self.after_request()
 
     def refuse_unlogged(self, error: bytes) -> None:
         """Put an error in place of the replies to writes that are not in the log."""
@@ -83,7 +83,7 @@ class Visitor(Connection):
             if start < end:
                 self.reply.raw(replies[done:start])
                 self.reply.error(error)
-                self.shard.stats.count_error(error)
+                self.worker.stats.count_error(error)
                 done = end
         self.reply.raw(replies[done:])
         self.forget_writes()
@@ -93,23 +93,23 @@ class Visitor(Connection):
             self.unlogged = vec[i64]()
 
     def send_output_ahead(self, proxy: Link) -> None:
-        for piece in self.backlog().drain(_PIECE_SIZE):
-            proxy.send(Baggage(self.client.id, b"", piece))
+        for piece in self.output_buffer().drain(_PIECE_SIZE):
+            proxy.send(BufferChunk(self.client.id, b"", piece))
 
     def _want_hold(self) -> None:
-        shard = self.shard
-        workers = {shard.placement[db] for db in self.reach} | {int(shard.number)}
+        worker = self.worker
+        workers = {worker.placement[db] for db in self.reach} | {int(worker.number)}
         flags = self.command.flags
         for words in self.client.queue:
-            flags |= look_up(shard.commands, words[0], words[1:2]).flags
+            flags |= look_up(worker.commands, words[0], words[1:2]).flags
         writes = flags & (WRITE | MAY_WRITE) != 0
         self.parked = NEEDS_HOLD
-        ticket = shard.expect(self._hold_refused)
-        shard.wanting_holds[ticket] = self
-        shard.supervisor.send(WantHold(ticket, sorted(workers), writes))
+        ticket = worker.expect(self._hold_refused)
+        worker.wanting_holds[ticket] = self
+        worker.supervisor.send(WantHold(ticket, sorted(workers), writes))
 
     def _hold_refused(self, answer: Answer) -> None:
-        del self.shard.wanting_holds[answer.ticket]
+        del self.worker.wanting_holds[answer.ticket]
         if not self.closed:
             self.reply_start = self.reply.size()
             reject(self, answer.error)
@@ -118,11 +118,11 @@ class Visitor(Connection):
 
 
 @final
-class Lodger(Visitor):
+class LentConnection(WorkerConnection):
     """Its socket is here until it selects another worker's db, or starts to get pushes."""
 
-    def review(self) -> None:
-        if self.client.mode & PINNED or not self.shard.owns(self.client.db):
+    def after_request(self) -> None:
+        if self.client.mode & PINNED or not self.worker.owns(self.client.db):
             self.parked = LEAVING
 
     def input_ran_out(self) -> None:
@@ -133,37 +133,37 @@ class Lodger(Visitor):
     def flush(self) -> None:
         self.forget_writes()
         super().flush()
-        proxy = self.shard.proxy
+        proxy = self.worker.proxy
         if self.parked == LEAVING and not self.closed:
             if proxy is None:
-                self.shard.stranded[self] = None
+                self.worker.stranded[self] = None
             else:
                 self.hand_over(proxy)
-                del self.shard.connections[self.client.id]
+                del self.worker.connections[self.client.id]
                 self.closed = True
 
-    def send_baggage(self, link: Link) -> None:
+    def send_buffers_ahead(self, link: Link) -> None:
         self.send_output_ahead(link)
         while self.parser.unread_size() > _PIECE_SIZE:
-            link.send(Baggage(self.client.id, self.parser.take_unread(_PIECE_SIZE), b""))
+            link.send(BufferChunk(self.client.id, self.parser.take_unread(_PIECE_SIZE), b""))
 
     def forget(self) -> None:
         super().forget()
-        self.shard.stranded.pop(self, None)
-        if self.shard.proxy is not None:
-            self.shard.proxy.send(Closed(self.client.id))
+        self.worker.stranded.pop(self, None)
+        if self.worker.proxy is not None:
+            self.worker.proxy.send(Closed(self.client.id))
 
 
 @final
-class Guest(Visitor):
+class RelayedConnection(WorkerConnection):
     """One relayed batch. The socket stays in the proxy."""
 
-    def __init__(self, shard: "Shard", visit: Visit) -> None:
-        super().__init__(shard, client_from(visit.client))
+    def __init__(self, worker: "Worker", batch: RelayBatch) -> None:
+        super().__init__(worker, client_from(batch.client))
         self.turn_output = _BATCH_OUTPUT
-        self.parser.name = visit.name
-        self.parser.args = self._first_args = visit.args
-        self.parser.feed(visit.more)
+        self.parser.name = batch.name
+        self.parser.args = self._first_args = batch.args
+        self.parser.feed(batch.more)
         self.again = True
         self._stamp = 0
         self._started = False
@@ -194,21 +194,21 @@ class Guest(Visitor):
             verdict = ELSEWHERE
         super().divert(verdict)
 
-    def end_visit(self) -> None:
+    def end_batch(self) -> None:
         """Unless it is waiting for something, send the batch back."""
         waiting = self.parked not in (FREE, LEAVING) or not self._started
-        if self.closed or (waiting and not self.dismissed):
+        if self.closed or (waiting and not self.killed):
             return
         stop_waiting(self)
         if self.again:
             self.parser.put_back()
-        if self.dismissed:
+        if self.killed:
             self.client.mode |= CLOSING  # a reply may be missing
-        if self.reply.size() > _PIECE_SIZE and self.shard.proxy is not None:
-            self.send_output_ahead(self.shard.proxy)
+        if self.reply.size() > _PIECE_SIZE and self.worker.proxy is not None:
+            self.send_output_ahead(self.worker.proxy)
         self.closed = True
-        del self.shard.connections[self.client.id]
-        self.shard.ended_visits.append(
+        del self.worker.connections[self.client.id]
+        self.worker.ended_batches.append(
             (self._stamp, self.client.export(), self.reply.take(), self.parser.take_unread())
         )
 

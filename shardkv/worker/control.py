@@ -7,77 +7,77 @@ from typing import Any, cast
 
 import trio
 
-from shardkv.engine.context import BUSY
+from shardkv.engine.context import IS_BUSY
 from shardkv.ipc import messages as m
 from shardkv.persistence.aof_room import LEAST_ROOM
 from shardkv.persistence.files import FileError, describe, lack_of_room
 from shardkv.protocol.errors import LOADING, LOG_UNWRITABLE, ReplyError
-from shardkv.worker.connections import Visitor
-from shardkv.worker.persistence import ShardFiles
-from shardkv.worker.worker import Shard
+from shardkv.worker.connections import WorkerConnection
+from shardkv.worker.persistence import WorkerPersistence
+from shardkv.worker.worker import Worker
 
 
-class Orders:
-    def __init__(self, shard: Shard, files: ShardFiles, nursery: trio.Nursery) -> None:
-        self._shard = shard
+class ControlHandler:
+    def __init__(self, worker: Worker, files: WorkerPersistence, nursery: trio.Nursery) -> None:
+        self._worker = worker
         self._files = files
         self._nursery = nursery
-        self._driven: Visitor | None = None
+        self._driven: WorkerConnection | None = None
         self._stop_ticket = 0  # of the hold that this worker has stopped for
-        self._sealed_from: int | None = None
-        shard.unload = files.unload
-        shard.obey = self._obey
+        self._prepared_from: int | None = None
+        worker.unload = files.unload
+        worker.handle_control = self._handle_control
 
-    def _obey(self) -> None:
-        shard = self._shard
-        if shard.clock_is_stopped:
+    def _handle_control(self) -> None:
+        worker = self._worker
+        if worker.clock_is_stopped:
             self._refuse_holds()
             return
-        while shard.orders or shard.holding:
+        while worker.orders or worker.holding:
             # A script that took its own hold may have kept another hold's Stop waiting.
-            places = (at for at, order in enumerate(shard.orders) if self._is_due(order))
+            places = (at for at, order in enumerate(worker.orders) if self._is_due(order))
             place = next(places, None)
             if place is None:
-                shard.wait_for(shard.supervisor)
+                worker.wait_for(worker.supervisor)
                 continue
-            order = shard.orders.pop(place)
+            order = worker.orders.pop(place)
             self._carry_out(order)
-            if isinstance(order, m.Release) and not shard.holding:
+            if isinstance(order, m.Release) and not worker.holding:
                 return  # the clients get a turn between two holds
 
     def _is_due(self, order: Any) -> bool:
-        return not (self._shard.holding and isinstance(order, m.Stop))
+        return not (self._worker.holding and isinstance(order, m.Pause))
 
     def _refuse_holds(self) -> None:
         """Inside a script that has run past its time, the other orders have to wait."""
-        shard = self._shard
-        if shard.mode & BUSY and not shard.holding:
-            stops = [order for order in shard.orders if isinstance(order, m.Stop)]
-            shard.orders = [order for order in shard.orders if not isinstance(order, m.Stop)]
+        worker = self._worker
+        if worker.mode & IS_BUSY and not worker.holding:
+            stops = [order for order in worker.orders if isinstance(order, m.Pause)]
+            worker.orders = [order for order in worker.orders if not isinstance(order, m.Pause)]
             for order in stops:
-                shard.answer(order.ticket, error=shard.busy_refusal)
+                worker.answer(order.ticket, error=worker.busy_refusal)
 
     def _carry_out(self, order: Any) -> None:
         files = self._files
         match order:
-            case m.Stop():
+            case m.Pause():
                 self._stop(order)
-            case m.Drive():
+            case m.Execute():
                 self._drive(order)
-            case m.Seal():
-                self._seal(order)
-            case m.Undo():
-                self._at_once(order.ticket, self._undo)
+            case m.Prepare():
+                self._prepare(order)
+            case m.Rollback():
+                self._at_once(order.ticket, self._roll_back)
             case m.Release():
                 self._release(order)
             case m.SwitchLog():
                 self._at_once(order.ticket, lambda: files.switch_log(order.log))
             case m.SwitchMoveLog():
-                self._shard.move_log.switch(order.path)
+                self._worker.move_log.switch(order.path)
             case m.BeginSnapshot():
                 self._at_once(order.ticket, lambda: files.begin_snapshot(order.dbs))
             case m.Serve():
-                self._at_once(order.ticket, lambda: files.serve(order.cuts, order.log))
+                self._at_once(order.ticket, lambda: files.serve(order.truncate_to, order.log))
             case m.WriteSnapshot():
                 self._in_task(order.ticket, files.write_snapshot(order))
             case m.AbortSnapshot():
@@ -93,13 +93,13 @@ class Orders:
 
     def _at_once(self, ticket: int, job: Callable[[], Any]) -> None:
         with self._answering_failure(ticket):
-            self._shard.answer(ticket, job())
+            self._worker.answer(ticket, job())
 
     def _in_task(self, ticket: int, job: Callable[[], Awaitable[Any]]) -> None:
         async def run() -> None:
             with self._answering_failure(ticket):
-                self._shard.answer(ticket, await job())
-            self._shard.nudge()
+                self._worker.answer(ticket, await job())
+            self._worker.wake()
 
         self._nursery.start_soon(run)
 
@@ -108,62 +108,64 @@ class Orders:
         try:
             yield
         except (OSError, FileError, ReplyError) as failure:
-            self._shard.answer(ticket, error=os.fsencode(describe(failure)))
+            self._worker.answer(ticket, error=os.fsencode(describe(failure)))
 
-    def _stop(self, order: m.Stop) -> None:
-        shard = self._shard
-        shard.settle()
-        if shard.loading:
-            shard.answer(order.ticket, error=LOADING)
+    def _stop(self, order: m.Pause) -> None:
+        worker = self._worker
+        worker.commit_and_reply()
+        if worker.loading:
+            worker.answer(order.ticket, error=LOADING)
             return
-        shard.holding = True
+        worker.holding = True
         self._stop_ticket = order.ticket
-        shard.answer(
-            order.ticket, shard.log_failure or (self._probe_log() if order.writes else b"")
+        worker.answer(
+            order.ticket, worker.log_failure or (self._probe_log() if order.writes else b"")
         )
 
     def _probe_log(self) -> bytes:
         """A part that cannot be logged makes every writer reload, so it is better not begun."""
-        log = self._shard.log
+        log = self._worker.log
         cause = "" if log is None else lack_of_room(log.path, log.size, LEAST_ROOM)
         return LOG_UNWRITABLE + b": " + cause.encode() if cause else b""
 
-    def _drive(self, order: m.Drive) -> None:
-        shard = self._shard
-        shard.withdraw(order.wanted)
-        self._driven = visitor = shard.wanting_holds.pop(order.wanted)
+    def _drive(self, order: m.Execute) -> None:
+        worker = self._worker
+        worker.withdraw(order.wanted)
+        self._driven = connection = worker.wanting_holds.pop(order.wanted)
         if order.wanted:  # if not, it has run already
-            shard.read_clock()
-            shard.catch_up()
-            visitor.run_under_hold()
-        shard.answer(order.ticket)
+            worker.read_clock()
+            worker.catch_up()
+            connection.run_under_hold()
+        worker.answer(order.ticket)
 
-    def _seal(self, order: m.Seal) -> None:
-        shard = self._shard
-        self._sealed_from = None if shard.log is None else shard.log.size
-        logged = shard.commit(order.note)
-        shard.answer(order.ticket, error=b"" if logged else shard.log_failure)
+    def _prepare(self, order: m.Prepare) -> None:
+        worker = self._worker
+        self._prepared_from = None if worker.log is None else worker.log.size
+        logged = worker.commit(order.annotation)
+        worker.answer(order.ticket, error=b"" if logged else worker.log_failure)
 
-    def _undo(self) -> bool:
-        shard = self._shard
-        if shard.log is None or (self._sealed_from is None and not shard.keyspace.journal.size()):
+    def _roll_back(self) -> bool:
+        worker = self._worker
+        if worker.log is None or (
+            self._prepared_from is None and not worker.keyspace.journal.size()
+        ):
             return False
-        self._files.unload(shard.log.size if self._sealed_from is None else self._sealed_from)
+        self._files.unload(worker.log.size if self._prepared_from is None else self._prepared_from)
         return True
 
     def _release(self, order: m.Release) -> None:
-        shard = self._shard
-        if not shard.holding or order.stop != self._stop_ticket:
+        worker = self._worker
+        if not worker.holding or order.stop != self._stop_ticket:
             return  # it refused to stop
-        shard.holding = False
-        shard.held_workers.clear()
-        shard.unsent_reply.clear()
+        worker.holding = False
+        worker.held_workers.clear()
+        worker.unsent_reply.clear()
         self._stop_ticket = 0
-        for connection in shard.unsent if order.error else []:
+        for connection in worker.unsent if order.error else []:
             if connection is not self._driven:  # its write, or what woke it, has been undone
-                cast(Visitor, connection).refuse_unlogged(order.error)
+                cast(WorkerConnection, connection).refuse_unlogged(order.error)
         if self._driven is not None:
             self._driven.finish_hold(order.error)
-        self._driven = self._sealed_from = None
-        shard.settle()
-        shard.nudge()  # for the waiters on keys that other workers' steps have changed
+        self._driven = self._prepared_from = None
+        worker.commit_and_reply()
+        worker.wake()  # for the waiters on keys that other workers' steps have changed

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from shardkv.engine.stats.sample import resident_bytes
 from shardkv.runtime.malloc import release_free_memory
 from shardkv.store.keyspace import Keyspace
-from shardkv.store.table.slots import shred_batch
+from shardkv.store.table.slots import free_batch_size
 
 _SHRUNK = 0.85  # the data's size, as a share of its peak since the last time
 _LEAST_FREED = 1 << 16
@@ -16,7 +16,7 @@ _SLACK = 4 << 20
 _MOST_GROWTH = 1.05
 
 
-class Shrinker:
+class Defragmenter:
     def __init__(self, keyspace: Keyspace) -> None:
         self._keyspace = keyspace
         self._peak = 0
@@ -39,7 +39,7 @@ class Shrinker:
             originals: list[bytes] = []
             yield from self._copy_small_objects(originals)
             while originals:
-                del originals[-shred_batch(len(originals)) :]
+                del originals[-free_batch_size(len(originals)) :]
                 yield True
 
     def _copy_small_objects(self, originals: list[bytes]) -> Iterator[bool]:

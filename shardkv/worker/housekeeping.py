@@ -9,12 +9,12 @@ import trio
 
 from shardkv.engine.memory_limits import relieve
 from shardkv.ipc.messages import SyncFailed
-from shardkv.net.loop_driver import Turns
+from shardkv.net.loop_driver import LoopDriver
 from shardkv.protocol.errors import LOG_UNWRITABLE
 from shardkv.runtime.malloc import TRIM_PERIOD, trim_heap
 from shardkv.store.value import NEVER
-from shardkv.worker.defrag import Shrinker
-from shardkv.worker.worker import Shard
+from shardkv.worker.defrag import Defragmenter
+from shardkv.worker.worker import Worker
 
 _SLICE_SECONDS = 0.001
 _SHORTEST_REST = 0.01
@@ -23,96 +23,98 @@ _SYNC_PERIOD = 1.0
 _RETRY_PERIOD = 0.25
 
 
-async def run_housekeeping(shard: Shard, turns: Turns) -> None:
-    keyspace = shard.keyspace
-    chores = [
-        _timed(shard, b"expire-cycle", keyspace.expire_some),
-        _timed(shard, b"lazyfree-cycle", keyspace.garbage.free_some),
-        _timed(shard, b"eviction-cycle", lambda: relieve(shard)),
+async def run_housekeeping(worker: Worker, loop_driver: LoopDriver) -> None:
+    keyspace = worker.keyspace
+    jobs = [
+        _timed(worker, b"expire-cycle", keyspace.expire_some),
+        _timed(worker, b"lazyfree-cycle", keyspace.lazyfree.free_some),
+        _timed(worker, b"eviction-cycle", lambda: relieve(worker)),
     ]
-    shrinker = Shrinker(keyspace)
+    defragmenter = Defragmenter(keyspace)
     next_trim = 0.0
     while True:
-        await _wait_for_work(shard)
-        shrinker.note_size()
-        await _work(shard, turns, chores)
-        if trio.current_time() >= next_trim and not keyspace.garbage.pending():
-            if shrinker.is_due():
-                shrink = _timed(shard, b"lazyfree-cycle", partial(next, shrinker.steps(), False))
-                await _work(shard, turns, [*chores, shrink])
-            await trim_heap(shard.idle_seconds())
+        await _wait_for_work(worker)
+        defragmenter.note_size()
+        await _work(worker, loop_driver, jobs)
+        if trio.current_time() >= next_trim and not keyspace.lazyfree.pending():
+            if defragmenter.is_due():
+                shrink = _timed(
+                    worker, b"lazyfree-cycle", partial(next, defragmenter.steps(), False)
+                )
+                await _work(worker, loop_driver, [*jobs, shrink])
+            await trim_heap(worker.idle_seconds())
             next_trim = trio.current_time() + TRIM_PERIOD
 
 
-async def _work(shard: Shard, turns: Turns, chores: list[Callable[[], bool]]) -> None:
-    with turns.chore():
-        while _work_a_slice(shard, chores):
-            shard.post_figures()
-            shard.nudge()
+async def _work(worker: Worker, loop_driver: LoopDriver, jobs: list[Callable[[], bool]]) -> None:
+    with loop_driver.background_work():
+        while _work_a_slice(worker, jobs):
+            worker.publish_stats()
+            worker.wake()
             await trio.lowlevel.checkpoint()
-    shard.post_figures()
-    shard.nudge_if_behind()
+    worker.publish_stats()
+    worker.wake_if_behind()
 
 
-async def _wait_for_work(shard: Shard) -> None:
+async def _wait_for_work(worker: Worker) -> None:
     """Wake at the next deadline, or after a change, which counts at most `hz` times a second."""
-    period = 1 / shard.shared.settings.hz
-    moment = shard.keyspace.moment
-    due = NEVER if moment.paused or moment.loading else shard.keyspace.next_deadline()
-    rest = min(max(period, _LONGEST_REST), max((due + 1 - moment.now) / 1000, _SHORTEST_REST))
+    period = 1 / worker.shared.settings.hz
+    execution = worker.keyspace.execution
+    due = NEVER if execution.paused or execution.loading else worker.keyspace.next_deadline()
+    rest = min(max(period, _LONGEST_REST), max((due + 1 - execution.now) / 1000, _SHORTEST_REST))
     with trio.move_on_after(rest):
         changed = trio.Event()
-        shard.on_next_change = changed.set
+        worker.on_next_change = changed.set
         await trio.sleep(period)
         await changed.wait()
 
 
-def _work_a_slice(shard: Shard, chores: list[Callable[[], bool]]) -> bool:
-    shard.read_clock()
-    shard.catch_up()
-    shard.keyspace.moment.client_id = 0
+def _work_a_slice(worker: Worker, jobs: list[Callable[[], bool]]) -> bool:
+    worker.read_clock()
+    worker.catch_up()
+    worker.keyspace.execution.client_id = 0
     until = time.monotonic() + _SLICE_SECONDS
     worked = False
-    while any([chore() for chore in chores]):  # noqa: C419 (all run)
+    while any([job() for job in jobs]):  # noqa: C419 (all run)
         worked = True
         if time.monotonic() >= until:
             break
     return worked
 
 
-def _timed(shard: Shard, event: bytes, chore: Callable[[], bool]) -> Callable[[], bool]:
+def _timed(worker: Worker, event: bytes, job: Callable[[], bool]) -> Callable[[], bool]:
     def run() -> bool:
         began = time.monotonic()
-        worked = chore()
-        shard.slowness.add_spike(event, time.monotonic() - began)
+        worked = job()
+        worker.slowlog.add_spike(event, time.monotonic() - began)
         return worked
 
     return run
 
 
-async def keep_log_synced(shard: Shard) -> None:
+async def keep_log_synced(worker: Worker) -> None:
     """Sync the log every second under `everysec`, and try again what has failed."""
     while True:
         began = trio.current_time()
-        log = shard.log
-        if log is not None and shard.shortage.cause:
-            shard.shortage.review(log.path, log.size)
-            shard.review_log()
+        log = worker.log
+        if log is not None and worker.shortage.cause:
+            worker.shortage.review(log.path, log.size)
+            worker.review_log()
         if log is not None and log.failure:
-            log.retry(shard.syncs_every_turn)
-            shard.review_log()
-        if log is not None and log.synced_size != log.size and shard.syncs_in_background:
+            log.retry(worker.syncs_every_turn)
+            worker.review_log()
+        if log is not None and log.synced_size != log.size and worker.syncs_in_background:
             size = log.size
             log.keep_open()  # or its descriptor's number could be reused meanwhile
             failure = await trio.to_thread.run_sync(_sync, log.fd)
             log.close()
             log.sync_failure = log.sync_failure or failure
             log.synced_size = max(log.synced_size, size)
-            if failure and shard.log is not log:
-                shard.supervisor.send(SyncFailed(LOG_UNWRITABLE + b": " + failure.encode()))
-                shard.nudge()
-            shard.review_log()
-        await trio.sleep_until(began + (_RETRY_PERIOD if shard.log_failure else _SYNC_PERIOD))
+            if failure and worker.log is not log:
+                worker.supervisor.send(SyncFailed(LOG_UNWRITABLE + b": " + failure.encode()))
+                worker.wake()
+            worker.review_log()
+        await trio.sleep_until(began + (_RETRY_PERIOD if worker.log_failure else _SYNC_PERIOD))
 
 
 def _sync(fd: int) -> str:

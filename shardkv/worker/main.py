@@ -2,23 +2,23 @@
 
 import trio
 
-from shardkv.ipc.scoreboard import Board
-from shardkv.net.loop_driver import Turns
-from shardkv.runtime.bootstrap import be_born
-from shardkv.worker.control import Orders
+from shardkv.ipc.scoreboard import Scoreboard
+from shardkv.net.loop_driver import LoopDriver
+from shardkv.runtime.bootstrap import bootstrap
+from shardkv.worker.control import ControlHandler
 from shardkv.worker.housekeeping import keep_log_synced, run_housekeeping
-from shardkv.worker.persistence import ShardFiles
-from shardkv.worker.worker import Shard
+from shardkv.worker.persistence import WorkerPersistence
+from shardkv.worker.worker import Worker
 
 
-async def main(link: int, board: Board) -> None:
-    birth = be_born(link)
-    start = birth.start
-    shard = Shard(birth.shared, start.placement, start.number, board, birth.supervisor)
-    shard.set_loading(True)
-    turns = Turns(shard)
+async def main(link: int, scoreboard: Scoreboard) -> None:
+    startup = bootstrap(link)
+    start = startup.start
+    worker = Worker(startup.shared, start.placement, start.number, scoreboard, startup.supervisor)
+    worker.set_loading(True)
+    loop_driver = LoopDriver(worker)
     async with trio.open_nursery() as nursery:
-        Orders(shard, ShardFiles(shard, turns), nursery)
-        nursery.start_soon(run_housekeeping, shard, turns)
-        nursery.start_soon(keep_log_synced, shard)
-        await turns.run()
+        ControlHandler(worker, WorkerPersistence(worker, loop_driver), nursery)
+        nursery.start_soon(run_housekeeping, worker, loop_driver)
+        nursery.start_soon(keep_log_synced, worker)
+        await loop_driver.run()

@@ -5,94 +5,96 @@ import os
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from shardkv.formats.aof.annotations import sequel_note
+from shardkv.formats.aof.annotations import continuation_annotation
 from shardkv.ipc.messages import Import, Load, Loaded, Stage, WriteSnapshot
 from shardkv.ipc.scoreboard import LOADED_BYTES
-from shardkv.net.loop_driver import Turns
+from shardkv.net.loop_driver import LoopDriver
 from shardkv.persistence.aof import AppendLog
 from shardkv.persistence.files import OUT_OF_MEMORY, FileError, sync_path
 from shardkv.persistence.loader import Loader
 from shardkv.runtime.bootstrap import process_name
-from shardkv.store.database import Tally
+from shardkv.store.database import DbStats
 from shardkv.worker.restore_job import Restoration
 from shardkv.worker.slices import in_slices
 from shardkv.worker.snapshot_job import SnapshotJob
-from shardkv.worker.worker import Shard
+from shardkv.worker.worker import Worker
 
 _LOAD_SLICE_SECONDS = 0.01
 
 
-class ShardFiles:
-    def __init__(self, shard: Shard, turns: Turns) -> None:
-        self._shard = shard
-        self._turns = turns
+class WorkerPersistence:
+    def __init__(self, worker: Worker, loop_driver: LoopDriver) -> None:
+        self._worker = worker
+        self._loop_driver = loop_driver
         self._snapshot: SnapshotJob | None = None
         self._restoration: Restoration | None = None
         self._loaded_logs: list[str] = []
 
     async def load(self, order: Load | Import) -> Loaded:
-        shard = self._shard
-        loader = Loader(shard)
-        post_progress = partial(shard.board.post, shard.number, LOADED_BYTES)
-        post_progress(0)
+        worker = self._worker
+        loader = Loader(worker)
+        publish_progress = partial(worker.scoreboard.publish, worker.number, LOADED_BYTES)
+        publish_progress(0)
         if isinstance(order, Load):
             self._loaded_logs = order.logs
             steps = loader.load_shard(order)
         else:
             steps = loader.load_redis(order)
         try:
-            with self._turns.chore():
-                await in_slices(map(post_progress, steps), _LOAD_SLICE_SECONDS)
+            with self._loop_driver.background_work():
+                await in_slices(map(publish_progress, steps), _LOAD_SLICE_SECONDS)
         except MemoryError:
             loader.discard()
-            raise FileError(f"{process_name(shard.number)} {OUT_OF_MEMORY} while loading") from None
-        shard.keyspace.ready.clear()
+            raise FileError(
+                f"{process_name(worker.number)} {OUT_OF_MEMORY} while loading"
+            ) from None
+        worker.keyspace.ready.clear()
         gc.freeze()
         return loader.result()
 
-    def serve(self, cuts: dict[str, int], log: str | None) -> int:
+    def serve(self, truncate_to: dict[str, int], log: str | None) -> int:
         """Gives the count of changes so far, which are all in the files."""
-        for path, size in cuts.items():
+        for path, size in truncate_to.items():
             os.truncate(path, size)
             sync_path(path)
         opening = b""
         for path in self._loaded_logs[:-1]:
-            opening = _sequel_to(path, os.stat(path).st_size) or opening
-        self._shard.use_log(None if log is None else AppendLog(log, opening))
-        self._shard.set_loading(False)
-        for db in self._shard.keyspace.owned:
+            opening = _continuation_of(path, os.stat(path).st_size) or opening
+        self._worker.use_log(None if log is None else AppendLog(log, opening))
+        self._worker.set_loading(False)
+        for db in self._worker.keyspace.owned:
             db.exchange(db.table)  # whoever waited or watched through a reload has to look again
-            db.tally = Tally()
-        return self._shard.keyspace.journal.changes
+            db.stats = DbStats()
+        return self._worker.keyspace.journal.changes
 
     def unload(self, log_size: int) -> None:
         """Drop the data and the end of the log, in order to load what is left."""
-        shard = self._shard
-        assert shard.log is not None
-        shard.set_loading(True)
-        shard.log.cut(log_size)
-        shard.use_log(None)
-        for db in shard.keyspace.owned:
+        worker = self._worker
+        assert worker.log is not None
+        worker.set_loading(True)
+        worker.log.cut(log_size)
+        worker.use_log(None)
+        for db in worker.keyspace.owned:
             db.flush()
 
     def switch_log(self, path: str | None) -> None:
-        shard = self._shard
-        old, opening = shard.log, b""
+        worker = self._worker
+        old, opening = worker.log, b""
         if old is not None:
-            shard.commit()
+            worker.commit()
             # One whose sync has failed is past saving; writes wait until a new base replaces it.
             finished = old.retry(not old.sync_failure)
-            shard.review_log()
+            worker.review_log()
             if not finished and path is not None:
                 raise FileError(f"{old.path}: {old.failure}")
-            opening = _sequel_to(old.path, old.size) or old.opening
-        shard.use_log(None if path is None else AppendLog(path, opening))
+            opening = _continuation_of(old.path, old.size) or old.opening
+        worker.use_log(None if path is None else AppendLog(path, opening))
 
     def begin_snapshot(self, indexes: list[int] | None) -> int:
         self.abort_snapshot()
-        keyspace = self._shard.keyspace
+        keyspace = self._worker.keyspace
         dbs = [db for db in keyspace.owned if indexes is None or db.index in indexes]
-        self._snapshot = SnapshotJob(self._shard, dbs)
+        self._snapshot = SnapshotJob(self._worker, dbs)
         keyspace.journal.restart()  # a repair may replay the log from here
         return keyspace.journal.changes
 
@@ -102,12 +104,12 @@ class ShardFiles:
         assert job is not None
 
         async def write() -> None:
-            self._shard.count_save(1)
+            self._worker.count_save(1)
             try:
-                with self._turns.chore():
+                with self._loop_driver.background_work():
                     await job.write(order)
             finally:
-                self._shard.count_save(-1)
+                self._worker.count_save(-1)
 
         return write
 
@@ -116,9 +118,9 @@ class ShardFiles:
             self._snapshot.abort()
 
     def stage(self, order: Stage) -> Callable[[], Awaitable[None]]:
-        fd = self._shard.staged_files.pop(0)
-        restoration = self._restoration = Restoration(self._shard, order, fd)
-        return lambda: restoration.stage(self._turns)
+        fd = self._worker.staged_files.pop(0)
+        restoration = self._restoration = Restoration(self._worker, order, fd)
+        return lambda: restoration.stage(self._loop_driver)
 
     def swap_stage(self) -> dict[bytes, int] | None:
         assert self._restoration is not None
@@ -130,5 +132,5 @@ class ShardFiles:
             self._restoration = None
 
 
-def _sequel_to(path: str, size: int) -> bytes:
-    return sequel_note(os.path.basename(path), size) if size else b""
+def _continuation_of(path: str, size: int) -> bytes:
+    return continuation_annotation(os.path.basename(path), size) if size else b""

@@ -14,18 +14,18 @@ from shardkv.formats.rdb.reader import RdbReader
 from shardkv.formats.source import Source
 from shardkv.ipc.messages import Stage
 from shardkv.ipc.scoreboard import RESTORE_PROGRESS
-from shardkv.net.loop_driver import Turns
+from shardkv.net.loop_driver import LoopDriver
 from shardkv.persistence.files import lack_of_room
 from shardkv.protocol.errors import INTERNAL, LOG_UNWRITABLE, ReplyError
 from shardkv.protocol.reply import write_command
 from shardkv.store.database import Database
 from shardkv.store.eviction import Evictor
 from shardkv.store.snapshot import Snapshot
-from shardkv.store.staging import STAGE_INDEX, new_stage, swap_in
+from shardkv.store.staging import STAGING_INDEX, new_staging_db, swap_in
 from shardkv.store.table.table import Table
 from shardkv.store.value import NEVER
 from shardkv.worker.slices import in_slices
-from shardkv.worker.worker import Shard
+from shardkv.worker.worker import Worker
 
 _log = logging.getLogger("shardkv")
 
@@ -37,22 +37,22 @@ _MOST_DBS_NAMED = 16
 class Restoration:
     """Its methods raise ReplyError. Until `swap` has returned, the db is as it was."""
 
-    def __init__(self, shard: Shard, order: Stage, fd: int) -> None:
-        self._shard = shard
+    def __init__(self, worker: Worker, order: Stage, fd: int) -> None:
+        self._worker = worker
         self._order = order
         self._fd = fd
-        self._db = shard.keyspace.database(order.db)
-        self._stage = new_stage(shard.keyspace, self._db)
-        self._evictor = Evictor(self._stage)
-        self._evictor.configure(shard.shared.settings)
-        self._log = shard.log
+        self._db = worker.keyspace.database(order.db)
+        self._staging = new_staging_db(worker.keyspace, self._db)
+        self._evictor = Evictor(self._staging)
+        self._evictor.configure(worker.shared.settings)
+        self._log = worker.log
         self._scope = trio.CancelScope()
         self._dbs_in_file: set[int] = set()
         self._expired = 0
-        self._post_progress(0)
+        self._publish_progress(0)
 
-    async def stage(self, turns: Turns) -> None:
-        with self._scope, turns.chore():
+    async def stage(self, loop_driver: LoopDriver) -> None:
+        with self._scope, loop_driver.background_work():
             try:
                 if self._fd < 0:
                     raise ReplyError(b"ERR The worker has too many open files")
@@ -62,7 +62,7 @@ class Restoration:
                     file.seek(0)  # an interrupted attempt has moved the shared offset
                     await in_slices(self._load(file), _SLICE_SECONDS)
                 if self._log is not None:
-                    room = (self._log.path, self._log.size, 2 * self._stage.table.footprint() + 1)
+                    room = (self._log.path, self._log.size, 2 * self._staging.table.footprint() + 1)
                     if cause := await trio.to_thread.run_sync(lack_of_room, *room):
                         raise ReplyError(b"ERR The log has no room for the db: " + cause.encode())
                     # A restore that was dropped meanwhile must not log among its successor's.
@@ -74,7 +74,7 @@ class Restoration:
             except OSError as error:
                 raise ReplyError(f"ERR Cannot read the upload: {error.strerror}".encode()) from None
             except MemoryError:
-                self._stage.exchange(Table())  # freed at once, since clients need the room
+                self._staging.exchange(Table())  # freed at once, since clients need the room
                 raise ReplyError(
                     b"OOM The worker ran out of memory. The db is as it was."
                 ) from None
@@ -87,35 +87,35 @@ class Restoration:
 
     def swap(self) -> dict[bytes, int] | None:
         """None while writes are paused."""
-        shard = self._shard
-        shard.catch_up()
-        if shard.keyspace.moment.paused:
+        worker = self._worker
+        worker.catch_up()
+        if worker.keyspace.execution.paused:
             return None
         self._require_vacancy()
         if self._excess() > 0 and not self._evictor.can_evict():
             raise self._too_large()
-        if shard.write_refusal:
-            raise ReplyError(shard.write_refusal)
+        if worker.write_refusal:
+            raise ReplyError(worker.write_refusal)
         self._append(_encoded(b"RESTOREDB", b"COMMIT", b"%d" % self._db.index), sync=True)
-        swap_in(shard.keyspace, self._stage, self._db)
-        shard.post_figures()
-        evicted = self._stage.tally.evicted
+        swap_in(worker.keyspace, self._staging, self._db)
+        worker.publish_stats()
+        evicted = self._staging.stats.evicted
         return {b"keys": self._db.size(), b"expired": self._expired, b"evicted": evicted}
 
     def drop(self) -> None:
         self._scope.cancel()
-        self._stage.flush()
+        self._staging.flush()
 
     # Loading
 
     def _load(self, file: BinaryIO) -> Iterator[None]:
         source = Source(file.read, os.fstat(file.fileno()).st_size)
-        reader = RdbReader(source, self._stage_for, self._shard.keyspace.moment.now)
+        reader = RdbReader(source, self._stage_for, self._worker.keyspace.execution.now)
         reader.only_keys = True
         more = True
         while more:
             more = reader.step()
-            self._post_progress(source.position * (50 if self._log else 100) // source.size)
+            self._publish_progress(source.position * (50 if self._log else 100) // source.size)
             yield
             yield from self._make_room()
         self._expired = reader.expired
@@ -132,7 +132,7 @@ class Restoration:
         wanted = index == self._wanted_db()
         if wanted or len(self._dbs_in_file) < _MOST_DBS_NAMED:
             self._dbs_in_file.add(index)
-        return self._stage if wanted else None
+        return self._staging if wanted else None
 
     def _require_vacancy(self) -> None:
         if self._db.size() and not self._order.replace:
@@ -150,14 +150,14 @@ class Restoration:
 
     def _excess(self) -> int:
         """Over the db's limit, or over what the server's would leave it after all eviction."""
-        shard, index = self._shard, self._db.index
-        settings = shard.shared.settings
+        worker, index = self._worker, self._db.index
+        settings = worker.shared.settings
         limit = settings.db_maxmemory.get(index) or NEVER
         if settings.maxmemory:
-            fixed = shard.memory_elsewhere() - shard.evictable_elsewhere()[0]
-            fixed += shard.eviction.fixed_beside(self._db)
+            fixed = worker.memory_elsewhere() - worker.evictable_elsewhere()[0]
+            fixed += worker.eviction.fixed_beside(self._db)
             limit = min(limit, max(settings.maxmemory - fixed, 0))
-        return self._stage.table.footprint() - limit
+        return self._staging.table.footprint() - limit
 
     def _too_large(self) -> ReplyError:
         words = b"OOM The data does not fit in db %d under db-maxmemory and maxmemory."
@@ -167,36 +167,36 @@ class Restoration:
 
     def _write_to_log(self) -> Iterator[None]:
         self._append(_encoded(b"RESTOREDB", b"BEGIN", b"%d" % self._db.index), sync=False)
-        self._stage.index = STAGE_INDEX
-        select = _encoded(b"SELECT", b"%d" % STAGE_INDEX)
-        snapshot = Snapshot([self._stage])
+        self._staging.index = STAGING_INDEX
+        select = _encoded(b"SELECT", b"%d" % STAGING_INDEX)
+        snapshot = Snapshot([self._staging])
         try:
             writer = CommandWriter(snapshot)
             while (batch := writer.step()) is not None:
                 if batch:
                     self._append(select + batch.partition(b"\n")[2], sync=False)
-                self._post_progress(50 + 50 * writer.keys // max(self._stage.size(), 1))
+                self._publish_progress(50 + 50 * writer.keys // max(self._staging.size(), 1))
                 yield
         finally:
             snapshot.close()
 
     def _append(self, commands: bytes, sync: bool) -> None:
-        shard = self._shard
-        log = shard.log
+        worker = self._worker
+        log = worker.log
         if log is None:
             return  # the supervisor takes a snapshot instead
         if log is not self._log:
             raise ReplyError(b"ERR The log was replaced during the restore")
-        if not shard.commit() or shard.log_failure:
-            raise ReplyError(shard.log_failure)
-        shard.keyspace.journal.restart()
+        if not worker.commit() or worker.log_failure:
+            raise ReplyError(worker.log_failure)
+        worker.keyspace.journal.restart()
         if not log.append([commands], sync):
             log.withdraw_last()
-            shard.review_log()
+            worker.review_log()
             raise ReplyError(LOG_UNWRITABLE + b": " + log.failure.encode())
 
-    def _post_progress(self, percent: int) -> None:
-        self._shard.board.post(self._shard.number, RESTORE_PROGRESS, percent)
+    def _publish_progress(self, percent: int) -> None:
+        self._worker.scoreboard.publish(self._worker.number, RESTORE_PROGRESS, percent)
 
 
 def _encoded(name: bytes, *args: bytes) -> bytes:

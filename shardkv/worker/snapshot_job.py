@@ -16,7 +16,7 @@ from shardkv.ipc.scoreboard import SAVED_KEYS
 from shardkv.persistence.files import OUT_OF_MEMORY, SYNC_SIZE, FileError, create_private, sync_path
 from shardkv.store.database import Database
 from shardkv.store.snapshot import Snapshot
-from shardkv.worker.worker import Shard
+from shardkv.worker.worker import Worker
 
 _SLICE_SECONDS = 0.001
 _WRITE_SIZE = 1 << 20
@@ -37,11 +37,11 @@ def write_rdb(path: str, dbs: list[Database], functions: list[bytes]) -> None:
 class SnapshotJob:
     """Making one marks the instant."""
 
-    def __init__(self, shard: Shard, dbs: list[Database]) -> None:
-        self._shard = shard
+    def __init__(self, worker: Worker, dbs: list[Database]) -> None:
+        self._worker = worker
         self._snapshot = Snapshot(dbs)
         self._scope = trio.CancelScope()
-        self._post_progress(0)
+        self._publish_progress(0)
 
     def abort(self) -> None:
         self._scope.cancel()
@@ -69,7 +69,7 @@ class SnapshotJob:
     def _writer_for(self, order: WriteSnapshot) -> RdbWriter | CommandWriter:
         if order.as_commands:
             return CommandWriter(self._snapshot)
-        settings = self._shard.shared.settings
+        settings = self._worker.shared.settings
         compress, checksum = settings.rdbcompression, settings.rdbchecksum
         return RdbWriter(self._snapshot, order.functions, compress, checksum)
 
@@ -101,7 +101,7 @@ class SnapshotJob:
                     break
                 pieces.append(piece)
                 size += len(piece)
-            self._post_progress(writer.keys)
+            self._publish_progress(writer.keys)
             await self._yield_to_turns(writer.keys - keys)
         return pieces, piece is None
 
@@ -109,12 +109,12 @@ class SnapshotJob:
         """For as long as `rdb-key-save-delay` says, which may change meanwhile."""
         began = trio.current_time()
         while True:
-            delay = self._shard.shared.settings.rdb_key_save_delay
+            delay = self._worker.shared.settings.rdb_key_save_delay
             # As in Redis, a negative delay is one microsecond for every so many keys.
             left = began + keys * (delay if delay >= 0 else -1 / delay) / 1e6 - trio.current_time()
             await trio.sleep(min(max(left, 0), _LONGEST_NAP))
             if left <= 0:
                 return
 
-    def _post_progress(self, keys: int) -> None:
-        self._shard.board.post(self._shard.number, SAVED_KEYS, keys)
+    def _publish_progress(self, keys: int) -> None:
+        self._worker.scoreboard.publish(self._worker.number, SAVED_KEYS, keys)

@@ -19,7 +19,7 @@ _GLANCE = 0.002  # seconds
 _MOST_UNANSWERED = 2000  # by one child, after which it is asked no more
 
 
-class Surveys:
+class Broadcasts:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._unanswered: dict[Child, int] = {}
@@ -73,7 +73,7 @@ class Surveys:
             await request.answered.wait()
         while not request.answered.is_set():
             # One that is neither of these lacks nothing but a moment of CPU.
-            is_held_up = self._fleet.board.figure(child.number, RUNNING) or child.is_suspended()
+            is_held_up = self._fleet.scoreboard.stat(child.number, RUNNING) or child.is_suspended()
             if is_held_up and trio.current_time() - self._silent_since[child] > _GLANCE:
                 return
             with trio.move_on_after(_GLANCE):

@@ -14,7 +14,7 @@ import trio
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer
-from shardkv.ipc.scoreboard import Board
+from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.protocol.errors import ReplyError
 from shardkv.proxy.main import main as proxy_main
 from shardkv.runtime.bootstrap import process_name
@@ -47,7 +47,7 @@ class Pending:
 
 
 class Child:
-    def __init__(self, number: int, board: Board, inherited: Iterable[int]) -> None:
+    def __init__(self, number: int, scoreboard: Scoreboard, inherited: Iterable[int]) -> None:
         self.number = number
         self.name = process_name(number)
         self.ready = False  # a worker, that has loaded
@@ -56,7 +56,7 @@ class Child:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             link = theirs.fileno()
-            self.process = Fork(partial(main, link, board), [link, *inherited])
+            self.process = Fork(partial(main, link, scoreboard), [link, *inherited])
             self._link = Link(ours.detach())
         self._pending: dict[int, Pending] = {}
         self._last_ticket = 0

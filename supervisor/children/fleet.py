@@ -15,7 +15,7 @@ from shardkv.engine.context import PROXY_NUMBER, RUNNING_DB_BITS
 from shardkv.engine.registry import ALL_COMMANDS
 from shardkv.engine.shared_state import FLEET, SharedState
 from shardkv.ipc.messages import Attach, Change, Start
-from shardkv.ipc.scoreboard import RUNNING, STATE, STATE_NAMES, SUPERVISOR_VERSION, Board
+from shardkv.ipc.scoreboard import RUNNING, STATE, STATE_NAMES, SUPERVISOR_VERSION, Scoreboard
 from shardkv.persistence.files import describe
 from shardkv.protocol.errors import LOADING, ReplyError
 from shardkv.runtime.bootstrap import process_name
@@ -35,7 +35,7 @@ class Fleet:
         self.placement = placement(shared.settings)
         self.workers = range(shared.settings.workers)
         self.children: dict[int, Child] = {}  # by host number, once they have answered Start
-        self.board = Board(len(self.workers))
+        self.scoreboard = Scoreboard(len(self.workers))
         self._listeners = [(listener.socket.fileno(), listener.purpose) for listener in listeners]
         self._lock = lock
         self._restarts = dict.fromkeys([PROXY_NUMBER, *self.workers], 0)
@@ -81,7 +81,7 @@ class Fleet:
         """Gives how it ended, and for how long it had served."""
         listeners = [fd for fd, _ in self._listeners_of(number)]
         try:
-            child = Child(number, self.board, [self._lock, *listeners])
+            child = Child(number, self.scoreboard, [self._lock, *listeners])
         except OSError as error:
             return f"cannot start {process_name(number)}: {error.strerror}", 0
         serving_since = math.inf
@@ -117,7 +117,7 @@ class Fleet:
         self.shared.apply(topic, key, value)
         self._version += 1
         # First, since a client may learn of the change from one child and then go to another.
-        self.board.set(SUPERVISOR_VERSION, self._version)
+        self.scoreboard.set(SUPERVISOR_VERSION, self._version)
         for child in self.children.values():
             child.send(Change(self._version, topic, key, value))
 
@@ -126,7 +126,7 @@ class Fleet:
             ShardStatus(
                 number,
                 self.pid(number),
-                STATE_NAMES[self.board.figure(number, STATE)],
+                STATE_NAMES[self.scoreboard.stat(number, STATE)],
                 [db for db, worker in enumerate(self.placement) if worker == number],
                 self._restarts[number],
             )
@@ -155,7 +155,7 @@ class Fleet:
         self.share(FLEET, None, None)  # nobody runs another command before taking the new links
 
     def _what_was_running(self, number: int) -> str:
-        running = 0 if number == PROXY_NUMBER else int(self.board.figure(number, RUNNING))
+        running = 0 if number == PROXY_NUMBER else int(self.scoreboard.stat(number, RUNNING))
         if not running:
             return ""
         command, db = divmod(running, 1 << RUNNING_DB_BITS)
@@ -164,5 +164,5 @@ class Fleet:
     def _strike_off(self, child: Child) -> None:
         self.children.pop(child.number, None)
         if child.number != PROXY_NUMBER:
-            self.board.clear(child.number)
+            self.scoreboard.clear(child.number)
         self.share(FLEET, None, None)

@@ -57,7 +57,7 @@ class MetricsPort:
 
     async def _get(self, path: bytes) -> bytes:
         if path == b"/metrics":
-            page = generate_latest(Series(self._server, await self._server.census.take()))
+            page = generate_latest(Series(self._server, await self._server.collector.take()))
             return _message(HTTPStatus.OK, page, CONTENT_TYPE_LATEST)
         if path != b"/healthz":
             return _message(HTTPStatus.NOT_FOUND)

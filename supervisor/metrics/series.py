@@ -100,7 +100,7 @@ class Series(Collector):
 
     def _of_processes(self) -> Iterator[Metric]:
         report = self.report
-        named = {process_name(number): figures for number, figures in report.hosts.items()}
+        named = {process_name(number): figures for number, figures in report.processes.items()}
         processes = {"supervisor": report.supervisor, **named}.items()
         cpu = [([name], figures.cpu.total() / 1e6) for name, figures in processes]
         yield _family("process_cpu_seconds_total", "CPU time.", ["process"], cpu)

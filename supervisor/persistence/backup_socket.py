@@ -9,11 +9,11 @@ from typing import BinaryIO
 import trio
 
 from shardkv.commands.admin.server import Transfer
-from shardkv.engine.shared_state import DISMISSED, SharedState
+from shardkv.engine.shared_state import KILLED, SharedState
 from shardkv.persistence.files import FileError, describe
 from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.persistence.backups import Backups
-from shardkv_supervisor.tasks import beside
+from shardkv_supervisor.tasks import background_tasks
 
 MOST_PER_USER = 4  # each may keep a copy of its data on the disk
 _STALL_SECONDS = 60
@@ -27,7 +27,7 @@ class Transfers:
         self._shared = shared
         self._backups = backups
         self._running: dict[int, tuple[bytes, trio.CancelScope]] = {}  # by client id
-        shared.listen(DISMISSED, self._dismiss)
+        shared.listen(KILLED, self._kill_clients)
 
     async def serve(
         self, client_id: int, user: bytes, fd: int, run: Callable[[Transfer], Awaitable[bytes]]
@@ -50,8 +50,8 @@ class Transfers:
                 del self._running[client_id]
         return reply
 
-    def _dismiss(self, key: bytes | None) -> None:
-        for client_id in self._running.keys() & self._shared.topic(DISMISSED)[b""]:
+    def _kill_clients(self, key: bytes | None) -> None:
+        for client_id in self._running.keys() & self._shared.topic(KILLED)[b""]:
             self._running[client_id][1].cancel()
 
 
@@ -67,7 +67,9 @@ class _SocketTransfer:
 
     async def send_rdb(self, db: int | None, framed: bool) -> None:
         with _as_replies(), contextlib.ExitStack() as files:
-            async with beside(lambda: self._pulse(lambda: b"+WAIT\r\n" if framed else b"\n")):
+            async with background_tasks(
+                lambda: self._pulse(lambda: b"+WAIT\r\n" if framed else b"\n")
+            ):
                 rdb = await self._backups.take(db, files)
             await self.send((b":%d\r\n" if framed else b"$%d\r\n") % rdb.size)
             try:
@@ -87,7 +89,7 @@ class _SocketTransfer:
         with _as_replies(), await self._backups.spool(size) as file:
             await self.send(b"+CONTINUE\r\n")
             await self._receive_into(file, size)
-            async with beside(self._watch_for_end, lambda: self._pulse(progress)):
+            async with background_tasks(self._watch_for_end, lambda: self._pulse(progress)):
                 return await self._backups.restore(db, file, from_db, replace)
 
     async def send(self, data: bytes) -> None:

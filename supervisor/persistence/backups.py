@@ -76,7 +76,7 @@ class Backups:
 
     def progress(self, db: int) -> int:
         """Of the restore that is running, in percent."""
-        return self._fleet.board.figure(self._fleet.placement[db], RESTORE_PROGRESS)
+        return self._fleet.scoreboard.stat(self._fleet.placement[db], RESTORE_PROGRESS)
 
     async def _take_db(self, db: int, files: contextlib.ExitStack) -> JoinedRdb:
         worker = self._fleet.placement[db]
@@ -96,7 +96,7 @@ class Backups:
                 with trio.CancelScope(shield=True):  # a stopped worker answers at once
                     counts = await child.request(SwapStage).value()
                 if counts is not None:
-                    return counts, self._holds.logs_are_the_data
+                    return counts, self._holds.aof_is_authoritative
             await trio.sleep(_PAUSE_GLANCE)
 
     def _keeps_files(self) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 import trio
 
 from shardkv.ipc.messages import BeginSnapshot, Import, Load, Loaded, Start, WriteSnapshot
-from shardkv.ipc.scoreboard import Board
+from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.protocol.errors import ReplyError
 from shardkv.scripting.source import library_name
 from shardkv_supervisor.children.child import DIED, Child, all_values
@@ -20,7 +20,7 @@ from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.load_errors import redis_file_refused
 from shardkv_supervisor.persistence.manifest import Manifest
-from shardkv_supervisor.persistence.progress import Progress, Reading
+from shardkv_supervisor.persistence.progress import LoadPhase, Progress
 from shardkv_supervisor.persistence.redis_files import RedisFiles, files_of
 
 _log = logging.getLogger("shardkv")
@@ -32,7 +32,7 @@ class Conversion:
         self.load_in_place: Callable[[list[Child]], Awaitable[list[Loaded]]] | None = None
         self._directory = directory
         self._settings = fleet.shared.settings
-        self._board = fleet.board
+        self._scoreboard = fleet.scoreboard
         self._progress = progress
         self._wanted = Manifest(len(fleet.workers), fleet.placement)
 
@@ -79,21 +79,21 @@ class Conversion:
         """Each worker can pick its dbs out of a snapshot. A log's commands may span them."""
         is_snapshot = source.is_file() and source.name == self._settings.dbfilename
         if self._directory.is_read_only:
-            self.load_in_place = partial(self._read, self._board, source, is_snapshot)
+            self.load_in_place = partial(self._read, self._scoreboard, source, is_snapshot)
             results = await self.load_in_place(workers)
             self._directory.manifest = self._imported(results)
             return results
         if is_snapshot:
-            results = await self._read(self._board, source, True, workers)
+            results = await self._read(self._scoreboard, source, True, workers)
             await self._write_import(workers, results)
             return results
-        async with self._converter(0) as (converter, board):
-            results = await self._read(board, source, False, [converter])
+        async with self._converter(0) as (converter, scoreboard):
+            results = await self._read(scoreboard, source, False, [converter])
             await self._write_import([converter], results)
         return None
 
     async def _read(
-        self, board: Board, source: Path, is_snapshot: bool, readers: list[Child]
+        self, scoreboard: Scoreboard, source: Path, is_snapshot: bool, readers: list[Child]
     ) -> list[Loaded]:
         directory = self._directory
         paths = list(map(str, files_of(source, self._settings)))
@@ -102,7 +102,7 @@ class Conversion:
         sizes = {reader.number: size for reader in readers}
         try:
             return await self._progress.follow(
-                Reading(f"importing {source.name}", board, sizes, len(readers)),
+                LoadPhase(f"importing {source.name}", scoreboard, sizes, len(readers)),
                 [reader.request(Import, paths, is_snapshot) for reader in readers],
             )
         except ReplyError as error:
@@ -125,7 +125,7 @@ class Conversion:
             sizes = {worker.number: directory.load_size(shard) for worker in workers}
             order = directory.load_order(shard, False)
             results = await self._progress.follow(
-                Reading(f"loading shard-{shard}", self._board, sizes, len(workers)),
+                LoadPhase(f"loading shard-{shard}", self._scoreboard, sizes, len(workers)),
                 [worker.request(Load, *order, True) for worker in workers],
             )
         return results
@@ -133,10 +133,10 @@ class Conversion:
     async def _reshard(self, old: Manifest) -> None:
         directory = self._directory
         _log.info("converting the files of %d workers to the new placement", old.workers)
-        async with self._converter(len(old.placement)) as (converter, board):
+        async with self._converter(len(old.placement)) as (converter, scoreboard):
             for shard in range(old.workers):
-                reading = Reading(
-                    f"converting shard-{shard}", board, {0: directory.load_size(shard)}
+                reading = LoadPhase(
+                    f"converting shard-{shard}", scoreboard, {0: directory.load_size(shard)}
                 )
                 request = converter.request(Load, *directory.load_order(shard, True))
                 (loaded,) = await self._progress.follow(reading, [request])
@@ -153,16 +153,16 @@ class Conversion:
             )
 
     @contextlib.asynccontextmanager
-    async def _converter(self, old_databases: int) -> AsyncIterator[tuple[Child, Board]]:
+    async def _converter(self, old_databases: int) -> AsyncIterator[tuple[Child, Scoreboard]]:
         """A worker that owns every db, and serves nobody."""
         databases = max(self._settings.databases, old_databases)
-        board = Board(1)
-        child = Child(0, board, [self._directory.lock])
+        scoreboard = Scoreboard(1)
+        child = Child(0, scoreboard, [self._directory.lock])
         fields = asdict(replace(self._settings, databases=databases))
         async with trio.open_nursery() as nursery:
             nursery.start_soon(child.converse, lambda child, message: None)
             await child.request(Start, 0, [0] * databases, fields, []).value()
-            yield child, board
+            yield child, scoreboard
             nursery.cancel_scope.cancel()
 
     async def _write_shards(self, writers: list[Child], manifest: Manifest) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import trio
 
 from shardkv.persistence.files import FileError, create_private, describe, naming, sync_path
-from shardkv.persistence.loader import notes_in
+from shardkv.persistence.loader import annotations_in
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.persistence.load_errors import own_file_refused
 from shardkv_supervisor.persistence.locking import DirectoryLock
@@ -134,7 +134,7 @@ class DataDirectory:
         sizes = [(name, self.size_of([name], shard)) for name in self.manifest.logs]
         return next((mark for mark in reversed(sizes) if mark[1]), sizes[0])
 
-    async def secure_batch(self, shard: int, after: tuple[str, int], note: bytes) -> bool:
+    async def secure_batch(self, shard: int, after: tuple[str, int], annotation: bytes) -> bool:
         """Whether a dead worker logged this after an earlier `end_of_logs`. If so, it is synced."""
         first, offset = after
         logs = self.manifest.logs  # a rewrite may have dropped the first meanwhile
@@ -142,7 +142,9 @@ class DataDirectory:
 
         def search() -> bool:
             for name in names:
-                if note in notes_in(self.file(shard, name), offset if name == first else 0):
+                if annotation in annotations_in(
+                    self.file(shard, name), offset if name == first else 0
+                ):
                     sync_path(self.file(shard, name))
                     return True
             return False

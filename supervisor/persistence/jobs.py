@@ -16,8 +16,8 @@ from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.manifest import Manifest
 from shardkv_supervisor.persistence.publishing import publish
-from shardkv_supervisor.persistence.snapshot_claims import Claim, Claims
-from shardkv_supervisor.tasks import beside
+from shardkv_supervisor.persistence.snapshot_claims import Claim, SnapshotClaims
+from shardkv_supervisor.tasks import background_tasks
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Instant:
     """How things stood while every worker was stopped."""
 
     changes: list[int]  # each worker's count
-    logs_were_the_data: bool
+    aof_was_authoritative: bool
     marks: list[tuple[str, int]]
 
     def noted_in(self, manifest: Manifest) -> Manifest:
@@ -36,7 +36,7 @@ class Jobs:
     """One at a time. They raise ReplyError or OSError, and then the old files stand."""
 
     def __init__(
-        self, fleet: Fleet, holds: Holds, directory: DataDirectory, claims: Claims
+        self, fleet: Fleet, holds: Holds, directory: DataDirectory, claims: SnapshotClaims
     ) -> None:
         self._claims = claims
         self._fleet = fleet
@@ -48,14 +48,14 @@ class Jobs:
         directory = self._directory
         await directory.attach()
         name = f"dump-{directory.new_generation()}.rdb"
-        moves = self._next_move_log(not self._holds.logs_are_the_data)
+        moves = self._next_move_log(not self._holds.aof_is_authoritative)
         instant = await self.write_set(name, None, at_instant, moves)
 
         def with_snapshot(old: Manifest) -> Manifest:
             new = replace(instant.noted_in(old), snapshot=name, marks=instant.marks)
-            return new if instant.logs_were_the_data else replace(new, base=None, logs=[])
+            return new if instant.aof_was_authoritative else replace(new, base=None, logs=[])
 
-        if instant.logs_were_the_data:
+        if instant.aof_was_authoritative:
             await directory.sync_logs()  # they win at the next start, so they must have as much
         await directory.commit(with_snapshot)
         self._drop_move_logs_before(moves)
@@ -77,7 +77,7 @@ class Jobs:
         children = self._fleet.ready_workers()
         left_half_done = holds.left_half_done
         await directory.create_logs(log)
-        if holds.logs_are_the_data:
+        if holds.aof_is_authoritative:
             await directory.commit(lambda old: replace(old, logs=[*old.logs, log]))
             # So that little is left to sync while all are stopped, which is when it counts.
             with contextlib.suppress(OSError):
@@ -90,7 +90,7 @@ class Jobs:
             def with_base(old: Manifest) -> Manifest:
                 return replace(instant.noted_in(old), base=base, logs=[log], marks=[])
 
-            if holds.logs_are_the_data or not settings.appendonly:
+            if holds.aof_is_authoritative or not settings.appendonly:
                 await directory.commit(with_base)
             else:
                 async with holds.between():
@@ -102,19 +102,19 @@ class Jobs:
             self._drop_move_logs_before(moves)
         finally:
             if settings.appendonly and directory.manifest.logs == [log]:
-                holds.logs_are_the_data = True
+                holds.aof_is_authoritative = True
                 self._switch_move_logs(None)
                 directory.move_logs = []
-            elif not holds.logs_are_the_data:
+            elif not holds.aof_is_authoritative:
                 with trio.CancelScope(shield=True):
                     await self.close_logs()
 
     async def close_logs(self) -> None:
         """Between holds, so that no log ends in the middle of one."""
         async with self._holds.between():
-            if self._holds.logs_are_the_data:
+            if self._holds.aof_is_authoritative:
                 self._switch_move_logs(self._directory.new_move_log())
-            self._holds.logs_are_the_data = False
+            self._holds.aof_is_authoritative = False
             for child in self._fleet.living_workers():
                 child.request(SwitchLog, None)
 
@@ -154,8 +154,8 @@ class Jobs:
             async with holds.stopped() as hold:
                 children = sorted(hold.stops, key=lambda child: child.number)
                 claims = [self._claims.take(child.number) for child in children]
-                were_the_data = holds.logs_are_the_data
-                all_logged = were_the_data and not hold.log_failure()
+                was_authoritative = holds.aof_is_authoritative
+                all_logged = was_authoritative and not hold.log_failure()
                 marks = [directory.end_of_logs(c.number) for c in children] if all_logged else []
                 # Each obeys these before its Release. If their answers were awaited under the
                 # hold, a worker that stalled now would keep all the others stopped.
@@ -171,9 +171,9 @@ class Jobs:
                 writes.append(child.request(WriteSnapshot, path, name.endswith(".aof"), functions))
                 functions = []  # the first shard's file has them, for those who take it to Redis
             releases = (partial(release_after, *pair) for pair in zip(writes, claims, strict=True))
-            async with beside(*releases):
+            async with background_tasks(*releases):
                 await all_values([*switches, *begins, *writes])
         finally:
             for claim in claims:
                 self._claims.release(claim)
-        return Instant([begin.answer.value for begin in begins], were_the_data, marks)
+        return Instant([begin.answer.value for begin in begins], was_authoritative, marks)

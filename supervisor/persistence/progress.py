@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import trio
 
 from shardkv.ipc.messages import Loaded
-from shardkv.ipc.scoreboard import LOADED_BYTES, Board
+from shardkv.ipc.scoreboard import LOADED_BYTES, Scoreboard
 from shardkv_supervisor.children.child import Pending, all_values
-from shardkv_supervisor.tasks import beside
+from shardkv_supervisor.tasks import background_tasks
 
 _log = logging.getLogger("shardkv")
 
@@ -17,11 +17,11 @@ _LOG_PERIOD = 1.0
 
 
 @dataclass(eq=False)
-class Reading:
+class LoadPhase:
     """Some workers reading their files."""
 
     what: str
-    board: Board
+    scoreboard: Scoreboard
     sizes: dict[int, int]  # by worker
     readers: int = 1  # of each file
     began: float = field(default_factory=time.time)
@@ -30,18 +30,18 @@ class Reading:
         return sum(self.sizes.values()) // self.readers
 
     def done(self) -> int:
-        done = [min(self.board.figure(n, LOADED_BYTES), size) for n, size in self.sizes.items()]
+        done = [min(self.scoreboard.stat(n, LOADED_BYTES), size) for n, size in self.sizes.items()]
         return sum(done) // self.readers
 
 
 class Progress:
     def __init__(self) -> None:
-        self._readings: list[Reading] = []
+        self._readings: list[LoadPhase] = []
 
-    async def follow(self, reading: Reading, requests: list[Pending]) -> list[Loaded]:
+    async def follow(self, reading: LoadPhase, requests: list[Pending]) -> list[Loaded]:
         self._readings.append(reading)
         try:
-            async with beside(lambda: _log_now_and_then(reading)):
+            async with background_tasks(lambda: _log_now_and_then(reading)):
                 return [Loaded(*answer) for answer in await all_values(requests)]
         finally:
             self._readings.remove(reading)
@@ -60,7 +60,7 @@ class Progress:
         }
 
 
-async def _log_now_and_then(reading: Reading) -> None:
+async def _log_now_and_then(reading: LoadPhase) -> None:
     while True:
         await trio.sleep(_LOG_PERIOD)
         total = reading.total()

@@ -14,7 +14,7 @@ from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.conversion import Conversion
 from shardkv_supervisor.persistence.directory import DataDirectory
-from shardkv_supervisor.persistence.progress import Progress, Reading
+from shardkv_supervisor.persistence.progress import LoadPhase, Progress
 
 _log = logging.getLogger("shardkv")
 
@@ -65,7 +65,7 @@ class Recovery:
     async def load_again(self, child: Child) -> None:
         """No job may be running, since one could replace the files."""
         async with self._holds.between([child.number]):
-            logging = self._holds.logs_are_the_data  # and whatever was to be undone has been
+            logging = self._holds.aof_is_authoritative  # and whatever was to be undone has been
         if not logging:
             self._note_rollback(child)
         (result,) = await self._load(f"loading {child.name}", [child], logging)
@@ -100,7 +100,7 @@ class Recovery:
             moves = [directory.file(child.number, name) for name in directory.move_logs]
             order = directory.load_order(child.number, logging)
             requests.append(child.request(Load, *order, False, moves))
-        return await self._progress.follow(Reading(what, self._fleet.board, sizes), requests)
+        return await self._progress.follow(LoadPhase(what, self._fleet.scoreboard, sizes), requests)
 
     async def _settle_files(self, appendonly: bool) -> None:
         directory, placement = self._directory, self._fleet.placement
@@ -114,19 +114,19 @@ class Recovery:
             log = f"log-{directory.new_generation()}.aof"
             await directory.create_logs(log)
             await directory.commit(lambda old: replace(old, base=old.snapshot, logs=[log]))
-        self._holds.logs_are_the_data = appendonly
+        self._holds.aof_is_authoritative = appendonly
         await directory.remove_unused()
 
     async def _serve(self, child: Child, result: Loaded) -> None:
         log = moves = None
-        if self._holds.logs_are_the_data:
+        if self._holds.aof_is_authoritative:
             log = self._directory.file(child.number, self._directory.manifest.logs[-1])
         elif self._directory.is_attached and self._directory.manifest.start():
             # A new one, since the last worker may have left its own unfinished.
             moves = self._directory.file(child.number, self._directory.new_move_log())
-        cuts = result.cuts if self._directory.is_attached else {}
+        truncate_to = result.truncate_to if self._directory.is_attached else {}
         child.send(SwitchMoveLog(moves))
-        self.saved_changes[child.number] = await child.request(Serve, cuts, log).value()
+        self.saved_changes[child.number] = await child.request(Serve, truncate_to, log).value()
         child.ready = True
 
     def _note_rollback(self, child: Child) -> None:

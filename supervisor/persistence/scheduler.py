@@ -28,7 +28,7 @@ from shardkv_supervisor.persistence.save_rules import (
     rewrite_is_due,
     save_is_due,
 )
-from shardkv_supervisor.persistence.snapshot_claims import Claims, Result
+from shardkv_supervisor.persistence.snapshot_claims import Result, SnapshotClaims
 
 _log = logging.getLogger("shardkv")
 
@@ -64,7 +64,7 @@ class History:
 
 
 @dataclass
-class Run:
+class JobRun:
     job: Job
     began: float = field(default_factory=trio.current_time)
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
@@ -95,10 +95,10 @@ class Saves:
         self._directory = directory
         self._recovery = recovery
         self._nursery = nursery
-        self._claims = Claims(fleet)
+        self._claims = SnapshotClaims(fleet)
         self._jobs = Jobs(fleet, holds, directory, self._claims)
         self._coordinator = SaveCoordinator()
-        self._run: Run | None = None
+        self._run: JobRun | None = None
         self._saved_at = trio.current_time()
         self._snapshots = History()
         self._rewrites = History()
@@ -138,7 +138,7 @@ class Saves:
                 raise ReplyError(run.error)
         return False
 
-    async def _wait_while_it_progresses(self, run: Run, patience: float) -> None:
+    async def _wait_while_it_progresses(self, run: JobRun, patience: float) -> None:
         """Abort it if a worker that has yet to finish its part is stopped or stuck in a script."""
         while not run.ended.is_set():
             with trio.move_on_after(patience):
@@ -167,7 +167,7 @@ class Saves:
         """Run a backup of every db as the one job, once its turn has come."""
         await self._wait_for_turn()
         self._coordinator.request(Job.TRANSFER)
-        run = self._run = Run(Job.TRANSFER)
+        run = self._run = JobRun(Job.TRANSFER)
         try:
             with run.scope:
                 await self._claims.wait_for_present()
@@ -195,7 +195,7 @@ class Saves:
     async def after_flush(self) -> None:
         """What FLUSHALL removed must not come back from a snapshot."""
         has_save_points = bool(self._fleet.shared.settings.save)
-        files_are_stale = has_save_points and not self._holds.logs_are_the_data
+        files_are_stale = has_save_points and not self._holds.aof_is_authoritative
         run = self._run
         if run is not None and (run.job is Job.BGSAVE or (files_are_stale and run.has_instant)):
             run.is_superseded = True
@@ -235,12 +235,12 @@ class Saves:
     def report(self) -> dict[str, int | str]:
         running = self._coordinator.running
         seconds = int(trio.current_time() - self._run.began) if self._run else -1
-        board = self._fleet.board
+        scoreboard = self._fleet.scoreboard
         appendonly = self._fleet.shared.settings.appendonly
         snapshots_fail = self._is_failing(Job.BGSAVE) or self._is_unpublished
         report: dict[str, int | str] = {
             **self._recovery.report(),
-            "current_save_keys_processed": sum(board.figures(SAVED_KEYS)) if running else 0,
+            "current_save_keys_processed": sum(scoreboard.stats(SAVED_KEYS)) if running else 0,
             "rdb_changes_since_last_save": self._unsaved_changes(),
             "rdb_bgsave_in_progress": int(running is Job.BGSAVE),
             "rdb_last_save_time": self.last_save,
@@ -267,7 +267,7 @@ class Saves:
         return report
 
     def log_is_failing(self) -> bool:
-        return self._sync_failures > 0 or any(self._fleet.board.figures(LOG_FAILING))
+        return self._sync_failures > 0 or any(self._fleet.scoreboard.stats(LOG_FAILING))
 
     def reset_counts(self) -> None:
         self._snapshots.count = self._rewrites.count = 0
@@ -278,7 +278,7 @@ class Saves:
         if self.suspended:
             raise ReplyError(_STOPPING)
 
-    async def _save(self) -> Run:
+    async def _save(self) -> JobRun:
         run = await self._request(Job.SAVE)
         assert run is not None
         await run.ended.wait()
@@ -301,11 +301,13 @@ class Saves:
         is_running = run.job is not Job.TRANSFER and self._history_of(run.job) is history
         return is_running or job in self._coordinator.scheduled or job in self._due_jobs()
 
-    def _is_stalled(self, run: Run) -> bool:
+    def _is_stalled(self, run: JobRun) -> bool:
         is_overdue = trio.current_time() > run.instant_due and not run.has_instant
         return is_overdue or bool(self._obstacle())
 
-    async def _request(self, job: Job, schedule: bool = False, defer: bool = False) -> Run | None:
+    async def _request(
+        self, job: Job, schedule: bool = False, defer: bool = False
+    ) -> JobRun | None:
         """None if it is scheduled."""
         while True:
             self._fleet.ready_workers()
@@ -328,12 +330,12 @@ class Saves:
             raise ReplyError(run.error)
         return True
 
-    def _launch(self, job: Job) -> Run:
-        self._run = Run(job)
+    def _launch(self, job: Job) -> JobRun:
+        self._run = JobRun(job)
         self._nursery.start_soon(self._carry_out, self._run)
         return self._run
 
-    async def _carry_out(self, run: Run) -> None:
+    async def _carry_out(self, run: JobRun) -> None:
         def at_instant() -> None:
             run.has_instant = True
             run.sync_failures = self._sync_failures
@@ -378,7 +380,7 @@ class Saves:
         if count and not self._sync_failures:
             self._fleet.share(CONDITIONS, b"log-unsound", None)
 
-    async def _publish(self, run: Run) -> None:
+    async def _publish(self, run: JobRun) -> None:
         """Backup jobs copy the file once LASTSAVE moves, so it moves only if the file is there."""
         try:
             await self._jobs.publish()
@@ -396,7 +398,7 @@ class Saves:
         if self._snapshots.failures_in_a_row:
             self._fleet.share(CONDITIONS, b"save-failed", None)
 
-    def _note_failure(self, run: Run, history: History, error: ReplyError | OSError) -> None:
+    def _note_failure(self, run: JobRun, history: History, error: ReplyError | OSError) -> None:
         text = os.fsencode(describe(error))
         history.failed_at = trio.current_time()
         if text.startswith(_WORKERS_ABSENT):
@@ -414,7 +416,7 @@ class Saves:
         """Why no job can get its instant. A rewrite that tried would leave one more log behind."""
         if not self._fleet.all_ready():
             return LOADING
-        return BUSY_SCRIPT if BUSY in self._fleet.board.figures(STATE) else b""
+        return BUSY_SCRIPT if BUSY in self._fleet.scoreboard.stats(STATE) else b""
 
     def _note_obstacle(self, job: Job, cause: bytes) -> None:
         """It is logged once, though the job is tried again for as long as it lasts."""
@@ -444,7 +446,7 @@ class Saves:
             least = settings.auto_aof_rewrite_min_size
             grown = rewrite_is_due(self._log_size(), self._size_after_rewrite, percentage, least)
             rested = since_failure >= rewrite_back_off(self._rewrites.failures_in_a_row)
-            is_needed = self._sync_failures or not self._holds.logs_are_the_data
+            is_needed = self._sync_failures or not self._holds.aof_is_authoritative
             if ((grown or self._rewrites.obstacle) and rested) or is_needed:
                 jobs.append(Job.REWRITE)
         if settings.save and now - self._snapshots.failed_at >= _RETRY_DELAY:
@@ -457,12 +459,14 @@ class Saves:
         return jobs
 
     def _rewrite_is_waiting(self) -> bool:
-        turning_on = self._fleet.shared.settings.appendonly and not self._holds.logs_are_the_data
+        turning_on = self._fleet.shared.settings.appendonly and not self._holds.aof_is_authoritative
         is_running = self._coordinator.running is Job.REWRITE
         return Job.REWRITE in self._coordinator.scheduled or (turning_on and not is_running)
 
     def _unsaved_changes(self) -> int:
-        counts = zip(self._fleet.board.figures(CHANGES), self._recovery.saved_changes, strict=True)
+        counts = zip(
+            self._fleet.scoreboard.stats(CHANGES), self._recovery.saved_changes, strict=True
+        )
         return sum(max(now - saved, 0) for now, saved in counts)
 
     def _log_size(self) -> int:

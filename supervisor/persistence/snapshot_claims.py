@@ -32,7 +32,7 @@ class Claim:
     released: trio.Event = field(default_factory=trio.Event)
 
 
-class Claims:
+class SnapshotClaims:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._claims: dict[int, Claim] = {}  # by worker

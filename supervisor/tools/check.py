@@ -92,7 +92,7 @@ def _check_shard(examiner: Examiner, shard: int) -> bool:
         spare_damage = examiner.file(shard, manifest.snapshot).damage
     finding = examiner.shard(shard)
     print(finding.damage or f"shard-{shard}: {sum(finding.loaded.keys.values()):,} keys")
-    for path, size in finding.loaded.cuts.items():
+    for path, size in finding.loaded.truncate_to.items():
         print(f"{path}: an unfinished write follows byte {size}; the next start drops it")
     if spare_damage:
         print(f"{spare_damage} (a start does not need this file)")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from shardkv.config.settings import Settings
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.shared_state import SharedState
 from shardkv.ipc.messages import Load, Loaded
 from shardkv.persistence.files import DamageError
@@ -18,7 +18,7 @@ UNKNOWN = -1  # in a placement: the db may be in any shard
 
 @dataclass(frozen=True)
 class Finding:
-    host: Host  # with what could be loaded
+    context: ServerContext  # with what could be loaded
     loaded: Loaded
     commands: int
     damage: str  # empty if there is none
@@ -39,8 +39,8 @@ class Examiner:
         return self.load(shard, Load(0, self.directory.file(shard, name), [], [], True))
 
     def load(self, shard: int, order: Load, log_offset: int = 0) -> Finding:
-        host = self.empty_host(shard)
-        loader = Loader(host)
+        context = self.empty_host(shard)
+        loader = Loader(context)
         loader.salvaging = True
         damage, done = "", 0
         try:
@@ -52,15 +52,17 @@ class Examiner:
         except MemoryError:
             loader.discard()
             raise
-        return Finding(host, loader.result(), loader.commands, damage)
+        return Finding(context, loader.result(), loader.commands, damage)
 
-    def empty_host(self, shard: int) -> Host:
+    def empty_host(self, shard: int) -> ServerContext:
         gc.collect()  # an earlier host is a cycle, and may hold a whole shard
         placement = self.directory.manifest.placement
-        host = Host(SharedState(Settings(databases=len(placement))), self._dbs_of(shard))
-        host.keyspace.moment.loading = True
-        host.keyspace.moment.now = int(time.time() * 1000)
-        return host
+        context = ServerContext(
+            SharedState(Settings(databases=len(placement))), self._dbs_of(shard)
+        )
+        context.keyspace.execution.loading = True
+        context.keyspace.execution.now = int(time.time() * 1000)
+        return context
 
     def _dbs_of(self, shard: int) -> Iterable[int]:
         placement = self.directory.manifest.placement

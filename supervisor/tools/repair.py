@@ -39,7 +39,7 @@ def repair(examiner: Examiner, has_manifest: bool) -> None:
         if not has_manifest:
             libraries |= {library_name(code): code for code in finding.loaded.functions}
         functions = [] if shard else list(libraries.values())
-        write_rdb(directory.file(shard, name), finding.host.keyspace.owned, functions)
+        write_rdb(directory.file(shard, name), finding.context.keyspace.owned, functions)
         del finding  # so that only one shard is in memory
     placement = old.placement
     if not has_manifest:
@@ -89,7 +89,7 @@ def _best_of(examiner: Examiner, shard: int) -> tuple[Finding, str]:
     if start_is_sound:
         return finding, f"as of the first {finding.commands:,} commands of the log"
     if "checksum" in finding.damage.rpartition(": ")[2] and str(start).endswith(".rdb"):
-        nothing = replace(finding, host=examiner.empty_host(shard))
+        nothing = replace(finding, context=examiner.empty_host(shard))
         nothing.loaded.keys.clear()
         return nothing, f"since any key in {start} may be the damaged one"
     return finding, f"those that come before the damage in {start}"

@@ -91,19 +91,19 @@ def test_due_fields_look_gone_but_stay_while_writes_are_paused(r, local):
     r("HPEXPIRE h 1 FIELDS 1 a")
     local.effects()
     local.advance(5)
-    local.keyspace.moment.paused = True
+    local.keyspace.execution.paused = True
     assert r("HMGET h a b") == [None, b"2"]
     assert logged(local) == []
-    local.keyspace.moment.paused = False
+    local.keyspace.execution.paused = False
     local.run_expiry_cycle()
     assert logged(local) == ["HDEL h a"]
 
 
 def test_nothing_expires_in_a_replay(r, local):
-    local.keyspace.moment.loading = True
+    local.keyspace.execution.loading = True
     assert r("HPEXPIREAT h 5 FIELDS 1 a") == [1]
     assert r("HINCRBY h a 1") == 2
-    local.keyspace.moment.loading = False
+    local.keyspace.execution.loading = False
     assert r("HGET h a") is None
 
 
@@ -177,6 +177,6 @@ def test_a_write_that_a_pause_has_overtaken_logs_the_expiry_first(r, local):
     r("SET k v PX 1")
     local.effects()
     local.advance(5)
-    local.keyspace.moment.paused = True  # as by CLIENT PAUSE earlier in a transaction
+    local.keyspace.execution.paused = True  # as by CLIENT PAUSE earlier in a transaction
     assert (r("HINCRBY h a 5"), r("RPUSH k x"), r("LLEN k")) == (5, 1, 1)
     assert logged(local) == ["HDEL h a", "HINCRBY h a 5", "DEL k", "RPUSH k x"]

@@ -87,5 +87,5 @@ def test_randomkey_picks_among_live_keys(local, r):
 def test_randomkey_ends_when_due_keys_cannot_be_deleted(local, r):
     r("SET k v PX 1")
     local.advance(2)
-    local.keyspace.moment.paused = True
+    local.keyspace.execution.paused = True
     assert r("RANDOMKEY") == b"k"

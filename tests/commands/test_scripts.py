@@ -3,7 +3,7 @@ import hashlib
 
 import pytest
 
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import PROCEDURES
 from shardkv.engine.scripts.script_cache import MOST_SEEN, Program
 from shardkv.engine.shared_state import CONDITIONS, FUNCTIONS
@@ -107,50 +107,50 @@ def test_a_script_inside_multi(r):
 @pytest.mark.parametrize("call", ["redis.call", "return redis.pcall"])
 def test_a_commands_error_is_counted_once(r, local, call):
     r("EVAL", call + "('select', 99)", 0)
-    stats = local.host.stats
+    stats = local.context.stats
     assert stats.errors == {b"ERR": 1}
     for name in (b"eval", b"select"):
-        assert stats.by_command[local.host.commands[name].number].failed == 1
+        assert stats.by_command[local.context.commands[name].number].failed == 1
 
 
 def test_writes_are_refused_when_they_cannot_be_logged(r, local):
-    local.host.log_failure = b"MISCONF disk full"
-    local.host.review_conditions()
+    local.context.log_failure = b"MISCONF disk full"
+    local.context.review_conditions()
     assert r("EVAL", "return redis.call('get', 'k')", 0) is None
     assert r("EVAL", "redis.call('set', 'k', 1)", 0).text.startswith("MISCONF")
     assert r("EVAL", "#!lua\nreturn 1", 0).text.startswith("MISCONF")
 
 
 def test_a_declared_reader_runs_while_writes_are_paused(r, local):
-    local.host.share(FUNCTIONS, b"lib", LIBRARY)
-    local.host.share(CONDITIONS, b"pause", [local.keyspace.moment.now + 1000, False])
+    local.context.share(FUNCTIONS, b"lib", LIBRARY)
+    local.context.share(CONDITIONS, b"pause", [local.keyspace.execution.now + 1000, False])
     assert r("EVAL", "#!lua flags=no-writes\nreturn 1", 0) == 1
     assert r("FCALL peek 1 k") is None
 
 
 def test_functions_follow_the_shared_libraries(r, local):
-    local.host.share(FUNCTIONS, b"lib", LIBRARY)
+    local.context.share(FUNCTIONS, b"lib", LIBRARY)
     assert r("FCALL put 1 k v") == "OK"
     assert r("FCALL_RO peek 1 k") == b"v"
     assert "write flag" in r("FCALL_RO put 1 k v").text
-    local.host.share(FUNCTIONS, b"lib", LIBRARY.replace(b"peek", b"look"))
+    local.context.share(FUNCTIONS, b"lib", LIBRARY.replace(b"peek", b"look"))
     assert r("FCALL look 1 k") == b"v"
     assert r("FCALL peek 1 k").text == "ERR Function not found"
-    local.host.share(FUNCTIONS, None, None)
+    local.context.share(FUNCTIONS, None, None)
     assert r("FCALL look 1 k").text == "ERR Function not found"
 
 
-class BusyHost(Host):
+class BusyHost(ServerContext):
     def serve_while_busy(self):
         self.meanwhile()
 
 
 def run_busy(body, meanwhile):
     local = LocalServer(busy_reply_threshold=1)
-    local.host = host = BusyHost(local.host.shared, range(16))
+    local.context = context = BusyHost(local.context.shared, range(16))
     other = local.client()
-    host.meanwhile = lambda: meanwhile(
-        other, lambda kind: PROCEDURES["kill script"](host, kind, None)
+    context.meanwhile = lambda: meanwhile(
+        other, lambda kind: PROCEDURES["kill script"](context, kind, None)
     )
     reply = local.client()("EVAL", body, 0)
     assert other("PING") == "PONG"
@@ -176,10 +176,10 @@ def test_a_script_that_has_written_cannot_be_killed():
 
 
 def test_one_change_moves_a_function_between_libraries(r, local):
-    local.host.share(FUNCTIONS, b"lib", LIBRARY)
+    local.context.share(FUNCTIONS, b"lib", LIBRARY)
     assert r("FCALL put 1 k v") == "OK"
-    local.host.share(FUNCTIONS, None, {b"lib": None, b"new": LIBRARY.replace(b"=lib", b"=new")})
-    assert list(local.host.libraries.functions()) == [b"new"]
+    local.context.share(FUNCTIONS, None, {b"lib": None, b"new": LIBRARY.replace(b"=lib", b"=new")})
+    assert list(local.context.libraries.functions()) == [b"new"]
     assert r("FCALL peek 1 k") == b"v"
 
 
@@ -187,7 +187,7 @@ def test_writes_before_lua_runs_out_of_memory_are_logged(r, local):
     body = b"redis.call('set', 'k', 1) return string.rep('x', 2^30)"
     sandbox = Sandbox(memory_limit=8 * 1024**2)
     program = Program(sandbox, sandbox.compile(body), b"name", body, UNDECLARED, False)
-    local.host.scripts.by_body[body] = program
+    local.context.scripts.by_body[body] = program
     assert "not enough memory" in r("EVAL", body, 0).text
     assert r("GET k") == b"1"
     logged = [b" ".join(words) for words in local.effects()]

@@ -89,8 +89,8 @@ def test_getex_logs_only_what_it_changes(local, r):
 def test_only_writes_that_return_the_value_count_as_hits(local, r):
     for request in ["SET k 1", "SET k 1 XX", "INCR k", "SET k 1 GET", "GETEX k PERSIST"]:
         r(request)
-    tally = local.keyspace.database(0).tally
-    assert (tally.hits, tally.misses) == (2, 0)
+    stats = local.keyspace.database(0).stats
+    assert (stats.hits, stats.misses) == (2, 0)
 
 
 def test_msetnx_is_all_or_nothing(r):
@@ -135,7 +135,7 @@ def test_strings_stay_within_proto_max_bulk_len(local, r):
     assert r("SETRANGE", "k", limit - 1, "x") == limit
     assert r("APPEND k x") == too_long
     assert "exceeds proto-max-bulk-len" in r("LCS k k").text
-    local.keyspace.moment.loading = True
+    local.keyspace.execution.loading = True
     assert r("APPEND k x") == limit + 1
 
 

@@ -32,7 +32,7 @@ def download(wire):
 def keys_in(data):
     local = LocalServer()
     load_rdb(local, data)
-    return {entry.key for db in local.host.keyspace.owned for entry in db.entries()}
+    return {entry.key for db in local.context.keyspace.owned for entry in db.entries()}
 
 
 def restore(server, db, data):

@@ -9,7 +9,7 @@ import pytest
 
 from shardkv.engine.registry import COMMANDS, load_commands
 from shardkv.formats.source import Source
-from shardkv.persistence import loader as loading
+from shardkv.persistence import loader as loader_module
 from shardkv_supervisor.tools.check import main
 from support.disks import copy_sample, files_in, shard_info
 from support.resp import encode
@@ -60,9 +60,9 @@ def test_a_repair_drops_nothing_for_want_of_memory_or_descriptors(tmp_path, monk
     if place == "command":
         monkeypatch.setattr(COMMANDS[b"set"], "handler", fail)
     elif place == "read":
-        monkeypatch.setattr(loading, "Source", source)
+        monkeypatch.setattr(loader_module, "Source", source)
     else:
-        monkeypatch.setattr(loading, "open", fail, raising=False)
+        monkeypatch.setattr(loader_module, "open", fail, raising=False)
     with pytest.raises(SystemExit, match=r"ran out of memory|Too many open files"):
         main(["--repair", str(folder)])
     assert files_in(folder) == before

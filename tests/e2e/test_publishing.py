@@ -19,7 +19,7 @@ LOG = encode("SET", "logged", "v")
 def keys_in(path):
     local = LocalServer()
     load_rdb(local, path.read_bytes())
-    return {entry.key for db in local.host.keyspace.owned for entry in db.entries()}
+    return {entry.key for db in local.context.keyspace.owned for entry in db.entries()}
 
 
 def refusal(server, *flags):

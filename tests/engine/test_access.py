@@ -18,7 +18,7 @@ NO_KEY = Error("NOPERM No permissions to access a key")
 
 def declare(local, rules):
     user = User(command_catalog(), [b"on", b">pw", *rules.encode().split()])
-    local.host.share(USERS, b"u", user.rules())
+    local.context.share(USERS, b"u", user.rules())
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_a_password_alone_opens_no_gate():
     assert r("AUTH nobody pw").text.startswith("WRONGPASS")
     assert r("HELLO 3 AUTH default pw SETNAME me")[b"proto"] == 3
     assert r("GET k") is None
-    assert local.host.mode == r.call.client.mode == 0
+    assert local.context.mode == r.call.client.mode == 0
 
 
 def test_keys_are_readable_or_writable(login):
@@ -77,7 +77,7 @@ def test_db_rules_hold_for_select_in_transactions_and_scripts(local, login):
     assert "ACL failure in script" in u("EVAL", "redis.call('select', 0)", 0).text
     assert u("EVAL", "return redis.acl_check_cmd('select', 0)", 0) is None
     assert u("EVAL", "return redis.acl_check_cmd('select', 1)", 0) == 1
-    assert [may_see_db(local.host, b"u", db) for db in (0, 1)] == [False, True]
+    assert [may_see_db(local.context, b"u", db) for db in (0, 1)] == [False, True]
 
 
 def test_rules_are_checked_again_at_exec(local, login):
@@ -102,7 +102,7 @@ def test_rules_are_checked_again_after_a_wait(local, r, login):
 
 def test_a_client_that_outlives_its_user_can_do_nothing(local, login):
     u = login("+@all ~* &*")
-    local.host.share(USERS, b"u", None)
+    local.context.share(USERS, b"u", None)
     assert u("SET k v").text.startswith("NOPERM")
     assert u.call.client.mode & CLOSING
 
@@ -124,7 +124,7 @@ def test_http_closes_the_connection_unanswered(r, line):
 )
 def test_passwords_are_redacted(local, line):
     name, *args = line.split()
-    shown = redacted(look_up(local.host.commands, name, args), args)
+    shown = redacted(look_up(local.context.commands, name, args), args)
     assert len(shown) == len(args)
     assert shown[-1] == b"(redacted)"
 
@@ -136,7 +136,7 @@ def test_a_bad_declaration_names_its_user_and_no_password(local):
 
 
 def test_users_survive_being_written_as_directives(local):
-    shared = local.host.shared
+    shared = local.context.shared
     shared.topic(USERS).update(initial_users(shared.settings))
     declare(local, "+get ~a (+set db=1)")
     settings = settings_with_users(shared)

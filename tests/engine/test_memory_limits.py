@@ -28,7 +28,7 @@ def in_db(local, index):
 
 
 def settle(local):
-    while relieve(local.host):
+    while relieve(local.context):
         pass
 
 
@@ -40,7 +40,7 @@ def test_churn_stays_at_the_limit(policy):
     assert set(fill(r, "k", 1500, "EX", 100)) == {"OK"}
     assert local.keyspace.footprint() == pytest.approx(LIMIT, rel=0.02)
     settle(local)
-    evicted = local.keyspace.database(0).tally.evicted
+    evicted = local.keyspace.database(0).stats.evicted
     assert evicted == 1600 - r("DBSIZE") == sum(e[0] == b"DEL" for e in local.effects())
     assert (survivors(r, "kept", 100) == 100) == policy.startswith("volatile")
 
@@ -119,11 +119,11 @@ def test_exec_is_refused_whole_if_it_would_grow(local, r):
 def test_a_backlog_goes_in_slices_and_waits_out_a_pause(local, r):
     r("MSET", *[word for n in range(20_000) for word in (n, VALUE)])
     local.configure(maxmemory=LIMIT, maxmemory_policy="allkeys-lru")
-    local.host.share(CONDITIONS, b"pause", [local.keyspace.moment.now + 10, False])
-    assert not relieve(local.host)
+    local.context.share(CONDITIONS, b"pause", [local.keyspace.execution.now + 10, False])
+    assert not relieve(local.context)
     assert r("DBSIZE") == 20_000
     local.advance(10)
-    assert relieve(local.host)
+    assert relieve(local.context)
     assert r("SET k v") == "OK"
     settle(local)
     assert local.keyspace.footprint() <= LIMIT
@@ -151,7 +151,7 @@ def test_the_idlest_keys_go_first_among_hundreds_of_dbs():
         local.advance(10_000)
     local.configure(maxmemory=local.keyspace.footprint())
     assert set(fill(clients[0], "new", 500)) == {"OK"}
-    assert local.keyspace.footprint() == pytest.approx(local.host.eviction.limit, rel=0.01)
+    assert local.keyspace.footprint() == pytest.approx(local.context.eviction.limit, rel=0.01)
     recent = sum(client("DBSIZE") for client in clients[::2])
     assert recent == pytest.approx(150 * 5 + 500, rel=0.05)  # A blind choice would take a fifth.
 

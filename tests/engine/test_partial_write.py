@@ -13,8 +13,8 @@ SETUP = ["SET a 1 EX 100", "SET b 2", "RPUSH list x y", "SELECT 1", "SET other 3
 
 def replayed(local):
     copy = LocalServer()
-    copy.keyspace.moment.loading = True
-    Replayer(copy.host).run(local.keyspace.journal.take())
+    copy.keyspace.execution.loading = True
+    Replayer(copy.context).run(local.keyspace.journal.take())
     return dataset(copy.client())
 
 
@@ -33,7 +33,7 @@ def test_the_log_gets_what_was_really_done(local, r, monkeypatch, sent, done, fa
     for line in SETUP:
         r(line)
     before = dataset(r)
-    command = local.host.commands[sent.split()[0].encode()]
+    command = local.context.commands[sent.split()[0].encode()]
     handler = command.handler
 
     def fail_half_way(call):

@@ -33,10 +33,10 @@ def test_an_action_can_cancel_another_that_is_due():
 
 def test_a_blocked_client_times_out_though_the_wall_clock_is_set_back(local, r):
     clock = [0]
-    local.host.timers.clock = lambda: clock[0]
+    local.context.timers.clock = lambda: clock[0]
     r("BLPOP q 1")
     local.advance(-3_600_000)
     assert r.read() is WAITING
     clock[0] = 1001
-    local.host.timers.run_due()
+    local.context.timers.run_due()
     assert r.read() is None

@@ -17,13 +17,13 @@ from support.local import LocalServer
 from support.resp import encode
 
 BATCHES = [(encode("SET", "a", "1"), b""), (b"", b"keep 7"), (encode("DEL", "a"), b"part 8 of 2")]
-FRAMED = [batch_header(body, note) + body for body, note in BATCHES]
+FRAMED = [batch_header(body, annotation) + body for body, annotation in BATCHES]
 LOG = b"".join(FRAMED)
 
 
 def read_all(log):
     reader = BatchReader(source_of(log))
-    return [(body, reader.note) for body in iter(reader.next, None)], reader
+    return [(body, reader.annotation) for body in iter(reader.next, None)], reader
 
 
 def base_of(server):
@@ -55,8 +55,8 @@ def test_padding_in_the_middle_is_damage():
 def test_small_batches_come_together_unless_they_have_a_note():
     log = FRAMED[0] * 3 + FRAMED[2] + FRAMED[0] * 1000
     first, noted, *rest = read_runs(BatchReader(source_of(log)))
-    assert (first.start, first.note, first.bodies) == (0, b"", [BATCHES[0][0]] * 3)
-    assert (noted.start, (*noted.bodies, noted.note)) == (3 * len(FRAMED[0]), BATCHES[2])
+    assert (first.start, first.annotation, first.bodies) == (0, b"", [BATCHES[0][0]] * 3)
+    assert (noted.start, (*noted.bodies, noted.annotation)) == (3 * len(FRAMED[0]), BATCHES[2])
     assert [run.is_last for run in rest] == [False, True]
     assert sum(len(run.bodies) for run in rest) == 1000
 
@@ -69,18 +69,18 @@ def test_the_batches_before_damage_are_given_first():
         next(runs)
 
 
-@pytest.mark.parametrize("note", [b"two\nlines", b"x" * 1000])
-def test_a_note_must_fit_its_line(note):
+@pytest.mark.parametrize("annotation", [b"two\nlines", b"x" * 1000])
+def test_a_note_must_fit_its_line(annotation):
     with pytest.raises(ValueError, match="note"):
-        batch_header(b"", note)
+        batch_header(b"", annotation)
 
 
 def test_a_base_of_commands_gives_the_same_data(local, r):
     populate(r, random.Random(1))
     r("SET", "long", random.Random(1).randbytes(700_000), "EX", 100)
     twin = LocalServer()
-    twin.keyspace.moment.loading = True
-    replayer = Replayer(twin.host)
+    twin.keyspace.execution.loading = True
+    replayer = Replayer(twin.context)
     for body, _ in read_all(base_of(local))[0]:
         replayer.run(body)
         assert not replayer.incomplete
@@ -96,7 +96,7 @@ def test_a_base_has_64_items_a_command(local, r):
 
 def test_redis_takes_our_log(make_server, local, r):
     server = make_server("--appendonly", "yes", real=True)
-    local.keyspace.moment.now = 1000  # Redis's XCLAIM takes no delivery time from the future
+    local.keyspace.execution.now = 1000  # Redis's XCLAIM takes no delivery time from the future
     populate(r, random.Random(2))
     path = server.directory / "appendonly.aof"
     path.write_bytes(base_of(local) + FRAMED[0] + batch_header(b"", b"n" * 960) + FRAMED[2])

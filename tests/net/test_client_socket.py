@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from shardkv.net.client_socket import READ_SIZE, Wire
+from shardkv.net.client_socket import READ_SIZE, ClientSocket
 from shardkv.net.poller import Poller
 
 
@@ -10,7 +10,7 @@ from shardkv.net.poller import Poller
 def ends():
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
-    wire = Wire(ours.detach(), Poller(), lambda ready: None)
+    wire = ClientSocket(ours.detach(), Poller(), lambda ready: None)
     with theirs:
         yield wire, theirs
     wire.close()

@@ -8,8 +8,8 @@ from shardkv.engine.procedures import PROCEDURES
 from shardkv.engine.shared_state import CHANNELS, SharedState
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer, Change, Invoke
-from shardkv.ipc.scoreboard import PROXY_VERSION, SUPERVISOR_VERSION, Board
-from shardkv.proxy.proxy import Router
+from shardkv.ipc.scoreboard import PROXY_VERSION, SUPERVISOR_VERSION, Scoreboard
+from shardkv.proxy.proxy import Proxy
 
 TOPIC = "notes"
 
@@ -18,41 +18,41 @@ TOPIC = "notes"
 def test_messages_keep_their_order_when_a_handler_waits_on_the_link(monkeypatch):
     ours, theirs = (Link(end.detach()) for end in socket.socketpair())
     shared = SharedState(Settings())
-    router = Router(shared, [0] * 16, Board(1), ours)
+    proxy = Proxy(shared, [0] * 16, Scoreboard(1), ours)
 
     def send(*messages):
         for message in messages:
             theirs.send(message)
         theirs.flush()
 
-    def ask(host):
+    def ask(context):
         send(Change(2, TOPIC, b"k", "later"), Answer(1))
-        host.share(TOPIC, b"other", "anything")
+        context.share(TOPIC, b"other", "anything")
 
     monkeypatch.setitem(PROCEDURES, "ask", ask)
     send(Invoke(7, "ask", []), Change(1, TOPIC, b"k", "earlier"))
-    router.turn(0.0)
+    proxy.turn(0.0)
     assert shared.topic(TOPIC)[b"k"] == "later"
     assert theirs.receive()[-1][:3] == (7, None, b"")
 
 
 def test_a_task_that_catches_up_gets_a_turn_for_what_it_has_read(monkeypatch):
-    monkeypatch.setitem(PROCEDURES, "idle", lambda host: None)
+    monkeypatch.setitem(PROCEDURES, "idle", lambda context: None)
     ours, theirs = (Link(end.detach()) for end in socket.socketpair())
-    router = Router(SharedState(Settings()), [0] * 16, Board(1), ours)
+    proxy = Proxy(SharedState(Settings()), [0] * 16, Scoreboard(1), ours)
 
     def turn_is_due():
-        router.nudge_if_behind()
-        return bool(select.select([router.poller], [], [], 0)[0])
+        proxy.wake_if_behind()
+        return bool(select.select([proxy.poller], [], [], 0)[0])
 
     assert not turn_is_due()
     theirs.send(Invoke(7, "idle", []))
     theirs.send(Change(1, TOPIC, b"k", "v"))
     theirs.flush()
-    router.board.set(SUPERVISOR_VERSION, 1)
-    router.catch_up()
+    proxy.scoreboard.set(SUPERVISOR_VERSION, 1)
+    proxy.catch_up()
     assert turn_is_due()
-    router.turn(0.0)
+    proxy.turn(0.0)
     assert theirs.receive()[0].ticket == 7
 
 
@@ -60,15 +60,15 @@ def test_workers_get_only_the_net_change_of_a_turns_subscriptions():
     supervisor, _, ours, theirs = (
         Link(end.detach()) for _ in range(2) for end in socket.socketpair()
     )
-    router = Router(SharedState(Settings()), [0] * 16, Board(1), supervisor)
-    channels = router.subscriptions.channels
+    proxy = Proxy(SharedState(Settings()), [0] * 16, Scoreboard(1), supervisor)
+    channels = proxy.subscriptions.channels
     channels.add(1, b"old")
-    router.peer_started(0, ours)
+    proxy.peer_started(0, ours)
     for name in (b"brief", b"new"):
         channels.add(2, name)
     channels.remove(2, b"brief")
     channels.remove(1, b"old")
-    router.flush_links()
+    proxy.flush_links()
     first, second = theirs.receive()
     assert first.changes[CHANNELS] == {b"old": 1}
-    assert second == (router.board.get(PROXY_VERSION), {CHANNELS: {b"new": 1, b"old": None}})
+    assert second == (proxy.scoreboard.get(PROXY_VERSION), {CHANNELS: {b"new": 1, b"old": None}})

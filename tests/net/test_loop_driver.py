@@ -1,6 +1,6 @@
 import trio
 
-from shardkv.net.loop_driver import Turns
+from shardkv.net.loop_driver import LoopDriver
 
 
 class NeverIdle:
@@ -20,7 +20,7 @@ class NeverIdle:
 
 async def test_a_station_that_is_never_idle_keeps_no_task_waiting_long(mock_clock):
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(Turns(NeverIdle(mock_clock)).run)
+        nursery.start_soon(LoopDriver(NeverIdle(mock_clock)).run)
         for delay in (0, 0, 0.003, 0.1, 0.0205):
             due = trio.current_time() + delay
             await trio.sleep_until(due)
@@ -29,24 +29,24 @@ async def test_a_station_that_is_never_idle_keeps_no_task_waiting_long(mock_cloc
 
 
 async def test_beside_a_chore_the_station_waits_for_a_client_that_it_has_just_served(mock_clock):
-    station = NeverIdle(mock_clock)
-    turns = Turns(station)
+    loop = NeverIdle(mock_clock)
+    loop_driver = LoopDriver(loop)
     async with trio.open_nursery() as nursery:
-        with turns.chore():
-            nursery.start_soon(turns.run)
-            while len(station.lingers) < 3:
+        with loop_driver.background_work():
+            nursery.start_soon(loop_driver.run)
+            while len(loop.lingers) < 3:
                 await trio.lowlevel.checkpoint()
             nursery.cancel_scope.cancel()
-    assert station.lingers[0] == 0 < station.lingers[1]
+    assert loop.lingers[0] == 0 < loop.lingers[1]
 
 
 async def test_beside_slow_commands_a_chore_gets_as_much_time_as_they_take(mock_clock):
-    station = NeverIdle(mock_clock)
-    station.take_turns = lambda seconds, linger: mock_clock.jump(0.08) or True
-    turns = Turns(station)
+    loop = NeverIdle(mock_clock)
+    loop.take_turns = lambda seconds, linger: mock_clock.jump(0.08) or True
+    loop_driver = LoopDriver(loop)
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(turns.run)
-        with turns.chore():
+        nursery.start_soon(loop_driver.run)
+        with loop_driver.background_work():
             for _ in range(300):
                 mock_clock.jump(0.001)
                 await trio.lowlevel.checkpoint()

@@ -24,8 +24,8 @@ def test_a_journal_split_anywhere_gives_the_same_data(local, r):
     populate(r, rng, sizes=[1, 20])
     log = local.keyspace.journal.take()
     twin = LocalServer()
-    twin.keyspace.moment.loading = True
-    replayer = Replayer(twin.host)
+    twin.keyspace.execution.loading = True
+    replayer = Replayer(twin.context)
     while log:
         cut = rng.randrange(1, 50)
         replayer.run(log[:cut])
@@ -35,7 +35,7 @@ def test_a_journal_split_anywhere_gives_the_same_data(local, r):
 
 
 def test_a_transaction_waits_for_its_exec(local, r):
-    replayer = Replayer(local.host)
+    replayer = Replayer(local.context)
     replayer.run(log_of("MULTI", "SET a 1", "SELECT 1", "SET b 2"))
     assert replayer.incomplete
     assert not dataset(r)
@@ -46,17 +46,17 @@ def test_a_transaction_waits_for_its_exec(local, r):
 
 def test_renamed_commands_keep_their_names_in_a_log():
     server = LocalServer(rename_command={"set": ""})
-    Replayer(server.host).run(log_of("set a 1"))
+    Replayer(server.context).run(log_of("set a 1"))
     assert server.client()("GET a") == b"1"
 
 
 def test_flushall_empties_every_db(local, r):
-    Replayer(local.host).run(log_of("SET a 1", "SELECT 3", "SET b 1", "FLUSHALL", "SET c 1"))
+    Replayer(local.context).run(log_of("SET a 1", "SELECT 3", "SET b 1", "FLUSHALL", "SET c 1"))
     assert list(dataset(r)) == [(3, b"c")]
 
 
 def test_libraries_are_collected(local):
-    replayer = Replayer(local.host)
+    replayer = Replayer(local.context)
     for words in [
         ["LOAD", library("flushed")],
         ["FLUSH"],
@@ -86,7 +86,7 @@ def test_libraries_are_collected(local):
 )
 def test_what_cannot_be_repeated_is_named(local, commands, cause):
     with pytest.raises(FormatError, match=cause):
-        Replayer(local.host).run(log_of(*commands))
+        Replayer(local.context).run(log_of(*commands))
 
 
 @pytest.mark.parametrize("padding", [0, 2, 3000])
@@ -129,7 +129,7 @@ def test_whole_scripts_are_repeated_as_redis_4_ran_them(local, r):
         ("EVAL", half, 0),
         ("EVAL", "return redis.call('set', 'none', #redis.call('hkeys', 'absent'))", 0),
     ]
-    Replayer(local.host).run(b"".join(encode(*command) for command in commands))
+    Replayer(local.context).run(b"".join(encode(*command) for command in commands))
     assert b"".join(r("LRANGE list 0 -1")) == b"eiopqrtuwy"
     assert r("LRANGE draws 0 -1") == [b"170829"] * 2
     assert [r("GET none"), r("SELECT 1"), r("GET n")] == [b"0", "OK", b"1"]

@@ -1,4 +1,4 @@
-from shardkv.proxy.event_order import Delivery
+from shardkv.proxy.event_order import EventOrder
 
 
 def test_a_long_round_takes_many_turns_and_keeps_the_order_of_stamps():
@@ -14,7 +14,7 @@ def test_a_long_round_takes_many_turns_and_keeps_the_order_of_stamps():
         delivered.append(args[0])
         clock[0] += 10**9
 
-    delivery = Delivery(collect, run, lambda: clock[0])
+    delivery = EventOrder(collect, run, lambda: clock[0])
     delivery.add(2, "event", [2])
     for count in (1, 2):
         delivery.begin_turn()

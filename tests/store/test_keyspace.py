@@ -50,7 +50,7 @@ def test_the_running_totals_equal_a_walk_over_the_dbs(seed):
     chance = random.Random(seed)
     policies = {0: "allkeys-lru", 1: "volatile-ttl"}
     local = LocalServer(databases=3, db_maxmemory_policy=policies)
-    r, keyspace, eviction = local.client(), local.keyspace, local.host.eviction
+    r, keyspace, eviction = local.client(), local.keyspace, local.context.eviction
     for _ in range(3000):
         text = "x" * chance.choice([1, 50, 300])
         words = {"key": chance.choice("abcd"), "db": chance.randrange(3), "text": text}
@@ -58,7 +58,7 @@ def test_the_running_totals_equal_a_walk_over_the_dbs(seed):
         local.advance(1)
         if chance.random() < 0.2:
             local.run_expiry_cycle()
-            assert keyspace.next_deadline() >= keyspace.moment.now
+            assert keyspace.next_deadline() >= keyspace.execution.now
         sizes = [db.table.footprint() for db in keyspace.owned]
         evictable = [size * eviction.by_index[db].can_evict() for db, size in enumerate(sizes)]
         assert keyspace.footprint() == keyspace.overhead() + sum(sizes)

@@ -118,4 +118,4 @@ def test_memory_comes_back_when_most_items_are_removed():
 
 def test_a_large_list_is_shredded_in_steps():
     items = filled([b"x" * 1000] * 2000)
-    assert [items.shred() for _ in range(4)] == [False, False, False, True]
+    assert [items.free_part() for _ in range(4)] == [False, False, False, True]

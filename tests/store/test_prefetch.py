@@ -4,7 +4,7 @@ import hiredis
 import pytest
 
 from shardkv.protocol.parser import RequestParser
-from shardkv.store.prefetch import AHEAD, Lookahead
+from shardkv.store.prefetch import AHEAD, Prefetcher
 from support.local import LocalServer
 
 
@@ -22,5 +22,5 @@ def test_any_input_after_a_request_for_a_large_collection_is_harmless(adding):
         parser = RequestParser()
         parser.feed(request + bytes(following[: rng.randrange(len(following))]))
         assert parser.next()
-        assert 0 < Lookahead().warm(local.keyspace.database(0), parser) <= AHEAD
+        assert 0 < Prefetcher().prefetch(local.keyspace.database(0), parser) <= AHEAD
     assert r.raw("DUMP big") == before

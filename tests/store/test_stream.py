@@ -3,13 +3,13 @@ import tracemalloc
 
 import pytest
 
-from shardkv.store.types.stream.entries import Cursor
+from shardkv.store.types.stream.entries import EntryCursor
 from shardkv.store.types.stream.id import U64_MAX, as_id, format_id, max_id, zero_id
 from shardkv.store.types.stream.stream import Stream
 
 
 def entries_of(stream, *bounds):
-    cursor = Cursor(stream.entries, *bounds) if bounds else stream.entries.walk()
+    cursor = EntryCursor(stream.entries, *bounds) if bounds else stream.entries.walk()
     found = []
     while cursor.next():
         found.append((cursor.id, cursor.items()))
@@ -155,7 +155,7 @@ def test_a_large_stream_is_freed_in_slices(local):
     local.configure(stream_node_max_entries=1)
     stream = filled(2000)
     slices = 1
-    while not stream.shred():
+    while not stream.free_part():
         slices += 1
     assert slices > 3
     assert stream.footprint() == Stream().footprint()

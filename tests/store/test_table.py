@@ -85,8 +85,8 @@ def test_a_sweep_sees_the_table_as_it_was(seed):
     for _ in range(1000):
         mutate(rng, table, model, keys, True)
     before, swept = dict(model), []
-    table.begin_sweep()
-    while table.sweep.read_some(swept):
+    table.begin_snapshot()
+    while table.snapshot_cursor.read_some(swept):
         for _ in range(rng.randrange(12)):
             mutate(rng, table, model, keys, seed % 2)
     assert len(swept) == len(before)

@@ -126,7 +126,7 @@ def test_the_footprint_is_near_the_truth_and_shredding_frees_it_in_slices():
         zset = filled(order)
         used = tracemalloc.get_traced_memory()[0]
         assert zset.footprint() == pytest.approx(used, rel=0.25)
-        slices = sum(1 for _ in iter(zset.shred, True))
+        slices = sum(1 for _ in iter(zset.free_part, True))
         assert slices > 5
         assert tracemalloc.get_traced_memory()[0] < used / 10
     finally:

@@ -31,7 +31,7 @@ def keys_of(folder, shard):
         directory.read_manifest()
         finding = Examiner(directory, lambda count: None).shard(shard)
     assert not finding.damage
-    return {entry.key for db in finding.host.keyspace.owned for entry in db.entries()}
+    return {entry.key for db in finding.context.keyspace.owned for entry in db.entries()}
 
 
 def test_a_sound_directory_is_left_alone(folder, capsys):

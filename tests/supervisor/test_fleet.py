@@ -20,7 +20,7 @@ def test_once_one_child_can_know_of_a_change_the_others_wait_for_it():
 
     class Listening:
         def send(self, change):
-            versions.append((change.version, fleet.board.get(SUPERVISOR_VERSION)))
+            versions.append((change.version, fleet.scoreboard.get(SUPERVISOR_VERSION)))
 
     fleet.children = dict.fromkeys([-1, 0, 1], Listening())
     fleet.share(CONDITIONS, b"loading", None)
@@ -47,7 +47,7 @@ async def test_restarts_back_off_for_ever_and_a_healthy_life_resets_them(
         name = "worker-0"
         process = SimpleNamespace(pid=1)
 
-        def __init__(self, number, board, inherited):
+        def __init__(self, number, scoreboard, inherited):
             self.number = number
             self.life = next(lives)
             births.append(trio.current_time())

@@ -7,10 +7,10 @@ import trio
 
 from shardkv.config.settings import Settings
 from shardkv.engine.shared_state import SharedState
-from shardkv.ipc.messages import Answer, ExtendHold, Invoke, Release, Stop
+from shardkv.ipc.messages import Answer, ExtendHold, Invoke, Pause, Release
 from shardkv.ipc.scoreboard import RUNNING
 from shardkv.protocol.errors import ReplyError
-from shardkv_supervisor.children.broadcasts import WAITING_WORKER, Surveys
+from shardkv_supervisor.children.broadcasts import WAITING_WORKER, Broadcasts
 from shardkv_supervisor.children.child import Pending
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
@@ -36,7 +36,7 @@ class Worker:
     def request(self, kind, *fields):
         self.requests += 1
         pending = Pending(self.requests)
-        if kind in (Stop, Invoke):
+        if kind in (Pause, Invoke):
             self._nursery.start_soon(self._answer, pending)
         return pending
 
@@ -122,10 +122,10 @@ async def test_a_worker_that_asks_in_a_transaction_waits_for_no_busy_worker(
     nursery, autojump_clock
 ):
     fleet = fleet_of(nursery, 0, 10, 0.05)  # the last is idle, but gets no CPU for a while
-    fleet.board.post(1, RUNNING, 1)
+    fleet.scoreboard.publish(1, RUNNING, 1)
     heard = []
     WAITING_WORKER.set(fleet.children[0])
-    answers = await Surveys(fleet).run("any", [], 0.2, lambda number, _: heard.append(number))
+    answers = await Broadcasts(fleet).run("any", [], 0.2, lambda number, _: heard.append(number))
     assert (list(answers), trio.current_time()) == ([0, 2], pytest.approx(0.05))
     await trio.sleep(10)
     assert heard == [0, 2, 1]
@@ -133,7 +133,7 @@ async def test_a_worker_that_asks_in_a_transaction_waits_for_no_busy_worker(
 
 async def test_surveys_of_a_stuck_worker_wait_once_and_do_not_pile_up(nursery, autojump_clock):
     fleet = fleet_of(nursery, 0, math.inf)
-    surveys = Surveys(fleet)
+    surveys = Broadcasts(fleet)
     for _ in range(3000):
         assert list(await surveys.run("any", [], 0.2, None)) == [0]
     assert trio.current_time() == pytest.approx(0.2)

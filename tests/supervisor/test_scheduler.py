@@ -9,12 +9,12 @@ import trio
 
 from shardkv.config.settings import Settings
 from shardkv.engine.shared_state import CONDITIONS, SharedState
-from shardkv.ipc.messages import Answer, Release, Stop
+from shardkv.ipc.messages import Answer, Pause, Release
 from shardkv.ipc.scoreboard import CHANGES
 from shardkv_supervisor.children.child import Pending
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
-from shardkv_supervisor.persistence import scheduler as saves_module
+from shardkv_supervisor.persistence import scheduler
 from shardkv_supervisor.persistence.manifest import Manifest
 
 
@@ -46,7 +46,7 @@ class Worker:
 
     async def _run(self, inbox, command_seconds):
         async for message, pending in inbox:
-            if isinstance(message, Stop):
+            if isinstance(message, Pause):
                 if not inbox.statistics().current_buffer_used:
                     await trio.sleep(command_seconds)
                 stopped_at = trio.current_time()
@@ -59,15 +59,15 @@ class Worker:
 class TimedJobs:
     """Each takes a second, or fails at once while the disk is full."""
 
-    def __init__(self, board):
-        self.board = board
+    def __init__(self, scoreboard):
+        self.scoreboard = scoreboard
         self.disk_is_full = False
         self.log_size = 0
         self.began = []
 
     async def snapshot(self, at_instant):
         self.began.append(trio.current_time())
-        changes = self.board.figures(CHANGES)
+        changes = self.scoreboard.stats(CHANGES)
         at_instant()
         if self.disk_is_full:
             raise OSError(28, "No space left on device")
@@ -84,10 +84,10 @@ class TimedJobs:
 async def watch_saves(nursery, monkeypatch, **settings):
     fleet = new_fleet(**settings)
     fleet.children = {number: Worker(number, nursery) for number in fleet.workers}
-    jobs = TimedJobs(fleet.board)
-    monkeypatch.setattr(saves_module, "Jobs", lambda *parts: jobs)
+    jobs = TimedJobs(fleet.scoreboard)
+    monkeypatch.setattr(scheduler, "Jobs", lambda *parts: jobs)
     holds = Holds(fleet, None, None)
-    holds.logs_are_the_data = fleet.shared.settings.appendonly
+    holds.aof_is_authoritative = fleet.shared.settings.appendonly
     directory = SimpleNamespace(
         manifest=Manifest(2, []),
         move_logs=[],
@@ -95,7 +95,7 @@ async def watch_saves(nursery, monkeypatch, **settings):
         remove_unused=trio.lowlevel.checkpoint,
     )
     recovery = SimpleNamespace(saved_changes=[0, 0], report=dict)
-    saves = saves_module.Saves(fleet, holds, directory, recovery, nursery)
+    saves = scheduler.Saves(fleet, holds, directory, recovery, nursery)
     nursery.start_soon(saves.watch)
     await trio.sleep(0.01)
     return fleet, jobs, saves
@@ -105,13 +105,13 @@ async def test_a_save_point_sums_the_workers_and_counts_from_the_last_save(
     nursery, monkeypatch, autojump_clock
 ):
     fleet, jobs, saves = await watch_saves(nursery, monkeypatch, save=[[100, 6]])
-    fleet.board.post(0, CHANGES, 3)
-    fleet.board.post(1, CHANGES, 2)
+    fleet.scoreboard.publish(0, CHANGES, 3)
+    fleet.scoreboard.publish(1, CHANGES, 2)
     await trio.sleep_until(150)
     assert jobs.began == []
-    fleet.board.post(1, CHANGES, 3)
+    fleet.scoreboard.publish(1, CHANGES, 3)
     await trio.sleep(0.5)
-    fleet.board.post(1, CHANGES, 9)  # while it saves
+    fleet.scoreboard.publish(1, CHANGES, 9)  # while it saves
     await trio.sleep(5)
     assert saves.report()["rdb_changes_since_last_save"] == 6
     await trio.sleep_until(400)

@@ -130,19 +130,19 @@ def save_rdb(server, functions=(), compress=True, checksum=True):
 
 
 def load_rdb(server, data, now=0):
-    reader = RdbReader(source_of(data), Replayer(server.host).database, now)
+    reader = RdbReader(source_of(data), Replayer(server.context).database, now)
     while reader.step():
         pass
     return reader
 
 
 def load_redis_logs(server, *logs):
-    replayer = Replayer(server.host)
-    server.keyspace.moment.loading = True
+    replayer = Replayer(server.context)
+    server.keyspace.execution.loading = True
     for number, log in enumerate(logs, 1):
         for _ in replay_redis_log(source_of(log), replayer, is_last=number == len(logs)):
             pass
-    server.keyspace.moment.loading = False
+    server.keyspace.execution.loading = False
     return replayer
 
 

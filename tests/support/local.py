@@ -6,7 +6,7 @@ import io
 from shardkv.config.settings import Settings
 from shardkv.engine.call import BLOCKED, DONE, Call
 from shardkv.engine.client import Client
-from shardkv.engine.context import PROXY_NUMBER, Host
+from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.dispatch import execute, serve_waiters
 from shardkv.engine.registry import load_commands
 from shardkv.engine.shared_state import SETTINGS, SharedState
@@ -21,10 +21,10 @@ class LocalServer:
     def __init__(self, **settings):
         load_commands()
         shared = SharedState(Settings(**settings))
-        self.host = Host(shared, range(shared.settings.databases), PROXY_NUMBER)
-        self.keyspace = self.host.keyspace
-        self.keyspace.moment.now = START
-        self.host.timers.clock = lambda: self.keyspace.moment.now
+        self.context = ServerContext(shared, range(shared.settings.databases), PROXY_NUMBER)
+        self.keyspace = self.context.keyspace
+        self.keyspace.execution.now = START
+        self.context.timers.clock = lambda: self.keyspace.execution.now
         self.keyspace.journal.enabled = True
         self._clients = 0
 
@@ -32,19 +32,19 @@ class LocalServer:
         self._clients += 1
         client = Client(self._clients)
         client.resp3 = resp3
-        return LocalClient(self, Call(self.host, client))
+        return LocalClient(self, Call(self.context, client))
 
     def configure(self, **changes):
-        settings = dataclasses.replace(self.host.shared.settings, **changes)
-        self.host.share(SETTINGS, b"", dataclasses.asdict(settings))
+        settings = dataclasses.replace(self.context.shared.settings, **changes)
+        self.context.share(SETTINGS, b"", dataclasses.asdict(settings))
 
     def advance(self, milliseconds):
-        self.keyspace.moment.now += milliseconds
-        self.host.timers.run_due()
+        self.keyspace.execution.now += milliseconds
+        self.context.timers.run_due()
 
     def run_expiry_cycle(self):
         while self.keyspace.expire_some():
-            serve_waiters(self.host)
+            serve_waiters(self.context)
 
     def effects(self):
         """The commands logged since the last call."""

@@ -6,7 +6,7 @@ from unittest.mock import MagicMock, Mock
 import pytest
 
 from shardkv.store.snapshot import Snapshot
-from shardkv.worker import housekeeping as cycles
+from shardkv.worker import housekeeping
 
 # In a process of its own, whose heap no other test has used.
 THINNING = """
@@ -14,24 +14,24 @@ import sys
 from shardkv.engine.stats.sample import resident_bytes
 from shardkv.runtime.malloc import keep_free_memory
 from shardkv.store.keyspace import Keyspace
-from shardkv.store.observers import Audience
-from shardkv.worker.defrag import Shrinker
+from shardkv.store.observers import KeyspaceObserver
+from shardkv.worker.defrag import Defragmenter
 
 count, size, kept = map(int, sys.argv[1:])
 keep_free_memory()
-keyspace = Keyspace(1, [0], Audience())
-db, shrinker, empty = keyspace.database(0), Shrinker(keyspace), resident_bytes()
+keyspace = Keyspace(1, [0], KeyspaceObserver())
+db, defragmenter, empty = keyspace.database(0), Defragmenter(keyspace), resident_bytes()
 for number in range(count):
     db.set_string(b"%d" % number, b"%0*d" % (size, number))
-shrinker.note_size()
+defragmenter.note_size()
 full = resident_bytes()
 for number in range(count):
     if number % kept:
         db.delete(b"%d" % number)
-assert shrinker.is_due()
+assert defragmenter.is_due()
 thinned = resident_bytes()
-steps = sum(shrinker.steps())
-assert not shrinker.is_due()
+steps = sum(defragmenter.steps())
+assert not defragmenter.is_due()
 assert all(db.string(b"%d" % n) == b"%0*d" % (size, n) for n in range(0, count, kept))
 print(full - empty, thinned - empty, resident_bytes() - empty, steps)
 """
@@ -48,9 +48,9 @@ def test_memory_goes_back_in_steps_although_scattered_keys_stay(count, size, kep
 
 async def test_steps_are_not_abandoned_when_the_process_loses_the_cpu(monkeypatch):
     """What `release_free_memory` has taken would never be freed."""
-    monkeypatch.setattr(cycles, "time", Mock(monotonic=itertools.count().__next__))
+    monkeypatch.setattr(housekeeping, "time", Mock(monotonic=itertools.count().__next__))
     steps = iter([True] * 3)
-    await cycles._work(Mock(), MagicMock(), [lambda: next(steps, False)])
+    await housekeeping._work(Mock(), MagicMock(), [lambda: next(steps, False)])
     assert list(steps) == []
 
 

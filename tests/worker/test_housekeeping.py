@@ -8,15 +8,15 @@ import trio
 
 from shardkv.persistence.aof import AppendLog
 from shardkv.persistence.aof_room import Shortage
-from shardkv.worker import housekeeping as cycles
+from shardkv.worker import housekeeping
 from support.local import START
 
 
-class ClockedShard:
+class ClockedWorker:
     """A host whose clock is trio's."""
 
     def __init__(self, local):
-        self._host = local.host
+        self._context = local.context
         self.log = None
         self.shortage = Shortage()
         self.idle_seconds = float
@@ -24,32 +24,34 @@ class ClockedShard:
         self.syncs_every_turn = False
 
     def __getattr__(self, name):
-        return getattr(self._host, name)
+        return getattr(self._context, name)
 
     def read_clock(self):
-        self.keyspace.moment.now = START + round(trio.current_time() * 1000)
+        self.keyspace.execution.now = START + round(trio.current_time() * 1000)
 
     def catch_up(self):
         pass
 
-    post_figures = nudge = nudge_if_behind = review_log = catch_up
+    publish_stats = wake = wake_if_behind = review_log = catch_up
 
 
 @pytest.fixture
-def shard(local, monkeypatch):
-    monkeypatch.setattr(cycles, "relieve", lambda shard: False)
-    return ClockedShard(local)
+def worker(local, monkeypatch):
+    monkeypatch.setattr(housekeeping, "relieve", lambda worker: False)
+    return ClockedWorker(local)
 
 
 async def test_keys_go_when_they_fall_due_with_nobody_touching_them(
-    local, r, shard, nursery, autojump_clock
+    local, r, worker, nursery, autojump_clock
 ):
     local.configure(hz=1)
     for number in range(3000):
         r("SET", number, "v", "PX", [2500, 2700, 10**6][number % 3])
     local.effects()
     nursery.start_soon(
-        cycles.run_housekeeping, shard, SimpleNamespace(chore=contextlib.nullcontext)
+        housekeeping.run_housekeeping,
+        worker,
+        SimpleNamespace(background_work=contextlib.nullcontext),
     )
     for seconds, keys in [(2.49, 3000), (2.52, 2000), (2.69, 2000), (2.72, 1000)]:
         await trio.sleep_until(seconds)
@@ -58,7 +60,7 @@ async def test_keys_go_when_they_fall_due_with_nobody_touching_them(
 
 
 async def test_the_log_is_synced_each_second_if_it_has_grown(
-    shard, nursery, autojump_clock, monkeypatch, tmp_path
+    worker, nursery, autojump_clock, monkeypatch, tmp_path
 ):
     syncs = []
 
@@ -68,11 +70,11 @@ async def test_the_log_is_synced_each_second_if_it_has_grown(
 
     monkeypatch.setattr(trio.to_thread, "run_sync", run_here)  # the clock would outrun a thread
     (tmp_path / "log").touch()
-    shard.log = AppendLog(str(tmp_path / "log"))
-    nursery.start_soon(cycles.keep_log_synced, shard)
+    worker.log = AppendLog(str(tmp_path / "log"))
+    nursery.start_soon(housekeeping.keep_log_synced, worker)
     for seconds in (0.2, 0.7, 1.5, 4.5):
         await trio.sleep_until(seconds)
-        shard.log.append([b"effects"], False)
+        worker.log.append([b"effects"], False)
     await trio.sleep_until(10)
     assert syncs == [1, 2, 5]
-    shard.log.close()
+    worker.log.close()

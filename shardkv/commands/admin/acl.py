@@ -22,10 +22,10 @@ from shardkv.engine.access.permissions import refusal_of
 from shardkv.engine.access.users import command_catalog
 from shardkv.engine.call import Call
 from shardkv.engine.command import ADMIN, ANY_TIME, CONNECTION, NO_SCRIPT, SERVER
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import procedure
 from shardkv.engine.registry import Family, look_up
-from shardkv.engine.shared_state import DISMISSED, USERS, SharedState
+from shardkv.engine.shared_state import KILLED, USERS, SharedState
 from shardkv.protocol.errors import ReplyError, misused_subcommand, wrong_arity
 from shardkv.protocol.numbers import parse_int
 from shardkv.protocol.reply import Reply
@@ -118,9 +118,9 @@ def _change_user(server: Server, name: bytes, rules: list[bytes]) -> None:
 
 async def _enforce(server: Server) -> None:
     """Disconnect the clients whose user is gone, or no longer has their channels."""
-    found = await server.survey("clients beyond their rights", [], _PATIENCE)
+    found = await server.broadcast("clients beyond their rights", [], _PATIENCE)
     if client_ids := sorted(set().union(*found.values())):
-        server.share(DISMISSED, b"", client_ids)
+        server.share(KILLED, b"", client_ids)
 
 
 # Changing users
@@ -203,7 +203,7 @@ def whoami(call: Call) -> None:
 
 @query("ACL|USERS", "Lists the users' names.", arity=2, flags=_ADMINS)
 def users_(call: Call) -> None:
-    call.reply.bulk_array(sorted(call.host.roster.users))
+    call.reply.bulk_array(sorted(call.context.user_table.users))
 
 
 @command("ACL|LIST", "Lists the users, as an aclfile has them.", arity=2, flags=_ADMINS)
@@ -213,7 +213,7 @@ async def list_(call: ServerCall) -> None:
 
 @query("ACL|GETUSER username", "Describes a user.", arity=3, flags=_ADMINS)
 def getuser(call: Call) -> None:
-    user = call.host.roster.users.get(call.args[1])
+    user = call.context.user_table.users.get(call.args[1])
     reply = call.reply
     if user is None:
         reply.null()
@@ -236,18 +236,18 @@ def getuser(call: Call) -> None:
     flags=_ADMINS,
 )
 def dryrun(call: Call) -> None:
-    host = call.host
+    context = call.context
     _, name, word, *args = call.args
-    user = host.roster.users.get(name)
+    user = context.user_table.users.get(name)
     if user is None:
         raise ReplyError(b"ERR User '%b' not found" % name)
     try:
-        tried = look_up(host.commands, word, args)
+        tried = look_up(context.commands, word, args)
     except ReplyError:
         raise ReplyError(b"ERR Command '%b' not found" % word) from None
     if not tried.accepts(args):
         raise wrong_arity(tried.name)
-    refusal = refusal_of(user, tried, args, call.client.db, host.shared.settings.databases)
+    refusal = refusal_of(user, tried, args, call.client.db, context.shared.settings.databases)
     if refusal is None:
         call.reply.ok()
     else:
@@ -306,12 +306,14 @@ async def log(call: ServerCall) -> None:
     server = call.server
     given = _optional_argument(call.args)
     if given is not None and given.lower() == b"reset":
-        await server.survey("forget denials", [], _PATIENCE)
+        await server.broadcast("forget denials", [], _PATIENCE)
         _denials.entries.clear()
         call.reply.ok()
         return
     count = 10 if given is None else max(parse_int(given), 0)
-    found = await server.survey("hand over denials", [time.monotonic() + _PATIENCE / 2], _PATIENCE)
+    found = await server.broadcast(
+        "hand over denials", [time.monotonic() + _PATIENCE / 2], _PATIENCE
+    )
     arrived = [Denial(*fields) for exported in found.values() for fields in exported]
     for denial in sorted(arrived, key=lambda denial: denial.updated):
         _denials.add(denial, server.shared.settings.acllog_max_len)
@@ -319,14 +321,14 @@ async def log(call: ServerCall) -> None:
 
 
 @procedure("hand over denials")
-def _hand_over_denials(host: Host, until: float) -> list[list[Any]]:
+def _hand_over_denials(context: ServerContext, until: float) -> list[list[Any]]:
     # A late answer would be thrown away, so a host that was busy keeps them for the next time.
-    return host.denials.drain() if time.monotonic() < until else []
+    return context.denials.drain() if time.monotonic() < until else []
 
 
 @procedure("forget denials")
-def _forget_denials(host: Host) -> None:
-    host.denials.entries.clear()
+def _forget_denials(context: ServerContext) -> None:
+    context.denials.entries.clear()
 
 
 def _reply_denials(reply: Reply, denials: list[Denial]) -> None:

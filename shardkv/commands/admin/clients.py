@@ -7,10 +7,10 @@ from typing import Final
 from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.engine.blocking import unblock
 from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
-from shardkv.engine.context import PROXY_NUMBER, Host
+from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.procedures import procedure
 from shardkv.engine.registry import Family
-from shardkv.engine.shared_state import CONDITIONS, DISMISSED, USERS
+from shardkv.engine.shared_state import CONDITIONS, KILLED, USERS
 from shardkv.engine.stats.client_rows import FLAG_ORDER, Row
 from shardkv.engine.timers import monotonic_milliseconds
 from shardkv.protocol.errors import BAD_TIMEOUT, SYNTAX, ReplyError, misused_subcommand
@@ -61,7 +61,7 @@ async def list_(call: ServerCall) -> None:
 async def _gather(server: Server, ids: list[int] | None = None) -> list[Row]:
     """The proxy's list, with what the workers know better."""
     for patience in _PATIENCES:
-        views = await server.survey("describe clients", [ids], patience)
+        views = await server.broadcast("describe clients", [ids], patience)
         if PROXY_NUMBER in views:
             break
     else:
@@ -113,7 +113,7 @@ async def kill(call: ServerCall) -> None:
     rows = await _gather(call.server)
     ids = [row["id"] for row in rows if all(accepts(row) for accepts in filters)]
     if ids:
-        call.server.share(DISMISSED, b"", ids)
+        call.server.share(KILLED, b"", ids)
     if not by_address:
         call.reply.integer(len(ids))
     elif ids:
@@ -172,13 +172,13 @@ async def unblock_(call: ServerCall) -> None:
     if reason not in (b"timeout", b"error"):
         raise ReplyError(b"ERR CLIENT UNBLOCK reason should be TIMEOUT or ERROR")
     request = [parse_int(call.args[1]), _UNBLOCKED if reason == b"error" else None]
-    answers = await call.server.survey("unblock client", request, _UNBLOCK_PATIENCE)
+    answers = await call.server.broadcast("unblock client", request, _UNBLOCK_PATIENCE)
     call.reply.integer(int(any(answers.values())))
 
 
 @procedure("unblock client")
-def _unblock_here(host: Host, client_id: int, error: bytes | None) -> bool:
-    call = host.find_call(client_id)
+def _unblock_here(context: ServerContext, client_id: int, error: bytes | None) -> bool:
+    call = context.find_call(client_id)
     if call is None or call.waiter is None:
         return False
     unblock(call, error)

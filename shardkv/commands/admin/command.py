@@ -235,7 +235,7 @@ async def command_list(call: ServerCall) -> None:
 def _keys_of_request(call: Call) -> list[tuple[bytes, str]]:
     args = call.args[2:]
     try:
-        named = look_up(call.host.commands, call.args[1], args)
+        named = look_up(call.context.commands, call.args[1], args)
     except ReplyError:
         raise ReplyError(b"ERR Invalid command specified") from None
     if all("not_key" in spec.access for spec in named.keys):

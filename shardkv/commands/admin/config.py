@@ -51,6 +51,6 @@ async def rewrite(call: ServerCall) -> None:
 
 @command("CONFIG|RESETSTAT", "Sets INFO's counters to zero.", arity=2, flags=_FLAGS)
 async def resetstat(call: ServerCall) -> None:
-    call.server.census.reset()
+    call.server.collector.reset()
     call.server.persistence.reset_counts()
     call.reply.ok()

@@ -42,7 +42,7 @@ _HELP = [
     flags=ADMIN | NO_SCRIPT | ANY_TIME,
 )
 def debug(call: Call) -> None:
-    allowed = call.host.shared.settings.enable_debug_command
+    allowed = call.context.shared.settings.enable_debug_command
     if allowed == "no" or (allowed == "local" and not is_local(call.client.address)):
         raise ReplyError(_NOT_ALLOWED)
     match [call.args[0].lower(), *call.args[1:]]:
@@ -55,7 +55,7 @@ def debug(call: Call) -> None:
             time.sleep(seconds)
             call.reply.ok()
         case [b"set-active-expire", on]:
-            call.host.share(CONDITIONS, b"lazy expiry only", None if parse_int(on) else True)
+            call.context.share(CONDITIONS, b"lazy expiry only", None if parse_int(on) else True)
             call.reply.ok()
         case [b"help"]:
             call.reply.array(len(_HELP))

@@ -36,7 +36,7 @@ _ONE_LINE = str.maketrans("\r\n", "  ")
 )
 async def info(call: ServerCall) -> None:
     asked = {to_text(arg).lower() for arg in call.args} or {"default"}
-    report = await call.server.census.take()
+    report = await call.server.collector.take()
     sections = []
     for title, groups, fields in _sections(call.client.db):
         if not asked.isdisjoint([title.lower(), "everything", *groups]):
@@ -73,7 +73,7 @@ def _server(server: Server, report: Report) -> Fields:
         **_identity(),
         "process_id": os.getpid(),
         "process_supervised": "systemd" if server.under_systemd else "no",
-        "run_id": server.census.run_id,
+        "run_id": server.collector.run_id,
         "tcp_port": settings.port or settings.tls_port,
         "server_time_usec": int(now * 1e6),
         "uptime_in_seconds": uptime,
@@ -88,13 +88,13 @@ def _server(server: Server, report: Report) -> Fields:
 
 def _clients(server: Server, report: Report) -> Fields:
     levels = report.total.levels
-    hosts = [host.levels for host in report.hosts.values()]
+    processes = [context.levels for context in report.processes.values()]
     return {
         "connected_clients": levels["connected_clients"],
         "cluster_connections": 0,
         "maxclients": server.shared.settings.maxclients,
-        "client_recent_max_input_buffer": max(host["largest_input"] for host in hosts),
-        "client_recent_max_output_buffer": max(host["largest_output"] for host in hosts),
+        "client_recent_max_input_buffer": max(context["largest_input"] for context in processes),
+        "client_recent_max_output_buffer": max(context["largest_output"] for context in processes),
         "blocked_clients": levels["blocked_clients"],
         "tracking_clients": levels["tracking_clients"],
         "pubsub_clients": levels["pubsub_clients"],
@@ -161,7 +161,7 @@ def _replication(server: Server, report: Report) -> Fields:
         "role": "master",
         "connected_slaves": 0,
         "master_failover_state": "no-failover",
-        "master_replid": server.census.run_id,
+        "master_replid": server.collector.run_id,
         "master_replid2": "0" * 40,
         "master_repl_offset": 0,
         "second_repl_offset": -1,

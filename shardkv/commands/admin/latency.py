@@ -9,7 +9,7 @@ from typing import Any
 from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.admin.stats_collector import PATIENCE
 from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import procedure
 from shardkv.engine.registry import Family
 from shardkv.engine.shared_state import LATENCY_RESET
@@ -48,14 +48,14 @@ def _events_of(server: Server) -> dict[bytes, _Event]:
 
 
 @procedure("latency spikes")
-def _spikes(host: Host) -> list[Any]:
-    slowness = host.slowness
-    return [[event, dict(at), slowness.worst[event]] for event, at in slowness.spikes.items()]
+def _spikes(context: ServerContext) -> list[Any]:
+    slowlog = context.slowlog
+    return [[event, dict(at), slowlog.worst[event]] for event, at in slowlog.spikes.items()]
 
 
 async def _gather(server: Server) -> dict[bytes, _Event]:
     events = _events_of(server)
-    for answer in (await server.survey("latency spikes", [], PATIENCE)).values():
+    for answer in (await server.broadcast("latency spikes", [], PATIENCE)).values():
         for name, spikes, worst in answer:
             events.setdefault(name, _Event()).merge(spikes, worst)
     return events
@@ -124,7 +124,7 @@ async def doctor(call: ServerCall) -> None:
 )
 async def histogram(call: ServerCall) -> None:
     asked = {name.lower() for name in call.args[1:]}
-    histograms = (await call.server.census.take()).total.histograms
+    histograms = (await call.server.collector.take()).total.histograms
     call.reply.tree(
         {
             name: {"calls": counts.total(), "histogram_usec": _cumulative(counts)}

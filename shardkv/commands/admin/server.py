@@ -11,7 +11,7 @@ from shardkv.engine.shared_state import SharedState
 from shardkv.protocol.reply import Reply
 
 if TYPE_CHECKING:
-    from shardkv.commands.admin.stats_collector import Census
+    from shardkv.commands.admin.stats_collector import StatsCollector
 
 Result = TypeVar("Result")
 
@@ -57,7 +57,7 @@ class Transfer(Protocol):
 
 class Server(Hashable, Protocol):
     shared: SharedState
-    census: "Census"
+    collector: "StatsCollector"
     started: float  # seconds since the epoch
     under_systemd: bool
     functions_lock: AbstractAsyncContextManager[None]  # held to read or change the libraries
@@ -68,7 +68,7 @@ class Server(Hashable, Protocol):
     def share(self, topic: str, key: bytes | None, value: Any) -> None:
         """Change shared state, for every later command anywhere."""
 
-    async def survey(
+    async def broadcast(
         self,
         procedure: str,
         args: list[Any],

@@ -8,9 +8,9 @@ from typing import Any
 
 from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.admin.stats_collector import PATIENCE
-from shardkv.engine.access.users import Roster
+from shardkv.engine.access.users import UserTable
 from shardkv.engine.command import ADMIN, ANY_TIME, SERVER
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import procedure
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import misused_subcommand
@@ -35,7 +35,7 @@ class _SlowLog:
         self._gathered: dict[int, list[int]] = {}  # by host: its pid, and its last serial number
 
     async def gather(self) -> None:
-        answers = await self._server.survey("slow commands", [self._gathered], PATIENCE)
+        answers = await self._server.broadcast("slow commands", [self._gathered], PATIENCE)
         arrivals = []
         for number, (pid, commands) in answers.items():
             seen = _last_seen(self._gathered, number, pid)
@@ -66,9 +66,9 @@ def _last_seen(gathered: dict[int, list[int]], number: int, pid: int) -> int:
 
 
 @procedure("slow commands")
-def _slow_commands(host: Host, gathered: dict[int, list[int]]) -> list[Any]:
-    seen = _last_seen(gathered, host.number, os.getpid())
-    commands = host.slowness.commands
+def _slow_commands(context: ServerContext, gathered: dict[int, list[int]]) -> list[Any]:
+    seen = _last_seen(gathered, context.number, os.getpid())
+    commands = context.slowlog.commands
     return [os.getpid(), {serial: commands[serial] for serial in commands if serial > seen}]
 
 
@@ -76,9 +76,9 @@ async def _visible_entries(call: ServerCall) -> list[_Entry]:
     """Newest first, and only those from dbs that the caller may use."""
     slowlog = _slowlog_of(call.server)
     await slowlog.gather()
-    roster = Roster(call.server.shared)
-    roster.refresh(call.client.user)
-    user = roster.users.get(call.client.user)
+    user_table = UserTable(call.server.shared)
+    user_table.refresh(call.client.user)
+    user = user_table.users.get(call.client.user)
     newest_first = reversed(slowlog.entries)
     return [entry for entry in newest_first if user and all(map(user.allows_db, entry.dbs))]
 

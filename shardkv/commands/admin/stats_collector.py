@@ -18,7 +18,7 @@ def _table() -> Any:
 
 
 @dataclass
-class Figures:
+class StatsSample:
     """The parts of a reading, for one process or several. What is missing reads as 0."""
 
     cpu: Counter[str] = field(default_factory=Counter)
@@ -44,25 +44,25 @@ class Figures:
 
 @dataclass(frozen=True)
 class Report:
-    total: Figures
-    hosts: dict[int, Figures]  # by host number
-    supervisor: Figures
+    total: StatsSample
+    processes: dict[int, StatsSample]  # by host number
+    supervisor: StatsSample
     shards: list[ShardStatus]
     peak_memory: int
     dbs: dict[int, int]  # those in use or configured, each with its worker
 
     def keys_of(self, shard: ShardStatus) -> int:
-        return self.hosts[shard.number].over_dbs("keys")
+        return self.processes[shard.number].over_dbs("keys")
 
 
-class Census:
+class StatsCollector:
     def __init__(self, server: Server) -> None:
         self.run_id = secrets.token_hex(20)
         self._server = server
         self._epoch = 0
         self._peak_memory = 0
         self._latest: dict[int, dict[str, Any]] = {}
-        self._of_the_dead: defaultdict[int, Figures] = defaultdict(Figures)
+        self._of_the_dead: defaultdict[int, StatsSample] = defaultdict(StatsSample)
 
     def note_memory(self, used: int) -> None:
         self._peak_memory = max(self._peak_memory, used)
@@ -73,24 +73,24 @@ class Census:
         self._peak_memory = 0
         self._latest = {number: _without_counts(old) for number, old in self._latest.items()}
         for number, old in self._of_the_dead.items():
-            self._of_the_dead[number] = Figures(cpu=old.cpu)
+            self._of_the_dead[number] = StatsSample(cpu=old.cpu)
 
     async def take(self) -> Report:
         """A process that does not answer in time is given its last figures."""
         server = self._server
-        answers = await server.survey("reading", [], PATIENCE, self._take_in)
+        answers = await server.broadcast("reading", [], PATIENCE, self._take_in)
         shards = server.shards()
         pids = {PROXY_NUMBER: server.proxy_pid(), **{shard.number: shard.pid for shard in shards}}
-        supervisor = Figures(
+        supervisor = StatsSample(
             cpu=Counter(cpu_microseconds()),
             levels=Counter(used_memory=server.script_bytes(), used_memory_rss=resident_bytes()),
         )
-        total = Figures()
+        total = StatsSample()
         total.add(vars(supervisor))
-        hosts = {}
+        processes = {}
         for number, pid in pids.items():
-            hosts[number] = self._figures_of(number, pid)
-            total.add(vars(hosts[number]))
+            processes[number] = self._figures_of(number, pid)
+            total.add(vars(processes[number]))
         self.note_memory(total.levels["used_memory"])
         shards = [
             replace(shard, state="busy")
@@ -99,7 +99,7 @@ class Census:
             for shard in shards
         ]
         dbs = self._dbs_of_note(total, shards)
-        return Report(total, hosts, supervisor, shards, self._peak_memory, dbs)
+        return Report(total, processes, supervisor, shards, self._peak_memory, dbs)
 
     def _take_in(self, number: int, reading: dict[str, Any]) -> None:
         self._retire_unless(number, reading["pid"])
@@ -112,14 +112,14 @@ class Census:
             last = self._latest.pop(number)
             self._of_the_dead[number].add(last | {"levels": {}, "db_levels": {}})
 
-    def _figures_of(self, number: int, pid: int) -> Figures:
+    def _figures_of(self, number: int, pid: int) -> StatsSample:
         self._retire_unless(number, pid)
-        figures = Figures()
+        figures = StatsSample()
         figures.add(vars(self._of_the_dead[number]))
         figures.add(self._latest.get(number, {}))
         return figures
 
-    def _dbs_of_note(self, total: Figures, shards: list[ShardStatus]) -> dict[int, int]:
+    def _dbs_of_note(self, total: StatsSample, shards: list[ShardStatus]) -> dict[int, int]:
         settings = self._server.shared.settings
         configured = (
             settings.db_name,

@@ -73,7 +73,7 @@ def auth(call: Call) -> None:
     args = call.args
     if len(args) > 2:
         raise ReplyError(SYNTAX)
-    if len(args) == 1 and is_open(call.host):
+    if len(args) == 1 and is_open(call.context):
         raise ReplyError(_NO_PASSWORD)
     _log_in(call, args[0] if len(args) == 2 else DEFAULT_USER, args[-1])
     call.reply.ok()
@@ -130,7 +130,7 @@ def ping(call: Call) -> None:
     if len(call.args) > 1:
         raise wrong_arity(b"ping")
     if client.chose_db:
-        refusal = call.host.refusal_for(client.db)
+        refusal = call.context.refusal_for(client.db)
         if refusal:
             raise ReplyError(refusal)
     if client.mode & SUBSCRIBED and not client.resp3:
@@ -161,20 +161,20 @@ def quit_(call: Call) -> None:
 )
 def reset(call: Call) -> None:
     client = call.client
-    stop_listening(call.host, client)
-    end_transaction(call.host, client)
+    stop_listening(call.context, client)
+    end_transaction(call.context, client)
     client.mode &= ~(NO_TOUCH | NO_EVICT | REPLY_OFF | REPLY_SKIP | REPLY_SKIP_NEXT)
     client.db = 0
     client.chose_db = client.resp3 = call.reply.resp3 = False
     client.name = b""
-    greet(call.host, client)
+    greet(call.context, client)
     call.reply.simple(b"RESET")
 
 
 @command("SELECT index", "Changes the connection's db.", arity=2, flags=ANY_TIME | FAST)
 def select(call: Call) -> None:
     index = parse_int_between(call.args[0], -(2**31), 2**31 - 1)
-    if not 0 <= index < len(call.host.keyspace.by_index):
+    if not 0 <= index < len(call.context.keyspace.by_index):
         raise ReplyError(DB_OUT_OF_RANGE)
     call.client.db = index
     call.client.chose_db = True

@@ -14,7 +14,7 @@ from shardkv.engine.command import (
     SKIP_SLOWLOG,
     UNQUEUED,
 )
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import run_nested
 from shardkv.engine.keyspec import key_range
 from shardkv.engine.registry import Family, look_up
@@ -39,21 +39,23 @@ def multi(call: Call) -> None:
 def discard(call: Call) -> None:
     if not call.client.mode & IN_MULTI:
         raise ReplyError(b"ERR DISCARD without MULTI")
-    end_transaction(call.host, call.client)
+    end_transaction(call.context, call.client)
     call.reply.ok()
 
 
-def _transaction_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
+def _transaction_reach(
+    context: ServerContext, client: Client, db: int, args: list[bytes]
+) -> list[int]:
     if not client.mode & IN_MULTI or client.mode & MULTI_FAILED:
         return []
     reached = client.watched_dbs.copy()
     for words in client.queue:
-        queued = host.commands.get(words[0]) or look_up(host.commands, words[0], [])
+        queued = context.commands.get(words[0]) or look_up(context.commands, words[0], [])
         if queued.reach is not None:
-            reached += queued.reach(host, client, db, words[1:])
+            reached += queued.reach(context, client, db, words[1:])
         elif queued.name == b"select":
             selected = as_int(words[1])
-            if selected is not None and 0 <= selected < len(host.keyspace.by_index):
+            if selected is not None and 0 <= selected < len(context.keyspace.by_index):
                 db = selected
                 reached.append(db)
     return reached
@@ -67,7 +69,7 @@ def _transaction_reach(host: Host, client: Client, db: int, args: list[bytes]) -
     reach=_transaction_reach,
 )
 def exec_(call: Call) -> None:
-    host = call.host
+    context = call.context
     client = call.client
     if not client.mode & IN_MULTI:
         raise ReplyError(b"ERR EXEC without MULTI")
@@ -75,24 +77,24 @@ def exec_(call: Call) -> None:
     try:
         if client.mode & MULTI_FAILED:
             raise ReplyError(b"EXECABORT Transaction discarded because of previous errors.")
-        intact = not client.watched_dbs or watches_hold(host, client)
+        intact = not client.watched_dbs or watches_hold(context, client)
     finally:
-        end_transaction(host, client)
+        end_transaction(context, client)
     if not intact:
         call.reply.null_array()
         return
     call.reply.array(len(queue))
-    step = Call(host, client, call.reply)
-    journal = host.keyspace.journal
+    step = Call(context, client, call.reply)
+    journal = context.keyspace.journal
     journal.begin_group()
     try:
         for words in queue:
             step.name = words[0]
             step.args = words[1:]
-            step.command = look_up(host.commands, step.name, step.args)
+            step.command = look_up(context.commands, step.name, step.args)
             refusal = refusal_at_exec(step)
             if refusal:
-                host.stats.count_error(refusal)
+                context.stats.count_error(refusal)
                 call.reply.error(refusal)
             else:
                 run_nested(step)
@@ -126,5 +128,5 @@ def watch(call: Call) -> None:
 
 @command("UNWATCH", "Forgets all watched keys.", arity=1, flags=_CONTROL, scope=CONNECTION)
 def unwatch(call: Call) -> None:
-    drop_watches(call.host, call.client)
+    drop_watches(call.context, call.client)
     call.reply.ok()

@@ -32,7 +32,7 @@ def parse_field_deadline(call: Call, text: bytes, unit: int, relative: bool) -> 
     if deadline < 0:
         raise ReplyError(b"ERR invalid expire time, must be >= 0")
     if relative:
-        deadline += int(call.db.moment.now)
+        deadline += int(call.db.execution.now)
     if deadline > _LATEST_DEADLINE:
         raise ReplyError(b"ERR invalid expire time in '" + call.command.name + b"' command")
     return max(deadline, 1)  # 0 would mean no deadline

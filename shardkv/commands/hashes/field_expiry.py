@@ -85,7 +85,7 @@ def hpexpireat(call: Call) -> None:
     keys=key("RO access"),
 )
 def httl(call: Call) -> None:
-    _report_deadlines(call, 1000, since=call.db.moment.now)
+    _report_deadlines(call, 1000, since=call.db.execution.now)
 
 
 @command(
@@ -96,7 +96,7 @@ def httl(call: Call) -> None:
     keys=key("RO access"),
 )
 def hpttl(call: Call) -> None:
-    _report_deadlines(call, 1, since=call.db.moment.now)
+    _report_deadlines(call, 1, since=call.db.execution.now)
 
 
 @command(
@@ -156,7 +156,7 @@ def hgetex(call: Call) -> None:
     fields = hash_or_new(call.db, call.args[0])
     options = FieldOptions(call, setting=False)
     names = options.items
-    if options.deadline and call.db.moment.has_passed(options.deadline):
+    if options.deadline and call.db.execution.has_passed(options.deadline):
         _take(call, fields, names)
         return
     reply_values(call.reply, fields.get_all(names))
@@ -188,7 +188,7 @@ def hsetex(call: Call) -> None:
     deadline = i64(KEEP_DEADLINE) if options.timing == b"KEEPTTL" else options.deadline
     fields.put_all(options.items, 0, deadline)
     call.db.changed(name, fields, b"hset", len(names))
-    if options.deadline and call.db.moment.has_passed(deadline):
+    if options.deadline and call.db.execution.has_passed(deadline):
         _delete(call, fields, names)
     elif options.deadline:
         call.db.notify(1 << HASH, b"hexpire", name)
@@ -212,7 +212,7 @@ def _expire(call: Call, unit: int, relative: bool) -> None:
 def _set_deadlines(
     call: Call, fields: Hash, names: list[bytes], deadline: i64, condition: bytes
 ) -> list[int]:
-    passed = call.db.moment.has_passed(deadline)
+    passed = call.db.execution.has_passed(deadline)
     outcomes: list[int] = []
     chosen: list[bytes] = []
     doomed: set[bytes] | None = set() if passed else None

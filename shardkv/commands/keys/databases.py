@@ -6,12 +6,12 @@ from shardkv.engine.access.permissions import named_dbs
 from shardkv.engine.call import Call
 from shardkv.engine.client import Client
 from shardkv.engine.command import ALSO_READS, FAST, GROWS, WRITE
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.events.tracked_keys import EVERY_DB
 from shardkv.engine.keyspec import key
 from shardkv.engine.procedures import procedure
 from shardkv.engine.registry import COMMANDS, Family
-from shardkv.formats.key_transfer import pack_entry, pack_some, unpack_parcel
+from shardkv.formats.key_transfer import pack_entry, pack_some, unpack_keys
 from shardkv.formats.rdb.dump import log_entry
 from shardkv.protocol.errors import DB_OUT_OF_RANGE, SYNTAX, ReplyError
 from shardkv.protocol.numbers import format_int, parse_int_between
@@ -26,30 +26,30 @@ _SAME: Final = b"ERR source and destination objects are the same"
 _INT32: Final = 1 << 31
 
 
-def _parse_db(host: Host, text: bytes, error: bytes = b"") -> int:
-    return _checked(host, parse_int_between(text, -_INT32, _INT32 - 1, error))
+def _parse_db(context: ServerContext, text: bytes, error: bytes = b"") -> int:
+    return _checked(context, parse_int_between(text, -_INT32, _INT32 - 1, error))
 
 
-def _checked(host: Host, index: int) -> int:
-    if not 0 <= index < len(host.keyspace.by_index):
+def _checked(context: ServerContext, index: int) -> int:
+    if not 0 <= index < len(context.keyspace.by_index):
         raise ReplyError(DB_OUT_OF_RANGE)
     return index
 
 
-def _move_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
-    return named_dbs(COMMANDS[b"move"], args, len(host.keyspace.by_index))
+def _move_reach(context: ServerContext, client: Client, db: int, args: list[bytes]) -> list[int]:
+    return named_dbs(COMMANDS[b"move"], args, len(context.keyspace.by_index))
 
 
-def _copy_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
-    return named_dbs(COMMANDS[b"copy"], args, len(host.keyspace.by_index))
+def _copy_reach(context: ServerContext, client: Client, db: int, args: list[bytes]) -> list[int]:
+    return named_dbs(COMMANDS[b"copy"], args, len(context.keyspace.by_index))
 
 
-def _swap_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
-    return named_dbs(COMMANDS[b"swapdb"], args, len(host.keyspace.by_index))
+def _swap_reach(context: ServerContext, client: Client, db: int, args: list[bytes]) -> list[int]:
+    return named_dbs(COMMANDS[b"swapdb"], args, len(context.keyspace.by_index))
 
 
-def _every_db(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
-    return list(range(len(host.keyspace.by_index)))
+def _every_db(context: ServerContext, client: Client, db: int, args: list[bytes]) -> list[int]:
+    return list(range(len(context.keyspace.by_index)))
 
 
 @command(
@@ -62,27 +62,27 @@ def _every_db(host: Host, client: Client, db: int, args: list[bytes]) -> list[in
 )
 def move(call: Call) -> None:
     name = call.args[0]
-    host = call.host
-    target = _parse_db(host, call.args[1])
+    context = call.context
+    target = _parse_db(context, call.args[1])
     if target == call.db.index:
         raise ReplyError(_SAME)
-    movable = call.db.exists(name) and not host.invoke(target, "exists", [target, name])
+    movable = call.db.exists(name) and not context.invoke(target, "exists", [target, name])
     entry = call.db.take(name, b"move_from") if movable else None
     if entry is None:
         call.reply.integer(0)
         return
-    apart = not host.owns(target)
+    apart = not context.owns(target)
     try:
-        _deliver(host, target, entry, b"move_to")
+        _deliver(context, target, entry, b"move_to")
     except ReplyError:
         call.db.place(name, entry, b"")
         call.logged = True
         raise
     if apart:
         call.log(b"DEL", [name])
-        host.keyspace.moves.record(call.db.index, b"DEL", [name])
+        context.keyspace.moves.record(call.db.index, b"DEL", [name])
     else:
-        host.keyspace.moves.record(call.db.index, b"MOVE", call.args)
+        context.keyspace.moves.record(call.db.index, b"MOVE", call.args)
     call.reply.integer(1)
 
 
@@ -96,7 +96,7 @@ def move(call: Call) -> None:
 )
 def copy(call: Call) -> None:
     args = call.args
-    host = call.host
+    context = call.context
     target: int = call.db.index
     replace = False
     at = 2
@@ -106,48 +106,48 @@ def copy(call: Call) -> None:
             replace = True
         elif option == b"DB" and at + 1 < len(args):
             at += 1
-            target = _parse_db(host, args[at])
+            target = _parse_db(context, args[at])
         else:
             raise ReplyError(SYNTAX)
         at += 1
     if target == call.db.index and args[0] == args[1]:
         raise ReplyError(_SAME)
     source = call.db.entry(args[0])
-    call.db.moment.reading = False
-    if source is None or (not replace and host.invoke(target, "exists", [target, args[1]])):
+    call.db.execution.reading = False
+    if source is None or (not replace and context.invoke(target, "exists", [target, args[1]])):
         call.reply.integer(0)
         return
-    apart = not host.owns(target)
+    apart = not context.owns(target)
     content = source.content
     if not apart and not isinstance(content, bytes):
         content = content.clone()
     entry = Entry(args[1], source.kind, content, source.deadline)
-    _deliver(host, target, entry, b"copy_to")
+    _deliver(context, target, entry, b"copy_to")
     call.logged = apart
     call.reply.integer(1)
 
 
 @procedure("exists")
-def _exists(host: Host, index: int, name: bytes) -> bool:
-    host.keyspace.moment.reading = False
-    return host.keyspace.database(index).exists(name)
+def _exists(context: ServerContext, index: int, name: bytes) -> bool:
+    context.keyspace.execution.reading = False
+    return context.keyspace.database(index).exists(name)
 
 
-def _deliver(host: Host, index: int, entry: Entry, event: bytes) -> None:
-    if host.owns(index):
-        host.keyspace.database(index).place(entry.key, entry, event)
+def _deliver(context: ServerContext, index: int, entry: Entry, event: bytes) -> None:
+    if context.owns(index):
+        context.keyspace.database(index).place(entry.key, entry, event)
     else:
-        host.invoke(index, "place", [index, pack_entry(entry), event])
+        context.invoke(index, "place", [index, pack_entry(entry), event])
 
 
 @procedure("place")
-def _place(host: Host, index: int, parcel: bytes, event: bytes) -> None:
-    host.keyspace.moment.client_id = 0  # the last client here is not the writer
-    (entry,) = unpack_parcel(parcel)
-    _deliver(host, index, entry, event)
-    log_entry(host.keyspace.journal, index, entry)
+def _place(context: ServerContext, index: int, packed_keys: bytes, event: bytes) -> None:
+    context.keyspace.execution.client_id = 0  # the last client here is not the writer
+    (entry,) = unpack_keys(packed_keys)
+    _deliver(context, index, entry, event)
+    log_entry(context.keyspace.journal, index, entry)
     if event == b"move_to":
-        log_entry(host.keyspace.moves, index, entry)
+        log_entry(context.keyspace.moves, index, entry)
 
 
 @server_command(
@@ -159,73 +159,73 @@ def _place(host: Host, index: int, parcel: bytes, event: bytes) -> None:
     reach=_swap_reach,
 )
 def swapdb(call: Call) -> None:
-    host = call.host
+    context = call.context
     first = parse_int_between(call.args[0], -_INT32, _INT32 - 1, b"ERR invalid first DB index")
-    second = _parse_db(host, call.args[1], b"ERR invalid second DB index")
-    if _checked(host, first) != second:
-        host.invoke(first, "swap-dbs", [first, second])
+    second = _parse_db(context, call.args[1], b"ERR invalid second DB index")
+    if _checked(context, first) != second:
+        context.invoke(first, "swap-dbs", [first, second])
     call.logged = True
     call.reply.ok()
 
 
 @procedure("swap-dbs")
-def _swap(host: Host, first: int, second: int) -> None:
-    keyspace = host.keyspace
+def _swap(context: ServerContext, first: int, second: int) -> None:
+    keyspace = context.keyspace
     db = keyspace.database(first)
-    if host.owns(second):
+    if context.owns(second):
         keyspace.database(second).exchange(db.exchange(keyspace.database(second).table))
         for journal in (keyspace.journal, keyspace.moves):
             journal.record(first, b"SWAPDB", [format_int(first), format_int(second)])
         keyspace.journal.changes += 1
     else:
-        _trade(host, db, second)
+        _trade(context, db, second)
 
 
-def _trade(host: Host, db: Database, other: int) -> None:
+def _trade(context: ServerContext, db: Database, other: int) -> None:
     """Swap with another worker's db a parcel at a time, which is all that the supervisor holds."""
     arrivals: list[bytes] = []
     cursor = 0
     while cursor or not arrivals:
-        parcel, cursor, size = host.invoke(other, "pack-db", [other, cursor])
-        arrivals.append(parcel)
-    host.invoke(other, "clear-db", [other, db.size()])
+        packed_keys, cursor, size = context.invoke(other, "pack-db", [other, cursor])
+        arrivals.append(packed_keys)
+    context.invoke(other, "clear-db", [other, db.size()])
     while True:
-        parcel, cursor = pack_some(db, cursor)
-        host.invoke(other, "fill-db", [other, parcel])
+        packed_keys, cursor = pack_some(db, cursor)
+        context.invoke(other, "fill-db", [other, packed_keys])
         if not cursor:
             break
-    _clear(host, db.index, size)
+    _clear(context, db.index, size)
     while arrivals:
-        _fill(host, db.index, arrivals.pop())
+        _fill(context, db.index, arrivals.pop())
 
 
 @procedure("pack-db")
-def _pack(host: Host, index: int, cursor: int) -> tuple[bytes, int, int]:
-    db = host.keyspace.database(index)
-    parcel, cursor = pack_some(db, cursor)
-    return parcel, cursor, db.size()
+def _pack(context: ServerContext, index: int, cursor: int) -> tuple[bytes, int, int]:
+    db = context.keyspace.database(index)
+    packed_keys, cursor = pack_some(db, cursor)
+    return packed_keys, cursor, db.size()
 
 
 @procedure("clear-db")
-def _clear(host: Host, index: int, room: int) -> None:
-    keyspace = host.keyspace
+def _clear(context: ServerContext, index: int, room: int) -> None:
+    keyspace = context.keyspace
     db = keyspace.database(index)
     for journal in (keyspace.journal, keyspace.moves):
         journal.record(index, b"FLUSHDB", [])
     keyspace.journal.changes += 1
-    keyspace.garbage.add_table(db.exchange(Table()))
+    keyspace.lazyfree.add_table(db.exchange(Table()))
     db.table.reserve(room)
 
 
 @procedure("fill-db")
-def _fill(host: Host, index: int, parcel: bytes) -> None:
+def _fill(context: ServerContext, index: int, packed_keys: bytes) -> None:
     """Clearing the db has told the trackers, and has had the waiters look again afterwards."""
-    db = host.keyspace.database(index)
-    for entry in unpack_parcel(parcel):
+    db = context.keyspace.database(index)
+    for entry in unpack_keys(packed_keys):
         db.load(entry)
         if len(db.watches.by_key):
             db.watches.spoil(entry.key)
-        for journal in (host.keyspace.journal, host.keyspace.moves):
+        for journal in (context.keyspace.journal, context.keyspace.moves):
             log_entry(journal, index, entry)
 
 
@@ -257,29 +257,29 @@ def flushdb(call: Call) -> None:
 )
 def flushall(call: Call) -> None:
     _check_flush_options(call.args)
-    host = call.host
+    context = call.context
     flushed: set[int] = set()
     # The other workers go first, so that a script which cannot reach them changes nothing.
-    for index in range(len(host.keyspace.by_index)):
-        if index not in flushed and not host.owns(index):
-            flushed.update(host.invoke(index, "flush-owned", []))
-    _flush_owned(host)
-    if host.audience.tracking:
-        host.audience.invalidate_all(EVERY_DB)
-    if not host.keyspace.moment.loading:
-        host.flushed_all()
+    for index in range(len(context.keyspace.by_index)):
+        if index not in flushed and not context.owns(index):
+            flushed.update(context.invoke(index, "flush-owned", []))
+    _flush_owned(context)
+    if context.notifier.tracking:
+        context.notifier.invalidate_all(EVERY_DB)
+    if not context.keyspace.execution.loading:
+        context.flushed_all()
     call.logged = True
     call.reply.ok()
 
 
 @procedure("flush-owned")
-def _flush_owned(host: Host) -> list[int]:
+def _flush_owned(context: ServerContext) -> list[int]:
     """A shard's log names each db, so that it means the same when shards are merged."""
-    keyspace = host.keyspace
-    host.audience.tracked.flushing_all = True
+    keyspace = context.keyspace
+    context.notifier.tracked.flushing_all = True
     for db in keyspace.owned:
         if db.size():
             keyspace.journal.record(db.index, b"FLUSHDB", [])
         db.flush()
-    host.audience.tracked.flushing_all = False
+    context.notifier.tracked.flushing_all = False
     return [db.index for db in keyspace.owned]

@@ -83,11 +83,11 @@ def restore(call: Call) -> None:
     except FormatError:
         raise ReplyError(b"ERR Bad data format") from None
     relative = ttl > 0 and not options.absolute
-    deadline = ttl + int(db.moment.now) if relative else ttl
+    deadline = ttl + int(db.execution.now) if relative else ttl
     if deadline > INT64_MAX:
         raise ReplyError(b"ERR invalid expire time in 'restore' command")
 
-    if deadline and db.moment.has_passed(deadline):
+    if deadline and db.execution.has_passed(deadline):
         if db.delete(name):
             call.log(b"DEL", [name])
     else:

@@ -36,7 +36,7 @@ def parse_deadline(call: Call, text: bytes, unit: i64, since: i64, positive: boo
 def expire_at(call: Call, name: bytes, deadline: i64) -> None:
     """Give a key that exists its deadline, or delete it if that has passed."""
     db = call.db
-    if db.moment.has_passed(deadline):
+    if db.execution.has_passed(deadline):
         db.delete(name)
         call.log(b"DEL", [name])
     else:
@@ -53,7 +53,7 @@ def expire_at(call: Call, name: bytes, deadline: i64) -> None:
     keys=key("RW update"),
 )
 def expire(call: Call) -> None:
-    _expire(call, SECONDS, call.db.moment.now)
+    _expire(call, SECONDS, call.db.execution.now)
 
 
 @command(
@@ -64,7 +64,7 @@ def expire(call: Call) -> None:
     keys=key("RW update"),
 )
 def pexpire(call: Call) -> None:
-    _expire(call, MILLISECONDS, call.db.moment.now)
+    _expire(call, MILLISECONDS, call.db.execution.now)
 
 
 @command(
@@ -148,7 +148,7 @@ def persist(call: Call) -> None:
     keys=key("RO access"),
 )
 def ttl(call: Call) -> None:
-    _report(call, SECONDS, call.db.moment.now)
+    _report(call, SECONDS, call.db.execution.now)
 
 
 @command(
@@ -159,7 +159,7 @@ def ttl(call: Call) -> None:
     keys=key("RO access"),
 )
 def pttl(call: Call) -> None:
-    _report(call, MILLISECONDS, call.db.moment.now)
+    _report(call, MILLISECONDS, call.db.execution.now)
 
 
 @command(

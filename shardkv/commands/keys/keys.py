@@ -60,14 +60,14 @@ def exists(call: Call) -> None:
     keys=key_range("RO"),
 )
 def touch(call: Call) -> None:
-    moment = call.db.moment
-    touching = moment.touching
-    moment.touching = True  # even under CLIENT NO-TOUCH
+    execution = call.db.execution
+    touching = execution.touching
+    execution.touching = True  # even under CLIENT NO-TOUCH
     found: i64 = 0
     for name in call.args:
         if call.db.touch(name):
             found += 1
-    moment.touching = touching
+    execution.touching = touching
     call.reply.integer(found)
 
 
@@ -115,7 +115,7 @@ def _rename(call: Call, replace: bool) -> bool:
     db.place(target, entry, b"")  # its `new` event comes before these two
     db.notify(GENERIC, b"rename_from", source)
     db.notify(GENERIC, b"rename_to", target)
-    db.set_clock(target, db.access.touched(clock) if db.moment.touching else clock)
+    db.set_clock(target, db.access.touched(clock) if db.execution.touching else clock)
     return True
 
 

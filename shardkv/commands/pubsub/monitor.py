@@ -8,7 +8,7 @@ from shardkv.engine.access.authentication import may_hear_of_db, redacted
 from shardkv.engine.call import Call
 from shardkv.engine.client import MONITORING
 from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, PROXY, SKIP_MONITOR
-from shardkv.engine.context import MONITORED, Host
+from shardkv.engine.context import MONITORED, ServerContext
 from shardkv.engine.procedures import procedure
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import ReplyError
@@ -28,19 +28,19 @@ def monitor(call: Call) -> None:
         raise ReplyError(b"ERR MONITOR isn't allowed for DENY BLOCKING client")
     if not call.client.mode & MONITORING:
         call.client.mode |= MONITORING
-        call.host.listeners.add_monitor(call.client.id)
+        call.context.listeners.add_monitor(call.client.id)
         call.reply.ok()
 
 
 def show_command(call: Call) -> None:
     """Tell the monitors of a command that has run, or has begun to wait."""
-    if call.host.mode & MONITORED and not call.command.flags & (ADMIN | SKIP_MONITOR):
+    if call.context.mode & MONITORED and not call.command.flags & (ADMIN | SKIP_MONITOR):
         _show(call)
 
 
 def show_script(call: Call) -> None:
     """A script comes before its commands."""
-    if call.host.mode & MONITORED:
+    if call.context.mode & MONITORED:
         _show(call)
 
 
@@ -51,11 +51,11 @@ def _show(call: Call) -> None:
         source = b"unix:" + source.removesuffix(b":0")
     words = b" ".join([quote(word) for word in [call.name] + redacted(call.command, call.args)])
     line = b"+%.6f [%d %b] %b\r\n" % (time(), client.db, source, words)
-    call.host.emit("monitor", [call.dbs_told_of(), line])
+    call.context.emit("monitor", [call.dbs_told_of(), line])
 
 
 @procedure("monitor")
-def _deliver(host: Host, dbs: list[int], line: bytes) -> None:
-    for client_id in host.listeners.monitors:
-        if all(may_hear_of_db(host, client_id, db) for db in dbs):
-            host.push(client_id, line, line)
+def _deliver(context: ServerContext, dbs: list[int], line: bytes) -> None:
+    for client_id in context.listeners.monitors:
+        if all(may_hear_of_db(context, client_id, db) for db in dbs):
+            context.push(client_id, line, line)

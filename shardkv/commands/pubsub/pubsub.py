@@ -19,7 +19,7 @@ from shardkv.engine.command import (
     PUBSUB,
     SUBSCRIBED_OK,
 )
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.events.subscriptions import NO_DB, Registry
 from shardkv.engine.keyspec import key, key_range
 from shardkv.engine.procedures import procedure
@@ -43,7 +43,7 @@ _NAMES_A_KEY: Final = re.compile(rb"__keyspace@(\d{1,9})__:")
     "SUBSCRIBE channel [channel ...]", "Listens to channels.", arity=-2, flags=_LISTENING
 )
 def subscribe(call: Call) -> None:
-    _join(call, call.host.subscriptions.channels)
+    _join(call, call.context.subscriptions.channels)
 
 
 @listener_command(
@@ -53,7 +53,7 @@ def subscribe(call: Call) -> None:
     flags=_LISTENING,
 )
 def psubscribe(call: Call) -> None:
-    _join(call, call.host.subscriptions.patterns)
+    _join(call, call.context.subscriptions.patterns)
 
 
 @listener_command(
@@ -66,7 +66,7 @@ def psubscribe(call: Call) -> None:
 def ssubscribe(call: Call) -> None:
     if not call.may_block:
         raise ReplyError(b"ERR SSUBSCRIBE isn't allowed for a DENY BLOCKING client")
-    _join(call, call.host.subscriptions.shard_channels)
+    _join(call, call.context.subscriptions.shard_channels)
 
 
 @listener_command(
@@ -76,7 +76,7 @@ def ssubscribe(call: Call) -> None:
     flags=_LISTENING,
 )
 def unsubscribe(call: Call) -> None:
-    _leave(call, call.host.subscriptions.channels)
+    _leave(call, call.context.subscriptions.channels)
 
 
 @listener_command(
@@ -86,7 +86,7 @@ def unsubscribe(call: Call) -> None:
     flags=_LISTENING,
 )
 def punsubscribe(call: Call) -> None:
-    _leave(call, call.host.subscriptions.patterns)
+    _leave(call, call.context.subscriptions.patterns)
 
 
 @listener_command(
@@ -97,7 +97,7 @@ def punsubscribe(call: Call) -> None:
     keys=key_range("not_key"),
 )
 def sunsubscribe(call: Call) -> None:
-    _leave(call, call.host.subscriptions.shard_channels)
+    _leave(call, call.context.subscriptions.shard_channels)
 
 
 def _join(call: Call, registry: Registry) -> None:
@@ -115,12 +115,12 @@ def _leave(call: Call, registry: Registry) -> None:
         _confirm(call, registry, name)
     if not names:
         _confirm(call, registry, None)
-    if not call.host.subscriptions.includes(client.id):
+    if not call.context.subscriptions.includes(client.id):
         client.mode &= ~SUBSCRIBED
 
 
 def _confirm(call: Call, registry: Registry, name: bytes | None) -> None:
-    subscriptions = call.host.subscriptions
+    subscriptions = call.context.subscriptions
     client_id = call.client.id
     if registry is subscriptions.shard_channels:
         count = registry.count_of(client_id)
@@ -139,7 +139,7 @@ def _confirm(call: Call, registry: Registry, name: bytes | None) -> None:
 @command("PUBLISH channel message", "Sends a message to a channel.", arity=3, flags=_PUBLISHING)
 def publish(call: Call) -> None:
     channel, message = call.args
-    call.reply.integer(call.host.subscriptions.publish(channel, message))
+    call.reply.integer(call.context.subscriptions.publish(channel, message))
 
 
 @command(
@@ -151,40 +151,42 @@ def publish(call: Call) -> None:
 )
 def spublish(call: Call) -> None:
     channel, message = call.args
-    receivers: int = call.host.subscriptions.shard_channels.counts.get(channel, 0)
+    receivers: int = call.context.subscriptions.shard_channels.counts.get(channel, 0)
     if receivers:
-        call.host.emit("shard publish", [channel, message])
+        call.context.emit("shard publish", [channel, message])
     call.reply.integer(receivers)
 
 
 @procedure("publish")
-def _deliver(host: Host, channel: bytes, message: bytes, db: int) -> None:
-    clients = host.subscriptions.channels.by_name.get(channel)
+def _deliver(context: ServerContext, channel: bytes, message: bytes, db: int) -> None:
+    clients = context.subscriptions.channels.by_name.get(channel)
     if clients is not None:
-        _send(host, clients, b"message", [channel, message], db)
-    by_pattern = host.subscriptions.patterns.by_name
+        _send(context, clients, b"message", [channel, message], db)
+    by_pattern = context.subscriptions.patterns.by_name
     if by_pattern:
         for pattern, clients in by_pattern.items():
             if matches(pattern, channel):
-                _send(host, clients, b"pmessage", [pattern, channel, message], db)
+                _send(context, clients, b"pmessage", [pattern, channel, message], db)
 
 
 @procedure("shard publish")
-def _deliver_to_shard(host: Host, channel: bytes, message: bytes) -> None:
-    clients = host.subscriptions.shard_channels.by_name.get(channel)
+def _deliver_to_shard(context: ServerContext, channel: bytes, message: bytes) -> None:
+    clients = context.subscriptions.shard_channels.by_name.get(channel)
     if clients is not None:
-        _send(host, clients, b"smessage", [channel, message], NO_DB)
+        _send(context, clients, b"smessage", [channel, message], NO_DB)
 
 
-def _send(host: Host, clients: dict[int, None], kind: bytes, words: list[bytes], db: i64) -> None:
+def _send(
+    context: ServerContext, clients: dict[int, None], kind: bytes, words: list[bytes], db: i64
+) -> None:
     out = BytesWriter()
     write_command(out, kind, words)
     as_array = out.getvalue()
     out[0] = PUSH
     as_push = out.getvalue()
     for client_id in clients:
-        if db == NO_DB or may_hear_of_db(host, client_id, db):
-            host.push(client_id, as_array, as_push)
+        if db == NO_DB or may_hear_of_db(context, client_id, db):
+            context.push(client_id, as_array, as_push)
 
 
 # PUBSUB
@@ -194,7 +196,7 @@ def _send(host: Host, clients: dict[int, None], kind: bytes, words: list[bytes],
     "PUBSUB|CHANNELS [pattern]", "Lists the channels with subscribers.", arity=-2, flags=_QUERY
 )
 def channels(call: Call) -> None:
-    _list_names(call, call.host.subscriptions.channels)
+    _list_names(call, call.context.subscriptions.channels)
 
 
 @command(
@@ -204,7 +206,7 @@ def channels(call: Call) -> None:
     flags=_QUERY,
 )
 def shard_channels(call: Call) -> None:
-    _list_names(call, call.host.subscriptions.shard_channels)
+    _list_names(call, call.context.subscriptions.shard_channels)
 
 
 @command(
@@ -214,7 +216,7 @@ def shard_channels(call: Call) -> None:
     flags=_QUERY,
 )
 def numsub(call: Call) -> None:
-    _list_counts(call, call.host.subscriptions.channels)
+    _list_counts(call, call.context.subscriptions.channels)
 
 
 @command(
@@ -224,12 +226,12 @@ def numsub(call: Call) -> None:
     flags=_QUERY,
 )
 def shard_numsub(call: Call) -> None:
-    _list_counts(call, call.host.subscriptions.shard_channels)
+    _list_counts(call, call.context.subscriptions.shard_channels)
 
 
 @command("PUBSUB|NUMPAT", "Counts the patterns with subscribers.", arity=2, flags=_QUERY)
 def numpat(call: Call) -> None:
-    call.reply.integer(len(call.host.subscriptions.patterns.counts))
+    call.reply.integer(len(call.context.subscriptions.patterns.counts))
 
 
 def _list_names(call: Call, registry: Registry) -> None:
@@ -242,7 +244,7 @@ def _list_names(call: Call, registry: Registry) -> None:
 
 def _names_a_hidden_key(call: Call, channel: bytes) -> bool:
     found = _NAMES_A_KEY.match(channel)
-    return found is not None and not may_see_db(call.host, call.client.user, int(found[1]))
+    return found is not None and not may_see_db(call.context, call.client.user, int(found[1]))
 
 
 def _list_counts(call: Call, registry: Registry) -> None:

@@ -56,7 +56,7 @@ class _Options:
                 if self.redirect:
                     raise ReplyError(b"ERR A client can only redirect to a single other client")
                 self.redirect = parse_int(args[at])
-                if call.host.find_call(self.redirect) is None:
+                if call.context.find_call(self.redirect) is None:
                     raise ReplyError(b"ERR The client ID you want redirect to does not exist")
                 at += 1
             else:
@@ -76,7 +76,7 @@ def tracking(call: Call) -> None:
     if switch == b"on":
         _start(call, options)
     elif switch == b"off":
-        call.host.listeners.remove_tracker(call.client.id)
+        call.context.listeners.remove_tracker(call.client.id)
         call.client.mode &= ~TRACKING_MODES
     else:
         raise ReplyError(SYNTAX)
@@ -85,7 +85,7 @@ def tracking(call: Call) -> None:
 
 def _start(call: Call, options: _Options) -> None:
     client = call.client
-    listeners = call.host.listeners
+    listeners = call.context.listeners
     _check_modes(client.mode, options)
     _check_overlaps(listeners.prefixes.names_of(client.id), options.prefixes)
     broadcast = options.mode & BROADCAST != 0
@@ -161,7 +161,7 @@ def getredir(call: Call) -> None:
 @command("CLIENT|TRACKINGINFO", "Describes the client's tracking.", arity=2, flags=_FLAGS)
 def tracking_info(call: Call) -> None:
     client = call.client
-    listeners = call.host.listeners
+    listeners = call.context.listeners
     tracker = listeners.trackers.get(client.id)
     flags = [b"off" if tracker is None else b"on"]
     flags += [name for name, mode in _MODES.items() if client.mode & mode]
@@ -183,5 +183,5 @@ def tracking_info(call: Call) -> None:
 
 
 def redirect_of(call: Call) -> int:
-    tracker = call.host.listeners.trackers.get(call.client.id)
+    tracker = call.context.listeners.trackers.get(call.client.id)
     return -1 if tracker is None else tracker.redirect

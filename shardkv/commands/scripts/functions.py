@@ -256,7 +256,7 @@ def _describe(function: Program, reply: Reply) -> None:
 async def function_stats(call: ServerCall) -> None:
     dbs = _dbs_of(call)
     running = None
-    for busy in (await call.server.survey("busy script", [_listed(dbs)])).values():
+    for busy in (await call.server.broadcast("busy script", [_listed(dbs)])).values():
         if busy is not None and busy[0] == b"FUNCTION":
             running = dict(zip(("name", "command", "duration_ms"), busy[1:], strict=True))
     async with _loaded(call.server) as present:
@@ -270,7 +270,7 @@ async def _kill(call: ServerCall, kind: bytes) -> None:
     # A worker that is in a script answers only once the script has passed its time limit.
     patience = call.server.shared.settings.busy_reply_threshold / 1000 + 1
     dbs = _listed(_dbs_of(call, kind.lower()))
-    refusals = (await call.server.survey("kill script", [kind, dbs], patience)).values()
+    refusals = (await call.server.broadcast("kill script", [kind, dbs], patience)).values()
     if all(refusals):
         least_useful = {NOT_YOURS: 1, NOT_BUSY: 2}
         raise ReplyError(min(refusals, key=lambda why: least_useful.get(why, 0), default=NOT_BUSY))

@@ -20,7 +20,7 @@ from shardkv.engine.command import (
     STALE_OK,
     WRITE,
 )
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.keyspec import counted_keys
 from shardkv.engine.registry import Family, Handler
 from shardkv.engine.scripts.script_cache import FLAGS, Program, names_other_dbs
@@ -34,31 +34,33 @@ command: Final = Family("scripting", "scripting")
 _NO_DBS: Final[list[int]] = []
 
 
-def _all_dbs_if(crosses: bool, host: Host, client: Client) -> list[int]:
+def _all_dbs_if(crosses: bool, context: ServerContext, client: Client) -> list[int]:
     """All that its user may touch. A transaction stops their workers before it starts."""
     if not crosses:
         return _NO_DBS
-    return [db for db in range(len(host.keyspace.by_index)) if may_see_db(host, client.user, db)]
+    return [
+        db for db in range(len(context.keyspace.by_index)) if may_see_db(context, client.user, db)
+    ]
 
 
-def _eval_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
-    program = host.scripts.by_body.get(args[0])
+def _eval_reach(context: ServerContext, client: Client, db: int, args: list[bytes]) -> list[int]:
+    program = context.scripts.by_body.get(args[0])
     return _all_dbs_if(
-        names_other_dbs(args[0]) if program is None else program.crosses_dbs, host, client
+        names_other_dbs(args[0]) if program is None else program.crosses_dbs, context, client
     )
 
 
-def _evalsha_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
+def _evalsha_reach(context: ServerContext, client: Client, db: int, args: list[bytes]) -> list[int]:
     try:
-        program = host.scripts.find(args[0])
+        program = context.scripts.find(args[0])
     except ReplyError:
         return _NO_DBS  # the command itself reports it
-    return _all_dbs_if(program is not None and program.crosses_dbs, host, client)
+    return _all_dbs_if(program is not None and program.crosses_dbs, context, client)
 
 
-def _fcall_reach(host: Host, client: Client, db: int, args: list[bytes]) -> list[int]:
-    function = host.libraries.find(args[0])
-    return _all_dbs_if(function is not None and function.crosses_dbs, host, client)
+def _fcall_reach(context: ServerContext, client: Client, db: int, args: list[bytes]) -> list[int]:
+    function = context.libraries.find(args[0])
+    return _all_dbs_if(function is not None and function.crosses_dbs, context, client)
 
 
 def _as_command_flags(flags: int, declared: int) -> int:
@@ -71,20 +73,20 @@ def _as_command_flags(flags: int, declared: int) -> int:
     return flags | WRITE if declared & ALLOW_OOM else flags | WRITE | GROWS
 
 
-def _eval_flags(host: Host, flags: int, args: list[bytes]) -> int:
+def _eval_flags(context: ServerContext, flags: int, args: list[bytes]) -> int:
     try:
         return _as_command_flags(flags, script_flags(args[0]))
     except ReplyError:
         return flags
 
 
-def _evalsha_flags(host: Host, flags: int, args: list[bytes]) -> int:
-    listing = host.scripts.listing_of(args[0].lower())
+def _evalsha_flags(context: ServerContext, flags: int, args: list[bytes]) -> int:
+    listing = context.scripts.listing_of(args[0].lower())
     return flags if listing is None else _as_command_flags(flags, listing[FLAGS])
 
 
-def _fcall_flags(host: Host, flags: int, args: list[bytes]) -> int:
-    function = host.libraries.find(args[0])
+def _fcall_flags(context: ServerContext, flags: int, args: list[bytes]) -> int:
+    function = context.libraries.find(args[0])
     return flags if function is None else _as_command_flags(flags, function.flags)
 
 
@@ -126,40 +128,40 @@ def _key_count(call: Call, if_no_number: bytes) -> i64:
 
 
 def _run(call: Call, program: Program, kind: bytes, key_count: i64) -> None:
-    if not call.host.holding or not call.may_block:  # or else it was shown at its first start
+    if not call.context.holding or not call.may_block:  # or else it was shown at its first start
         show_script(call)
-    scripts = call.host.scripts
+    scripts = call.context.scripts
     scripts.uses += 1
     program.last_use = scripts.uses
-    script_run(call.host).run(call, program, kind, key_count, call.command.flags & READONLY != 0)
+    script_run(call.context).run(call, program, kind, key_count, call.command.flags & READONLY != 0)
 
 
-def _share_seen(host: Host, body: bytes) -> Program:
-    scripts = host.scripts
+def _share_seen(context: ServerContext, body: bytes) -> Program:
+    scripts = context.scripts
     program = scripts.compile(body)
     if scripts.listing_of(program.name) is None:
         evicted = scripts.next_to_evict()
         if evicted is not None:
             scripts.evicted += 1
-            host.share(SEEN_SCRIPTS, evicted, None)
-        listing: list[int] = [len(body), program.flags, host.number]
-        host.share_script(SEEN_SCRIPTS, program.name, listing, body)
+            context.share(SEEN_SCRIPTS, evicted, None)
+        listing: list[int] = [len(body), program.flags, context.number]
+        context.share_script(SEEN_SCRIPTS, program.name, listing, body)
     return program
 
 
 @_with_read_only_form("EVAL", "script", "a Lua script", _eval_reach, _eval_flags)
 def eval_(call: Call) -> None:
     key_count = _key_count(call, NOT_INTEGER)
-    program = call.host.scripts.by_body.get(call.args[0])
+    program = call.context.scripts.by_body.get(call.args[0])
     if program is None:
-        program = _share_seen(call.host, call.args[0])
+        program = _share_seen(call.context, call.args[0])
     _run(call, program, b"SCRIPT", key_count)
 
 
 @_with_read_only_form("EVALSHA", "sha1", "a cached script", _evalsha_reach, _evalsha_flags)
 def evalsha(call: Call) -> None:
     key_count = _key_count(call, NOT_INTEGER) if len(call.args[0]) == 40 else i64(0)
-    program = call.host.scripts.find(call.args[0])
+    program = call.context.scripts.find(call.args[0])
     if program is None:
         raise ReplyError(b"NOSCRIPT No matching script. Please use EVAL.")
     _run(call, program, b"SCRIPT", key_count)
@@ -167,7 +169,7 @@ def evalsha(call: Call) -> None:
 
 @_with_read_only_form("FCALL", "function", "a library's function", _fcall_reach, _fcall_flags)
 def fcall(call: Call) -> None:
-    function = call.host.libraries.find(call.args[0])
+    function = call.context.libraries.find(call.args[0])
     if function is None:
         raise ReplyError(b"ERR Function not found")
     if not may_call_library(call, function.code):
@@ -182,11 +184,11 @@ def fcall(call: Call) -> None:
     flags=NO_SCRIPT | STALE_OK,
 )
 def script_load(call: Call) -> None:
-    host = call.host
-    program = host.scripts.compile(call.args[1])
-    if program.name not in host.shared.topic(LOADED_SCRIPTS):
+    context = call.context
+    program = context.scripts.compile(call.args[1])
+    if program.name not in context.shared.topic(LOADED_SCRIPTS):
         listing: list[int] = [len(program.code), program.flags]
-        host.share_script(LOADED_SCRIPTS, program.name, listing, program.code)
+        context.share_script(LOADED_SCRIPTS, program.name, listing, program.code)
     call.reply.bulk(program.name)
 
 
@@ -196,15 +198,15 @@ def script_load(call: Call) -> None:
 def script_exists(call: Call) -> None:
     call.reply.array(len(call.args) - 1)
     for sha in call.args[1:]:
-        call.reply.integer(0 if call.host.scripts.listing_of(sha.lower()) is None else 1)
+        call.reply.integer(0 if call.context.scripts.listing_of(sha.lower()) is None else 1)
 
 
 @command("SCRIPT|FLUSH [ASYNC | SYNC]", "Empties the script cache.", arity=-2, flags=NO_SCRIPT)
 def script_flush(call: Call) -> None:
     if [option.upper() for option in call.args[1:]] not in ([], [b"SYNC"], [b"ASYNC"]):
         raise ReplyError(b"ERR SCRIPT FLUSH only support SYNC|ASYNC option")
-    call.host.share(LOADED_SCRIPTS, None, None)
-    call.host.share(SEEN_SCRIPTS, None, None)
+    call.context.share(LOADED_SCRIPTS, None, None)
+    call.context.share(SEEN_SCRIPTS, None, None)
     call.reply.ok()
 
 

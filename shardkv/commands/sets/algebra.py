@@ -8,7 +8,7 @@ from shardkv.engine.command import ALSO_READS, GROWS, READONLY, WRITE
 from shardkv.engine.keyspec import counted_keys, key, key_range
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_int_between
-from shardkv.store.types.set.indexed_set import Roster
+from shardkv.store.types.set.indexed_set import IndexedSet
 from shardkv.store.types.set.set import Set, in_set_order, merged_intsets, set_of, set_or_new
 
 
@@ -133,11 +133,11 @@ def _intersection(sets: list[Set], limit: i64 = INT64_MAX) -> list[bytes]:
 
 
 def _union(sets: list[Set]) -> list[bytes]:
-    roster = Roster(sets[0].size())
+    indexed = IndexedSet(sets[0].size())
     for members in sets:
         for member in members.members():
-            roster.enrol(member)
-    return roster.members
+            indexed.add_or_find(member)
+    return indexed.members
 
 
 def _difference(sets: list[Set]) -> list[bytes]:

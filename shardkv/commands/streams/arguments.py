@@ -7,7 +7,7 @@ from mypy_extensions import i64, u64
 from shardkv.engine.call import Call
 from shardkv.protocol.errors import ReplyError, misused_subcommand
 from shardkv.protocol.reply import Reply
-from shardkv.store.types.stream.entries import Cursor
+from shardkv.store.types.stream.entries import EntryCursor
 from shardkv.store.types.stream.groups import Group
 from shardkv.store.types.stream.id import (
     StreamId,
@@ -84,13 +84,13 @@ def subcommand_syntax(call: Call) -> ReplyError:
     return misused_subcommand(call.command.word, call.args[0])
 
 
-def reply_entry(reply: Reply, cursor: Cursor) -> None:
+def reply_entry(reply: Reply, cursor: EntryCursor) -> None:
     reply.array(2)
     reply.bulk(format_id(cursor.id))
     reply.bulk_array(cursor.items())
 
 
-def reply_entries(reply: Reply, cursor: Cursor, most: i64) -> None:
+def reply_entries(reply: Reply, cursor: EntryCursor, most: i64) -> None:
     body = Reply()
     count: i64 = 0
     while count < most and cursor.next():

@@ -26,7 +26,7 @@ command: Final = Family("stream", "stream")
 
 def meet_consumer(call: Call, name: bytes, stream: Stream, group: Group, who: bytes) -> Consumer:
     """The consumer of that name, made if need be, and seen now."""
-    now = call.db.moment.now
+    now = call.db.execution.now
     consumer = group.consumers.get(who)
     if consumer is None:
         consumer = group.consumer_or_new(who, now)
@@ -44,7 +44,7 @@ def log_position(call: Call, name: bytes, group: Group) -> None:
 def log_deliveries(
     call: Call, name: bytes, group: Group, who: bytes, ids: list[bytes], time: i64, count: i64
 ) -> None:
-    if call.host.keyspace.journal.enabled:
+    if call.context.keyspace.journal.enabled:
         call.log(b"XCLAIM", claim_arguments(name, group, who, ids, time, count))
 
 

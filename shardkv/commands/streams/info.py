@@ -11,7 +11,7 @@ from shardkv.engine.keyspec import key
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import NO_SUCH_KEY, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_int
-from shardkv.store.types.stream.entries import Cursor
+from shardkv.store.types.stream.entries import EntryCursor
 from shardkv.store.types.stream.groups import NEVER_ACTIVE, UNKNOWN, Consumer, Group
 from shardkv.store.types.stream.id import format_id, zero_id
 from shardkv.store.types.stream.stream import Stream, find_stream
@@ -81,7 +81,7 @@ def xinfo_groups(call: Call) -> None:
 )
 def xinfo_consumers(call: Call) -> None:
     group = group_of(_require_stream(call), call.args[1], call.args[2])
-    now = call.db.moment.now
+    now = call.db.execution.now
     call.reply.array(len(group.consumers))
     for consumer in group.sorted_consumers():
         active = consumer.active_time
@@ -112,7 +112,7 @@ def _parse_full(call: Call) -> i64:
     return _DEFAULT_COUNT if count < 0 else count or INT64_MAX
 
 
-def _next_entry(cursor: Cursor) -> object:
+def _next_entry(cursor: EntryCursor) -> object:
     return [format_id(cursor.id), cursor.items()] if cursor.next() else None
 
 

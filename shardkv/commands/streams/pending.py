@@ -22,8 +22,8 @@ from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, format_int, parse_int, parse_int_between
 from shardkv.protocol.reply import Reply
-from shardkv.store.types.stream.entries import Cursor
-from shardkv.store.types.stream.groups import Group, Pending
+from shardkv.store.types.stream.entries import EntryCursor
+from shardkv.store.types.stream.groups import Group, PendingEntry
 from shardkv.store.types.stream.id import StreamId, as_id, before, format_id, zero_id
 from shardkv.store.types.stream.stream import Stream, find_stream, one_more
 
@@ -88,7 +88,7 @@ def xpending(call: Call) -> None:
     count: i64 = 0
     pending = group.first_pending(low, consumer)
     while pending is not None and count < most and not before(high, pending.id):
-        idle = _idle(pending, call.db.moment.now)
+        idle = _idle(pending, call.db.execution.now)
         if idle >= least_idle:
             count += 1
             body.array(4)
@@ -117,7 +117,7 @@ def _summarise(reply: Reply, group: Group) -> None:
         reply.bulk_array([consumer.name, format_int(group.pending_count(consumer))])
 
 
-def _idle(pending: Pending, now: i64) -> i64:
+def _idle(pending: PendingEntry, now: i64) -> i64:
     return max(now - pending.time, i64(0))
 
 
@@ -130,7 +130,7 @@ class _Terms:
         self.least_idle: i64 = parse_int(
             call.args[3], b"ERR Invalid min-idle-time argument for " + name
         )
-        self.time = call.db.moment.now
+        self.time = call.db.execution.now
         self.deliveries: i64 = -1  # when negative, they are counted
         self.forced = False
         self.ids_only = False
@@ -151,11 +151,11 @@ class _Claim:
         self._consumer = meet_consumer(call, call.args[0], stream, group, call.args[2])
         self._body = Reply()
 
-    def attempt(self, entry_id: StreamId, pending: Pending | None) -> None:
+    def attempt(self, entry_id: StreamId, pending: PendingEntry | None) -> None:
         call = self._call
         terms = self._terms
-        now = call.db.moment.now
-        cursor = Cursor(self._stream.entries, entry_id, entry_id)
+        now = call.db.execution.now
+        cursor = EntryCursor(self._stream.entries, entry_id, entry_id)
         if not cursor.next():
             if self._group.acknowledge(entry_id):
                 self.dropped.append(format_id(entry_id))
@@ -220,7 +220,7 @@ def xclaim(call: Call) -> None:
 
 def _parse_claim_options(call: Call, at: i64, terms: _Terms) -> None:
     args = call.args
-    now: int = call.db.moment.now
+    now: int = call.db.execution.now
     time = now
     while at < len(args):
         option = upper_case(args[at])
@@ -242,7 +242,7 @@ def _parse_claim_options(call: Call, at: i64, terms: _Terms) -> None:
         else:
             raise ReplyError(b"ERR Unrecognized XCLAIM option '%b'" % args[at - 1])
     # A client's clock may be ahead of ours. What a log says stands.
-    if 0 <= time <= (INT64_MAX if call.db.moment.loading else now):
+    if 0 <= time <= (INT64_MAX if call.db.execution.loading else now):
         terms.time = time
 
 

@@ -20,7 +20,7 @@ from shardkv.engine.registry import Family
 from shardkv.protocol.errors import BAD_TIMEOUT, SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_int
 from shardkv.protocol.reply import Reply
-from shardkv.store.types.stream.entries import Cursor
+from shardkv.store.types.stream.entries import EntryCursor
 from shardkv.store.types.stream.groups import Consumer, Group
 from shardkv.store.types.stream.id import (
     StreamId,
@@ -41,7 +41,7 @@ _OPTION_VALUES: Final = {b"COUNT": 1, b"BLOCK": 1, b"GROUP": 2}
 
 
 @final
-class _Request:
+class _ReadRequest:
     def __init__(self, call: Call, grouped: bool) -> None:
         self.most: i64 = INT64_MAX
         self.deadline: int = _NO_WAIT
@@ -111,7 +111,7 @@ class _Answer:
         self._body.bulk(name)
         return self._body
 
-    def send_or_wait(self, call: Call, request: _Request, grouped: bool) -> None:
+    def send_or_wait(self, call: Call, request: _ReadRequest, grouped: bool) -> None:
         reply = call.reply
         if self.streams == 0:
             deadline = request.deadline
@@ -132,7 +132,7 @@ class _Answer:
     keys=keys_after("RO access", b"STREAMS", 1, 2),
 )
 def xread(call: Call) -> None:
-    request = _Request(call, False)
+    request = _ReadRequest(call, False)
     answer = _Answer(call.reply.resp3)
     ids = request.ids
     for index, name in enumerate(request.keys):
@@ -186,7 +186,7 @@ def _group_keys() -> list[KeySpec]:
     keys=_group_keys(),
 )
 def xreadgroup(call: Call) -> None:
-    request = _Request(call, True)
+    request = _ReadRequest(call, True)
     context = b" in XREADGROUP with GROUP option"
     reads: list[tuple[bytes, Stream, Group, StreamId]] = []
     for index, name in enumerate(request.keys):
@@ -227,7 +227,7 @@ class _Reader:
         self._stream = stream
         self._group = group
         self._consumer = consumer
-        self._now = call.db.moment.now
+        self._now = call.db.execution.now
 
     def deliver(self, reply: Reply, most: i64, tracks: bool) -> None:
         stream = self._stream
@@ -261,7 +261,7 @@ class _Reader:
         pending = group.pending_after(after, self._consumer)
         while pending is not None and count < most:
             count += 1
-            cursor = Cursor(self._stream.entries, pending.id, pending.id)
+            cursor = EntryCursor(self._stream.entries, pending.id, pending.id)
             if cursor.next():
                 reply_entry(body, cursor)
                 deliveries = one_more(pending.deliveries)

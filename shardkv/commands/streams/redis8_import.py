@@ -92,7 +92,7 @@ def xnack(call: Call) -> None:
         deliveries: i64 = i64(0) if pending is None else pending.deliveries
         if mode == b"SILENT" and deliveries:
             deliveries -= 1
-        nobody = group.consumer_or_new(NOBODY, call.db.moment.now)
+        nobody = group.consumer_or_new(NOBODY, call.db.execution.now)
         group.assign(entry_id, nobody, 0, deliveries if fixed < 0 else fixed)
     call.db.annotated(call.args[0], stream)
     call.reply.ok()
@@ -119,7 +119,7 @@ def pass_over_deduplication(call: Call) -> None:
 
 
 def _require_replay(call: Call) -> None:
-    if not call.db.moment.loading:
+    if not call.db.execution.loading:
         raise ReplyError(
             b"ERR unknown command '%b': it is only replayed from logs of Redis 8"
             % call.command.word

@@ -20,7 +20,7 @@ from shardkv.engine.registry import Family
 from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import NO_SUCH_KEY, SYNTAX, ReplyError, wrong_arity
 from shardkv.protocol.numbers import INT64_MAX, parse_int
-from shardkv.store.types.stream.entries import Cursor, payload_size
+from shardkv.store.types.stream.entries import EntryCursor, payload_size
 from shardkv.store.types.stream.id import (
     StreamId,
     as_id,
@@ -55,11 +55,11 @@ def xadd(call: Call) -> None:
     args = call.args
     db = call.db
     name = args[0]
-    options = TrimOptions(args, True, db.moment.loading) if is_option(args[1]) else None
+    options = TrimOptions(args, True, db.execution.loading) if is_option(args[1]) else None
     id_at: i64 = i64(1) if options is None else options.end
     given, wanted = _parse_new_id(args[id_at] if id_at < len(args) else b"*")
     if options is not None:
-        options.check(True, db.moment.loading)
+        options.check(True, db.execution.loading)
     items = len(args) - id_at - 1
     if items < 2 or items & 1:
         raise wrong_arity(call.command.name)
@@ -72,7 +72,7 @@ def xadd(call: Call) -> None:
             return
         stream = Stream()
 
-    entry_id = _next_id(stream.last_id, given, wanted, db.moment.now)
+    entry_id = _next_id(stream.last_id, given, wanted, db.execution.now)
     if payload_size(args, id_at + 1) > _LARGEST_ENTRY:
         raise ReplyError(b"ERR Elements are too large to be stored")
     stream.add(entry_id, args, id_at + 1)
@@ -82,7 +82,7 @@ def xadd(call: Call) -> None:
         db.notify(1 << STREAM, b"xtrim", name)
     text = format_id(entry_id)
     call.reply.bulk(text)
-    if call.host.keyspace.journal.enabled:
+    if call.context.keyspace.journal.enabled:
         head = [name] + exact_trim(stream) + [text] if trimmed else [name, text]
         call.log(b"XADD", head + args[id_at + 1 :])
 
@@ -123,8 +123,8 @@ def _next_id(last: StreamId, given: i64, wanted: StreamId, now: i64) -> StreamId
 )
 def xtrim(call: Call) -> None:
     name = call.args[0]
-    options = TrimOptions(call.args, False, call.db.moment.loading)
-    options.check(False, call.db.moment.loading)
+    options = TrimOptions(call.args, False, call.db.execution.loading)
+    options.check(False, call.db.execution.loading)
     stream = find_stream(call.db, name)
     removed: i64 = i64(0) if stream is None else options.trim(stream)
     if stream is not None and removed:
@@ -194,7 +194,7 @@ def _range(call: Call, low: StreamId, high: StreamId, backwards: bool) -> None:
     elif most <= 0:
         call.reply.null_array()
     else:
-        reply_entries(call.reply, Cursor(stream.entries, low, high, backwards), most)
+        reply_entries(call.reply, EntryCursor(stream.entries, low, high, backwards), most)
 
 
 @command(

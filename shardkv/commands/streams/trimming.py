@@ -9,7 +9,7 @@ from shardkv.commands.streams.redis8_import import KEEPREF, POLICIES, may_delete
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, format_int, parse_int
 from shardkv.store.types.limits import LIMITS
-from shardkv.store.types.stream.entries import Cursor
+from shardkv.store.types.stream.entries import EntryCursor
 from shardkv.store.types.stream.id import StreamId, max_id, predecessor, zero_id
 from shardkv.store.types.stream.stream import Stream
 
@@ -122,7 +122,7 @@ class TrimOptions:
 
     def _trim_by_policy(self, stream: Stream, most: i64) -> None:
         doomed: list[StreamId] = []
-        cursor = Cursor(stream.entries, zero_id(), self._highest)
+        cursor = EntryCursor(stream.entries, zero_id(), self._highest)
         while len(doomed) < most and cursor.next():
             if may_delete(stream, cursor.id, self._policy):
                 doomed.append(cursor.id)

@@ -88,7 +88,7 @@ def bitfield(call: Call) -> None:
         if step.verb != b"GET":
             needed = max(needed, (step.offset + step.width + 7) >> 3)
     if needed == 0:
-        call.db.moment.reading = True
+        call.db.execution.reading = True
     elif call.command.flags & READONLY:
         raise ReplyError(b"ERR BITFIELD_RO only supports the GET subcommand")
     _run_steps(call, steps, needed)

@@ -82,7 +82,7 @@ def pfcount(call: Call) -> None:
 )
 def pfmerge(call: Call) -> None:
     union, any_dense = _union(call)
-    call.db.moment.reading = False  # the destination has been counted already
+    call.db.execution.reading = False  # the destination has been counted already
     target = find_hyperloglog(call.db, call.args[0]) or HyperLogLog()
     if any_dense:
         target.make_dense()

@@ -75,9 +75,9 @@ def _set_with_options(call: Call, name: bytes, value: bytes) -> None:
     options, time = _parse_options(call.args, 2, _PERSIST)
     deadline = _deadline(call, options, time) if options & _TIMED else i64(NO_DEADLINE)
     if options & _GET:
-        db.moment.reading = True
+        db.execution.reading = True
         call.reply.bulk_or_null(db.string(name))
-        db.moment.reading = False
+        db.execution.reading = False
     allowed = options & _CONDITIONS == 0 or db.exists(name) == (options & _XX != 0)
     if allowed and deadline:
         _set_until(call, name, value, deadline)
@@ -116,7 +116,7 @@ def _parse_options(args: list[bytes], at: i64, refused: i64) -> tuple[i64, bytes
 
 def _deadline(call: Call, options: i64, time: bytes) -> i64:
     unit = SECONDS if options & (_EX | _EXAT) else MILLISECONDS
-    since = call.db.moment.now if options & (_EX | _PX) else i64(0)
+    since = call.db.execution.now if options & (_EX | _PX) else i64(0)
     return parse_deadline(call, time, unit, since, True)
 
 
@@ -178,7 +178,7 @@ def getex(call: Call) -> None:
     options, time = _parse_options(call.args, 1, ~_TIMED & ~_PERSIST)
     value = db.string(name)
     call.reply.bulk_or_null(value)
-    db.moment.reading = False
+    db.execution.reading = False
     if value is not None and options & _TIMED:
         expire_at(call, name, _deadline(call, options, time))
     elif options & _PERSIST and db.deadline(name) > NO_DEADLINE:

@@ -23,7 +23,7 @@ def string_or_empty(call: Call, name: bytes) -> String:
 
 def is_too_long(call: Call, size: int) -> bool:
     """What is in the log was within the limit of its day."""
-    return size > int(LIMITS.string_bytes) and not call.db.moment.loading
+    return size > int(LIMITS.string_bytes) and not call.db.execution.loading
 
 
 def clamp_span(first: int, last: int, size: i64) -> tuple[i64, i64]:

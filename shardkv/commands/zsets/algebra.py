@@ -15,7 +15,7 @@ from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, WRONG_TYPE, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_float, parse_int, parse_int_between
 from shardkv.store.database import Database
-from shardkv.store.types.set.indexed_set import Roster
+from shardkv.store.types.set.indexed_set import IndexedSet
 from shardkv.store.types.set.set import Set
 from shardkv.store.types.zset.scored_run import count_records, in_order, record_at, write_record
 from shardkv.store.types.zset.zset import SortedSet, as_zset, zset_of
@@ -77,7 +77,7 @@ class _Source:
 
 
 @final
-class _Reader:
+class _SourceReader:
     """Each `advance` brings the next member of a source, and its score before weighting."""
 
     def __init__(self, source: _Source) -> None:
@@ -165,20 +165,20 @@ class _Operation:
         return score if wins else total
 
     def _union(self) -> bytes:
-        roster = Roster(self._sources[-1].size)
+        seen = IndexedSet(self._sources[-1].size)
         totals = vec[float]()
         for source in self._sources:
-            reader = _Reader(source)
+            reader = _SourceReader(source)
             while reader.advance():
                 score = _zero_if_nan(reader.score * source.weight)
-                place = roster.enrol(reader.member)
+                place = seen.add_or_find(reader.member)
                 if place == len(totals):
                     totals = append(totals, score)
                 else:
                     totals[place] = self._combine(totals[place], score)
         out = BytesWriter()
         for place in range(len(totals)):
-            write_record(out, totals[place], roster.members[place])
+            write_record(out, totals[place], seen.members[place])
         return out.getvalue()
 
     def _intersection(self) -> bytes:
@@ -186,7 +186,7 @@ class _Operation:
         others = self._sources[1:]
         out = BytesWriter()
         found: i64 = 0
-        reader = _Reader(smallest)
+        reader = _SourceReader(smallest)
         while reader.advance():
             total = _zero_if_nan(reader.score * smallest.weight)
             for source in others:
@@ -212,7 +212,7 @@ class _Operation:
             else:
                 asked.append(source)
         out = BytesWriter()
-        reader = _Reader(first)
+        reader = _SourceReader(first)
         while reader.advance():
             for source in asked:
                 if source.score(reader.member) is not None:

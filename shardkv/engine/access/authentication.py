@@ -13,7 +13,7 @@ from shardkv.engine.access.permissions import REASONS, Refusal, refusal_of, sele
 from shardkv.engine.call import Call
 from shardkv.engine.client import CLOSING, IN_MULTI, SUBSCRIBED, UNAUTHENTICATED, Client
 from shardkv.engine.command import Command
-from shardkv.engine.context import RESTRICTED, Host
+from shardkv.engine.context import RESTRICTED, ServerContext
 from shardkv.engine.procedures import procedure
 from shardkv.protocol.errors import ReplyError
 
@@ -43,31 +43,31 @@ _RULES_CHANGED_ENDINGS: Final = {
 # Logging in
 
 
-def is_open(host: Host) -> bool:
+def is_open(context: ServerContext) -> bool:
     """Whether the default user has no password."""
-    return host.roster.users[DEFAULT_USER].no_password
+    return context.user_table.users[DEFAULT_USER].no_password
 
 
-def greet(host: Host, client: Client) -> None:
+def greet(context: ServerContext, client: Client) -> None:
     """Make a client that is new, or has been reset, the default user."""
     client.user = DEFAULT_USER
     client.mode |= UNAUTHENTICATED
-    if not needs_auth(host, client):
+    if not needs_auth(context, client):
         client.mode &= ~UNAUTHENTICATED
 
 
-def needs_auth(host: Host, client: Client) -> bool:
+def needs_auth(context: ServerContext, client: Client) -> bool:
     if not client.mode & UNAUTHENTICATED:
         return False
-    return not (is_open(host) and host.roster.users[DEFAULT_USER].enabled)
+    return not (is_open(context) and context.user_table.users[DEFAULT_USER].enabled)
 
 
 def authenticate(call: Call, name: bytes, password: bytes) -> None:
-    users = call.host.roster.users
+    users = call.context.user_table.users
     client = call.client
     # An unknown name costs the same hashing as a known one.
     if not users.get(name, users[DEFAULT_USER]).accepts(password) or name not in users:
-        _record(call.host, client, [b"auth", _context(client), call.command.word, name])
+        _record(call.context, client, [b"auth", _context(client), call.command.word, name])
         raise ReplyError(b"WRONGPASS invalid username-password pair or user is disabled.")
     client.user = name
     client.mode &= ~UNAUTHENTICATED
@@ -80,7 +80,7 @@ def authorize(call: Call, db: i64) -> None:
     """Raise unless the client may send this command, which will find `db` selected."""
     refusal = _refusal(call, db)
     if refusal is not None:
-        _record_refusal(call.host, call.client, refusal, _context(call.client))
+        _record_refusal(call.context, call.client, refusal, _context(call.client))
         raise ReplyError(b"NOPERM " + refusal.message(call.client.user))
 
 
@@ -89,7 +89,7 @@ def refusal_at_exec(step: Call) -> bytes:
     refusal = _refusal(step, step.client.db)
     if refusal is None:
         return b""
-    _record_refusal(step.host, step.client, refusal, b"multi")
+    _record_refusal(step.context, step.client, refusal, b"multi")
     return _RULES_CHANGED + _RULES_CHANGED_ENDINGS[REASONS[refusal.cause]]
 
 
@@ -98,23 +98,23 @@ def refusal_in_script(step: Call, caller: Client) -> bytes:
     refusal = _refusal(step, step.client.db)
     if refusal is None:
         return b""
-    _record_refusal(step.host, caller, refusal, b"lua")
+    _record_refusal(step.context, caller, refusal, b"lua")
     return b"ERR ACL failure in script: " + refusal.message(caller.user)
 
 
-def may_run(host: Host, client: Client, command: Command, args: list[bytes]) -> bool:
-    user = host.roster.users.get(client.user)
-    databases = len(host.keyspace.by_index)
+def may_run(context: ServerContext, client: Client, command: Command, args: list[bytes]) -> bool:
+    user = context.user_table.users.get(client.user)
+    databases = len(context.keyspace.by_index)
     return user is not None and refusal_of(user, command, args, client.db, databases) is None
 
 
 def may_read_any_key(call: Call) -> bool:
     """For a command that works out the names of the keys that it reads, as SORT does."""
-    host = call.host
-    if not host.mode & RESTRICTED or host.keyspace.moment.loading:
+    context = call.context
+    if not context.mode & RESTRICTED or context.keyspace.execution.loading:
         return True
-    user = host.roster.users.get(call.client.user)
-    databases = len(host.keyspace.by_index)
+    user = context.user_table.users.get(call.client.user)
+    databases = len(context.keyspace.by_index)
     return user is not None and any(
         selector.grants_all(READ)
         and selector_refusal(selector, call.command, call.args, call.client.db, databases) is None
@@ -122,14 +122,14 @@ def may_read_any_key(call: Call) -> bool:
     )
 
 
-def may_see_db(host: Host, user: bytes, db: int) -> bool:
-    known = host.roster.users.get(user)
+def may_see_db(context: ServerContext, user: bytes, db: int) -> bool:
+    known = context.user_table.users.get(user)
     return known is not None and known.allows_db(db)
 
 
 def may_call_library(call: Call, stored: bytes) -> bool:
     """Whether the client may call the functions of the library that is stored so."""
-    dbs = _dbs_for(call) if call.host.mode & RESTRICTED else None
+    dbs = _dbs_for(call) if call.context.mode & RESTRICTED else None
     return dbs is None or Library(b"", owners_of(stored)).is_callable_by(dbs)
 
 
@@ -140,44 +140,46 @@ def is_confined_to(call: Call, dbs: list[int] | None) -> bool:
 
 
 def _dbs_for(call: Call) -> frozenset[int] | None:
-    roster = call.host.roster
-    return roster.users.get(call.client.user, roster.nobody).dbs_for(call.command.number, call.args)
+    user_table = call.context.user_table
+    return user_table.users.get(call.client.user, user_table.nobody).dbs_for(
+        call.command.number, call.args
+    )
 
 
-def may_hear_of_db(host: Host, client_id: int, db: int) -> bool:
+def may_hear_of_db(context: ServerContext, client_id: int, db: int) -> bool:
     """In the proxy: whether a client may be sent a push that tells of a db."""
-    if not host.mode & RESTRICTED:
+    if not context.mode & RESTRICTED:
         return True
-    call: Call | None = host.find_call(client_id)
-    return call is not None and may_see_db(host, call.client.user, db)
+    call: Call | None = context.find_call(client_id)
+    return call is not None and may_see_db(context, call.client.user, db)
 
 
 @procedure("clients beyond their rights")
-def _clients_beyond_their_rights(host: Host) -> list[int]:
-    clients: list[Client] = [call.client for call in host.calls()]
-    return [client.id for client in clients if not _is_within_rights(host, client)]
+def _clients_beyond_their_rights(context: ServerContext) -> list[int]:
+    clients: list[Client] = [call.client for call in context.calls()]
+    return [client.id for client in clients if not _is_within_rights(context, client)]
 
 
-def _is_within_rights(host: Host, client: Client) -> bool:
-    user = host.roster.users.get(client.user)
+def _is_within_rights(context: ServerContext, client: Client) -> bool:
+    user = context.user_table.users.get(client.user)
     if user is None or not client.mode & SUBSCRIBED:
         return user is not None
-    for registry in host.subscriptions.kinds:
+    for registry in context.subscriptions.kinds:
         for channel in registry.names_of(client.id):
-            if not user.allows_channel(channel, registry is host.subscriptions.patterns):
+            if not user.allows_channel(channel, registry is context.subscriptions.patterns):
                 return False
     return True
 
 
 def _refusal(call: Call, db: i64) -> Refusal | None:
-    host = call.host
-    if not host.mode & RESTRICTED:
+    context = call.context
+    if not context.mode & RESTRICTED:
         return None
-    user = host.roster.users.get(call.client.user)
+    user = context.user_table.users.get(call.client.user)
     if user is None:
         call.client.mode |= CLOSING  # deleted, and the order to close it is still on its way
-        user = host.roster.nobody
-    return refusal_of(user, call.command, call.args, db, len(host.keyspace.by_index))
+        user = context.user_table.nobody
+    return refusal_of(user, call.command, call.args, db, len(context.keyspace.by_index))
 
 
 # What is recorded
@@ -214,15 +216,15 @@ def _context(client: Client) -> bytes:
     return b"multi" if client.mode & IN_MULTI else b"toplevel"
 
 
-def _record_refusal(host: Host, client: Client, refusal: Refusal, context: bytes) -> None:
-    _record(host, client, [REASONS[refusal.cause], context, refusal.target, client.user])
+def _record_refusal(context: ServerContext, client: Client, refusal: Refusal, where: bytes) -> None:
+    _record(context, client, [REASONS[refusal.cause], where, refusal.target, client.user])
 
 
-def _record(host: Host, client: Client, subject: list[bytes]) -> None:
-    counts = host.stats.access_denied
+def _record(context: ServerContext, client: Client, subject: list[bytes]) -> None:
+    counts = context.stats.access_denied
     counts[subject[0]] = counts.get(subject[0], 0) + 1
     who = b"id=%d addr=%b laddr=%b " % (client.id, client.address, client.local_address)
     what = b"name=%b db=%d cmd=%b " % (client.name, client.db, client.last_command)
     now = time() * 1000
     denial = Denial(subject, who + what + b"user=" + client.user, now, now)
-    host.denials.add(denial, host.shared.settings.acllog_max_len)
+    context.denials.add(denial, context.shared.settings.acllog_max_len)

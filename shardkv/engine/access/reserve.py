@@ -10,7 +10,7 @@ from typing import Final
 from shardkv.acl.user import User
 from shardkv.engine.call import Call
 from shardkv.engine.client import CLOSING, ON_TRIAL
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.protocol.errors import ReplyError
 
 FULL: Final = b"ERR max number of clients reached"
@@ -19,30 +19,34 @@ _LOG_PERIOD: Final = 10_000  # milliseconds
 _log: Final = logging.getLogger("shardkv")
 
 
-def is_in_reserve(host: Host, clients: int) -> bool:
+def is_in_reserve(context: ServerContext, clients: int) -> bool:
     """Whether the next client, after so many, must show that it is not confined."""
-    limit = host.shared.settings.maxclients
-    return clients >= limit - limit // 10 and any(map(_is_confined, host.roster.users.values()))
+    limit = context.shared.settings.maxclients
+    return clients >= limit - limit // 10 and any(
+        map(_is_confined, context.user_table.users.values())
+    )
 
 
 def end_trial(call: Call) -> None:
     """The user of a client that is ON_TRIAL is known now. Raises if it has to go."""
     client = call.client
-    user = call.host.roster.users.get(client.user)
+    user = call.context.user_table.users.get(client.user)
     if user is not None and _is_confined(user):
         client.mode |= CLOSING
-        count_refusal(call.host, f"user {client.user!r} may not take the last tenth of maxclients")
+        count_refusal(
+            call.context, f"user {client.user!r} may not take the last tenth of maxclients"
+        )
         raise ReplyError(_RESERVED)
     client.mode &= ~ON_TRIAL
 
 
-def count_refusal(host: Host, reason: str) -> None:
+def count_refusal(context: ServerContext, reason: str) -> None:
     """A flood of refusals is logged only now and then."""
-    host.stats.rejected_connections += 1
-    now = host.timers.clock()
-    if now >= host.next_refusal_logged:
-        host.next_refusal_logged = now + _LOG_PERIOD
-        _log.warning("refusing connections: %s (%d)", reason, host.shared.settings.maxclients)
+    context.stats.rejected_connections += 1
+    now = context.timers.clock()
+    if now >= context.next_refusal_logged:
+        context.next_refusal_logged = now + _LOG_PERIOD
+        _log.warning("refusing connections: %s (%d)", reason, context.shared.settings.maxclients)
 
 
 def _is_confined(user: User) -> bool:

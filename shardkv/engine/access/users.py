@@ -17,7 +17,7 @@ def command_catalog() -> Catalog:
 
 
 @final
-class Roster:
+class UserTable:
     def __init__(self, shared: SharedState) -> None:
         self.users: dict[bytes, User] = {}
         # Stays true, since a client may outlive its deleted user by a few commands.

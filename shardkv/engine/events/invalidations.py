@@ -6,7 +6,7 @@ from shardkv.engine.access.authentication import may_hear_of_db
 from shardkv.engine.call import Call
 from shardkv.engine.client import BROADCAST, CACHING_GIVEN, OPT_IN, OPT_OUT
 from shardkv.engine.command import DB, READONLY
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.events.tracked_keys import EVERY_DB
 from shardkv.engine.events.trackers import Tracker
 from shardkv.engine.procedures import procedure
@@ -26,38 +26,42 @@ def remember_reads(call: Call) -> None:
     if mode & BROADCAST or mode & (OPT_OUT if mode & CACHING_GIVEN else OPT_IN):
         return
     for key, _ in command.locate_keys(call.args):
-        call.host.audience.tracked.remember(call.db.index, key, call.client.id)
+        call.context.notifier.tracked.remember(call.db.index, key, call.client.id)
 
 
 @procedure("invalidate")
-def _invalidate(host: Host, db: int, key: bytes, readers: list[int], writer: int) -> None:
+def _invalidate(
+    context: ServerContext, db: int, key: bytes, readers: list[int], writer: int
+) -> None:
     encoded = _encode([key])
     for client_id in readers:
-        tracker = host.listeners.trackers.get(client_id)
+        tracker = context.listeners.trackers.get(client_id)
         if tracker is None or tracker.broadcast or (tracker.no_loop and client_id == writer):
             continue
-        _send(host, client_id, tracker, db, encoded, encoded)
+        _send(context, client_id, tracker, db, encoded, encoded)
 
 
 @procedure("invalidate prefix")
-def _invalidate_prefix(host: Host, db: int, prefix: bytes, writers: dict[bytes, int]) -> None:
+def _invalidate_prefix(
+    context: ServerContext, db: int, prefix: bytes, writers: dict[bytes, int]
+) -> None:
     keys = sorted(writers)
     all_encoded = _encode(keys)
-    for client_id in host.listeners.prefixes.by_name.get(prefix, {}):
-        tracker = host.listeners.trackers[client_id]
+    for client_id in context.listeners.prefixes.by_name.get(prefix, {}):
+        tracker = context.listeners.trackers[client_id]
         encoded = all_encoded
         if tracker.no_loop:
             others = [key for key in keys if writers[key] != client_id]
             if not others:
                 continue
             encoded = _encode(others)
-        _send(host, client_id, tracker, db, encoded, encoded)
+        _send(context, client_id, tracker, db, encoded, encoded)
 
 
 @procedure("invalidate all")
-def _invalidate_all(host: Host, db: int) -> None:
-    for client_id, tracker in host.listeners.trackers.items():
-        _send(host, client_id, tracker, db, b"$-1\r\n", b"_\r\n")
+def _invalidate_all(context: ServerContext, db: int) -> None:
+    for client_id, tracker in context.listeners.trackers.items():
+        _send(context, client_id, tracker, db, b"$-1\r\n", b"_\r\n")
 
 
 def _encode(keys: list[bytes]) -> bytes:
@@ -67,16 +71,21 @@ def _encode(keys: list[bytes]) -> bytes:
 
 
 def _send(
-    host: Host, client_id: int, tracker: Tracker, db: int, resp2_keys: bytes, resp3_keys: bytes
+    context: ServerContext,
+    client_id: int,
+    tracker: Tracker,
+    db: int,
+    resp2_keys: bytes,
+    resp3_keys: bytes,
 ) -> None:
-    if db != EVERY_DB and not may_hear_of_db(host, client_id, db):
+    if db != EVERY_DB and not may_hear_of_db(context, client_id, db):
         return
     target = tracker.redirect
     if not target:
-        host.push(client_id, b"", _AS_PUSH + resp3_keys)
-    elif host.find_call(target) is None:
+        context.push(client_id, b"", _AS_PUSH + resp3_keys)
+    elif context.find_call(target) is None:
         tracker.redirect_is_broken = True
-        host.push(client_id, b"", _REDIRECT_BROKEN % target)
-    elif db == EVERY_DB or may_hear_of_db(host, target, db):
-        as_message = _AS_MESSAGE + resp2_keys if host.subscriptions.includes(target) else b""
-        host.push(target, as_message, _AS_PUSH + resp3_keys)
+        context.push(client_id, b"", _REDIRECT_BROKEN % target)
+    elif db == EVERY_DB or may_hear_of_db(context, target, db):
+        as_message = _AS_MESSAGE + resp2_keys if context.subscriptions.includes(target) else b""
+        context.push(target, as_message, _AS_PUSH + resp3_keys)

@@ -15,12 +15,12 @@ from shardkv.store.observers import (
     NEW_KEY,
     OVERWRITTEN,
     TYPE_CHANGED,
-    Audience,
+    KeyspaceObserver,
 )
 from shardkv.store.value import HASH, LIST, SET, STREAM, STRING, ZSET
 
 if TYPE_CHECKING:
-    from shardkv.engine.context import Host
+    from shardkv.engine.context import ServerContext
 
 _CLASSES: Final = {
     "g": GENERIC,
@@ -41,27 +41,27 @@ _IN_A: Final = "g$lshztxe"
 
 
 @final
-class Herald(Audience):
+class KeyspaceNotifier(KeyspaceObserver):
     """While nobody listens, the store is told to say nothing."""
 
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, context: "ServerContext") -> None:
         super().__init__()
-        self.tracked = TrackedKeys(host)
-        self._host = host
+        self.tracked = TrackedKeys(context)
+        self._context = context
         self._wanted_classes: i64 = 0
         self._by_key = False
         self._by_event = False
-        host.shared.listen(SETTINGS, self._settings_changed)
-        host.shared.listen(CHANNELS, self._subscriptions_changed)
-        host.shared.listen(PATTERNS, self._subscriptions_changed)
-        host.shared.listen(LISTENERS, self._listeners_changed)
+        context.shared.listen(SETTINGS, self._settings_changed)
+        context.shared.listen(CHANNELS, self._subscriptions_changed)
+        context.shared.listen(PATTERNS, self._subscriptions_changed)
+        context.shared.listen(LISTENERS, self._listeners_changed)
         self._settings_changed(None)
         self._listeners_changed(None)
 
     def notify(self, db: i64, event: bytes, key: bytes) -> None:
-        if self._host.keyspace.moment.loading:
+        if self._context.keyspace.execution.loading:
             return
-        subscriptions = self._host.subscriptions
+        subscriptions = self._context.subscriptions
         place = format_int(db) + b"__:"
         if self._by_key:
             subscriptions.publish(b"__keyspace@" + place + key, event, db)
@@ -69,15 +69,15 @@ class Herald(Audience):
             subscriptions.publish(b"__keyevent@" + place + event, key, db)
 
     def invalidate(self, db: i64, key: bytes, by_client: bool) -> None:
-        moment = self._host.keyspace.moment
-        if not moment.loading:
-            self.tracked.changed(db, key, moment.client_id if by_client else i64(0))
+        execution = self._context.keyspace.execution
+        if not execution.loading:
+            self.tracked.changed(db, key, execution.client_id if by_client else i64(0))
 
     def invalidate_all(self, db: i64) -> None:
         self.tracked.flushed(db)
 
     def _settings_changed(self, key: bytes | None) -> None:
-        letters = self._host.shared.settings.notify_keyspace_events.replace("A", _IN_A)
+        letters = self._context.shared.settings.notify_keyspace_events.replace("A", _IN_A)
         self._by_key = "K" in letters
         self._by_event = "E" in letters
         self._wanted_classes = 0
@@ -87,11 +87,11 @@ class Herald(Audience):
         self._subscriptions_changed(None)
 
     def _subscriptions_changed(self, key: bytes | None) -> None:
-        subscriptions = self._host.subscriptions
+        subscriptions = self._context.subscriptions
         heard = len(subscriptions.channels.counts) + len(subscriptions.patterns.counts) > 0
         self.event_classes = self._wanted_classes if heard else i64(0)
 
     def _listeners_changed(self, key: bytes | None) -> None:
-        self.tracking = b"trackers" in self._host.shared.topic(LISTENERS)
+        self.tracking = b"trackers" in self._context.shared.topic(LISTENERS)
         if not self.tracking:
             self.tracked.clear()

@@ -9,7 +9,7 @@ from shardkv.protocol.glob import matches
 from shardkv.store.value import BYTES_OVERHEAD
 
 if TYPE_CHECKING:
-    from shardkv.engine.context import Host
+    from shardkv.engine.context import ServerContext
 
 NO_DB: Final = -1  # of a message that says nothing of any db's keys
 
@@ -25,11 +25,11 @@ class _Subscriber:
 class Registry:
     """The subscriptions of one kind, and the topic that carries their counts."""
 
-    def __init__(self, host: "Host", topic: str) -> None:
-        self.counts = host.shared.topic(topic)
+    def __init__(self, context: "ServerContext", topic: str) -> None:
+        self.counts = context.shared.topic(topic)
         self.by_name: dict[bytes, dict[int, None]] = {}
         self.by_client: dict[int, _Subscriber] = {}
-        self._host = host
+        self._context = context
         self._topic = topic
 
     def names_of(self, client_id: int) -> list[bytes]:
@@ -56,7 +56,7 @@ class Registry:
         if clients is None:
             clients = self.by_name[name] = {}
         clients[client_id] = None
-        self._host.share(self._topic, name, len(clients))
+        self._context.share(self._topic, name, len(clients))
 
     def remove(self, client_id: int, name: bytes) -> None:
         subscriber = self.by_client.get(client_id)
@@ -70,7 +70,7 @@ class Registry:
         del clients[client_id]
         if not clients:
             del self.by_name[name]
-        self._host.share(self._topic, name, len(clients) if clients else None)
+        self._context.share(self._topic, name, len(clients) if clients else None)
 
     def remove_client(self, client_id: int) -> None:
         for name in self.names_of(client_id):
@@ -79,12 +79,12 @@ class Registry:
 
 @final
 class Subscriptions:
-    def __init__(self, host: "Host") -> None:
-        self.channels = Registry(host, CHANNELS)
-        self.patterns = Registry(host, PATTERNS)
-        self.shard_channels = Registry(host, SHARD_CHANNELS)
+    def __init__(self, context: "ServerContext") -> None:
+        self.channels = Registry(context, CHANNELS)
+        self.patterns = Registry(context, PATTERNS)
+        self.shard_channels = Registry(context, SHARD_CHANNELS)
         self.kinds = [self.channels, self.patterns, self.shard_channels]
-        self._host = host
+        self._context = context
 
     def includes(self, client_id: int) -> bool:
         return any(kind.count_of(client_id) for kind in self.kinds)
@@ -97,5 +97,5 @@ class Subscriptions:
                 if matches(pattern, channel):
                     receivers += count
         if receivers:
-            self._host.emit("publish", [channel, message, db])
+            self._context.emit("publish", [channel, message, db])
         return receivers

@@ -8,7 +8,7 @@ from mypy_extensions import i64
 from shardkv.engine.shared_state import PREFIXES, SETTINGS
 
 if TYPE_CHECKING:
-    from shardkv.engine.context import Host
+    from shardkv.engine.context import ServerContext
 
 EVERY_DB: Final = -1
 _NOBODY: Final = 0  # as the writer of a key, so that NOLOOP hides the change from no one
@@ -17,15 +17,15 @@ _TRIMMED_AT_ONCE: Final = 1000
 
 @final
 class TrackedKeys:
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, context: "ServerContext") -> None:
         self.key_count: i64 = 0
         self.item_count: i64 = 0  # pairs of a key and a client
         self.flushing_all = False  # one notice will cover every db
-        self._host = host
-        self._prefixes = host.shared.topic(PREFIXES)
+        self._context = context
+        self._prefixes = context.shared.topic(PREFIXES)
         self._readers: dict[int, OrderedDict[bytes, set[int]]] = {}  # by db, oldest key first
         self._broadcasts: dict[tuple[int, bytes], dict[bytes, int]] = {}  # each key's writer
-        host.shared.listen(SETTINGS, self._settings_changed)
+        context.shared.listen(SETTINGS, self._settings_changed)
 
     def remember(self, db: int, key: bytes, client_id: int) -> None:
         table = self._readers.get(db)
@@ -57,7 +57,7 @@ class TrackedKeys:
             self.key_count -= len(table)
             self.item_count -= sum(len(readers) for readers in table.values())
         if not self.flushing_all:
-            self._host.emit("invalidate all", [db])
+            self._context.emit("invalidate all", [db])
 
     def clear(self) -> None:
         self._readers.clear()
@@ -67,16 +67,16 @@ class TrackedKeys:
         """Emit one event for each prefix under which keys have changed."""
         if self._broadcasts:
             for db, prefix in sorted(self._broadcasts):
-                self._host.emit("invalidate prefix", [db, prefix, self._broadcasts[db, prefix]])
+                self._context.emit("invalidate prefix", [db, prefix, self._broadcasts[db, prefix]])
             self._broadcasts = {}
 
     def _invalidate(self, db: int, key: bytes, readers: set[int], writer: int) -> None:
         self.key_count -= 1
         self.item_count -= len(readers)
-        self._host.emit("invalidate", [db, key, list(readers), writer])
+        self._context.emit("invalidate", [db, key, list(readers), writer])
 
     def _is_over_limit(self) -> bool:
-        return 0 < self._host.shared.settings.tracking_table_max_keys < int(self.key_count)
+        return 0 < self._context.shared.settings.tracking_table_max_keys < int(self.key_count)
 
     def _drop_oldest(self) -> None:
         _, db = max([(len(table), db) for db, table in self._readers.items()])
@@ -88,7 +88,7 @@ class TrackedKeys:
 
     def _trim_soon(self) -> None:
         if self._is_over_limit():
-            self._host.timers.after(1, self._trim)
+            self._context.timers.after(1, self._trim)
 
     def _trim(self) -> None:
         for _ in range(_TRIMMED_AT_ONCE):

@@ -6,7 +6,7 @@ from shardkv.engine.events.subscriptions import Registry
 from shardkv.engine.shared_state import LISTENERS, PREFIXES
 
 if TYPE_CHECKING:
-    from shardkv.engine.context import Host
+    from shardkv.engine.context import ServerContext
 
 
 @final
@@ -20,11 +20,11 @@ class Tracker:
 
 @final
 class Listeners:
-    def __init__(self, host: "Host") -> None:
+    def __init__(self, context: "ServerContext") -> None:
         self.trackers: dict[int, Tracker] = {}
-        self.prefixes = Registry(host, PREFIXES)
+        self.prefixes = Registry(context, PREFIXES)
         self.monitors: set[int] = set()
-        self._host = host
+        self._context = context
 
     def add_tracker(self, client_id: int, tracker: Tracker) -> None:
         self.trackers[client_id] = tracker
@@ -45,4 +45,4 @@ class Listeners:
             self._share(b"monitors", len(self.monitors))
 
     def _share(self, kind: bytes, count: int) -> None:
-        self._host.share(LISTENERS, kind, count or None)
+        self._context.share(LISTENERS, kind, count or None)

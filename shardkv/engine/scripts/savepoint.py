@@ -6,7 +6,7 @@ from mypy_extensions import i64
 
 from shardkv.engine.call import Call
 from shardkv.engine.command import WRITE
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.store.database import Database
 from shardkv.store.value import Entry
 
@@ -17,12 +17,12 @@ _CHEAP_TO_COPY: Final = 1 << 20  # bytes
 class Savepoint:
     """Made before a script's first write. It copies each key before that is first written."""
 
-    def __init__(self, host: Host, copies_large_values: bool) -> None:
-        self._host = host
+    def __init__(self, context: ServerContext, copies_large_values: bool) -> None:
+        self._context = context
         self._copies_large_values = copies_large_values
-        self._journal_mark = host.keyspace.journal.mark()
-        self._moves_mark = host.keyspace.moves.mark()
-        self._events = host.events_emitted
+        self._journal_mark = context.keyspace.journal.mark()
+        self._moves_mark = context.keyspace.moves.mark()
+        self._events = context.events_emitted
         self._before: dict[tuple[Database, bytes], Entry | None] = {}
         self._reader: Database | None = None  # the db of the last step, if that only read
         self._expired_before_read: i64 = 0
@@ -31,7 +31,7 @@ class Savepoint:
         """False if the step does something that cannot be taken back."""
         if not self.is_intact():
             return False
-        keyspace = self._host.keyspace
+        keyspace = self._context.keyspace
         db = keyspace.database(step.client.db)
         if not step.command.flags & WRITE:
             self._reader = db
@@ -49,27 +49,27 @@ class Savepoint:
         return self._reader is None or _expired_in(self._reader) == self._expired_before_read
 
     def roll_back(self) -> None:
-        host = self._host
-        moment = host.keyspace.moment
-        moment.loading, was_loading = True, moment.loading  # so that nothing counts as due
+        context = self._context
+        execution = context.keyspace.execution
+        execution.loading, was_loading = True, execution.loading  # so that nothing counts as due
         for (db, key), entry in self._before.items():
             if entry is None:
                 db.delete(key, b"")
             else:
                 db.place(key, entry, b"")
-        moment.loading = was_loading
-        host.keyspace.journal.go_back(self._journal_mark)
-        host.keyspace.moves.go_back(self._moves_mark)
-        host.withdraw_events(self._events)
+        execution.loading = was_loading
+        context.keyspace.journal.go_back(self._journal_mark)
+        context.keyspace.moves.go_back(self._moves_mark)
+        context.withdraw_events(self._events)
 
     def _copy(self, db: Database, key: bytes) -> bool:
         if (db, key) in self._before:
             return True
-        moment = db.moment
-        moment.reading = False
-        moment.loading, was_loading = True, moment.loading
+        execution = db.execution
+        execution.reading = False
+        execution.loading, was_loading = True, execution.loading
         entry = db.entry(key, False)
-        moment.loading = was_loading
+        execution.loading = was_loading
         if entry is not None and not isinstance(entry.content, bytes):
             if entry.content.charged > _CHEAP_TO_COPY and not self._copies_large_values:
                 return False
@@ -79,4 +79,4 @@ class Savepoint:
 
 
 def _expired_in(db: Database) -> i64:
-    return db.tally.expired + db.tally.expired_fields
+    return db.stats.expired + db.stats.expired_fields

@@ -53,9 +53,9 @@ class Program:
 @final
 class ScriptCache:
     def __init__(
-        self, shared: SharedState, host_number: i64, fetch: Callable[[bytes], bytes | None]
+        self, shared: SharedState, process_number: i64, fetch: Callable[[bytes], bytes | None]
     ) -> None:
-        self._host_number = host_number
+        self._process_number = process_number
         self._fetch = fetch
         self._loaded = shared.topic(LOADED_SCRIPTS)
         self._seen = shared.topic(SEEN_SCRIPTS)
@@ -106,7 +106,7 @@ class ScriptCache:
         oldest = b""
         oldest_use = self.uses + 1
         for sha, seen in self._seen.items():
-            if seen[_EVICTOR] == self._host_number:
+            if seen[_EVICTOR] == self._process_number:
                 count += 1
                 program = self._by_sha.get(sha)
                 last_use: i64 = i64(0) if program is None else program.last_use

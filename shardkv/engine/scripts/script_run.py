@@ -23,7 +23,7 @@ from shardkv.engine.access.authentication import (
 from shardkv.engine.call import NO_COMMAND, Call
 from shardkv.engine.client import IN_MULTI, SUBSCRIBED, Client
 from shardkv.engine.command import DB, GROWS, MAY_WRITE, NO_SCRIPT, WRITE
-from shardkv.engine.context import BUSY, WRITES_REFUSED, Host
+from shardkv.engine.context import IS_BUSY, WRITES_REFUSED, ServerContext
 from shardkv.engine.dispatch import reject, run_nested
 from shardkv.engine.memory_limits import is_out_of_memory
 from shardkv.engine.procedures import procedure
@@ -53,9 +53,9 @@ _log: Final = logging.getLogger("shardkv")
 class ScriptRun(ScriptHost):
     """A host has one, which serves each of its scripts in turn."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._step = Call(host, Client())
+    def __init__(self, context: ServerContext) -> None:
+        self._context = context
+        self._step = Call(context, Client())
         self._step.in_script = True
         self._step.client.address = b"lua"
         self._caller = self._step
@@ -74,7 +74,7 @@ class ScriptRun(ScriptHost):
         self, call: Call, program: Program, kind: bytes, key_count: i64, read_only: bool
     ) -> None:
         """Runs a program for `call`, whose keys and arguments follow its first two."""
-        host = self._host
+        context = self._context
         client = self._step.client
         client.id = call.client.id
         client.db = call.client.db
@@ -83,15 +83,15 @@ class ScriptRun(ScriptHost):
         self._caller = call
         self._name = program.name
         self._kind = kind
-        self._started = host.instant
+        self._started = context.instant
         self._flags = program.flags
         self._read_only = read_only or program.flags & NO_WRITES != 0
         self._wrote = self._killed = False
         self._program = program
         # Only a client's own request may block. A transaction around a script cannot start again.
-        self._may_restart = host.has_peers and call.may_block and not host.holding
+        self._may_restart = context.has_peers and call.may_block and not context.holding
         self._check_declaration(read_only)
-        journal = host.keyspace.journal
+        journal = context.keyspace.journal
         journal.begin_group()
         try:
             program.sandbox.runner.run(
@@ -106,15 +106,15 @@ class ScriptRun(ScriptHost):
             program.has_run = True
             if not error.counted:
                 raise
-            host.stats.by_command[call.command.number].failed += 1
+            context.stats.by_command[call.command.number].failed += 1
             call.failure = error.text
             call.reply.error(error.text)
         finally:
             journal.end_group()
             self._caller = self._step
             self._program = self._savepoint = None
-            if host.mode & BUSY:
-                host.set_mode(BUSY, False)
+            if context.mode & IS_BUSY:
+                context.set_mode(IS_BUSY, False)
 
     def dispatch(self, name: bytes, args: list[bytes], protocol: i64) -> bytes:
         step = self._step
@@ -129,24 +129,24 @@ class ScriptRun(ScriptHost):
 
     def permits(self, name: bytes, args: list[bytes]) -> bool | None:
         try:
-            command = look_up(self._host.commands, name, args)
+            command = look_up(self._context.commands, name, args)
         except ReplyError:
             return None
-        return may_run(self._host, self._step.client, command, args)
+        return may_run(self._context, self._step.client, command, args)
 
     def time_limit(self) -> float:
-        threshold = self._host.shared.settings.busy_reply_threshold
+        threshold = self._context.shared.settings.busy_reply_threshold
         return threshold / 1000.0 if threshold else math.inf
 
     def pulse(self) -> bool:
-        host = self._host
-        if not host.mode & BUSY:
+        context = self._context
+        if not context.mode & IS_BUSY:
             words = (self._name.decode(), self._kind.decode())
             _log.warning("script %s is slow; %s KILL ends it unless it has written", *words)
             self._may_restart = False  # its events are about to be sent
-            host.busy_refusal = BUSY_RUNNING % self._kind
-            host.set_mode(BUSY, True)
-        host.serve_while_busy()
+            context.busy_refusal = BUSY_RUNNING % self._kind
+            context.set_mode(IS_BUSY, True)
+        context.serve_while_busy()
         return self._killed
 
     def kill(self, kind: bytes, dbs: list[int] | None) -> bytes:
@@ -156,7 +156,7 @@ class ScriptRun(ScriptHost):
         if self._wrote:
             return _UNKILLABLE
         if kind != self._kind:
-            return self._host.busy_refusal
+            return self._context.busy_refusal
         self._killed = True
         return b""
 
@@ -171,23 +171,23 @@ class ScriptRun(ScriptHost):
         """A script that declares flags is refused at the start, if at all."""
         if self._flags & (UNDECLARED | NO_WRITES):
             return
-        if self._host.mode & WRITES_REFUSED:
-            raise ReplyError(self._host.write_refusal)
+        if self._context.mode & WRITES_REFUSED:
+            raise ReplyError(self._context.write_refusal)
         if read_only:
             raise ReplyError(b"ERR Can not execute a script with write flag using *_ro command.")
         if self._lacks_memory():
             raise ReplyError(_NOT_WHEN_FULL)
 
     def _lacks_memory(self) -> bool:
-        return not self._flags & ALLOW_OOM and is_out_of_memory(self._host, self._step.client.db)
+        return not self._flags & ALLOW_OOM and is_out_of_memory(self._context, self._step.client.db)
 
     def _refusal(self, step: Call, name: bytes) -> bytes:
         """Finds the step's command, and says why the script may not run it, if it may not."""
-        host = self._host
+        context = self._context
         if name != step.name or not step.command.stands_alone:
             step.name = name
             try:
-                step.command = look_up(host.commands, name, step.args)
+                step.command = look_up(context.commands, name, step.args)
             except ReplyError:
                 step.command = NO_COMMAND
                 return b"ERR Unknown Redis command called from script"
@@ -201,15 +201,15 @@ class ScriptRun(ScriptHost):
             return denied
         if self._read_only and command.flags & (WRITE | MAY_WRITE):
             return b"ERR Write commands are not allowed from read-only scripts."
-        if host.has_peers:
+        if context.has_peers:
             try:
                 self._prepare_for(step)
             except ReplyError as error:
                 return error.text
         # Once a script has written, stopping it would leave half its work done.
         if command.flags & WRITE and not self._wrote:
-            if host.mode & WRITES_REFUSED:
-                return host.write_refusal
+            if context.mode & WRITES_REFUSED:
+                return context.write_refusal
             if command.flags & GROWS and self._lacks_memory():
                 return OUT_OF_MEMORY
             self._wrote = True
@@ -217,14 +217,14 @@ class ScriptRun(ScriptHost):
 
     def _prepare_for(self, step: Call) -> None:
         """Get hold of the dbs that the step uses, and keep a way back to the script's start."""
-        host = self._host
+        context = self._context
         command = step.command
         other_dbs = _NO_DBS
         if command.scope == DB:
-            if host.keyspace.by_index[step.client.db] is None:
+            if context.keyspace.by_index[step.client.db] is None:
                 self._reach(step.client.db)
             if command.reach is not None:
-                other_dbs = command.reach(host, step.client, step.client.db, step.args)
+                other_dbs = command.reach(context, step.client, step.client.db, step.args)
                 for db in other_dbs:
                     self._reach(db)
         if not self._may_restart:
@@ -234,40 +234,40 @@ class ScriptRun(ScriptHost):
             assert program is not None
             self._may_restart = program.crosses_dbs or not program.has_run
             if self._may_restart:
-                self._savepoint = Savepoint(host, program.crosses_dbs)
+                self._savepoint = Savepoint(context, program.crosses_dbs)
         if self._savepoint is not None and command.scope == DB:
             self._may_restart = self._savepoint.prepare_for(step, other_dbs)
 
     def _reach(self, db: int) -> None:
-        host = self._host
-        if host.may_reach(db):
+        context = self._context
+        if context.may_reach(db):
             return
         program = self._program
         assert program is not None
         program.crosses_dbs = True
         if self._may_restart and (self._savepoint is None or self._savepoint.is_intact()):
             user = self._step.client.user
-            later = [each for each in program.later_dbs if may_see_db(host, user, each)]
+            later = [each for each in program.later_dbs if may_see_db(context, user, each)]
             self._caller.reach = [db] + later
             raise AbortScript
         self._may_restart = False
-        if host.holding:
+        if context.holding:
             program.later_dbs.add(db)
-        host.extend_hold(self._step.client.id, db, not self._read_only)
+        context.extend_hold(self._step.client.id, db, not self._read_only)
 
 
-def script_run(host: Host) -> ScriptRun:
-    if host.script_run is None:
-        host.script_run = ScriptRun(host)
-    run: ScriptRun = host.script_run
+def script_run(context: ServerContext) -> ScriptRun:
+    if context.script_run is None:
+        context.script_run = ScriptRun(context)
+    run: ScriptRun = context.script_run
     return run
 
 
 @procedure("kill script")
-def _kill(host: Host, kind: bytes, dbs: list[int] | None) -> bytes:
-    return script_run(host).kill(kind, dbs) if host.mode & BUSY else NOT_BUSY
+def _kill(context: ServerContext, kind: bytes, dbs: list[int] | None) -> bytes:
+    return script_run(context).kill(kind, dbs) if context.mode & IS_BUSY else NOT_BUSY
 
 
 @procedure("busy script")
-def _describe(host: Host, dbs: list[int] | None) -> list[Any] | None:
-    return script_run(host).describe(dbs) if host.mode & BUSY else None
+def _describe(context: ServerContext, dbs: list[int] | None) -> list[Any] | None:
+    return script_run(context).describe(dbs) if context.mode & IS_BUSY else None

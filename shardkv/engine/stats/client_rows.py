@@ -17,7 +17,7 @@ from shardkv.engine.client import (
     TRACKING,
     watcher_of,
 )
-from shardkv.engine.context import Host
+from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import procedure
 
 Row = dict[str, Any]
@@ -41,18 +41,20 @@ def client_footprint(call: Call) -> int:
     unread, unsent = call.buffer_sizes()
     total = unread + unsent + int(client.queue_size)
     if client.mode & (SUBSCRIBED | BROADCAST):
-        for registry in [*call.host.subscriptions.kinds, call.host.listeners.prefixes]:
+        for registry in [*call.context.subscriptions.kinds, call.context.listeners.prefixes]:
             total += registry.footprint_of(client.id)
     return total
 
 
 @procedure("describe clients")
-def _describe_clients(host: Host, ids: list[int] | None) -> tuple[list[Row], dict[int, int]]:
+def _describe_clients(
+    context: ServerContext, ids: list[int] | None
+) -> tuple[list[Row], dict[int, int]]:
     """The rows of some or all clients, and how many keys each client watches here."""
-    calls: list[Call] = host.calls()
+    calls: list[Call] = context.calls()
     wanted = set(ids or [])
     watched: dict[int, int] = {}
-    for db in host.keyspace.owned:
+    for db in context.keyspace.owned:
         for token, watch in db.watches.by_token.items():
             watched[watcher_of(token)] = watched.get(watcher_of(token), 0) + len(watch.keys)
     return [_row(call) for call in calls if ids is None or call.client.id in wanted], watched
@@ -60,8 +62,8 @@ def _describe_clients(host: Host, ids: list[int] | None) -> tuple[list[Row], dic
 
 def _row(call: Call) -> Row:
     client = call.client
-    subscriptions = call.host.subscriptions
-    now: i64 = call.host.keyspace.moment.now
+    subscriptions = call.context.subscriptions
+    now: i64 = call.context.keyspace.execution.now
     unread, unsent = call.buffer_sizes()
     backlog = unsent - int(call.reply.size())
     return {
@@ -103,7 +105,7 @@ def _flags(call: Call) -> bytes:
     """In no particular order."""
     client = call.client
     flags = [letter for mode, letter in _MODE_FLAGS.items() if client.mode & mode]
-    tracker = call.host.listeners.trackers.get(client.id)
+    tracker = call.context.listeners.trackers.get(client.id)
     if tracker is not None and tracker.redirect_is_broken:
         flags.append(b"R")
     if call.is_blocked():

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from shardkv.engine.blocking import Wait
 from shardkv.engine.call import Call
-from shardkv.engine.context import PROXY_NUMBER, Host
+from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.procedures import procedure
 from shardkv.engine.registry import ALL_COMMANDS
 from shardkv.engine.shared_state import STATS_EPOCH
@@ -16,25 +16,25 @@ from shardkv.store.database import Database
 
 
 @procedure("reading")
-def _reading(host: Host) -> dict[str, Any]:
+def _reading(context: ServerContext) -> dict[str, Any]:
     # The proxy also lists the clients whose sockets it has lent, but does not know their state.
-    held: list[Call] = [call for call in host.calls() if call.descriptor() >= 0]
-    commands, histograms = _command_figures(host)
-    dbs = host.keyspace.owned
+    held: list[Call] = [call for call in context.calls() if call.descriptor() >= 0]
+    commands, histograms = _command_figures(context)
+    dbs = context.keyspace.owned
     db_levels = {int(db.index): _db_levels(db) for db in dbs if db.size()}
     for call in held:
         levels = db_levels.setdefault(call.client.db, {})
         levels["clients"] = levels.get("clients", 0) + 1
     return {
         "pid": os.getpid(),
-        "epoch": host.shared.topic(STATS_EPOCH).get(b"", 0),
+        "epoch": context.shared.topic(STATS_EPOCH).get(b"", 0),
         "cpu": cpu_microseconds(),
-        "counts": _counts(host),
-        "errors": host.stats.errors.copy(),
+        "counts": _counts(context),
+        "errors": context.stats.errors.copy(),
         "commands": commands,
         "histograms": histograms,
-        "db_counts": {int(db.index): _db_counts(db) for db in dbs if db.tally.is_used()},
-        "levels": _levels(host) | _client_levels(host, held) | _listener_levels(host),
+        "db_counts": {int(db.index): _db_counts(db) for db in dbs if db.stats.is_used()},
+        "levels": _levels(context) | _client_levels(context, held) | _listener_levels(context),
         "db_levels": db_levels,
     }
 
@@ -44,8 +44,8 @@ def cpu_microseconds() -> dict[str, int]:
     return {"sys": round(usage.ru_stime * 1e6), "user": round(usage.ru_utime * 1e6)}
 
 
-def _counts(host: Host) -> dict[str, int]:
-    stats = host.stats
+def _counts(context: ServerContext) -> dict[str, int]:
+    stats = context.stats
     counts: dict[str, int] = {
         "total_connections_received": stats.connections,
         "total_commands_processed": stats.commands(),
@@ -53,44 +53,44 @@ def _counts(host: Host) -> dict[str, int]:
         "total_net_output_bytes": stats.bytes_out,
         "rejected_connections": stats.rejected_connections,
         "evicted_clients": stats.evicted_clients,
-        "evicted_scripts": host.scripts.evicted,
+        "evicted_scripts": context.scripts.evicted,
         "total_error_replies": stats.error_replies,
         "total_reads_processed": stats.reads,
         "total_writes_processed": stats.writes,
         "client_query_buffer_limit_disconnections": stats.input_limit_closes,
         "client_output_buffer_limit_disconnections": stats.output_limit_closes,
-        "lazyfreed_objects": host.keyspace.garbage.freed,
+        "lazyfreed_objects": context.keyspace.lazyfree.freed,
     }
     for reason, count in stats.access_denied.items():
         counts["denied_" + reason.decode()] = count
     return counts
 
 
-def _levels(host: Host) -> dict[str, int]:
-    dbs = host.keyspace.owned
-    commands, bytes_in, bytes_out = host.stats.rates(host.timers.clock() / 1000)
+def _levels(context: ServerContext) -> dict[str, int]:
+    dbs = context.keyspace.owned
+    commands, bytes_in, bytes_out = context.stats.rates(context.timers.clock() / 1000)
     return {
         "commands_per_second": commands,
         "input_per_second": bytes_in,
         "output_per_second": bytes_out,
-        "used_memory": host.keyspace.footprint(),
+        "used_memory": context.keyspace.footprint(),
         "used_memory_rss": resident_bytes(),
-        "empty_process": host.stats.resident_at_start - host.keyspace.overhead(),
-        "used_memory_vm_eval": host.scripts.used_memory(),
-        "used_memory_vm_functions": host.libraries.used_memory(),
-        "lazyfree_pending_objects": host.keyspace.garbage.pending(),
+        "empty_process": context.stats.resident_at_start - context.keyspace.overhead(),
+        "used_memory_vm_eval": context.scripts.used_memory(),
+        "used_memory_vm_functions": context.libraries.used_memory(),
+        "lazyfree_pending_objects": context.keyspace.lazyfree.pending(),
         "total_watched_keys": sum([len(db.watches.by_key) for db in dbs]),
         "total_blocking_keys": sum([len(db.waiters) for db in dbs]),
     }
 
 
-def _client_levels(host: Host, held: list[Call]) -> dict[str, int]:
+def _client_levels(context: ServerContext, held: list[Call]) -> dict[str, int]:
     buffers = [call.buffer_sizes() for call in held]
-    calls: list[Call] = host.calls()
+    calls: list[Call] = context.calls()
     waits = [cast(Wait, call.waiter) for call in calls if call.waiter is not None]
     woken_by_deletion = {(w.db, key) for w in waits if w.wakes_on_delete for key in w.keys}
     return {
-        "connected_clients": len(calls) if host.number == PROXY_NUMBER else 0,
+        "connected_clients": len(calls) if context.number == PROXY_NUMBER else 0,
         "blocked_clients": sum([call.is_blocked() for call in calls]),
         "clients_in_timeout_table": sum([wait.timer != 0 for wait in waits]),
         "total_blocking_keys_on_nokey": len(woken_by_deletion),
@@ -101,25 +101,25 @@ def _client_levels(host: Host, held: list[Call]) -> dict[str, int]:
     }
 
 
-def _listener_levels(host: Host) -> dict[str, int]:
-    subscriptions = host.subscriptions
+def _listener_levels(context: ServerContext) -> dict[str, int]:
+    subscriptions = context.subscriptions
     subscribers = {client_id for kind in subscriptions.kinds for client_id in kind.by_client}
     return {
         "pubsub_clients": len(subscribers),
         "pubsub_channels": len(subscriptions.channels.by_name),
         "pubsub_patterns": len(subscriptions.patterns.by_name),
         "pubsubshard_channels": len(subscriptions.shard_channels.by_name),
-        "tracking_clients": len(host.listeners.trackers),
-        "tracking_total_keys": host.audience.tracked.key_count,
-        "tracking_total_items": host.audience.tracked.item_count,
-        "tracking_total_prefixes": len(host.listeners.prefixes.by_name),
+        "tracking_clients": len(context.listeners.trackers),
+        "tracking_total_keys": context.notifier.tracked.key_count,
+        "tracking_total_items": context.notifier.tracked.item_count,
+        "tracking_total_prefixes": len(context.listeners.prefixes.by_name),
     }
 
 
-def _command_figures(host: Host) -> tuple[dict[bytes, Any], dict[bytes, Any]]:
+def _command_figures(context: ServerContext) -> tuple[dict[bytes, Any], dict[bytes, Any]]:
     commands: dict[bytes, Any] = {}
     histograms: dict[bytes, Any] = {}
-    for number, stats in enumerate(host.stats.by_command):
+    for number, stats in enumerate(context.stats.by_command):
         if stats.calls or stats.rejected or stats.failed:
             name = ALL_COMMANDS[number].name
             commands[name] = {
@@ -134,15 +134,15 @@ def _command_figures(host: Host) -> tuple[dict[bytes, Any], dict[bytes, Any]]:
 
 
 def _db_counts(db: Database) -> dict[str, int]:
-    tally = db.tally
+    stats = db.stats
     return {
-        "commands": tally.commands,
-        "usec": round(tally.seconds * 1e6),
-        "hits": tally.hits,
-        "misses": tally.misses,
-        "expired": tally.expired,
-        "expired_fields": tally.expired_fields,
-        "evicted": tally.evicted,
+        "commands": stats.commands,
+        "usec": round(stats.seconds * 1e6),
+        "hits": stats.hits,
+        "misses": stats.misses,
+        "expired": stats.expired,
+        "expired_fields": stats.expired_fields,
+        "evicted": stats.evicted,
     }
 
 
@@ -153,7 +153,7 @@ def _db_levels(db: Database) -> dict[str, int]:
     return {
         "keys": table.count,
         "expires": expires,
-        "avg_ttl": max(mean_deadline - int(db.moment.now), 0),
+        "avg_ttl": max(mean_deadline - int(db.execution.now), 0),
         "subexpiry": table.slots.timed_values,
         "used_memory": table.footprint(),
     }

@@ -15,7 +15,7 @@ _LONGEST_WORD: Final = 128
 
 
 @final
-class Slowness:
+class SlowLog:
     def __init__(self, shared: SharedState) -> None:
         # In seconds. A command that is faster than the first concerns neither record.
         self.threshold = math.inf

@@ -25,12 +25,12 @@ _SPACE: Final = 32
 _MARK: Final = 35
 
 
-def batch_header(body: bytes, note: bytes = b"") -> bytes:
-    return header_of_pieces([body], note)
+def batch_header(body: bytes, annotation: bytes = b"") -> bytes:
+    return header_of_pieces([body], annotation)
 
 
-def header_of_pieces(body: list[bytes], note: bytes) -> bytes:
-    """`note` is up to 960 printable ASCII characters."""
+def header_of_pieces(body: list[bytes], annotation: bytes) -> bytes:
+    """`annotation` is up to 960 printable ASCII characters."""
     size: i64 = 0
     crc: i64 = 0
     for piece in body:
@@ -40,11 +40,11 @@ def header_of_pieces(body: list[bytes], note: bytes) -> bytes:
     out.append(_MARK)
     write_digits(out, size)
     _write_crc(out, crc)
-    if len(note):
-        if not _NOTE.fullmatch(note):
+    if len(annotation):
+        if not _NOTE.fullmatch(annotation):
             raise ValueError("a batch's note must be short and printable")
         out.append(_SPACE)
-        out.write(note)
+        out.write(annotation)
     _write_crc(out, crc32(out.getvalue()))
     out.write(b"\r\n")
     return out.getvalue()
@@ -67,7 +67,7 @@ def _has_crc_at(line: bytes, at: i64, data: bytes) -> bool:
 @final
 class BatchReader:
     def __init__(self, source: Source) -> None:
-        self.note = b""  # of the batch just returned
+        self.annotation = b""  # of the batch just returned
         self.sound_size: i64 = source.position  # where the last whole batch ends
         self.torn = False  # an incomplete batch or NUL padding follows that
         self._source = source
@@ -96,7 +96,7 @@ class BatchReader:
             # Commands never end in NUL: the file grew, and its data did not reach the disk.
             self._expect_torn(body.endswith(b"\0"), "checksum mismatch")
             return None
-        self.note = line[space + _CRC_SIZE + 1 : end] if space + _CRC_SIZE < end else b""
+        self.annotation = line[space + _CRC_SIZE + 1 : end] if space + _CRC_SIZE < end else b""
         self.sound_size = source.position
         return body
 
@@ -110,9 +110,9 @@ class BatchReader:
 class Run:
     """One batch, or several small ones that have no note."""
 
-    def __init__(self, start: i64, note: bytes) -> None:
+    def __init__(self, start: i64, annotation: bytes) -> None:
         self.start = start
-        self.note = note
+        self.annotation = annotation
         self.bodies: list[bytes] = []
         self.is_last = False
 
@@ -130,12 +130,14 @@ def read_runs(reader: BatchReader) -> Iterator[Run]:
         if body is None:
             break
         if run is not None and (
-            len(run.note) or len(reader.note) or reader.sound_size - run.start > _RUN_SIZE
+            len(run.annotation)
+            or len(reader.annotation)
+            or reader.sound_size - run.start > _RUN_SIZE
         ):
             yield run
             run = None
         if run is None:
-            run = Run(start, reader.note)
+            run = Run(start, reader.annotation)
         run.bodies.append(body)
     if run is not None:
         run.is_last = damage is None

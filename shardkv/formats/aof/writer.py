@@ -10,7 +10,7 @@ from shardkv.formats.aof.batches import batch_header
 from shardkv.formats.aof.stream_commands import stream_commands
 from shardkv.formats.rdb.dump import set_arguments
 from shardkv.formats.snapshot_writer import SnapshotWriter
-from shardkv.formats.value_chunks import Pieces, string_data
+from shardkv.formats.value_chunks import ValueChunks, string_data
 from shardkv.protocol.numbers import format_double, format_int
 from shardkv.protocol.reply import write_command
 from shardkv.store.snapshot import Part
@@ -42,7 +42,7 @@ class CommandWriter(SnapshotWriter):
             return None
         return _write_in_parts(self._out, entry)
 
-    def _seal(self, piece: bytes, is_last: bool) -> bytes:
+    def _prepare(self, piece: bytes, is_last: bool) -> bytes:
         return batch_header(piece) + piece if piece else piece
 
 
@@ -72,7 +72,7 @@ def _write_elements(out: BytesWriter, key: bytes, value: Value) -> Iterator[None
     words_per_item = 2 if value.kind == HASH or value.kind == ZSET else 1
     args = [key]
     size: i64 = 0
-    pieces = Pieces(value)
+    pieces = ValueChunks(value)
     while pieces.advance():
         for at in range(i64(len(pieces.items))):
             if value.kind == ZSET:
@@ -91,7 +91,7 @@ def _write_elements(out: BytesWriter, key: bytes, value: Value) -> Iterator[None
 
 
 def _write_field_deadlines(out: BytesWriter, key: bytes, fields: Hash) -> Iterator[None]:
-    pieces = Pieces(fields)
+    pieces = ValueChunks(fields)
     while pieces.advance():
         for field in pieces.items[::2]:
             deadline = fields.field_deadline(field)

@@ -13,7 +13,7 @@ from shardkv.formats.rdb.encoding import read_string
 from shardkv.formats.rdb.listpack import ListpackReader, ListpackWriter
 from shardkv.formats.source import Source
 from shardkv.protocol.numbers import INT64_MAX
-from shardkv.store.types.stream.entries import Cursor, Entries
+from shardkv.store.types.stream.entries import Entries, EntryCursor
 from shardkv.store.types.stream.id import RAW_ID_SIZE, U64_MAX, StreamId, before, raw_id_at
 
 _DELETED: Final = 1
@@ -72,7 +72,7 @@ def _count(items: ListpackReader, node: bytes) -> i64:
     return count
 
 
-def pack_node(cursor: Cursor, count: i64) -> tuple[StreamId, bytes]:
+def pack_node(cursor: EntryCursor, count: i64) -> tuple[StreamId, bytes]:
     """The base id and the listpack for the cursor's next `count` entries."""
     node = ListpackWriter()
     base = cursor.id

@@ -13,7 +13,7 @@ from mypy_extensions import i64
 from shardkv.formats.rdb import codes as rdb
 from shardkv.formats.rdb.encoding import SLICE, write_length, write_long_string, write_string
 from shardkv.formats.rdb.stream_codec import write_stream
-from shardkv.formats.value_chunks import Pieces, has_field_deadlines, string_data
+from shardkv.formats.value_chunks import ValueChunks, has_field_deadlines, string_data
 from shardkv.store.types.hash import Hash
 from shardkv.store.types.packed import bounds, write_span
 from shardkv.store.types.set.intset import is_intset
@@ -74,7 +74,7 @@ def _write_packed(out: BytesWriter, packed: bytes, compress: bool) -> None:
 
 def _write_small(out: BytesWriter, value: Value, compress: bool) -> None:
     """What came packed is short, and has no field deadlines."""
-    pieces = Pieces(value)
+    pieces = ValueChunks(value)
     while pieces.advance():
         for at in range(i64(len(pieces.items))):
             write_string(out, pieces.items[at], compress)
@@ -88,7 +88,7 @@ def _write_collection(out: BytesWriter, value: Value, compress: bool) -> Iterato
     if timed:
         write_i64_le(out, earliest)
     write_length(out, value.size())
-    pieces = Pieces(value)
+    pieces = ValueChunks(value)
     while pieces.advance():
         since_pause: i64 = 0
         for at in range(i64(len(pieces.items))):

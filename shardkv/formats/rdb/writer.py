@@ -69,7 +69,7 @@ class RdbWriter(SnapshotWriter):
         write_string(out, entry.key)
         return write_value(out, entry.kind, entry.content, self._compress)
 
-    def _seal(self, piece: bytes, is_last: bool) -> bytes:
+    def _prepare(self, piece: bytes, is_last: bool) -> bytes:
         if is_last:
             piece += _END
         if self._checksum:

@@ -16,13 +16,13 @@ _FAN: Final = 32
 
 
 @final
-class _Node:
+class _DeadlineNode:
     """For each child, a time no later than any deadline below it. A leaf's are buckets."""
 
     def __init__(self, shift: i64) -> None:
         self.shift = shift
         self.earliest = vec[i64]([NEVER] * _FAN)
-        self.children: list[_Node | None] = [None] * _FAN if shift else []
+        self.children: list[_DeadlineNode | None] = [None] * _FAN if shift else []
 
     def least(self) -> i64:
         least: i64 = NEVER
@@ -45,8 +45,8 @@ class _Node:
             self.earliest[slot] = child.least()
         return -1
 
-    def clone(self) -> "_Node":
-        twin = _Node(self.shift)
+    def clone(self) -> "_DeadlineNode":
+        twin = _DeadlineNode(self.shift)
         twin.earliest = self.earliest[:]
         twin.children = [child.clone() if child else None for child in self.children]
         return twin
@@ -57,7 +57,7 @@ class DeadlineIndex:
     """A radix tree of lower bounds. One that is too early is corrected when it falls due."""
 
     def __init__(self) -> None:
-        self._root = _Node(0)
+        self._root = _DeadlineNode(0)
         self.floor: i64 = NEVER  # It is cheaper to read than `earliest`, and may be earlier.
 
     def lower(self, bucket: i64, deadline: i64) -> None:
@@ -70,7 +70,7 @@ class DeadlineIndex:
         leaf.earliest[bucket & (_FAN - 1)] = deadline
 
     def bound(self, bucket: i64) -> i64:
-        node: _Node | None = self._root
+        node: _DeadlineNode | None = self._root
         if bucket >> self._root.shift >= _FAN:
             return NEVER
         while node is not None and node.shift:
@@ -95,11 +95,11 @@ class DeadlineIndex:
         twin.floor = self.floor
         return twin
 
-    def _leaf(self, bucket: i64, deadline: i64) -> _Node:
+    def _leaf(self, bucket: i64, deadline: i64) -> _DeadlineNode:
         """The bucket's leaf, with the bounds above it lowered to `deadline`."""
         self.floor = min(self.floor, deadline)
         while bucket >> self._root.shift >= _FAN:
-            taller = _Node(self._root.shift + _BITS)
+            taller = _DeadlineNode(self._root.shift + _BITS)
             taller.children[0] = self._root
             taller.earliest[0] = self._root.least()
             self._root = taller
@@ -109,7 +109,7 @@ class DeadlineIndex:
             node.earliest[slot] = min(node.earliest[slot], deadline)
             child = node.children[slot]
             if child is None:
-                child = _Node(node.shift - _BITS)
+                child = _DeadlineNode(node.shift - _BITS)
                 node.children[slot] = child
             node = child
         return node

@@ -11,7 +11,7 @@ from shardkv.store.value import BYTES_OVERHEAD, NEVER, Value
 _SHREDDED_BYTES: Final = 1 << 20
 
 
-def shred_batch(left: i64) -> i64:
+def free_batch_size(left: i64) -> i64:
     """How many objects to free at once. Each of the last few may empty an arena, and unmap it."""
     return min(16 + (left >> 6), i64(512))
 
@@ -72,9 +72,9 @@ class Slots:
     def relocate(self, start: i64, originals: list[bytes]) -> i64:
         return relocate(self._contents, start, originals)
 
-    def shred(self, values: list[Value]) -> bool:
+    def free_part(self, values: list[Value]) -> bool:
         """Drop some contents, handing over the values among them. True once none is left."""
-        count = min(shred_batch(len(self._contents)), i64(len(self._contents)))
+        count = min(free_batch_size(len(self._contents)), i64(len(self._contents)))
         dropped: i64 = 0
         while count and dropped < _SHREDDED_BYTES:
             count -= 1

@@ -11,7 +11,7 @@ from shardkv.store.value import Entry
 
 
 @final
-class Sweep(Cursor):
+class SnapshotCursor(Cursor):
     def __init__(self, buckets: list[bytes], slots: Slots) -> None:
         super().__init__(slots)
         self.next: i64 = 0

@@ -32,8 +32,8 @@ from shardkv.store.table.deadlines import DeadlineIndex
 from shardkv.store.table.hashing import hash_of
 from shardkv.store.table.relocation import relocate
 from shardkv.store.table.resizing import divide, unite
-from shardkv.store.table.slots import Slots, shred_batch, weight_of
-from shardkv.store.table.snapshot_cursor import Sweep
+from shardkv.store.table.slots import Slots, free_batch_size, weight_of
+from shardkv.store.table.snapshot_cursor import SnapshotCursor
 from shardkv.store.value import (
     BYTES_OVERHEAD,
     INLINE_LIMIT,
@@ -70,7 +70,7 @@ class Table(Cursor):
         self.deadline_count: i64 = 0
         self.deadline_sum = 0.0
         self.deadlines: DeadlineIndex | None = None
-        self.sweep: Sweep | None = None
+        self.snapshot_cursor: SnapshotCursor | None = None
         self._buckets: list[bytes] = [b""]
         self._mask: i64 = 1  # covers the buckets of the round of splits under way
         self._bytes: i64 = 0
@@ -87,7 +87,7 @@ class Table(Cursor):
 
     def reserve(self, count: i64) -> None:
         """Size an empty table for what is about to be loaded."""
-        if self.count == 0 and self.sweep is None and count > _MOST_PER_BUCKET:
+        if self.count == 0 and self.snapshot_cursor is None and count > _MOST_PER_BUCKET:
             buckets = count // _MOST_PER_BUCKET + 1
             self._buckets = [b""] * buckets
             self._mask = (1 << int(buckets).bit_length()) - 1
@@ -131,7 +131,7 @@ class Table(Cursor):
         self._found = False
         return False
 
-    def warm(self, codes: vec[i64], count: i64) -> None:
+    def prefetch(self, codes: vec[i64], count: i64) -> None:
         """Read from the buckets of some hash codes, with no read waiting for another."""
         buckets = self._buckets
         total: i64 = 0
@@ -337,15 +337,15 @@ class Table(Cursor):
     def relocate(self, start: i64, originals: list[bytes]) -> i64:
         return relocate(self._buckets, start, originals)
 
-    def shred(self, large_values: list[Value]) -> bool:
+    def free_part(self, large_values: list[Value]) -> bool:
         """Free a part of a discarded table, handing over its objects. True once it is empty."""
-        del self._buckets[-shred_batch(len(self._buckets)) :]
-        return self.slots.shred(large_values) and not self._buckets
+        del self._buckets[-free_batch_size(len(self._buckets)) :]
+        return self.slots.free_part(large_values) and not self._buckets
 
     # Snapshots
 
-    def begin_sweep(self) -> None:
-        self.sweep = Sweep(self._buckets, self.slots)
+    def begin_snapshot(self) -> None:
+        self.snapshot_cursor = SnapshotCursor(self._buckets, self.slots)
 
     def preserve(self) -> None:
         """Call before changing the record that `find` stands on, or the value in it."""
@@ -354,8 +354,8 @@ class Table(Cursor):
     # Internals
 
     def _keep(self, index: i64) -> None:
-        if self.sweep is not None:
-            self.sweep.keep(index)
+        if self.snapshot_cursor is not None:
+            self.snapshot_cursor.keep(index)
 
     def _is_indexed_by(self, due: i64) -> bool:
         """Whether the index is sure to have a bound for this record that is no later."""

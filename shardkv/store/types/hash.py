@@ -13,7 +13,7 @@ from shardkv.store.table.table import Table
 from shardkv.store.types.limits import LIMITS
 from shardkv.store.types.listing import PIECE, list_packed, list_table
 from shardkv.store.types.packed import count_items, find_item, item_at, pack, skip, splice, unpack
-from shardkv.store.types.set.indexed_set import Roster
+from shardkv.store.types.set.indexed_set import IndexedSet
 from shardkv.store.value import BYTES_OVERHEAD, EVERYTHING, HASH, NEVER, NO_DEADLINE, Value, due_at
 
 _OBJECT_OVERHEAD: Final = 104
@@ -137,14 +137,14 @@ class Hash(Value):
             return added
         merged = self.pairs()
         before = self.size()
-        roster = Roster(before + ((i64(len(pairs)) - start) >> 1))
+        indexed = IndexedSet(before + ((i64(len(pairs)) - start) >> 1))
         for at in range(i64(0), before * 2, 2):
-            roster.enrol(merged[at])
+            indexed.add_or_find(merged[at])
         too_long = False
         for at in range(start, i64(len(pairs)), 2):
             field = pairs[at]
             value = pairs[at + 1]
-            place = roster.enrol(field) * 2
+            place = indexed.add_or_find(field) * 2
             if place == len(merged):
                 merged.append(field)
                 merged.append(value)
@@ -153,7 +153,7 @@ class Hash(Value):
             too_long = too_long or _too_long(field) or _too_long(value)
             if deadline != KEEP_DEADLINE:
                 self._note_deadline(field, deadline)
-        if too_long or len(roster.members) > LIMITS.hash_entries:
+        if too_long or len(indexed.members) > LIMITS.hash_entries:
             self._spread(merged)
         else:
             self._repack(merged)
@@ -259,12 +259,12 @@ class Hash(Value):
     def is_gone(self) -> bool:
         return len(self._packed) == 0 if self._table is None else self._table.count == 0
 
-    def warm(self, codes: vec[i64], count: i64) -> None:
+    def prefetch(self, codes: vec[i64], count: i64) -> None:
         if self._table is not None:
-            self._table.warm(codes, count)
+            self._table.prefetch(codes, count)
 
-    def shred(self) -> bool:
-        return self._table is None or self._table.shred([])
+    def free_part(self) -> bool:
+        return self._table is None or self._table.free_part([])
 
     # The packed form
 
@@ -300,10 +300,10 @@ def find_hash(db: Database, key: bytes) -> Hash | None:
     if isinstance(content, bytes):
         return Hash(content)
     fields = cast(Hash, content)
-    if db.moment.paused and db.is_due(fields.next_deadline()):
+    if db.execution.paused and db.is_due(fields.next_deadline()):
         # While writes are paused, due fields must look gone but stay.
         fields = fields.clone()
-        fields.expire_parts(db.moment.now, EVERYTHING)
+        fields.expire_parts(db.execution.now, EVERYTHING)
         return None if fields.is_gone() else fields
     return fields
 

@@ -4,7 +4,7 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from shardkv.store.prefetch import AHEAD, warm_buckets
+from shardkv.store.prefetch import AHEAD, prefetch_buckets
 from shardkv.store.table.table import Table
 from shardkv.store.types.packed import bounds
 
@@ -18,7 +18,7 @@ def list_table(table: Table, cursor: i64, most: i64, out: list[bytes], with_data
         if listed >= most:
             return cursor
         if cursor & (AHEAD - 1) == 0:
-            warm_buckets(table, cursor)
+            prefetch_buckets(table, cursor)
         table.enter(cursor)
         while table.advance():
             out.append(table.key())

@@ -24,7 +24,7 @@ _SMALL_RING: Final = 16
 
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
-class Pieces:
+class ChunkRing:
     """A ring, which is only made once there is a second piece. Counts are below 256."""
 
     def __init__(self) -> None:
@@ -158,8 +158,8 @@ class Pieces:
         ring = i64(0) if self._capacity == 1 else _RING_OVERHEAD + 9 * self._capacity
         return self.total_bytes + self.length * BYTES_OVERHEAD + ring
 
-    def copy(self) -> "Pieces":
-        twin = Pieces()
+    def copy(self) -> "ChunkRing":
+        twin = ChunkRing()
         twin.length = self.length
         twin.total_bytes = self.total_bytes
         twin._capacity = self._capacity

@@ -12,7 +12,7 @@ from shardkv.protocol.compare import equal_at
 from shardkv.protocol.reply import write_bulk
 from shardkv.store.database import Database
 from shardkv.store.types.limits import LIMITS
-from shardkv.store.types.list.chunk_ring import BARE, LONG_ITEM, PIECE_BYTES, PIECE_ITEMS, Pieces
+from shardkv.store.types.list.chunk_ring import BARE, LONG_ITEM, PIECE_BYTES, PIECE_ITEMS, ChunkRing
 from shardkv.store.types.packed import (
     bounds,
     count_items,
@@ -43,7 +43,7 @@ class List(Value):
     def __init__(self, packed: bytes = b"") -> None:
         super().__init__(LIST)
         self._size = count_items(packed)
-        self._pieces = Pieces()
+        self._pieces = ChunkRing()
         self._large = False  # Redis would hold it as a quicklist
         if self._size:
             self._pieces.insert(0, packed, self._size)
@@ -70,7 +70,7 @@ class List(Value):
             return None
         return pieces.data(0)
 
-    def shred(self) -> bool:
+    def free_part(self) -> bool:
         pieces = self._pieces
         pieces.remove(0, min(pieces.length, i64(_SHRED_PIECES)))
         return pieces.length == 0

@@ -9,7 +9,7 @@ from shardkv.store.table.hashing import hash_of
 
 
 @final
-class Roster:
+class IndexedSet:
     """Does the job of a dict, but makes no objects of hashes and numbers."""
 
     def __init__(self, expected: i64) -> None:
@@ -20,7 +20,7 @@ class Roster:
         # A member's hash code above its number plus one; zero is a free slot.
         self._slots = vec[i64]([0] * slots)
 
-    def enrol(self, member: bytes) -> i64:
+    def add_or_find(self, member: bytes) -> i64:
         """A member's number, which for a new one is the count of those before it."""
         slots = self._slots
         mask: i64 = len(slots) - 1
@@ -51,7 +51,7 @@ class Roster:
 
 
 def distinct(members: list[bytes]) -> list[bytes]:
-    roster = Roster(len(members))
+    indexed = IndexedSet(len(members))
     for member in members:
-        roster.enrol(member)
-    return roster.members
+        indexed.add_or_find(member)
+    return indexed.members

@@ -228,12 +228,12 @@ class Set(Value):
     def inline(self) -> bytes | None:
         return self._packed if self._table is None else None
 
-    def warm(self, codes: vec[i64], count: i64) -> None:
+    def prefetch(self, codes: vec[i64], count: i64) -> None:
         if self._table is not None:
-            self._table.warm(codes, count)
+            self._table.prefetch(codes, count)
 
-    def shred(self) -> bool:
-        return self._table is None or self._table.shred([])
+    def free_part(self) -> bool:
+        return self._table is None or self._table.free_part([])
 
 
 def find_set(db: Database, key: bytes) -> Set | None:

@@ -92,7 +92,7 @@ class Chunks:
             self._slots = self._slots[self._head :]
             self._head = 0
 
-    def shred(self) -> bool:
+    def free_part(self) -> bool:
         """Free some chunks. True once none is left."""
         for _ in range(min(self.count(), i64(_SHRED_CHUNKS))):
             self.remove(self.count() - 1)

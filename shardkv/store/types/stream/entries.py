@@ -34,12 +34,12 @@ class Entries:
         """0-0 when there is no entry."""
         return self.chunks.at(self.chunks.count() - 1).last if self.length else zero_id()
 
-    def walk(self, backwards: bool = False) -> "Cursor":
-        return Cursor(self, zero_id(), max_id(), backwards)
+    def walk(self, backwards: bool = False) -> "EntryCursor":
+        return EntryCursor(self, zero_id(), max_id(), backwards)
 
-    def after(self, entry_id: StreamId) -> "Cursor":
+    def after(self, entry_id: StreamId) -> "EntryCursor":
         """For any id but the greatest."""
-        return Cursor(self, successor(entry_id), max_id())
+        return EntryCursor(self, successor(entry_id), max_id())
 
     def contains(self, entry_id: StreamId) -> bool:
         return self._locate(entry_id)[0] >= 0
@@ -115,7 +115,7 @@ class Entries:
 
 
 @final
-class Cursor:
+class EntryCursor:
     """Walks the entries from `low` to `high`, or back. They must not change meanwhile."""
 
     def __init__(

@@ -37,7 +37,7 @@ class Consumer:
 
 
 @final
-class Pending:
+class PendingEntry:
     """A copy of what is known about one pending entry."""
 
     def __init__(self, record: bytes, consumer: Consumer) -> None:
@@ -85,14 +85,16 @@ class Group:
     def last_pending_id(self) -> StreamId:
         return self._records.last_id()
 
-    def pending(self, entry_id: StreamId) -> Pending | None:
+    def pending(self, entry_id: StreamId) -> PendingEntry | None:
         return self._unpack(self._records.get(entry_id))
 
-    def first_pending(self, low: StreamId, consumer: Consumer | None = None) -> Pending | None:
+    def first_pending(self, low: StreamId, consumer: Consumer | None = None) -> PendingEntry | None:
         """The first from `low` on, in the whole group or of one consumer."""
         return self._unpack(self._index_of(consumer).at_or_after(low))
 
-    def pending_after(self, entry_id: StreamId, consumer: Consumer | None = None) -> Pending | None:
+    def pending_after(
+        self, entry_id: StreamId, consumer: Consumer | None = None
+    ) -> PendingEntry | None:
         return self._unpack(self._index_of(consumer).after(entry_id))
 
     def assign(self, entry_id: StreamId, consumer: Consumer, time: i64, deliveries: i64) -> None:
@@ -130,14 +132,14 @@ class Group:
             twin._enrol(other)
         return twin
 
-    def shred(self) -> bool:
+    def free_part(self) -> bool:
         """Free part of a discarded group. True once it is off its stream's meter."""
-        if not self._records.chunks.shred():
+        if not self._records.chunks.free_part():
             return False
         self._by_number.clear()
         if self.consumers:
             name, consumer = self.consumers.popitem()
-            if consumer.ids.chunks.shred():
+            if consumer.ids.chunks.free_part():
                 self._meter.used -= _CONSUMER_OVERHEAD + len(name)
             else:
                 self.consumers[name] = consumer
@@ -155,9 +157,9 @@ class Group:
     def _owner(self, record: bytes) -> Consumer:
         return self._by_number[read_i64_le(record, _CONSUMER_AT)]
 
-    def _unpack(self, record: bytes | None) -> Pending | None:
+    def _unpack(self, record: bytes | None) -> PendingEntry | None:
         if record is None:
             return None
         if len(record) == RAW_ID_SIZE:
             return self.pending(raw_id_at(record, 0))
-        return Pending(record, self._owner(record))
+        return PendingEntry(record, self._owner(record))

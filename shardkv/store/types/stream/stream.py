@@ -53,12 +53,12 @@ class Stream(Value):
         twin.entries_added = self.entries_added
         return twin
 
-    def shred(self) -> bool:
-        if not self.entries.chunks.shred():
+    def free_part(self) -> bool:
+        if not self.entries.chunks.free_part():
             return False
         if self.groups:
             name, group = self.groups.popitem()
-            if not group.shred():
+            if not group.free_part():
                 self.groups[name] = group
         return not self.groups
 
@@ -83,7 +83,7 @@ class Stream(Value):
         group = self.groups.pop(name, None)
         if group is None:
             return False
-        while not group.shred():
+        while not group.free_part():
             pass
         return True
 

@@ -163,10 +163,10 @@ class _Node:
         twin.children = [child.clone() for child in self.children]
         return twin
 
-    def shred(self) -> bool:
+    def free_part(self) -> bool:
         if self.lowest or not self.children or self.children[-1].lowest:
             return True
-        if self.children[-1].shred():
+        if self.children[-1].free_part():
             self.children.pop()
         return False
 
@@ -333,9 +333,9 @@ class RankTree:
         twin._root = self._root.clone()
         return twin
 
-    def shred(self) -> bool:
+    def free_part(self) -> bool:
         """Free a part of a discarded tree. True once little is left."""
-        return self._root.shred()
+        return self._root.free_part()
 
     def _grow(self) -> None:
         while self._root.width() > _WIDTH:

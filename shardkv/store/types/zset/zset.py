@@ -100,13 +100,13 @@ class SortedSet(Value):
     def inline(self) -> bytes | None:
         return self._run if self._index is None else None
 
-    def warm(self, codes: vec[i64], count: i64) -> None:
+    def prefetch(self, codes: vec[i64], count: i64) -> None:
         if self._index is not None:
-            self._index.scores.warm(codes, count)
+            self._index.scores.prefetch(codes, count)
 
-    def shred(self) -> bool:
+    def free_part(self) -> bool:
         index = self._index
-        return index is None or (index.scores.shred([]) and index.order.shred())
+        return index is None or (index.scores.free_part([]) and index.order.free_part())
 
     # Reading
 
