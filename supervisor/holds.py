@@ -19,8 +19,9 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 import trio
 
-from shardkv.engine.context import OUT_OF_REACH, PROXY_NUMBER
+from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.shared_state import AOF_IS_AUTHORITATIVE, CONDITIONS
+from shardkv.engine.surroundings import OUT_OF_REACH
 from shardkv.formats.aof.annotations import hold_annotation
 from shardkv.ipc.messages import (
     Answer,

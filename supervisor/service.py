@@ -14,10 +14,11 @@ import trio
 
 from shardkv.commands.admin.acl import initial_users, settings_changed
 from shardkv.commands.admin.server import Result, ShardStatus
-from shardkv.commands.admin.stats_collector import StatsCollector
+from shardkv.commands.admin.stats_collector import collector_of
 from shardkv.config.rewrite import rewrite_config
 from shardkv.config.settings import Settings
 from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.procedures import Args, Procedure
 from shardkv.engine.registry import commands_by_word
 from shardkv.engine.shared_state import CONDITIONS, FUNCTIONS, SETTINGS, USERS, SharedState
 from shardkv.ipc import messages as m
@@ -71,7 +72,6 @@ class Service:
         self.shared = SharedState(settings)
         self.started = time.time()
         self.under_systemd = notifier.is_heard
-        self.collector = StatsCollector(self)
         self.functions_lock: contextlib.AbstractAsyncContextManager[None] = trio.Lock()
         self._directory = directory
         self._notifier = notifier
@@ -120,12 +120,13 @@ class Service:
 
     async def broadcast(
         self,
-        procedure: str,
-        args: list[Any],
+        procedure: Procedure[Result, *Args],
+        *args: *Args,
         patience: float = 0.05,
-        on_answer: Callable[[int, Any], None] | None = None,
-    ) -> dict[int, Any]:
-        return await self._broadcasts.run(procedure, args, patience, on_answer)
+        on_answer: Callable[[int, Result], None] | None = None,
+    ) -> dict[int, Result]:
+        answers = await self._broadcasts.run(procedure.name, args, patience, on_answer)
+        return {number: procedure.result_from(value) for number, value in answers.items()}
 
     def script_bytes(self) -> int:
         return self._scripts.size
@@ -279,7 +280,7 @@ class Service:
 
     async def _watch_memory(self) -> None:
         while True:
-            self.collector.note_memory(sum(self._fleet.scoreboard.stats(MEMORY)))
+            collector_of(self).note_memory(sum(self._fleet.scoreboard.stats(MEMORY)))
             await trio.sleep(_PEAK_SAMPLING)
 
     async def _follow_appendonly(self) -> None:

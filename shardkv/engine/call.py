@@ -76,6 +76,25 @@ class Call:
         if last > 0 and self.unlogged[last] > self.reply_start:
             self.unlogged[last] = self.reply_start
 
+    def refuse_unlogged(self, error: bytes) -> None:
+        """Put an error in place of the replies to writes that are not in the log."""
+        replies = self.reply.take()
+        done: i64 = 0
+        for at in range(i64(0), len(self.unlogged), 2):
+            start = self.unlogged[at]
+            end = min(self.unlogged[at + 1], i64(len(replies)))
+            if start < end:
+                self.reply.raw(replies[done:start])
+                self.reply.error(error)
+                self.context.stats.count_error(error)
+                done = end
+        self.reply.raw(replies[done:])
+        self.forget_writes()
+
+    def forget_writes(self) -> None:
+        if len(self.unlogged):
+            self.unlogged = vec[i64]()
+
     def is_blocked(self) -> bool:
         return self.waiter is not None
 

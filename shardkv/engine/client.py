@@ -1,5 +1,7 @@
 """What a client carries from process to process."""
 
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, Final, final
 
 from mypy_extensions import i64
@@ -28,6 +30,31 @@ TRACKING_MODES: Final = TRACKING | BROADCAST | OPT_IN | OPT_OUT | CACHING_GIVEN
 
 # Pushes pass through the proxy, so a client that gets them keeps its socket there.
 PINNED: Final = SUBSCRIBED | MONITORING | TRACKING | REDIRECT_TARGET
+
+# A client on its way to another process: the values of `_FIELDS`, the first of which is its id.
+ClientState = Sequence[Any]
+_FIELDS: Final = [
+    "id",
+    "mode",
+    "db",
+    "resp3",
+    "chose_db",
+    "user",
+    "name",
+    "library",
+    "library_version",
+    "address",
+    "local_address",
+    "created",
+    "last_active",
+    "last_command",
+    "queue",
+    "queue_db",
+    "queue_size",
+    "watched_dbs",
+    "watch_round",
+]
+_values_of: Final[Callable[[Any], ClientState]] = attrgetter(*_FIELDS)
 
 _LOCAL: Final = (b"127.", b"[::1]:", b"[::ffff:127.", b"/")
 
@@ -66,51 +93,12 @@ class Client:
     def is_on_unix_socket(self) -> bool:
         return self.address.endswith(b":0")  # no TCP peer has that port
 
-    def export(self) -> list[Any]:
-        return [
-            self.id,
-            self.mode,
-            self.db,
-            self.resp3,
-            self.chose_db,
-            self.user,
-            self.name,
-            self.library,
-            self.library_version,
-            self.address,
-            self.local_address,
-            self.created,
-            self.last_active,
-            self.last_command,
-            self.queue,
-            self.queue_db,
-            self.queue_size,
-            self.watched_dbs,
-            self.watch_round,
-        ]
+    def export(self) -> ClientState:
+        return _values_of(self)
 
-    def restore(self, state: list[Any]) -> None:
-        (
-            self.id,
-            self.mode,
-            self.db,
-            self.resp3,
-            self.chose_db,
-            self.user,
-            self.name,
-            self.library,
-            self.library_version,
-            self.address,
-            self.local_address,
-            self.created,
-            self.last_active,
-            self.last_command,
-            self.queue,
-            self.queue_db,
-            self.queue_size,
-            self.watched_dbs,
-            self.watch_round,
-        ) = state
+    def restore(self, state: ClientState) -> None:
+        for at in range(len(_FIELDS)):
+            setattr(self, _FIELDS[at], state[at])
 
 
 def watcher_of(token: int) -> int:
@@ -118,7 +106,7 @@ def watcher_of(token: int) -> int:
     return token >> 20
 
 
-def client_from(state: list[Any]) -> Client:
+def client_from(state: ClientState) -> Client:
     client = Client()
     client.restore(state)
     return client

@@ -7,8 +7,6 @@ from typing import Any, Final, cast
 from librt.time import time
 from mypy_extensions import i64
 
-from shardkv.commands.connection.handshake import hang_up_on_http
-from shardkv.commands.pubsub.monitor import show_command
 from shardkv.engine.access.authentication import authorize, redacted
 from shardkv.engine.blocking import Wait, stop_waiting
 from shardkv.engine.call import (
@@ -22,7 +20,14 @@ from shardkv.engine.call import (
     NO_COMMAND,
     Call,
 )
-from shardkv.engine.client import IN_MULTI, MULTI_FAILED, NO_TOUCH, TRACKING, client_from
+from shardkv.engine.client import (
+    IN_MULTI,
+    MULTI_FAILED,
+    NO_TOUCH,
+    TRACKING,
+    ClientState,
+    client_from,
+)
 from shardkv.engine.command import (
     ALSO_READS,
     CONNECTION,
@@ -34,12 +39,16 @@ from shardkv.engine.command import (
     SKIP_SLOWLOG,
     WRITE,
 )
-from shardkv.engine.context import MONITORED, RUNNING_DB_BITS, ServerContext
+from shardkv.engine.conditions import MONITORED
+from shardkv.engine.context import ServerContext
 from shardkv.engine.events.invalidations import remember_reads
+from shardkv.engine.events.monitor_feed import show_command
 from shardkv.engine.gates import admit
 from shardkv.engine.partial_write import log_present_state
-from shardkv.engine.procedures import procedure
+from shardkv.engine.procedures import MORE_REPLY, RUN, RunResult
 from shardkv.engine.registry import look_up, resolve
+from shardkv.engine.request_end import hang_up_on_http
+from shardkv.engine.surroundings import RUNNING_DB_BITS
 from shardkv.engine.watches import end_transaction
 from shardkv.protocol.errors import INTERNAL, ReplyError, wrong_arity
 from shardkv.store.database import Database
@@ -78,7 +87,11 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
         if db is None:
             return ELSEWHERE
         call.db = db
-        if command.reach is not None and not context.holding and not command.flags & REACHES_LATE:
+        if (
+            command.reach is not None
+            and not context.peers.holding
+            and not command.flags & REACHES_LATE
+        ):
             call.reach = command.reach(context, client, client.db, args)
             for index in call.reach:
                 if not context.owns(index):
@@ -165,29 +178,31 @@ def run_nested(call: Call) -> None:
         return
     try:
         if scope == SERVER:
-            accept_answer(call, context.ask_server(client, call.name, call.args), started)
+            accept_answer(
+                call, context.supervisor.run_command(client, call.name, call.args), started
+            )
             return
-        request = [client.export(), call.name, call.args, context.keyspace.execution.now]
+        request = (client.export(), call.name, call.args, int(context.keyspace.execution.now))
         if scope == DB:
-            state, call.failure, pieces, more = context.invoke(client.db, "run", request)
+            state, call.failure, pieces, more = context.invoke(client.db, RUN, *request)
         else:
-            state, call.failure, pieces, more = context.invoke_proxy("run", request)
+            state, call.failure, pieces, more = context.invoke_proxy(RUN, *request)
         while True:
             for piece in pieces:
                 call.reply.raw(piece)
             if not more:
                 break
-            pieces, more = context.invoke(client.db, "more of the reply", [])
+            pieces, more = context.invoke(client.db, MORE_REPLY)
         client.restore(state)
     except ReplyError as error:
         _fail(call, call.reply_start, error.text)
 
 
-@procedure("run")
+@RUN.implement
 def _run_for_peer(
-    context: ServerContext, state: list[Any], name: bytes, args: list[bytes], now: int
-) -> Any:
-    context.deliver()  # a client that starts to listen must not get what happened before
+    context: ServerContext, state: ClientState, name: bytes, args: list[bytes], now: int
+) -> RunResult:
+    context.events.deliver()  # a client that starts to listen must not get what happened before
     call = Call(context, client_from(state))
     call.name = name
     call.args = args
@@ -204,14 +219,14 @@ def _run_for_peer(
     account(call, time() - started)
     if db is None or call.reply.size() <= _REPLY_PIECE:
         return call.client.export(), call.failure, [call.reply.take()], False
-    context.unsent_reply = deque([memoryview(piece) for piece in call.reply.take_pieces()])
+    context.peers.unsent_reply = deque([memoryview(piece) for piece in call.reply.take_pieces()])
     return call.client.export(), call.failure, [], True
 
 
-@procedure("more of the reply")
+@MORE_REPLY.implement
 def _next_pieces(context: ServerContext) -> tuple[list[Any], bool]:
     """A large reply goes in pieces, so that the supervisor never holds it whole."""
-    unsent = context.unsent_reply
+    unsent = context.peers.unsent_reply
     pieces: list[Any] = []
     room = _REPLY_PIECE
     while unsent and room > 0:
@@ -297,8 +312,8 @@ def _run_for_client(call: Call) -> None:
     execution.client_id = call.client.id
     execution.touching = call.client.mode & NO_TOUCH == 0
     running = (call.command.number + 1) << RUNNING_DB_BITS | call.client.db
-    if running != context.running:
-        context.publish_running(running)
+    if running != context.peers.running:
+        context.peers.publish_running(running)
     changes = journal.changes
     started = context.instant
     run(call)
@@ -314,7 +329,7 @@ def _note_slow(call: Call, seconds: float) -> None:
     slowlog = call.context.slowlog
     slowlog.add_spike(b"fast-command" if command.flags & FAST else b"command", seconds)
     if seconds >= slowlog.slowlog_threshold and not command.flags & SKIP_SLOWLOG:
-        caller: Call = (call.in_script and call.context.find_call(call.client.id)) or call
+        caller: Call = (call.in_script and call.context.clients.find(call.client.id)) or call
         words = [call.name] + redacted(command, call.args)
         slowlog.add_command(caller.client, call.dbs_told_of(), words, seconds)
 

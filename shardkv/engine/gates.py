@@ -21,15 +21,15 @@ from shardkv.engine.command import (
     WRITE,
     Command,
 )
-from shardkv.engine.context import (
+from shardkv.engine.conditions import (
     IS_BUSY,
     IS_LOADING,
     LIMITED,
     PAUSED,
-    PROXY_NUMBER,
     RESTRICTED,
     WRITES_REFUSED,
 )
+from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.memory_limits import make_room
 from shardkv.engine.registry import look_up
 from shardkv.protocol import errors
@@ -65,21 +65,21 @@ def admit(call: Call) -> i64:
     if client.mode & IN_MULTI and context.mode and command.name == b"exec":
         flags |= _review_queue(call)
     if context.mode & WRITES_REFUSED and (flags & WRITE or command.name == b"ping"):
-        raise ReplyError(context.write_refusal)
+        raise ReplyError(context.conditions.write_refusal)
     if client.mode & SUBSCRIBED and not client.resp3 and not flags & SUBSCRIBED_OK:
         raise ReplyError(_SUBSCRIBERS_ONLY % command.name)
     if context.mode & IS_LOADING and (not flags & LOADING_OK or command.name == b"exec"):
-        if context.waits_for_load:
+        if context.conditions.waits_for_load:
             return POSTPONED
         raise ReplyError(errors.LOADING)
     if context.mode & IS_BUSY and not command.flags & BUSY_OK:
-        raise ReplyError(context.busy_refusal)
+        raise ReplyError(context.conditions.busy_refusal)
     if client.mode & MONITORING and flags & (READONLY | WRITE | MAY_WRITE):
         raise ReplyError(b"ERR Replica can't interact with the keyspace")
-    if context.mode & PAUSED and (context.pauses_reads or flags & (WRITE | MAY_WRITE)):
+    if context.mode & PAUSED and (context.conditions.pauses_reads or flags & (WRITE | MAY_WRITE)):
         return POSTPONED
     if client.mode & IN_MULTI and not flags & UNQUEUED:
-        if context.number == PROXY_NUMBER and context.refusal_for(db) == errors.BUSY_SCRIPT:
+        if context.number == PROXY_NUMBER and context.peers.refusal_for(db) == errors.BUSY_SCRIPT:
             raise ReplyError(errors.BUSY_SCRIPT)  # as the db's own worker would
         client.queue.append([call.name] + call.args)
         client.queue_db = _db_after(call, command, call.args, db)

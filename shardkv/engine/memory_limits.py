@@ -13,8 +13,9 @@ from shardkv.engine.access.permissions import named_dbs
 from shardkv.engine.call import Call
 from shardkv.engine.client import TRACKING
 from shardkv.engine.command import DB, GROWS, MAY_WRITE, WRITE, Command
-from shardkv.engine.context import IS_BUSY, IS_LOADING, LIMITED, PAUSED, ServerContext
-from shardkv.engine.procedures import procedure
+from shardkv.engine.conditions import IS_BUSY, IS_LOADING, LIMITED, PAUSED
+from shardkv.engine.context import ServerContext
+from shardkv.engine.procedures import EVICT_SOON, IS_FULL
 from shardkv.protocol.errors import OUT_OF_MEMORY, ReplyError
 from shardkv.store.eviction import Evictor
 from shardkv.store.value import NEVER
@@ -75,7 +76,7 @@ def is_out_of_memory(context: ServerContext, db: int) -> bool:
     excess = _excess(context)
     if excess > 0:
         excess -= context.eviction.evictable()
-    return (excess > 0 and excess > context.evictable_elsewhere()[0]) or _is_full(context, db)
+    return (excess > 0 and excess > context.peers.evictable()[0]) or _is_full(context, db)
 
 
 def _is_full(context: ServerContext, db: int) -> bool:
@@ -83,18 +84,18 @@ def _is_full(context: ServerContext, db: int) -> bool:
     if evictor is not None:
         return evictor.excess() > 0 and not evictor.can_evict()
     # Without a hold the command cannot run here, and whoever runs it will ask again.
-    limited = context.holding and db in context.shared.settings.db_maxmemory
-    return limited and bool(context.invoke(db, "db is full", [db]))
+    limited = context.peers.holding and db in context.shared.settings.db_maxmemory
+    return limited and bool(context.invoke(db, IS_FULL, db))
 
 
-@procedure("db is full")
+@IS_FULL.implement
 def _is_full_for_peer(context: ServerContext, db: int) -> bool:
     return _is_full(context, db)
 
 
 def _excess(context: ServerContext) -> i64:
     limit = context.eviction.limit
-    return context.keyspace.footprint() + context.memory_elsewhere() - limit if limit else i64(0)
+    return context.keyspace.footprint() + context.peers.memory() - limit if limit else i64(0)
 
 
 def _evict(context: ServerContext, evictor: Evictor | None, quota: i64) -> bool:
@@ -126,18 +127,18 @@ def _must_give_way(context: ServerContext) -> bool:
     if excess <= 0:
         return False
     eviction = context.eviction
-    _, largest, its_db = context.evictable_elsewhere()
+    _, largest, its_db = context.peers.evictable()
     # Without the margin, two workers of one size would hand the job back and forth key by key.
     if eviction.evictable() >= largest - largest // _MARGIN:
         return True
     now = context.keyspace.execution.now
     if abs(now - eviction.last_nudge) >= _NUDGE_INTERVAL:
         eviction.last_nudge = now
-        context.tell(its_db, "evict", [1])
+        context.notify(its_db, EVICT_SOON, 1)
     return excess > eviction.limit // 4  # that worker is busy or down, and cannot be waited for
 
 
-@procedure("evict")
+@EVICT_SOON.implement
 def _continue_in(context: ServerContext, milliseconds: int) -> None:
     eviction = context.eviction
 

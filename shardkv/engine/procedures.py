@@ -1,20 +1,78 @@
-"""Functions that one process can have another run.
+"""Every function that one process can have another run.
 
-A procedure takes the host that runs it, then plain data, and returns the same.
+Each is declared here as `Procedure[result, *arguments]`, so that mypy checks both the call and the
+implementation. The implementation stands beside the code that it belongs to, and is also given the
+`ServerContext` of the process that runs it. Arguments and results travel as msgpack, so they must
+be plain data.
 """
 
 from collections.abc import Callable
-from typing import Any, Final, TypeVar
+from typing import Any, Final, Generic, TypeVar, TypeVarTuple
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from shardkv.engine.client import ClientState
 
-PROCEDURES: Final[dict[str, Callable[..., Any]]] = {}
+Result = TypeVar("Result")
+Args = TypeVarTuple("Args")
+
+IMPLEMENTATIONS: Final[dict[str, Callable[..., Any]]] = {}
 
 
-def procedure(name: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        assert name not in PROCEDURES, name
-        PROCEDURES[name] = function
+class Procedure(Generic[Result, *Args]):
+    def __init__(self, name: str, returns_tuple: bool = False) -> None:
+        self.name = name
+        self._returns_tuple = returns_tuple
+
+    def implement(self, function: Callable[[Any, *Args], Result]) -> Callable[[Any, *Args], Result]:
+        assert self.name not in IMPLEMENTATIONS, self.name
+        IMPLEMENTATIONS[self.name] = function
         return function
 
-    return register
+    def result_from(self, received: Any) -> Result:
+        """msgpack turns a tuple into a list."""
+        result: Any = tuple(received) if self._returns_tuple else received
+        typed: Result = result
+        return typed
+
+
+# Steps of a command, on the worker that owns a db. The first `int` is that db.
+EXISTS: Final[Procedure[bool, int, bytes]] = Procedure("exists")
+PLACE: Final[Procedure[None, int, bytes, bytes]] = Procedure("place")
+SWAP_DBS: Final[Procedure[None, int, int]] = Procedure("swap dbs")
+PACK_DB: Final[Procedure[tuple[bytes, int, int], int, int]] = Procedure("pack db", True)
+CLEAR_DB: Final[Procedure[None, int, int]] = Procedure("clear db")
+FILL_DB: Final[Procedure[None, int, bytes]] = Procedure("fill db")
+FLUSH_OWNED: Final[Procedure[list[int]]] = Procedure("flush owned dbs")
+IS_FULL: Final[Procedure[bool, int]] = Procedure("db is full")
+WATCH_HOLDS: Final[Procedure[bool, int, int]] = Procedure("watch holds")
+
+# One command of a transaction or a script, wherever it belongs. The result is the client's new
+# state, the command's error, the start of its reply, and whether MORE_REPLY has the rest.
+RunResult = tuple[ClientState, bytes | None, list[bytes], bool]
+RUN: Final[Procedure[RunResult, ClientState, bytes, list[bytes], int]] = Procedure("run", True)
+MORE_REPLY: Final[Procedure[tuple[list[Any], bool]]] = Procedure("more reply", True)
+
+# Notices to the worker that owns a db. Nobody waits for them.
+DROP_WATCH: Final[Procedure[None, int, int]] = Procedure("drop watch")
+EVICT_SOON: Final[Procedure[None, int]] = Procedure("evict soon")
+
+# Events, which the proxy delivers as pushes.
+PUBLISH: Final[Procedure[None, bytes, bytes, int]] = Procedure("publish")
+SHARD_PUBLISH: Final[Procedure[None, bytes, bytes]] = Procedure("shard publish")
+MONITOR_LINE: Final[Procedure[None, list[int], bytes]] = Procedure("monitor line")
+INVALIDATE: Final[Procedure[None, int, bytes, list[int], int]] = Procedure("invalidate")
+INVALIDATE_PREFIX: Final[Procedure[None, int, bytes, dict[bytes, int]]] = Procedure("prefix")
+INVALIDATE_ALL: Final[Procedure[None, int]] = Procedure("invalidate all")
+
+# What the supervisor broadcasts to every process, for commands of server scope.
+SAMPLE_STATS: Final[Procedure[dict[str, Any]]] = Procedure("sample stats")
+ClientRows = tuple[list[dict[str, Any]], dict[int, int]]
+DESCRIBE_CLIENTS: Final[Procedure[ClientRows, list[int] | None]] = Procedure("clients", True)
+UNBLOCK_CLIENT: Final[Procedure[bool, int, bytes | None]] = Procedure("unblock client")
+CLIENTS_BEYOND_RIGHTS: Final[Procedure[list[int]]] = Procedure("clients beyond their rights")
+TAKE_DENIALS: Final[Procedure[list[list[Any]], float]] = Procedure("take denials")
+FORGET_DENIALS: Final[Procedure[None]] = Procedure("forget denials")
+SLOW_COMMANDS: Final[Procedure[list[Any], dict[int, list[int]]]] = Procedure("slow commands")
+LATENCY_SPIKES: Final[Procedure[list[Any]]] = Procedure("latency spikes")
+RETURN_FREE_MEMORY: Final[Procedure[None]] = Procedure("return free memory")
+KILL_SCRIPT: Final[Procedure[bytes, bytes, list[int] | None]] = Procedure("kill script")
+BUSY_SCRIPT_INFO: Final[Procedure[list[Any] | None, list[int] | None]] = Procedure("busy script")

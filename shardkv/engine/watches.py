@@ -2,18 +2,18 @@
 
 from shardkv.engine.client import IN_MULTI, MULTI_FAILED, Client
 from shardkv.engine.context import ServerContext
-from shardkv.engine.procedures import procedure
+from shardkv.engine.procedures import DROP_WATCH, WATCH_HOLDS
 
 
 def watches_hold(context: ServerContext, client: Client) -> bool:
     token = client.watch_token()
-    return all(context.invoke(db, "watch-holds", [db, token]) for db in client.watched_dbs)
+    return all(context.invoke(db, WATCH_HOLDS, db, token) for db in client.watched_dbs)
 
 
 def drop_watches(context: ServerContext, client: Client) -> None:
     if client.watched_dbs:
         for db in client.watched_dbs:
-            context.tell(db, "drop-watch", [db, client.watch_token()])
+            context.notify(db, DROP_WATCH, db, client.watch_token())
         client.watched_dbs = []
         client.watch_round += 1
 
@@ -25,7 +25,7 @@ def end_transaction(context: ServerContext, client: Client) -> None:
     drop_watches(context, client)
 
 
-@procedure("watch-holds")
+@WATCH_HOLDS.implement
 def _watch_holds(context: ServerContext, index: int, token: int) -> bool:
     db = context.keyspace.database(index)
     watch = db.watches.by_token.get(token)
@@ -38,6 +38,6 @@ def _watch_holds(context: ServerContext, index: int, token: int) -> bool:
     return not watch.spoiled
 
 
-@procedure("drop-watch")
+@DROP_WATCH.implement
 def _drop_watch(context: ServerContext, index: int, token: int) -> None:
     context.keyspace.database(index).watches.drop(token)

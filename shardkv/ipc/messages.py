@@ -1,11 +1,13 @@
 """Everything that the processes say to each other.
 
 A message with a ticket is a request, and gets an Answer with that ticket.
-`client` is always what `Client.export` gives.
+The functions that Invoke, Forward and Notify name are declared in engine/procedures.py.
 """
 
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
+
+from shardkv.engine.client import ClientState
 
 # Either way between the supervisor and a child.
 
@@ -49,7 +51,7 @@ class Attach(NamedTuple):
 class Invoke(NamedTuple):
     ticket: int
     procedure: str
-    args: list[Any]
+    args: Sequence[Any]
 
 
 # From a child to the supervisor.
@@ -57,7 +59,7 @@ class Invoke(NamedTuple):
 
 class ServerCommand(NamedTuple):
     ticket: int
-    client: list[Any]
+    client: ClientState
     name: bytes
     args: list[bytes]
     nested: bool
@@ -67,7 +69,7 @@ class SocketCommand(NamedTuple):
     """A command that takes the client's socket. It comes with the descriptor."""
 
     ticket: int
-    client: list[Any]
+    client: ClientState
     name: bytes
     args: list[bytes]
 
@@ -102,7 +104,7 @@ class Forward(NamedTuple):
     ticket: int
     process: int
     procedure: str
-    args: list[Any]
+    args: Sequence[Any]
 
 
 class FlushedAll(NamedTuple):
@@ -166,7 +168,7 @@ class Rollback(NamedTuple):
 
 
 class Release(NamedTuple):
-    stop: int  # the ticket of the Stop, or 0 for the driver of a hold that began as an extension
+    pause: int  # The ticket of the Pause, or 0 for the driver of a hold that began as an extension
     error: bytes  # replaces the reply of the command that was driven
 
 
@@ -269,7 +271,7 @@ class Changes(NamedTuple):
 class RelayBatch(NamedTuple):
     """A relayed batch: one request, and some of the input after it."""
 
-    client: list[Any]
+    client: ClientState
     name: bytes
     args: list[bytes]
     more: bytes
@@ -279,14 +281,14 @@ class RelayResults(NamedTuple):
     """A turn's news for the proxy. Stamps are of the monotonic clock; 0 is in no need of order."""
 
     sent: int
-    batches: list[tuple[int, list[Any], bytes, bytes]]  # stamp, client, replies, unread input
-    events: list[tuple[int, str, list[Any]]]  # stamp, procedure, arguments
+    batches: list[tuple[int, ClientState, bytes, bytes]]  # stamp, client, replies, unread input
+    events: list[tuple[int, str, Any]]  # stamp, procedure, arguments
 
 
 class Handover(NamedTuple):
     """A client's socket, lent or given back. It comes with the descriptor."""
 
-    client: list[Any]
+    client: ClientState
     unread: bytes
 
 
@@ -301,7 +303,7 @@ class BufferChunk(NamedTuple):
 class LentClients(NamedTuple):
     """To a new proxy: the clients that its predecessor lent."""
 
-    clients: list[list[Any]]
+    clients: list[ClientState]
 
 
 class Recall(NamedTuple):
@@ -323,7 +325,7 @@ class Notify(NamedTuple):
 
     db: int
     procedure: str
-    args: list[Any]
+    args: Sequence[Any]
 
 
 KINDS: Final[list[Any]] = [

@@ -1,29 +1,42 @@
-"""A client's requests and replies on their way through its socket, in any process."""
+"""A client's requests and replies on their way through its socket, in any process.
+
+Its states and transitions are in connection_state.py.
+"""
 
 import logging
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from librt.time import time
 from mypy_extensions import i64
 
-from shardkv.commands.connection.options import end_request
-from shardkv.commands.pubsub.monitor import show_command
+from shardkv.engine.access.authentication import needs_auth
 from shardkv.engine.blocking import stop_waiting
-from shardkv.engine.call import BLOCKED, DONE, FOR_SERVER, POSTPONED, Call
+from shardkv.engine.call import BLOCKED, DONE, POSTPONED
 from shardkv.engine.client import CLOSING, MONITORING, PINNED, SUBSCRIBED, UNAUTHENTICATED, Client
 from shardkv.engine.command import TAKES_SOCKET
+from shardkv.engine.context import ServerContext
 from shardkv.engine.departure import client_left
 from shardkv.engine.dispatch import accept_answer, execute, reject
+from shardkv.engine.events.monitor_feed import show_command
+from shardkv.engine.request_end import end_request
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer, Handover, ServerCommand, SocketCommand
 from shardkv.net.client_socket import READ_SIZE, ClientSocket
+from shardkv.net.connection_state import (
+    LEAVING,
+    LENT,
+    READY,
+    THROTTLED,
+    WAITING_FOR_EVENTS,
+    WAITING_FOR_GATE,
+    WAITING_FOR_KEY,
+    WAITING_FOR_SUPERVISOR,
+    ConnectionState,
+)
+from shardkv.net.connection_table import ConnectionTable
 from shardkv.net.output_buffer import OutputBuffer
 from shardkv.net.poller import BROKEN, ONCE, PEER_DONE, READABLE, WRITABLE
 from shardkv.protocol.errors import ProtocolError
-from shardkv.protocol.parser import RequestParser
-
-if TYPE_CHECKING:
-    from shardkv.net.event_loop import EventLoop
 
 _log: Final = logging.getLogger("shardkv")
 
@@ -40,29 +53,13 @@ READ_AHEAD: Final = 262144
 _UNAUTHENTICATED_BUFFER: Final = 1024 * 1024
 _NOT_ALONE: Final = b"ERR This command cannot be pipelined, or sent by a client that gets pushes"
 
-# Why a connection's next request has to wait, besides the verdicts of `execute`.
-FREE: Final = DONE
-LEAVING: Final = 100
-AWAY: Final = 101
-THROTTLED: Final = 102  # it causes events faster than the proxy can deliver them
-AWAITING_EVENTS: Final = 103  # in the proxy: earlier events must be delivered first
 
-
-class Connection(Call):
-    def __init__(self, loop: "EventLoop", client: Client) -> None:
-        super().__init__(loop, client)
-        self.loop = loop
-        self.parser = RequestParser(loop.bulk_limit)
+class Connection(ConnectionState):
+    def __init__(self, context: ServerContext, table: ConnectionTable, client: Client) -> None:
+        super().__init__(context, client, table.bulk_limit)
+        table.by_id[client.id] = self
+        self.table = table
         self.may_block = True
-        self.socket: ClientSocket | None = None  # while the socket is in this process
-        self.parked: i64 = FREE
-        self.again = False  # the request in the parser has yet to run
-        self.hung_up = False  # no more input will come
-        self.killed = False  # close, whether or not the replies can be sent
-        self.closed = False
-        self.running = False
-        self.is_runnable = False
-        self.is_unsent = False
         self.turn_output: i64 = _TURN_OUTPUT
         self._output: OutputBuffer | None = None
         self._asked_at = 0.0
@@ -73,15 +70,15 @@ class Connection(Call):
     # The socket
 
     def attach(self, fd: int, unread: bytes = b"") -> None:
-        self.parked = FREE
+        self.enter(READY)
         try:
-            self.socket = ClientSocket(fd, self.loop.poller, self.on_ready)
+            self.socket = ClientSocket(fd, self.table.poller, self.on_ready)
         except OSError as error:
             _log.warning("closing client %d: cannot watch it: %s", self.client.id, error.strerror)
             self.close()
             return
         self.reply.resp3 = self.client.resp3
-        self.killed = self.killed or self.loop.was_killed(self.client.id)
+        self.killed = self.killed or self.table.was_killed(self.client.id)
         if unread or self.killed or self.client.mode:
             self.parser.feed(unread)
             self.wake()
@@ -97,7 +94,7 @@ class Connection(Call):
         self.parser.args = self.args = []
         self.client.queue = []
         self.hung_up = False  # the next holder will read the end for itself
-        self.parked = AWAY
+        self.enter(LENT)
 
     def send_buffers_ahead(self, link: Link) -> None:
         """Before a handover, send in pieces what one message would take many copies of."""
@@ -115,7 +112,7 @@ class Connection(Call):
 
     def hang_up(self) -> None:
         self.hung_up = True
-        if self.parked == BLOCKED:
+        if self.state == WAITING_FOR_KEY:
             self.give_up_waiting()
         self.wake()
 
@@ -129,13 +126,13 @@ class Connection(Call):
         _log.exception("closing client %d after an unexpected failure", self.client.id)
         self.reply.truncate(0)
         self._output = None
-        if self.parked == LEAVING:
-            self.parked = FREE
+        if self.state == LEAVING:
+            self.enter(READY)
         self.kill()
 
     def give_up_waiting(self) -> None:
         stop_waiting(self)
-        self.parked = FREE
+        self.enter(READY)
         self.client.mode |= CLOSING
 
     def close(self) -> None:
@@ -146,33 +143,30 @@ class Connection(Call):
         self.forget()
 
     def forget(self) -> None:
-        self.loop.connections.pop(self.client.id, None)
-        client_left(self.loop, self.client)
+        self.table.by_id.pop(self.client.id, None)
+        client_left(self.context, self.client)
 
     # Running requests
 
     def wake(self) -> None:
         if not self.is_runnable:
             self.is_runnable = True
-            self.loop.runnable.append(self)
+            self.table.runnable.append(self)
 
     def mark_unsent(self) -> None:
         if not self.is_unsent:
             self.is_unsent = True
-            self.loop.unsent.append(self)
-
-    def is_blocked(self) -> bool:
-        return self.parked in (BLOCKED, POSTPONED)
+            self.table.unsent.append(self)
 
     def is_waiting(self) -> bool:
         """For a key, which may take for ever, and which a hang-up must end."""
-        return self.parked == BLOCKED
+        return self.state == WAITING_FOR_KEY
 
     def resume(self) -> None:
-        self.client.last_active = self.loop.keyspace.execution.now
-        if self.parked in (BLOCKED, FOR_SERVER):
+        self.client.last_active = self.context.keyspace.execution.now
+        if self.state in (WAITING_FOR_KEY, WAITING_FOR_SUPERVISOR):
             end_request(self)
-        self.parked = FREE
+        self.enter(READY)
         self.mark_unsent()
         self.wake()
 
@@ -181,48 +175,50 @@ class Connection(Call):
         if self.closed or self.running:
             return
         self.mark_unsent()
-        if self.parked or self.killed or self.client.mode & CLOSING or self._is_held_back():
+        if self.state != READY or self.killed or self.client.mode & CLOSING or self._is_held_back():
             return
-        loop = self.loop
+        context = self.context
         if self._events > _EVENTS_WHILE_BEHIND:
-            if loop.delivery_is_behind():
-                self.parked = THROTTLED
-                loop.timers.after(1, self._end_throttle)
+            if self.table.delivery_is_behind():
+                self.enter(THROTTLED)
+                context.timers.after(1, self._end_throttle)
                 return
             self._events = 0
-        emitted = loop.events_emitted
+        emitted = context.events.emitted
         self.running = True
         try:
             self._run_requests()
         except ProtocolError as error:
             _log.debug("%s from client %d", error.text, self.client.id)
-            self.loop.stats.count_error(error.text)
+            self.context.stats.count_error(error.text)
             self.reply.error(error.text)
             self.client.mode |= CLOSING
         except Exception:
             _log.exception("closing client %d after an unexpected failure", self.client.id)
             self.killed = True
-        self._events += loop.events_emitted - emitted
+        self._events += context.events.emitted - emitted
         self.running = False
         self.mark_unsent()
 
     def divert(self, verdict: i64) -> None:
         """See to a request that did not simply run."""
-        self.parked = verdict
         if verdict == BLOCKED:
+            self.enter(WAITING_FOR_KEY)
             show_command(self)
             if self.hung_up:
                 self.give_up_waiting()
         elif verdict == POSTPONED:
+            self.enter(WAITING_FOR_GATE)
             self.again = True
-            self.loop.postponed[self] = None
-        elif verdict == FOR_SERVER and self.command.flags & TAKES_SOCKET:
+            self.table.postponed[self] = None
+        elif self.command.flags & TAKES_SOCKET:
             self._give_socket_to_server()
-        elif verdict == FOR_SERVER:
+        else:
+            self.enter(WAITING_FOR_SUPERVISOR)
             self._asked_at = time()
-            ticket = self.loop.expect(self._on_answer)
+            ticket = self.table.supervisor.expect(self._on_answer)
             request = ServerCommand(ticket, self.client.export(), self.name, self.args, False)
-            self.loop.supervisor.send(request)
+            self.table.supervisor.link.send(request)
 
     def after_request(self) -> None:
         """Called after a request that changed the db, or that left the client in some mode."""
@@ -240,9 +236,11 @@ class Connection(Call):
         if self.reply.size() or self._output is not None:
             self._write(socket)
         done = self.killed or (self.client.mode & CLOSING != 0 and self._output is None)
-        if done and self.parked != FOR_SERVER:  # it may be the one that asked to be killed
+        if (
+            done and self.state != WAITING_FOR_SUPERVISOR
+        ):  # it may be the one that asked to be killed
             self.close()
-        elif self.parked or self.is_runnable or self.hung_up or self._output is not None:
+        elif self.state != READY or self.is_runnable or self.hung_up or self._output is not None:
             socket.wait_for(self._interest_when_behind())
         else:
             socket.wait_for(READABLE)
@@ -260,7 +258,7 @@ class Connection(Call):
 
     def drop_for_output(self) -> None:
         _log.warning("closing client %d: over client-output-buffer-limit", self.client.id)
-        self.loop.stats.output_limit_closes += 1
+        self.context.stats.output_limit_closes += 1
         self.killed = True
 
     def buffer_sizes(self) -> tuple[int, int]:
@@ -274,19 +272,19 @@ class Connection(Call):
         """Called about once a second."""
         if self._output is not None:
             self.mark_unsent()  # the soft limit runs out with time
-        exempt = self.parked or self.client.mode & (SUBSCRIBED | MONITORING)
+        exempt = self.state != READY or self.client.mode & (SUBSCRIBED | MONITORING)
         if idle_limit and not exempt and int(now - self.client.last_active) > idle_limit * 1000:
             self.kill()
 
     # Internals
 
     def _run_requests(self) -> None:
-        loop = self.loop
+        context = self.context
         client = self.client
         parser = self.parser
-        execution = loop.keyspace.execution
-        stop_at = loop.instant + _TURN_SECONDS
-        parser.trusted = not client.mode & UNAUTHENTICATED or not loop.needs_auth(client)
+        execution = context.keyspace.execution
+        stop_at = context.instant + _TURN_SECONDS
+        parser.trusted = not client.mode & UNAUTHENTICATED or not needs_auth(context, client)
         prefetched: i64 = 0
         while self.again or parser.next():
             self.again = False
@@ -294,22 +292,24 @@ class Connection(Call):
             if prefetched:
                 prefetched -= 1
             elif parser.unread_size():
-                prefetched = loop.prefetcher.prefetch(loop.keyspace.by_index[db], parser)
-            if loop.instant * 1000.0 >= float(execution.now + 1) and not loop.clock_is_stopped:
-                execution.now = i64(loop.instant * 1000.0)
+                prefetched = self.table.prefetcher.prefetch(context.keyspace.by_index[db], parser)
+            if context.instant * 1000.0 >= float(execution.now + 1) and not execution.is_suspended:
+                execution.now = i64(context.instant * 1000.0)
             client.last_active = execution.now
             verdict = execute(self, parser.name, parser.args)
             if verdict != DONE:
                 self.divert(verdict)
             elif client.mode or client.db != db or not parser.trusted:
-                parser.trusted = not client.mode & UNAUTHENTICATED or not loop.needs_auth(client)
+                parser.trusted = not client.mode & UNAUTHENTICATED or not needs_auth(
+                    context, client
+                )
                 end_request(self)
                 self.after_request()
                 if client.mode & CLOSING:
                     return
-            if self.parked or self.killed:
+            if self.state != READY or self.killed:
                 return
-            if loop.instant > stop_at or self.reply.size() > self.turn_output:
+            if context.instant > stop_at or self.reply.size() > self.turn_output:
                 self.wake()
                 return
         if not parser.is_idle():
@@ -319,8 +319,8 @@ class Connection(Call):
         self.input_ran_out()
 
     def _end_throttle(self) -> None:
-        if self.parked == THROTTLED:
-            self.parked = FREE
+        if self.state == THROTTLED:
+            self.enter(READY)
             self.wake()
 
     def _on_answer(self, answer: Answer) -> None:
@@ -333,13 +333,13 @@ class Connection(Call):
     def _give_socket_to_server(self) -> None:
         pending = self.reply.size() or self._output is not None or self.parser.unread_size()
         if pending or self.client.mode & PINNED:
-            self.parked = FREE
             reject(self, _NOT_ALONE)
             return
+        self.enter(WAITING_FOR_SUPERVISOR)
         self._asked_at = time()
-        ticket = self.loop.expect(self._on_socket_closed)
+        ticket = self.table.supervisor.expect(self._on_socket_closed)
         request = SocketCommand(ticket, self.client.export(), self.name, self.args)
-        self.loop.supervisor.send(request, self._take_socket().release())
+        self.table.supervisor.link.send(request, self._take_socket().release())
 
     def _on_socket_closed(self, answer: Answer) -> None:
         self._on_answer(answer)
@@ -364,12 +364,12 @@ class Connection(Call):
         if len(data) == 0:
             self.hang_up()
             return
-        stats = self.loop.stats
+        stats = self.context.stats
         stats.reads += 1
         stats.bytes_in += len(data)
         if not self.client.mode & CLOSING:
             self.parser.feed(data)
-        limit = self.loop.input_limit if self.parser.trusted else i64(_UNAUTHENTICATED_BUFFER)
+        limit = self.table.input_limit if self.parser.trusted else i64(_UNAUTHENTICATED_BUFFER)
         if self.parser.held_size() + self.client.queue_size > limit:
             _log.warning("closing client %d: over client-query-buffer-limit", self.client.id)
             stats.input_limit_closes += 1
@@ -379,7 +379,7 @@ class Connection(Call):
     def _write(self, socket: ClientSocket) -> None:
         written: i64 = 0
         try:
-            is_large = self.reply.size() >= self.loop.least_output_limit
+            is_large = self.reply.size() >= self.table.least_output_limit
             if self._output is not None or self.reply.is_in_pieces() or is_large:
                 written = self._write_output_buffer(socket)
             else:
@@ -390,7 +390,7 @@ class Connection(Call):
             if owed_much or not isinstance(error, ConnectionError):
                 self.killed = True
             self._output = None
-        stats = self.loop.stats
+        stats = self.context.stats
         stats.writes += 1
         stats.bytes_out += written
 
@@ -406,10 +406,10 @@ class Connection(Call):
         output_buffer = self.output_buffer()
         written = output_buffer.write_to(socket.fd) if self._keep_to_output_limits() else 0
         if written:
-            self.client.last_active = self.loop.keyspace.execution.now
+            self.client.last_active = self.context.keyspace.execution.now
             self.wake()  # it may have been held back
             if self._deadlock_timer:
-                self.loop.timers.cancel(self._deadlock_timer)
+                self.context.timers.cancel(self._deadlock_timer)
                 self._deadlock_timer = 0
                 self._is_deadlocked = False
         if output_buffer.size == 0:
@@ -419,9 +419,9 @@ class Connection(Call):
     def _keep_to_output_limits(self) -> bool:
         """False if the client had to be dropped."""
         listens = self.client.mode & (SUBSCRIBED | MONITORING)
-        by_class = self.loop.shared.settings.client_output_buffer_limit
+        by_class = self.context.shared.settings.client_output_buffer_limit
         limits = by_class["pubsub" if listens else "normal"]
-        if not self.output_buffer().exceeds(limits, self.loop.keyspace.execution.now):
+        if not self.output_buffer().exceeds(limits, self.context.keyspace.execution.now):
             return True
         self._output = None
         self.drop_for_output()
@@ -431,7 +431,7 @@ class Connection(Call):
         if self.killed:
             return ONCE
         interest: i64 = 0 if self._output is None else WRITABLE
-        if self.hung_up or self.parked == AWAITING_EVENTS:
+        if self.hung_up or self.state == WAITING_FOR_EVENTS:
             return interest or ONCE
         unread = self.parser.unread_size()
         if self.is_waiting():
@@ -440,10 +440,10 @@ class Connection(Call):
             if unread < _BACK_PRESSURE or self._is_deadlocked:
                 return interest | READABLE
             if not self._deadlock_timer:
-                timers = self.loop.timers
+                timers = self.context.timers
                 self._deadlock_timer = timers.after(_DEADLOCK_PATIENCE, self._break_deadlock)
             return interest
-        has_enough = unread >= READ_AHEAD and (self.parked != FREE or self.is_runnable)
+        has_enough = unread >= READ_AHEAD and (self.state != READY or self.is_runnable)
         return interest if has_enough else interest | READABLE
 
     def _break_deadlock(self) -> None:

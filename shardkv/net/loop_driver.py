@@ -47,7 +47,7 @@ class LoopDriver:
             else:
                 is_busy = loop.take_turns(_STAY, _LINGER)
             if not is_busy:
-                timers = loop.timers
+                timers = loop.context.timers
                 with trio.move_on_after(max(timers.next_due - timers.clock(), 0) / 1000):
                     await trio.lowlevel.wait_readable(loop.poller.fileno())
             elif others.are_due():

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from shardkv.engine.context import ServerContext
 from shardkv.engine.shared_state import SharedState
+from shardkv.engine.surroundings import Surroundings
 from shardkv.formats.aof.annotations import END_OF_BASE, predecessor_of, workers_of
 from shardkv.formats.aof.batches import BatchReader, Run, read_runs
 from shardkv.formats.errors import FormatError
@@ -107,7 +108,9 @@ class Loader:
             rename_command={},
             busy_reply_threshold=0,
         )
-        self._context = ServerContext(SharedState(settings), range(settings.databases))
+        self._context = ServerContext(
+            Surroundings(SharedState(settings)), range(settings.databases)
+        )
         self._context.keyspace.execution.loading = True
         self._context.keyspace.execution.now = owner.keyspace.execution.now
         yield from steps

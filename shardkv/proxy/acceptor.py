@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import Callable
-from typing import Any, Final, final
+from typing import Any, Final, cast, final
 
 from mypy_extensions import i64
 
@@ -15,6 +15,7 @@ from shardkv.engine.client import ON_TRIAL, Client, is_local
 from shardkv.engine.shared_state import SETTINGS
 from shardkv.ipc.scoreboard import LAST_CLIENT_ID
 from shardkv.net.poller import READABLE
+from shardkv.proxy.connection import ProxyConnection
 from shardkv.proxy.proxy import Proxy
 
 _log: Final = logging.getLogger("shardkv")
@@ -37,40 +38,39 @@ def format_address(address: Any) -> bytes:
 
 def admit(proxy: Proxy, fd: int, address: bytes, local_address: bytes) -> None:
     """Take over a connected, non-blocking socket as a new client's, or turn it away."""
-    settings = proxy.shared.settings
+    settings = proxy.context.shared.settings
     refusal = b""
-    if len(proxy.connections) >= settings.maxclients and not _close_one_on_trial(proxy):
+    if len(proxy.connections.by_id) >= settings.maxclients and not _close_one_on_trial(proxy):
         refusal = _FULL
-        count_refusal(proxy, "maxclients is reached")
-    elif not is_local(address) and settings.protected_mode and is_open(proxy):
+        count_refusal(proxy.context, "maxclients is reached")
+    elif not is_local(address) and settings.protected_mode and is_open(proxy.context):
         refusal = _PROTECTED
-        proxy.stats.rejected_connections += 1
+        proxy.context.stats.rejected_connections += 1
     if refusal:
         with contextlib.suppress(OSError):
             os.write(fd, refusal)
         os.close(fd)
         return
-    proxy.stats.connections += 1
+    proxy.context.stats.connections += 1
     client = Client(proxy.scoreboard.get(LAST_CLIENT_ID) + 1)
     proxy.scoreboard.set(LAST_CLIENT_ID, client.id)
     client.address = address
     client.local_address = local_address
-    client.created = client.last_active = proxy.keyspace.execution.now
-    greet(proxy, client)
-    if is_in_reserve(proxy, len(proxy.connections)):
+    client.created = client.last_active = proxy.context.keyspace.execution.now
+    greet(proxy.context, client)
+    if is_in_reserve(proxy.context, len(proxy.connections.by_id)):
         client.mode |= ON_TRIAL
-        proxy.on_trial[client.id] = None
     proxy.new_connection(client).attach(fd)
 
 
 def _close_one_on_trial(proxy: Proxy) -> bool:
     """Connections that never say who they are must not keep the operator out."""
-    for client_id in proxy.on_trial:
-        oldest = proxy.connections[client_id]
-        if oldest.client.mode & ON_TRIAL:
-            if proxy.keyspace.execution.now - oldest.client.created < _TRIAL_TIME:
-                return False
-            oldest.close()
+    if not is_in_reserve(proxy.context, len(proxy.connections.by_id)):
+        return False
+    now = proxy.context.keyspace.execution.now
+    for connection in proxy.connections.by_id.values():  # The oldest come first.
+        if connection.client.mode & ON_TRIAL and now - connection.client.created >= _TRIAL_TIME:
+            cast(ProxyConnection, connection).close()
             return True
     return False
 
@@ -97,7 +97,7 @@ class Acceptor:
         self._take = take
         self._listener = listener
         self._is_tcp = listener.family != socket.AF_UNIX
-        proxy.shared.listen(SETTINGS, self._configure)
+        proxy.context.shared.listen(SETTINGS, self._configure)
         self._configure(None)
         self._listen()
 
@@ -106,7 +106,7 @@ class Acceptor:
 
     def _configure(self, key: bytes | None) -> None:
         if self._is_tcp:
-            set_tcp_options(self._listener, self._proxy.shared.settings.tcp_keepalive)
+            set_tcp_options(self._listener, self._proxy.context.shared.settings.tcp_keepalive)
 
     def _accept(self, ready: i64) -> None:
         """Epoll reports the listener again in the next turn if more are waiting."""
@@ -125,7 +125,7 @@ class Acceptor:
         except OSError as error:
             _log.warning("cannot accept a client: %s", error.strerror)
             proxy.poller.unregister(self._listener.fileno())
-            proxy.timers.after(_REST_AFTER_FAILURE, self._listen)
+            proxy.context.timers.after(_REST_AFTER_FAILURE, self._listen)
             return False
         if self._is_tcp:
             address, local_address = format_address(peer), format_address(local)

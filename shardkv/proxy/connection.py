@@ -1,14 +1,39 @@
-"""A client as the proxy has it: relayed to a worker batch by batch, or lent to one."""
+"""A client as the proxy has it: relayed to a worker batch by batch, or lent to one.
 
-from typing import TYPE_CHECKING, Any, Final, final
+A command for a db must run on that db's worker. There are two ways to get it there.
+
+*Relaying* keeps the socket here. The proxy sends the client's state and up to 16 KB of its input
+as a RelayBatch. The worker runs as much of that as it can, and returns the new state, the replies
+and the input that it did not use. A client has at most one batch under way, which keeps its
+commands in order.
+
+*Lending* sends the socket itself, so that the proxy is out of the path. It takes the place of the
+third batch in a row to one worker, and is used at once for a blocking command, a large request or
+a WATCH. The worker gives the socket back when the client selects another worker's db or starts to
+get pushes. Each return makes the next loan harder to earn, so a client that hops stays relayed.
+
+    client        proxy                        worker
+      GET a  -->  RelayBatch  ---------------> runs it
+      reply  <--  <--------------------------- RelayResults
+      GET c  -->  Handover, with the socket -> runs it
+      reply  <-------------------------------- writes to the socket itself
+      SELECT 1 ------------------------------> runs it, and replies
+                  <--------------------------- Handover, with the socket
+
+Pushes pass through the proxy, so a client that gets them is *pinned* here and always relayed. If a
+worker dies, nobody knows which of its clients' commands ran, so their connections are closed.
+"""
+
+from typing import Final, final
 
 from mypy_extensions import i64
 
-from shardkv.commands.connection.options import end_request
 from shardkv.engine.call import ELSEWHERE
-from shardkv.engine.client import PINNED, Client
+from shardkv.engine.client import PINNED, Client, ClientState
 from shardkv.engine.command import BLOCKING, PROXY
+from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import reject
+from shardkv.engine.request_end import end_request
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import (
     BufferChunk,
@@ -17,12 +42,13 @@ from shardkv.ipc.messages import (
     Recall,
     RelayBatch,
 )
-from shardkv.net.connection import AWAITING_EVENTS, AWAY, FREE, LEAVING, READ_AHEAD, Connection
+from shardkv.net.connection import READ_AHEAD, Connection
+from shardkv.net.connection_state import LEAVING, LENT, READY, RELAYED, WAITING_FOR_EVENTS
+from shardkv.net.connection_table import ConnectionTable
 from shardkv.protocol.errors import LOADING
+from shardkv.proxy.event_order import CAUGHT_UP, EventOrder
 from shardkv.proxy.load_shedding import NOT_ANSWERING
-
-if TYPE_CHECKING:
-    from shardkv.proxy.proxy import Proxy
+from shardkv.proxy.worker_links import WorkerLinks
 
 _BATCH_INPUT: Final = 16384
 _LARGE_INPUT: Final = 131072
@@ -36,9 +62,17 @@ _NOWHERE: Final = -1
 class ProxyConnection(Connection):
     """The proxy keeps one for every client, also while a worker has the socket."""
 
-    def __init__(self, proxy: "Proxy", client: Client) -> None:
-        super().__init__(proxy, client)
-        self.proxy = proxy
+    def __init__(
+        self,
+        context: ServerContext,
+        table: ConnectionTable,
+        client: Client,
+        workers: WorkerLinks,
+        events: EventOrder,
+    ) -> None:
+        super().__init__(context, table, client)
+        self._workers = workers
+        self._order = events
         self.worker: i64 = _NOWHERE  # that has its batch or its socket, or had the last batch
         self.held_pushes: list[tuple[bytes, bytes]] = []
         self._held_size: i64 = 0
@@ -50,17 +84,17 @@ class ProxyConnection(Connection):
         self._settling: i64 = _FIRST_SETTLING
 
     def advance(self) -> None:
-        self._last_event = self.proxy.events_emitted
-        if self._has_waited and self.parked == AWAITING_EVENTS:
-            self.parked = FREE  # only now, so that no later input has been read meanwhile
+        self._last_event = self._order.emitted
+        if self._has_waited and self.state == WAITING_FOR_EVENTS:
+            self.enter(READY)  # only now, so that no later input has been read meanwhile
         # What was acknowledged to anyone before a request came must precede its reply.
-        elif self.client.mode & PINNED and not self.parked and not self._deliver_events():
+        elif self.client.mode & PINNED and self.state == READY and not self._deliver_events():
             self._wait_for_events()
         super().advance()
         self._has_waited = False
 
     def after_request(self) -> None:
-        if self.client.mode & PINNED and self.proxy.events_emitted != self._last_event:
+        if self.client.mode & PINNED and self._order.emitted != self._last_event:
             self._has_waited = False  # its own events come before its next reply
             if not self._deliver_events():
                 self._wait_for_events()
@@ -82,9 +116,9 @@ class ProxyConnection(Connection):
             return
         client = self.client
         client.chose_db = True
-        worker: i64 = self.proxy.placement[client.db]
-        link = self.proxy.workers[worker]
-        if link is None or (self.proxy.abandoned.count and self.proxy.is_stuck(worker)):
+        worker: i64 = self._workers.placement[client.db]
+        link = self._workers.links[worker]
+        if link is None or (self._workers.abandoned.count and self._is_stuck(worker)):
             reject(self, LOADING if link is None else NOT_ANSWERING)
             end_request(self)
             return
@@ -95,24 +129,24 @@ class ProxyConnection(Connection):
         settled = watches or self._streak >= self._settling
         if (settled or self.command.flags & BLOCKING) and self._may_be_lent() and self._fits(link):
             self.again = True
-            self.parked = LEAVING
+            self.enter(LEAVING)
         else:
             more = self.parser.take_unread(_BATCH_INPUT)
             link.send(RelayBatch(client.export(), self.name, self.args, more))
-            self.parked = ELSEWHERE
+            self.enter(RELAYED)
             if self.hung_up:
                 self._tell_worker_of_hang_up()
 
     def input_ran_out(self) -> None:
         super().input_ran_out()
         if self.parser.held_size() > _LARGE_INPUT and self._may_be_lent() and not self.hung_up:
-            worker: i64 = self.proxy.placement[self.client.db]
-            if self.proxy.workers[worker] is not None:
+            worker: i64 = self._workers.placement[self.client.db]
+            if self._workers.links[worker] is not None:
                 self.worker = worker
-                self.parked = LEAVING
+                self.enter(LEAVING)
 
     def is_waiting(self) -> bool:
-        return self.parked == ELSEWHERE and self.command.flags & BLOCKING != 0
+        return self.state == RELAYED and self.command.flags & BLOCKING != 0
 
     def hang_up(self) -> None:
         super().hang_up()
@@ -120,8 +154,8 @@ class ProxyConnection(Connection):
 
     def flush(self) -> None:
         super().flush()
-        if self.parked == LEAVING and not self.closed:
-            link = self.proxy.workers[self.worker]
+        if self.state == LEAVING and not self.closed:
+            link = self._workers.links[self.worker]
             if link is None or self.is_backed_up():
                 self.resume()
             else:
@@ -129,10 +163,9 @@ class ProxyConnection(Connection):
 
     def forget(self) -> None:
         # A batch in flight may yet change what has to be undone.
-        if self.parked == ELSEWHERE:
+        if self.state == RELAYED:
             self._tell_worker_of_hang_up()
         else:
-            self.proxy.on_trial.pop(self.client.id, None)
             super().forget()
 
     def take_chunk(self, chunk: BufferChunk) -> None:
@@ -141,11 +174,11 @@ class ProxyConnection(Connection):
         if chunk.unsent:
             self._arrived_output.append(chunk.unsent)
 
-    def finish_batch(self, state: list[Any], replies: bytes, unread: bytes) -> None:
+    def finish_batch(self, state: ClientState, replies: bytes, unread: bytes) -> None:
         self.client.restore(state)
-        self.parked = FREE
-        if self.proxy.abandoned.count:
-            self.proxy.abandoned.discard(self.worker, self.client.id)
+        self.enter(READY)
+        if self._workers.abandoned.count:
+            self._workers.abandoned.discard(self.worker, self.client.id)
         if self.closed:
             self.forget()
             return
@@ -166,10 +199,15 @@ class ProxyConnection(Connection):
         self._release_pushes()
         self.wake()
 
+    def is_found_at(self, worker: i64) -> None:
+        """An earlier proxy lent its socket to that worker."""
+        self.worker = worker
+        self.enter(LENT)
+
     def abandon(self) -> None:
         """Its socket or its batch has gone with a worker, so nobody knows what was done."""
-        self.parked = FREE
-        self.proxy.abandoned.discard(self.worker, self.client.id)
+        self.enter(READY)
+        self._workers.abandoned.discard(self.worker, self.client.id)
         if self.socket is None:
             self.close()
         else:
@@ -178,10 +216,10 @@ class ProxyConnection(Connection):
     def push(self, resp2: bytes, resp3: bytes) -> None:
         if self.closed or self.killed:
             return
-        link = self.proxy.workers[self.worker] if self.parked == AWAY else None
+        link = self._workers.links[self.worker] if self.state == LENT else None
         if link is not None and not self.held_pushes:
             link.send(Recall(self.client.id))
-        if self.parked == AWAY or (self.parked == ELSEWHERE and self._replies_come_first()):
+        if self.state == LENT or (self.state == RELAYED and self._replies_come_first()):
             self._hold_push(resp2, resp3)
         else:
             if not self._got_a_push and self.socket is not None:
@@ -190,14 +228,18 @@ class ProxyConnection(Connection):
             self.reply.raw(resp3 if self.client.resp3 else resp2)
             self.mark_unsent()
 
+    def _is_stuck(self, worker: i64) -> bool:
+        maxclients = self.context.shared.settings.maxclients
+        return self._workers.abandoned.should_shed(worker, maxclients, self.context.timers.clock())
+
     def _deliver_events(self) -> bool:
         """Deliver the events so far. False if this turn has no time for them all."""
-        self._last_event = self.proxy.events_emitted
-        return self._has_waited or self.proxy.delivery.advance()
+        self._last_event = self._order.emitted
+        return self._has_waited or self._order.advance()
 
     def _wait_for_events(self) -> None:
-        self.parked = AWAITING_EVENTS
-        self.proxy.wait_for_events(self)
+        self.enter(WAITING_FOR_EVENTS)
+        self._order.add(CAUGHT_UP, self)
 
     def _replies_come_first(self) -> bool:
         """The batch may make it a listener, or span processes, whose events outrun its end."""
@@ -206,7 +248,7 @@ class ProxyConnection(Connection):
     def _hold_push(self, resp2: bytes, resp3: bytes) -> None:
         self.held_pushes.append((resp2, resp3))
         self._held_size += len(resp3)
-        hard_limit = self.proxy.shared.settings.client_output_buffer_limit["pubsub"][0]
+        hard_limit = self.context.shared.settings.client_output_buffer_limit["pubsub"][0]
         if 0 < hard_limit <= int(self._held_size):
             self.held_pushes = []
             self.drop_for_output()
@@ -235,7 +277,7 @@ class ProxyConnection(Connection):
             self.mark_unsent()
 
     def _tell_worker_of_hang_up(self) -> None:
-        link = self.proxy.workers[self.worker] if self.parked == ELSEWHERE else None
+        link = self._workers.links[self.worker] if self.state == RELAYED else None
         if link is not None:
             link.send(HungUp(self.client.id))
-            self.proxy.abandoned.add(self.worker, self.client.id, self.proxy.timers.clock())
+            self._workers.abandoned.add(self.worker, self.client.id, self.context.timers.clock())

@@ -15,7 +15,13 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
-Event = tuple[int, str, list[Any]]  # a stamp, what to run, and its arguments
+from shardkv.engine.surroundings import Events
+
+Event = tuple[int, str, Any]  # a stamp, what to run, and its arguments
+
+# These are no procedures, but must take their place in the order of delivery.
+BATCH_ENDED: Final = "batch ended"
+CAUGHT_UP: Final = "caught up"
 
 _SHORTEST_SLICE: Final = 3_000_000  # nanoseconds
 _LONGEST_SLICE: Final = 100_000_000
@@ -24,14 +30,15 @@ _NO_LIMIT: Final = 1 << 62
 
 
 @final
-class EventOrder:
+class EventOrder(Events):
     def __init__(
         self,
         collect: Callable[[], None],
-        run: Callable[[str, list[Any]], None],
+        run: Callable[[str, Any], None],
         clock: Callable[[], int],
     ) -> None:
         """`collect` adds every event that the workers have sent so far."""
+        super().__init__()
         self.waiting: i64 = 0
         self.is_behind = False  # the last slice ended in the middle of a round
         self._collect = collect
@@ -44,11 +51,14 @@ class EventOrder:
         self._time_left: i64 = _SHORTEST_SLICE  # in this turn
         self._paused_at: i64 = 0
 
-    def add(self, stamp: int, procedure: str, args: list[Any]) -> None:
+    def add(self, name: str, args: Any) -> None:
+        self.add_stamped(self._clock(), name, args)
+
+    def add_stamped(self, stamp: int, procedure: str, args: Any) -> None:
         self._later.append((stamp, procedure, args))
         self.waiting += 1
 
-    def events(self) -> list[Event]:
+    def queued(self) -> list[Event]:
         return [*self._round, *self._later]
 
     def begin_turn(self) -> None:
@@ -72,7 +82,7 @@ class EventOrder:
         finally:
             self._is_running = False
 
-    def finish(self) -> None:
+    def deliver(self) -> None:
         """Deliver all so far, however long it takes."""
         time_left = self._time_left
         self._time_left = _NO_LIMIT

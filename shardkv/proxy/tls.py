@@ -30,11 +30,11 @@ class TlsGate:
         self.proxy = proxy
         self.handshakes: dict[Tunnel, None] = {}  # the oldest first
         self._context = CurrentContext()
-        if proxy.shared.settings.tls_port:
-            self._context.get(proxy.shared.settings)
+        if proxy.context.shared.settings.tls_port:
+            self._context.get(proxy.context.shared.settings)
 
     def admit(self, fd: int, address: bytes, local_address: bytes) -> None:
-        context = self._context.get(self.proxy.shared.settings)
+        context = self._context.get(self.proxy.context.shared.settings)
         if context is None:
             os.close(fd)
             return
@@ -68,12 +68,12 @@ class Tunnel:
         self._client_done = False
         self._server_done = False
         self._timer = 0
-        idle_limit = self._proxy.shared.settings.timeout or _HANDSHAKE_SECONDS
+        idle_limit = self._proxy.context.shared.settings.timeout or _HANDSHAKE_SECONDS
         self._close_in(min(idle_limit, _HANDSHAKE_SECONDS))
 
     def close(self) -> None:
         self._gate.handshakes.pop(self, None)
-        self._proxy.timers.cancel(self._timer)
+        self._proxy.context.timers.cancel(self._timer)
         self._close_inner()
         self._outer.close()
 
@@ -128,7 +128,7 @@ class Tunnel:
         ours, theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._established = True
         del self._gate.handshakes[self]
-        proxy.timers.cancel(self._timer)
+        proxy.context.timers.cancel(self._timer)
         self._inner = ClientSocket(ours.detach(), proxy.poller, self._on_inner)
         proxy.read_clock()
         proxy.catch_up()
@@ -210,7 +210,7 @@ class Tunnel:
         self.close()
 
     def _close_in(self, seconds: int) -> None:
-        timers = self._proxy.timers
+        timers = self._proxy.context.timers
         timers.cancel(self._timer)
         self._timer = timers.after(seconds * 1000, self.close)
 

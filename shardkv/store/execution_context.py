@@ -5,6 +5,8 @@ from typing import Final, final
 from librt.random import random
 from mypy_extensions import i64
 
+Suspended = tuple[bool, bool, bool, i64, i64, bool]
+
 _CLOCK_MASK: Final = (1 << 24) - 1
 _FIRST_FREQUENCY: Final = 5
 
@@ -21,6 +23,25 @@ class ExecutionContext:
         self.writing = False  # the values that lookups return may be edited
         self.touching = True
         self.client_id: i64 = 0
+        self.is_suspended = False
+
+    def suspend(self) -> Suspended:
+        """Set the running command aside while other work is done. The clock stays where it is."""
+        kept = (
+            self.reading,
+            self.writing,
+            self.touching,
+            self.client_id,
+            self.now,
+            self.is_suspended,
+        )
+        self.is_suspended = True
+        return kept
+
+    def resume(self, kept: Suspended) -> None:
+        self.reading, self.writing, self.touching, self.client_id, self.now, self.is_suspended = (
+            kept
+        )
 
     def keeps_due_keys(self) -> bool:
         """A write that a pause has overtaken must delete them, or its replay would meet them."""

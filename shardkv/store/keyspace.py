@@ -29,8 +29,14 @@ class SizeObserver:
 
 @final
 class Keyspace:
-    def __init__(self, databases: int, owned: Iterable[int], observer: KeyspaceObserver) -> None:
-        self.execution = ExecutionContext()
+    def __init__(
+        self,
+        databases: int,
+        owned: Iterable[int],
+        observer: KeyspaceObserver,
+        execution: ExecutionContext | None = None,
+    ) -> None:
+        self.execution = ExecutionContext() if execution is None else execution
         self.journal = Journal()
         self.moves = Journal()  # of MOVE and SWAPDB alone, for when `journal` is off
         self.lazyfree = LazyFree()

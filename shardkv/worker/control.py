@@ -1,18 +1,16 @@
-"""What the supervisor has a worker do between commands: holds, and work on its files."""
+"""Carrying out the supervisor's control messages, between commands."""
 
 import os
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 import trio
 
-from shardkv.engine.context import IS_BUSY
 from shardkv.ipc import messages as m
-from shardkv.persistence.aof_room import LEAST_ROOM
-from shardkv.persistence.files import FileError, describe, lack_of_room
-from shardkv.protocol.errors import LOADING, LOG_UNWRITABLE, ReplyError
-from shardkv.worker.connections import WorkerConnection
+from shardkv.persistence.files import FileError, describe
+from shardkv.protocol.errors import ReplyError
+from shardkv.worker.hold import HoldParticipant
 from shardkv.worker.persistence import WorkerPersistence
 from shardkv.worker.worker import Worker
 
@@ -22,74 +20,66 @@ class ControlHandler:
         self._worker = worker
         self._files = files
         self._nursery = nursery
-        self._driven: WorkerConnection | None = None
-        self._stop_ticket = 0  # of the hold that this worker has stopped for
-        self._prepared_from: int | None = None
-        worker.unload = files.unload
-        worker.handle_control = self._handle_control
+        self._hold = HoldParticipant(worker)
+        worker.control.set_handler(self._handle)
 
-    def _handle_control(self) -> None:
+    def _handle(self) -> None:
+        """Returns when there is nothing more to do, and never in the middle of a hold."""
         worker = self._worker
-        if worker.clock_is_stopped:
+        if worker.context.keyspace.execution.is_suspended:
             self._refuse_holds()
             return
-        while worker.orders or worker.holding:
-            # A script that took its own hold may have kept another hold's Stop waiting.
-            places = (at for at, order in enumerate(worker.orders) if self._is_due(order))
-            place = next(places, None)
-            if place is None:
-                worker.wait_for(worker.supervisor)
+        while worker.control.messages or worker.peers.holding:
+            # A script that took its own hold may have kept another hold's Pause waiting.
+            message = worker.control.take(skips_pauses=worker.peers.holding)
+            if message is None:
+                worker.links.wait_for(worker.supervisor.link)
                 continue
-            order = worker.orders.pop(place)
-            self._carry_out(order)
-            if isinstance(order, m.Release) and not worker.holding:
-                return  # the clients get a turn between two holds
-
-    def _is_due(self, order: Any) -> bool:
-        return not (self._worker.holding and isinstance(order, m.Pause))
+            self._carry_out(message)
+            if isinstance(message, m.Release) and not worker.peers.holding:
+                return  # The clients get a turn between two holds.
 
     def _refuse_holds(self) -> None:
-        """Inside a script that has run past its time, the other orders have to wait."""
+        """A script has run past its time. Holds are refused, and other messages have to wait."""
         worker = self._worker
-        if worker.mode & IS_BUSY and not worker.holding:
-            stops = [order for order in worker.orders if isinstance(order, m.Pause)]
-            worker.orders = [order for order in worker.orders if not isinstance(order, m.Pause)]
-            for order in stops:
-                worker.answer(order.ticket, error=worker.busy_refusal)
+        refusal = worker.context.conditions.busy_refusal
+        if refusal and not worker.peers.holding:
+            for ticket in worker.control.take_pauses():
+                worker.answer(ticket, error=refusal)
 
-    def _carry_out(self, order: Any) -> None:
+    def _carry_out(self, message: Any) -> None:
         files = self._files
-        match order:
+        match message:
             case m.Pause():
-                self._stop(order)
+                self._hold.pause(message)
             case m.Execute():
-                self._drive(order)
+                self._hold.execute(message)
             case m.Prepare():
-                self._prepare(order)
+                self._hold.prepare(message)
             case m.Rollback():
-                self._at_once(order.ticket, self._roll_back)
+                self._at_once(message.ticket, self._hold.roll_back)
             case m.Release():
-                self._release(order)
+                self._hold.release(message)
             case m.SwitchLog():
-                self._at_once(order.ticket, lambda: files.switch_log(order.log))
+                self._at_once(message.ticket, lambda: files.switch_log(message.log))
             case m.SwitchMoveLog():
-                self._worker.move_log.switch(order.path)
+                self._worker.log_writer.move_log.switch(message.path)
             case m.BeginSnapshot():
-                self._at_once(order.ticket, lambda: files.begin_snapshot(order.dbs))
+                self._at_once(message.ticket, lambda: files.begin_snapshot(message.dbs))
             case m.Serve():
-                self._at_once(order.ticket, lambda: files.serve(order.truncate_to, order.log))
+                self._at_once(message.ticket, lambda: files.serve(message.truncate_to, message.log))
             case m.WriteSnapshot():
-                self._in_task(order.ticket, files.write_snapshot(order))
+                self._in_task(message.ticket, files.write_snapshot(message))
             case m.AbortSnapshot():
                 files.abort_snapshot()
             case m.Stage():
-                self._in_task(order.ticket, files.stage(order))
+                self._in_task(message.ticket, files.stage(message))
             case m.SwapStage():
-                self._at_once(order.ticket, files.swap_stage)
+                self._at_once(message.ticket, files.swap_stage)
             case m.DropStage():
                 files.drop_stage()
             case m.Load() | m.Import():
-                self._in_task(order.ticket, lambda: files.load(order))
+                self._in_task(message.ticket, lambda: files.load(message))
 
     def _at_once(self, ticket: int, job: Callable[[], Any]) -> None:
         with self._answering_failure(ticket):
@@ -109,63 +99,3 @@ class ControlHandler:
             yield
         except (OSError, FileError, ReplyError) as failure:
             self._worker.answer(ticket, error=os.fsencode(describe(failure)))
-
-    def _stop(self, order: m.Pause) -> None:
-        worker = self._worker
-        worker.commit_and_reply()
-        if worker.loading:
-            worker.answer(order.ticket, error=LOADING)
-            return
-        worker.holding = True
-        self._stop_ticket = order.ticket
-        worker.answer(
-            order.ticket, worker.log_failure or (self._probe_log() if order.writes else b"")
-        )
-
-    def _probe_log(self) -> bytes:
-        """A part that cannot be logged makes every writer reload, so it is better not begun."""
-        log = self._worker.log
-        cause = "" if log is None else lack_of_room(log.path, log.size, LEAST_ROOM)
-        return LOG_UNWRITABLE + b": " + cause.encode() if cause else b""
-
-    def _drive(self, order: m.Execute) -> None:
-        worker = self._worker
-        worker.withdraw(order.wanted)
-        self._driven = connection = worker.wanting_holds.pop(order.wanted)
-        if order.wanted:  # if not, it has run already
-            worker.read_clock()
-            worker.catch_up()
-            connection.run_under_hold()
-        worker.answer(order.ticket)
-
-    def _prepare(self, order: m.Prepare) -> None:
-        worker = self._worker
-        self._prepared_from = None if worker.log is None else worker.log.size
-        logged = worker.commit(order.annotation)
-        worker.answer(order.ticket, error=b"" if logged else worker.log_failure)
-
-    def _roll_back(self) -> bool:
-        worker = self._worker
-        if worker.log is None or (
-            self._prepared_from is None and not worker.keyspace.journal.size()
-        ):
-            return False
-        self._files.unload(worker.log.size if self._prepared_from is None else self._prepared_from)
-        return True
-
-    def _release(self, order: m.Release) -> None:
-        worker = self._worker
-        if not worker.holding or order.stop != self._stop_ticket:
-            return  # it refused to stop
-        worker.holding = False
-        worker.held_workers.clear()
-        worker.unsent_reply.clear()
-        self._stop_ticket = 0
-        for connection in worker.unsent if order.error else []:
-            if connection is not self._driven:  # its write, or what woke it, has been undone
-                cast(WorkerConnection, connection).refuse_unlogged(order.error)
-        if self._driven is not None:
-            self._driven.finish_hold(order.error)
-        self._driven = self._prepared_from = None
-        worker.commit_and_reply()
-        worker.wake()  # for the waiters on keys that other workers' steps have changed

@@ -8,9 +8,7 @@ from functools import partial
 import trio
 
 from shardkv.engine.memory_limits import relieve
-from shardkv.ipc.messages import SyncFailed
 from shardkv.net.loop_driver import LoopDriver
-from shardkv.protocol.errors import LOG_UNWRITABLE
 from shardkv.runtime.malloc import TRIM_PERIOD, trim_heap
 from shardkv.store.value import NEVER
 from shardkv.worker.defrag import Defragmenter
@@ -24,11 +22,11 @@ _RETRY_PERIOD = 0.25
 
 
 async def run_housekeeping(worker: Worker, loop_driver: LoopDriver) -> None:
-    keyspace = worker.keyspace
+    keyspace = worker.context.keyspace
     jobs = [
         _timed(worker, b"expire-cycle", keyspace.expire_some),
         _timed(worker, b"lazyfree-cycle", keyspace.lazyfree.free_some),
-        _timed(worker, b"eviction-cycle", lambda: relieve(worker)),
+        _timed(worker, b"eviction-cycle", lambda: relieve(worker.context)),
     ]
     defragmenter = Defragmenter(keyspace)
     next_trim = 0.0
@@ -49,22 +47,24 @@ async def run_housekeeping(worker: Worker, loop_driver: LoopDriver) -> None:
 async def _work(worker: Worker, loop_driver: LoopDriver, jobs: list[Callable[[], bool]]) -> None:
     with loop_driver.background_work():
         while _work_a_slice(worker, jobs):
-            worker.publish_stats()
+            worker.status.publish()
             worker.wake()
             await trio.lowlevel.checkpoint()
-    worker.publish_stats()
+    worker.status.publish()
     worker.wake_if_behind()
 
 
 async def _wait_for_work(worker: Worker) -> None:
     """Wake at the next deadline, or after a change, which counts at most `hz` times a second."""
-    period = 1 / worker.shared.settings.hz
-    execution = worker.keyspace.execution
-    due = NEVER if execution.paused or execution.loading else worker.keyspace.next_deadline()
+    period = 1 / worker.context.shared.settings.hz
+    execution = worker.context.keyspace.execution
+    due = (
+        NEVER if execution.paused or execution.loading else worker.context.keyspace.next_deadline()
+    )
     rest = min(max(period, _LONGEST_REST), max((due + 1 - execution.now) / 1000, _SHORTEST_REST))
     with trio.move_on_after(rest):
         changed = trio.Event()
-        worker.on_next_change = changed.set
+        worker.status.call_at_next_change(changed.set)
         await trio.sleep(period)
         await changed.wait()
 
@@ -72,7 +72,7 @@ async def _wait_for_work(worker: Worker) -> None:
 def _work_a_slice(worker: Worker, jobs: list[Callable[[], bool]]) -> bool:
     worker.read_clock()
     worker.catch_up()
-    worker.keyspace.execution.client_id = 0
+    worker.context.keyspace.execution.client_id = 0
     until = time.monotonic() + _SLICE_SECONDS
     worked = False
     while any([job() for job in jobs]):  # noqa: C419 (all run)
@@ -86,7 +86,7 @@ def _timed(worker: Worker, event: bytes, job: Callable[[], bool]) -> Callable[[]
     def run() -> bool:
         began = time.monotonic()
         worked = job()
-        worker.slowlog.add_spike(event, time.monotonic() - began)
+        worker.context.slowlog.add_spike(event, time.monotonic() - began)
         return worked
 
     return run
@@ -96,25 +96,30 @@ async def keep_log_synced(worker: Worker) -> None:
     """Sync the log every second under `everysec`, and try again what has failed."""
     while True:
         began = trio.current_time()
-        log = worker.log
-        if log is not None and worker.shortage.cause:
-            worker.shortage.review(log.path, log.size)
-            worker.review_log()
+        log = worker.log_writer.log
+        if log is not None and worker.log_writer.shortage.cause:
+            worker.log_writer.shortage.review(log.path, log.size)
+            worker.log_writer.review()
         if log is not None and log.failure:
-            log.retry(worker.syncs_every_turn)
-            worker.review_log()
-        if log is not None and log.synced_size != log.size and worker.syncs_in_background:
+            log.retry(worker.log_writer.syncs_every_turn)
+            worker.log_writer.review()
+        if (
+            log is not None
+            and log.synced_size != log.size
+            and worker.log_writer.syncs_in_background
+        ):
             size = log.size
             log.keep_open()  # or its descriptor's number could be reused meanwhile
             failure = await trio.to_thread.run_sync(_sync, log.fd)
             log.close()
             log.sync_failure = log.sync_failure or failure
             log.synced_size = max(log.synced_size, size)
-            if failure and worker.log is not log:
-                worker.supervisor.send(SyncFailed(LOG_UNWRITABLE + b": " + failure.encode()))
-                worker.wake()
-            worker.review_log()
-        await trio.sleep_until(began + (_RETRY_PERIOD if worker.log_failure else _SYNC_PERIOD))
+            if failure and worker.log_writer.log is not log:
+                worker.log_writer.report_sync_failure(failure)
+            worker.log_writer.review()
+        await trio.sleep_until(
+            began + (_RETRY_PERIOD if worker.context.conditions.log_failure else _SYNC_PERIOD)
+        )
 
 
 def _sync(fd: int) -> str:

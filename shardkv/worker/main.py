@@ -15,7 +15,7 @@ async def main(link: int, scoreboard: Scoreboard) -> None:
     startup = bootstrap(link)
     start = startup.start
     worker = Worker(startup.shared, start.placement, start.number, scoreboard, startup.supervisor)
-    worker.set_loading(True)
+    worker.status.set_loading(True)
     loop_driver = LoopDriver(worker)
     async with trio.open_nursery() as nursery:
         ControlHandler(worker, WorkerPersistence(worker, loop_driver), nursery)

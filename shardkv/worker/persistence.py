@@ -32,8 +32,8 @@ class WorkerPersistence:
 
     async def load(self, order: Load | Import) -> Loaded:
         worker = self._worker
-        loader = Loader(worker)
-        publish_progress = partial(worker.scoreboard.publish, worker.number, LOADED_BYTES)
+        loader = Loader(worker.context)
+        publish_progress = partial(worker.scoreboard.publish, worker.context.number, LOADED_BYTES)
         publish_progress(0)
         if isinstance(order, Load):
             self._loaded_logs = order.logs
@@ -46,9 +46,9 @@ class WorkerPersistence:
         except MemoryError:
             loader.discard()
             raise FileError(
-                f"{process_name(worker.number)} {OUT_OF_MEMORY} while loading"
+                f"{process_name(worker.context.number)} {OUT_OF_MEMORY} while loading"
             ) from None
-        worker.keyspace.ready.clear()
+        worker.context.keyspace.ready.clear()
         gc.freeze()
         return loader.result()
 
@@ -60,39 +60,29 @@ class WorkerPersistence:
         opening = b""
         for path in self._loaded_logs[:-1]:
             opening = _continuation_of(path, os.stat(path).st_size) or opening
-        self._worker.use_log(None if log is None else AppendLog(log, opening))
-        self._worker.set_loading(False)
-        for db in self._worker.keyspace.owned:
+        self._worker.log_writer.use_log(None if log is None else AppendLog(log, opening))
+        self._worker.status.set_loading(False)
+        for db in self._worker.context.keyspace.owned:
             db.exchange(db.table)  # whoever waited or watched through a reload has to look again
             db.stats = DbStats()
-        return self._worker.keyspace.journal.changes
-
-    def unload(self, log_size: int) -> None:
-        """Drop the data and the end of the log, in order to load what is left."""
-        worker = self._worker
-        assert worker.log is not None
-        worker.set_loading(True)
-        worker.log.cut(log_size)
-        worker.use_log(None)
-        for db in worker.keyspace.owned:
-            db.flush()
+        return self._worker.context.keyspace.journal.changes
 
     def switch_log(self, path: str | None) -> None:
         worker = self._worker
-        old, opening = worker.log, b""
+        old, opening = worker.log_writer.log, b""
         if old is not None:
-            worker.commit()
+            worker.log_writer.commit()
             # One whose sync has failed is past saving; writes wait until a new base replaces it.
             finished = old.retry(not old.sync_failure)
-            worker.review_log()
+            worker.log_writer.review()
             if not finished and path is not None:
                 raise FileError(f"{old.path}: {old.failure}")
             opening = _continuation_of(old.path, old.size) or old.opening
-        worker.use_log(None if path is None else AppendLog(path, opening))
+        worker.log_writer.use_log(None if path is None else AppendLog(path, opening))
 
     def begin_snapshot(self, indexes: list[int] | None) -> int:
         self.abort_snapshot()
-        keyspace = self._worker.keyspace
+        keyspace = self._worker.context.keyspace
         dbs = [db for db in keyspace.owned if indexes is None or db.index in indexes]
         self._snapshot = SnapshotJob(self._worker, dbs)
         keyspace.journal.restart()  # a repair may replay the log from here
@@ -104,12 +94,12 @@ class WorkerPersistence:
         assert job is not None
 
         async def write() -> None:
-            self._worker.count_save(1)
+            self._worker.log_writer.count_save(1)
             try:
                 with self._loop_driver.background_work():
                     await job.write(order)
             finally:
-                self._worker.count_save(-1)
+                self._worker.log_writer.count_save(-1)
 
         return write
 
@@ -118,7 +108,7 @@ class WorkerPersistence:
             self._snapshot.abort()
 
     def stage(self, order: Stage) -> Callable[[], Awaitable[None]]:
-        fd = self._worker.staged_files.pop(0)
+        fd = self._worker.control.take_descriptor()
         restoration = self._restoration = Restoration(self._worker, order, fd)
         return lambda: restoration.stage(self._loop_driver)
 

@@ -41,11 +41,11 @@ class Restoration:
         self._worker = worker
         self._order = order
         self._fd = fd
-        self._db = worker.keyspace.database(order.db)
-        self._staging = new_staging_db(worker.keyspace, self._db)
+        self._db = worker.context.keyspace.database(order.db)
+        self._staging = new_staging_db(worker.context.keyspace, self._db)
         self._evictor = Evictor(self._staging)
-        self._evictor.configure(worker.shared.settings)
-        self._log = worker.log
+        self._evictor.configure(worker.context.shared.settings)
+        self._log = worker.log_writer.log
         self._scope = trio.CancelScope()
         self._dbs_in_file: set[int] = set()
         self._expired = 0
@@ -89,16 +89,16 @@ class Restoration:
         """None while writes are paused."""
         worker = self._worker
         worker.catch_up()
-        if worker.keyspace.execution.paused:
+        if worker.context.keyspace.execution.paused:
             return None
         self._require_vacancy()
         if self._excess() > 0 and not self._evictor.can_evict():
             raise self._too_large()
-        if worker.write_refusal:
-            raise ReplyError(worker.write_refusal)
+        if worker.context.conditions.write_refusal:
+            raise ReplyError(worker.context.conditions.write_refusal)
         self._append(_encoded(b"RESTOREDB", b"COMMIT", b"%d" % self._db.index), sync=True)
-        swap_in(worker.keyspace, self._staging, self._db)
-        worker.publish_stats()
+        swap_in(worker.context.keyspace, self._staging, self._db)
+        worker.status.publish()
         evicted = self._staging.stats.evicted
         return {b"keys": self._db.size(), b"expired": self._expired, b"evicted": evicted}
 
@@ -110,7 +110,7 @@ class Restoration:
 
     def _load(self, file: BinaryIO) -> Iterator[None]:
         source = Source(file.read, os.fstat(file.fileno()).st_size)
-        reader = RdbReader(source, self._stage_for, self._worker.keyspace.execution.now)
+        reader = RdbReader(source, self._stage_for, self._worker.context.keyspace.execution.now)
         reader.only_keys = True
         more = True
         while more:
@@ -151,11 +151,11 @@ class Restoration:
     def _excess(self) -> int:
         """Over the db's limit, or over what the server's would leave it after all eviction."""
         worker, index = self._worker, self._db.index
-        settings = worker.shared.settings
+        settings = worker.context.shared.settings
         limit = settings.db_maxmemory.get(index) or NEVER
         if settings.maxmemory:
-            fixed = worker.memory_elsewhere() - worker.evictable_elsewhere()[0]
-            fixed += worker.eviction.fixed_beside(self._db)
+            fixed = worker.peers.memory() - worker.peers.evictable()[0]
+            fixed += worker.context.eviction.fixed_beside(self._db)
             limit = min(limit, max(settings.maxmemory - fixed, 0))
         return self._staging.table.footprint() - limit
 
@@ -182,21 +182,21 @@ class Restoration:
 
     def _append(self, commands: bytes, sync: bool) -> None:
         worker = self._worker
-        log = worker.log
+        log = worker.log_writer.log
         if log is None:
             return  # the supervisor takes a snapshot instead
         if log is not self._log:
             raise ReplyError(b"ERR The log was replaced during the restore")
-        if not worker.commit() or worker.log_failure:
-            raise ReplyError(worker.log_failure)
-        worker.keyspace.journal.restart()
+        if not worker.log_writer.commit() or worker.context.conditions.log_failure:
+            raise ReplyError(worker.context.conditions.log_failure)
+        worker.context.keyspace.journal.restart()
         if not log.append([commands], sync):
             log.withdraw_last()
-            worker.review_log()
+            worker.log_writer.review()
             raise ReplyError(LOG_UNWRITABLE + b": " + log.failure.encode())
 
     def _publish_progress(self, percent: int) -> None:
-        self._worker.scoreboard.publish(self._worker.number, RESTORE_PROGRESS, percent)
+        self._worker.scoreboard.publish(self._worker.context.number, RESTORE_PROGRESS, percent)
 
 
 def _encoded(name: bytes, *args: bytes) -> bytes:

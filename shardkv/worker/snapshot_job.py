@@ -69,7 +69,7 @@ class SnapshotJob:
     def _writer_for(self, order: WriteSnapshot) -> RdbWriter | CommandWriter:
         if order.as_commands:
             return CommandWriter(self._snapshot)
-        settings = self._worker.shared.settings
+        settings = self._worker.context.shared.settings
         compress, checksum = settings.rdbcompression, settings.rdbchecksum
         return RdbWriter(self._snapshot, order.functions, compress, checksum)
 
@@ -109,7 +109,7 @@ class SnapshotJob:
         """For as long as `rdb-key-save-delay` says, which may change meanwhile."""
         began = trio.current_time()
         while True:
-            delay = self._worker.shared.settings.rdb_key_save_delay
+            delay = self._worker.context.shared.settings.rdb_key_save_delay
             # As in Redis, a negative delay is one microsecond for every so many keys.
             left = began + keys * (delay if delay >= 0 else -1 / delay) / 1e6 - trio.current_time()
             await trio.sleep(min(max(left, 0), _LONGEST_NAP))
@@ -117,4 +117,4 @@ class SnapshotJob:
                 return
 
     def _publish_progress(self, keys: int) -> None:
-        self._worker.scoreboard.publish(self._worker.number, SAVED_KEYS, keys)
+        self._worker.scoreboard.publish(self._worker.context.number, SAVED_KEYS, keys)

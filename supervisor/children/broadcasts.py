@@ -1,6 +1,6 @@
 """Running a procedure in every child, without waiting long for one that does not answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -28,7 +28,7 @@ class Broadcasts:
     async def run(
         self,
         procedure: str,
-        args: list[Any],
+        args: Sequence[Any],
         patience: float,
         on_answer: Callable[[int, Any], None] | None,
     ) -> dict[int, Any]:
@@ -50,7 +50,7 @@ class Broadcasts:
         self,
         child: Child,
         procedure: str,
-        args: list[Any],
+        args: Sequence[Any],
         on_answer: Callable[[int, Any], None] | None,
     ) -> Pending:
         def answered(answer: Answer) -> None:

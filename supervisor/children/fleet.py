@@ -11,9 +11,10 @@ import trio
 
 from shardkv.commands.admin.server import ShardStatus
 from shardkv.config.placement import placement
-from shardkv.engine.context import PROXY_NUMBER, RUNNING_DB_BITS
+from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.registry import ALL_COMMANDS
 from shardkv.engine.shared_state import FLEET, SharedState
+from shardkv.engine.surroundings import RUNNING_DB_BITS
 from shardkv.ipc.messages import Attach, Change, Start
 from shardkv.ipc.scoreboard import RUNNING, STATE, STATE_NAMES, SUPERVISOR_VERSION, Scoreboard
 from shardkv.persistence.files import describe

@@ -8,6 +8,7 @@ import trio
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from shardkv.commands.admin.server import Server
+from shardkv.commands.admin.stats_collector import collector_of
 from shardkv.engine.shared_state import CONDITIONS
 from shardkv_supervisor.metrics.series import Series
 from shardkv_supervisor.system.listening_sockets import Listener
@@ -57,7 +58,7 @@ class MetricsPort:
 
     async def _get(self, path: bytes) -> bytes:
         if path == b"/metrics":
-            page = generate_latest(Series(self._server, await self._server.collector.take()))
+            page = generate_latest(Series(self._server, await collector_of(self._server).take()))
             return _message(HTTPStatus.OK, page, CONTENT_TYPE_LATEST)
         if path != b"/healthz":
             return _message(HTTPStatus.NOT_FOUND)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from shardkv.config.settings import Settings
 from shardkv.engine.context import ServerContext
 from shardkv.engine.shared_state import SharedState
+from shardkv.engine.surroundings import Surroundings
 from shardkv.ipc.messages import Load, Loaded
 from shardkv.persistence.files import DamageError
 from shardkv.persistence.loader import Loader
@@ -58,7 +59,7 @@ class Examiner:
         gc.collect()  # an earlier host is a cycle, and may hold a whole shard
         placement = self.directory.manifest.placement
         context = ServerContext(
-            SharedState(Settings(databases=len(placement))), self._dbs_of(shard)
+            Surroundings(SharedState(Settings(databases=len(placement)))), self._dbs_of(shard)
         )
         context.keyspace.execution.loading = True
         context.keyspace.execution.now = int(time.time() * 1000)

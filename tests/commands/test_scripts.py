@@ -3,8 +3,7 @@ import hashlib
 
 import pytest
 
-from shardkv.engine.context import ServerContext
-from shardkv.engine.procedures import PROCEDURES
+from shardkv.engine.procedures import IMPLEMENTATIONS, KILL_SCRIPT
 from shardkv.engine.scripts.script_cache import MOST_SEEN, Program
 from shardkv.engine.shared_state import CONDITIONS, FUNCTIONS
 from shardkv.scripting.sandbox import Sandbox
@@ -114,43 +113,39 @@ def test_a_commands_error_is_counted_once(r, local, call):
 
 
 def test_writes_are_refused_when_they_cannot_be_logged(r, local):
-    local.context.log_failure = b"MISCONF disk full"
-    local.context.review_conditions()
+    local.context.conditions.set_log_failure(b"MISCONF disk full")
     assert r("EVAL", "return redis.call('get', 'k')", 0) is None
     assert r("EVAL", "redis.call('set', 'k', 1)", 0).text.startswith("MISCONF")
     assert r("EVAL", "#!lua\nreturn 1", 0).text.startswith("MISCONF")
 
 
 def test_a_declared_reader_runs_while_writes_are_paused(r, local):
-    local.context.share(FUNCTIONS, b"lib", LIBRARY)
-    local.context.share(CONDITIONS, b"pause", [local.keyspace.execution.now + 1000, False])
+    local.context.supervisor.share(FUNCTIONS, b"lib", LIBRARY)
+    local.context.supervisor.share(
+        CONDITIONS, b"pause", [local.keyspace.execution.now + 1000, False]
+    )
     assert r("EVAL", "#!lua flags=no-writes\nreturn 1", 0) == 1
     assert r("FCALL peek 1 k") is None
 
 
 def test_functions_follow_the_shared_libraries(r, local):
-    local.context.share(FUNCTIONS, b"lib", LIBRARY)
+    local.context.supervisor.share(FUNCTIONS, b"lib", LIBRARY)
     assert r("FCALL put 1 k v") == "OK"
     assert r("FCALL_RO peek 1 k") == b"v"
     assert "write flag" in r("FCALL_RO put 1 k v").text
-    local.context.share(FUNCTIONS, b"lib", LIBRARY.replace(b"peek", b"look"))
+    local.context.supervisor.share(FUNCTIONS, b"lib", LIBRARY.replace(b"peek", b"look"))
     assert r("FCALL look 1 k") == b"v"
     assert r("FCALL peek 1 k").text == "ERR Function not found"
-    local.context.share(FUNCTIONS, None, None)
+    local.context.supervisor.share(FUNCTIONS, None, None)
     assert r("FCALL look 1 k").text == "ERR Function not found"
-
-
-class BusyHost(ServerContext):
-    def serve_while_busy(self):
-        self.meanwhile()
 
 
 def run_busy(body, meanwhile):
     local = LocalServer(busy_reply_threshold=1)
-    local.context = context = BusyHost(local.context.shared, range(16))
+    context = local.context
     other = local.client()
-    context.meanwhile = lambda: meanwhile(
-        other, lambda kind: PROCEDURES["kill script"](context, kind, None)
+    context.serve_while_busy = lambda: meanwhile(
+        other, lambda kind: IMPLEMENTATIONS[KILL_SCRIPT.name](context, kind, None)
     )
     reply = local.client()("EVAL", body, 0)
     assert other("PING") == "PONG"
@@ -176,9 +171,11 @@ def test_a_script_that_has_written_cannot_be_killed():
 
 
 def test_one_change_moves_a_function_between_libraries(r, local):
-    local.context.share(FUNCTIONS, b"lib", LIBRARY)
+    local.context.supervisor.share(FUNCTIONS, b"lib", LIBRARY)
     assert r("FCALL put 1 k v") == "OK"
-    local.context.share(FUNCTIONS, None, {b"lib": None, b"new": LIBRARY.replace(b"=lib", b"=new")})
+    local.context.supervisor.share(
+        FUNCTIONS, None, {b"lib": None, b"new": LIBRARY.replace(b"=lib", b"=new")}
+    )
     assert list(local.context.libraries.functions()) == [b"new"]
     assert r("FCALL peek 1 k") == b"v"
 

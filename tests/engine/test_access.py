@@ -18,7 +18,7 @@ NO_KEY = Error("NOPERM No permissions to access a key")
 
 def declare(local, rules):
     user = User(command_catalog(), [b"on", b">pw", *rules.encode().split()])
-    local.context.share(USERS, b"u", user.rules())
+    local.context.supervisor.share(USERS, b"u", user.rules())
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_rules_are_checked_again_after_a_wait(local, r, login):
 
 def test_a_client_that_outlives_its_user_can_do_nothing(local, login):
     u = login("+@all ~* &*")
-    local.context.share(USERS, b"u", None)
+    local.context.supervisor.share(USERS, b"u", None)
     assert u("SET k v").text.startswith("NOPERM")
     assert u.call.client.mode & CLOSING
 

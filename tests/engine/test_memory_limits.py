@@ -119,7 +119,7 @@ def test_exec_is_refused_whole_if_it_would_grow(local, r):
 def test_a_backlog_goes_in_slices_and_waits_out_a_pause(local, r):
     r("MSET", *[word for n in range(20_000) for word in (n, VALUE)])
     local.configure(maxmemory=LIMIT, maxmemory_policy="allkeys-lru")
-    local.context.share(CONDITIONS, b"pause", [local.keyspace.execution.now + 10, False])
+    local.context.supervisor.share(CONDITIONS, b"pause", [local.keyspace.execution.now + 10, False])
     assert not relieve(local.context)
     assert r("DBSIZE") == 20_000
     local.advance(10)

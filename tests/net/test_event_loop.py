@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from shardkv.config.settings import Settings
-from shardkv.engine.procedures import PROCEDURES
+from shardkv.engine.procedures import IMPLEMENTATIONS
 from shardkv.engine.shared_state import CHANNELS, SharedState
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer, Change, Invoke
@@ -27,9 +27,9 @@ def test_messages_keep_their_order_when_a_handler_waits_on_the_link(monkeypatch)
 
     def ask(context):
         send(Change(2, TOPIC, b"k", "later"), Answer(1))
-        context.share(TOPIC, b"other", "anything")
+        context.supervisor.share(TOPIC, b"other", "anything")
 
-    monkeypatch.setitem(PROCEDURES, "ask", ask)
+    monkeypatch.setitem(IMPLEMENTATIONS, "ask", ask)
     send(Invoke(7, "ask", []), Change(1, TOPIC, b"k", "earlier"))
     proxy.turn(0.0)
     assert shared.topic(TOPIC)[b"k"] == "later"
@@ -37,7 +37,7 @@ def test_messages_keep_their_order_when_a_handler_waits_on_the_link(monkeypatch)
 
 
 def test_a_task_that_catches_up_gets_a_turn_for_what_it_has_read(monkeypatch):
-    monkeypatch.setitem(PROCEDURES, "idle", lambda context: None)
+    monkeypatch.setitem(IMPLEMENTATIONS, "idle", lambda context: None)
     ours, theirs = (Link(end.detach()) for end in socket.socketpair())
     proxy = Proxy(SharedState(Settings()), [0] * 16, Scoreboard(1), ours)
 
@@ -61,7 +61,7 @@ def test_workers_get_only_the_net_change_of_a_turns_subscriptions():
         Link(end.detach()) for _ in range(2) for end in socket.socketpair()
     )
     proxy = Proxy(SharedState(Settings()), [0] * 16, Scoreboard(1), supervisor)
-    channels = proxy.subscriptions.channels
+    channels = proxy.context.subscriptions.channels
     channels.add(1, b"old")
     proxy.peer_started(0, ours)
     for name in (b"brief", b"new"):

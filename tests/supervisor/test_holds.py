@@ -30,8 +30,8 @@ class Worker:
         self._stopped_at = {}
 
     def send(self, message):
-        if isinstance(message, Release) and message.stop in self._stopped_at:
-            self.stalls.append(trio.current_time() - self._stopped_at.pop(message.stop))
+        if isinstance(message, Release) and message.pause in self._stopped_at:
+            self.stalls.append(trio.current_time() - self._stopped_at.pop(message.pause))
 
     def request(self, kind, *fields):
         self.requests += 1

@@ -10,6 +10,7 @@ from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.dispatch import execute, serve_waiters
 from shardkv.engine.registry import load_commands
 from shardkv.engine.shared_state import SETTINGS, SharedState
+from shardkv.engine.surroundings import Surroundings
 from shardkv.protocol.parser import RequestParser
 from support.resp import read_reply, word
 
@@ -21,7 +22,9 @@ class LocalServer:
     def __init__(self, **settings):
         load_commands()
         shared = SharedState(Settings(**settings))
-        self.context = ServerContext(shared, range(shared.settings.databases), PROXY_NUMBER)
+        self.context = ServerContext(
+            Surroundings(shared), range(shared.settings.databases), PROXY_NUMBER
+        )
         self.keyspace = self.context.keyspace
         self.keyspace.execution.now = START
         self.context.timers.clock = lambda: self.keyspace.execution.now
@@ -36,7 +39,7 @@ class LocalServer:
 
     def configure(self, **changes):
         settings = dataclasses.replace(self.context.shared.settings, **changes)
-        self.context.share(SETTINGS, b"", dataclasses.asdict(settings))
+        self.context.supervisor.share(SETTINGS, b"", dataclasses.asdict(settings))
 
     def advance(self, milliseconds):
         self.keyspace.execution.now += milliseconds

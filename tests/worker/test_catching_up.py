@@ -24,11 +24,11 @@ def test_a_request_that_arrives_while_catching_up_sees_what_was_acknowledged_bef
         supervisor.send(Change(1, CONDITIONS, b"loading", True))
         supervisor.flush()
 
-    worker.shared.listen(CHANNELS, acknowledge_a_change)
+    worker.context.shared.listen(CHANNELS, acknowledge_a_change)
     proxy.send(Changes(1, {CHANNELS: {b"news": 1}}))
     proxy.send(RelayBatch(Client(1).export(), b"GET", [b"key"], b""))
     proxy.flush()
     scoreboard.set(PROXY_VERSION, 1)
     worker.catch_up()
     assert worker.has_work()
-    assert b"loading" in worker.shared.topic(CONDITIONS)
+    assert b"loading" in worker.context.shared.topic(CONDITIONS)

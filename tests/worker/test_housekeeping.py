@@ -13,26 +13,27 @@ from support.local import START
 
 
 class ClockedWorker:
-    """A host whose clock is trio's."""
+    """A worker whose clock is trio's."""
 
     def __init__(self, local):
-        self._context = local.context
-        self.log = None
-        self.shortage = Shortage()
+        self.context = local.context
         self.idle_seconds = float
-        self.syncs_in_background = True
-        self.syncs_every_turn = False
-
-    def __getattr__(self, name):
-        return getattr(self._context, name)
+        self.status = SimpleNamespace(publish=self.catch_up, call_at_next_change=bool)
+        self.log_writer = SimpleNamespace(
+            log=None,
+            shortage=Shortage(),
+            syncs_in_background=True,
+            syncs_every_turn=False,
+            review=self.catch_up,
+        )
 
     def read_clock(self):
-        self.keyspace.execution.now = START + round(trio.current_time() * 1000)
+        self.context.keyspace.execution.now = START + round(trio.current_time() * 1000)
 
     def catch_up(self):
         pass
 
-    publish_stats = wake = wake_if_behind = review_log = catch_up
+    wake = wake_if_behind = catch_up
 
 
 @pytest.fixture
@@ -70,11 +71,11 @@ async def test_the_log_is_synced_each_second_if_it_has_grown(
 
     monkeypatch.setattr(trio.to_thread, "run_sync", run_here)  # the clock would outrun a thread
     (tmp_path / "log").touch()
-    worker.log = AppendLog(str(tmp_path / "log"))
+    worker.log_writer.log = AppendLog(str(tmp_path / "log"))
     nursery.start_soon(housekeeping.keep_log_synced, worker)
     for seconds in (0.2, 0.7, 1.5, 4.5):
         await trio.sleep_until(seconds)
-        worker.log.append([b"effects"], False)
+        worker.log_writer.log.append([b"effects"], False)
     await trio.sleep_until(10)
     assert syncs == [1, 2, 5]
-    worker.log.close()
+    worker.log_writer.log.close()

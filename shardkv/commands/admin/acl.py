@@ -23,7 +23,7 @@ from shardkv.engine.access.users import command_catalog
 from shardkv.engine.call import Call
 from shardkv.engine.command import ADMIN, ANY_TIME, CONNECTION, NO_SCRIPT, SERVER
 from shardkv.engine.context import ServerContext
-from shardkv.engine.procedures import procedure
+from shardkv.engine.procedures import CLIENTS_BEYOND_RIGHTS, FORGET_DENIALS, TAKE_DENIALS
 from shardkv.engine.registry import Family, look_up
 from shardkv.engine.shared_state import KILLED, USERS, SharedState
 from shardkv.protocol.errors import ReplyError, misused_subcommand, wrong_arity
@@ -118,7 +118,7 @@ def _change_user(server: Server, name: bytes, rules: list[bytes]) -> None:
 
 async def _enforce(server: Server) -> None:
     """Disconnect the clients whose user is gone, or no longer has their channels."""
-    found = await server.broadcast("clients beyond their rights", [], _PATIENCE)
+    found = await server.broadcast(CLIENTS_BEYOND_RIGHTS, patience=_PATIENCE)
     if client_ids := sorted(set().union(*found.values())):
         server.share(KILLED, b"", client_ids)
 
@@ -306,13 +306,13 @@ async def log(call: ServerCall) -> None:
     server = call.server
     given = _optional_argument(call.args)
     if given is not None and given.lower() == b"reset":
-        await server.broadcast("forget denials", [], _PATIENCE)
+        await server.broadcast(FORGET_DENIALS, patience=_PATIENCE)
         _denials.entries.clear()
         call.reply.ok()
         return
     count = 10 if given is None else max(parse_int(given), 0)
     found = await server.broadcast(
-        "hand over denials", [time.monotonic() + _PATIENCE / 2], _PATIENCE
+        TAKE_DENIALS, time.monotonic() + _PATIENCE / 2, patience=_PATIENCE
     )
     arrived = [Denial(*fields) for exported in found.values() for fields in exported]
     for denial in sorted(arrived, key=lambda denial: denial.updated):
@@ -320,13 +320,13 @@ async def log(call: ServerCall) -> None:
     _reply_denials(call.reply, list(_denials.entries)[:count])
 
 
-@procedure("hand over denials")
+@TAKE_DENIALS.implement
 def _hand_over_denials(context: ServerContext, until: float) -> list[list[Any]]:
     # A late answer would be thrown away, so a host that was busy keeps them for the next time.
     return context.denials.drain() if time.monotonic() < until else []
 
 
-@procedure("forget denials")
+@FORGET_DENIALS.implement
 def _forget_denials(context: ServerContext) -> None:
     context.denials.entries.clear()
 

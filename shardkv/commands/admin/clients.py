@@ -8,7 +8,7 @@ from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.engine.blocking import unblock
 from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
 from shardkv.engine.context import PROXY_NUMBER, ServerContext
-from shardkv.engine.procedures import procedure
+from shardkv.engine.procedures import DESCRIBE_CLIENTS, UNBLOCK_CLIENT
 from shardkv.engine.registry import Family
 from shardkv.engine.shared_state import CONDITIONS, KILLED, USERS
 from shardkv.engine.stats.client_rows import FLAG_ORDER, Row
@@ -61,7 +61,7 @@ async def list_(call: ServerCall) -> None:
 async def _gather(server: Server, ids: list[int] | None = None) -> list[Row]:
     """The proxy's list, with what the workers know better."""
     for patience in _PATIENCES:
-        views = await server.broadcast("describe clients", [ids], patience)
+        views = await server.broadcast(DESCRIBE_CLIENTS, ids, patience=patience)
         if PROXY_NUMBER in views:
             break
     else:
@@ -171,14 +171,16 @@ async def unblock_(call: ServerCall) -> None:
     reason = _last_option(call, b"timeout")
     if reason not in (b"timeout", b"error"):
         raise ReplyError(b"ERR CLIENT UNBLOCK reason should be TIMEOUT or ERROR")
-    request = [parse_int(call.args[1]), _UNBLOCKED if reason == b"error" else None]
-    answers = await call.server.broadcast("unblock client", request, _UNBLOCK_PATIENCE)
+    client_id, error = parse_int(call.args[1]), _UNBLOCKED if reason == b"error" else None
+    answers = await call.server.broadcast(
+        UNBLOCK_CLIENT, client_id, error, patience=_UNBLOCK_PATIENCE
+    )
     call.reply.integer(int(any(answers.values())))
 
 
-@procedure("unblock client")
+@UNBLOCK_CLIENT.implement
 def _unblock_here(context: ServerContext, client_id: int, error: bytes | None) -> bool:
-    call = context.find_call(client_id)
+    call = context.clients.find(client_id)
     if call is None or call.waiter is None:
         return False
     unblock(call, error)

@@ -2,6 +2,7 @@
 
 from shardkv.commands.admin.acl import settings_with_users
 from shardkv.commands.admin.server import ServerCall
+from shardkv.commands.admin.stats_collector import collector_of
 from shardkv.config.errors import ConfigError
 from shardkv.config.live import config_get, config_set
 from shardkv.config.text import to_bytes
@@ -51,6 +52,6 @@ async def rewrite(call: ServerCall) -> None:
 
 @command("CONFIG|RESETSTAT", "Sets INFO's counters to zero.", arity=2, flags=_FLAGS)
 async def resetstat(call: ServerCall) -> None:
-    call.server.collector.reset()
+    collector_of(call.server).reset()
     call.server.persistence.reset_counts()
     call.reply.ok()

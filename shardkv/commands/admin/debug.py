@@ -55,7 +55,9 @@ def debug(call: Call) -> None:
             time.sleep(seconds)
             call.reply.ok()
         case [b"set-active-expire", on]:
-            call.context.share(CONDITIONS, b"lazy expiry only", None if parse_int(on) else True)
+            call.context.supervisor.share(
+                CONDITIONS, b"lazy expiry only", None if parse_int(on) else True
+            )
             call.reply.ok()
         case [b"help"]:
             call.reply.array(len(_HELP))

@@ -9,7 +9,7 @@ from functools import cache, partial
 
 from shardkv.commands.admin.memory_report import memory_fields
 from shardkv.commands.admin.server import Server, ServerCall
-from shardkv.commands.admin.stats_collector import Report
+from shardkv.commands.admin.stats_collector import Report, collector_of
 from shardkv.config.text import to_bytes, to_text
 from shardkv.engine.command import ANY_TIME, SERVER
 from shardkv.engine.registry import Family
@@ -36,7 +36,7 @@ _ONE_LINE = str.maketrans("\r\n", "  ")
 )
 async def info(call: ServerCall) -> None:
     asked = {to_text(arg).lower() for arg in call.args} or {"default"}
-    report = await call.server.collector.take()
+    report = await collector_of(call.server).take()
     sections = []
     for title, groups, fields in _sections(call.client.db):
         if not asked.isdisjoint([title.lower(), "everything", *groups]):
@@ -73,7 +73,7 @@ def _server(server: Server, report: Report) -> Fields:
         **_identity(),
         "process_id": os.getpid(),
         "process_supervised": "systemd" if server.under_systemd else "no",
-        "run_id": server.collector.run_id,
+        "run_id": collector_of(server).run_id,
         "tcp_port": settings.port or settings.tls_port,
         "server_time_usec": int(now * 1e6),
         "uptime_in_seconds": uptime,
@@ -161,7 +161,7 @@ def _replication(server: Server, report: Report) -> Fields:
         "role": "master",
         "connected_slaves": 0,
         "master_failover_state": "no-failover",
-        "master_replid": server.collector.run_id,
+        "master_replid": collector_of(server).run_id,
         "master_replid2": "0" * 40,
         "master_repl_offset": 0,
         "second_repl_offset": -1,

@@ -7,10 +7,10 @@ from functools import cache
 from typing import Any
 
 from shardkv.commands.admin.server import Server, ServerCall
-from shardkv.commands.admin.stats_collector import PATIENCE
+from shardkv.commands.admin.stats_collector import PATIENCE, collector_of
 from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
 from shardkv.engine.context import ServerContext
-from shardkv.engine.procedures import procedure
+from shardkv.engine.procedures import LATENCY_SPIKES
 from shardkv.engine.registry import Family
 from shardkv.engine.shared_state import LATENCY_RESET
 from shardkv.engine.stats.histogram import count_within
@@ -47,7 +47,7 @@ def _events_of(server: Server) -> dict[bytes, _Event]:
     return {}
 
 
-@procedure("latency spikes")
+@LATENCY_SPIKES.implement
 def _spikes(context: ServerContext) -> list[Any]:
     slowlog = context.slowlog
     return [[event, dict(at), slowlog.worst[event]] for event, at in slowlog.spikes.items()]
@@ -55,7 +55,7 @@ def _spikes(context: ServerContext) -> list[Any]:
 
 async def _gather(server: Server) -> dict[bytes, _Event]:
     events = _events_of(server)
-    for answer in (await server.broadcast("latency spikes", [], PATIENCE)).values():
+    for answer in (await server.broadcast(LATENCY_SPIKES, patience=PATIENCE)).values():
         for name, spikes, worst in answer:
             events.setdefault(name, _Event()).merge(spikes, worst)
     return events
@@ -124,7 +124,7 @@ async def doctor(call: ServerCall) -> None:
 )
 async def histogram(call: ServerCall) -> None:
     asked = {name.lower() for name in call.args[1:]}
-    histograms = (await call.server.collector.take()).total.histograms
+    histograms = (await collector_of(call.server).take()).total.histograms
     call.reply.tree(
         {
             name: {"calls": counts.total(), "histogram_usec": _cumulative(counts)}

@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 
 from shardkv.commands.admin.server import Server, ServerCall
-from shardkv.commands.admin.stats_collector import PATIENCE, Report
+from shardkv.commands.admin.stats_collector import PATIENCE, Report, collector_of
 from shardkv.engine.command import SERVER
 from shardkv.engine.context import ServerContext
-from shardkv.engine.procedures import procedure
+from shardkv.engine.procedures import RETURN_FREE_MEMORY
 from shardkv.engine.registry import Family
 from shardkv.engine.shared_state import FUNCTIONS, LOADED_SCRIPTS, SEEN_SCRIPTS
 
@@ -105,7 +105,7 @@ def _percent(part: int, whole: int) -> float:
 
 @command("MEMORY|STATS", "Returns what the memory is used for.", arity=2)
 async def memory_stats(call: ServerCall) -> None:
-    report = await call.server.collector.take()
+    report = await collector_of(call.server).take()
     levels = report.total.levels
     used, resident = levels["used_memory"], levels["used_memory_rss"]
     dataset, keys = report.total.over_dbs("used_memory"), report.total.over_dbs("keys")
@@ -137,7 +137,7 @@ async def memory_stats(call: ServerCall) -> None:
 
 @command("MEMORY|DOCTOR", "Points out what looks wrong with the memory.", arity=2)
 async def memory_doctor(call: ServerCall) -> None:
-    findings = list(_findings(call.server, await call.server.collector.take()))
+    findings = list(_findings(call.server, await collector_of(call.server).take()))
     call.reply.verbatim("\n".join([*(findings or ["Nothing looks wrong."]), ""]).encode())
 
 
@@ -165,11 +165,11 @@ def _findings(server: Server, report: Report) -> Iterator[str]:
 
 @command("MEMORY|PURGE", "Gives free memory back to the system.", arity=2)
 async def memory_purge(call: ServerCall) -> None:
-    await call.server.broadcast("return free memory", [], PATIENCE)
+    await call.server.broadcast(RETURN_FREE_MEMORY, patience=PATIENCE)
     call.reply.ok()
 
 
-@procedure("return free memory")
+@RETURN_FREE_MEMORY.implement
 def _return_free_memory(context: ServerContext) -> None:
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc has it; musl has no need
     if trim is not None:

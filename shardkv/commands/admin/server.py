@@ -3,15 +3,13 @@
 from collections.abc import Callable, Hashable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from shardkv.config.settings import Settings
 from shardkv.engine.client import Client
+from shardkv.engine.procedures import Args, Procedure
 from shardkv.engine.shared_state import SharedState
 from shardkv.protocol.reply import Reply
-
-if TYPE_CHECKING:
-    from shardkv.commands.admin.stats_collector import StatsCollector
 
 Result = TypeVar("Result")
 
@@ -57,7 +55,6 @@ class Transfer(Protocol):
 
 class Server(Hashable, Protocol):
     shared: SharedState
-    collector: "StatsCollector"
     started: float  # seconds since the epoch
     under_systemd: bool
     functions_lock: AbstractAsyncContextManager[None]  # held to read or change the libraries
@@ -70,11 +67,11 @@ class Server(Hashable, Protocol):
 
     async def broadcast(
         self,
-        procedure: str,
-        args: list[Any],
+        procedure: Procedure[Result, *Args],
+        *args: *Args,
         patience: float = 0.05,
-        on_answer: Callable[[int, Any], None] | None = None,
-    ) -> dict[int, Any]:
+        on_answer: Callable[[int, Result], None] | None = None,
+    ) -> dict[int, Result]:
         """Run a procedure on every host. Gives, by host number, the answers that come in time.
 
         `on_answer` is given each host's number and answer, however late that comes.

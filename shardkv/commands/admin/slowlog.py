@@ -11,7 +11,7 @@ from shardkv.commands.admin.stats_collector import PATIENCE
 from shardkv.engine.access.users import UserTable
 from shardkv.engine.command import ADMIN, ANY_TIME, SERVER
 from shardkv.engine.context import ServerContext
-from shardkv.engine.procedures import procedure
+from shardkv.engine.procedures import SLOW_COMMANDS
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import misused_subcommand
 from shardkv.protocol.numbers import INT64_MAX, parse_int_between
@@ -35,7 +35,7 @@ class _SlowLog:
         self._gathered: dict[int, list[int]] = {}  # by host: its pid, and its last serial number
 
     async def gather(self) -> None:
-        answers = await self._server.broadcast("slow commands", [self._gathered], PATIENCE)
+        answers = await self._server.broadcast(SLOW_COMMANDS, self._gathered, patience=PATIENCE)
         arrivals = []
         for number, (pid, commands) in answers.items():
             seen = _last_seen(self._gathered, number, pid)
@@ -65,7 +65,7 @@ def _last_seen(gathered: dict[int, list[int]], number: int, pid: int) -> int:
     return serial if known_pid == pid else 0
 
 
-@procedure("slow commands")
+@SLOW_COMMANDS.implement
 def _slow_commands(context: ServerContext, gathered: dict[int, list[int]]) -> list[Any]:
     seen = _last_seen(gathered, context.number, os.getpid())
     commands = context.slowlog.commands

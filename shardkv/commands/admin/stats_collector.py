@@ -3,10 +3,12 @@
 import secrets
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from shardkv.commands.admin.server import Server, ShardStatus
 from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.procedures import SAMPLE_STATS
 from shardkv.engine.shared_state import STATS_EPOCH
 from shardkv.engine.stats.sample import cpu_microseconds, resident_bytes
 
@@ -78,7 +80,7 @@ class StatsCollector:
     async def take(self) -> Report:
         """A process that does not answer in time is given its last figures."""
         server = self._server
-        answers = await server.broadcast("reading", [], PATIENCE, self._take_in)
+        answers = await server.broadcast(SAMPLE_STATS, patience=PATIENCE, on_answer=self._take_in)
         shards = server.shards()
         pids = {PROXY_NUMBER: server.proxy_pid(), **{shard.number: shard.pid for shard in shards}}
         supervisor = StatsSample(
@@ -134,3 +136,8 @@ class StatsCollector:
 
 def _without_counts(reading: dict[str, Any]) -> dict[str, Any]:
     return {name: reading[name] for name in ("pid", "cpu", "levels", "db_levels")}
+
+
+@cache
+def collector_of(server: Server) -> StatsCollector:
+    return StatsCollector(server)

@@ -1,6 +1,5 @@
 """The handshake, and other commands about the connection itself."""
 
-import logging
 import re
 from typing import Final
 
@@ -42,7 +41,6 @@ from shardkv.version import REDIS_VERSION
 command: Final = Family("connection", "connection", CONNECTION)
 server_command: Final = Family("server", scope=CONNECTION)
 
-_log: Final = logging.getLogger("shardkv")
 _HANDSHAKE: Final = NO_SCRIPT | ANY_TIME | FAST | NO_AUTH | BUSY_OK
 _PRINTABLE: Final = re.compile(rb"[!-~]*")
 _NO_PASSWORD: Final = (
@@ -130,7 +128,7 @@ def ping(call: Call) -> None:
     if len(call.args) > 1:
         raise wrong_arity(b"ping")
     if client.chose_db:
-        refusal = call.context.refusal_for(client.db)
+        refusal = call.context.peers.refusal_for(client.db)
         if refusal:
             raise ReplyError(refusal)
     if client.mode & SUBSCRIBED and not client.resp3:
@@ -185,16 +183,3 @@ def select(call: Call) -> None:
 def time_(call: Call) -> None:
     seconds, microseconds = divmod(int(time() * 1e6), 1_000_000)
     call.reply.bulk_array([format_int(seconds), format_int(microseconds)])
-
-
-def hang_up_on_http(call: Call, name: bytes) -> bool:
-    """Close a connection whose unknown command is a line of HTTP, before the body can run."""
-    if len(name) > 5 or name.lower() not in (b"post", b"host:"):
-        return False
-    _log.warning(
-        "Possible SECURITY ATTACK: %s sent a line of HTTP (POST or Host:), as a web page that"
-        " aims a browser at this port would. The connection was closed.",
-        call.client.address.decode(errors="replace"),
-    )
-    call.client.mode |= CLOSING
-    return True

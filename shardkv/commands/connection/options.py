@@ -7,22 +7,19 @@ from mypy_extensions import i64
 from shardkv.commands.connection.handshake import checked_label
 from shardkv.engine.call import Call
 from shardkv.engine.client import (
-    CACHING_GIVEN,
-    IN_MULTI,
     NO_EVICT,
     NO_TOUCH,
     REPLY_OFF,
     REPLY_SKIP,
     REPLY_SKIP_NEXT,
 )
-from shardkv.engine.command import ADMIN, ANY_TIME, CONNECTION, NO_SCRIPT, PROXY, PUBSUB
+from shardkv.engine.command import ADMIN, ANY_TIME, CONNECTION, NO_SCRIPT
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import SYNTAX, ReplyError
 
 command: Final = Family("connection", "connection", CONNECTION)
 
 _FLAGS: Final = NO_SCRIPT | ANY_TIME
-_PER_REQUEST: Final = REPLY_OFF | REPLY_SKIP | REPLY_SKIP_NEXT | CACHING_GIVEN
 
 
 @command("CLIENT|ID", "Returns the connection's id.", arity=2, flags=_FLAGS)
@@ -107,19 +104,3 @@ def reply(call: Call) -> None:
         raise ReplyError(SYNTAX)
     elif not client.mode & REPLY_OFF:
         client.mode |= REPLY_SKIP_NEXT
-
-
-def end_request(call: Call) -> None:
-    """A request has its reply. Drop that if it is unwanted, and end what held for one request."""
-    client = call.client
-    if not client.mode & _PER_REQUEST:
-        return
-    command = call.command
-    is_push = command.scope == PROXY and command.flags & PUBSUB != 0 and call.failure is None
-    if client.mode & (REPLY_OFF | REPLY_SKIP) and not is_push:
-        call.drop_reply()
-    client.mode &= ~REPLY_SKIP
-    if client.mode & REPLY_SKIP_NEXT:
-        client.mode ^= REPLY_SKIP_NEXT | REPLY_SKIP
-    if not client.mode & IN_MULTI and command.word != b"CLIENT":
-        client.mode &= ~CACHING_GIVEN

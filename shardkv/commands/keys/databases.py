@@ -9,7 +9,15 @@ from shardkv.engine.command import ALSO_READS, FAST, GROWS, WRITE
 from shardkv.engine.context import ServerContext
 from shardkv.engine.events.tracked_keys import EVERY_DB
 from shardkv.engine.keyspec import key
-from shardkv.engine.procedures import procedure
+from shardkv.engine.procedures import (
+    CLEAR_DB,
+    EXISTS,
+    FILL_DB,
+    FLUSH_OWNED,
+    PACK_DB,
+    PLACE,
+    SWAP_DBS,
+)
 from shardkv.engine.registry import COMMANDS, Family
 from shardkv.formats.key_transfer import pack_entry, pack_some, unpack_keys
 from shardkv.formats.rdb.dump import log_entry
@@ -66,7 +74,7 @@ def move(call: Call) -> None:
     target = _parse_db(context, call.args[1])
     if target == call.db.index:
         raise ReplyError(_SAME)
-    movable = call.db.exists(name) and not context.invoke(target, "exists", [target, name])
+    movable = call.db.exists(name) and not context.invoke(target, EXISTS, target, name)
     entry = call.db.take(name, b"move_from") if movable else None
     if entry is None:
         call.reply.integer(0)
@@ -114,7 +122,7 @@ def copy(call: Call) -> None:
         raise ReplyError(_SAME)
     source = call.db.entry(args[0])
     call.db.execution.reading = False
-    if source is None or (not replace and context.invoke(target, "exists", [target, args[1]])):
+    if source is None or (not replace and context.invoke(target, EXISTS, target, args[1])):
         call.reply.integer(0)
         return
     apart = not context.owns(target)
@@ -127,7 +135,7 @@ def copy(call: Call) -> None:
     call.reply.integer(1)
 
 
-@procedure("exists")
+@EXISTS.implement
 def _exists(context: ServerContext, index: int, name: bytes) -> bool:
     context.keyspace.execution.reading = False
     return context.keyspace.database(index).exists(name)
@@ -137,10 +145,10 @@ def _deliver(context: ServerContext, index: int, entry: Entry, event: bytes) -> 
     if context.owns(index):
         context.keyspace.database(index).place(entry.key, entry, event)
     else:
-        context.invoke(index, "place", [index, pack_entry(entry), event])
+        context.invoke(index, PLACE, index, pack_entry(entry), event)
 
 
-@procedure("place")
+@PLACE.implement
 def _place(context: ServerContext, index: int, packed_keys: bytes, event: bytes) -> None:
     context.keyspace.execution.client_id = 0  # the last client here is not the writer
     (entry,) = unpack_keys(packed_keys)
@@ -163,12 +171,12 @@ def swapdb(call: Call) -> None:
     first = parse_int_between(call.args[0], -_INT32, _INT32 - 1, b"ERR invalid first DB index")
     second = _parse_db(context, call.args[1], b"ERR invalid second DB index")
     if _checked(context, first) != second:
-        context.invoke(first, "swap-dbs", [first, second])
+        context.invoke(first, SWAP_DBS, first, second)
     call.logged = True
     call.reply.ok()
 
 
-@procedure("swap-dbs")
+@SWAP_DBS.implement
 def _swap(context: ServerContext, first: int, second: int) -> None:
     keyspace = context.keyspace
     db = keyspace.database(first)
@@ -186,12 +194,12 @@ def _trade(context: ServerContext, db: Database, other: int) -> None:
     arrivals: list[bytes] = []
     cursor = 0
     while cursor or not arrivals:
-        packed_keys, cursor, size = context.invoke(other, "pack-db", [other, cursor])
+        packed_keys, cursor, size = context.invoke(other, PACK_DB, other, cursor)
         arrivals.append(packed_keys)
-    context.invoke(other, "clear-db", [other, db.size()])
+    context.invoke(other, CLEAR_DB, other, db.size())
     while True:
         packed_keys, cursor = pack_some(db, cursor)
-        context.invoke(other, "fill-db", [other, packed_keys])
+        context.invoke(other, FILL_DB, other, packed_keys)
         if not cursor:
             break
     _clear(context, db.index, size)
@@ -199,14 +207,14 @@ def _trade(context: ServerContext, db: Database, other: int) -> None:
         _fill(context, db.index, arrivals.pop())
 
 
-@procedure("pack-db")
+@PACK_DB.implement
 def _pack(context: ServerContext, index: int, cursor: int) -> tuple[bytes, int, int]:
     db = context.keyspace.database(index)
     packed_keys, cursor = pack_some(db, cursor)
     return packed_keys, cursor, db.size()
 
 
-@procedure("clear-db")
+@CLEAR_DB.implement
 def _clear(context: ServerContext, index: int, room: int) -> None:
     keyspace = context.keyspace
     db = keyspace.database(index)
@@ -217,7 +225,7 @@ def _clear(context: ServerContext, index: int, room: int) -> None:
     db.table.reserve(room)
 
 
-@procedure("fill-db")
+@FILL_DB.implement
 def _fill(context: ServerContext, index: int, packed_keys: bytes) -> None:
     """Clearing the db has told the trackers, and has had the waiters look again afterwards."""
     db = context.keyspace.database(index)
@@ -262,17 +270,17 @@ def flushall(call: Call) -> None:
     # The other workers go first, so that a script which cannot reach them changes nothing.
     for index in range(len(context.keyspace.by_index)):
         if index not in flushed and not context.owns(index):
-            flushed.update(context.invoke(index, "flush-owned", []))
+            flushed.update(context.invoke(index, FLUSH_OWNED))
     _flush_owned(context)
     if context.notifier.tracking:
         context.notifier.invalidate_all(EVERY_DB)
     if not context.keyspace.execution.loading:
-        context.flushed_all()
+        context.supervisor.flushed_all()
     call.logged = True
     call.reply.ok()
 
 
-@procedure("flush-owned")
+@FLUSH_OWNED.implement
 def _flush_owned(context: ServerContext) -> list[int]:
     """A shard's log names each db, so that it means the same when shards are merged."""
     keyspace = context.keyspace

@@ -22,7 +22,7 @@ from shardkv.engine.command import (
 from shardkv.engine.context import ServerContext
 from shardkv.engine.events.subscriptions import NO_DB, Registry
 from shardkv.engine.keyspec import key, key_range
-from shardkv.engine.procedures import procedure
+from shardkv.engine.procedures import PUBLISH, SHARD_PUBLISH
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import ReplyError, misused_subcommand
 from shardkv.protocol.glob import matches
@@ -153,11 +153,11 @@ def spublish(call: Call) -> None:
     channel, message = call.args
     receivers: int = call.context.subscriptions.shard_channels.counts.get(channel, 0)
     if receivers:
-        call.context.emit("shard publish", [channel, message])
+        call.context.events.emit(SHARD_PUBLISH, channel, message)
     call.reply.integer(receivers)
 
 
-@procedure("publish")
+@PUBLISH.implement
 def _deliver(context: ServerContext, channel: bytes, message: bytes, db: int) -> None:
     clients = context.subscriptions.channels.by_name.get(channel)
     if clients is not None:
@@ -169,7 +169,7 @@ def _deliver(context: ServerContext, channel: bytes, message: bytes, db: int) ->
                 _send(context, clients, b"pmessage", [pattern, channel, message], db)
 
 
-@procedure("shard publish")
+@SHARD_PUBLISH.implement
 def _deliver_to_shard(context: ServerContext, channel: bytes, message: bytes) -> None:
     clients = context.subscriptions.shard_channels.by_name.get(channel)
     if clients is not None:
@@ -186,7 +186,7 @@ def _send(
     as_push = out.getvalue()
     for client_id in clients:
         if db == NO_DB or may_hear_of_db(context, client_id, db):
-            context.push(client_id, as_array, as_push)
+            context.clients.push(client_id, as_array, as_push)
 
 
 # PUBSUB

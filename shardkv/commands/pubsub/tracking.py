@@ -56,7 +56,7 @@ class _Options:
                 if self.redirect:
                     raise ReplyError(b"ERR A client can only redirect to a single other client")
                 self.redirect = parse_int(args[at])
-                if call.context.find_call(self.redirect) is None:
+                if call.context.clients.find(self.redirect) is None:
                     raise ReplyError(b"ERR The client ID you want redirect to does not exist")
                 at += 1
             else:
@@ -155,7 +155,7 @@ def caching(call: Call) -> None:
     "CLIENT|GETREDIR", "Returns the client that gets the invalidations.", arity=2, flags=_FLAGS
 )
 def getredir(call: Call) -> None:
-    call.reply.integer(redirect_of(call))
+    call.reply.integer(call.context.listeners.redirect_of(call.client.id))
 
 
 @command("CLIENT|TRACKINGINFO", "Describes the client's tracking.", arity=2, flags=_FLAGS)
@@ -177,11 +177,6 @@ def tracking_info(call: Call) -> None:
     reply.set(len(flags))
     reply.bulks(flags)
     reply.bulk(b"redirect")
-    reply.integer(redirect_of(call))
+    reply.integer(call.context.listeners.redirect_of(call.client.id))
     reply.bulk(b"prefixes")
     reply.bulk_array(sorted(listeners.prefixes.names_of(client.id)))
-
-
-def redirect_of(call: Call) -> int:
-    tracker = call.context.listeners.trackers.get(call.client.id)
-    return -1 if tracker is None else tracker.redirect

@@ -10,6 +10,7 @@ from shardkv.acl.user import User
 from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.engine.access.users import command_catalog
 from shardkv.engine.command import BUSY_OK, GROWS, NO_SCRIPT, SERVER, WRITE
+from shardkv.engine.procedures import BUSY_SCRIPT_INFO, KILL_SCRIPT
 from shardkv.engine.registry import COMMANDS, Family
 from shardkv.engine.scripts.libraries import Libraries
 from shardkv.engine.scripts.script_cache import Program
@@ -256,7 +257,7 @@ def _describe(function: Program, reply: Reply) -> None:
 async def function_stats(call: ServerCall) -> None:
     dbs = _dbs_of(call)
     running = None
-    for busy in (await call.server.broadcast("busy script", [_listed(dbs)])).values():
+    for busy in (await call.server.broadcast(BUSY_SCRIPT_INFO, _listed(dbs))).values():
         if busy is not None and busy[0] == b"FUNCTION":
             running = dict(zip(("name", "command", "duration_ms"), busy[1:], strict=True))
     async with _loaded(call.server) as present:
@@ -270,7 +271,7 @@ async def _kill(call: ServerCall, kind: bytes) -> None:
     # A worker that is in a script answers only once the script has passed its time limit.
     patience = call.server.shared.settings.busy_reply_threshold / 1000 + 1
     dbs = _listed(_dbs_of(call, kind.lower()))
-    refusals = (await call.server.broadcast("kill script", [kind, dbs], patience)).values()
+    refusals = (await call.server.broadcast(KILL_SCRIPT, kind, dbs, patience=patience)).values()
     if all(refusals):
         least_useful = {NOT_YOURS: 1, NOT_BUSY: 2}
         raise ReplyError(min(refusals, key=lambda why: least_useful.get(why, 0), default=NOT_BUSY))

@@ -5,7 +5,6 @@ from typing import Any, Final
 
 from mypy_extensions import i64
 
-from shardkv.commands.pubsub.monitor import show_script
 from shardkv.engine.access.authentication import may_call_library, may_see_db
 from shardkv.engine.call import Call
 from shardkv.engine.client import Client
@@ -21,6 +20,7 @@ from shardkv.engine.command import (
     WRITE,
 )
 from shardkv.engine.context import ServerContext
+from shardkv.engine.events.monitor_feed import show_script
 from shardkv.engine.keyspec import counted_keys
 from shardkv.engine.registry import Family, Handler
 from shardkv.engine.scripts.script_cache import FLAGS, Program, names_other_dbs
@@ -128,7 +128,9 @@ def _key_count(call: Call, if_no_number: bytes) -> i64:
 
 
 def _run(call: Call, program: Program, kind: bytes, key_count: i64) -> None:
-    if not call.context.holding or not call.may_block:  # or else it was shown at its first start
+    if (
+        not call.context.peers.holding or not call.may_block
+    ):  # or else it was shown at its first start
         show_script(call)
     scripts = call.context.scripts
     scripts.uses += 1
@@ -143,9 +145,9 @@ def _share_seen(context: ServerContext, body: bytes) -> Program:
         evicted = scripts.next_to_evict()
         if evicted is not None:
             scripts.evicted += 1
-            context.share(SEEN_SCRIPTS, evicted, None)
+            context.supervisor.share(SEEN_SCRIPTS, evicted, None)
         listing: list[int] = [len(body), program.flags, context.number]
-        context.share_script(SEEN_SCRIPTS, program.name, listing, body)
+        context.supervisor.share_script(SEEN_SCRIPTS, program.name, listing, body)
     return program
 
 
@@ -188,7 +190,7 @@ def script_load(call: Call) -> None:
     program = context.scripts.compile(call.args[1])
     if program.name not in context.shared.topic(LOADED_SCRIPTS):
         listing: list[int] = [len(program.code), program.flags]
-        context.share_script(LOADED_SCRIPTS, program.name, listing, program.code)
+        context.supervisor.share_script(LOADED_SCRIPTS, program.name, listing, program.code)
     call.reply.bulk(program.name)
 
 
@@ -205,8 +207,8 @@ def script_exists(call: Call) -> None:
 def script_flush(call: Call) -> None:
     if [option.upper() for option in call.args[1:]] not in ([], [b"SYNC"], [b"ASYNC"]):
         raise ReplyError(b"ERR SCRIPT FLUSH only support SYNC|ASYNC option")
-    call.context.share(LOADED_SCRIPTS, None, None)
-    call.context.share(SEEN_SCRIPTS, None, None)
+    call.context.supervisor.share(LOADED_SCRIPTS, None, None)
+    call.context.supervisor.share(SEEN_SCRIPTS, None, None)
     call.reply.ok()
 
 

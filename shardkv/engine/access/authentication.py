@@ -13,8 +13,9 @@ from shardkv.engine.access.permissions import REASONS, Refusal, refusal_of, sele
 from shardkv.engine.call import Call
 from shardkv.engine.client import CLOSING, IN_MULTI, SUBSCRIBED, UNAUTHENTICATED, Client
 from shardkv.engine.command import Command
-from shardkv.engine.context import RESTRICTED, ServerContext
-from shardkv.engine.procedures import procedure
+from shardkv.engine.conditions import RESTRICTED
+from shardkv.engine.context import ServerContext
+from shardkv.engine.procedures import CLIENTS_BEYOND_RIGHTS
 from shardkv.protocol.errors import ReplyError
 
 _REDACTED: Final = b"(redacted)"
@@ -150,13 +151,13 @@ def may_hear_of_db(context: ServerContext, client_id: int, db: int) -> bool:
     """In the proxy: whether a client may be sent a push that tells of a db."""
     if not context.mode & RESTRICTED:
         return True
-    call: Call | None = context.find_call(client_id)
+    call: Call | None = context.clients.find(client_id)
     return call is not None and may_see_db(context, call.client.user, db)
 
 
-@procedure("clients beyond their rights")
+@CLIENTS_BEYOND_RIGHTS.implement
 def _clients_beyond_their_rights(context: ServerContext) -> list[int]:
-    clients: list[Client] = [call.client for call in context.calls()]
+    clients: list[Client] = [call.client for call in context.clients.calls()]
     return [client.id for client in clients if not _is_within_rights(context, client)]
 
 

@@ -44,8 +44,8 @@ def count_refusal(context: ServerContext, reason: str) -> None:
     """A flood of refusals is logged only now and then."""
     context.stats.rejected_connections += 1
     now = context.timers.clock()
-    if now >= context.next_refusal_logged:
-        context.next_refusal_logged = now + _LOG_PERIOD
+    if now >= context.stats.next_refusal_logged:
+        context.stats.next_refusal_logged = now + _LOG_PERIOD
         _log.warning("refusing connections: %s (%d)", reason, context.shared.settings.maxclients)
 
 

@@ -9,7 +9,7 @@ from shardkv.engine.command import DB, READONLY
 from shardkv.engine.context import ServerContext
 from shardkv.engine.events.tracked_keys import EVERY_DB
 from shardkv.engine.events.trackers import Tracker
-from shardkv.engine.procedures import procedure
+from shardkv.engine.procedures import INVALIDATE, INVALIDATE_ALL, INVALIDATE_PREFIX
 from shardkv.protocol.reply import Reply
 
 _AS_PUSH: Final = b">2\r\n$10\r\ninvalidate\r\n"
@@ -29,7 +29,7 @@ def remember_reads(call: Call) -> None:
         call.context.notifier.tracked.remember(call.db.index, key, call.client.id)
 
 
-@procedure("invalidate")
+@INVALIDATE.implement
 def _invalidate(
     context: ServerContext, db: int, key: bytes, readers: list[int], writer: int
 ) -> None:
@@ -41,7 +41,7 @@ def _invalidate(
         _send(context, client_id, tracker, db, encoded, encoded)
 
 
-@procedure("invalidate prefix")
+@INVALIDATE_PREFIX.implement
 def _invalidate_prefix(
     context: ServerContext, db: int, prefix: bytes, writers: dict[bytes, int]
 ) -> None:
@@ -58,7 +58,7 @@ def _invalidate_prefix(
         _send(context, client_id, tracker, db, encoded, encoded)
 
 
-@procedure("invalidate all")
+@INVALIDATE_ALL.implement
 def _invalidate_all(context: ServerContext, db: int) -> None:
     for client_id, tracker in context.listeners.trackers.items():
         _send(context, client_id, tracker, db, b"$-1\r\n", b"_\r\n")
@@ -82,10 +82,10 @@ def _send(
         return
     target = tracker.redirect
     if not target:
-        context.push(client_id, b"", _AS_PUSH + resp3_keys)
-    elif context.find_call(target) is None:
+        context.clients.push(client_id, b"", _AS_PUSH + resp3_keys)
+    elif context.clients.find(target) is None:
         tracker.redirect_is_broken = True
-        context.push(client_id, b"", _REDIRECT_BROKEN % target)
+        context.clients.push(client_id, b"", _REDIRECT_BROKEN % target)
     elif db == EVERY_DB or may_hear_of_db(context, target, db):
         as_message = _AS_MESSAGE + resp2_keys if context.subscriptions.includes(target) else b""
-        context.push(target, as_message, _AS_PUSH + resp3_keys)
+        context.clients.push(target, as_message, _AS_PUSH + resp3_keys)

@@ -1,11 +1,13 @@
 """Carries a store's changes to subscribers and to clients' caches."""
 
-from typing import TYPE_CHECKING, Final, final
+from typing import Final, final
 
 from mypy_extensions import i64
 
+from shardkv.engine.events.subscriptions import Subscriptions
 from shardkv.engine.events.tracked_keys import TrackedKeys
 from shardkv.engine.shared_state import CHANNELS, LISTENERS, PATTERNS, SETTINGS
+from shardkv.engine.surroundings import Surroundings
 from shardkv.protocol.numbers import format_int
 from shardkv.store.observers import (
     EVICTED,
@@ -18,9 +20,6 @@ from shardkv.store.observers import (
     KeyspaceObserver,
 )
 from shardkv.store.value import HASH, LIST, SET, STREAM, STRING, ZSET
-
-if TYPE_CHECKING:
-    from shardkv.engine.context import ServerContext
 
 _CLASSES: Final = {
     "g": GENERIC,
@@ -44,24 +43,26 @@ _IN_A: Final = "g$lshztxe"
 class KeyspaceNotifier(KeyspaceObserver):
     """While nobody listens, the store is told to say nothing."""
 
-    def __init__(self, context: "ServerContext") -> None:
+    def __init__(self, surroundings: Surroundings, subscriptions: Subscriptions) -> None:
         super().__init__()
-        self.tracked = TrackedKeys(context)
-        self._context = context
+        self.tracked = TrackedKeys(surroundings)
+        self._shared = surroundings.shared
+        self._execution = surroundings.execution
+        self._subscriptions = subscriptions
         self._wanted_classes: i64 = 0
         self._by_key = False
         self._by_event = False
-        context.shared.listen(SETTINGS, self._settings_changed)
-        context.shared.listen(CHANNELS, self._subscriptions_changed)
-        context.shared.listen(PATTERNS, self._subscriptions_changed)
-        context.shared.listen(LISTENERS, self._listeners_changed)
+        self._shared.listen(SETTINGS, self._settings_changed)
+        self._shared.listen(CHANNELS, self._subscriptions_changed)
+        self._shared.listen(PATTERNS, self._subscriptions_changed)
+        self._shared.listen(LISTENERS, self._listeners_changed)
         self._settings_changed(None)
         self._listeners_changed(None)
 
     def notify(self, db: i64, event: bytes, key: bytes) -> None:
-        if self._context.keyspace.execution.loading:
+        if self._execution.loading:
             return
-        subscriptions = self._context.subscriptions
+        subscriptions = self._subscriptions
         place = format_int(db) + b"__:"
         if self._by_key:
             subscriptions.publish(b"__keyspace@" + place + key, event, db)
@@ -69,7 +70,7 @@ class KeyspaceNotifier(KeyspaceObserver):
             subscriptions.publish(b"__keyevent@" + place + event, key, db)
 
     def invalidate(self, db: i64, key: bytes, by_client: bool) -> None:
-        execution = self._context.keyspace.execution
+        execution = self._execution
         if not execution.loading:
             self.tracked.changed(db, key, execution.client_id if by_client else i64(0))
 
@@ -77,7 +78,7 @@ class KeyspaceNotifier(KeyspaceObserver):
         self.tracked.flushed(db)
 
     def _settings_changed(self, key: bytes | None) -> None:
-        letters = self._context.shared.settings.notify_keyspace_events.replace("A", _IN_A)
+        letters = self._shared.settings.notify_keyspace_events.replace("A", _IN_A)
         self._by_key = "K" in letters
         self._by_event = "E" in letters
         self._wanted_classes = 0
@@ -87,11 +88,11 @@ class KeyspaceNotifier(KeyspaceObserver):
         self._subscriptions_changed(None)
 
     def _subscriptions_changed(self, key: bytes | None) -> None:
-        subscriptions = self._context.subscriptions
+        subscriptions = self._subscriptions
         heard = len(subscriptions.channels.counts) + len(subscriptions.patterns.counts) > 0
         self.event_classes = self._wanted_classes if heard else i64(0)
 
     def _listeners_changed(self, key: bytes | None) -> None:
-        self.tracking = b"trackers" in self._context.shared.topic(LISTENERS)
+        self.tracking = b"trackers" in self._shared.topic(LISTENERS)
         if not self.tracking:
             self.tracked.clear()

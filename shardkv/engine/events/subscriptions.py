@@ -1,15 +1,14 @@
 """Who subscribes to what. The proxy has the clients; every process has the counts."""
 
-from typing import TYPE_CHECKING, Final, final
+from typing import Final, final
 
 from mypy_extensions import i64
 
+from shardkv.engine.procedures import PUBLISH
 from shardkv.engine.shared_state import CHANNELS, PATTERNS, SHARD_CHANNELS
+from shardkv.engine.surroundings import Events, Supervisor
 from shardkv.protocol.glob import matches
 from shardkv.store.value import BYTES_OVERHEAD
-
-if TYPE_CHECKING:
-    from shardkv.engine.context import ServerContext
 
 NO_DB: Final = -1  # of a message that says nothing of any db's keys
 
@@ -25,11 +24,11 @@ class _Subscriber:
 class Registry:
     """The subscriptions of one kind, and the topic that carries their counts."""
 
-    def __init__(self, context: "ServerContext", topic: str) -> None:
-        self.counts = context.shared.topic(topic)
+    def __init__(self, supervisor: Supervisor, topic: str) -> None:
+        self.counts = supervisor.shared.topic(topic)
         self.by_name: dict[bytes, dict[int, None]] = {}
         self.by_client: dict[int, _Subscriber] = {}
-        self._context = context
+        self._supervisor = supervisor
         self._topic = topic
 
     def names_of(self, client_id: int) -> list[bytes]:
@@ -56,7 +55,7 @@ class Registry:
         if clients is None:
             clients = self.by_name[name] = {}
         clients[client_id] = None
-        self._context.share(self._topic, name, len(clients))
+        self._supervisor.share(self._topic, name, len(clients))
 
     def remove(self, client_id: int, name: bytes) -> None:
         subscriber = self.by_client.get(client_id)
@@ -70,7 +69,7 @@ class Registry:
         del clients[client_id]
         if not clients:
             del self.by_name[name]
-        self._context.share(self._topic, name, len(clients) if clients else None)
+        self._supervisor.share(self._topic, name, len(clients) if clients else None)
 
     def remove_client(self, client_id: int) -> None:
         for name in self.names_of(client_id):
@@ -79,12 +78,12 @@ class Registry:
 
 @final
 class Subscriptions:
-    def __init__(self, context: "ServerContext") -> None:
-        self.channels = Registry(context, CHANNELS)
-        self.patterns = Registry(context, PATTERNS)
-        self.shard_channels = Registry(context, SHARD_CHANNELS)
+    def __init__(self, supervisor: Supervisor, events: Events) -> None:
+        self.channels = Registry(supervisor, CHANNELS)
+        self.patterns = Registry(supervisor, PATTERNS)
+        self.shard_channels = Registry(supervisor, SHARD_CHANNELS)
         self.kinds = [self.channels, self.patterns, self.shard_channels]
-        self._context = context
+        self._events = events
 
     def includes(self, client_id: int) -> bool:
         return any(kind.count_of(client_id) for kind in self.kinds)
@@ -97,5 +96,5 @@ class Subscriptions:
                 if matches(pattern, channel):
                     receivers += count
         if receivers:
-            self._context.emit("publish", [channel, message, db])
+            self._events.emit(PUBLISH, channel, message, db)
         return receivers

@@ -1,14 +1,13 @@
 """The keys that clients may have cached, kept by the process that owns them."""
 
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Final, final
+from typing import Final, final
 
 from mypy_extensions import i64
 
+from shardkv.engine.procedures import INVALIDATE, INVALIDATE_ALL, INVALIDATE_PREFIX
 from shardkv.engine.shared_state import PREFIXES, SETTINGS
-
-if TYPE_CHECKING:
-    from shardkv.engine.context import ServerContext
+from shardkv.engine.surroundings import Surroundings
 
 EVERY_DB: Final = -1
 _NOBODY: Final = 0  # as the writer of a key, so that NOLOOP hides the change from no one
@@ -17,15 +16,17 @@ _TRIMMED_AT_ONCE: Final = 1000
 
 @final
 class TrackedKeys:
-    def __init__(self, context: "ServerContext") -> None:
+    def __init__(self, surroundings: Surroundings) -> None:
         self.key_count: i64 = 0
         self.item_count: i64 = 0  # pairs of a key and a client
         self.flushing_all = False  # one notice will cover every db
-        self._context = context
-        self._prefixes = context.shared.topic(PREFIXES)
+        self._shared = surroundings.shared
+        self._events = surroundings.events
+        self._timers = surroundings.timers
+        self._prefixes = self._shared.topic(PREFIXES)
         self._readers: dict[int, OrderedDict[bytes, set[int]]] = {}  # by db, oldest key first
         self._broadcasts: dict[tuple[int, bytes], dict[bytes, int]] = {}  # each key's writer
-        context.shared.listen(SETTINGS, self._settings_changed)
+        self._shared.listen(SETTINGS, self._settings_changed)
 
     def remember(self, db: int, key: bytes, client_id: int) -> None:
         table = self._readers.get(db)
@@ -45,6 +46,8 @@ class TrackedKeys:
     def changed(self, db: int, key: bytes, writer: int) -> None:
         for prefix in self._prefixes:
             if key.startswith(prefix):
+                if not self._broadcasts:
+                    self._events.defer(self._broadcast)
                 writers = self._broadcasts.setdefault((db, prefix), {})
                 writers[key] = writer if writers.get(key, writer) == writer else _NOBODY
         table = self._readers.get(db)
@@ -57,26 +60,26 @@ class TrackedKeys:
             self.key_count -= len(table)
             self.item_count -= sum(len(readers) for readers in table.values())
         if not self.flushing_all:
-            self._context.emit("invalidate all", [db])
+            self._events.emit(INVALIDATE_ALL, db)
 
     def clear(self) -> None:
         self._readers.clear()
         self.key_count = self.item_count = 0
 
-    def broadcast(self) -> None:
+    def _broadcast(self) -> None:
         """Emit one event for each prefix under which keys have changed."""
         if self._broadcasts:
             for db, prefix in sorted(self._broadcasts):
-                self._context.emit("invalidate prefix", [db, prefix, self._broadcasts[db, prefix]])
+                self._events.emit(INVALIDATE_PREFIX, db, prefix, self._broadcasts[db, prefix])
             self._broadcasts = {}
 
     def _invalidate(self, db: int, key: bytes, readers: set[int], writer: int) -> None:
         self.key_count -= 1
         self.item_count -= len(readers)
-        self._context.emit("invalidate", [db, key, list(readers), writer])
+        self._events.emit(INVALIDATE, db, key, list(readers), writer)
 
     def _is_over_limit(self) -> bool:
-        return 0 < self._context.shared.settings.tracking_table_max_keys < int(self.key_count)
+        return 0 < self._shared.settings.tracking_table_max_keys < int(self.key_count)
 
     def _drop_oldest(self) -> None:
         _, db = max([(len(table), db) for db, table in self._readers.items()])
@@ -88,7 +91,7 @@ class TrackedKeys:
 
     def _trim_soon(self) -> None:
         if self._is_over_limit():
-            self._context.timers.after(1, self._trim)
+            self._timers.after(1, self._trim)
 
     def _trim(self) -> None:
         for _ in range(_TRIMMED_AT_ONCE):

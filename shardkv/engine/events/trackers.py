@@ -1,12 +1,10 @@
 """The proxy's record of the clients that track keys, and of those that monitor."""
 
-from typing import TYPE_CHECKING, final
+from typing import final
 
 from shardkv.engine.events.subscriptions import Registry
 from shardkv.engine.shared_state import LISTENERS, PREFIXES
-
-if TYPE_CHECKING:
-    from shardkv.engine.context import ServerContext
+from shardkv.engine.surroundings import Supervisor
 
 
 @final
@@ -20,11 +18,11 @@ class Tracker:
 
 @final
 class Listeners:
-    def __init__(self, context: "ServerContext") -> None:
+    def __init__(self, supervisor: Supervisor) -> None:
         self.trackers: dict[int, Tracker] = {}
-        self.prefixes = Registry(context, PREFIXES)
+        self.prefixes = Registry(supervisor, PREFIXES)
         self.monitors: set[int] = set()
-        self._context = context
+        self._supervisor = supervisor
 
     def add_tracker(self, client_id: int, tracker: Tracker) -> None:
         self.trackers[client_id] = tracker
@@ -34,6 +32,11 @@ class Listeners:
         if self.trackers.pop(client_id, None) is not None:
             self.prefixes.remove_client(client_id)
             self._share(b"trackers", len(self.trackers))
+
+    def redirect_of(self, client_id: int) -> int:
+        """As CLIENT GETREDIR gives it: -1 for a client that does not track."""
+        tracker = self.trackers.get(client_id)
+        return -1 if tracker is None else tracker.redirect
 
     def add_monitor(self, client_id: int) -> None:
         self.monitors.add(client_id)
@@ -45,4 +48,4 @@ class Listeners:
             self._share(b"monitors", len(self.monitors))
 
     def _share(self, kind: bytes, count: int) -> None:
-        self._context.share(LISTENERS, kind, count or None)
+        self._supervisor.share(LISTENERS, kind, count or None)

@@ -22,7 +22,7 @@ class Savepoint:
         self._copies_large_values = copies_large_values
         self._journal_mark = context.keyspace.journal.mark()
         self._moves_mark = context.keyspace.moves.mark()
-        self._events = context.events_emitted
+        self._events = context.events.emitted
         self._before: dict[tuple[Database, bytes], Entry | None] = {}
         self._reader: Database | None = None  # the db of the last step, if that only read
         self._expired_before_read: i64 = 0
@@ -60,7 +60,7 @@ class Savepoint:
         execution.loading = was_loading
         context.keyspace.journal.go_back(self._journal_mark)
         context.keyspace.moves.go_back(self._moves_mark)
-        context.withdraw_events(self._events)
+        context.events.withdraw(self._events)
 
     def _copy(self, db: Database, key: bytes) -> bool:
         if (db, key) in self._before:

@@ -23,10 +23,11 @@ from shardkv.engine.access.authentication import (
 from shardkv.engine.call import NO_COMMAND, Call
 from shardkv.engine.client import IN_MULTI, SUBSCRIBED, Client
 from shardkv.engine.command import DB, GROWS, MAY_WRITE, NO_SCRIPT, WRITE
-from shardkv.engine.context import IS_BUSY, WRITES_REFUSED, ServerContext
+from shardkv.engine.conditions import IS_BUSY, WRITES_REFUSED
+from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import reject, run_nested
 from shardkv.engine.memory_limits import is_out_of_memory
-from shardkv.engine.procedures import procedure
+from shardkv.engine.procedures import BUSY_SCRIPT_INFO, KILL_SCRIPT
 from shardkv.engine.registry import look_up
 from shardkv.engine.scripts.savepoint import Savepoint
 from shardkv.engine.scripts.script_cache import Program
@@ -89,7 +90,9 @@ class ScriptRun(ScriptHost):
         self._wrote = self._killed = False
         self._program = program
         # Only a client's own request may block. A transaction around a script cannot start again.
-        self._may_restart = context.has_peers and call.may_block and not context.holding
+        self._may_restart = (
+            not context.owns_every_db and call.may_block and not context.peers.holding
+        )
         self._check_declaration(read_only)
         journal = context.keyspace.journal
         journal.begin_group()
@@ -114,7 +117,7 @@ class ScriptRun(ScriptHost):
             self._caller = self._step
             self._program = self._savepoint = None
             if context.mode & IS_BUSY:
-                context.set_mode(IS_BUSY, False)
+                context.conditions.set_busy(b"")
 
     def dispatch(self, name: bytes, args: list[bytes], protocol: i64) -> bytes:
         step = self._step
@@ -144,8 +147,7 @@ class ScriptRun(ScriptHost):
             words = (self._name.decode(), self._kind.decode())
             _log.warning("script %s is slow; %s KILL ends it unless it has written", *words)
             self._may_restart = False  # its events are about to be sent
-            context.busy_refusal = BUSY_RUNNING % self._kind
-            context.set_mode(IS_BUSY, True)
+            context.conditions.set_busy(BUSY_RUNNING % self._kind)
         context.serve_while_busy()
         return self._killed
 
@@ -156,7 +158,7 @@ class ScriptRun(ScriptHost):
         if self._wrote:
             return _UNKILLABLE
         if kind != self._kind:
-            return self._context.busy_refusal
+            return self._context.conditions.busy_refusal
         self._killed = True
         return b""
 
@@ -172,7 +174,7 @@ class ScriptRun(ScriptHost):
         if self._flags & (UNDECLARED | NO_WRITES):
             return
         if self._context.mode & WRITES_REFUSED:
-            raise ReplyError(self._context.write_refusal)
+            raise ReplyError(self._context.conditions.write_refusal)
         if read_only:
             raise ReplyError(b"ERR Can not execute a script with write flag using *_ro command.")
         if self._lacks_memory():
@@ -201,7 +203,7 @@ class ScriptRun(ScriptHost):
             return denied
         if self._read_only and command.flags & (WRITE | MAY_WRITE):
             return b"ERR Write commands are not allowed from read-only scripts."
-        if context.has_peers:
+        if not context.owns_every_db:
             try:
                 self._prepare_for(step)
             except ReplyError as error:
@@ -209,7 +211,7 @@ class ScriptRun(ScriptHost):
         # Once a script has written, stopping it would leave half its work done.
         if command.flags & WRITE and not self._wrote:
             if context.mode & WRITES_REFUSED:
-                return context.write_refusal
+                return context.conditions.write_refusal
             if command.flags & GROWS and self._lacks_memory():
                 return OUT_OF_MEMORY
             self._wrote = True
@@ -240,7 +242,7 @@ class ScriptRun(ScriptHost):
 
     def _reach(self, db: int) -> None:
         context = self._context
-        if context.may_reach(db):
+        if context.owns(db) or context.peers.is_held(db):
             return
         program = self._program
         assert program is not None
@@ -251,9 +253,9 @@ class ScriptRun(ScriptHost):
             self._caller.reach = [db] + later
             raise AbortScript
         self._may_restart = False
-        if context.holding:
+        if context.peers.holding:
             program.later_dbs.add(db)
-        context.extend_hold(self._step.client.id, db, not self._read_only)
+        context.peers.extend_hold(self._step.client.id, db, not self._read_only)
 
 
 def script_run(context: ServerContext) -> ScriptRun:
@@ -263,11 +265,11 @@ def script_run(context: ServerContext) -> ScriptRun:
     return run
 
 
-@procedure("kill script")
+@KILL_SCRIPT.implement
 def _kill(context: ServerContext, kind: bytes, dbs: list[int] | None) -> bytes:
     return script_run(context).kill(kind, dbs) if context.mode & IS_BUSY else NOT_BUSY
 
 
-@procedure("busy script")
+@BUSY_SCRIPT_INFO.implement
 def _describe(context: ServerContext, dbs: list[int] | None) -> list[Any] | None:
     return script_run(context).describe(dbs) if context.mode & IS_BUSY else None

@@ -4,7 +4,6 @@ from typing import Any, Final
 
 from mypy_extensions import i64
 
-from shardkv.commands.pubsub.tracking import redirect_of
 from shardkv.engine.call import Call
 from shardkv.engine.client import (
     BROADCAST,
@@ -18,7 +17,7 @@ from shardkv.engine.client import (
     watcher_of,
 )
 from shardkv.engine.context import ServerContext
-from shardkv.engine.procedures import procedure
+from shardkv.engine.procedures import DESCRIBE_CLIENTS
 
 Row = dict[str, Any]
 
@@ -46,12 +45,12 @@ def client_footprint(call: Call) -> int:
     return total
 
 
-@procedure("describe clients")
+@DESCRIBE_CLIENTS.implement
 def _describe_clients(
     context: ServerContext, ids: list[int] | None
 ) -> tuple[list[Row], dict[int, int]]:
     """The rows of some or all clients, and how many keys each client watches here."""
-    calls: list[Call] = context.calls()
+    calls: list[Call] = context.clients.calls()
     wanted = set(ids or [])
     watched: dict[int, int] = {}
     for db in context.keyspace.owned:
@@ -94,7 +93,7 @@ def _row(call: Call) -> Row:
         "events": b"rw" if backlog else b"r",
         "cmd": client.last_command,
         "user": client.user,
-        "redir": redirect_of(call),
+        "redir": call.context.listeners.redirect_of(call.client.id),
         "resp": 3 if client.resp3 else 2,
         "lib-name": client.library,
         "lib-ver": client.library_version,

@@ -38,6 +38,7 @@ class CommandStats:
 class Stats:
     def __init__(self, commands: int) -> None:
         self.resident_at_start = resident_bytes()
+        self.next_refusal_logged = 0  # When a refused connection may next be logged.
         self._timed = False
         self.reset(commands)
 

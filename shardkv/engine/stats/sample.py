@@ -7,7 +7,7 @@ from typing import Any, cast
 from shardkv.engine.blocking import Wait
 from shardkv.engine.call import Call
 from shardkv.engine.context import PROXY_NUMBER, ServerContext
-from shardkv.engine.procedures import procedure
+from shardkv.engine.procedures import SAMPLE_STATS
 from shardkv.engine.registry import ALL_COMMANDS
 from shardkv.engine.shared_state import STATS_EPOCH
 from shardkv.engine.stats.client_rows import client_footprint
@@ -15,10 +15,10 @@ from shardkv.engine.stats.resident import resident_bytes as resident_bytes
 from shardkv.store.database import Database
 
 
-@procedure("reading")
+@SAMPLE_STATS.implement
 def _reading(context: ServerContext) -> dict[str, Any]:
     # The proxy also lists the clients whose sockets it has lent, but does not know their state.
-    held: list[Call] = [call for call in context.calls() if call.descriptor() >= 0]
+    held: list[Call] = [call for call in context.clients.calls() if call.descriptor() >= 0]
     commands, histograms = _command_figures(context)
     dbs = context.keyspace.owned
     db_levels = {int(db.index): _db_levels(db) for db in dbs if db.size()}
@@ -86,7 +86,7 @@ def _levels(context: ServerContext) -> dict[str, int]:
 
 def _client_levels(context: ServerContext, held: list[Call]) -> dict[str, int]:
     buffers = [call.buffer_sizes() for call in held]
-    calls: list[Call] = context.calls()
+    calls: list[Call] = context.clients.calls()
     waits = [cast(Wait, call.waiter) for call in calls if call.waiter is not None]
     woken_by_deletion = {(w.db, key) for w in waits if w.wakes_on_delete for key in w.keys}
     return {

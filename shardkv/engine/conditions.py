@@ -1,0 +1,109 @@
+"""Why a process may refuse or postpone commands, and the mode bits that make the gates ask."""
+
+from collections.abc import Callable
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from shardkv.engine.shared_state import CONDITIONS, SETTINGS
+from shardkv.engine.surroundings import Surroundings
+from shardkv.store.keyspace import Keyspace
+
+# The bits of `ServerContext.mode`. Each opens a gate that commands otherwise skip.
+IS_LOADING: Final = 1 << 0
+IS_BUSY: Final = 1 << 1  # A script has run past its time limit.
+PAUSED: Final = 1 << 2
+WRITES_REFUSED: Final = 1 << 3
+MONITORED: Final = 1 << 6
+RESTRICTED: Final = 1 << 8  # Some user lacks some right.
+LIMITED: Final = 1 << 9  # The server or a db has a memory limit.
+
+_LOAD_PATIENCE: Final = 500  # Milliseconds for which clients wait before they hear LOADING.
+
+SAVE_FAILED: Final = (
+    b"MISCONF Redis is configured to save RDB snapshots, but it's currently unable to persist to"
+    b" disk. Commands that may modify the data set are disabled, because this instance is"
+    b" configured to report errors during writes if RDB snapshotting fails"
+    b" (stop-writes-on-bgsave-error option). Please check the Redis logs for details about the"
+    b" RDB error."
+)
+
+
+@final
+class Conditions:
+    """It combines the server's conditions, which are shared state, with this process's own."""
+
+    def __init__(
+        self, surroundings: Surroundings, keyspace: Keyspace, set_mode: Callable[[i64, bool], None]
+    ) -> None:
+        self.loading = False  # This process is, whatever the others do.
+        self.waits_for_load = False  # A load has just begun, and may end in a moment.
+        self.log_failure = b""
+        self.write_refusal = b""
+        self.busy_refusal = b""
+        self.pauses_reads = False
+        self._shared = surroundings.shared
+        self._timers = surroundings.timers
+        self._clients = surroundings.clients
+        self._keyspace = keyspace
+        self._set_mode = set_mode
+        self._was_loading = False
+        self._pause_timer = 0
+        self._load_timer = 0
+        self._shared.listen(SETTINGS, self._shared_state_changed)
+        self._shared.listen(CONDITIONS, self._shared_state_changed)
+
+    def set_loading(self, loading: bool) -> None:
+        self.loading = self._keyspace.execution.loading = loading
+        self._review()
+
+    def set_log_failure(self, refusal: bytes) -> None:
+        """The error for writes while this process's log cannot be written, or nothing."""
+        self.log_failure = refusal
+        self._review()
+
+    def set_busy(self, refusal: bytes) -> None:
+        """The error for other clients while a script overruns, or nothing."""
+        self.busy_refusal = refusal
+        self._set_mode(IS_BUSY, len(refusal) > 0)
+
+    def _shared_state_changed(self, key: bytes | None) -> None:
+        self._review()
+
+    def _review(self) -> None:
+        conditions = self._shared.topic(CONDITIONS)
+        settings = self._shared.settings
+        self._review_loading(self.loading or b"loading" in conditions)
+        stops_on_error = settings.stop_writes_on_bgsave_error and len(settings.save) > 0
+        log_failure: bytes = self.log_failure or conditions.get(b"log-unsound", b"")
+        save_failed = stops_on_error and b"save-failed" in conditions
+        self.write_refusal = SAVE_FAILED if save_failed else log_failure
+        self._set_mode(WRITES_REFUSED, len(self.write_refusal) > 0)
+        self._keyspace.expires_unasked = b"lazy expiry only" not in conditions
+        self._review_pause()
+        self._clients.retry_postponed()
+
+    def _review_pause(self) -> None:
+        conditions = self._shared.topic(CONDITIONS)
+        until, self.pauses_reads = conditions.get(b"pause", (0, False))
+        left = until - self._timers.clock()
+        paused = left > 0
+        self._timers.cancel(self._pause_timer)
+        if paused:
+            self._pause_timer = self._timers.after(left, self._review)
+        elif b"stopping" in conditions:
+            paused, self.pauses_reads = True, False
+        self._keyspace.execution.paused = paused
+        self._set_mode(PAUSED, paused)
+
+    def _review_loading(self, loading: bool) -> None:
+        if loading and not self._was_loading:
+            self.waits_for_load = True
+            self._timers.cancel(self._load_timer)
+            self._load_timer = self._timers.after(_LOAD_PATIENCE, self._stop_waiting_for_load)
+        self._was_loading = loading
+        self._set_mode(IS_LOADING, loading)
+
+    def _stop_waiting_for_load(self) -> None:
+        self.waits_for_load = False
+        self._clients.retry_postponed()

@@ -1,0 +1,40 @@
+"""The lines that MONITOR shows. Every process reports its commands, and the proxy orders them."""
+
+from librt.time import time
+
+from shardkv.engine.access.authentication import may_hear_of_db, redacted
+from shardkv.engine.call import Call
+from shardkv.engine.command import ADMIN, SKIP_MONITOR
+from shardkv.engine.conditions import MONITORED
+from shardkv.engine.context import ServerContext
+from shardkv.engine.procedures import MONITOR_LINE
+from shardkv.protocol.words import quote
+
+
+def show_command(call: Call) -> None:
+    """Tell the monitors of a command that has run, or has begun to wait."""
+    if call.context.mode & MONITORED and not call.command.flags & (ADMIN | SKIP_MONITOR):
+        _show(call)
+
+
+def show_script(call: Call) -> None:
+    """A script comes before its commands."""
+    if call.context.mode & MONITORED:
+        _show(call)
+
+
+def _show(call: Call) -> None:
+    client = call.client
+    source = client.address
+    if client.is_on_unix_socket():
+        source = b"unix:" + source.removesuffix(b":0")
+    words = b" ".join([quote(word) for word in [call.name] + redacted(call.command, call.args)])
+    line = b"+%.6f [%d %b] %b\r\n" % (time(), client.db, source, words)
+    call.context.events.emit(MONITOR_LINE, call.dbs_told_of(), line)
+
+
+@MONITOR_LINE.implement
+def _deliver(context: ServerContext, dbs: list[int], line: bytes) -> None:
+    for client_id in context.listeners.monitors:
+        if all(may_hear_of_db(context, client_id, db) for db in dbs):
+            context.clients.push(client_id, line, line)

@@ -1,0 +1,154 @@
+"""What a command needs from beyond its own dbs, in four small interfaces.
+
+The classes here are those of a process that is alone, such as one that checks or converts files.
+The proxy and the workers supply their own.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Final, final
+
+from mypy_extensions import i64
+
+from shardkv.engine.client import Client
+from shardkv.engine.procedures import Args, Procedure, Result
+from shardkv.engine.shared_state import SharedState
+from shardkv.engine.timers import Timers
+from shardkv.protocol.errors import ReplyError
+from shardkv.store.execution_context import ExecutionContext
+
+OUT_OF_REACH: Final = b"ERR That db belongs to a worker that this command has not stopped"
+_ALONE: Final = b"ERR This command needs a running server"
+RUNNING_DB_BITS: Final = 32  # `Peers.running` has the db in these, and above them the command + 1
+
+
+class Supervisor:
+    """The owner of shared state and of the files. Each call waits for its answer."""
+
+    def __init__(self, shared: SharedState) -> None:
+        self.shared = shared
+        self._script_texts: dict[bytes, bytes] = {}
+
+    def share(self, topic: str, key: bytes | None, value: Any) -> None:
+        """Change shared state. On return, every later command anywhere sees the change."""
+        self.shared.apply(topic, key, value)
+
+    def share_script(self, topic: str, sha: bytes, listing: list[int], text: bytes) -> None:
+        self._script_texts[sha] = text
+        self.share(topic, sha, listing)
+
+    def fetch_script(self, sha: bytes) -> bytes | None:
+        return self._script_texts.get(sha)
+
+    def run_command(self, client: Client, name: bytes, args: list[bytes]) -> bytes:
+        """Run a command of server scope in the middle of another, and return its reply."""
+        raise ReplyError(_ALONE)
+
+    def flushed_all(self) -> None:
+        """FLUSHALL has run. On return, no snapshot can bring back what it removed."""
+
+
+class Peers:
+    """The workers that own the other dbs, and the proxy."""
+
+    def __init__(self) -> None:
+        self.holding = False  # This process is in a hold, so it may call the hold's other workers.
+        self.running: i64 = 0
+        self.unsent_reply: deque[Any] = deque()  # The rest of a large reply to a hold's driver.
+
+    def is_held(self, db: int) -> bool:
+        """Whether the running command has stopped the worker that owns this db."""
+        return False
+
+    def extend_hold(self, client_id: int, db: int, writes: bool) -> None:
+        """Stop that db's worker in the middle of this client's command. Raises ReplyError."""
+        raise ReplyError(OUT_OF_REACH)
+
+    def invoke(self, db: int, name: str, args: Any) -> Any:
+        raise ReplyError(OUT_OF_REACH)
+
+    def invoke_proxy(self, name: str, args: Any) -> Any:
+        raise ReplyError(_ALONE)
+
+    def notify(self, db: int, name: str, args: Any) -> None:
+        """Like `invoke`, but it needs no hold and does not wait."""
+
+    def refusal_for(self, db: int) -> bytes:
+        """Why the worker that owns `db` cannot serve now, if it cannot."""
+        return b""
+
+    def publish_running(self, running: i64) -> None:
+        """Let the supervisor see which command runs on which db, even after a crash."""
+        self.running = running
+
+    def memory(self) -> i64:
+        """The sum of the other workers' footprints."""
+        return 0
+
+    def evictable(self) -> tuple[int, int, int]:
+        """What the other workers could evict: the sum, the largest share, and a db of its owner."""
+        return 0, 0, 0
+
+
+class Events:
+    """The way to the clients that get pushes: subscribers, monitors and caches."""
+
+    def __init__(self) -> None:
+        self.emitted: i64 = 0
+        self.deferred: Callable[[], None] | None = None
+
+    def emit(self, procedure: Procedure[Result, *Args], *args: *Args) -> None:
+        """Have the proxy run a procedure that delivers pushes, in server-wide order."""
+        self.emitted += 1
+        self.add(procedure.name, args)
+
+    def defer(self, emit_more: Callable[[], None]) -> None:
+        """Call this just before the events are next sent, so that it can emit one for many."""
+        self.deferred = emit_more
+
+    def add(self, name: str, args: Any) -> None:
+        """Queue one event."""
+
+    def withdraw(self, since: i64) -> None:
+        """Drop what has been emitted since `emitted` had that value."""
+
+    def deliver(self) -> None:
+        """In the proxy: run now the procedures that have been emitted so far."""
+
+
+class Clients:
+    """The connections of this process. The proxy also lists those that it has lent."""
+
+    def calls(self) -> list[Any]:
+        """The Call of each client that is still open."""
+        return []
+
+    def find(self, client_id: int) -> Any:
+        """A client's Call, or None."""
+        return None
+
+    def push(self, client_id: int, resp2: bytes, resp3: bytes) -> None:
+        """In the proxy: send a client, wherever it is, the form of a push that suits it."""
+
+    def retry_postponed(self) -> None:
+        """Give the commands that a pause or a load held back another go."""
+
+
+def _nothing() -> None:
+    pass
+
+
+@final
+class Surroundings:
+    """What a `ServerContext` is built from. A process replaces the parts that it has itself."""
+
+    def __init__(self, shared: SharedState) -> None:
+        self.shared = shared
+        self.execution = ExecutionContext()
+        self.timers = Timers()
+        self.supervisor = Supervisor(shared)
+        self.peers = Peers()
+        self.events = Events()
+        self.clients = Clients()
+        self.serve_while_busy: Callable[[], None] = _nothing  # Runs one turn inside a script.
+        self.publish_stats: Callable[[], None] = _nothing  # Shows others the memory in use here.

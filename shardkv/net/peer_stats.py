@@ -1,0 +1,50 @@
+"""The other workers' memory, as the scoreboard shows it."""
+
+from mypy_extensions import i64
+
+from shardkv.engine.surroundings import Peers
+from shardkv.ipc.scoreboard import EVICTABLE, MEMORY, Scoreboard
+
+
+class ScoreboardPeers(Peers):
+    """It reads the figures at most once a turn, which is as often as they are published."""
+
+    def __init__(self, number: i64, placement: list[int], scoreboard: Scoreboard) -> None:
+        super().__init__()
+        self.number = number
+        self.placement = placement
+        self.scoreboard = scoreboard
+        self._is_current = False
+        self._memory: i64 = 0
+        self._evictable = (0, 0, 0)
+
+    def forget_stats(self) -> None:
+        self._is_current = False
+
+    def memory(self) -> i64:
+        self._read()
+        return self._memory
+
+    def evictable(self) -> tuple[int, int, int]:
+        self._read()
+        return self._evictable
+
+    def _read(self) -> None:
+        if not self._is_current:
+            self._is_current = True
+            self._memory = self._sum_and_largest(MEMORY)[0]
+            total, largest, worker = self._sum_and_largest(EVICTABLE)
+            self._evictable = total, largest, self.placement.index(worker) if largest else 0
+
+    def _sum_and_largest(self, stat: i64) -> tuple[i64, i64, i64]:
+        """The third is the worker that has the largest."""
+        total: i64 = 0
+        largest: i64 = 0
+        whose: i64 = 0
+        for worker in range(self.scoreboard.workers):
+            if worker != self.number:
+                amount = self.scoreboard.stat(worker, stat)
+                total += amount
+                if amount > largest:
+                    largest, whose = amount, worker
+        return total, largest, whose

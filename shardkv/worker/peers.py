@@ -1,0 +1,93 @@
+"""The other processes, as a worker's commands call them, and the holds that make that possible."""
+
+from collections.abc import Iterable
+from typing import Any, Final, final
+
+from mypy_extensions import i64
+
+from shardkv.engine.context import PROXY_NUMBER
+from shardkv.ipc.messages import ExtendHold, Forward, Notify, WantHold
+from shardkv.ipc.scoreboard import RUNNING, Scoreboard
+from shardkv.net.connection_state import ConnectionState
+from shardkv.net.connection_table import ConnectionTable
+from shardkv.net.peer_stats import ScoreboardPeers
+from shardkv.store.execution_context import ExecutionContext
+from shardkv.worker.proxy_link import ProxyLink
+
+TAKEN_BY_SCRIPT: Final = 0  # In place of a ticket, for a hold that a script took half-way.
+
+
+@final
+class WorkerPeers(ScoreboardPeers):
+    def __init__(
+        self,
+        number: i64,
+        placement: list[int],
+        scoreboard: Scoreboard,
+        connections: ConnectionTable,
+        proxy: ProxyLink,
+        execution: ExecutionContext,
+    ) -> None:
+        super().__init__(number, placement, scoreboard)
+        self._connections = connections
+        self._supervisor = connections.supervisor
+        self._proxy = proxy
+        self._execution = execution
+        self._askers: dict[int, ConnectionState] = {}  # By the ticket of the hold they wait for.
+        self._held: set[int] = set()  # The workers of the hold that this one drives.
+
+    # Holds
+
+    def ask_for_hold(self, ticket: int, asker: ConnectionState, writes: bool) -> None:
+        self._askers[ticket] = asker
+        workers = {self.placement[db] for db in asker.reach} | {int(self.number)}
+        self._supervisor.link.send(WantHold(ticket, sorted(workers), writes))
+
+    def take_asker(self, ticket: int) -> ConnectionState:
+        self._supervisor.withdraw(ticket)
+        return self._askers.pop(ticket)
+
+    def join_hold(self) -> None:
+        self.holding = True
+
+    def drive(self, dbs: Iterable[int]) -> None:
+        self._held = {self.placement[db] for db in dbs}
+
+    def leave_hold(self) -> None:
+        self.holding = False
+        self._held.clear()
+        self.unsent_reply.clear()
+
+    def is_held(self, db: int) -> bool:
+        return self.placement[db] in self._held
+
+    def extend_hold(self, client_id: int, db: int, writes: bool) -> None:
+        worker = self.placement[db]
+        self._supervisor.ask(lambda ticket: ExtendHold(ticket, worker, writes))
+        self._held.add(worker)
+        if not self.holding:
+            asker = self._askers[TAKEN_BY_SCRIPT] = self._connections.by_id[client_id]
+            self.holding = asker.took_hold = True
+
+    # Calls
+
+    def invoke(self, db: int, name: str, args: Any) -> Any:
+        return self._forward(self.placement[db], name, args)
+
+    def invoke_proxy(self, name: str, args: Any) -> Any:
+        result = self._forward(PROXY_NUMBER, name, args)
+        suspended = self._execution.suspend()
+        self._proxy.catch_up()  # The next command must see what this one has subscribed to.
+        self._execution.resume(suspended)
+        return result
+
+    def notify(self, db: int, name: str, args: Any) -> None:
+        self._proxy.send(Notify(db, name, args))
+
+    def publish_running(self, running: i64) -> None:
+        self.running = running
+        self.scoreboard.publish(self.number, RUNNING, running)
+
+    def _forward(self, process: int, name: str, args: Any) -> Any:
+        self._proxy.send_results()  # This worker's events come before those of the next step.
+        return self._supervisor.ask(lambda ticket: Forward(ticket, process, name, args))

@@ -1,0 +1,96 @@
+"""A worker's link to the proxy: events and finished batches go out, and subscriptions come in."""
+
+from time import monotonic_ns
+from typing import Any, Final, final
+
+from mypy_extensions import i64
+
+from shardkv.engine.client import ClientState
+from shardkv.engine.procedures import INVALIDATE, INVALIDATE_ALL, INVALIDATE_PREFIX
+from shardkv.engine.shared_state import PROXY_TOPICS, SharedState
+from shardkv.engine.surroundings import Events
+from shardkv.ipc.link import Link
+from shardkv.ipc.messages import Changes, RelayResults
+from shardkv.ipc.scoreboard import PROXY_VERSION, RESULTS_SENT_AT, Scoreboard
+from shardkv.net.links import Links
+
+_INVALIDATIONS: Final = (INVALIDATE.name, INVALIDATE_PREFIX.name, INVALIDATE_ALL.name)
+
+
+@final
+class ProxyLink(Events):
+    def __init__(
+        self, shared: SharedState, number: i64, links: Links, scoreboard: Scoreboard
+    ) -> None:
+        super().__init__()
+        self.link: Link | None = None  # There is none between a proxy's death and its replacement.
+        self._shared = shared
+        self._number = number
+        self._links = links
+        self._scoreboard = scoreboard
+        self._version: i64 = 0
+        self._events: list[tuple[int, str, Any]] = []
+        self._batches: list[tuple[int, ClientState, bytes, bytes]] = []
+
+    def attach(self, link: Link) -> None:
+        if self.link is not None:
+            self._links.retire(self.link)
+        self.link = link
+        self._links.watch(link)
+
+    def detach(self) -> None:
+        """The proxy has died, and its subscribers with it."""
+        self.link = None
+        self._version = 0
+        self._batches = []
+        for topic in list(self._shared.topics):
+            if topic.startswith(PROXY_TOPICS):
+                self._shared.apply(topic, None, None)
+
+    def send(self, message: Any) -> None:
+        if self.link is not None:
+            self.link.send(message)
+
+    def catch_up(self) -> bool:
+        """Apply every change to the proxy's topics. True if any had yet to arrive."""
+        wanted = self._scoreboard.get(PROXY_VERSION)
+        if self._version >= wanted:
+            return False
+        while self.link is not None and self._version < wanted:
+            self._links.wait_for(self.link)
+        return True
+
+    def apply(self, changes: Changes) -> None:
+        self._version = changes.version
+        for topic, entries in changes.changes.items():
+            self._shared.apply(topic, None, entries)
+
+    def add(self, name: str, args: Any) -> None:
+        self._events.append((monotonic_ns(), name, args))
+
+    def withdraw(self, since: i64) -> None:
+        """Invalidations stay, since their readers have been forgotten and must not be missed."""
+        first = len(self._events) - (self.emitted - since)
+        kept = [event for event in self._events[first:] if event[1] in _INVALIDATIONS]
+        self._events[first:] = kept
+
+    def add_batch(self, stamp: int, client: ClientState, replies: bytes, unread: bytes) -> None:
+        self._batches.append((stamp, client, replies, unread))
+
+    def send_results(self) -> None:
+        """Events must be with the proxy before anyone hears that their command has run."""
+        if self.deferred is not None:
+            emit_more, self.deferred = self.deferred, None
+            emit_more()
+        if not self._events and not self._batches:
+            return
+        results = RelayResults(monotonic_ns(), self._batches, self._events)
+        self._batches = []
+        self._events = []
+        link = self.link
+        if link is not None:
+            self._scoreboard.publish(self._number, RESULTS_SENT_AT, results.sent)
+            link.send(results)
+            link.flush()
+            while results.events and link.has_unsent():
+                self._links.wait_for(link)
