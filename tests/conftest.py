@@ -1,5 +1,6 @@
 import itertools
 import os
+import re
 import signal
 
 import pytest
@@ -7,6 +8,21 @@ import pytest
 from support import incidents
 from support.local import LocalServer
 from support.processes import SHARDKV, ServerProcess, real_redis
+
+# The reason for a skip names Redis or one of its programs as the thing that is missing or too old.
+_LACK_OF_REDIS = re.compile(r"(?<![\w-])redis(-server|-cli|-benchmark|-check-\w+)? ", re.IGNORECASE)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI a comparison with Redis must run, or a broken install would go unnoticed."""
+    report = yield
+    if os.environ.get("CI") and report.skipped and isinstance(report.longrepr, tuple):
+        reason = report.longrepr[2]
+        if _LACK_OF_REDIS.search(reason):
+            report.outcome = "failed"
+            report.longrepr = f"In CI a test that needs Redis may not be skipped. {reason}"
+    return report
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +77,7 @@ def server(make_server):
 
 @pytest.fixture
 def reference(make_server):
-    """A running Redis; the test is skipped where there is none."""
+    """A running Redis; the test is skipped where there is none, and in CI it fails."""
     return make_server(real=True).start()
 
 
