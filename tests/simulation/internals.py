@@ -1,0 +1,117 @@
+"""All that the simulation knows of the server's inside. Import it after `stand_ins.install`."""
+
+import gc
+import os
+import sys
+
+import trio
+
+from shardkv.config.reader import read_settings
+from shardkv.engine.registry import load_commands
+from shardkv.ipc.framing import Decoder
+from shardkv.ipc.scoreboard import SUPERVISOR_VERSION, Scoreboard
+from shardkv.proxy.event_order import EventOrder
+from shardkv_supervisor.children.forking import Fork
+from shardkv_supervisor.launch import serve
+from simulation.kernel import kernel
+from simulation.stand_ins import hash_in_order_of_use
+
+LOGGER = "shardkv"
+BUGS = {}
+
+
+def prepare():
+    """Do once what every seed would otherwise repeat."""
+    load_commands()
+    Fork.__init__ = _fork
+    hash_in_order_of_use(
+        value
+        for module in _server_modules()
+        for value in vars(module).values()
+        if isinstance(value, type) and value.__module__ == module.__name__
+    )
+    gc.freeze()
+
+
+def run_supervisor(arguments):
+    serve(*read_settings(arguments))
+    return 0
+
+
+def _fork(self, main, kept):
+    """The child shares the parent's objects, where a real one would have copies of them."""
+
+    def run():
+        trio.run(main)
+        return 1
+
+    kernel.call("fork")
+    child = kernel.start_process(run)
+    inherited = kernel.process.descriptors
+    child.descriptors = {fd: inherited[fd].retain() for fd in kept if fd in inherited}
+    self.pid, self.returncode = child.pid, None
+
+
+def _server_modules():
+    return [module for name, module in sys.modules.items() if name.startswith("shardkv")]
+
+
+def _replace_everywhere(name, replacement):
+    """Replace a function in its own module, and in those that have imported it."""
+    modules = [module for module in _server_modules() if name in vars(module)]
+    assert modules, f"the server no longer has {name}"
+    for module in modules:
+        setattr(module, name, replacement)
+
+
+# Bugs that tests plant, to show that the simulation finds them.
+
+
+def bug(plant):
+    BUGS[plant.__name__] = plant
+    return plant
+
+
+@bug
+def forget_half_read_message():
+    """As in 0.2.0, a link's decoder is renewed now and then, even in the middle of a message.
+
+    There it happened after each megabyte. Runs here are short, so it takes less.
+    """
+    feed = Decoder.feed
+
+    def feed_and_forget(self, data, messages):
+        before = len(messages)
+        feed(self, data, messages)
+        self.fed = getattr(self, "fed", 0) + len(data)
+        if self.fed > 8192 and len(messages) > before:
+            self.__init__()
+            self.fed = 0
+
+    Decoder.feed = feed_and_forget
+
+
+@bug
+def log_parts_of_holds_unmarked():
+    """Recovery then cannot tell that one worker's part of a hold lacks the other's."""
+    _replace_everywhere("hold_annotation", lambda *arguments: b"")
+
+
+@bug
+def leave_logs_unsynced():
+    """Replies no longer wait for the disk. Only logs and very long files use this call."""
+    os.fdatasync = lambda fd: None
+
+
+@bug
+def ignore_news_of_shared_state():
+    """A process then runs commands while a change that was acknowledged is still on its link."""
+    get = Scoreboard.get
+    Scoreboard.get = lambda self, cell: 0 if cell == SUPERVISOR_VERSION else get(self, cell)
+
+
+@bug
+def deliver_events_as_they_come():
+    """The proxy orders messages by their arrival, and not by when they were published."""
+    add = EventOrder.add
+    EventOrder.add = lambda self, stamp, *event: add(self, 0, *event)

@@ -1,0 +1,83 @@
+"""One seed's run: a machine and a server are drawn at random, and go through several rounds."""
+
+from simulation.checks import CHECKS, Round
+from simulation.clients import PATIENCE, Client, Connection, History, Subscriber
+from simulation.descriptors import Stream
+from simulation.faults import FAULTS
+from simulation.kernel import kernel
+from simulation.operations import (
+    DATABASES,
+    INITIAL_MODEL,
+    LIBRARY,
+    QUEUE,
+    STRINGS,
+    Workload,
+    library_command,
+)
+from simulation.server import Server
+
+random = kernel.random
+
+
+def play(directory, rounds, fault_names):
+    kernel.call_cost = random.choice([0.000002, 0.00001, 0.00005])
+    kernel.stall_chance = random.choice([0.002, 0.01, 0.05])
+    Stream.capacity = random.choice([128, 4096, Stream.capacity])
+    kernel.note(f"sockets hold {Stream.capacity} bytes; {kernel.stall_chance:.1%} of calls stall")
+    # These are drawn before the server runs, so that a change to its code does not change them.
+    names = fault_names or list(FAULTS)
+    plan = random.choices(names, [FAULTS[name].weight for name in names], k=rounds)
+    server = Server(directory, _draw_settings())
+    server.start()
+    server.wait_until_settled()
+    with Connection() as connection:
+        assert connection.ask(*library_command(INITIAL_MODEL[LIBRARY])) == b"library"
+    model = INITIAL_MODEL
+    for name in plan:
+        kernel.note(f"begins a round with the fault {name}")
+        model = _play_round(server, FAULTS[name], model)
+        kernel.seen[name] += 1
+
+
+def _draw_settings():
+    return {
+        "workers": random.choice([2, 2, 3]),
+        "appendfsync": random.choice(["always", "always", "everysec", "no"]),
+        "aof-use-rdb-preamble": random.choice(["yes", "no"]),
+        "auto-aof-rewrite-min-size": random.choice(["2kb", "64mb"]),
+        "save": random.choice(["", "3600 1"]),
+    }
+
+
+def _play_round(server, fault, model):
+    processes = [server.supervisor, *server.proxies(), *server.workers()]
+    slow = random.choice([None, *processes])  # its messages pile up, and others overtake them
+    for process in processes:
+        process.stall_chance = 0.2 if process is slow else 0.0
+    history = History(subscribers=[Subscriber() for _ in range(random.randint(1, 2))])
+    workload = Workload(largest_value=min(Stream.capacity * 16, 600_000))
+    clients = [Client(server, history, workload, count=12) for _ in range(random.randint(2, 4))]
+    fault.strike(server)
+    all_done = kernel.wait(lambda: all(client.is_done for client in clients), 2 * PATIENCE)
+    assert all_done, "the clients cannot finish"
+    server.wait_until_settled()
+    settled = kernel.now
+    for subscriber in history.subscribers:
+        subscriber.finish()
+    round = Round(fault, history, model, _read_model(), settled, server.deaths)
+    for check in CHECKS:
+        check(round)
+    return round.model_after
+
+
+def _read_model():
+    with Connection() as connection:
+        model = {LIBRARY: connection.ask("FCALL", "version", 0)}
+        for db in range(DATABASES):
+            commands = [("SELECT", db), ("MGET", *STRINGS), ("LRANGE", QUEUE, 0, -1), ("DBSIZE",)]
+            _, strings, queue, size = connection.ask_all(commands)
+            values = zip((*STRINGS, QUEUE), (*strings, tuple(queue)), strict=True)
+            found = {(db, key): value for key, value in values if value}
+            assert size == len(found), f"db {db} has keys that nobody wrote"
+            model |= found
+    return model
