@@ -1,28 +1,41 @@
-"""The hold: some workers stop between commands, so that work across them is atomic.
+"""The hold: a barrier with two-phase commit, which makes work across workers atomic.
 
-A hold first *claims* its workers, which keeps other holds away from them, and then stops them.
-If one is slow to stop, the hold lets the others go, waits for that one alone, and tries again.
-So a busy worker costs the others a few milliseconds at most.
+A hold first *claims* its workers, which keeps other holds away from them, and then pauses them
+between commands. If one is slow to pause, the hold lets the others go, waits for that one alone,
+and tries again. So a busy worker costs the others a few milliseconds at most.
 
 The worker whose client asked is the *driver*. It runs the command, and has each step on another
-worker's db forwarded there. Then every worker that wrote logs its part, or all undo theirs.
+worker's db forwarded there. Then every worker that wrote logs its part, or all take theirs back
+(persistence/commits.py). A MOVE from worker 0 to worker 1:
 
-A script may find only half-way that it needs another worker. Mostly it takes back what it has
-done and starts again under a hold. If it cannot, it *extends* a hold to that worker while its
-own waits, which is the one case in which two holds could wait for each other. The second of the
-two is refused.
+    worker 0 (driver)            supervisor                 worker 1
+      WantHold  -------------->  claims both
+                <--- Pause ----             ---- Pause --->
+                <-- Execute ---
+      Forward   -------------->             ---- Step ---->  stores the key
+                <-- Prepare ---             --- Prepare -->  both log and sync
+                <-- Release ---             --- Release -->
+      replies to the client
+
+Invariants:
+
+- A worker is paused for one hold at a time, and serves no client until that hold's Release.
+- While a hold waits for a claim or a Pause without a time limit, it has no other worker paused.
+- A hold that writes is released only after Prepare or Rollback. If that cannot be done, its
+  workers are killed.
+
+A script that cannot start again may *extend* a hold to another worker while its own waits
+(engine/scripts/restart.py). That is the one way in which two holds could wait for each other, so
+the second of the two is refused.
 """
 
 import contextlib
-import secrets
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 import trio
 
 from shardkv.engine.context import PROXY_NUMBER
-from shardkv.engine.shared_state import AOF_IS_AUTHORITATIVE, CONDITIONS
 from shardkv.engine.surroundings import OUT_OF_REACH
-from shardkv.formats.aof.annotations import hold_annotation
 from shardkv.ipc.messages import (
     Answer,
     Execute,
@@ -30,16 +43,15 @@ from shardkv.ipc.messages import (
     Forward,
     Invoke,
     Pause,
-    Prepare,
     Release,
-    Rollback,
+    Step,
     WantHold,
 )
-from shardkv.protocol.errors import INTERNAL, LOADING, ReplyError
+from shardkv.protocol.errors import LOADING, ReplyError
 from shardkv_supervisor.children.child import DIED, Child, Pending
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.hold_claims import HoldClaims
-from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.commits import Commits
 
 _FIRST_PATIENCE = 0.004
 _LAST_PATIENCE = 0.1
@@ -69,10 +81,12 @@ class Hold:
             self.stops[child] = child.request(Pause, self.writes)
         return self.stops[child]
 
-    def adopt(self, driver: Child) -> None:
-        """Count a worker as stopped that is waiting in the middle of a script."""
-        self._claims.share(frozenset([driver.number]))
-        self.claimed |= {driver.number}
+    def share_claim(self, number: int) -> None:
+        """For a worker that waits in the middle of a script, and so can pause for no other hold."""
+        self._claims.share(frozenset([number]))
+        self.claimed |= {number}
+
+    def count_as_paused(self, driver: Child) -> None:
         self.stops[driver] = Pending()
         self.stops[driver].resolve(Answer(0))
 
@@ -92,28 +106,17 @@ class Hold:
         self.broken |= request.answer.error == DIED
         if request.answer.unlogged:
             self.writers.add(child)
+        else:
+            self.writers.discard(child)  # A script has taken its writes back.
         return request.answer
 
 
 class Holds:
-    def __init__(
-        self, fleet: Fleet, directory: DataDirectory, reload: Callable[[Child], None]
-    ) -> None:
-        self.left_half_done = 0  # how many failed while there was no going back
+    def __init__(self, fleet: Fleet, commits: Commits) -> None:
+        self.commits = commits
         self._fleet = fleet
-        self._directory = directory
-        self._reload = reload
         self._claims = HoldClaims()
         self._driving: dict[Child, Hold] = {}  # the workers of each hold that runs a command
-
-    @property
-    def aof_is_authoritative(self) -> bool:
-        """If so, a worker can go back by loading them."""
-        return AOF_IS_AUTHORITATIVE in self._fleet.shared.topic(CONDITIONS)
-
-    @aof_is_authoritative.setter
-    def aof_is_authoritative(self, value: bool) -> None:
-        self._fleet.share(CONDITIONS, AOF_IS_AUTHORITATIVE, value or None)
 
     @contextlib.asynccontextmanager
     async def between(self, numbers: list[int] | None = None) -> AsyncIterator[None]:
@@ -147,9 +150,10 @@ class Holds:
             driver.send(Answer(wanted.ticket))
             return
         with self._new_hold(wanted.writes) as hold:
-            hold.adopt(driver)
+            hold.share_claim(driver.number)
             self._driving[driver] = hold
             await self._add(hold, wanted.worker)
+            hold.count_as_paused(driver)  # No sooner, or a refusal would be followed by a Release.
             driver.send(Answer(wanted.ticket))
             await self._drive(hold, driver, 0)
 
@@ -165,12 +169,12 @@ class Holds:
             await request.answered.wait()
             answer = request.answer
         elif hold is not None and target in hold.stops:
-            answer = await hold.step(target, target.request(Invoke, step.procedure, step.args))
+            answer = await hold.step(target, target.request(Step, step.procedure, step.args))
         else:
             if hold is not None:
                 hold.broken = True  # the worker that it had stopped has been replaced
             answer = Answer(0, error=OUT_OF_REACH)
-        asker.send(Answer(step.ticket, answer.value, answer.error))
+        asker.send(answer._replace(ticket=step.ticket))
 
     @contextlib.contextmanager
     def _new_hold(self, writes: bool) -> Iterator[Hold]:
@@ -178,9 +182,7 @@ class Holds:
         try:
             yield hold
         finally:
-            for child in hold.stops:
-                if self._driving.get(child) is hold:
-                    del self._driving[child]
+            self._driving = {child: its for child, its in self._driving.items() if its is not hold}
             hold.release()
 
     async def _stop(self, hold: Hold, numbers: list[int]) -> None:
@@ -201,6 +203,8 @@ class Holds:
                 await _wait_until_stopped(hold.stops[child])
 
     async def _add(self, hold: Hold, number: int) -> None:
+        if number in hold.claimed:
+            return  # A script in a transaction runs on a worker that does not know the others.
         if self._would_deadlock(hold, number):
             raise ReplyError(_DEADLOCK)
         kept = hold.claimed
@@ -228,49 +232,16 @@ class Holds:
 
     async def _drive(self, hold: Hold, driver: Child, ticket: int) -> None:
         self._driving |= dict.fromkeys(hold.stops, hold)
-        hold.error = INTERNAL  # unless this runs to its end
-        await hold.step(driver, driver.request(Execute, ticket))
-        if not hold.writes:
-            # Keys may have expired meanwhile, and each worker logs that by itself.
+        try:
+            await hold.step(driver, driver.request(Execute, ticket))
             hold.error = DIED if hold.broken else b""
-            return
-        hold.error = DIED if hold.broken else await self._prepare(hold.writers)
-        if hold.error:
-            await self._roll_back(hold)
-
-    async def _prepare(self, writers: set[Child]) -> bytes:
-        """Have every part logged. Gives the error, if one is not."""
-        numbers = [child.number for child in writers]
-        annotation = hold_annotation(secrets.token_hex(8), numbers) if len(writers) > 1 else b""
-        directory = self._directory
-        can_undo = annotation and self.aof_is_authoritative
-        ends = {number: directory.end_of_logs(number) for number in numbers if can_undo}
-        prepares = {child.number: child.request(Prepare, annotation) for child in writers}
-        for prepare in prepares.values():
-            await prepare.answered.wait()
-        for number, prepare in prepares.items():
-            error = prepare.answer.error
-            # One that died may have logged its part first, which spares the others a reload.
-            in_doubt = error == DIED and number in ends
-            if error and not (
-                in_doubt and await directory.secure_batch(number, ends[number], annotation)
-            ):
-                return error
-        return b""
-
-    async def _roll_back(self, hold: Hold) -> None:
-        if not self.aof_is_authoritative:
-            self.left_half_done += 1
-            if hold.error != DIED:
-                hold.error = b""  # only a log that does not count yet has failed
-            return
-        for child, undo in [(child, child.request(Rollback)) for child in hold.stops]:
-            try:
-                if await undo.value():
-                    self._reload(child)
-            except ReplyError:
+            if hold.writes:  # If not, keys may have expired, and each worker logs that by itself.
+                hold.error = await self.commits.finish(list(hold.stops), hold.writers, hold.error)
+        except BaseException:
+            # Released now, each would log its part alone. Their logs settle it at the next load.
+            for child in hold.stops:
                 child.process.kill()
-                await child.dead.wait()
+            raise
 
 
 async def _wait_until_stopped(stop: Pending) -> None:

@@ -34,6 +34,7 @@ from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.backup_socket import Transfers
 from shardkv_supervisor.persistence.backups import Backups
+from shardkv_supervisor.persistence.commits import Commits
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.emergency_save import save_survivors
 from shardkv_supervisor.persistence.load_errors import own_file_refused
@@ -81,7 +82,7 @@ class Service:
         self._fleet = Fleet(self.shared, for_clients, directory.lock)
         self._broadcasts = Broadcasts(self._fleet)
         self._scripts = ScriptTexts(self.shared)
-        self._holds = Holds(self._fleet, directory, self._reload_soon)
+        self._holds = Holds(self._fleet, Commits(self._fleet, directory, self._reload_soon))
         self._recovery = Recovery(self._fleet, self._holds, directory)
         self._switching_log = trio.Lock()
         self._stopping = trio.Lock()
@@ -171,7 +172,7 @@ class Service:
         return await trio.to_thread.run_sync(work)
 
     async def sync_logs(self) -> bool:
-        if not self._holds.aof_is_authoritative or self.persistence.log_is_failing():
+        if not self._holds.commits.aof_is_authoritative or self.persistence.log_is_failing():
             return False
         try:
             await self._directory.sync_logs()
@@ -293,7 +294,7 @@ class Service:
         saves = self.persistence
         settings = self.shared.settings
         # A log that has no base yet is no record, so then only a snapshot keeps the data.
-        unlogged = settings.appendonly and not self._holds.aof_is_authoritative
+        unlogged = settings.appendonly and not self._holds.commits.aof_is_authoritative
         wanted = "save" in options or ("nosave" not in options and (settings.save or unlogged))
         saves.suspended = True
         self.share(CONDITIONS, b"stopping", True)
@@ -317,7 +318,7 @@ class Service:
         """A worker that is down or stuck must not cost the others their data."""
         stuck: list[Child] = []
         while not await self.persistence.save_finally(_STOP_PATIENCE):
-            if self._holds.aof_is_authoritative:
+            if self._holds.commits.aof_is_authoritative:
                 if must_be_whole:
                     raise ReplyError(b"a worker is down or stuck")
                 _log.warning("a worker is down or stuck, so the logs stand in for the final save")

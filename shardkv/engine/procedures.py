@@ -43,6 +43,9 @@ CLEAR_DB: Final[Procedure[None, int, int]] = Procedure("clear db")
 FILL_DB: Final[Procedure[None, int, bytes]] = Procedure("fill db")
 FLUSH_OWNED: Final[Procedure[list[int]]] = Procedure("flush owned dbs")
 IS_FULL: Final[Procedure[bool, int]] = Procedure("db is full")
+SAVE_KEYS: Final[Procedure[bool, int, list[bytes], bool]] = Procedure("save keys")
+RESTORE_KEYS: Final[Procedure[None]] = Procedure("restore keys")
+RESTORE_LOG: Final[Procedure[None]] = Procedure("restore log")
 WATCH_HOLDS: Final[Procedure[bool, int, int]] = Procedure("watch holds")
 
 # One command of a transaction or a script, wherever it belongs. The result is the client's new

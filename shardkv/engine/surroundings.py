@@ -55,6 +55,12 @@ class Peers:
         self.holding = False  # This process is in a hold, so it may call the hold's other workers.
         self.running: i64 = 0
         self.unsent_reply: deque[Any] = deque()  # The rest of a large reply to a hold's driver.
+        self.savepoint: Any = None  # Of the script that may yet need another worker.
+
+    def drop_savepoint(self) -> None:
+        if self.savepoint is not None:
+            self.savepoint.close()
+            self.savepoint = None
 
     def is_held(self, db: int) -> bool:
         """Whether the running command has stopped the worker that owns this db."""

@@ -16,7 +16,8 @@ class Answer(NamedTuple):
     ticket: int
     value: Any = None
     error: bytes = b""
-    unlogged: bool = False  # the worker has effects that are not in its log yet
+    unlogged: bool = False  # The worker has effects that are not in its log yet.
+    events: Sequence[Any] = ()  # Those of a Step, which the driver sends on with its own.
 
 
 class Change(NamedTuple):
@@ -152,6 +153,14 @@ class Pause(NamedTuple):
 class Execute(NamedTuple):
     ticket: int
     wanted: int
+
+
+class Step(NamedTuple):
+    """A procedure that another worker of the hold has asked for with Forward."""
+
+    ticket: int
+    procedure: str
+    args: Sequence[Any]
 
 
 class Prepare(NamedTuple):

@@ -25,6 +25,7 @@ Snapshots, expiry and syncs are trio tasks that run between turns; see loop_driv
 
 import logging
 import os
+from collections.abc import Sequence
 from typing import Any, Final
 
 from librt.time import time
@@ -207,11 +208,14 @@ class EventLoop:
             _log.exception("%s failed unexpectedly", name)
             return None, INTERNAL
 
-    def answer(self, ticket: int, value: Any = None, error: bytes = b"") -> None:
+    def answer(
+        self, ticket: int, value: Any = None, error: bytes = b"", events: Sequence[Any] = ()
+    ) -> None:
         """Answer a request of the supervisor's."""
-        unlogged = self.context.keyspace.journal.size() > 0
+        keyspace = self.context.keyspace
+        unlogged = keyspace.journal.size() + keyspace.moves.size() > 0
         try:
-            self.supervisor.link.send(Answer(ticket, value, error, unlogged))
+            self.supervisor.link.send(Answer(ticket, value, error, unlogged, events))
         except Exception:
             _log.exception("an answer cannot be sent")
             self.supervisor.link.send(Answer(ticket, None, INTERNAL, unlogged))

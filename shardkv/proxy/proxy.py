@@ -1,5 +1,6 @@
 """The proxy's event loop: it takes in what the workers send, and delivers events."""
 
+from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any, cast, final
 
@@ -71,9 +72,11 @@ class Proxy(EventLoop):
 
     # Messages
 
-    def answer(self, ticket: int, value: Any = None, error: bytes = b"") -> None:
+    def answer(
+        self, ticket: int, value: Any = None, error: bytes = b"", events: Sequence[Any] = ()
+    ) -> None:
         self._topics.send_changes()
-        super().answer(ticket, value, error)
+        super().answer(ticket, value, error, events)
 
     def handle_peer(self, link: Link, message: Any) -> None:
         if isinstance(message, RelayResults):

@@ -343,7 +343,7 @@ class Database:
             table.put(key, _content_of(value), table.deadline(), HASH, table.clock())
         if fields:
             self.stats.expired_fields += len(fields)
-            self._journal.record(self.index, b"HDEL", [key] + fields)
+            self._journal.record_expiry(self.index, b"HDEL", [key] + fields)
             self._announce(key, 1 << HASH, b"hexpired", 0)
         if gone:
             self.notify(GENERIC, b"del", key)
@@ -412,7 +412,7 @@ class Database:
     def _drop(self, key: bytes, event_class: i64, event: bytes) -> None:
         """Delete a key of the server's own accord."""
         self._remove(key)
-        self._journal.record(self.index, b"DEL", [key])
+        self._journal.record_expiry(self.index, b"DEL", [key])
         self._announce(key, event_class, event, 0)
 
     def _announce(self, key: bytes, event_class: i64, event: bytes, changes: i64) -> None:

@@ -15,6 +15,7 @@ class Journal:
     def __init__(self) -> None:
         self.enabled = False
         self.changes: i64 = 0  # counted whether or not effects are kept
+        self.expiries: list[tuple[int, bytes, list[bytes]]] | None = None  # Kept for a savepoint.
         self._effects = Reply(False, _KEPT_CAPACITY)  # which copies no large value
         self._db: i64 = -1
         self._group_depth: i64 = 0
@@ -33,6 +34,12 @@ class Journal:
             self._group_open = True
             self._write(b"MULTI", [])
         self._write(name, args)
+
+    def record_expiry(self, db: i64, name: bytes, args: list[bytes]) -> None:
+        """An effect that no command asked for."""
+        self.record(db, name, args)
+        if self.expiries is not None:
+            self.expiries.append((db, name, args))
 
     def begin_group(self) -> None:
         """Effects up to the matching `end_group` go between MULTI and EXEC."""

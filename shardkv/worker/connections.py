@@ -76,6 +76,7 @@ class WorkerConnection(Connection):
         """Run the request that asked for the hold. Its reply waits for `finish_hold`."""
         self.running = True
         self.parts.peers.drive(self.reach)
+        self._verdict = DONE
         self.reply_start = self.reply.size()
         if not self.closed and not self.killed:
             self._verdict = execute(self, self.name, self.args)
@@ -83,8 +84,11 @@ class WorkerConnection(Connection):
     def finish_hold(self, error: bytes) -> None:
         self.running = False
         self.resume()
+        if self._verdict == NEEDS_HOLD and not error:
+            self._want_hold()  # Its script has started to use one more worker.
+            return
         if self._verdict != DONE:
-            self.again = True  # a pause began meanwhile
+            self.again = True  # A pause began meanwhile.
         else:
             if error:
                 self.drop_reply()

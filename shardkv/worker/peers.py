@@ -57,6 +57,7 @@ class WorkerPeers(ScoreboardPeers):
         self.holding = False
         self._held.clear()
         self.unsent_reply.clear()
+        self.drop_savepoint()
 
     def is_held(self, db: int) -> bool:
         return self.placement[db] in self._held
@@ -75,6 +76,7 @@ class WorkerPeers(ScoreboardPeers):
         return self._forward(self.placement[db], name, args)
 
     def invoke_proxy(self, name: str, args: Any) -> Any:
+        self._proxy.send_results()  # A client must not hear what happened before it listened.
         result = self._forward(PROXY_NUMBER, name, args)
         suspended = self._execution.suspend()
         self._proxy.catch_up()  # The next command must see what this one has subscribed to.
@@ -89,5 +91,4 @@ class WorkerPeers(ScoreboardPeers):
         self.scoreboard.publish(self.number, RUNNING, running)
 
     def _forward(self, process: int, name: str, args: Any) -> Any:
-        self._proxy.send_results()  # This worker's events come before those of the next step.
         return self._supervisor.ask(lambda ticket: Forward(ticket, process, name, args))

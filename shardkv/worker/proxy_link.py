@@ -1,5 +1,6 @@
 """A worker's link to the proxy: events and finished batches go out, and subscriptions come in."""
 
+from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any, Final, final
 
@@ -74,14 +75,28 @@ class ProxyLink(Events):
         kept = [event for event in self._events[first:] if event[1] in _INVALIDATIONS]
         self._events[first:] = kept
 
+    def count_events(self) -> int:
+        return len(self._events)
+
+    def take_events(self, first: int) -> list[tuple[int, str, Any]]:
+        self._emit_deferred()
+        taken = self._events[first:]
+        del self._events[first:]
+        self.emitted -= len(taken)
+        return taken
+
+    def adopt(self, events: Sequence[Any]) -> None:
+        """Events from another worker of a hold."""
+        for _, name, args in events:
+            self.emitted += 1
+            self.add(name, args)
+
     def add_batch(self, stamp: int, client: ClientState, replies: bytes, unread: bytes) -> None:
         self._batches.append((stamp, client, replies, unread))
 
     def send_results(self) -> None:
         """Events must be with the proxy before anyone hears that their command has run."""
-        if self.deferred is not None:
-            emit_more, self.deferred = self.deferred, None
-            emit_more()
+        self._emit_deferred()
         if not self._events and not self._batches:
             return
         results = RelayResults(monotonic_ns(), self._batches, self._events)
@@ -94,3 +109,8 @@ class ProxyLink(Events):
             link.flush()
             while results.events and link.has_unsent():
                 self._links.wait_for(link)
+
+    def _emit_deferred(self) -> None:
+        if self.deferred is not None:
+            emit_more, self.deferred = self.deferred, None
+            emit_more()

@@ -25,6 +25,7 @@ from shardkv.ipc.messages import (
     RelayBatch,
     Release,
     Stage,
+    Step,
 )
 from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.net.connection_state import LEAVING
@@ -116,8 +117,12 @@ class Worker(EventLoop):
     # Messages
 
     def handle_supervisor(self, message: Any) -> None:
+        if isinstance(message, Answer):
+            self._proxy.adopt(message.events)
         if isinstance(message, Answer | Change | Invoke | Attach):
             super().handle_supervisor(message)
+        elif isinstance(message, Step):
+            self._take_step(message)
         elif isinstance(message, Release) and self.control.take_pauses(message.pause):
             self.answer(message.pause)  # The hold has given up before this worker could pause.
         else:
@@ -142,12 +147,6 @@ class Worker(EventLoop):
                 connection.client.mode |= REDIRECT_TARGET
                 connection.wake()
 
-    def answer(self, ticket: int, value: Any = None, error: bytes = b"") -> None:
-        if self.peers.holding:
-            self.log_writer.move_log.write()
-            self._proxy.send_results()
-        super().answer(ticket, value, error)
-
     def peer_started(self, peer: int, link: Link) -> None:
         self._proxy.attach(link)
         lent: list[WorkerConnection] = self.connections.calls()
@@ -168,6 +167,13 @@ class Worker(EventLoop):
                 db.watches.drop(token)
 
     # Internals
+
+    def _take_step(self, step: Step) -> None:
+        """Its events go to the driver, which keeps them in order and may yet take them back."""
+        self.read_clock()
+        earlier = self._proxy.count_events()
+        value, error = self.run_procedure(step.procedure, step.args)
+        self.answer(step.ticket, value, error, self._proxy.take_events(earlier))
 
     def _turn_inside_script(self) -> None:
         keyspace = self.context.keyspace

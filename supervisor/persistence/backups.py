@@ -96,7 +96,7 @@ class Backups:
                 with trio.CancelScope(shield=True):  # a stopped worker answers at once
                     counts = await child.request(SwapStage).value()
                 if counts is not None:
-                    return counts, self._holds.aof_is_authoritative
+                    return counts, self._holds.commits.aof_is_authoritative
             await trio.sleep(_PAUSE_GLANCE)
 
     def _keeps_files(self) -> bool:

@@ -48,7 +48,7 @@ class Jobs:
         directory = self._directory
         await directory.attach()
         name = f"dump-{directory.new_generation()}.rdb"
-        moves = self._next_move_log(not self._holds.aof_is_authoritative)
+        moves = self._next_move_log(not self._holds.commits.aof_is_authoritative)
         instant = await self.write_set(name, None, at_instant, moves)
 
         def with_snapshot(old: Manifest) -> Manifest:
@@ -75,9 +75,9 @@ class Jobs:
         base = f"base-{generation}.{'rdb' if settings.aof_use_rdb_preamble else 'aof'}"
         log = f"log-{generation}.aof"
         children = self._fleet.ready_workers()
-        left_half_done = holds.left_half_done
+        left_half_done = holds.commits.left_half_done
         await directory.create_logs(log)
-        if holds.aof_is_authoritative:
+        if holds.commits.aof_is_authoritative:
             await directory.commit(lambda old: replace(old, logs=[*old.logs, log]))
             # So that little is left to sync while all are stopped, which is when it counts.
             with contextlib.suppress(OSError):
@@ -90,31 +90,31 @@ class Jobs:
             def with_base(old: Manifest) -> Manifest:
                 return replace(instant.noted_in(old), base=base, logs=[log], marks=[])
 
-            if holds.aof_is_authoritative or not settings.appendonly:
+            if holds.commits.aof_is_authoritative or not settings.appendonly:
                 await directory.commit(with_base)
             else:
                 async with holds.between():
                     # Until now nothing could be undone, and the dead came back without a log.
                     died = children != self._fleet.ready_workers()
-                    if died or holds.left_half_done != left_half_done:
+                    if died or holds.commits.left_half_done != left_half_done:
                         raise ReplyError(DIED)
                     await directory.commit(with_base)
             self._drop_move_logs_before(moves)
         finally:
             if settings.appendonly and directory.manifest.logs == [log]:
-                holds.aof_is_authoritative = True
+                holds.commits.aof_is_authoritative = True
                 self._switch_move_logs(None)
                 directory.move_logs = []
-            elif not holds.aof_is_authoritative:
+            elif not holds.commits.aof_is_authoritative:
                 with trio.CancelScope(shield=True):
                     await self.close_logs()
 
     async def close_logs(self) -> None:
         """Between holds, so that no log ends in the middle of one."""
         async with self._holds.between():
-            if self._holds.aof_is_authoritative:
+            if self._holds.commits.aof_is_authoritative:
                 self._switch_move_logs(self._directory.new_move_log())
-            self._holds.aof_is_authoritative = False
+            self._holds.commits.aof_is_authoritative = False
             for child in self._fleet.living_workers():
                 child.request(SwitchLog, None)
 
@@ -154,7 +154,7 @@ class Jobs:
             async with holds.stopped() as hold:
                 children = sorted(hold.stops, key=lambda child: child.number)
                 claims = [self._claims.take(child.number) for child in children]
-                was_authoritative = holds.aof_is_authoritative
+                was_authoritative = holds.commits.aof_is_authoritative
                 all_logged = was_authoritative and not hold.log_failure()
                 marks = [directory.end_of_logs(c.number) for c in children] if all_logged else []
                 # Each obeys these before its Release. If their answers were awaited under the

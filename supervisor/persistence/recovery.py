@@ -65,7 +65,9 @@ class Recovery:
     async def load_again(self, child: Child) -> None:
         """No job may be running, since one could replace the files."""
         async with self._holds.between([child.number]):
-            logging = self._holds.aof_is_authoritative  # and whatever was to be undone has been
+            logging = (
+                self._holds.commits.aof_is_authoritative
+            )  # and whatever was to be undone has been
         if not logging:
             self._note_rollback(child)
         (result,) = await self._load(f"loading {child.name}", [child], logging)
@@ -114,12 +116,12 @@ class Recovery:
             log = f"log-{directory.new_generation()}.aof"
             await directory.create_logs(log)
             await directory.commit(lambda old: replace(old, base=old.snapshot, logs=[log]))
-        self._holds.aof_is_authoritative = appendonly
+        self._holds.commits.aof_is_authoritative = appendonly
         await directory.remove_unused()
 
     async def _serve(self, child: Child, result: Loaded) -> None:
         log = moves = None
-        if self._holds.aof_is_authoritative:
+        if self._holds.commits.aof_is_authoritative:
             log = self._directory.file(child.number, self._directory.manifest.logs[-1])
         elif self._directory.is_attached and self._directory.manifest.start():
             # A new one, since the last worker may have left its own unfinished.

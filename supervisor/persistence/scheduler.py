@@ -195,7 +195,7 @@ class Saves:
     async def after_flush(self) -> None:
         """What FLUSHALL removed must not come back from a snapshot."""
         has_save_points = bool(self._fleet.shared.settings.save)
-        files_are_stale = has_save_points and not self._holds.aof_is_authoritative
+        files_are_stale = has_save_points and not self._holds.commits.aof_is_authoritative
         run = self._run
         if run is not None and (run.job is Job.BGSAVE or (files_are_stale and run.has_instant)):
             run.is_superseded = True
@@ -446,7 +446,7 @@ class Saves:
             least = settings.auto_aof_rewrite_min_size
             grown = rewrite_is_due(self._log_size(), self._size_after_rewrite, percentage, least)
             rested = since_failure >= rewrite_back_off(self._rewrites.failures_in_a_row)
-            is_needed = self._sync_failures or not self._holds.aof_is_authoritative
+            is_needed = self._sync_failures or not self._holds.commits.aof_is_authoritative
             if ((grown or self._rewrites.obstacle) and rested) or is_needed:
                 jobs.append(Job.REWRITE)
         if settings.save and now - self._snapshots.failed_at >= _RETRY_DELAY:
@@ -459,7 +459,9 @@ class Saves:
         return jobs
 
     def _rewrite_is_waiting(self) -> bool:
-        turning_on = self._fleet.shared.settings.appendonly and not self._holds.aof_is_authoritative
+        turning_on = (
+            self._fleet.shared.settings.appendonly and not self._holds.commits.aof_is_authoritative
+        )
         is_running = self._coordinator.running is Job.REWRITE
         return Job.REWRITE in self._coordinator.scheduled or (turning_on and not is_running)
 

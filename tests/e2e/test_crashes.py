@@ -161,6 +161,15 @@ def test_without_a_log_a_moved_key_outlives_a_worker_in_one_db(make_server, vict
     assert not stray_files(server.directory)
 
 
+def test_without_a_log_a_deleted_key_does_not_get_in_a_moved_ones_way(make_server):
+    server = make_server("--appendonly", "no").start()
+    zero, one, two = (server.wire(db) for db in range(3))
+    assert [zero("SET k moved"), two("SET k deleted"), two("SAVE")] == ["OK"] * 3
+    assert [two("DEL k"), zero("MOVE k 2"), two("MOVE k 1")] == [1, 1, 1]
+    wait_for_worker(one, 0, kill_worker(one, 0))
+    assert [server.wire(db)("GET k") for db in range(3)] == [None, b"moved", None]
+
+
 def test_without_a_log_what_flushall_removed_stays_gone(make_server):
     server = make_server("--appendonly", "no").start()
     wire = server.wire(1)

@@ -1,6 +1,7 @@
 """Scripts that use another worker's db. Even dbs are on one worker, and odd dbs on the other."""
 
 import contextlib
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -150,3 +151,98 @@ def test_a_script_may_use_every_worker(make_server):
     server.kill()
     server.start()
     assert [server.wire(db)("GET n") for db in range(8)] == [b"3"] * 8
+
+
+THREE_DBS = """
+    local job = redis.call('lpop', 'q')
+    if not job then return 0 end
+    redis.call('sort', 'none', 'store', 'nothing')
+    redis.call('select', ARGV[1])
+    redis.call('publish', 'news', redis.call('incr', 'count'))
+    redis.call('select', ARGV[2])
+    return redis.call('rpush', 'q', job)"""
+
+
+def test_scripts_that_use_three_workers_lose_and_repeat_nothing(make_server):
+    server = make_server("--workers", 4).start()
+    listener = resp3(server)
+    listener("SUBSCRIBE news")
+
+    def pass_jobs(seed):
+        rng = random.Random(seed)
+        wire = server.wire(seed % 4)
+        others = [db for db in range(4) if db != seed % 4]
+        return [wire("EVAL", THREE_DBS, 0, *rng.sample(others, 2)) for _ in range(40)]
+
+    for db in range(4):
+        server.wire(db)("RPUSH", "q", *range(db * 200, db * 200 + 200))
+    with ThreadPoolExecutor(12) as pool:
+        replies = [reply for some in pool.map(pass_jobs, range(12)) for reply in some]
+    assert not [reply for reply in replies if isinstance(reply, Error)]
+    assert len(pushes(listener)) == len(replies)
+    for _ in range(2):
+        wires = [server.wire(db) for db in range(4)]
+        assert sum(int(wire("GET count")) for wire in wires) == len(replies)
+        jobs = [int(job) for wire in wires for job in wire("LRANGE q 0 -1")]
+        assert sorted(jobs) == list(range(800))
+        server.kill()
+        server.start()
+
+
+@pytest.mark.parametrize("extra", ["", "redis.call('flushdb')"])
+def test_a_script_whose_third_worker_is_busy_changes_nothing(make_server, extra):
+    server = make_server("--workers", 3, "--busy-reply-threshold", 1).start()
+    wire = server.wire()
+    wire("RPUSH q job")
+    server.wire(2).send("EVAL", SPIN, 0)
+    wait_until(lambda: "state=busy" in figure(wire, "shard2"))
+    wire("CONFIG SET busy-reply-threshold 5000")
+    body = THREE_DBS.replace("redis.call('publish'", extra + " redis.call('publish'")
+    assert wire("EVAL", body, 0, 1, 2).text.startswith("BUSY")
+    assert [wire("LRANGE q 0 -1"), server.wire(1)("DBSIZE")] == [[b"job"], 0]
+
+
+def test_a_script_in_a_transaction_may_come_back_to_the_first_worker(server):
+    wire = server.wire()
+    server.wire(1)("RPUSH q job")
+    assert [wire("MULTI"), wire("SELECT 1")] == ["OK", "QUEUED"]
+    run(wire, pass_job("literal"), 0)
+    assert wire("EXEC") == ["OK", 1]
+
+
+def test_a_refused_extension_does_not_end_the_next(make_server):
+    server = make_server("--workers", 3, "--busy-reply-threshold", 1).start()
+    wire = server.wire()
+    server.wire(1).send("EVAL", SPIN, 0)
+    wait_until(lambda: "state=busy" in figure(wire, "shard1"))
+    wire("CONFIG SET busy-reply-threshold 5000")
+    body = """redis.call('flushdb') redis.call('select', 1) redis.pcall('set', 'k', 1)
+        redis.call('select', 2) return redis.call('incr', 'n')"""
+    assert [wire("EVAL", body, 0), wire("PING"), server.wire(2)("GET n")] == [1, "PONG", b"1"]
+
+
+def test_a_key_that_expires_before_a_script_starts_again_stays_gone(make_server):
+    server = make_server("--enable-debug-command", "local").start()
+    wire = server.wire()
+    wire("DEBUG SET-ACTIVE-EXPIRE 0")
+    for key in ("read", "written"):
+        assert [wire("RPUSH", key, "old"), wire("PEXPIRE", key, 1)] == [1, 1]
+    wire("BLPOP nothing 0.01")
+    body = """redis.call('rpush', 'written', 'new') redis.call('llen', 'read')
+        redis.call('select', 1) return redis.call('incr', 'n')"""
+    assert [wire("EVAL", body, 0), wire("RPUSH read new")] == [1, 1]
+    server.kill()
+    wire = server.start().wire()
+    assert [wire("LRANGE", key, 0, -1) for key in ("read", "written")] == [[b"new"]] * 2
+
+
+def test_a_stop_in_the_middle_of_a_hold_commits_no_part_of_it(make_server):
+    server = make_server("--busy-reply-threshold", 0).start()
+    admin = server.wire()
+    admin("RPUSH q job")
+    server.wire().send("EVAL", pass_job("literal").replace("return c(", "c(") + SPIN, 0, 1)
+    wait_until(lambda: b"1" in server.wire()("INFO keyspace").partition(b"db1:keys=")[2][:1])
+    server.wire().send("SHUTDOWN NOSAVE")
+    assert server.process.wait(30) == 0
+    server.start()
+    assert [server.wire(db)("LLEN q") for db in (0, 1)] == [1, 0]

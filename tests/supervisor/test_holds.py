@@ -1,6 +1,7 @@
 """Holds and surveys, on a mock clock and with no processes."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -23,6 +24,7 @@ class Worker:
         self.number = number
         self.ready = True
         self.is_suspended = bool
+        self.process = SimpleNamespace(kill=bool)
         self.stalls = []
         self.requests = 0
         self._nursery = nursery
@@ -60,7 +62,7 @@ async def hold_for(holds, numbers, seconds=0):
 
 async def test_a_busy_worker_neither_stalls_the_other_nor_starves_the_hold(nursery, autojump_clock):
     fleet = fleet_of(nursery, 0, 3)
-    await hold_for(Holds(fleet, None, None), [0, 1])
+    await hold_for(Holds(fleet, None), [0, 1])
     assert trio.current_time() < 4
     assert 0 < sum(fleet.children[0].stalls) < 0.005
 
@@ -69,7 +71,7 @@ async def test_many_holds_that_wait_for_a_stuck_worker_stall_the_other_once(
     nursery, autojump_clock
 ):
     fleet = fleet_of(nursery, 0, math.inf, 0)
-    holds = Holds(fleet, None, None)
+    holds = Holds(fleet, None)
     for _ in range(100):
         nursery.start_soon(hold_for, holds, [0, 1])
     await trio.sleep(1)
@@ -81,7 +83,7 @@ async def test_many_holds_that_wait_for_a_stuck_worker_stall_the_other_once(
 async def test_patience_grows_until_two_busy_workers_are_stopped_together(nursery, autojump_clock):
     fleet = fleet_of(nursery, 0.09, 0.09)
     with trio.fail_after(2):
-        await hold_for(Holds(fleet, None, None), [0, 1])
+        await hold_for(Holds(fleet, None), [0, 1])
     assert max(fleet.children[0].stalls + fleet.children[1].stalls) <= 0.1
 
 
@@ -89,11 +91,11 @@ async def test_a_hold_is_refused_while_a_worker_loads(nursery):
     fleet = fleet_of(nursery, 0, 0)
     fleet.children[1].ready = False
     with pytest.raises(ReplyError, match="LOADING"):
-        await hold_for(Holds(fleet, None, None), [0, 1])
+        await hold_for(Holds(fleet, None), [0, 1])
 
 
 async def test_narrow_holds_do_not_starve_a_wide_one(nursery, autojump_clock):
-    holds = Holds(fleet_of(nursery, 0, 0, 0, 0), None, None)
+    holds = Holds(fleet_of(nursery, 0, 0, 0, 0), None)
 
     async def again_and_again(numbers, seconds):
         while True:
@@ -111,7 +113,7 @@ async def test_of_two_scripts_that_wait_for_each_other_the_second_is_refused(
     nursery, autojump_clock
 ):
     fleet = fleet_of(nursery, 1, 1)
-    holds = Holds(fleet, None, None)
+    holds = Holds(fleet, None)
     nursery.start_soon(holds.extend, fleet.children[0], ExtendHold(1, 1, True))
     await trio.sleep(0.001)
     with pytest.raises(ReplyError, match="TRYAGAIN"), trio.fail_after(0.001):

@@ -15,6 +15,7 @@ from shardkv_supervisor.children.child import Pending
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence import scheduler
+from shardkv_supervisor.persistence.commits import Commits
 from shardkv_supervisor.persistence.manifest import Manifest
 
 
@@ -86,8 +87,8 @@ async def watch_saves(nursery, monkeypatch, **settings):
     fleet.children = {number: Worker(number, nursery) for number in fleet.workers}
     jobs = TimedJobs(fleet.scoreboard)
     monkeypatch.setattr(scheduler, "Jobs", lambda *parts: jobs)
-    holds = Holds(fleet, None, None)
-    holds.aof_is_authoritative = fleet.shared.settings.appendonly
+    holds = Holds(fleet, Commits(fleet, None, None))
+    holds.commits.aof_is_authoritative = fleet.shared.settings.appendonly
     directory = SimpleNamespace(
         manifest=Manifest(2, []),
         move_logs=[],

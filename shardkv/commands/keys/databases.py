@@ -90,6 +90,8 @@ def move(call: Call) -> None:
         call.log(b"DEL", [name])
         context.keyspace.moves.record(call.db.index, b"DEL", [name])
     else:
+        # In the snapshot, the target may still have a key of this name that was deleted since.
+        context.keyspace.moves.record(target, b"DEL", [name])
         context.keyspace.moves.record(call.db.index, b"MOVE", call.args)
     call.reply.integer(1)
 

@@ -46,7 +46,7 @@ def _all_dbs_if(crosses: bool, context: ServerContext, client: Client) -> list[i
 def _eval_reach(context: ServerContext, client: Client, db: int, args: list[bytes]) -> list[int]:
     program = context.scripts.by_body.get(args[0])
     return _all_dbs_if(
-        names_other_dbs(args[0]) if program is None else program.crosses_dbs, context, client
+        names_other_dbs(args[0]) if program is None else program.may_cross(), context, client
     )
 
 
@@ -55,12 +55,12 @@ def _evalsha_reach(context: ServerContext, client: Client, db: int, args: list[b
         program = context.scripts.find(args[0])
     except ReplyError:
         return _NO_DBS  # the command itself reports it
-    return _all_dbs_if(program is not None and program.crosses_dbs, context, client)
+    return _all_dbs_if(program is not None and program.may_cross(), context, client)
 
 
 def _fcall_reach(context: ServerContext, client: Client, db: int, args: list[bytes]) -> list[int]:
     function = context.libraries.find(args[0])
-    return _all_dbs_if(function is not None and function.crosses_dbs, context, client)
+    return _all_dbs_if(function is not None and function.may_cross(), context, client)
 
 
 def _as_command_flags(flags: int, declared: int) -> int:

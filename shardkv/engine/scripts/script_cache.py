@@ -43,11 +43,14 @@ class Program:
         self.name = name
         self.code = code
         self.flags = flags
-        self.crosses_dbs = crosses  # it looks as if it does, or has been seen to
-        self.later_dbs: set[int] = set()  # those that it has reached while under a hold
+        self.looks_as_if_it_crosses = crosses
+        self.has_crossed = False  # It has been seen to use another worker's db.
         self.has_run = False
         self.description: bytes | None = None
         self.last_use: i64 = 0
+
+    def may_cross(self) -> bool:
+        return self.looks_as_if_it_crosses or self.has_crossed
 
 
 @final

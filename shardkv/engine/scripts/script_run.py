@@ -1,11 +1,4 @@
-"""A script as it runs: its commands, and the other clients once it has taken too long.
-
-A script starts without a hold, since nothing but running it tells which dbs it uses. At its first
-command for another worker's db, it takes back what it has done and starts again under a hold.
-Taking writes back needs a savepoint, which only some runs pay for: a program's first, and those
-of programs that look as if they use several dbs or have been seen to. Any other script that has
-written has the other worker stopped there and then.
-"""
+"""A script as it runs: its commands, and the other clients once it has taken too long."""
 
 import logging
 import math
@@ -17,19 +10,18 @@ from mypy_extensions import i64
 from shardkv.engine.access.authentication import (
     is_confined_to,
     may_run,
-    may_see_db,
     refusal_in_script,
 )
 from shardkv.engine.call import NO_COMMAND, Call
 from shardkv.engine.client import IN_MULTI, SUBSCRIBED, Client
-from shardkv.engine.command import DB, GROWS, MAY_WRITE, NO_SCRIPT, WRITE
+from shardkv.engine.command import GROWS, MAY_WRITE, NO_SCRIPT, WRITE
 from shardkv.engine.conditions import IS_BUSY, WRITES_REFUSED
 from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import reject, run_nested
 from shardkv.engine.memory_limits import is_out_of_memory
 from shardkv.engine.procedures import BUSY_SCRIPT_INFO, KILL_SCRIPT
 from shardkv.engine.registry import look_up
-from shardkv.engine.scripts.savepoint import Savepoint
+from shardkv.engine.scripts.restart import Restarter
 from shardkv.engine.scripts.script_cache import Program
 from shardkv.protocol.errors import BUSY_RUNNING, OUT_OF_MEMORY, ReplyError
 from shardkv.scripting.runner import AbortScript, RunError
@@ -46,7 +38,6 @@ _UNKILLABLE: Final = (
 _NOT_WHEN_FULL: Final = (
     b"OOM allow-oom flag is not set on the script, can not run it when used memory > 'maxmemory'"
 )
-_NO_DBS: Final[list[int]] = []
 _log: Final = logging.getLogger("shardkv")
 
 
@@ -68,8 +59,7 @@ class ScriptRun(ScriptHost):
         self._wrote = False
         self._killed = False
         self._program: Program | None = None
-        self._may_restart = False
-        self._savepoint: Savepoint | None = None
+        self._restarter = Restarter(context)
 
     def run(
         self, call: Call, program: Program, kind: bytes, key_count: i64, read_only: bool
@@ -89,10 +79,7 @@ class ScriptRun(ScriptHost):
         self._read_only = read_only or program.flags & NO_WRITES != 0
         self._wrote = self._killed = False
         self._program = program
-        # Only a client's own request may block. A transaction around a script cannot start again.
-        self._may_restart = (
-            not context.owns_every_db and call.may_block and not context.peers.holding
-        )
+        self._restarter.begin(call)
         self._check_declaration(read_only)
         journal = context.keyspace.journal
         journal.begin_group()
@@ -102,8 +89,7 @@ class ScriptRun(ScriptHost):
             )
             program.has_run = True
         except AbortScript:
-            if self._savepoint is not None:
-                self._savepoint.roll_back()
+            self._restarter.roll_back()
             call.unserved = True
         except RunError as error:
             program.has_run = True
@@ -115,7 +101,8 @@ class ScriptRun(ScriptHost):
         finally:
             journal.end_group()
             self._caller = self._step
-            self._program = self._savepoint = None
+            self._program = None
+            self._restarter.end()
             if context.mode & IS_BUSY:
                 context.conditions.set_busy(b"")
 
@@ -146,7 +133,7 @@ class ScriptRun(ScriptHost):
         if not context.mode & IS_BUSY:
             words = (self._name.decode(), self._kind.decode())
             _log.warning("script %s is slow; %s KILL ends it unless it has written", *words)
-            self._may_restart = False  # its events are about to be sent
+            self._restarter.give_up()  # Its events are about to be sent.
             context.conditions.set_busy(BUSY_RUNNING % self._kind)
         context.serve_while_busy()
         return self._killed
@@ -203,9 +190,9 @@ class ScriptRun(ScriptHost):
             return denied
         if self._read_only and command.flags & (WRITE | MAY_WRITE):
             return b"ERR Write commands are not allowed from read-only scripts."
-        if not context.owns_every_db:
+        if not context.owns_every_db and self._program is not None:
             try:
-                self._prepare_for(step)
+                self._restarter.prepare_for(step, self._caller, self._program, not self._read_only)
             except ReplyError as error:
                 return error.text
         # Once a script has written, stopping it would leave half its work done.
@@ -216,46 +203,6 @@ class ScriptRun(ScriptHost):
                 return OUT_OF_MEMORY
             self._wrote = True
         return b""
-
-    def _prepare_for(self, step: Call) -> None:
-        """Get hold of the dbs that the step uses, and keep a way back to the script's start."""
-        context = self._context
-        command = step.command
-        other_dbs = _NO_DBS
-        if command.scope == DB:
-            if context.keyspace.by_index[step.client.db] is None:
-                self._reach(step.client.db)
-            if command.reach is not None:
-                other_dbs = command.reach(context, step.client, step.client.db, step.args)
-                for db in other_dbs:
-                    self._reach(db)
-        if not self._may_restart:
-            return
-        if self._savepoint is None and command.flags & (WRITE | MAY_WRITE):
-            program = self._program
-            assert program is not None
-            self._may_restart = program.crosses_dbs or not program.has_run
-            if self._may_restart:
-                self._savepoint = Savepoint(context, program.crosses_dbs)
-        if self._savepoint is not None and command.scope == DB:
-            self._may_restart = self._savepoint.prepare_for(step, other_dbs)
-
-    def _reach(self, db: int) -> None:
-        context = self._context
-        if context.owns(db) or context.peers.is_held(db):
-            return
-        program = self._program
-        assert program is not None
-        program.crosses_dbs = True
-        if self._may_restart and (self._savepoint is None or self._savepoint.is_intact()):
-            user = self._step.client.user
-            later = [each for each in program.later_dbs if may_see_db(context, user, each)]
-            self._caller.reach = [db] + later
-            raise AbortScript
-        self._may_restart = False
-        if context.peers.holding:
-            program.later_dbs.add(db)
-        context.peers.extend_hold(self._step.client.id, db, not self._read_only)
 
 
 def script_run(context: ServerContext) -> ScriptRun:

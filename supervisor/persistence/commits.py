@@ -1,0 +1,71 @@
+"""The end of a hold that has written: every part is logged, or every part is taken back."""
+
+import secrets
+from collections.abc import Callable
+
+from shardkv.engine.shared_state import AOF_IS_AUTHORITATIVE, CONDITIONS
+from shardkv.formats.aof.annotations import hold_annotation
+from shardkv.ipc.messages import Prepare, Rollback
+from shardkv.protocol.errors import ReplyError
+from shardkv_supervisor.children.child import DIED, Child
+from shardkv_supervisor.children.fleet import Fleet
+from shardkv_supervisor.persistence.directory import DataDirectory
+
+
+class Commits:
+    def __init__(
+        self, fleet: Fleet, directory: DataDirectory, reload: Callable[[Child], None]
+    ) -> None:
+        self.left_half_done = 0  # How many holds have failed while there was no going back.
+        self._fleet = fleet
+        self._directory = directory
+        self._reload = reload
+
+    @property
+    def aof_is_authoritative(self) -> bool:
+        """If so, a worker can go back by loading its log."""
+        return AOF_IS_AUTHORITATIVE in self._fleet.shared.topic(CONDITIONS)
+
+    @aof_is_authoritative.setter
+    def aof_is_authoritative(self, value: bool) -> None:
+        self._fleet.share(CONDITIONS, AOF_IS_AUTHORITATIVE, value or None)
+
+    async def finish(self, paused: list[Child], writers: set[Child], error: bytes) -> bytes:
+        """With an error, the command has failed already. Gives the error for its client."""
+        error = error or await self._prepare(writers)
+        if error and self.aof_is_authoritative:
+            await self._roll_back(paused)
+        elif error:
+            self.left_half_done += 1
+            if error != DIED:
+                return b""  # Only a log that does not count yet has failed.
+        return error
+
+    async def _prepare(self, writers: set[Child]) -> bytes:
+        """Have every part logged. Gives the error, if one is not."""
+        numbers = [child.number for child in writers]
+        annotation = hold_annotation(secrets.token_hex(8), numbers) if len(writers) > 1 else b""
+        directory = self._directory
+        can_undo = annotation and self.aof_is_authoritative
+        ends = {number: directory.end_of_logs(number) for number in numbers if can_undo}
+        prepares = {child.number: child.request(Prepare, annotation) for child in writers}
+        for prepare in prepares.values():
+            await prepare.answered.wait()
+        for number, prepare in prepares.items():
+            error = prepare.answer.error
+            # One that died may have logged its part first, which spares the others a reload.
+            in_doubt = error == DIED and number in ends
+            if error and not (
+                in_doubt and await directory.secure_batch(number, ends[number], annotation)
+            ):
+                return error
+        return b""
+
+    async def _roll_back(self, paused: list[Child]) -> None:
+        for child, rollback in [(child, child.request(Rollback)) for child in paused]:
+            try:
+                if await rollback.value():
+                    self._reload(child)
+            except ReplyError:
+                child.process.kill()
+                await child.dead.wait()
