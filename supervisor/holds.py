@@ -172,7 +172,7 @@ class Holds:
             answer = await hold.step(target, target.request(Step, step.procedure, step.args))
         else:
             if hold is not None:
-                hold.broken = True  # the worker that it had stopped has been replaced
+                hold.broken = True  # the worker that it had paused has been replaced
             answer = Answer(0, error=OUT_OF_REACH)
         asker.send(answer._replace(ticket=step.ticket))
 

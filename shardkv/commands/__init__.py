@@ -1,1 +1,1 @@
-"""The command table, the dispatcher and its gates, and the commands about a connection."""
+"""The commands: each one's declaration and handler, by family."""

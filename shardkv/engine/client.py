@@ -6,7 +6,7 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
-# Modes. A client with none of them, on a host with none of its own, skips every gate.
+# Modes. A client with none of them, in a process with none of its own, skips every gate.
 UNAUTHENTICATED: Final = 1 << 0
 IN_MULTI: Final = 1 << 1
 MULTI_FAILED: Final = 1 << 2
@@ -70,7 +70,7 @@ class Client:
         self.mode: i64 = 0
         self.db: i64 = 0
         self.resp3 = False
-        self.chose_db = False  # it has selected or used one, so that worker's state concerns it
+        self.chose_db = False  # It has selected or used a db, so PING reports on that db's worker.
         self.user = b"default"
         self.name = b""
         self.library = b""
@@ -81,7 +81,7 @@ class Client:
         self.last_active: i64 = 0
         self.last_command = b"NULL"
         self.queue: list[list[bytes]] = []  # the commands of a MULTI, names first
-        self.queue_db: i64 = 0  # the one that they leave selected
+        self.queue_db: i64 = 0  # The db that the queued commands leave selected.
         self.queue_size: i64 = 0
         self.watched_dbs: list[int] = []
         self.watch_round: i64 = 0

@@ -6,7 +6,7 @@ from shardkv.engine.watches import drop_watches
 
 
 def client_left(context: ServerContext, client: Client) -> None:
-    """Runs where its socket was and, for one that was lent, in the proxy as well."""
+    """Runs where the socket was. For a lent client it runs in the proxy as well."""
     drop_watches(context, client)
     stop_listening(context, client)
 

@@ -1,4 +1,9 @@
-"""State that has one owner and a copy in each process."""
+"""State that has one owner, the supervisor or the proxy, and a copy in each process.
+
+The owner raises a version on the scoreboard before a change leaves it. Each process catches up to
+that version before it runs requests. So every later command sees the change, and the owner never
+waits for a busy process.
+"""
 
 from collections.abc import Callable
 from typing import Any, Final, final
@@ -12,7 +17,7 @@ SETTINGS: Final = "settings"  # under b"": the fields of Settings
 CONDITIONS: Final = "conditions"
 AOF_IS_AUTHORITATIVE: Final = b"logs are the data"  # a condition: a start would load the logs
 FLEET: Final = "fleet"  # always empty; cleared whenever a process joins or dies
-KILLED: Final = "dismissed"  # under b"": the ids of the clients that were last killed
+KILLED: Final = "killed"  # under b"": the ids of the clients that were last killed
 FUNCTIONS: Final = "functions"  # library name: its code
 LATENCY_RESET: Final = "latency reset"  # under b"": the events last forgotten; none means all
 LOADED_SCRIPTS: Final = "loaded scripts"  # by SCRIPT LOAD. SHA-1: [its size, its flags]

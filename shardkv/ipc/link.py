@@ -27,7 +27,7 @@ class Link:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.closed = False
-        self.is_clogged = False  # its owner is waiting for room in it
+        self.is_clogged = False  # The socket is full, and its owner waits for room.
         self.inbox: deque[Any] = deque()  # received, for the owner to handle
         self._socket = socket.socket(fileno=fd)
         self._socket.setblocking(False)
@@ -82,7 +82,7 @@ class Link:
         return messages
 
     def take_descriptor(self) -> int:
-        """The one that came with the message in hand; -1 if this process had no room for it."""
+        """The descriptor that came with the message being handled, or -1 if none was free."""
         return self._descriptors.popleft()
 
     def wait(self, other: "Link | None" = None) -> None:
@@ -125,7 +125,7 @@ class Link:
         self._outgoing.clear()
 
     def _read(self, messages: list[Any]) -> bool:
-        """True if there may be more."""
+        """Read once. True if there may be more to read."""
         try:
             size, ancillary, flags, _ = self._socket.recvmsg_into(
                 (_landing,), _ANCILLARY_SIZE, _CLOSE_ON_EXEC

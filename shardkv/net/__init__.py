@@ -1,1 +1,1 @@
-"""What the proxy and the workers share: connections, the turn, links and messages."""
+"""What the proxy and the workers share: the event loop, connections and their sockets."""

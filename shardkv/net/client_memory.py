@@ -1,4 +1,8 @@
-"""maxmemory-clients. Each process posts what its clients hold; the one with the largest evicts."""
+"""maxmemory-clients, over all processes.
+
+Each process publishes the memory that its clients hold. When the total is over the limit, the
+process that has the largest client closes it.
+"""
 
 import logging
 from typing import Final, final
@@ -50,7 +54,7 @@ class ClientMemory:
         self._tick()
 
     def _tick(self) -> None:
-        """The largest client may be in a process that has nothing else to do."""
+        """Recount on a timer, since the largest client may be in a process that runs no turns."""
         self._recount()
         if self.limit:
             self._timer = self._context.timers.after(_RECOUNT_PERIOD, self._tick)

@@ -10,9 +10,9 @@ from mypy_extensions import i64
 from shardkv.net.poller import READABLE, Poller
 
 READ_SIZE: Final = 65536
-_LONGEST_READ: Final = 1 << 20  # in the middle of a large value
+_LONGEST_READ: Final = 1 << 20  # Used in the middle of a large value.
 _SHORT_QUEUE: Final = 262144
-_SHORTEST_READ: Final = 448  # small enough for Python's own allocator
+_SHORTEST_READ: Final = 448  # A buffer this small comes from Python's fast allocator.
 
 
 @final
@@ -34,7 +34,7 @@ class ClientSocket:
             raise
 
     def read(self, expected: i64) -> bytes | None:
-        """None if nothing has come, and no bytes at the end. May raise OSError."""
+        """Gives None if nothing has arrived, and b"" at the end of input. May raise OSError."""
         size = min(max(expected, self._read_size), i64(_LONGEST_READ))
         data = self._read(size)
         if data is None:
@@ -46,14 +46,14 @@ class ClientSocket:
         return data
 
     def write(self, data: bytes) -> i64:
-        """How much the kernel took. May raise OSError."""
+        """Gives the number of bytes that the kernel took. May raise OSError."""
         try:
             return self._send(data)
         except BlockingIOError:
             return 0
 
     def shorten_kernel_queue(self) -> None:
-        """By default, megabytes pile up there before a listener is seen to have fallen behind."""
+        """Or the kernel would queue megabytes for a slow subscriber before its limits applied."""
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _SHORT_QUEUE)
         except OSError:
@@ -68,7 +68,7 @@ class ClientSocket:
             self._poller.modify(self.fd, interest)
 
     def release(self) -> int:
-        """The descriptor, which the caller must close or pass on."""
+        """Stop watching the socket. Gives its descriptor, for the caller to close or pass on."""
         self._poller.unregister(self.fd)
         return self._socket.detach()
 

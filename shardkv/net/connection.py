@@ -42,7 +42,8 @@ _log: Final = logging.getLogger("shardkv")
 
 _TURN_OUTPUT: Final = 262144
 _TURN_SECONDS: Final = 0.002
-# A client that leaves this much unread is served no further, and then read no further.
+# Once this many bytes of replies are unread, a client's requests wait. Once as many bytes of its
+# input are waiting too, it is read no further.
 _BACK_PRESSURE: Final = 64 * 1024 * 1024
 # If it then takes no reply for so many milliseconds, it is taken to be one that reads only once
 # it has sent everything. Its input is read on, up to client-query-buffer-limit.
@@ -84,7 +85,7 @@ class Connection(ConnectionState):
             self.wake()
 
     def hand_over(self, link: Link) -> None:
-        """Send the socket away. The replies must be fit to send, so this belongs in `flush`."""
+        """Send the socket to another process. Call it from `flush`, after the log is written."""
         if self.again:
             self.again = False
             self.parser.put_back()
@@ -93,11 +94,11 @@ class Connection(ConnectionState):
         link.send(handover, self._take_socket().release())
         self.parser.args = self.args = []
         self.client.queue = []
-        self.hung_up = False  # the next holder will read the end for itself
+        self.hung_up = False  # The other process will read the end of the input for itself.
         self.enter(LENT)
 
     def send_buffers_ahead(self, link: Link) -> None:
-        """Before a handover, send in pieces what one message would take many copies of."""
+        """Send large buffers in chunks before a handover, since each message is copied often."""
 
     def on_ready(self, ready: i64) -> None:
         if ready & (READABLE | BROKEN):
@@ -159,7 +160,7 @@ class Connection(ConnectionState):
             self.table.unsent.append(self)
 
     def is_waiting(self) -> bool:
-        """For a key, which may take for ever, and which a hang-up must end."""
+        """Whether it waits for a key. That may last for ever, so a hang-up must end it."""
         return self.state == WAITING_FOR_KEY
 
     def resume(self) -> None:
@@ -201,7 +202,7 @@ class Connection(ConnectionState):
         self.mark_unsent()
 
     def divert(self, verdict: i64) -> None:
-        """See to a request that did not simply run."""
+        """Act on a verdict of `execute` other than DONE."""
         if verdict == BLOCKED:
             self.enter(WAITING_FOR_KEY)
             show_command(self)
@@ -236,9 +237,8 @@ class Connection(ConnectionState):
         if self.reply.size() or self._output is not None:
             self._write(socket)
         done = self.killed or (self.client.mode & CLOSING != 0 and self._output is None)
-        if (
-            done and self.state != WAITING_FOR_SUPERVISOR
-        ):  # it may be the one that asked to be killed
+        # A client that has asked for its own CLIENT KILL still gets the reply.
+        if done and self.state != WAITING_FOR_SUPERVISOR:
             self.close()
         elif self.state != READY or self.is_runnable or self.hung_up or self._output is not None:
             socket.wait_for(self._interest_when_behind())
@@ -246,7 +246,7 @@ class Connection(ConnectionState):
             socket.wait_for(READABLE)
 
     def output_buffer(self) -> OutputBuffer:
-        """With every reply so far moved into it."""
+        """Move every reply so far into the output buffer, and return that."""
         if self._output is None:
             self._output = OutputBuffer()
         for piece in self.reply.take_pieces():
@@ -271,7 +271,7 @@ class Connection(ConnectionState):
     def check_health(self, now: i64, idle_limit: int) -> None:
         """Called about once a second."""
         if self._output is not None:
-            self.mark_unsent()  # the soft limit runs out with time
+            self.mark_unsent()  # A flush checks how long it has been over the soft limit.
         exempt = self.state != READY or self.client.mode & (SUBSCRIBED | MONITORING)
         if idle_limit and not exempt and int(now - self.client.last_active) > idle_limit * 1000:
             self.kill()
@@ -407,7 +407,7 @@ class Connection(ConnectionState):
         written = output_buffer.write_to(socket.fd) if self._keep_to_output_limits() else 0
         if written:
             self.client.last_active = self.context.keyspace.execution.now
-            self.wake()  # it may have been held back
+            self.wake()  # Its requests may have been waiting for these replies to be read.
             if self._deadlock_timer:
                 self.context.timers.cancel(self._deadlock_timer)
                 self._deadlock_timer = 0

@@ -1,4 +1,9 @@
-"""The trio task that runs a station's turns."""
+"""The trio task that runs the event loop's turns, and shares the time with other tasks.
+
+A pass of trio's scheduler costs as much as dozens of requests, so turns follow each other directly
+for as long as no other task is due. Background work, such as a snapshot or the expiry cycle, runs
+in slices of a millisecond and gets as much time as the clients have just used.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,21 +14,19 @@ from shardkv.net.event_loop import EventLoop
 
 _STAY = 0.005
 _STAY_BESIDE_BACKGROUND = 0.001
-_LINGER = 0.005  # a wait shorter than the kernel's tick has to set a hardware timer
-_LONGEST_SHARE = 0.1  # seconds for which chores may keep clients waiting
-_THREAD_PATIENCE = 0.002  # a chore that waits longer than this gives up the rest of its share
+_LINGER = 0.005  # Seconds to wait for more input. A shorter wait would need a hardware timer.
+_LONGEST_SHARE = 0.1  # Seconds for which background work may keep clients waiting.
+_THREAD_PATIENCE = 0.002  # Work that waits longer for a thread gives up the rest of its share.
 
 
 class LoopDriver:
-    """Runs a station's turns, leaving the other tasks their share."""
-
     def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
         self._background_tasks = 0
 
     @contextmanager
     def background_work(self) -> Iterator[None]:
-        """While a task works in slices, such tasks get as much time as the clients take."""
+        """Wrap a task's work in this while it runs in slices, so that it gets its share."""
         self._background_tasks += 1
         try:
             yield
@@ -51,13 +54,12 @@ class LoopDriver:
                 with trio.move_on_after(max(timers.next_due - timers.clock(), 0) / 1000):
                     await trio.lowlevel.wait_readable(loop.poller.fileno())
             elif others.are_due():
-                # With cold caches, a pass of trio's scheduler costs as much as dozens of requests.
                 used = trio.current_time() - began
                 await trio.lowlevel.checkpoint()
                 await self._leave_to_background(min(used, _LONGEST_SHARE), others)
 
     async def _leave_to_background(self, seconds: float, others: "_OtherTasks") -> None:
-        """Beside slow commands, one slice for each turn would starve them."""
+        """Run background work for up to so long. One slice a turn would starve it."""
         last_busy = trio.current_time()
         until = last_busy + seconds - 2 * _STAY_BESIDE_BACKGROUND
         while (now := trio.current_time()) < until:
@@ -71,10 +73,10 @@ class LoopDriver:
 
 
 class _OtherTasks(trio.abc.Instrument):
-    """They wait for times, events and threads; descriptors are the station's to wait for."""
+    """Tells whether another task is due. Those wait for times and threads, never for sockets."""
 
     def __init__(self) -> None:
-        self._woken: set[trio.lowlevel.Task] = set()  # trio's count omits the pass under way
+        self._woken: set[trio.lowlevel.Task] = set()  # trio's own count omits the current pass.
 
     def task_scheduled(self, task: trio.lowlevel.Task) -> None:
         self._woken.add(task)

@@ -40,7 +40,7 @@ class OutputBuffer:
         return written
 
     def drain(self, limit: int) -> Iterator[Any]:
-        """Give it all up, in pieces of at most that size."""
+        """Remove and yield all the output, in pieces of at most `limit` bytes."""
         while self._pieces:
             piece = memoryview(self._pieces.popleft())
             self.size -= len(piece)
@@ -48,7 +48,7 @@ class OutputBuffer:
                 yield piece[at : at + limit]
 
     def exceeds(self, limits: list[int], now: i64) -> bool:
-        """Whether it is past `client-output-buffer-limit`'s hard, soft and seconds."""
+        """Whether it is over `client-output-buffer-limit`, given as [hard, soft, seconds]."""
         hard, soft, seconds = limits
         if not soft or int(self.size) < soft:
             self.over_soft_limit_since = 0

@@ -7,7 +7,7 @@ from shardkv.ipc.scoreboard import EVICTABLE, MEMORY, Scoreboard
 
 
 class ScoreboardPeers(Peers):
-    """It reads the figures at most once a turn, which is as often as they are published."""
+    """It reads their stats at most once a turn, which is as often as they are published."""
 
     def __init__(self, number: i64, placement: list[int], scoreboard: Scoreboard) -> None:
         super().__init__()

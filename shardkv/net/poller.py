@@ -13,7 +13,7 @@ PEER_DONE: Final = 0x2000
 ONCE: Final = 1 << 30  # BROKEN is reported whether or not it is asked for
 
 _MOST_EVENTS: Final = 256
-_FEW_EVENTS: Final = 32  # room for these comes from Python's own allocator
+_FEW_EVENTS: Final = 32  # An array for this many events comes from Python's fast allocator.
 
 
 @final

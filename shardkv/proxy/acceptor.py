@@ -1,4 +1,4 @@
-"""Letting clients in."""
+"""Accepting new connections, and turning away those that may not come in."""
 
 import contextlib
 import logging
@@ -76,7 +76,7 @@ def _close_one_on_trial(proxy: Proxy) -> bool:
 
 
 def set_tcp_options(listener: socket.socket, keepalive: int) -> None:
-    """Accepted sockets inherit these, which saves each of them the calls."""
+    """Accepted sockets inherit these options, which saves system calls for each client."""
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, int(keepalive > 0))
     if keepalive:

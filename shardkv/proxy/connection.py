@@ -52,7 +52,7 @@ from shardkv.proxy.worker_links import WorkerLinks
 
 _BATCH_INPUT: Final = 16384
 _LARGE_INPUT: Final = 131072
-# Batches in a row to one worker, after which it gets the socket. A hopper needs ever more.
+# How many batches in a row to one worker earn a loan: at first, and after many returns.
 _FIRST_SETTLING: Final = 3
 _LAST_SETTLING: Final = 192
 _NOWHERE: Final = -1
@@ -73,12 +73,12 @@ class ProxyConnection(Connection):
         super().__init__(context, table, client)
         self._workers = workers
         self._order = events
-        self.worker: i64 = _NOWHERE  # that has its batch or its socket, or had the last batch
+        self.worker: i64 = _NOWHERE  # The one that has its batch or socket, or had the last batch.
         self.held_pushes: list[tuple[bytes, bytes]] = []
         self._held_size: i64 = 0
         self._arrived_output: list[bytes] = []
         self._got_a_push = False
-        self._has_waited = False  # for the events that came before the input that it has
+        self._has_waited = False  # The events from before its present input have been delivered.
         self._last_event: i64 = 0
         self._streak: i64 = 0
         self._settling: i64 = _FIRST_SETTLING
@@ -86,7 +86,7 @@ class ProxyConnection(Connection):
     def advance(self) -> None:
         self._last_event = self._order.emitted
         if self._has_waited and self.state == WAITING_FOR_EVENTS:
-            self.enter(READY)  # only now, so that no later input has been read meanwhile
+            self.enter(READY)  # Any sooner, and newer input could have been read as well.
         # What was acknowledged to anyone before a request came must precede its reply.
         elif self.client.mode & PINNED and self.state == READY and not self._deliver_events():
             self._wait_for_events()
@@ -112,7 +112,7 @@ class ProxyConnection(Connection):
             return
         if self.command.scope == PROXY:
             self.again = True
-            self._wait_for_events()  # they are not for a client that listens only from now on
+            self._wait_for_events()  # A new subscriber must not get earlier messages.
             return
         client = self.client
         client.chose_db = True
@@ -162,7 +162,7 @@ class ProxyConnection(Connection):
                 self.hand_over(link)
 
     def forget(self) -> None:
-        # A batch in flight may yet change what has to be undone.
+        # A batch that is under way may yet add watches or subscriptions, so wait for it.
         if self.state == RELAYED:
             self._tell_worker_of_hang_up()
         else:
@@ -242,7 +242,7 @@ class ProxyConnection(Connection):
         self._order.add(CAUGHT_UP, self)
 
     def _replies_come_first(self) -> bool:
-        """The batch may make it a listener, or span processes, whose events outrun its end."""
+        """Whether pushes must wait for this batch's replies, which they could overtake."""
         return not self.client.mode & PINNED or self.command.reach is not None
 
     def _hold_push(self, resp2: bytes, resp3: bytes) -> None:
@@ -258,7 +258,7 @@ class ProxyConnection(Connection):
         return self.parser.trusted and not self.client.mode & PINNED and not self.is_backed_up()
 
     def _fits(self, link: Link) -> bool:
-        """Much input is dear to move, and nobody watches a socket that is stuck in a link."""
+        """Do not lend if much input must be copied, or if the socket would sit in a full link."""
         return self.parser.unread_size() <= 2 * READ_AHEAD and not link.is_clogged
 
     def _release_output(self) -> None:

@@ -11,8 +11,10 @@ _PATIENCE: Final = 1000  # milliseconds
 
 @final
 class AbandonedRequests:
-    """Each keeps its place among `maxclients`. Those who time out on a stuck worker, and come
-    again and again, must not take the places of the other workers' clients.
+    """A circuit breaker for a worker that does not answer.
+
+    Such a client keeps its place among `maxclients` until the reply comes. Clients that time out
+    and reconnect again and again would otherwise take the places of the other workers' clients.
     """
 
     def __init__(self, workers: int) -> None:

@@ -19,9 +19,9 @@ _log: Final = logging.getLogger("shardkv")
 MOST_HANDSHAKES: Final = 512
 _HANDSHAKE_SECONDS: Final = 10
 _FAREWELL_SECONDS: Final = 30  # for a client that has stopped taking its last replies
-_STREAM_READ: Final = 262144  # once replies have filled a read
+_STREAM_READ: Final = 262144  # The size of a read, once replies have filled a smaller one.
 _RECORD_SIZE: Final = 16384
-_MOST_UNSENT: Final = 1 << 20  # only a client that asks for new keys and never reads gets here
+_MOST_UNSENT: Final = 1 << 20  # Reached only by a client that renegotiates and never reads.
 
 
 @final
@@ -39,13 +39,13 @@ class TlsGate:
             os.close(fd)
             return
         if len(self.handshakes) >= MOST_HANDSHAKES:
-            next(iter(self.handshakes)).close()  # silent peers must not keep honest ones out
+            next(iter(self.handshakes)).close()  # Silent peers must not keep others out.
         self.handshakes[Tunnel(self, context, fd, address, local_address)] = None
 
 
 @final
 class Tunnel:
-    """Each direction holds one read's worth, and reads no more until that has been taken."""
+    """One TLS client. Each direction buffers one read, and reads on once that is passed on."""
 
     def __init__(
         self, gate: TlsGate, context: ssl.SSLContext, fd: int, address: bytes, local_address: bytes

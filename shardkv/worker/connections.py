@@ -182,8 +182,9 @@ class RelayedConnection(WorkerConnection):
         super().resume()
 
     def divert(self, verdict: i64) -> None:
-        # Only a worker that holds the socket sees a disconnect in time to keep an element back.
-        # If the batch began with this request, the proxy had its reasons not to lend it.
+        # A client that blocks goes back so that its socket can be lent: only then is a disconnect
+        # seen before an element is popped for it. If the batch began with this request, the proxy
+        # has already found that it cannot lend the socket.
         needs_socket = verdict == BLOCKED and self.parser.args is not self._first_args
         if verdict != HELD and (needs_socket or verdict == FOR_SERVER or self.reply.size()):
             stop_waiting(self)
@@ -208,4 +209,4 @@ class RelayedConnection(WorkerConnection):
         self.parts.proxy.add_batch(self._stamp, self.client.export(), replies, unread)
 
     def input_ran_out(self) -> None:
-        """The proxy has the rest."""
+        """Nothing to do: the rest of the input is in the proxy."""

@@ -7,7 +7,7 @@ from shardkv.runtime.malloc import release_free_memory
 from shardkv.store.keyspace import Keyspace
 from shardkv.store.table.slots import free_batch_size
 
-_SHRUNK = 0.85  # the data's size, as a share of its peak since the last time
+_SHRUNK = 0.85  # It runs once the data is this share of its peak since the last run.
 _LEAST_FREED = 1 << 16
 _LEAST_UNUSED = 8 << 20
 _ROUNDS = 2  # the first packs objects into pools, and the second packs pools into arenas
@@ -43,7 +43,7 @@ class Defragmenter:
                 yield True
 
     def _copy_small_objects(self, originals: list[bytes]) -> Iterator[bool]:
-        """Into the room that is free already: it gives up if the process grows."""
+        """Copy objects into memory that is free already. It gives up if the process grows."""
         ceiling = resident_bytes() * _MOST_GROWTH
         for db in self._keyspace.in_use * _PASSES:
             table = db.table

@@ -68,11 +68,11 @@ class Broadcasts:
         return request
 
     async def _wait(self, child: Child, request: Pending) -> None:
-        """One worker's clients wait for another only while that one is about to answer."""
+        """If a worker is blocked on this broadcast, wait only for those about to answer."""
         if WAITING_WORKER.get() in (None, child) or child.number == PROXY_NUMBER:
             await request.answered.wait()
         while not request.answered.is_set():
-            # One that is neither of these lacks nothing but a moment of CPU.
+            # A worker that is neither in a command nor suspended will answer once it gets a core.
             is_held_up = self._fleet.scoreboard.stat(child.number, RUNNING) or child.is_suspended()
             if is_held_up and trio.current_time() - self._silent_since[child] > _GLANCE:
                 return

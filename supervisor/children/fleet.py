@@ -35,7 +35,7 @@ class Fleet:
         self.shared = shared
         self.placement = placement(shared.settings)
         self.workers = range(shared.settings.workers)
-        self.children: dict[int, Child] = {}  # by host number, once they have answered Start
+        self.children: dict[int, Child] = {}  # by process number, once they have answered Start
         self.scoreboard = Scoreboard(len(self.workers))
         self._listeners = [(listener.socket.fileno(), listener.purpose) for listener in listeners]
         self._lock = lock

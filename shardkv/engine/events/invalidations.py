@@ -18,7 +18,7 @@ _REDIRECT_BROKEN: Final = b">2\r\n$21\r\ntracking-redir-broken\r\n:%d\r\n"
 
 
 def remember_reads(call: Call) -> None:
-    """A tracking client's command has run. Of a script, the commands that it calls count."""
+    """Note the keys that a tracking client has read. For a script, its commands do this."""
     command = call.command
     mode = call.client.mode
     if not command.flags & READONLY or command.scope != DB or command.family == "scripting":

@@ -18,7 +18,7 @@ def show_command(call: Call) -> None:
 
 
 def show_script(call: Call) -> None:
-    """A script comes before its commands."""
+    """Tell the monitors of a script before it runs, so that it precedes its commands."""
     if call.context.mode & MONITORED:
         _show(call)
 

@@ -41,7 +41,7 @@ _IN_A: Final = "g$lshztxe"
 
 @final
 class KeyspaceNotifier(KeyspaceObserver):
-    """While nobody listens, the store is told to say nothing."""
+    """While nobody listens, it sets flags that make the store skip these calls altogether."""
 
     def __init__(self, surroundings: Surroundings, subscriptions: Subscriptions) -> None:
         super().__init__()

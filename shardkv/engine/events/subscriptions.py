@@ -10,7 +10,7 @@ from shardkv.engine.surroundings import Events, Supervisor
 from shardkv.protocol.glob import matches
 from shardkv.store.value import BYTES_OVERHEAD
 
-NO_DB: Final = -1  # of a message that says nothing of any db's keys
+NO_DB: Final = -1  # The db of a message that is no keyspace event, which any user may hear.
 
 
 @final

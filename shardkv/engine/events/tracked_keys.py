@@ -10,7 +10,7 @@ from shardkv.engine.shared_state import PREFIXES, SETTINGS
 from shardkv.engine.surroundings import Surroundings
 
 EVERY_DB: Final = -1
-_NOBODY: Final = 0  # as the writer of a key, so that NOLOOP hides the change from no one
+_NOBODY: Final = 0  # Stands for a key's writer when NOLOOP must hide the change from no one.
 _TRIMMED_AT_ONCE: Final = 1000
 
 

@@ -1,4 +1,4 @@
-"""One process's figures as plain data. Counts only rise; levels describe the present."""
+"""One process's stats as plain data: counters under `counts`, and gauges under `levels`."""
 
 import os
 import resource
