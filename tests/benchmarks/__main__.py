@@ -9,7 +9,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1]))
 
 import report
-from contenders import find_contenders
+from contenders import Contender, find_contenders
 from rows import all_rows
 
 
@@ -25,10 +25,13 @@ def main():
     parser.add_argument("--seconds", type=float, default=0.5, help="of each family's workload")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--valkey", action="store_true", help="also run valkey-server from PATH")
+    parser.add_argument("--baseline", metavar="PROGRAM", help="another shardkv, in place of Redis")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     options = parser.parse_args()
 
     contenders = find_contenders(options.workers, options.valkey)
+    if options.baseline:
+        contenders[1] = Contender("baseline", (options.baseline, "--workers", str(options.workers)))
     results = []
     for row in all_rows(contenders[0], options.seconds):
         if not re.search(options.pattern, f"{row.group}: {row.name}"):
