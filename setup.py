@@ -36,7 +36,7 @@ CORE = {
     "protocol": "compare headers numbers parser reply",
     "store": "database execution_context journal prefetch types/packed value",
     "store/table": "bucket hashing resizing slots table",
-    "engine": "call command dispatch stats/counters stats/histogram",
+    "engine": "call command dispatch read_ahead stats/counters stats/histogram",
     "commands": "strings/strings",
     "net": "client_socket connection",
 }

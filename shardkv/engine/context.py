@@ -24,7 +24,6 @@ from shardkv.protocol.errors import ReplyError
 from shardkv.store.database import DbStats
 from shardkv.store.eviction import Eviction
 from shardkv.store.keyspace import Keyspace
-from shardkv.store.types.limits import LIMITS
 
 PROXY_NUMBER: Final = -1  # Workers count from 0.
 
@@ -115,7 +114,7 @@ class ServerContext:
 
     def _apply_settings(self, key: bytes | None) -> None:
         settings = self.shared.settings
-        LIMITS.configure(settings)
+        self.keyspace.limits.configure(settings)
         self.stats.keep_histograms(settings.latency_tracking)
         self.eviction.configure(settings)
         self._set_mode(LIMITED, settings.maxmemory > 0 or any(settings.db_maxmemory.values()))

@@ -279,8 +279,7 @@ def _serve_queue(db: Database, key: bytes) -> None:
     served: list[Call] = []
     for waiter in queue or ():
         wait = cast(Wait, waiter)
-        db.execution.reading = False
-        kind = db.kind(key)
+        kind = db.peek_kind(key)
         if kind == MISSING and served and served[-1].failure is None:
             break  # they have taken it all
         if kind == wait.kind or wait.wakes_on_delete:

@@ -19,7 +19,6 @@ def log_present_state(call: Call) -> None:
     if command.reach is not None:
         indexes += command.reach(context, call.client, call.db.index, call.args)
     keys = _keys_of(call)
-    context.keyspace.execution.reading = False
     for index in dict.fromkeys(indexes):
         db = context.keyspace.by_index[index]
         if db is None:
@@ -27,7 +26,7 @@ def log_present_state(call: Call) -> None:
         if keys:
             for key in keys:
                 journal.record(index, b"DEL", [key])
-            entries = [db.entry(key, False) for key in keys]
+            entries = [db.peek(key) for key in keys]
             _log_entries(journal, db, [entry for entry in entries if entry is not None])
         else:
             journal.record(index, b"FLUSHDB", [])

@@ -31,10 +31,9 @@ def _watch_holds(context: ServerContext, index: int, token: int) -> bool:
     watch = db.watches.by_token.get(token)
     if watch is None:
         return False  # it went with a process that died
-    db.execution.reading = False
     for key in watch.keys:
-        if not db.exists(key) and db.table.find(key):
-            return False  # it is due, but a pause keeps it from being deleted
+        if db.is_overdue(key):  # Without a pause, this lookup deletes it and spoils the watch.
+            return False
     return not watch.spoiled
 
 

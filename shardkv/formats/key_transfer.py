@@ -7,11 +7,11 @@ from mypy_extensions import i64, u8
 
 from shardkv.formats.rdb.dump import dump_value, restore_value
 from shardkv.store.database import Database
-from shardkv.store.prefetch import AHEAD, prefetch_buckets
+from shardkv.store.limits import Limits
 from shardkv.store.types.packed import bounds, write_item
 from shardkv.store.value import Entry
 
-_PARCEL_SIZE: Final = 1 << 18
+_BATCH_SIZE: Final = 1 << 18
 _DUMPED: Final = 0x80  # with the kind: the content is a DUMP payload
 
 
@@ -22,19 +22,20 @@ def pack_entry(entry: Entry) -> bytes:
 
 
 def pack_some(db: Database, cursor: i64) -> tuple[bytes, i64]:
-    """One parcel of a db that does not change meanwhile. The cursor is 0 at either end."""
+    """Serialise the next batch of a db's keys, and return it with the next cursor.
+
+    The cursor is 0 at the start and at the end. The db must not change between calls.
+    """
     out = BytesWriter()
-    while cursor < db.table.bucket_count():
-        if len(out) >= _PARCEL_SIZE:
-            return out.getvalue(), cursor
-        prefetch_buckets(db.table, cursor)
-        for entry in db.entries(cursor, AHEAD):
+    while True:
+        entries, cursor = db.some_entries(cursor)
+        for entry in entries:
             _write(out, entry)
-        cursor += AHEAD
-    return out.getvalue(), 0
+        if cursor == 0 or len(out) >= _BATCH_SIZE:
+            return out.getvalue(), cursor
 
 
-def unpack_keys(packed_keys: bytes) -> list[Entry]:
+def unpack_keys(packed_keys: bytes, limits: Limits) -> list[Entry]:
     entries: list[Entry] = []
     at: i64 = 0
     while at < len(packed_keys):
@@ -45,7 +46,7 @@ def unpack_keys(packed_keys: bytes) -> list[Entry]:
         start = at + 17
         at = start + read_i64_le(packed_keys, at + 9)
         data = packed_keys[start:at]
-        content = restore_value(data)[1] if kind & _DUMPED else data
+        content = restore_value(data, limits)[1] if kind & _DUMPED else data
         entries.append(Entry(key, kind & ~_DUMPED, content, deadline))
     return entries
 

@@ -4,6 +4,7 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
+from shardkv.engine.read_ahead import Prefetcher
 from shardkv.engine.shared_state import KILLED, SETTINGS, SharedState
 from shardkv.engine.surroundings import Clients
 from shardkv.ipc.scoreboard import DELIVERY_BEHIND, Scoreboard
@@ -11,7 +12,6 @@ from shardkv.net.connection_state import WAITING_FOR_GATE, ConnectionState
 from shardkv.net.poller import Poller
 from shardkv.net.supervisor_link import SupervisorLink
 from shardkv.store.keyspace import Keyspace
-from shardkv.store.prefetch import Prefetcher
 
 _KILLS_KEPT: Final = 32
 _LARGEST: Final = 1 << 62

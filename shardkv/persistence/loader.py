@@ -19,7 +19,6 @@ from shardkv.ipc.messages import Import, Load, Loaded
 from shardkv.persistence.files import DamageError, FileError
 from shardkv.persistence.replay import Replayer, replay_redis_log
 from shardkv.store.database import Database
-from shardkv.store.table.table import Table
 
 _log = logging.getLogger("shardkv")
 
@@ -84,7 +83,7 @@ class Loader:
     def discard(self) -> None:
         """Free what has been loaded, at once."""
         for db in self._context.keyspace.owned:
-            db.exchange(Table())
+            db.clear(at_once=True)
 
     def load_shard(self, order: Load, log_offset: int = 0) -> Iterator[int]:
         """`log_offset` is how much of the first log the base already has."""
@@ -116,7 +115,7 @@ class Loader:
         yield from steps
         for db in self._context.keyspace.owned:
             if db.size() and owner.owns(db.index):
-                owner.keyspace.database(db.index).exchange(db.exchange(Table()))
+                owner.keyspace.database(db.index).take_keys_of(db)
         self.discard()
         self._context = owner
 

@@ -9,6 +9,7 @@ from shardkv.engine.call import Call
 from shardkv.engine.client import Client
 from shardkv.engine.command import DB, READONLY, WRITE
 from shardkv.engine.context import ServerContext
+from shardkv.engine.read_ahead import Prefetcher
 from shardkv.engine.registry import commands_by_word, resolve
 from shardkv.formats.aof.redis_log import LogReader
 from shardkv.formats.errors import FormatError, quote, unsupported
@@ -21,7 +22,6 @@ from shardkv.protocol.numbers import as_int
 from shardkv.protocol.parser import RequestParser
 from shardkv.scripting.source import library_name
 from shardkv.store.database import Database
-from shardkv.store.prefetch import Prefetcher
 from shardkv.store.staging import STAGING_INDEX, new_staging_db, swap_in
 
 _ANY_LENGTH: Final = 1 << 62  # what was accepted once must load, whatever the limit is now

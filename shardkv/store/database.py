@@ -1,5 +1,6 @@
 """One db. Every access goes through here, and so does the bookkeeping that it entails."""
 
+from collections.abc import Iterator
 from typing import Final, cast, final
 
 from mypy_extensions import i64
@@ -8,6 +9,7 @@ from shardkv.protocol.errors import WRONG_TYPE, ReplyError
 from shardkv.store.execution_context import AccessClock, ExecutionContext
 from shardkv.store.journal import Journal
 from shardkv.store.lazyfree import LazyFree
+from shardkv.store.limits import Limits
 from shardkv.store.observers import (
     EVICTED,
     EXPIRED,
@@ -20,6 +22,13 @@ from shardkv.store.observers import (
     Waiter,
     Watches,
 )
+from shardkv.store.prefetch import (
+    AHEAD,
+    FEWEST_BUCKETS,
+    PrefetchBatch,
+    prefetch_buckets,
+    prefetch_keys,
+)
 from shardkv.store.table.table import Table
 from shardkv.store.types.string.edited import String, Text
 from shardkv.store.value import (
@@ -29,13 +38,16 @@ from shardkv.store.value import (
     INLINE_LIMIT,
     MISSING,
     NO_DEADLINE,
+    SET,
     STRING,
+    ZSET,
     Entry,
     Value,
 )
 
 KEEP_DEADLINE: Final = -1
 _FIELD_BUCKETS_PER_STEP: Final = 8
+_LARGE_COLLECTION: Final = 4096  # The members of a smaller one stay in the CPU's cache anyway.
 _REPLACEMENTS: Final = OVERWRITTEN | TYPE_CHANGED
 
 
@@ -74,6 +86,7 @@ class Database:
         self,
         index: i64,
         execution: ExecutionContext,
+        limits: Limits,
         journal: Journal,
         lazyfree: LazyFree,
         observer: KeyspaceObserver,
@@ -81,7 +94,8 @@ class Database:
         changed_dbs: ChangedDbs,
     ) -> None:
         self.index = index
-        self.table = Table()
+        self.table = Table()  # Only modules in `store` may use it.
+        self.limits = limits
         self.execution = execution
         self.access = AccessClock(execution)
         self.stats = DbStats()
@@ -99,24 +113,40 @@ class Database:
     def size(self) -> i64:
         return self.table.count
 
-    # Reading
+    def used_memory(self) -> i64:
+        return self.table.footprint()
+
+    def keys_with_deadlines(self) -> i64:
+        return self.table.deadline_count
+
+    def keys_with_field_deadlines(self) -> i64:
+        return self.table.slots.timed_values
+
+    def mean_deadline(self) -> int:
+        """The average over the keys that have a deadline, or 0 if none has."""
+        table = self.table
+        return int(table.deadline_sum / float(table.deadline_count)) if table.deadline_count else 0
+
+    # Lookups for commands. If the running command is declared as one that reads, each lookup is a
+    # read: it counts as a hit or a miss, and may update the key's access clock. In any other
+    # command, `as_read` makes a single lookup a read.
 
     def exists(self, key: bytes) -> bool:
-        return self._look_up(key, False)
+        return self._look_up(key, False, False)
 
     def touch(self, key: bytes) -> bool:
-        return self._look_up(key, True)
+        return self._look_up(key, True, False)
 
     def kind(self, key: bytes) -> i64:
-        return self.table.kind() if self._look_up(key, False) else i64(MISSING)
+        return self.table.kind() if self._look_up(key, False, False) else i64(MISSING)
 
     def deadline(self, key: bytes) -> i64:
         """NO_DEADLINE for a key without one, MISSING for no key."""
-        return self.table.deadline() if self._look_up(key, False) else i64(MISSING)
+        return self.table.deadline() if self._look_up(key, False, False) else i64(MISSING)
 
-    def find(self, key: bytes, kind: i64) -> bytes | Value | None:
+    def find(self, key: bytes, kind: i64, as_read: bool = False) -> bytes | Value | None:
         """A key's packed form or object, for its type's module to wrap. May raise WRONGTYPE."""
-        if not self._look_up(key, True):
+        if not self._look_up(key, True, as_read):
             return None
         if self.table.kind() != kind:
             raise ReplyError(WRONG_TYPE)
@@ -125,26 +155,38 @@ class Database:
             return self._unshare(key, content)
         return content
 
-    def string(self, key: bytes) -> bytes | None:
-        content = self.find(key, STRING)
+    def string(self, key: bytes, as_read: bool = False) -> bytes | None:
+        content = self.find(key, STRING, as_read)
         if content is None or isinstance(content, bytes):
             return content
         return bytes(cast(Text, content).data)
 
-    def string_as_stored(self, key: bytes) -> String | None:
+    def string_as_stored(self, key: bytes, as_read: bool = False) -> String | None:
         """For commands that read or edit a part, and so must not copy the whole."""
-        return cast(String | None, self.find(key, STRING))
+        return cast(String | None, self.find(key, STRING, as_read))
 
-    def entry(self, key: bytes, touch: bool = True) -> Entry | None:
+    def entry(self, key: bytes, touch: bool = True, as_read: bool = False) -> Entry | None:
         """A key of any type. Its content must not be edited or stored under a second key."""
-        return self.table.entry() if self._look_up(key, touch) else None
+        return self.table.entry() if self._look_up(key, touch, as_read) else None
 
     def clock(self, key: bytes) -> i64:
         """For `access` to interpret; MISSING for no key."""
-        return self.table.clock() if self._look_up(key, False) else i64(MISSING)
+        return self.table.clock() if self._look_up(key, False, False) else i64(MISSING)
+
+    # Lookups that never count as reads. Like the others, they delete a key that has expired.
+
+    def peek(self, key: bytes) -> Entry | None:
+        return self.table.entry() if self.is_live(key) else None
+
+    def peek_kind(self, key: bytes) -> i64:
+        return self.table.kind() if self.is_live(key) else i64(MISSING)
+
+    def is_overdue(self, key: bytes) -> bool:
+        """Whether the key has expired, but is still stored because writes are paused."""
+        return not self.is_live(key) and self.table.find(key)
 
     def footprint(self, key: bytes) -> i64:
-        return self.table.record_footprint() if self._look_up(key, False) else i64(MISSING)
+        return self.table.record_footprint() if self.is_live(key) else i64(MISSING)
 
     def is_edited_string(self, key: bytes) -> bool:
         return self.is_live(key) and self.table.stored_kind() == EDITED_STRING
@@ -261,33 +303,43 @@ class Database:
         self.stats.evicted += 1
         self._drop(key, EVICTED, b"evicted")
 
-    def exchange(self, table: Table) -> Table:
-        """Swap the whole content for another table's."""
-        old = self.table
-        self.table = table
-        self._note_change()
-        for key in self.watches.by_key:
-            if old.find(key) or table.find(key):
-                self.watches.spoil(key)
-        for key in self.waiters:
-            self._ready.append((self, key))
-        if self._observer.tracking:
-            self._observer.invalidate_all(self.index)
-        return old
+    # The whole db. Watches, blocked clients and tracking clients are told of each replacement.
 
     def flush(self) -> None:
         self._journal.changes += self.table.count
-        self._lazyfree.add_table(self.exchange(Table()))
+        self.clear()
 
-    def entries(self, first: i64 = 0, buckets: i64 = EVERYTHING) -> list[Entry]:
-        """All of them, or those of some buckets."""
-        table = self.table
-        entries: list[Entry] = []
-        for index in range(first, min(first + buckets, table.bucket_count())):
-            table.enter(index)
-            while table.advance():
-                entries.append(table.entry())
-        return entries
+    def clear(self, at_once: bool = False) -> None:
+        """Remove every key without counting changes. The memory is freed lazily by default."""
+        old = self._exchange(Table())
+        if not at_once:
+            self._lazyfree.add_table(old)
+
+    def swap_with(self, other: "Database") -> None:
+        other._exchange(self._exchange(other.table))
+
+    def take_keys_of(self, other: "Database") -> None:
+        """Replace this db's keys with those of `other`, which is left empty."""
+        self._lazyfree.add_table(self._exchange(other._exchange(Table())))
+
+    def announce_reload(self) -> None:
+        """Tell whoever waits for a key, watches it or caches it that it may have changed."""
+        self._exchange(self.table)
+
+    def entries(self) -> list[Entry]:
+        """Every stored key, including those that have expired."""
+        return self._entries_in(0, self.table.bucket_count())
+
+    def some_entries(self, cursor: i64) -> tuple[list[Entry], i64]:
+        """The next few entries, and the next cursor, which is 0 at the start and at the end."""
+        prefetch_buckets(self.table, cursor)
+        buckets = self.table.bucket_count()
+        stop = min(cursor + AHEAD, buckets)
+        return self._entries_in(cursor, stop), stop if stop < buckets else i64(0)
+
+    def reserve(self, keys: i64) -> None:
+        """Prepare an empty db for so many keys."""
+        self.table.reserve(keys)
 
     def load(self, entry: Entry) -> bool:
         """Add a key from a file, with nobody told. False if the key was there already."""
@@ -310,7 +362,58 @@ class Database:
                 self._expire_fields(key, value, _FIELD_BUCKETS_PER_STEP)
         return True
 
+    def defragment(self, originals: list[bytes]) -> Iterator[None]:
+        """Replace the small objects with copies, in steps. The caller frees `originals` last."""
+        table = self.table
+        at: i64 = 0
+        while at := table.relocate(at, originals):
+            yield
+        while at := table.slots.relocate(at, originals):
+            yield
+
+    # Prefetching
+
+    def gains_from_prefetch(self) -> bool:
+        return self.table.bucket_count() >= FEWEST_BUCKETS
+
+    def prefetch(self, keys: PrefetchBatch) -> None:
+        self.table.prefetch(keys.codes, keys.count)
+
+    def prefetch_keys(self, keys: list[bytes], start: i64) -> None:
+        """Prefetch up to AHEAD of the keys, from `start` on."""
+        prefetch_keys(self.table, keys, start, 1)
+
+    def large_collection(self, key: bytes) -> Value | None:
+        """The key's hash, set or sorted set, if its members are worth prefetching."""
+        value = self.table.value() if self.table.find(key) else None
+        if value is None or (value.kind != HASH and value.kind != SET and value.kind != ZSET):
+            return None
+        return value if value.size() >= _LARGE_COLLECTION else None
+
     # Internals
+
+    def _exchange(self, table: Table) -> Table:
+        """Put another table in place of this db's, and return the old one."""
+        old = self.table
+        self.table = table
+        self._note_change()
+        for key in self.watches.by_key:
+            if old.find(key) or table.find(key):
+                self.watches.spoil(key)
+        for key in self.waiters:
+            self._ready.append((self, key))
+        if self._observer.tracking:
+            self._observer.invalidate_all(self.index)
+        return old
+
+    def _entries_in(self, first_bucket: i64, stop: i64) -> list[Entry]:
+        table = self.table
+        entries: list[Entry] = []
+        for index in range(first_bucket, stop):
+            table.enter(index)
+            while table.advance():
+                entries.append(table.entry())
+        return entries
 
     def _note_change(self) -> None:
         """Every change to the table's size or to its deadlines must be noted."""
@@ -319,14 +422,14 @@ class Database:
             self.next_changed = self._changed_dbs.first
             self._changed_dbs.first = self
 
-    def _look_up(self, key: bytes, touch: bool) -> bool:
+    def _look_up(self, key: bytes, touch: bool, as_read: bool) -> bool:
         execution = self.execution
         if not self.is_live(key):
-            if execution.reading:
+            if execution.reading or as_read:
                 self.stats.misses += 1
                 self.notify(KEY_MISS, b"keymiss", key)
             return False
-        if execution.reading:
+        if execution.reading or as_read:
             self.stats.hits += 1
             if touch and execution.touching:
                 self.table.set_clock(self.access.after_read(self.table.clock()))
@@ -353,6 +456,8 @@ class Database:
         table = self.table
         table.preserve()
         self._note_change()  # The caller is about to edit the value.
+        if value.limits is not self.limits:  # It was loaded by another keyspace.
+            value.limits = self.limits
         if value.shared:
             value = value.clone()
             table.put(key, value, table.deadline(), value.kind, table.clock())

@@ -13,6 +13,7 @@ from shardkv.store.database import ChangedDbs, Database
 from shardkv.store.execution_context import ExecutionContext
 from shardkv.store.journal import Journal
 from shardkv.store.lazyfree import LazyFree
+from shardkv.store.limits import Limits
 from shardkv.store.observers import KeyspaceObserver
 from shardkv.store.table.deadlines import DeadlineIndex
 from shardkv.store.value import NEVER
@@ -39,6 +40,7 @@ class Keyspace:
         self.execution = ExecutionContext() if execution is None else execution
         self.journal = Journal()
         self.moves = Journal()  # of MOVE and SWAPDB alone, for when `journal` is off
+        self.limits = Limits()
         self.lazyfree = LazyFree()
         self.ready: list[tuple[Database, bytes]] = []
         self.size_observer = SizeObserver()
@@ -47,6 +49,7 @@ class Keyspace:
             Database(
                 index,
                 self.execution,
+                self.limits,
                 self.journal,
                 self.lazyfree,
                 observer,

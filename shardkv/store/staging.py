@@ -6,7 +6,6 @@ from shardkv.store.database import ChangedDbs, Database
 from shardkv.store.journal import Journal
 from shardkv.store.keyspace import Keyspace
 from shardkv.store.observers import KeyspaceObserver
-from shardkv.store.table.table import Table
 
 STAGING_INDEX: Final = -1  # what a log selects in order to fill it
 
@@ -16,6 +15,7 @@ def new_staging_db(keyspace: Keyspace, db: Database) -> Database:
     stage = Database(
         db.index,
         keyspace.execution,
+        db.limits,
         Journal(),
         keyspace.lazyfree,
         KeyspaceObserver(),
@@ -28,4 +28,4 @@ def new_staging_db(keyspace: Keyspace, db: Database) -> Database:
 
 def swap_in(keyspace: Keyspace, stage: Database, db: Database) -> None:
     keyspace.journal.changes += stage.size() + 1
-    keyspace.lazyfree.add_table(db.exchange(stage.exchange(Table())))
+    db.take_keys_of(stage)

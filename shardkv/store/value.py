@@ -5,6 +5,8 @@ from typing import Final, final
 from librt.vecs import vec
 from mypy_extensions import i64, mypyc_attr
 
+from shardkv.store.limits import Limits
+
 MISSING: Final = -1
 STRING: Final = 0
 LIST: Final = 1
@@ -36,12 +38,14 @@ class Value:
     Its bulk is made of immutable pieces, so that `clone` copies pointers only.
     """
 
-    def __init__(self, kind: i64) -> None:
+    def __init__(self, kind: i64, limits: Limits) -> None:
         self.kind = kind
-        self.shared = False  # a snapshot has yet to write it: edit a clone
-        self.stored = False  # a table refers to it
-        self.charged: i64 = 0  # the footprint that its table last counted
-        self.timed = False  # its table last counted it as having parts with deadlines
+        self.limits = limits
+        self.charged: i64 = 0  # Its footprint when its table last counted it.
+        # The flags stand together so that they share one word when compiled.
+        self.shared = False  # A snapshot has yet to write it, so edits must go to a clone.
+        self.stored = False  # A table refers to it.
+        self.timed = False  # It had fields with deadlines when its table last counted it.
 
     def size(self) -> i64:
         """Elements, or a string's bytes."""

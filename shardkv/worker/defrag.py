@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from shardkv.engine.stats.sample import resident_bytes
 from shardkv.runtime.malloc import release_free_memory
 from shardkv.store.keyspace import Keyspace
-from shardkv.store.table.slots import free_batch_size
+from shardkv.store.lazyfree import free_tail
 
 _SHRUNK = 0.85  # It runs once the data is this share of its peak since the last run.
 _LEAST_FREED = 1 << 16
@@ -39,17 +39,14 @@ class Defragmenter:
             originals: list[bytes] = []
             yield from self._copy_small_objects(originals)
             while originals:
-                del originals[-free_batch_size(len(originals)) :]
+                free_tail(originals)
                 yield True
 
     def _copy_small_objects(self, originals: list[bytes]) -> Iterator[bool]:
         """Copy objects into memory that is free already. It gives up if the process grows."""
         ceiling = resident_bytes() * _MOST_GROWTH
         for db in self._keyspace.in_use * _PASSES:
-            table = db.table
-            for relocate in (table.relocate, table.slots.relocate):
-                at = 0
-                while at := relocate(at, originals):
-                    yield True
-                    if resident_bytes() > ceiling:
-                        return
+            for _ in db.defragment(originals):
+                yield True
+                if resident_bytes() > ceiling:
+                    return

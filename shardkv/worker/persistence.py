@@ -63,7 +63,7 @@ class WorkerPersistence:
         self._worker.log_writer.use_log(None if log is None else AppendLog(log, opening))
         self._worker.status.set_loading(False)
         for db in self._worker.context.keyspace.owned:
-            db.exchange(db.table)  # whoever waited or watched through a reload has to look again
+            db.announce_reload()
             db.stats = DbStats()
         return self._worker.context.keyspace.journal.changes
 

@@ -22,7 +22,6 @@ from shardkv.store.database import Database
 from shardkv.store.eviction import Evictor
 from shardkv.store.snapshot import Snapshot
 from shardkv.store.staging import STAGING_INDEX, new_staging_db, swap_in
-from shardkv.store.table.table import Table
 from shardkv.store.value import NEVER
 from shardkv.worker.slices import in_slices
 from shardkv.worker.worker import Worker
@@ -62,7 +61,7 @@ class Restoration:
                     file.seek(0)  # an interrupted attempt has moved the shared offset
                     await in_slices(self._load(file), _SLICE_SECONDS)
                 if self._log is not None:
-                    room = (self._log.path, self._log.size, 2 * self._staging.table.footprint() + 1)
+                    room = (self._log.path, self._log.size, 2 * self._staging.used_memory() + 1)
                     if cause := await trio.to_thread.run_sync(lack_of_room, *room):
                         raise ReplyError(b"ERR The log has no room for the db: " + cause.encode())
                     # A restore that was dropped meanwhile must not log among its successor's.
@@ -74,7 +73,7 @@ class Restoration:
             except OSError as error:
                 raise ReplyError(f"ERR Cannot read the upload: {error.strerror}".encode()) from None
             except MemoryError:
-                self._staging.exchange(Table())  # freed at once, since clients need the room
+                self._staging.clear(at_once=True)  # Clients need the room.
                 raise ReplyError(
                     b"OOM The worker ran out of memory. The db is as it was."
                 ) from None
@@ -157,7 +156,7 @@ class Restoration:
             fixed = worker.peers.memory() - worker.peers.evictable()[0]
             fixed += worker.context.eviction.fixed_beside(self._db)
             limit = min(limit, max(settings.maxmemory - fixed, 0))
-        return self._staging.table.footprint() - limit
+        return self._staging.used_memory() - limit
 
     def _too_large(self) -> ReplyError:
         words = b"OOM The data does not fit in db %d under db-maxmemory and maxmemory."

@@ -162,4 +162,4 @@ def test_every_db_comes_under_a_lowered_limit_without_a_write():
         fill(in_db(local, db), "k", 20)
     local.configure(db_maxmemory=dict.fromkeys(range(50), 1000))
     settle(local)
-    assert all(0 < db.table.footprint() <= 1000 for db in local.keyspace.owned)
+    assert all(0 < db.used_memory() <= 1000 for db in local.keyspace.owned)

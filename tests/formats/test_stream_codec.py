@@ -11,6 +11,7 @@ from shardkv.formats.rdb.encoding import write_length, write_string
 from shardkv.formats.rdb.listpack import ListpackWriter
 from shardkv.formats.rdb.stream_codec import read_stream, write_stream
 from shardkv.formats.source import source_of
+from shardkv.store.limits import DEFAULT_LIMITS
 from shardkv.store.types.stream.stream import Stream, find_stream
 from shardkv.store.value import STREAM, Entry
 from support.differential import Workload
@@ -31,7 +32,7 @@ RELEASED = bytes.fromhex(
 
 
 def read(body, rdb_type=21):
-    stream, source = Stream(), source_of(body)
+    stream, source = Stream(DEFAULT_LIMITS), source_of(body)
     list(read_stream(source, rdb_type, stream, True))
     return stream, source.remaining()
 
@@ -156,7 +157,7 @@ def test_a_long_pending_list_is_read_in_slices(local, r):
     r("XGROUP CREATE s group 0")
     r("XREADGROUP GROUP group reader STREAMS s >")
     source = source_of(written(find_stream(local.keyspace.database(0), b"s")))
-    pauses = [0, *(source.position for _ in read_stream(source, 21, Stream(), True))]
+    pauses = [0, *(source.position for _ in read_stream(source, 21, Stream(DEFAULT_LIMITS), True))]
     assert max(later - earlier for earlier, later in itertools.pairwise(pauses)) < 20_000
 
 

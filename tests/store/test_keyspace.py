@@ -59,7 +59,7 @@ def test_the_running_totals_equal_a_walk_over_the_dbs(seed):
         if chance.random() < 0.2:
             local.run_expiry_cycle()
             assert keyspace.next_deadline() >= keyspace.execution.now
-        sizes = [db.table.footprint() for db in keyspace.owned]
+        sizes = [db.used_memory() for db in keyspace.owned]
         evictable = [size * eviction.by_index[db].can_evict() for db, size in enumerate(sizes)]
         assert keyspace.footprint() == keyspace.overhead() + sum(sizes)
         assert eviction.evictable() == sum(evictable)
@@ -81,3 +81,20 @@ def test_a_backlog_of_due_keys_in_one_db_does_not_hold_up_the_others():
     while any(local.keyspace.database(db).size() for db in others):
         assert local.keyspace.expire_some()
     assert local.keyspace.database(0).size() > 0
+
+
+def test_each_keyspace_has_limits_of_its_own():
+    strict = LocalServer(hash_max_listpack_entries=1).client()
+    usual = LocalServer().client()
+    for client in (strict, usual):
+        client("HSET h a 1 b 2")
+    assert strict("OBJECT ENCODING h") == b"hashtable"
+    assert usual("OBJECT ENCODING h") == b"listpack"
+
+
+def test_a_value_from_another_keyspace_follows_the_limits_of_its_new_one():
+    old, new = LocalServer(), LocalServer(hash_max_listpack_entries=50)
+    old.client()("HSET", "h", *range(100))
+    new.keyspace.database(0).take_keys_of(old.keyspace.database(0))
+    new.client()("HSET h one more")
+    assert new.client()("OBJECT ENCODING h") == b"hashtable"

@@ -4,6 +4,7 @@ import tracemalloc
 import pytest
 from librt.strings import BytesWriter
 
+from shardkv.store.limits import DEFAULT_LIMITS
 from shardkv.store.types.list.list import List
 from support.resp import encode
 
@@ -25,7 +26,7 @@ def contents(items):
 
 
 def filled(source):
-    items = List()
+    items = List(DEFAULT_LIMITS)
     for item in source:
         items.push(item, False)
     return items
@@ -67,13 +68,13 @@ def edit(rng, items, model, item, growing):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_behaves_as_a_python_list(shape):
     rng = random.Random(shape)
-    items, model = List(), []
+    items, model = List(DEFAULT_LIMITS), []
     for step in range(3000):
         item = bytes([rng.randrange(4)]) * rng.choice(SHAPES[shape])
         edit(rng, items, model, item, growing=step % 1000 < 400)
         assert items.size() == len(model)
         if (packed := items.inline()) is not None:
-            items = List(packed)
+            items = List(DEFAULT_LIMITS, packed)
         if model and step % 20 == 0:
             assert contents(items) == model
             start = rng.randrange(len(model))

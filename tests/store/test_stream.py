@@ -3,6 +3,7 @@ import tracemalloc
 
 import pytest
 
+from shardkv.store.limits import DEFAULT_LIMITS
 from shardkv.store.types.stream.entries import EntryCursor
 from shardkv.store.types.stream.id import U64_MAX, as_id, format_id, max_id, zero_id
 from shardkv.store.types.stream.stream import Stream
@@ -26,7 +27,7 @@ def pending_of(group, consumer=None):
 
 
 def filled(count):
-    stream = Stream()
+    stream = Stream(DEFAULT_LIMITS)
     group = stream.add_group(b"g", zero_id(), 0)
     consumer = group.consumer_or_new(b"c", 0)
     for number in range(count):
@@ -50,7 +51,7 @@ def test_what_is_no_id(text):
 def test_entries_match_a_list(local, seed):
     local.configure(stream_node_max_entries=7)
     rng = random.Random(seed)
-    stream, model = Stream(), []
+    stream, model = Stream(DEFAULT_LIMITS), []
     empty = stream.footprint()
     for _ in range(1500):
         low, high = sorted(rng.choice(model or [(zero_id(),)])[0] for _ in range(2))
@@ -82,7 +83,7 @@ def test_entries_match_a_list(local, seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_pending_entries_match_a_dict(seed):
     rng = random.Random(seed)
-    stream, model = Stream(), {}
+    stream, model = Stream(DEFAULT_LIMITS), {}
     empty = stream.footprint()
     group = stream.add_group(b"g", zero_id(), 0)
     for step in range(6000):
@@ -106,7 +107,7 @@ def test_pending_entries_match_a_dict(seed):
 
 
 def test_numbers_that_compiled_code_uses_to_signal_errors():
-    stream = Stream()
+    stream = Stream(DEFAULT_LIMITS)
     stream.add((239, 239), [b"a", b"b"])
     group = stream.add_group(b"g", (239, 239), -113)
     group.assign((239, 239), group.consumer_or_new(b"c", -113), -113, -113)
@@ -158,4 +159,4 @@ def test_a_large_stream_is_freed_in_slices(local):
     while not stream.free_part():
         slices += 1
     assert slices > 3
-    assert stream.footprint() == Stream().footprint()
+    assert stream.footprint() == Stream(DEFAULT_LIMITS).footprint()

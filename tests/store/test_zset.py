@@ -6,6 +6,8 @@ import tracemalloc
 import pytest
 from librt.strings import BytesWriter
 
+from shardkv.store.limits import DEFAULT_LIMITS
+from shardkv.store.types.zset.scored_range import ScoredRange
 from shardkv.store.types.zset.scored_run import in_order, record_at, record_offsets, write_record
 from shardkv.store.types.zset.zset import SortedSet, zset_of
 
@@ -13,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("local")  # for the default limits
 
 
 def records(zset, start=0, stop=None):
-    return unpacked(zset.records(start, zset.size() if stop is None else stop))
+    return unpacked(zset.records(start, zset.size() if stop is None else stop).run)
 
 
 def unpacked(run):
@@ -28,7 +30,7 @@ def packed(pairs):
 
 
 def filled(ordered):
-    return zset_of(packed(ordered))
+    return zset_of(DEFAULT_LIMITS, ScoredRange(packed(ordered), len(ordered)))
 
 
 @pytest.mark.parametrize(
@@ -37,7 +39,7 @@ def filled(ordered):
 )
 def test_behaves_like_a_sorted_list(names, distinct_scores, padding, steps):
     rng = random.Random(names + distinct_scores)
-    zset, scores, order = SortedSet(), {}, []
+    zset, scores, order = SortedSet(DEFAULT_LIMITS), {}, []
     choices = [*map(float, range(distinct_scores)), math.inf, -math.inf]
     for step in range(steps):
         number = rng.randrange(names)
@@ -114,7 +116,7 @@ def test_a_clone_is_independent_and_chunks_give_everything_once(size):
 
 def test_the_packed_form_makes_the_same_set():
     zset = filled([(1.0, b""), (1.0, b"a"), (2.5, b"b")])
-    assert records(SortedSet(zset.inline())) == records(zset)
+    assert records(SortedSet(DEFAULT_LIMITS, zset.inline())) == records(zset)
     zset.put(b"x" * 65, 0.0)
     assert (zset.inline(), zset.encoding()) == (None, b"skiplist")
 
@@ -149,7 +151,7 @@ def test_records_are_put_in_order(size, distinct_scores):
 def test_loading_in_pieces_gives_the_same_set_in_any_order(size, arrangement):
     order = sorted((float(n // 3), b"m%d" % n) for n in range(size))
     given = {"ascending": order, "descending": order[::-1], "rotated": order[256:] + order[:256]}
-    zset = SortedSet()
+    zset = SortedSet(DEFAULT_LIMITS)
     zset.reserve(size)
     for start in range(0, size, 256):
         scores, members = zip(*given[arrangement][start : start + 256], strict=True)
@@ -162,4 +164,4 @@ def test_loading_in_pieces_gives_the_same_set_in_any_order(size, arrangement):
 @pytest.mark.parametrize("size", [2, 200])
 def test_loading_refuses_a_member_twice(size):
     members = [b"m%d" % n for n in range(size - 1)] + [b"m0"]
-    assert not SortedSet().load(members, [float(n) for n in range(size)])
+    assert not SortedSet(DEFAULT_LIMITS).load(members, [float(n) for n in range(size)])

@@ -15,8 +15,7 @@ from shardkv.protocol.long_double import add_long_doubles, check_finite
 from shardkv.protocol.numbers import fits_int64, format_int, parse_int
 from shardkv.protocol.reply import Reply
 from shardkv.store.database import KEEP_DEADLINE
-from shardkv.store.types.hash import Hash, find_hash, hash_or_new
-from shardkv.store.types.packed import skip, write_as_bulks
+from shardkv.store.types.hash import find_hash, hash_or_new
 
 command: Final = Family("hash", "hash")
 
@@ -209,34 +208,21 @@ def hlen(call: Call) -> None:
 def hgetall(call: Call) -> None:
     fields = hash_or_new(call.db, call.args[0])
     call.reply.map(fields.size())
-    if not _reply_packed(call.reply, fields, 0, 1):
-        call.reply.bulks(fields.pairs())
+    fields.reply_pairs(call.reply)
 
 
 @command("HKEYS key", "Returns a hash's fields.", arity=2, flags=READONLY, keys=key("RO access"))
 def hkeys(call: Call) -> None:
     fields = hash_or_new(call.db, call.args[0])
     call.reply.array(fields.size())
-    if not _reply_packed(call.reply, fields, 0, 2):
-        call.reply.bulks(fields.fields())
+    fields.reply_fields(call.reply)
 
 
 @command("HVALS key", "Returns a hash's values.", arity=2, flags=READONLY, keys=key("RO access"))
 def hvals(call: Call) -> None:
     fields = hash_or_new(call.db, call.args[0])
     call.reply.array(fields.size())
-    if not _reply_packed(call.reply, fields, 1, 2):
-        call.reply.bulks(fields.pairs()[1::2])
-
-
-def _reply_packed(reply: Reply, fields: Hash, first: i64, step: i64) -> bool:
-    """Copy every `step`th item straight from a packed hash. False for any other."""
-    packed = fields.inline()
-    if packed is None or len(packed) == 0:
-        return False
-    count = fields.size() * 2 // step
-    write_as_bulks(reply.buffer, packed, skip(packed, 0, first), count, step - 1)
-    return True
+    fields.reply_values(call.reply)
 
 
 @command(

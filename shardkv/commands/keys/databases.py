@@ -5,7 +5,7 @@ from typing import Final
 from shardkv.engine.access.permissions import named_dbs
 from shardkv.engine.call import Call
 from shardkv.engine.client import Client
-from shardkv.engine.command import ALSO_READS, FAST, GROWS, WRITE
+from shardkv.engine.command import FAST, GROWS, WRITE
 from shardkv.engine.context import ServerContext
 from shardkv.engine.events.tracked_keys import EVERY_DB
 from shardkv.engine.keyspec import key
@@ -24,7 +24,6 @@ from shardkv.formats.rdb.dump import log_entry
 from shardkv.protocol.errors import DB_OUT_OF_RANGE, SYNTAX, ReplyError
 from shardkv.protocol.numbers import format_int, parse_int_between
 from shardkv.store.database import Database
-from shardkv.store.table.table import Table
 from shardkv.store.value import Entry
 
 command: Final = Family("generic", "keyspace")
@@ -100,7 +99,7 @@ def move(call: Call) -> None:
     "COPY source destination [DB destination-db] [REPLACE]",
     "Copies a key, within its db or to another.",
     arity=-3,
-    flags=WRITE | GROWS | ALSO_READS,
+    flags=WRITE | GROWS,
     keys=key("RO access") + key("OW update", at=2),
     reach=_copy_reach,
 )
@@ -122,8 +121,7 @@ def copy(call: Call) -> None:
         at += 1
     if target == call.db.index and args[0] == args[1]:
         raise ReplyError(_SAME)
-    source = call.db.entry(args[0])
-    call.db.execution.reading = False
+    source = call.db.entry(args[0], as_read=True)
     if source is None or (not replace and context.invoke(target, EXISTS, target, args[1])):
         call.reply.integer(0)
         return
@@ -139,8 +137,7 @@ def copy(call: Call) -> None:
 
 @EXISTS.implement
 def _exists(context: ServerContext, index: int, name: bytes) -> bool:
-    context.keyspace.execution.reading = False
-    return context.keyspace.database(index).exists(name)
+    return context.keyspace.database(index).is_live(name)
 
 
 def _deliver(context: ServerContext, index: int, entry: Entry, event: bytes) -> None:
@@ -153,7 +150,7 @@ def _deliver(context: ServerContext, index: int, entry: Entry, event: bytes) -> 
 @PLACE.implement
 def _place(context: ServerContext, index: int, packed_keys: bytes, event: bytes) -> None:
     context.keyspace.execution.client_id = 0  # the last client here is not the writer
-    (entry,) = unpack_keys(packed_keys)
+    (entry,) = unpack_keys(packed_keys, context.keyspace.limits)
     _deliver(context, index, entry, event)
     log_entry(context.keyspace.journal, index, entry)
     if event == b"move_to":
@@ -183,7 +180,7 @@ def _swap(context: ServerContext, first: int, second: int) -> None:
     keyspace = context.keyspace
     db = keyspace.database(first)
     if context.owns(second):
-        keyspace.database(second).exchange(db.exchange(keyspace.database(second).table))
+        db.swap_with(keyspace.database(second))
         for journal in (keyspace.journal, keyspace.moves):
             journal.record(first, b"SWAPDB", [format_int(first), format_int(second)])
         keyspace.journal.changes += 1
@@ -223,15 +220,15 @@ def _clear(context: ServerContext, index: int, room: int) -> None:
     for journal in (keyspace.journal, keyspace.moves):
         journal.record(index, b"FLUSHDB", [])
     keyspace.journal.changes += 1
-    keyspace.lazyfree.add_table(db.exchange(Table()))
-    db.table.reserve(room)
+    db.clear()
+    db.reserve(room)
 
 
 @FILL_DB.implement
 def _fill(context: ServerContext, index: int, packed_keys: bytes) -> None:
     """Clearing the db has told the trackers, and has had the waiters look again afterwards."""
     db = context.keyspace.database(index)
-    for entry in unpack_keys(packed_keys):
+    for entry in unpack_keys(packed_keys, context.keyspace.limits):
         db.load(entry)
         if len(db.watches.by_key):
             db.watches.spoil(entry.key)

@@ -77,7 +77,7 @@ def restore(call: Call) -> None:
     if ttl < 0:
         raise ReplyError(b"ERR Invalid TTL value, must be >= 0")
     try:
-        kind, content = restore_value(call.args[2])
+        kind, content = restore_value(call.args[2], call.db.limits)
     except FooterError as error:
         raise ReplyError(b"ERR " + str(error).encode()) from None
     except FormatError:

@@ -114,7 +114,6 @@ def memory_usage(call: Call) -> None:
     for at in range(2, len(args), 2):
         if args[at].upper() != b"SAMPLES" or at + 1 == len(args) or parse_int(args[at + 1]) < 0:
             raise ReplyError(SYNTAX)
-    call.db.execution.reading = False
     footprint = call.db.footprint(args[1])
     if footprint == MISSING:
         call.reply.null()

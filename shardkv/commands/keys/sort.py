@@ -2,7 +2,6 @@
 
 from typing import Final, cast, final
 
-from librt.strings import BytesWriter
 from mypy_extensions import i64
 
 from shardkv.commands.strings.strings import string_or_none
@@ -17,7 +16,7 @@ from shardkv.store.types.hash import find_hash
 from shardkv.store.types.list.list import List
 from shardkv.store.types.set.set import Set
 from shardkv.store.types.unpack import as_collection
-from shardkv.store.types.zset.scored_run import in_order, members_of, write_record
+from shardkv.store.types.zset.scored_range import RangeBuilder
 from shardkv.store.types.zset.zset import SortedSet
 from shardkv.store.value import LIST, SET, ZSET, Value
 
@@ -151,7 +150,7 @@ def sort(call: Call) -> None:
         for result in results:
             call.reply.bulk_or_null(result)
     else:
-        stored = List()
+        stored = List(call.db.limits)
         stored.push_all([result or b"" for result in results], 0, False)
         call.db.replace(options.destination, stored, b"sortstore")
         call.reply.integer(len(results))
@@ -197,16 +196,16 @@ def _arrange(call: Call, options: SortOptions) -> list[bytes]:
 def _read(source: Value, start: i64, stop: i64) -> list[bytes]:
     if isinstance(source, List):
         return source.items(start, stop)
-    return members_of(cast(SortedSet, source).records(start, stop))
+    return cast(SortedSet, source).records(start, stop).members()
 
 
 def _sorted(call: Call, options: SortOptions, elements: list[bytes]) -> list[bytes]:
     by = options.by
     if not options.alpha:
-        out = BytesWriter()
+        out = RangeBuilder()
         for item in elements:
-            write_record(out, _score(item if by is None else by.fetch(call, item)), item)
-        elements = members_of(in_order(out.getvalue()))
+            out.add(_score(item if by is None else by.fetch(call, item)), item)
+        elements = out.build().in_order().members()
         return elements[::-1] if options.descending else elements
     if by is None:
         return sorted(elements, reverse=options.descending)

@@ -31,7 +31,7 @@ def sinter(call: Call) -> None:
     keys=key("OW update") + key_range("RO access", 2),
 )
 def sinterstore(call: Call) -> None:
-    _store(call, set_of(_intersection(_find_all(call, call.args[1:]))))
+    _store(call, set_of(call.db.limits, _intersection(_find_all(call, call.args[1:]))))
 
 
 @command(
@@ -43,8 +43,11 @@ def sinterstore(call: Call) -> None:
 )
 def sunion(call: Call) -> None:
     sets = _find_all(call, call.args)
-    merged = merged_intsets(sets)
-    reply_members(call.reply, in_set_order(_union(sets)) if merged is None else merged.members())
+    merged = merged_intsets(call.db.limits, sets)
+    reply_members(
+        call.reply,
+        in_set_order(call.db.limits, _union(sets)) if merged is None else merged.members(),
+    )
 
 
 @command(
@@ -56,8 +59,8 @@ def sunion(call: Call) -> None:
 )
 def sunionstore(call: Call) -> None:
     sets = _find_all(call, call.args[1:])
-    merged = merged_intsets(sets)
-    _store(call, set_of(_union(sets)) if merged is None else merged)
+    merged = merged_intsets(call.db.limits, sets)
+    _store(call, set_of(call.db.limits, _union(sets)) if merged is None else merged)
 
 
 @command(
@@ -68,7 +71,7 @@ def sunionstore(call: Call) -> None:
     keys=key_range("RO access"),
 )
 def sdiff(call: Call) -> None:
-    reply_members(call.reply, in_set_order(_difference(_find_all(call, call.args))))
+    reply_members(call.reply, in_set_order(call.db.limits, _difference(_find_all(call, call.args))))
 
 
 @command(
@@ -79,7 +82,7 @@ def sdiff(call: Call) -> None:
     keys=key("OW update") + key_range("RO access", 2),
 )
 def sdiffstore(call: Call) -> None:
-    _store(call, set_of(_difference(_find_all(call, call.args[1:]))))
+    _store(call, set_of(call.db.limits, _difference(_find_all(call, call.args[1:]))))
 
 
 @command(

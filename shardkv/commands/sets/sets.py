@@ -107,7 +107,7 @@ def _pop_several(call: Call, count: int) -> None:
     members = set_or_new(call.db, name)
     popped = draw(count, members.size(), members.random_member, members.members)
     if popped and len(popped) == members.size():
-        call.db.changed(name, Set(), b"spop", len(popped))
+        call.db.changed(name, Set(call.db.limits), b"spop", len(popped))
         call.log(b"DEL", [name])
     elif popped:
         members.remove_all(popped)

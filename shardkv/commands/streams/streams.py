@@ -70,7 +70,7 @@ def xadd(call: Call) -> None:
         if options is not None and not options.creates:
             call.reply.null()
             return
-        stream = Stream()
+        stream = Stream(call.db.limits)
 
     entry_id = _next_id(stream.last_id, given, wanted, db.execution.now)
     if payload_size(args, id_at + 1) > _LARGEST_ENTRY:

@@ -8,7 +8,7 @@ from shardkv.commands.streams.arguments import parse_id
 from shardkv.commands.streams.redis8_import import KEEPREF, POLICIES, may_delete
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, format_int, parse_int
-from shardkv.store.types.limits import LIMITS
+from shardkv.store.limits import Limits
 from shardkv.store.types.stream.entries import EntryCursor
 from shardkv.store.types.stream.id import StreamId, max_id, predecessor, zero_id
 from shardkv.store.types.stream.stream import Stream
@@ -64,7 +64,9 @@ class TrimOptions:
         if self._policy != KEEPREF:
             self._trim_by_policy(stream, surplus)
         elif self._approximate:
-            stream.entries.drop_chunks(min(surplus, self._most_at_once()), self._highest)
+            stream.entries.drop_chunks(
+                min(surplus, self._most_at_once(stream.limits)), self._highest
+            )
         else:
             stream.entries.drop_entries(surplus, self._highest)
         return length - stream.entries.length
@@ -112,12 +114,12 @@ class TrimOptions:
             self._highest = zero_id() if lowest == zero_id() else predecessor(lowest)
         return words
 
-    def _most_at_once(self) -> i64:
+    def _most_at_once(self, limits: Limits) -> i64:
         if self._limit != _NOT_GIVEN:
             return self._limit if self._limit else i64(INT64_MAX)
-        if LIMITS.stream_node_entries == 0:
+        if limits.stream_node_entries == 0:
             return _DEFAULT_LIMIT
-        per_chunk = min(LIMITS.stream_node_entries, i64(_HIGHEST_DEFAULT_LIMIT // _CHUNKS_AT_ONCE))
+        per_chunk = min(limits.stream_node_entries, i64(_HIGHEST_DEFAULT_LIMIT // _CHUNKS_AT_ONCE))
         return per_chunk * _CHUNKS_AT_ONCE
 
     def _trim_by_policy(self, stream: Stream, most: i64) -> None:

@@ -5,7 +5,6 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from shardkv.commands.strings.bitmaps import parse_offset
-from shardkv.commands.strings.substrings import string_or_empty
 from shardkv.engine.call import Call
 from shardkv.engine.command import FAST, GROWS, READONLY, WRITE
 from shardkv.engine.keyspec import key, varying_key
@@ -87,9 +86,7 @@ def bitfield(call: Call) -> None:
     for step in steps:
         if step.verb != b"GET":
             needed = max(needed, (step.offset + step.width + 7) >> 3)
-    if needed == 0:
-        call.db.execution.reading = True
-    elif call.command.flags & READONLY:
+    if needed and call.command.flags & READONLY:
         raise ReplyError(b"ERR BITFIELD_RO only supports the GET subcommand")
     _run_steps(call, steps, needed)
 
@@ -128,7 +125,9 @@ def _parse_steps(call: Call) -> list[Step]:
 def _run_steps(call: Call, steps: list[Step], needed: i64) -> None:
     """The string grows to `needed` bytes even if every write then fails."""
     name = call.args[0]
-    string = string_or_empty(call, name)
+    string = call.db.string_as_stored(name, as_read=needed == 0)
+    if string is None:
+        string = b""
     grew = needed > length_of(string)
     if grew:
         string = editable(string)

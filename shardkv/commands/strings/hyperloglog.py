@@ -3,7 +3,7 @@
 from typing import Final
 
 from shardkv.engine.call import Call
-from shardkv.engine.command import ADMIN, ALSO_READS, FAST, GROWS, MAY_WRITE, READONLY, WRITE
+from shardkv.engine.command import ADMIN, FAST, GROWS, MAY_WRITE, READONLY, WRITE
 from shardkv.engine.keyspec import key, key_range
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import ReplyError
@@ -31,7 +31,7 @@ def pfadd(call: Call) -> None:
         sketch = HyperLogLog()
         sketch.forget_count()
     for at in range(1, len(args)):
-        if sketch.add(args[at]):
+        if sketch.add(args[at], call.db.limits):
             changed = True
     if changed:
         sketch.store(call.db, args[0], b"pfadd")
@@ -43,7 +43,7 @@ def _union(call: Call) -> tuple[HyperLogLog, bool]:
     sketches: list[HyperLogLog] = []
     any_dense = False
     for name in call.args:
-        sketch = find_hyperloglog(call.db, name)
+        sketch = find_hyperloglog(call.db, name, as_read=True)
         if sketch is not None:
             sketches.append(sketch)
             any_dense = any_dense or sketch.is_dense()
@@ -77,16 +77,15 @@ def pfcount(call: Call) -> None:
     "PFMERGE destkey [sourcekey [sourcekey ...]]",
     "Adds all that other HyperLogLogs have counted to one.",
     arity=-2,
-    flags=WRITE | GROWS | ALSO_READS,
+    flags=WRITE | GROWS,
     keys=key("RW access insert") + key_range("RO access", 2),
 )
 def pfmerge(call: Call) -> None:
     union, any_dense = _union(call)
-    call.db.execution.reading = False  # the destination has been counted already
     target = find_hyperloglog(call.db, call.args[0]) or HyperLogLog()
     if any_dense:
         target.make_dense()
-    target.become(union)
+    target.become(union, call.db.limits)
     target.store(call.db, call.args[0], b"pfadd")
     call.reply.ok()
 
@@ -101,7 +100,7 @@ def pfmerge(call: Call) -> None:
 def pfdebug(call: Call) -> None:
     word, name = call.args
     action = word.upper()
-    sketch = find_hyperloglog(call.db, name)
+    sketch = find_hyperloglog(call.db, name, as_read=True)
     if sketch is None:
         raise ReplyError(b"ERR The specified key does not exist")
     was_dense = sketch.is_dense()
@@ -136,8 +135,8 @@ def pfselftest(call: Call) -> None:
     dense = HyperLogLog()
     dense.make_dense()
     for added in range(1, _SELF_TEST_COUNTS[-1] + 1):
-        growing.add(format_int(added))
-        dense.add(format_int(added))
+        growing.add(format_int(added), call.db.limits)
+        dense.add(format_int(added), call.db.limits)
         if added not in _SELF_TEST_COUNTS:
             continue
         count = dense.count()

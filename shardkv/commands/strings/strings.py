@@ -13,7 +13,7 @@ from shardkv.protocol.errors import SYNTAX, ReplyError, wrong_arity
 from shardkv.protocol.numbers import format_int
 from shardkv.store.database import KEEP_DEADLINE
 from shardkv.store.observers import GENERIC
-from shardkv.store.prefetch import AHEAD, warm_keys
+from shardkv.store.prefetch import AHEAD
 from shardkv.store.value import NO_DEADLINE
 
 command: Final = Family("string", "string")
@@ -75,9 +75,7 @@ def _set_with_options(call: Call, name: bytes, value: bytes) -> None:
     options, time = _parse_options(call.args, 2, _PERSIST)
     deadline = _deadline(call, options, time) if options & _TIMED else i64(NO_DEADLINE)
     if options & _GET:
-        db.execution.reading = True
-        call.reply.bulk_or_null(db.string(name))
-        db.execution.reading = False
+        call.reply.bulk_or_null(db.string(name, as_read=True))
     allowed = options & _CONDITIONS == 0 or db.exists(name) == (options & _XX != 0)
     if allowed and deadline:
         _set_until(call, name, value, deadline)
@@ -169,16 +167,15 @@ def psetex(call: Call) -> None:
     " | PXAT unix-time-milliseconds | PERSIST]",
     "Returns a string, and sets or removes its deadline.",
     arity=-2,
-    flags=WRITE | FAST | ALSO_READS,
+    flags=WRITE | FAST,
     keys=key("RW access update"),
 )
 def getex(call: Call) -> None:
     db = call.db
     name = call.args[0]
     options, time = _parse_options(call.args, 1, ~_TIMED & ~_PERSIST)
-    value = db.string(name)
+    value = db.string(name, as_read=True)
     call.reply.bulk_or_null(value)
-    db.execution.reading = False
     if value is not None and options & _TIMED:
         expire_at(call, name, _deadline(call, options, time))
     elif options & _PERSIST and db.deadline(name) > NO_DEADLINE:
@@ -222,7 +219,7 @@ def mget(call: Call) -> None:
     call.reply.array(len(names))
     for at in range(i64(len(names))):
         if at & (AHEAD - 1) == 0:
-            warm_keys(call.db.table, names, at, 1)
+            call.db.prefetch_keys(names, at)
         call.reply.bulk_or_null(string_or_none(call, names[at]))
 
 

@@ -10,7 +10,6 @@ from shardkv.engine.keyspec import key
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.numbers import parse_int
-from shardkv.store.types.limits import LIMITS
 from shardkv.store.types.string.edited import String, editable, length_of, slice_of
 
 command: Final = Family("string", "string")
@@ -23,7 +22,7 @@ def string_or_empty(call: Call, name: bytes) -> String:
 
 def is_too_long(call: Call, size: int) -> bool:
     """What is in the log was within the limit of its day."""
-    return size > int(LIMITS.string_bytes) and not call.db.execution.loading
+    return size > int(call.db.limits.string_bytes) and not call.db.execution.loading
 
 
 def clamp_span(first: int, last: int, size: i64) -> tuple[i64, i64]:

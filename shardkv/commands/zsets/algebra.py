@@ -1,8 +1,7 @@
 """Sorted sets: unions, intersections and differences. A plain set counts as scores of 1."""
 
-from typing import Final, cast, final
+from typing import Final, final
 
-from librt.strings import BytesWriter
 from librt.vecs import append, vec
 from mypy_extensions import i64
 
@@ -16,8 +15,8 @@ from shardkv.protocol.errors import SYNTAX, WRONG_TYPE, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_float, parse_int, parse_int_between
 from shardkv.store.database import Database
 from shardkv.store.types.set.indexed_set import IndexedSet
-from shardkv.store.types.set.set import Set
-from shardkv.store.types.zset.scored_run import count_records, in_order, record_at, write_record
+from shardkv.store.types.set.set import Set, as_set
+from shardkv.store.types.zset.scored_range import RangeBuilder, ScoredRange
 from shardkv.store.types.zset.zset import SortedSet, as_zset, zset_of
 from shardkv.store.value import SET, ZSET
 
@@ -44,14 +43,14 @@ class _Source:
     def __init__(self, db: Database, name: bytes) -> None:
         self.weight = 1.0
         self._plain: Set | None = None
-        self._sorted = SortedSet()
+        self._sorted = SortedSet(db.limits)
         entry = db.entry(name)
         if entry is not None:
             content = entry.content
             if entry.kind == ZSET:
-                self._sorted = as_zset(content)
+                self._sorted = as_zset(db.limits, content)
             elif entry.kind == SET:
-                self._plain = Set(content) if isinstance(content, bytes) else cast(Set, content)
+                self._plain = as_set(db.limits, content)
             else:
                 raise ReplyError(WRONG_TYPE)
         self.size: i64 = self._sorted.size() if self._plain is None else self._plain.size()
@@ -61,16 +60,16 @@ class _Source:
             return self._sorted.score(member)
         return 1.0 if self._plain.has(member) else None
 
-    def chunk(self, cursor: i64) -> tuple[bytes, i64]:
+    def chunk(self, cursor: i64) -> tuple[ScoredRange, i64]:
         """Some records, and the next cursor, which is 0 at the end."""
         if self._plain is None:
             return self._sorted.chunk(cursor)
         members: list[bytes] = []
         cursor = self._plain.chunk(cursor, members)
-        out = BytesWriter()
+        out = RangeBuilder()
         for member in members:
-            write_record(out, 1.0, member)
-        return out.getvalue(), cursor
+            out.add(1.0, member)
+        return out.build(), cursor
 
     def members(self) -> list[bytes]:
         return self._sorted.members() if self._plain is None else self._plain.members()
@@ -84,16 +83,15 @@ class _SourceReader:
         self.member = b""
         self.score = 0.0
         self._source = source
-        self._run, self._cursor = source.chunk(0)
-        self._at: i64 = 0
+        self._chunk, self._cursor = source.chunk(0)
 
     def advance(self) -> bool:
-        while self._at == len(self._run):
+        while not self._chunk.advance():
             if self._cursor == 0:
                 return False
-            self._run, self._cursor = self._source.chunk(self._cursor)
-            self._at = 0
-        self.score, self.member, self._at = record_at(self._run, self._at)
+            self._chunk, self._cursor = self._source.chunk(self._cursor)
+        self.score = self._chunk.score()
+        self.member = self._chunk.member()
         return True
 
 
@@ -124,7 +122,7 @@ class _Operation:
         self._sources = [_Source(call.db, name) for name in args[1 : count + 1]]
         self._parse_options(args, count + 1, stores)
 
-    def result(self) -> bytes:
+    def result(self) -> ScoredRange:
         """Records in any order."""
         if self._kind == _DIFFERENCE:
             return self._difference()
@@ -164,7 +162,7 @@ class _Operation:
         wins = score < total if self._aggregate == _MIN else score > total
         return score if wins else total
 
-    def _union(self) -> bytes:
+    def _union(self) -> ScoredRange:
         seen = IndexedSet(self._sources[-1].size)
         totals = vec[float]()
         for source in self._sources:
@@ -176,16 +174,15 @@ class _Operation:
                     totals = append(totals, score)
                 else:
                     totals[place] = self._combine(totals[place], score)
-        out = BytesWriter()
+        out = RangeBuilder()
         for place in range(len(totals)):
-            write_record(out, totals[place], seen.members[place])
-        return out.getvalue()
+            out.add(totals[place], seen.members[place])
+        return out.build()
 
-    def _intersection(self) -> bytes:
+    def _intersection(self) -> ScoredRange:
         smallest = self._sources[0]
         others = self._sources[1:]
-        out = BytesWriter()
-        found: i64 = 0
+        out = RangeBuilder()
         reader = _SourceReader(smallest)
         while reader.advance():
             total = _zero_if_nan(reader.score * smallest.weight)
@@ -195,13 +192,12 @@ class _Operation:
                     break
                 total = self._combine(total, score * source.weight)
             else:
-                write_record(out, total, reader.member)
-                found += 1
-                if found == self._limit:
+                out.add(total, reader.member)
+                if out.size == self._limit:
                     break
-        return out.getvalue()
+        return out.build()
 
-    def _difference(self) -> bytes:
+    def _difference(self) -> ScoredRange:
         first = self._sources[0]
         # Listing the small sources and asking the large keeps both many sets and huge ones cheap.
         asked: list[_Source] = []
@@ -211,7 +207,7 @@ class _Operation:
                 listed.update(source.members())
             else:
                 asked.append(source)
-        out = BytesWriter()
+        out = RangeBuilder()
         reader = _SourceReader(first)
         while reader.advance():
             for source in asked:
@@ -219,18 +215,18 @@ class _Operation:
                     break
             else:
                 if len(listed) == 0 or reader.member not in listed:
-                    write_record(out, reader.score, reader.member)
-        return out.getvalue()
+                    out.add(reader.score, reader.member)
+        return out.build()
 
 
 def _reply_result(call: Call, kind: i64) -> None:
     operation = _Operation(call, kind, False)
     form = range_form(call.reply, operation.with_scores)
-    reply_records(call.reply, in_order(operation.result()), form)
+    reply_records(call.reply, operation.result().in_order(), form)
 
 
 def _store_result(call: Call, kind: i64) -> None:
-    result = zset_of(in_order(_Operation(call, kind, True).result()))
+    result = zset_of(call.db.limits, _Operation(call, kind, True).result().in_order())
     call.db.replace(call.args[0], result, call.command.name)
     call.reply.integer(result.size())
 
@@ -309,4 +305,4 @@ def zdiffstore(call: Call) -> None:
     keys=counted_keys("RO access"),
 )
 def zintercard(call: Call) -> None:
-    call.reply.integer(count_records(_Operation(call, _CARDINALITY, False).result()))
+    call.reply.integer(_Operation(call, _CARDINALITY, False).result().size)

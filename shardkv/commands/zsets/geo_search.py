@@ -3,27 +3,18 @@
 from functools import partial
 from typing import Final
 
-from librt.strings import BytesWriter, read_f64_le
 from librt.vecs import vec
 from mypy_extensions import i64
 
 from shardkv.commands.zsets.geo import reply_distance, reply_position
 from shardkv.commands.zsets.geo_query import AREA_OPTIONS, STORE_KEY, STOREDIST_FLAG, GeoQuery
-from shardkv.commands.zsets.replies import reply_member
 from shardkv.engine.call import Call
 from shardkv.engine.command import ALSO_READS, GROWS, READONLY, WRITE
 from shardkv.engine.keyspec import KeySpec, key, keys_after
 from shardkv.engine.registry import Family
 from shardkv.protocol.reply import Reply
-from shardkv.store.types.packed import write_span
 from shardkv.store.types.zset.geohash import Sieve
-from shardkv.store.types.zset.scored_run import (
-    in_order,
-    record_at,
-    record_end,
-    record_offsets,
-    write_record,
-)
+from shardkv.store.types.zset.scored_range import RangeBuilder, ScoredRange
 from shardkv.store.types.zset.sort import ascending
 from shardkv.store.types.zset.zset import zset_of, zset_or_new
 
@@ -40,42 +31,35 @@ _SEARCH: Final = (
 )
 
 
-def _gather(query: GeoQuery) -> bytes:
-    """The records of the places within the area."""
-    out = BytesWriter()
-    found: i64 = 0
+def _gather(query: GeoQuery) -> ScoredRange:
+    """The places within the area."""
+    out = RangeBuilder()
     places = query.places
     sieve = Sieve(query.area)
     for low, high in query.area.score_ranges():
         low, high = sieve.narrow(low, high)
         stop = places.score_rank(high, False)
         for start in range(places.score_rank(low, False), stop, _BATCH):
-            run = places.records(start, min(start + _BATCH, stop))
-            end: i64 = 0
-            while end < len(run):
-                at = end
-                end = record_end(run, at)
-                if sieve.passes(read_f64_le(run, at)):
-                    write_span(out, run, at, end)
-                    found += 1
-                    if query.any and found == query.count:
-                        return out.getvalue()
-    return out.getvalue()
+            candidates = places.records(start, min(start + _BATCH, stop))
+            while candidates.advance():
+                if sieve.passes(candidates.score()):
+                    out.add_current(candidates)
+                    if query.any and out.size == query.count:
+                        return out.build()
+    return out.build()
 
 
-def _choose(query: GeoQuery, matches: bytes) -> vec[i64]:
-    """The offsets of the matches that are wanted, in their order."""
-    offsets = record_offsets(matches)
+def _choose(query: GeoQuery, matches: ScoredRange) -> vec[i64]:
+    """The positions of the matches that are wanted, in their order."""
+    positions = matches.positions()
     if not (query.ascending or query.descending):
-        return offsets
+        return positions
     sign = 1.0 if query.ascending else -1.0
     area = query.area
-    order = ascending(
-        vec[float]([sign * area.metres_to(read_f64_le(matches, at)) for at in offsets])
-    )
+    order = ascending(vec[float]([sign * area.metres_to(matches.score_at(at)) for at in positions]))
     if 0 < query.count < len(order):
         order = order[: query.count]
-    return vec[i64]([offsets[place] for place in order])
+    return vec[i64]([positions[place] for place in order])
 
 
 def _search(call: Call, query: GeoQuery, event: bytes) -> None:
@@ -84,24 +68,26 @@ def _search(call: Call, query: GeoQuery, event: bytes) -> None:
     if query.destination is None:
         call.reply.array(len(chosen))
         for at in chosen:
-            _reply_match(call.reply, query, matches, at)
+            matches.move_to(at)
+            _reply_match(call.reply, query, matches)
         return
-    out = BytesWriter()
+    out = RangeBuilder()
     for at in chosen:
-        score, member, _end = record_at(matches, at)
+        matches.move_to(at)
+        score = matches.score()
         if query.stores_distance:
             score = query.area.metres_to(score) / query.area.unit
-        write_record(out, score, member)
-    call.db.replace(query.destination, zset_of(in_order(out.getvalue())), event)
+        out.add(score, matches.member())
+    call.db.replace(query.destination, zset_of(call.db.limits, out.build().in_order()), event)
     call.reply.integer(len(chosen))
 
 
-def _reply_match(reply: Reply, query: GeoQuery, matches: bytes, at: i64) -> None:
-    score = read_f64_le(matches, at)
+def _reply_match(reply: Reply, query: GeoQuery, matches: ScoredRange) -> None:
+    score = matches.score()
     extras = query.extras()
     if extras:
         reply.array(1 + extras)
-    reply_member(reply, matches, at)
+    matches.reply_member(reply)
     if query.with_distance:
         reply_distance(reply, query.area.metres_to(score) / query.area.unit)
     if query.with_hash:

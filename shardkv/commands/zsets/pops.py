@@ -13,7 +13,7 @@ from shardkv.engine.keyspec import counted_keys, key, key_range
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import NOT_POSITIVE, SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, format_int, parse_int_between
-from shardkv.store.types.zset.scored_run import record_at
+from shardkv.store.types.zset.scored_range import ScoredRange
 from shardkv.store.types.zset.zset import find_zset
 from shardkv.store.value import ZSET
 
@@ -22,20 +22,20 @@ command: Final = Family("sorted-set", "sortedset")
 _ACCESS: Final = "RW access delete"
 
 
-def _take(call: Call, name: bytes, lowest: bool, most: int) -> bytes:
-    """Remove a run of members from one end. Every form is logged as a plain pop."""
+def _take(call: Call, name: bytes, lowest: bool, most: int) -> ScoredRange:
+    """Remove up to `most` members from one end. Every form is logged as a plain pop."""
     zset = find_zset(call.db, name)
     if zset is None or most == 0:
-        return b""
+        return ScoredRange()
     size = zset.size()
     count: i64 = min(most, int(size))
     start: i64 = i64(0) if lowest else size - count
-    run = zset.take(start, start + count)
+    taken = zset.take(start, start + count)
     call.db.changed(name, zset, b"zpopmin" if lowest else b"zpopmax", count)
     if call.is_logging():
         effect = [name, format_int(count)] if most > 1 else [name]
         call.log(b"ZPOPMIN" if lowest else b"ZPOPMAX", effect)
-    return run
+    return taken
 
 
 def _pop(call: Call, lowest: bool) -> None:
@@ -44,21 +44,21 @@ def _pop(call: Call, lowest: bool) -> None:
         raise ReplyError(SYNTAX)
     counted = len(args) == 2
     count = parse_int_between(args[1], 0, INT64_MAX, NOT_POSITIVE) if counted else 1
-    run = _take(call, args[0], lowest, count)
-    reply_records(call.reply, run, PAIRED if counted and call.reply.resp3 else SCORED, not lowest)
+    taken = _take(call, args[0], lowest, count)
+    reply_records(call.reply, taken, PAIRED if counted and call.reply.resp3 else SCORED, not lowest)
 
 
 def _pop_or_wait(call: Call, lowest: bool) -> None:
     deadline = parse_timeout(call, call.args[-1])
     names = call.args[:-1]
     for name in names:
-        run = _take(call, name, lowest, 1)
-        if len(run):
-            score, member, _end = record_at(run, 0)
+        taken = _take(call, name, lowest, 1)
+        if taken.size:
+            taken.advance()
             call.reply.array(3)
             call.reply.bulk(name)
-            call.reply.bulk(member)
-            call.reply.double(score)
+            taken.reply_member(call.reply)
+            call.reply.double(taken.score())
             return
     if not block(call, names, ZSET, deadline):
         call.reply.null_array()
@@ -67,11 +67,11 @@ def _pop_or_wait(call: Call, lowest: bool) -> None:
 def _pop_from_first(call: Call, names: list[bytes], lowest: bool, count: int) -> bool:
     """Reply as ZMPOP does, unless every key is missing."""
     for name in names:
-        run = _take(call, name, lowest, count)
-        if len(run):
+        taken = _take(call, name, lowest, count)
+        if taken.size:
             call.reply.array(2)
             call.reply.bulk(name)
-            reply_records(call.reply, run, PAIRED, not lowest)
+            reply_records(call.reply, taken, PAIRED, not lowest)
             return True
     return False
 

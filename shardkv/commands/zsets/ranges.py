@@ -13,6 +13,7 @@ from shardkv.engine.registry import Family
 from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import parse_int
+from shardkv.store.types.zset.scored_range import ScoredRange
 from shardkv.store.types.zset.zset import SortedSet, zset_of, zset_or_new
 
 command: Final = Family("sorted-set", "sortedset")
@@ -61,12 +62,12 @@ class _Query:
             raise ReplyError(SYNTAX + b", WITHSCORES not supported in combination with BYLEX")
         self._interval = parse_interval(by, args[key_at + 1], args[key_at + 2], self.reverse)
 
-    def records(self, zset: SortedSet) -> bytes:
+    def records(self, zset: SortedSet) -> ScoredRange:
         """What the query selects, in ascending order."""
         start, stop = self._interval.ranks(zset)
         available: int = stop - start
         if self._offset < 0 or self._offset >= available:
-            return b""
+            return ScoredRange()
         available -= self._offset
         count: i64 = available if self._limit < 0 else min(available, self._limit)
         offset: i64 = self._offset
@@ -76,8 +77,8 @@ class _Query:
 
 def _reply_range(call: Call, by: i64, reverse: bool) -> None:
     query = _Query(call.args, 0, by, reverse)
-    run = query.records(zset_or_new(call.db, call.args[0]))
-    reply_records(call.reply, run, range_form(call.reply, query.with_scores), query.reverse)
+    records = query.records(zset_or_new(call.db, call.args[0]))
+    reply_records(call.reply, records, range_form(call.reply, query.with_scores), query.reverse)
 
 
 def _count_range(call: Call, by: i64) -> None:
@@ -107,7 +108,7 @@ def _remove_range(call: Call, by: i64) -> None:
 )
 def zrangestore(call: Call) -> None:
     query = _Query(call.args, 1, _BY_OPTION, False)
-    result = zset_of(query.records(zset_or_new(call.db, call.args[1])))
+    result = zset_of(call.db.limits, query.records(zset_or_new(call.db, call.args[1])))
     call.db.replace(call.args[0], result, b"zrangestore")
     call.reply.integer(result.size())
 

@@ -2,19 +2,15 @@
 
 from typing import Final
 
-from librt.strings import read_f64_le
 from mypy_extensions import i64
 
 from shardkv.protocol.reply import Reply
-from shardkv.store.types.packed import bounds, write_as_bulk
-from shardkv.store.types.zset.scored_run import SCORE_SIZE, record_offsets
+from shardkv.store.types.zset.scored_range import ScoredRange
 
 # What goes with each member.
 BARE: Final = 0
 SCORED: Final = 1  # its score follows it
 PAIRED: Final = 2  # it is in an array with its score
-
-_LONG_MEMBER: Final = 256
 
 
 def range_form(reply: Reply, with_scores: bool) -> i64:
@@ -23,25 +19,25 @@ def range_form(reply: Reply, with_scores: bool) -> i64:
     return PAIRED if reply.resp3 else SCORED
 
 
-def reply_records(reply: Reply, run: bytes, form: i64, reverse: bool = False) -> None:
-    offsets = record_offsets(run)
-    count: i64 = len(offsets)
+def reply_records(reply: Reply, records: ScoredRange, form: i64, reverse: bool = False) -> None:
+    count = records.size
     reply.array(count * 2 if form == SCORED else count)
-    for number in range(count):
-        at = offsets[count - 1 - number if reverse else number]
-        if form == PAIRED:
-            reply.array(2)
-        reply_member(reply, run, at)
-        if form != BARE:
-            reply.double(read_f64_le(run, at))
-
-
-def reply_member(reply: Reply, run: bytes, at: i64) -> None:
-    start, end = bounds(run, at + SCORE_SIZE)
-    if end - start < _LONG_MEMBER:
-        write_as_bulk(reply.buffer, run, at + SCORE_SIZE)
+    if reverse and count > 1:
+        positions = records.positions()
+        for number in range(count):
+            records.move_to(positions[count - 1 - number])
+            _reply_current(reply, records, form)
     else:
-        reply.bulk(run[start:end])  # which keeps a large one out of the buffer
+        while records.advance():
+            _reply_current(reply, records, form)
+
+
+def _reply_current(reply: Reply, records: ScoredRange, form: i64) -> None:
+    if form == PAIRED:
+        reply.array(2)
+    records.reply_member(reply)
+    if form != BARE:
+        reply.double(records.score())
 
 
 def reply_score(reply: Reply, score: float | None) -> None:

@@ -3,7 +3,6 @@
 import math
 from typing import Final, cast
 
-from librt.strings import BytesWriter
 from librt.vecs import vec
 from mypy_extensions import i64
 
@@ -17,7 +16,7 @@ from shardkv.engine.registry import Family
 from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError, wrong_arity
 from shardkv.protocol.numbers import format_double, parse_float
-from shardkv.store.types.zset.scored_run import write_record
+from shardkv.store.types.zset.scored_range import RangeBuilder, ScoredRange
 from shardkv.store.types.zset.zset import SortedSet, find_zset, zset_or_new
 
 command: Final = Family("sorted-set", "sortedset")
@@ -226,13 +225,13 @@ def zrevrank(call: Call) -> None:
     _reply_rank(call, True)
 
 
-def _with_scores(zset: SortedSet, members: list[bytes]) -> bytes:
+def _with_scores(zset: SortedSet, members: list[bytes]) -> ScoredRange:
     """The records of members that are all there, with each looked up once."""
     scores = {member: cast(float, zset.score(member)) for member in set(members)}
-    out = BytesWriter()
+    out = RangeBuilder()
     for member in members:
-        write_record(out, scores[member], member)
-    return out.getvalue()
+        out.add(scores[member], member)
+    return out.build()
 
 
 @command(

@@ -31,9 +31,8 @@ class Savepoint:
         """False if the value is too large to copy."""
         if (db, key) in self._before:
             return True
-        db.execution.reading = False
         db.execution.writing = True  # So that a due key is deleted now, even during a pause.
-        entry = db.entry(key, False)
+        entry = db.peek(key)
         if entry is not None and not isinstance(entry.content, bytes):
             limit = _CHEAP_LIST if entry.kind == LIST else _CHEAP_TO_COPY
             if entry.content.charged > limit and not even_if_large:

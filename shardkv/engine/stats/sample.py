@@ -147,13 +147,10 @@ def _db_counts(db: Database) -> dict[str, int]:
 
 
 def _db_levels(db: Database) -> dict[str, int]:
-    table = db.table
-    expires: int = table.deadline_count
-    mean_deadline = int(table.deadline_sum / expires) if expires else 0
     return {
-        "keys": table.count,
-        "expires": expires,
-        "avg_ttl": max(mean_deadline - int(db.execution.now), 0),
-        "subexpiry": table.slots.timed_values,
-        "used_memory": table.footprint(),
+        "keys": db.size(),
+        "expires": db.keys_with_deadlines(),
+        "avg_ttl": max(db.mean_deadline() - int(db.execution.now), 0),
+        "subexpiry": db.keys_with_field_deadlines(),
+        "used_memory": db.used_memory(),
     }

@@ -16,6 +16,7 @@ from shardkv.formats.source import Source, source_of
 from shardkv.formats.value_chunks import has_field_deadlines, string_data
 from shardkv.protocol.numbers import format_int
 from shardkv.store.journal import Journal
+from shardkv.store.limits import Limits
 from shardkv.store.value import STRING, Entry, Value
 
 _FOOTER_SIZE: Final = 2 + CHECKSUM_SIZE
@@ -36,7 +37,7 @@ def dump_value(kind: i64, content: bytes | Value) -> bytes:
     return _with_footer(out, rdb.FIELD_DEADLINE_VERSION if timed else rdb.USUAL_VERSION)
 
 
-def restore_value(payload: bytes) -> tuple[i64, bytes | Value]:
+def restore_value(payload: bytes, limits: Limits) -> tuple[i64, bytes | Value]:
     """The kind and the content, or a FormatError."""
     source, version = _open(payload)
     rdb_type = source.byte()
@@ -45,7 +46,7 @@ def restore_value(payload: bytes) -> tuple[i64, bytes | Value]:
     if rdb_type == rdb.TYPE_STRING:
         content = read_string(source)
     else:
-        reader = ValueReader(source, rdb_type, version)
+        reader = ValueReader(source, rdb_type, version, limits)
         while reader.step():
             pass
         if reader.value.is_gone():

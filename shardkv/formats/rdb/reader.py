@@ -16,7 +16,7 @@ from shardkv.formats.rdb.foreign_values import skip_key_metadata, skip_module_da
 from shardkv.formats.rdb.value_reader import ValueReader, module_refusal
 from shardkv.formats.source import Source
 from shardkv.store.database import Database
-from shardkv.store.prefetch import AHEAD, warm_keys
+from shardkv.store.prefetch import AHEAD
 from shardkv.store.value import NO_DEADLINE, STRING, Entry, Value
 
 _STEP_SECONDS: Final = 0.001
@@ -121,7 +121,9 @@ class RdbReader:
         if self._db is None:
             self._skipping = skip_value(source, code, self._version)
         if self._skipping is None:
-            self._collection = ValueReader(source, code, self._version, self._db is not None)
+            self._collection = ValueReader(
+                source, code, self._version, None if self._db is None else self._db.limits
+            )
         else:
             self._deadline = NO_DEADLINE
 
@@ -145,7 +147,7 @@ class RdbReader:
         db = self._db
         if db is None:
             return
-        warm_keys(db.table, self._names, 0, 1)
+        db.prefetch_keys(self._names, 0)
         entries = self._entries
         self._entries = []
         self._names.clear()
@@ -175,7 +177,7 @@ class RdbReader:
             keys = read_length(source)
             read_length(source)
             if db is not None and keys <= source.remaining() // _SMALLEST_ENTRY:
-                db.table.reserve(keys)
+                db.reserve(keys)
         elif opcode == rdb.OP_FUNCTION:
             self.functions.append(read_string(source))
         elif opcode == rdb.OP_END:

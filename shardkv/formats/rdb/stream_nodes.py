@@ -13,6 +13,7 @@ from shardkv.formats.rdb.encoding import read_string
 from shardkv.formats.rdb.listpack import ListpackReader, ListpackWriter
 from shardkv.formats.source import Source
 from shardkv.protocol.numbers import INT64_MAX
+from shardkv.store.limits import Limits
 from shardkv.store.types.stream.entries import Entries, EntryCursor
 from shardkv.store.types.stream.id import RAW_ID_SIZE, U64_MAX, StreamId, before, raw_id_at
 
@@ -23,7 +24,7 @@ _MOST_EXPANSION: Final = 128
 _SMALL: Final = 1 << 61  # two such numbers add up without wrapping around
 
 
-def read_node(source: Source, entries: Entries) -> None:
+def read_node(source: Source, entries: Entries, limits: Limits) -> None:
     """Add the live entries of the next node."""
     raw_base = read_string(source)
     if len(raw_base) != RAW_ID_SIZE:
@@ -60,7 +61,7 @@ def read_node(source: Source, entries: Entries) -> None:
         if not flags & _DELETED:
             if not before(entries.top_id(), entry_id):
                 raise source.corrupt("a stream's entries are out of order")
-            entries.append(entry_id, pairs)
+            entries.append(entry_id, pairs, 0, limits)
     if items.has_more() or entries.length != expected:
         raise items.malformed()
 

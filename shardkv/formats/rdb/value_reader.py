@@ -14,6 +14,7 @@ from shardkv.formats.rdb.old_packings import read_intset, read_ziplist, read_zip
 from shardkv.formats.rdb.stream_codec import read_stream
 from shardkv.formats.source import Source
 from shardkv.protocol.numbers import as_float, as_int
+from shardkv.store.limits import DEFAULT_LIMITS, Limits
 from shardkv.store.types.hash import Hash
 from shardkv.store.types.list.list import List
 from shardkv.store.types.set.set import Set
@@ -66,11 +67,12 @@ _ZIPLIST_TYPES: Final = (rdb.TYPE_HASH_ZIPLIST, rdb.TYPE_ZSET_ZIPLIST, rdb.TYPE_
 class ValueReader:
     """Call `step` until it returns False. Then `value` is whole, though it may be empty.
 
-    One that is not `wanted` is only passed over, and gets no elements.
+    `limits` are those of the db that will hold the value. With None, the value is only skipped.
     """
 
-    def __init__(self, source: Source, rdb_type: i64, version: i64, wanted: bool = True) -> None:
-        self.value = _begin(source, rdb_type, version)
+    def __init__(self, source: Source, rdb_type: i64, version: i64, limits: Limits | None) -> None:
+        wanted = limits is not None
+        self.value = _begin(source, rdb_type, version, DEFAULT_LIMITS if limits is None else limits)
         self._source = source
         self._type = rdb_type
         self._wanted = wanted
@@ -198,23 +200,23 @@ class ValueReader:
             raise self._source.corrupt("a member or field lacks its value")
 
 
-def _begin(source: Source, rdb_type: i64, version: i64) -> Value:
+def _begin(source: Source, rdb_type: i64, version: i64, limits: Limits) -> Value:
     if rdb_type in _HASH_TYPES:
-        return Hash()
+        return Hash(limits)
     if rdb_type in _SET_TYPES:
-        return Set()
+        return Set(limits)
     if rdb_type in _ZSET_TYPES:
-        return SortedSet()
+        return SortedSet(limits)
     if rdb_type in _LIST_TYPES:
-        return List()
+        return List(limits)
     if rdb_type == rdb.TYPE_MODULE or rdb_type == rdb.TYPE_MODULE_OLD:
         raise module_refusal(source)
     # From here on, Redis and Valkey number their types differently.
     if version == rdb.VALKEY_VERSION and rdb_type > rdb.TYPE_STREAM:
         if rdb_type == rdb.TYPE_VALKEY_HASH_DEADLINES:
-            return Hash()
+            return Hash(limits)
     elif rdb_type in rdb.STREAM_TYPES:
-        return Stream()
+        return Stream(limits)
     elif rdb_type == rdb.TYPE_ARRAY:
         raise unsupported("a value of type array")
     raise source.corrupt(f"unknown value type {rdb_type}")

@@ -6,13 +6,23 @@ from librt.random import randrange
 from librt.vecs import vec
 from mypy_extensions import i64, mypyc_attr
 
+from shardkv.protocol.reply import Reply
 from shardkv.store.database import KEEP_DEADLINE, Database
-from shardkv.store.prefetch import AHEAD, warm_keys
+from shardkv.store.limits import Limits
+from shardkv.store.prefetch import AHEAD, prefetch_keys
 from shardkv.store.scan import scan_table
 from shardkv.store.table.table import Table
-from shardkv.store.types.limits import LIMITS
 from shardkv.store.types.listing import PIECE, list_packed, list_table
-from shardkv.store.types.packed import count_items, find_item, item_at, pack, skip, splice, unpack
+from shardkv.store.types.packed import (
+    count_items,
+    find_item,
+    item_at,
+    pack,
+    skip,
+    splice,
+    unpack,
+    write_as_bulks,
+)
 from shardkv.store.types.set.indexed_set import IndexedSet
 from shardkv.store.value import BYTES_OVERHEAD, EVERYTHING, HASH, NEVER, NO_DEADLINE, Value, due_at
 
@@ -27,8 +37,8 @@ _UNCOUNTED: Final = -1
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class Hash(Value):
-    def __init__(self, packed: bytes = b"") -> None:
-        super().__init__(HASH)
+    def __init__(self, limits: Limits, packed: bytes = b"") -> None:
+        super().__init__(HASH, limits)
         self._packed = packed
         self._count: i64 = _UNCOUNTED  # of the packed fields
         self._deadlines: dict[bytes, int] | None = None  # of the packed fields
@@ -96,11 +106,33 @@ class Hash(Value):
         out.extend(self.pairs())
         return 0
 
+    # Replying with bulk strings, after the caller's header. A packed hash is copied directly.
+
+    def reply_pairs(self, reply: Reply) -> None:
+        if not self._reply_packed(reply, 0, 1):
+            reply.bulks(self.pairs())
+
+    def reply_fields(self, reply: Reply) -> None:
+        if not self._reply_packed(reply, 0, 2):
+            reply.bulks(self.fields())
+
+    def reply_values(self, reply: Reply) -> None:
+        if not self._reply_packed(reply, 1, 2):
+            reply.bulks(self.pairs()[1::2])
+
+    def _reply_packed(self, reply: Reply, first: i64, step: i64) -> bool:
+        packed = self.inline()
+        if packed is None or len(packed) == 0:
+            return False
+        count = self.size() * 2 // step
+        write_as_bulks(reply.buffer, packed, skip(packed, 0, first), count, step - 1)
+        return True
+
     # Editing
 
     def reserve(self, count: i64) -> None:
         """Prepare an empty hash for so many fields."""
-        if count > LIMITS.hash_entries:
+        if count > self.limits.hash_entries:
             self._table = Table()
             self._table.reserve(count)
 
@@ -120,7 +152,7 @@ class Hash(Value):
             start = skip(packed, at)
             self._packed = splice(packed, start, skip(packed, start), value)
         self._note_deadline(field, deadline)
-        if self._count > LIMITS.hash_entries or _too_long(field) or _too_long(value):
+        if self._count > self.limits.hash_entries or self._is_too_long(field, value):
             self._spread(self.pairs())
         return at < 0
 
@@ -131,7 +163,7 @@ class Hash(Value):
         if self._table is not None or few:
             for at in range(start, i64(len(pairs)), 2):
                 if not few and self._table is not None and (at - start) & (AHEAD * 2 - 1) == 0:
-                    warm_keys(self._table, pairs, at, 2)
+                    prefetch_keys(self._table, pairs, at, 2)
                 if self.put(pairs[at], pairs[at + 1], deadline):
                     added += 1
             return added
@@ -150,10 +182,10 @@ class Hash(Value):
                 merged.append(value)
             else:
                 merged[place + 1] = value
-            too_long = too_long or _too_long(field) or _too_long(value)
+            too_long = too_long or self._is_too_long(field, value)
             if deadline != KEEP_DEADLINE:
                 self._note_deadline(field, deadline)
-        if too_long or len(indexed.members) > LIMITS.hash_entries:
+        if too_long or len(indexed.members) > self.limits.hash_entries:
             self._spread(merged)
         else:
             self._repack(merged)
@@ -240,7 +272,7 @@ class Hash(Value):
         return total
 
     def clone(self) -> "Hash":
-        twin = Hash(self._packed)
+        twin = Hash(self.limits, self._packed)
         twin._earliest = self._earliest
         if self._deadlines is not None:
             twin._deadlines = self._deadlines.copy()
@@ -279,6 +311,9 @@ class Hash(Value):
             if not self._deadlines:
                 self._deadlines = None
 
+    def _is_too_long(self, field: bytes, value: bytes) -> bool:
+        return max(i64(len(field)), i64(len(value))) > self.limits.hash_value
+
     def _repack(self, pairs: list[bytes]) -> None:
         self._packed = pack(pairs)
         self._count = i64(len(pairs)) >> 1
@@ -298,7 +333,7 @@ def find_hash(db: Database, key: bytes) -> Hash | None:
     if content is None:
         return None
     if isinstance(content, bytes):
-        return Hash(content)
+        return Hash(db.limits, content)
     fields = cast(Hash, content)
     if db.execution.paused and db.is_due(fields.next_deadline()):
         # While writes are paused, due fields must look gone but stay.
@@ -310,8 +345,4 @@ def find_hash(db: Database, key: bytes) -> Hash | None:
 
 def hash_or_new(db: Database, key: bytes) -> Hash:
     fields = find_hash(db, key)
-    return Hash() if fields is None else fields
-
-
-def _too_long(item: bytes) -> bool:
-    return i64(len(item)) > LIMITS.hash_value
+    return Hash(db.limits) if fields is None else fields

@@ -45,19 +45,18 @@ def write_span(out: BytesWriter, data: bytes, start: i64, end: i64) -> None:
         out.truncate(size + end - start)
 
 
-def write_as_bulk(out: BytesWriter, packed: bytes, at: i64) -> i64:
-    """Append the item at `at` as a RESP bulk string. Returns where the next one is."""
-    start, end = bounds(packed, at)
+def write_span_as_bulk(out: BytesWriter, data: bytes, start: i64, end: i64) -> None:
+    """Append `data[start:end]` as a RESP bulk string."""
     write_header(out, BULK, end - start)
-    write_span(out, packed, start, end)
+    write_span(out, data, start, end)
     write_i16_le(out, _CRLF)
-    return end
 
 
 def write_as_bulks(out: BytesWriter, packed: bytes, at: i64, count: i64, gap: i64 = 0) -> None:
-    """So many items, passing over `gap` others between each two."""
+    """Append `count` items as RESP bulk strings, skipping `gap` items between each two."""
     for number in range(count):
-        at = write_as_bulk(out, packed, skip(packed, at, gap) if number else at)
+        start, at = bounds(packed, skip(packed, at, gap) if number and gap else at)
+        write_span_as_bulk(out, packed, start, at)
 
 
 def packed_size(item: bytes) -> i64:

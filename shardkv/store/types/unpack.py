@@ -2,6 +2,7 @@
 
 from mypy_extensions import i64
 
+from shardkv.store.limits import DEFAULT_LIMITS
 from shardkv.store.types.hash import Hash
 from shardkv.store.types.list.list import List
 from shardkv.store.types.set.set import Set
@@ -10,10 +11,11 @@ from shardkv.store.value import HASH, LIST, SET, Value
 
 
 def as_collection(kind: i64, content: bytes | Value) -> Value:
+    """Wrap a packed form, for reading only."""
     if not isinstance(content, bytes):
         return content
     if kind == HASH:
-        return Hash(content)
+        return Hash(DEFAULT_LIMITS, content)
     if kind == SET:
-        return Set(content)
-    return List(content) if kind == LIST else SortedSet(content)
+        return Set(DEFAULT_LIMITS, content)
+    return List(DEFAULT_LIMITS, content) if kind == LIST else SortedSet(DEFAULT_LIMITS, content)

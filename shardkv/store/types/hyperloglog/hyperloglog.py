@@ -12,6 +12,7 @@ from mypy_extensions import i64, mypyc_attr
 
 from shardkv.protocol.errors import ReplyError
 from shardkv.store.database import KEEP_DEADLINE, Database
+from shardkv.store.limits import Limits
 from shardkv.store.types.hyperloglog.dense import (
     DENSE_SIZE,
     dense_histogram,
@@ -74,10 +75,10 @@ class HyperLogLog:
         else:
             db.changed(key, self._dense, event)
 
-    def add(self, element: bytes) -> bool:
+    def add(self, element: bytes, limits: Limits) -> bool:
         """Whether a register changed."""
         index, rank = register_for(element)
-        changed = self._raise(index, rank)
+        changed = self._raise(index, rank, limits)
         if changed:
             self.forget_count()
         return changed
@@ -103,12 +104,12 @@ class HyperLogLog:
     def make_dense(self) -> None:
         self._dense = self._dense_text()
 
-    def become(self, union: "HyperLogLog") -> None:
+    def become(self, union: "HyperLogLog", limits: Limits) -> None:
         """Use up a union that includes this one. Sparse stays so while it fits."""
         source = union._dense_text().data
         if self._dense is None:
             registers = bytes(source)
-            editor = SparseEditor(self._sparse)
+            editor = SparseEditor(self._sparse, limits.hll_sparse_bytes)
             index = next_ranked(registers, 0)
             while index < REGISTERS and editor.raise_to(index, dense_rank(source, index)):
                 index = next_ranked(registers, index + 1)
@@ -145,9 +146,9 @@ class HyperLogLog:
         raise_by_runs(data, self._sparse)
         return Text(data)
 
-    def _raise(self, index: i64, rank: i64) -> bool:
+    def _raise(self, index: i64, rank: i64, limits: Limits) -> bool:
         if self._dense is None:
-            editor = SparseEditor(self._sparse)
+            editor = SparseEditor(self._sparse, limits.hll_sparse_bytes)
             if editor.raise_to(index, rank):
                 changed = editor.data is not self._sparse
                 self._sparse = editor.data
@@ -168,8 +169,8 @@ def union_of(sketches: list[HyperLogLog]) -> HyperLogLog:
     return union
 
 
-def find_hyperloglog(db: Database, key: bytes) -> HyperLogLog | None:
-    content = db.find(key, STRING)
+def find_hyperloglog(db: Database, key: bytes, as_read: bool = False) -> HyperLogLog | None:
+    content = db.find(key, STRING, as_read)
     if content is None:
         return None
     return HyperLogLog(content if isinstance(content, bytes) else cast(Text, content))

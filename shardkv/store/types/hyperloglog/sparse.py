@@ -14,7 +14,6 @@ from mypy_extensions import i64, mypyc_attr, u8
 from shardkv.protocol.errors import ReplyError
 from shardkv.store.types.hyperloglog.dense import raise_dense
 from shardkv.store.types.hyperloglog.estimator import HEADER, RANKS, REGISTERS
-from shardkv.store.types.limits import LIMITS
 
 _CORRUPT: Final = b"INVALIDOBJ Corrupted HLL object detected"
 
@@ -31,8 +30,9 @@ _TIDIED_RUNS: Final = 5
 class SparseEditor:
     """Raises registers in ascending order. Each search starts near where the last one ended."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, most_bytes: i64) -> None:
         self.data = data
+        self._most_bytes = most_bytes
         # A run too far back for the last edit to have changed it, and its first register.
         self._settled_at: i64 = HEADER
         self._settled_first: i64 = 0
@@ -52,7 +52,7 @@ class SparseEditor:
         _write_run(out, rank, 1)
         _write_run(out, old_rank, first + length - index - 1)
         growth = len(out) - end
-        if growth > 0 and len(data) + growth > LIMITS.hll_sparse_bytes:
+        if growth > 0 and len(data) + growth > self._most_bytes:
             return False
         out.write(data[end:])
         self.data = _join_runs(out.getvalue(), previous)

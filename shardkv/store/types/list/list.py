@@ -11,7 +11,7 @@ from mypy_extensions import i64, mypyc_attr
 from shardkv.protocol.compare import equal_at
 from shardkv.protocol.reply import write_bulk
 from shardkv.store.database import Database
-from shardkv.store.types.limits import LIMITS
+from shardkv.store.limits import Limits
 from shardkv.store.types.list.chunk_ring import BARE, LONG_ITEM, PIECE_BYTES, PIECE_ITEMS, ChunkRing
 from shardkv.store.types.packed import (
     bounds,
@@ -40,8 +40,8 @@ _OVERHEAD: Final = 176
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class List(Value):
-    def __init__(self, packed: bytes = b"") -> None:
-        super().__init__(LIST)
+    def __init__(self, limits: Limits, packed: bytes = b"") -> None:
+        super().__init__(LIST, limits)
         self._size = count_items(packed)
         self._pieces = ChunkRing()
         self._large = False  # Redis would hold it as a quicklist
@@ -55,7 +55,7 @@ class List(Value):
         return _OVERHEAD + self._pieces.footprint()
 
     def clone(self) -> "List":
-        twin = List()
+        twin = List(self.limits)
         twin._size = self._size
         twin._pieces = self._pieces.copy()
         twin._large = self._large
@@ -347,7 +347,7 @@ class List(Value):
             self._large = self._exceeds_limit(2)
 
     def _exceeds_limit(self, scale: i64) -> bool:
-        limit = LIMITS.list_size
+        limit = self.limits.list_size
         listpack_bytes = (self._pieces.total_bytes + self._size + 7) * scale
         if limit < 0:
             return listpack_bytes > i64(2048) << min(-limit, i64(5))
@@ -358,9 +358,9 @@ def find_list(db: Database, key: bytes) -> List | None:
     content = db.find(key, LIST)
     if content is None:
         return None
-    return List(content) if isinstance(content, bytes) else cast(List, content)
+    return List(db.limits, content) if isinstance(content, bytes) else cast(List, content)
 
 
 def list_or_new(db: Database, key: bytes) -> List:
     items = find_list(db, key)
-    return List() if items is None else items
+    return List(db.limits) if items is None else items

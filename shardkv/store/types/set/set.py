@@ -8,11 +8,11 @@ from mypy_extensions import i64, mypyc_attr
 
 from shardkv.protocol.numbers import as_int, format_int
 from shardkv.store.database import Database
-from shardkv.store.prefetch import AHEAD, warm_keys
+from shardkv.store.limits import Limits
+from shardkv.store.prefetch import AHEAD, prefetch_keys
 from shardkv.store.scan import scan_table
 from shardkv.store.table.bulk_load import table_of_keys
 from shardkv.store.table.table import Table
-from shardkv.store.types.limits import LIMITS
 from shardkv.store.types.listing import PIECE, list_packed, list_table
 from shardkv.store.types.packed import count_items, find_item, item_at, pack, skip, splice, unpack
 from shardkv.store.types.set.indexed_set import distinct
@@ -40,8 +40,8 @@ _UNCOUNTED: Final = -1
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class Set(Value):
-    def __init__(self, packed: bytes = b"") -> None:
-        super().__init__(SET)
+    def __init__(self, limits: Limits, packed: bytes = b"") -> None:
+        super().__init__(SET, limits)
         self._packed = packed if len(packed) else EMPTY_INTSET
         self._count: i64 = _UNCOUNTED  # of packed members that are not an intset
         self._table: Table | None = None
@@ -103,7 +103,7 @@ class Set(Value):
 
     def reserve(self, count: i64) -> None:
         """Prepare an empty set for so many members."""
-        if _exceeds_limits(count):
+        if self._exceeds_limits(count):
             self._spread([], count)
 
     def add(self, member: bytes) -> bool:
@@ -117,16 +117,16 @@ class Set(Value):
                 rank, found = locate_number(packed, number)
                 if found:
                     return False
-                if size < LIMITS.intset_entries:
+                if size < self.limits.intset_entries:
                     self._packed = insert_number(packed, rank, number)
                     return True
-            elif size == 0 and _has_room(0, member):
+            elif size == 0 and self._has_room(0, member):
                 self._packed = splice(b"", 0, 0, member)
                 self._count = 1
                 return True
         elif find_item(packed, member) >= 0:
             return False
-        elif _has_room(size, member):
+        elif self._has_room(size, member):
             self._packed = splice(packed, len(packed), len(packed), member)
             self._count += 1
             return True
@@ -143,7 +143,7 @@ class Set(Value):
         else:
             for at in range(start, end):
                 if not few and self._table is not None and (at - start) & (AHEAD - 1) == 0:
-                    warm_keys(self._table, members, at, 1)
+                    prefetch_keys(self._table, members, at, 1)
                 self.add(members[at])
         return self.size() - before
 
@@ -190,17 +190,29 @@ class Set(Value):
             members = members[len(numbers) :]
             if numbers:
                 self._packed = merge_numbers(self._packed, pack_numbers(sorted(set(numbers))))
-            if numbers and self.size() > LIMITS.intset_entries:
+            if numbers and self.size() > self.limits.intset_entries:
                 self._spread(distinct(self.members() + members))
                 return
         if not members:
             return
         members = distinct(self.members() + members)
-        if _fit_packed(members):
+        if self._fit_packed(members):
             self._packed = pack(members)
             self._count = len(members)
         else:
             self._spread(members)
+
+    def _exceeds_limits(self, count: i64) -> bool:
+        return count > max(self.limits.set_entries, self.limits.intset_entries)
+
+    def _has_room(self, size: i64, member: bytes) -> bool:
+        return size < self.limits.set_entries and i64(len(member)) <= self.limits.set_value
+
+    def _fit_packed(self, members: list[bytes]) -> bool:
+        longest = self.limits.set_value
+        return len(members) <= self.limits.set_entries and all(
+            len(member) <= longest for member in members
+        )
 
     def _spread(self, members: list[bytes], room: i64 = 0) -> None:
         self._table = table_of_keys(members, room)
@@ -214,7 +226,7 @@ class Set(Value):
         return _OBJECT_OVERHEAD + BYTES_OVERHEAD + len(self._packed)
 
     def clone(self) -> "Set":
-        twin = Set(self._packed)
+        twin = Set(self.limits, self._packed)
         if self._table is not None:
             twin._packed = b""
             twin._table = self._table.clone()
@@ -236,43 +248,45 @@ class Set(Value):
         return self._table is None or self._table.free_part([])
 
 
+def as_set(limits: Limits, content: bytes | Value) -> Set:
+    return Set(limits, content) if isinstance(content, bytes) else cast(Set, content)
+
+
 def find_set(db: Database, key: bytes) -> Set | None:
     content = db.find(key, SET)
-    if content is None:
-        return None
-    return Set(content) if isinstance(content, bytes) else cast(Set, content)
+    return None if content is None else as_set(db.limits, content)
 
 
 def set_or_new(db: Database, key: bytes) -> Set:
     members = find_set(db, key)
-    return Set() if members is None else members
+    return Set(db.limits) if members is None else members
 
 
-def set_of(members: list[bytes]) -> Set:
+def set_of(limits: Limits, members: list[bytes]) -> Set:
     """The members are distinct."""
-    result = Set()
-    if _exceeds_limits(len(members)):
+    result = Set(limits)
+    if result._exceeds_limits(len(members)):
         result._spread(members)
     else:
         result.add_all(members)
     return result
 
 
-def merged_intsets(sets: list[Set]) -> Set | None:
+def merged_intsets(limits: Limits, sets: list[Set]) -> Set | None:
     """Their union, if it is an intset as they all are. No number is spelt and read again."""
     merged = EMPTY_INTSET
     for members in sets:
         if not is_intset(members._packed):
             return None
         merged = merge_numbers(merged, members._packed)
-        if count_numbers(merged) > LIMITS.intset_entries:
+        if count_numbers(merged) > limits.intset_entries:
             return None
-    return Set(merged)
+    return Set(limits, merged)
 
 
-def in_set_order(members: list[bytes]) -> list[bytes]:
+def in_set_order(limits: Limits, members: list[bytes]) -> list[bytes]:
     """Distinct members as a set of them would list them, where that order is defined."""
-    if len(members) > LIMITS.intset_entries:
+    if len(members) > limits.intset_entries:
         return members
     count = len(_leading_numbers(members))
     return sorted(members[:count], key=int) + members[count:]
@@ -286,17 +300,3 @@ def _leading_numbers(members: list[bytes]) -> list[int]:
             break
         numbers.append(number)
     return numbers
-
-
-def _exceeds_limits(count: i64) -> bool:
-    return count > max(LIMITS.set_entries, LIMITS.intset_entries)
-
-
-def _has_room(size: i64, member: bytes) -> bool:
-    return size < LIMITS.set_entries and i64(len(member)) <= LIMITS.set_value
-
-
-def _fit_packed(members: list[bytes]) -> bool:
-    return len(members) <= LIMITS.set_entries and all(
-        len(member) <= LIMITS.set_value for member in members
-    )

@@ -11,7 +11,7 @@ from librt.strings import BytesWriter
 from mypy_extensions import i64, u8, u64
 
 from shardkv.protocol.compare import equal_at
-from shardkv.store.types.limits import LIMITS
+from shardkv.store.limits import Limits
 from shardkv.store.types.packed import bounds, packed_size, splice, unpack, write_item
 from shardkv.store.types.stream.chunks import Chunk, Chunks, Meter
 from shardkv.store.types.stream.id import StreamId, before, max_id, successor, zero_id
@@ -44,11 +44,11 @@ class Entries:
     def contains(self, entry_id: StreamId) -> bool:
         return self._locate(entry_id)[0] >= 0
 
-    def append(self, entry_id: StreamId, items: list[bytes], start: i64 = 0) -> None:
+    def append(self, entry_id: StreamId, items: list[bytes], start: i64, limits: Limits) -> None:
         """The names and values are `items[start:]`. The id must be above all others."""
         payload = payload_size(items, start)
         chunks = self.chunks
-        if self.length == 0 or not _has_room(chunks.at(chunks.count() - 1), payload):
+        if self.length == 0 or not _has_room(chunks.at(chunks.count() - 1), payload, limits):
             chunks.insert(chunks.count(), Chunk(entry_id, _pack_names(items, start)))
         chunk = chunks.at(chunks.count() - 1)
         out = _scratch if payload < _LARGEST_CHUNK else BytesWriter()
@@ -196,13 +196,13 @@ def payload_size(items: list[bytes], start: i64) -> i64:
     return size
 
 
-def _has_room(chunk: Chunk, payload: i64) -> bool:
-    most_bytes = LIMITS.stream_node_bytes
+def _has_room(chunk: Chunk, payload: i64, limits: Limits) -> bool:
+    most_bytes = limits.stream_node_bytes
     if most_bytes == 0 or most_bytes > _LARGEST_CHUNK:
         most_bytes = _LARGEST_CHUNK
     if len(chunk.data) + len(chunk.names) + payload >= most_bytes:
         return False
-    return LIMITS.stream_node_entries == 0 or chunk.added < LIMITS.stream_node_entries
+    return limits.stream_node_entries == 0 or chunk.added < limits.stream_node_entries
 
 
 def _pack_names(items: list[bytes], start: i64) -> bytes:

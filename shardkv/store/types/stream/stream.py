@@ -6,6 +6,7 @@ from mypy_extensions import i64
 
 from shardkv.protocol.numbers import INT64_MAX
 from shardkv.store.database import Database
+from shardkv.store.limits import Limits
 from shardkv.store.types.stream.chunks import Meter
 from shardkv.store.types.stream.entries import Entries
 from shardkv.store.types.stream.groups import UNKNOWN, Group
@@ -22,8 +23,8 @@ def one_more(counter: i64) -> i64:
 
 @final
 class Stream(Value):
-    def __init__(self) -> None:
-        super().__init__(STREAM)
+    def __init__(self, limits: Limits) -> None:
+        super().__init__(STREAM, limits)
         self._meter = Meter()
         self.entries = Entries(self._meter)
         self.groups: dict[bytes, Group] = {}
@@ -44,7 +45,7 @@ class Stream(Value):
         return False
 
     def clone(self) -> "Stream":
-        twin = Stream()
+        twin = Stream(self.limits)
         twin.entries.chunks.copy_from(self.entries.chunks)
         twin.entries.length = self.entries.length
         twin.groups = {name: group.copy(twin._meter) for name, group in self.groups.items()}
@@ -64,7 +65,7 @@ class Stream(Value):
 
     def add(self, entry_id: StreamId, items: list[bytes], start: i64 = 0) -> None:
         """The names and values are `items[start:]`. The id must be above `last_id`."""
-        self.entries.append(entry_id, items, start)
+        self.entries.append(entry_id, items, start, self.limits)
         self.last_id = entry_id
         self.entries_added = one_more(self.entries_added)
 
@@ -139,4 +140,4 @@ def find_stream(db: Database, key: bytes) -> Stream | None:
 
 def stream_or_new(db: Database, key: bytes) -> Stream:
     stream = find_stream(db, key)
-    return Stream() if stream is None else stream
+    return Stream(db.limits) if stream is None else stream

@@ -5,6 +5,7 @@ from typing import Final, final
 from librt.strings import BytesWriter
 from mypy_extensions import i64, mypyc_attr
 
+from shardkv.store.limits import DEFAULT_LIMITS
 from shardkv.store.value import INLINE_LIMIT, STRING, Value
 
 _OVERHEAD: Final = 160
@@ -16,7 +17,7 @@ _scratch: Final = BytesWriter()
 @mypyc_attr(acyclic=True)
 class Text(Value):
     def __init__(self, data: bytearray) -> None:
-        super().__init__(STRING)
+        super().__init__(STRING, DEFAULT_LIMITS)
         self.data = data
 
     def grow(self, size: i64) -> None:

@@ -1,6 +1,6 @@
 """Records of a score and a member, laid end to end in order of score, then member.
 
-Ranges of a sorted set are passed around in this form too, which takes no object for each record.
+Such a sequence is called a run. A small sorted set is one run, and a large one is a tree of runs.
 """
 
 from typing import Final

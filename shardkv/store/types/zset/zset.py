@@ -9,13 +9,14 @@ from librt.vecs import vec
 from mypy_extensions import i64, mypyc_attr
 
 from shardkv.store.database import Database
+from shardkv.store.limits import Limits
 from shardkv.store.scan import scan_table
 from shardkv.store.table.bulk_load import table_of
 from shardkv.store.table.table import Table
-from shardkv.store.types.limits import LIMITS
 from shardkv.store.types.packed import item_at, packed_size
 from shardkv.store.types.set.indexed_set import distinct
 from shardkv.store.types.zset.rank_tree import RankTree
+from shardkv.store.types.zset.scored_range import ScoredRange
 from shardkv.store.types.zset.scored_run import (
     SCORE_SIZE,
     count_records,
@@ -69,8 +70,8 @@ class _Index:
 class SortedSet(Value):
     """Ranks count from 0 in ascending order; ranges of them are half-open and within the set."""
 
-    def __init__(self, packed: bytes = b"") -> None:
-        super().__init__(ZSET)
+    def __init__(self, limits: Limits, packed: bytes = b"") -> None:
+        super().__init__(ZSET, limits)
         self._run = packed
         self._size: i64 = count_records(packed)
         self._index: _Index | None = None
@@ -86,7 +87,7 @@ class SortedSet(Value):
         return _OBJECT_BYTES + _INDEX_BYTES + index.scores.footprint() + order
 
     def clone(self) -> "SortedSet":
-        twin = SortedSet()
+        twin = SortedSet(self.limits)
         twin._run = self._run
         twin._size = self._size
         index = self._index
@@ -156,27 +157,21 @@ class SortedSet(Value):
                 high = middle
         return low
 
-    def records(self, start: i64, stop: i64) -> bytes:
-        """A range, as a run."""
-        if start >= stop:
-            return b""
-        index = self._index
-        if index is None:
-            return slice_records(self._run, self._size, start, stop - start)
-        return index.order.records(start, stop)
+    def records(self, start: i64, stop: i64) -> ScoredRange:
+        return ScoredRange(self._run_between(start, stop), max(stop - start, i64(0)))
 
-    def chunk(self, cursor: i64) -> tuple[bytes, i64]:
-        """A run of some records, and the next cursor, which is 0 at the end."""
+    def chunk(self, cursor: i64) -> tuple[ScoredRange, i64]:
+        """The next few members, and the next cursor, which is 0 at the end."""
         stop = min(cursor + _CHUNK, self._size)
         return self.records(cursor, stop), stop if stop < self._size else i64(0)
 
     def scored_chunk(self, cursor: i64, members: list[bytes], scores: list[float]) -> i64:
-        run, cursor = self.chunk(cursor)
-        unpack_records(run, members, scores)
+        records, cursor = self.chunk(cursor)
+        unpack_records(records.run, members, scores)
         return cursor
 
     def members(self) -> list[bytes]:
-        return members_of(self.records(0, self._size))
+        return members_of(self._run_between(0, self._size))
 
     def random_member(self) -> bytes:
         return self._member_at(randrange(self._size))
@@ -197,7 +192,7 @@ class SortedSet(Value):
 
     def reserve(self, count: i64) -> None:
         """Prepare an empty set for so many members."""
-        if count > LIMITS.zset_entries:
+        if count > self.limits.zset_entries:
             self._expand(count)
 
     def put(self, member: bytes, score: float) -> bool:
@@ -211,7 +206,7 @@ class SortedSet(Value):
 
     def add(self, member: bytes, score: float) -> None:
         """Add a member that is not there."""
-        if self._index is None and not _fits_packed(self._size + 1, len(member)):
+        if self._index is None and not self._fits_packed(self._size + 1, len(member)):
             self._expand(self._size)
         self._insert(member, score)
         self._size += 1
@@ -231,11 +226,11 @@ class SortedSet(Value):
         self._size -= 1
         return True
 
-    def take(self, start: i64, stop: i64) -> bytes:
-        """Remove a range, and return it as a run."""
+    def take(self, start: i64, stop: i64) -> ScoredRange:
+        """Remove a range of ranks, and return it."""
         if start >= stop:
-            return b""
-        run = self.records(start, stop)
+            return ScoredRange()
+        run = self._run_between(start, stop)
         index = self._index
         if index is None:
             self._run = without_records(self._run, start, stop - start)
@@ -246,7 +241,7 @@ class SortedSet(Value):
                 _score, member, at = record_at(run, at)
                 index.forget(member)
         self._size -= stop - start
-        return run
+        return ScoredRange(run, stop - start)
 
     def load(self, members: list[bytes], scores: list[float]) -> bool:
         """Add members from a file. False if one is not new, and then the set is of no more use."""
@@ -277,13 +272,24 @@ class SortedSet(Value):
         at: i64 = 0
         while at < len(run):
             score, member, at = record_at(run, at)
-            if not _fits_packed(self._size, len(member)):
+            if not self._fits_packed(self._size, len(member)):
                 self._expand(self._size)
                 return
             write_record(out, _packed_score(score), member)
         self._run = out.getvalue()
 
     # Internals
+
+    def _fits_packed(self, size: i64, longest: i64) -> bool:
+        return size <= self.limits.zset_entries and longest <= self.limits.zset_value
+
+    def _run_between(self, start: i64, stop: i64) -> bytes:
+        if start >= stop:
+            return b""
+        index = self._index
+        if index is None:
+            return slice_records(self._run, self._size, start, stop - start)
+        return index.order.records(start, stop)
 
     def _would_follow(self, members: list[bytes], scores: list[float]) -> bool:
         """Whether these are in order, and above all that are there."""
@@ -341,30 +347,27 @@ class SortedSet(Value):
         self._run = b""
 
 
-def _fits_packed(size: i64, longest: i64) -> bool:
-    return size <= LIMITS.zset_entries and longest <= LIMITS.zset_value
-
-
 def _packed_score(score: float) -> float:
     """Redis's small sets keep whole scores as integers, and so lose the sign of a zero."""
     return 0.0 if score == 0.0 else score
 
 
-def zset_of(run: bytes) -> SortedSet:
-    zset = SortedSet()
-    zset.fill(run)
+def zset_of(limits: Limits, records: ScoredRange) -> SortedSet:
+    """The members must be distinct and in order."""
+    zset = SortedSet(limits)
+    zset.fill(records.run)
     return zset
 
 
-def as_zset(content: bytes | Value) -> SortedSet:
-    return SortedSet(content) if isinstance(content, bytes) else cast(SortedSet, content)
+def as_zset(limits: Limits, content: bytes | Value) -> SortedSet:
+    return SortedSet(limits, content) if isinstance(content, bytes) else cast(SortedSet, content)
 
 
 def find_zset(db: Database, key: bytes) -> SortedSet | None:
     content = db.find(key, ZSET)
-    return None if content is None else as_zset(content)
+    return None if content is None else as_zset(db.limits, content)
 
 
 def zset_or_new(db: Database, key: bytes) -> SortedSet:
     content = db.find(key, ZSET)
-    return SortedSet() if content is None else as_zset(content)
+    return SortedSet(db.limits) if content is None else as_zset(db.limits, content)

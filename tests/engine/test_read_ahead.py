@@ -3,8 +3,9 @@ import random
 import hiredis
 import pytest
 
+from shardkv.engine.read_ahead import Prefetcher
 from shardkv.protocol.parser import RequestParser
-from shardkv.store.prefetch import AHEAD, Prefetcher
+from shardkv.store.prefetch import AHEAD
 from support.local import LocalServer
 
 

@@ -1,4 +1,4 @@
-"""The sizes up to which collections stay packed."""
+"""The configured sizes up to which values keep their compact encodings."""
 
 from typing import Final, final
 
@@ -9,6 +9,8 @@ from shardkv.config.settings import Settings
 
 @final
 class Limits:
+    """A keyspace has one, which its dbs and their values share. CONFIG SET changes it in place."""
+
     def __init__(self) -> None:
         self.configure(Settings())
 
@@ -27,4 +29,5 @@ class Limits:
         self.string_bytes: i64 = settings.proto_max_bulk_len
 
 
-LIMITS: Final = Limits()
+# For a value that consults no limit, or that is only read. Nothing configures it.
+DEFAULT_LIMITS: Final = Limits()
