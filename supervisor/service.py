@@ -20,16 +20,19 @@ from shardkv.config.settings import Settings
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.procedures import Args, Procedure
 from shardkv.engine.registry import commands_by_word
-from shardkv.engine.shared_state import CONDITIONS, FUNCTIONS, SETTINGS, USERS, SharedState
+from shardkv.engine.scripts.libraries import Declaration, library_codes
+from shardkv.engine.shared_state import CONDITIONS, SETTINGS, USERS, SharedState
 from shardkv.ipc import messages as m
 from shardkv.ipc.scoreboard import MEMORY, SAVED_KEYS
 from shardkv.net.tls_context import server_context, tls_directives
 from shardkv.persistence.files import describe
 from shardkv.protocol.errors import BUSY_SCRIPT, ReplyError
 from shardkv.runtime.log_setup import set_log_level
+from shardkv.scripting.sandbox import LOAD_TIME_LIMIT
 from shardkv_supervisor.children.broadcasts import Broadcasts
 from shardkv_supervisor.children.child import DIED, Child
 from shardkv_supervisor.children.fleet import Fleet
+from shardkv_supervisor.children.library_trial import try_libraries
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.backup_socket import Transfers
@@ -159,7 +162,7 @@ class Service:
     async def store_functions(self, libraries: dict[bytes, bytes]) -> None:
         if libraries == self._directory.manifest.libraries():
             return  # many clients load their library again at every start
-        live = self.shared.topic(FUNCTIONS)
+        live = library_codes(self.shared)
         try:
             await self._directory.commit(lambda old: old.with_functions(libraries))
         except OSError as error:
@@ -168,8 +171,8 @@ class Service:
                     await self._directory.commit(lambda old: old.with_functions(live))
             raise ReplyError(b"MISCONF " + os.fsencode(describe(error))) from None
 
-    async def in_thread(self, work: Callable[[], Result]) -> Result:
-        return await trio.to_thread.run_sync(work)
+    async def try_libraries(self, codes: list[bytes]) -> list[list[Declaration]]:
+        return await try_libraries(codes, LOAD_TIME_LIMIT)
 
     async def sync_logs(self) -> bool:
         if not self._holds.commits.aof_is_authoritative or self.persistence.log_is_failing():

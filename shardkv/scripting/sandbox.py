@@ -17,6 +17,8 @@ from shardkv.scripting.watchdog import ScriptHost, Watchdog
 
 MEMORY_LIMIT: Final = 2 * 1024**3
 LOAD_TIME_LIMIT: Final = 0.5
+_NOT_REGISTERED: Final = b"ERR Error registering functions: "
+LOAD_TIMED_OUT: Final = _NOT_REGISTERED + b"ERR FUNCTION LOAD timeout"
 
 _QUICK_TO_SWEEP: Final = 1024**2
 # Read at import, since what is installed may change under a running server.
@@ -65,8 +67,11 @@ class Sandbox:
         self._compile: Any = exports[b"compile"]
         self._load_library: Any = exports[b"load_library"]
         self._forget: Any = exports[b"forget"]
+        self._switch_user: Any = exports[b"switch_user"]
         self._heap.collect = exports[b"collect"]
         self.runner = Runner(self._heap, self._watchdog, self._bridge, exports)
+        self._user_dbs: frozenset[int] | None = None
+        self._switch_to(None)
         self._empty_size = self._heap.used()
 
     def __del__(self) -> None:
@@ -89,30 +94,53 @@ class Sandbox:
         source = without_shebang(body)
         return self._compiled(source, b"ERR Error compiling script (new function): ")
 
-    def load_library(self, code: bytes, time_limit: float = LOAD_TIME_LIMIT) -> list[Function]:
-        """Runs a library whose shebang is sound. Raises ReplyError."""
-        program = self._compiled(without_shebang(code), b"ERR Error compiling function: ")
+    def compile_library(self, code: bytes) -> int:
+        """The program of a library's top level. Its shebang must be valid. Raises ReplyError."""
+        return self._compiled(without_shebang(code), b"ERR Error compiling function: ")
+
+    def load_library(self, program: int, time_limit: float) -> list[Function]:
+        """Run a library's top level, once, and return what it registered. Raises ReplyError.
+
+        The time limit is checked between Lua's instructions, so a slow string method outlasts it.
+        """
         self._watchdog.begin(_LoadingHost(time_limit))
         problem: bytes | None
         try:
             problem = self._load_library(program)
         except self._heap.lua_error:
             problem = NO_MEMORY
-        if self._watchdog.end():
-            problem = b"ERR FUNCTION LOAD timeout"
+        timed_out = self._watchdog.end()
         functions = self._registered.copy()
         self._registered.clear()
-        if problem is not None:
+        if timed_out or problem is not None:
             self._forgotten.extend([function.program for function in functions])
             self._heap.recover()
-            raise ReplyError(b"ERR Error registering functions: " + problem)
+            raise ReplyError(LOAD_TIMED_OUT if timed_out else _NOT_REGISTERED + (problem or b""))
         if not functions:
             raise ReplyError(b"ERR No functions registered")
         return functions
 
+    def set_user_dbs(self, dbs: frozenset[int] | None) -> None:
+        """Give the next scripts the cjson settings and random state of the users of these dbs.
+
+        None stands for `alldbs`. See lua/user_state.lua.
+        """
+        if dbs is not self._user_dbs and dbs != self._user_dbs:
+            self._switch_to(dbs)
+
     def forget(self, program: int) -> None:
         """Frees a program at the next compilation, so this is safe while a script runs."""
         self._forgotten.append(program)
+
+    def _switch_to(self, dbs: frozenset[int] | None) -> None:
+        owner = b"all" if dbs is None else b",".join([b"%d" % db for db in sorted(dbs)])
+        seed = random.getrandbits(32)
+        try:
+            self._switch_user(owner, seed)
+        except self._heap.lua_error:
+            self._heap.recover()
+            self._switch_user(owner, seed)
+        self._user_dbs = dbs
 
     def _compiled(self, source: bytes, error_prefix: bytes) -> int:
         while self._forgotten:
@@ -157,7 +185,6 @@ class Sandbox:
             b"translate": partial(_translate, self._dialect, self._watchdog),
             b"register": partial(_register, self._registered),
             b"for_functions": for_functions,
-            b"seed": random.getrandbits(32),
             b"outcomes": table_from(outcomes.BY_NAME),
             b"results": table_from(results.BY_NAME),
             b"FLAGS": table_from(FLAGS),

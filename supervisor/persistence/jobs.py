@@ -7,7 +7,7 @@ from functools import partial
 
 import trio
 
-from shardkv.engine.shared_state import FUNCTIONS
+from shardkv.engine.scripts.libraries import library_codes
 from shardkv.ipc.messages import BeginSnapshot, SwitchLog, SwitchMoveLog, WriteSnapshot
 from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.children.child import DIED, Pending, all_values
@@ -164,7 +164,7 @@ class Jobs:
                     self._switch_move_logs(moves)
                 begins = [child.request(BeginSnapshot, None) for child in children]
                 at_instant()
-            functions = list(self._fleet.shared.topic(FUNCTIONS).values())
+            functions = list(library_codes(self._fleet.shared).values())
             writes = []
             for child in children:
                 path = file(child.number, name)

@@ -11,6 +11,7 @@ from shardkv.engine.shared_state import CONDITIONS, FUNCTIONS
 from shardkv.ipc.messages import Load, Loaded, Serve, SwitchMoveLog
 from shardkv_supervisor.children.child import Child
 from shardkv_supervisor.children.fleet import Fleet
+from shardkv_supervisor.children.library_trial import describe_stored
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.conversion import Conversion
 from shardkv_supervisor.persistence.directory import DataDirectory
@@ -40,8 +41,8 @@ class Recovery:
         fleet, directory = self._fleet, self._directory
         children = await self._roll_call()
         results = await self._conversion.run(children)
-        for name, code in directory.manifest.libraries().items():
-            fleet.share(FUNCTIONS, name, code)
+        for name, library in (await describe_stored(directory.manifest.libraries())).items():
+            fleet.share(FUNCTIONS, name, library)
         appendonly = fleet.shared.settings.appendonly
         if results is None:
             children = await self._roll_call()  # one may have died during a conversion

@@ -17,6 +17,13 @@ redis.register_function{function_name='peek', flags={'no-writes'},
 """
 
 
+def shared(code):
+    """A library as the supervisor shares it."""
+    sandbox = Sandbox(for_functions=True)
+    functions = sandbox.load_library(sandbox.compile_library(code), 60.0)
+    return code, [function[1:] for function in functions]
+
+
 def sha(body):
     return hashlib.sha1(body.encode()).hexdigest()
 
@@ -120,7 +127,7 @@ def test_writes_are_refused_when_they_cannot_be_logged(r, local):
 
 
 def test_a_declared_reader_runs_while_writes_are_paused(r, local):
-    local.context.supervisor.share(FUNCTIONS, b"lib", LIBRARY)
+    local.context.supervisor.share(FUNCTIONS, b"lib", shared(LIBRARY))
     local.context.supervisor.share(
         CONDITIONS, b"pause", [local.keyspace.execution.now + 1000, False]
     )
@@ -129,11 +136,11 @@ def test_a_declared_reader_runs_while_writes_are_paused(r, local):
 
 
 def test_functions_follow_the_shared_libraries(r, local):
-    local.context.supervisor.share(FUNCTIONS, b"lib", LIBRARY)
+    local.context.supervisor.share(FUNCTIONS, b"lib", shared(LIBRARY))
     assert r("FCALL put 1 k v") == "OK"
     assert r("FCALL_RO peek 1 k") == b"v"
     assert "write flag" in r("FCALL_RO put 1 k v").text
-    local.context.supervisor.share(FUNCTIONS, b"lib", LIBRARY.replace(b"peek", b"look"))
+    local.context.supervisor.share(FUNCTIONS, b"lib", shared(LIBRARY.replace(b"peek", b"look")))
     assert r("FCALL look 1 k") == b"v"
     assert r("FCALL peek 1 k").text == "ERR Function not found"
     local.context.supervisor.share(FUNCTIONS, None, None)
@@ -171,13 +178,24 @@ def test_a_script_that_has_written_cannot_be_killed():
 
 
 def test_one_change_moves_a_function_between_libraries(r, local):
-    local.context.supervisor.share(FUNCTIONS, b"lib", LIBRARY)
+    local.context.supervisor.share(FUNCTIONS, b"lib", shared(LIBRARY))
     assert r("FCALL put 1 k v") == "OK"
     local.context.supervisor.share(
-        FUNCTIONS, None, {b"lib": None, b"new": LIBRARY.replace(b"=lib", b"=new")}
+        FUNCTIONS, None, {b"lib": None, b"new": shared(LIBRARY.replace(b"=lib", b"=new"))}
     )
-    assert list(local.context.libraries.functions()) == [b"new"]
+    assert b"=new" in local.context.libraries.find(b"put").code
     assert r("FCALL peek 1 k") == b"v"
+
+
+def test_a_call_loads_only_its_own_library(r, local, caplog):
+    local.context.supervisor.share(FUNCTIONS, b"lib", shared(LIBRARY))
+    broken = (b"#!lua name=broken\nmissing()", [(b"other", None, 0)])
+    local.context.supervisor.share(FUNCTIONS, b"broken", broken)
+    assert r("FCALL put 1 k v") == "OK"
+    assert r("FCALL unknown 0").text == "ERR Function not found"
+    assert "does not load" not in caplog.text
+    assert r("FCALL other 0").text == "ERR Function not found"
+    assert "does not load" in caplog.text
 
 
 def test_writes_before_lua_runs_out_of_memory_are_logged(r, local):

@@ -163,10 +163,11 @@ def test_garbage_does_not_count_against_the_limit(small_lua):
 
 def test_a_library_cannot_hoard_memory_across_calls(new_lua):
     lua = new_lua(for_functions=True, memory_limit=8 * 1024**2)
-    (hoard,) = lua.sandbox.load_library(
+    program = lua.sandbox.compile_library(
         b"local t = {} redis.register_function('f', function()"
         b" t[#t + 1] = ('x'):rep(5e4) .. #t end)"
     )
+    (hoard,) = lua.sandbox.load_library(program, 60.0)
     replies = [lua.run(hoard.program) for _ in range(400)]
     assert replies[-1].startswith(b"-ERR not enough memory")
     assert lua.sandbox.used_memory() < 9 * 1024**2

@@ -5,7 +5,8 @@ from shardkv.scripting import source
 
 
 def load(functions, code, time_limit=60.0):
-    return functions.sandbox.load_library(b"#!lua name=lib\n" + code.encode(), time_limit)
+    program = functions.sandbox.compile_library(b"#!lua name=lib\n" + code.encode())
+    return functions.sandbox.load_library(program, time_limit)
 
 
 def test_functions_share_their_librarys_locals(functions):

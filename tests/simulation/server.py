@@ -86,6 +86,7 @@ class Server:
         is_expected = (
             process.killer is kernel.tester
             or not self.supervisor.is_alive
+            or process.name == "library trial"  # It ends when it has done its one job.
             or (self.may_exit and self.supervisor in (process, process.killer))
             # A change of placement ends with the replacement of a worker.
             or (self.is_starting and process.killer is self.supervisor and process.name != "proxy")

@@ -6,6 +6,7 @@ import os
 import random
 import resource
 import select
+import signal
 import socket
 import ssl  # noqa: F401 (it must subclass the real socket)
 import time
@@ -100,6 +101,7 @@ def _replace_processes():
     os.kill = kill
     os.waitpid = waitpid
     os._exit = kernel.exit
+    signal.setitimer = lambda which, seconds: None  # its signal would end the real process
     setproctitle.setproctitle = set_title
     Path.read_bytes = read_bytes
     resource.getrusage = lambda who: resource.struct_rusage((0.0, 0.0, *[0] * 14))

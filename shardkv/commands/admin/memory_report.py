@@ -10,6 +10,7 @@ from shardkv.engine.command import SERVER
 from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import RETURN_FREE_MEMORY
 from shardkv.engine.registry import Family
+from shardkv.engine.scripts.libraries import library_codes
 from shardkv.engine.shared_state import FUNCTIONS, LOADED_SCRIPTS, SEEN_SCRIPTS
 
 command = Family("server", scope=SERVER)
@@ -96,7 +97,7 @@ def _script_sizes(server: Server) -> list[int]:
 
 
 def _library_bytes(server: Server) -> int:
-    return sum(map(len, server.shared.topic(FUNCTIONS).values()))
+    return sum(map(len, library_codes(server.shared).values()))
 
 
 def _percent(part: int, whole: int) -> float:

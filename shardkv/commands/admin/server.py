@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 from shardkv.config.settings import Settings
 from shardkv.engine.client import Client
 from shardkv.engine.procedures import Args, Procedure
+from shardkv.engine.scripts.libraries import Declaration
 from shardkv.engine.shared_state import SharedState
 from shardkv.protocol.reply import Reply
 
@@ -57,7 +58,7 @@ class Server(Hashable, Protocol):
     shared: SharedState
     started: float  # seconds since the epoch
     under_systemd: bool
-    functions_lock: AbstractAsyncContextManager[None]  # held to read or change the libraries
+    functions_lock: AbstractAsyncContextManager[None]  # held to change the libraries
 
     @property
     def persistence(self) -> Persistence: ...
@@ -88,8 +89,8 @@ class Server(Hashable, Protocol):
     async def store_functions(self, libraries: dict[bytes, bytes]) -> None:
         """Make these the libraries that the next start loads, or else raise ReplyError."""
 
-    async def in_thread(self, work: Callable[[], Result]) -> Result:
-        """For work that may take long, so that the supervisor goes on with its duties."""
+    async def try_libraries(self, codes: list[bytes]) -> list[list[Declaration]]:
+        """Load libraries in a child, and return each one's functions. Raises ReplyError."""
 
     async def sync_logs(self) -> bool:
         """Whether every acknowledged write is now on disk."""

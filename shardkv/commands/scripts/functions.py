@@ -1,8 +1,5 @@
 """FUNCTION, and the commands that look for a busy script on every worker."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from functools import cache
 from typing import Final
 
 from shardkv.acl.ownership import Library, parse_library
@@ -12,10 +9,9 @@ from shardkv.engine.access.users import command_catalog
 from shardkv.engine.command import BUSY_OK, GROWS, NO_SCRIPT, SERVER, WRITE
 from shardkv.engine.procedures import BUSY_SCRIPT_INFO, KILL_SCRIPT
 from shardkv.engine.registry import COMMANDS, Family
-from shardkv.engine.scripts.libraries import Libraries
-from shardkv.engine.scripts.script_cache import Program
+from shardkv.engine.scripts.libraries import Declaration, SharedLibrary, library_codes
 from shardkv.engine.scripts.script_run import NOT_BUSY, NOT_YOURS
-from shardkv.engine.shared_state import FUNCTIONS, USERS, SharedState
+from shardkv.engine.shared_state import FUNCTIONS, USERS
 from shardkv.formats.errors import FormatError
 from shardkv.formats.rdb.dump import dump_functions, restore_functions
 from shardkv.protocol import glob
@@ -31,23 +27,24 @@ Changes = dict[bytes, bytes | None]  # Each library as it is to be stored. None 
 _NOT_OWNED: Final = b"NOPERM Library '%b' has another owner, so changing it needs alldbs"
 
 
-@cache
-def libraries_of(shared: SharedState) -> Libraries:
-    return Libraries(shared)
+def _declared(server: Server) -> dict[bytes, list[Declaration]]:
+    """Each library's functions."""
+    return {name: library[1] for name, library in server.shared.topic(FUNCTIONS).items()}
 
 
-@asynccontextmanager
-async def _loaded(server: Server) -> AsyncIterator[dict[bytes, list[Program]]]:
-    """Each library's functions, which nobody else changes meanwhile."""
-    async with server.functions_lock:
-        yield await server.in_thread(libraries_of(server.shared).functions)
+async def _change(
+    server: Server, changes: Changes, declared: dict[bytes, list[Declaration]]
+) -> None:
+    """Set or delete libraries: on disk first, and then on every worker in one step.
 
-
-async def _change(server: Server, changes: Changes) -> None:
-    """Set or delete libraries: on disk first, and then on every worker in one step."""
-    merged = server.shared.topic(FUNCTIONS) | changes
+    `declared` has the functions of each library that is set.
+    """
+    merged = library_codes(server.shared) | changes
     await server.store_functions({name: code for name, code in merged.items() if code is not None})
-    server.share(FUNCTIONS, None, changes)
+    entries: dict[bytes, SharedLibrary | None] = {
+        name: None if code is None else (code, declared[name]) for name, code in changes.items()
+    }
+    server.share(FUNCTIONS, None, entries)
 
 
 def _dbs_of(call: ServerCall, parent: bytes = b"function") -> Dbs:
@@ -62,7 +59,7 @@ def _listed(dbs: Dbs) -> list[int] | None:
 
 
 def _stored(server: Server) -> dict[bytes, Library]:
-    return {name: parse_library(code) for name, code in server.shared.topic(FUNCTIONS).items()}
+    return {name: parse_library(code) for name, code in library_codes(server.shared).items()}
 
 
 def _given_up(libraries: dict[bytes, Library], dbs: Dbs) -> Changes:
@@ -79,23 +76,23 @@ async def _install(call: ServerCall, codes: list[bytes], policy: bytes, exists: 
     """Add libraries, all or none. `exists` is the error for a name that is taken."""
     server, dbs = call.server, _dbs_of(call)
     async with server.functions_lock:
-        libraries, stored = libraries_of(server.shared), _stored(server)
-
-        def plan() -> Changes:
-            incoming: dict[bytes, Library] = {}
-            for library in map(parse_library, codes):
-                name = library_name(library.code)
-                old = stored.get(name)
-                if name in incoming or (policy == b"APPEND" and old and old.is_callable_by(dbs)):
-                    raise ReplyError(exists % name)
-                incoming[name] = library if dbs is None else _claimed(name, library.code, old, dbs)
-            changes = _given_up(stored, dbs) if policy == b"FLUSH" else {}
-            changes |= {name: library.stored() for name, library in incoming.items()}
-            kept = [name for name in stored if name not in incoming and changes.get(name, True)]
-            _try_out(libraries, [library.code for library in incoming.values()], kept)
-            return changes
-
-        await _change(server, await server.in_thread(plan))
+        stored, declared = _stored(server), _declared(server)
+        incoming: dict[bytes, Library] = {}
+        untried: dict[bytes, bytes] = {}
+        for library in map(parse_library, codes):
+            name = library_name(library.code)
+            old = stored.get(name)
+            if name in incoming or (policy == b"APPEND" and old and old.is_callable_by(dbs)):
+                raise ReplyError(exists % name)
+            incoming[name] = library if dbs is None else _claimed(name, library.code, old, dbs)
+            if old is None or old.code != library.code or not declared[name]:
+                untried[name] = library.code
+        declared.update(zip(untried, await server.try_libraries([*untried.values()]), strict=True))
+        changes = _given_up(stored, dbs) if policy == b"FLUSH" else {}
+        changes |= {name: library.stored() for name, library in incoming.items()}
+        kept = [name for name in stored if name not in incoming and changes.get(name, True)]
+        _refuse_taken_names([declared[name] for name in kept], [declared[n] for n in incoming])
+        await _change(server, changes, declared)
 
 
 def _claimed(name: bytes, code: bytes, old: Library | None, dbs: frozenset[int]) -> Library:
@@ -112,12 +109,11 @@ def _claimed(name: bytes, code: bytes, old: Library | None, dbs: frozenset[int])
     return old
 
 
-def _try_out(libraries: Libraries, codes: list[bytes], kept: list[bytes]) -> None:
-    """Raises unless each library loads, with function names that the kept libraries lack."""
-    present = libraries.functions()
-    taken = {function.name.lower() for name in kept for function in present[name]}
-    for code in codes:
-        for name in libraries.try_out(code):
+def _refuse_taken_names(kept: list[list[Declaration]], added: list[list[Declaration]]) -> None:
+    """Raise if an added library has a function whose name another library uses."""
+    taken = {name.lower() for functions in kept for name, _, _ in functions}
+    for functions in added:
+        for name, _, _ in functions:
             if name.lower() in taken:
                 raise ReplyError(b"ERR Function %b already exists" % name)
             taken.add(name.lower())
@@ -155,7 +151,7 @@ async def function_delete(call: ServerCall) -> None:
             raise ReplyError(b"ERR Library not found")
         if not library.is_owned_by(dbs):
             raise ReplyError(_NOT_OWNED % name)
-        await _change(call.server, _given_up({name: library}, dbs))
+        await _change(call.server, _given_up({name: library}, dbs), _declared(call.server))
     call.reply.ok()
 
 
@@ -170,7 +166,7 @@ async def function_flush(call: ServerCall) -> None:
             await call.server.store_functions({})
             call.server.share(FUNCTIONS, None, None)
         else:
-            await _change(call.server, _given_up(_stored(call.server), dbs))
+            await _change(call.server, _given_up(_stored(call.server), dbs), _declared(call.server))
     call.reply.ok()
 
 
@@ -221,28 +217,28 @@ async def function_list(call: ServerCall) -> None:
         else:
             raise ReplyError(b"ERR Unknown argument " + option)
     dbs, reply = _dbs_of(call), call.reply
-    async with _loaded(call.server) as present:
-        stored = _stored(call.server)
-        is_shown = Library.is_owned_by if with_code else Library.is_callable_by
-        names = [name for name in present if pattern is None or glob.matches(pattern, name, True)]
-        names = [name for name in names if is_shown(stored[name], dbs)]
-        reply.array(len(names))
-        for name in names:
-            reply.map(4 if with_code else 3)
-            reply.bulks([b"library_name", name, b"engine", b"LUA", b"functions"])
-            reply.array(len(present[name]))
-            for function in present[name]:
-                _describe(function, reply)
-            if with_code:
-                reply.bulks([b"library_code", stored[name].code])
+    stored, declared = _stored(call.server), _declared(call.server)
+    is_shown = Library.is_owned_by if with_code else Library.is_callable_by
+    names = [name for name in stored if pattern is None or glob.matches(pattern, name, True)]
+    names = [name for name in names if is_shown(stored[name], dbs)]
+    reply.array(len(names))
+    for name in names:
+        reply.map(4 if with_code else 3)
+        reply.bulks([b"library_name", name, b"engine", b"LUA", b"functions"])
+        reply.array(len(declared[name]))
+        for function in declared[name]:
+            _describe(function, reply)
+        if with_code:
+            reply.bulks([b"library_code", stored[name].code])
 
 
-def _describe(function: Program, reply: Reply) -> None:
+def _describe(function: Declaration, reply: Reply) -> None:
+    function_name, description, flag_bits = function
     reply.map(3)
-    reply.bulks([b"name", function.name, b"description"])
-    reply.bulk_or_null(function.description)
+    reply.bulks([b"name", function_name, b"description"])
+    reply.bulk_or_null(description)
     reply.bulk(b"flags")
-    flags = [name for name, flag in FLAGS.items() if function.flags & flag]
+    flags = [name for name, flag in FLAGS.items() if flag_bits & flag]
     reply.set(len(flags))
     for name in flags:
         reply.simple(name)
@@ -260,9 +256,8 @@ async def function_stats(call: ServerCall) -> None:
     for busy in (await call.server.broadcast(BUSY_SCRIPT_INFO, _listed(dbs))).values():
         if busy is not None and busy[0] == b"FUNCTION":
             running = dict(zip(("name", "command", "duration_ms"), busy[1:], strict=True))
-    async with _loaded(call.server) as present:
-        stored = _stored(call.server)
-        sizes = [len(present[name]) for name in present if stored[name].is_callable_by(dbs)]
+    stored, declared = _stored(call.server), _declared(call.server)
+    sizes = [len(declared[name]) for name in stored if stored[name].is_callable_by(dbs)]
     counts = {"libraries_count": len(sizes), "functions_count": sum(sizes)}
     call.reply.tree({"running_script": running, "engines": {"LUA": counts}})
 

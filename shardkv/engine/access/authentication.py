@@ -130,8 +130,13 @@ def may_see_db(context: ServerContext, user: bytes, db: int) -> bool:
 
 def may_call_library(call: Call, stored: bytes) -> bool:
     """Whether the client may call the functions of the library that is stored so."""
-    dbs = _dbs_for(call) if call.context.mode & RESTRICTED else None
+    dbs = dbs_of_caller(call)
     return dbs is None or Library(b"", owners_of(stored)).is_callable_by(dbs)
+
+
+def dbs_of_caller(call: Call) -> frozenset[int] | None:
+    """The dbs on which the client may run this command. None stands for `alldbs`."""
+    return _dbs_for(call) if call.context.mode & RESTRICTED else None
 
 
 def is_confined_to(call: Call, dbs: list[int] | None) -> bool:

@@ -1,4 +1,9 @@
-"""The function libraries. Their code is shared; a process loads them when it first needs them."""
+"""The function libraries, as one process sees them.
+
+Shared state has each library's code and the functions that it registers. A process runs a
+library's top level only when one of those functions is called there, so a library that is slow to
+load delays nobody who does not use it.
+"""
 
 import logging
 from typing import Final, final
@@ -6,80 +11,76 @@ from typing import Final, final
 from shardkv.engine.scripts.script_cache import Program, names_other_dbs
 from shardkv.engine.shared_state import FUNCTIONS, SharedState
 from shardkv.protocol.errors import ReplyError
-from shardkv.scripting.sandbox import LOAD_TIME_LIMIT, Sandbox
+from shardkv.scripting.sandbox import Sandbox
 
-# A shared library has loaded in time before. A slow moment must not lose it on one worker.
-_RELOAD_TIME_LIMIT: Final = 10.0
+Declaration = tuple[bytes, bytes | None, int]  # A function's name, description and flags.
+SharedLibrary = tuple[bytes, list[Declaration]]  # The code as it is stored, and its functions.
+
+# A library that was accepted once gets more time, so that a slow moment does not lose it.
+RELOAD_TIME_LIMIT: Final = 10.0
 _log: Final = logging.getLogger("shardkv")
+
+
+def library_codes(shared: SharedState) -> dict[bytes, bytes]:
+    """Each library's code as it is stored, by the library's name."""
+    return {name: library[0] for name, library in shared.topic(FUNCTIONS).items()}
 
 
 @final
 class Libraries:
     def __init__(self, shared: SharedState) -> None:
-        self._codes = shared.topic(FUNCTIONS)
+        self._shared = shared.topic(FUNCTIONS)
         self._sandbox: Sandbox | None = None
-        self._by_library: dict[bytes, list[Program]] = {}
-        self._by_name: dict[bytes, Program] = {}
-        self._stale = set(self._codes)
+        self._loaded: dict[bytes, list[Program]] = {}  # by library
+        # These two are by function name in lower case. The second is rebuilt after a change.
+        self._functions: dict[bytes, Program] = {}
+        self._library_of: dict[bytes, bytes] | None = None
         shared.listen(FUNCTIONS, self._changed)
 
     def find(self, name: bytes) -> Program | None:
-        if len(self._stale):
-            self._catch_up()
-        return self._by_name.get(name) or self._by_name.get(name.lower())
-
-    def functions(self) -> dict[bytes, list[Program]]:
-        """By library."""
-        self._catch_up()
-        return self._by_library
-
-    def try_out(self, code: bytes) -> list[bytes]:
-        """The names of the functions that a library would register. Raises ReplyError."""
-        functions = self._load(code, LOAD_TIME_LIMIT)
-        for function in functions:
-            function.sandbox.forget(function.number)
-        return [function.name for function in functions]
+        """The function of that name, in any case. Its library is loaded if need be."""
+        return self._functions.get(name) or self._find_or_load(name.lower())
 
     def used_memory(self) -> int:
         return 0 if self._sandbox is None else self._sandbox.used_memory()
 
-    def _load(self, code: bytes, time_limit: float) -> list[Program]:
+    def _find_or_load(self, name: bytes) -> Program | None:
+        if self._library_of is None:
+            self._library_of = {
+                function[0].lower(): library
+                for library, entry in self._shared.items()
+                for function in entry[1]
+            }
+        library = self._library_of.get(name)
+        if library is not None and library not in self._loaded:
+            self._load(library)
+        return self._functions.get(name)
+
+    def _load(self, library: bytes) -> None:
         if self._sandbox is None:
             self._sandbox = Sandbox(for_functions=True)
-        crosses = names_other_dbs(code)
-        programs: list[Program] = []
-        for number, name, description, flags in self._sandbox.load_library(code, time_limit):
-            programs.append(Program(self._sandbox, number, name, code, flags, crosses))
-            programs[-1].description = description
-        return programs
-
-    def _catch_up(self) -> None:
-        if self._sandbox is not None and self._sandbox.is_running():
-            return  # asked on behalf of a client that is about to hear BUSY
-        stale, self._stale = sorted(self._stale), set()
-        for library in stale:
-            for function in self._by_library.pop(library, []):
-                self._by_name.pop(function.name.lower(), None)
-                function.sandbox.forget(function.number)
-        for library in stale:
-            if library in self._codes:
-                self._add(library)
-
-    def _add(self, library: bytes) -> None:
-        functions: list[Program] = []
+        sandbox = self._sandbox
+        if sandbox.is_running():
+            return  # Lua is in use, and the client that asks is about to get BUSY anyway.
+        code: bytes = self._shared[library][0]
+        programs = self._loaded[library] = []
         try:
-            functions = self._load(self._codes[library], _RELOAD_TIME_LIMIT)
+            functions = sandbox.load_library(sandbox.compile_library(code), RELOAD_TIME_LIMIT)
         except ReplyError as error:
             _log.error("function library %r does not load: %r", library, error.text)
-        self._by_library[library] = functions
-        for function in functions:
-            self._by_name[function.name.lower()] = function
+            return
+        crosses = names_other_dbs(code)
+        for number, name, _, flags in functions:
+            programs.append(Program(sandbox, number, name, code, flags, crosses))
+            self._functions[name.lower()] = programs[-1]
 
     def _changed(self, library: bytes | None) -> None:
+        self._library_of = None
         if library is None:
             self._sandbox = None
-            self._by_library.clear()
-            self._by_name.clear()
-            self._stale.clear()
-        else:
-            self._stale.add(library)
+            self._loaded.clear()
+            self._functions.clear()
+            return
+        for function in self._loaded.pop(library, []):
+            self._functions.pop(function.name.lower(), None)
+            function.sandbox.forget(function.number)

@@ -46,7 +46,6 @@ class Program:
         self.looks_as_if_it_crosses = crosses
         self.has_crossed = False  # It has been seen to use another worker's db.
         self.has_run = False
-        self.description: bytes | None = None
         self.last_use: i64 = 0
 
     def may_cross(self) -> bool:

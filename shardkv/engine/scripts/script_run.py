@@ -8,6 +8,7 @@ from librt.time import time
 from mypy_extensions import i64
 
 from shardkv.engine.access.authentication import (
+    dbs_of_caller,
     is_confined_to,
     may_run,
     refusal_in_script,
@@ -81,6 +82,7 @@ class ScriptRun(ScriptHost):
         self._program = program
         self._restarter.begin(call)
         self._check_declaration(read_only)
+        program.sandbox.set_user_dbs(dbs_of_caller(call))
         journal = context.keyspace.journal
         journal.begin_group()
         try:

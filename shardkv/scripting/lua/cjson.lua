@@ -1,13 +1,14 @@
 -- The cjson library and its settings.
 local errors, host, watchdog = require("errors"), require("host"), require("watchdog")
 local encoder, decode, select, type = require("json_encode"), host.decode_json, select, type
+local user_state = require("user_state")
 
 local null = newproxy(true)
 getmetatable(null).__tostring = function() return "userdata: (nil)" end
 getmetatable(null).__metatable = false
 host.set_json_null(null)
 
--- The settings that Python has. They do not go with every call, as each argument makes it dearer.
+-- The settings that Python's decoder was last given. Passing them with each call would be slower.
 local told
 
 local function integer(least, most)
@@ -47,17 +48,28 @@ local OPTIONS = {
   decode_invalid_numbers = { { "decode_invalid", true, switch() } },
 }
 
-local function new()
-  local cjson = { null = null, new = new, _NAME = "cjson", _VERSION = "2.1.0" }
+local function default_settings()
   local settings = { null = null }
+  for _, options in pairs(OPTIONS) do
+    for _, option in ipairs(options) do settings[option[1]] = option[2] end
+  end
+  return settings
+end
+
+-- Makes a cjson table whose settings are `state.json`.
+local function library(state)
+  local cjson = { null = null, _NAME = "cjson", _VERSION = "2.1.0" }
+
+  function cjson.new()
+    return library({ json = default_settings() })
+  end
 
   for name, options in pairs(OPTIONS) do
-    for _, option in ipairs(options) do settings[option[1]] = option[2] end
     cjson[name] = function(...)
       if select("#", ...) > #options then
         errors.bad_argument(#options + 1, name, "found too many arguments")
       end
-      local given = { ... }
+      local settings, given = state.json, { ... }
       told = nil
       for index, option in ipairs(options) do
         local setting, _, check = unpack(option)
@@ -68,11 +80,11 @@ local function new()
     end
   end
 
-  cjson.encode = encoder(settings)
+  cjson.encode = encoder(state)
 
   function cjson.decode(...)
     if select("#", ...) ~= 1 then errors.bad_argument(1, "decode", "expected 1 argument") end
-    local text = ...
+    local settings, text = state.json, ...
     if type(text) ~= "string" then text = errors.check_string(text, 1, "decode") end
     if told ~= settings then
       host.configure_json(settings.decode_depth, settings.decode_invalid)
@@ -86,4 +98,5 @@ local function new()
   return cjson
 end
 
-return new()
+user_state.define("json", default_settings)
+return library(user_state.current)

@@ -104,11 +104,12 @@ local function write_table(out, subject, depth)
   return put(out, "}")
 end
 
--- Makes `encode` for a cjson table with these settings.
-return function(own_settings)
+-- Makes `encode` for a cjson table whose settings are `state.json`.
+return function(state)
   return function(...)
     if select("#", ...) ~= 1 then errors.bad_argument(1, "encode", "expected 1 argument") end
-    settings, has_full_precision = own_settings, own_settings.precision == FULL_PRECISION
+    settings = state.json
+    has_full_precision = settings.precision == FULL_PRECISION
     local value = ...
     local text, quote = scalar(value)
     return text and quote .. text .. quote or encode(write_table, value)

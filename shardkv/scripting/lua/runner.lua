@@ -7,7 +7,7 @@ local type, select, unpack, xpcall, rawget = type, select, unpack, xpcall, rawge
 names.redis = require("readonly").view(require("redis").running)
 
 local CHUNK_NAME = host.CHUNK_NAME
-local runner = { next_piece = result.next_piece }
+local runner = { next_piece = result.next_piece, switch_user = require("user_state").switch }
 -- Compiled scripts and registered functions. Python knows them by number.
 local programs, last_number = {}, 0
 -- The one that is running.
