@@ -14,6 +14,7 @@ from simulation.ordering import Event, unexplained
 
 CHECKS = []
 _IN_DOUBT = "may or may not have taken effect"
+_FROM_A_SCRIPT = "on @user_script"
 _REFUSALS_AFTER_A_DEATH = ("LOADING", "EXECABORT", "ERR A worker died", "ERR Aborted")
 
 
@@ -69,8 +70,11 @@ def _event_of(request, round):
     operation = request.operation
     if request.is_answered and not request.error:
         attempts = [lambda model: operation.effect(model) == request.reply]
-        return Event(request.sent, request.answered, attempts, label=request)
-    effects = list(operation.half_way)
+        return Event(
+            request.sent, request.answered, attempts, writes=operation.writes, label=request
+        )
+    has_begun = not request.is_answered or _FROM_A_SCRIPT in request.error
+    effects = list(operation.half_way) if has_begun else []
     if operation.writes and (_IN_DOUBT in request.error or not request.is_answered):
         effects.append(operation.effect)
     if not effects:

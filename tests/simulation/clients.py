@@ -13,6 +13,7 @@ from support.resp import Error, encode, read_reply
 PORT = 6379
 PATIENCE = 30  # simulated seconds, after which a wait counts as a hang
 _HANG_UP_CHANCE = 0.02
+_SHARE, _MOST_SENT = 8, 24  # operations of one client in one round
 
 
 class Connection:
@@ -116,18 +117,22 @@ class History:
 
 
 class Client:
-    """It sends pipelines of random operations, and connects again when it is cut off."""
+    """It sends pipelines of random operations, and connects again when it is cut off.
 
-    def __init__(self, server, history, workload, count):
+    Once it has sent its share, it goes on for a while if a slower client has not.
+    """
+
+    def __init__(self, server, history, workload, clients):
         self.is_done = False
         self._server = server
         self._history = history
         self._workload = workload
-        self._left = count
+        self._clients = clients
+        self._sent = 0
         kernel.start_thread(self._run)
 
     def _run(self):
-        while self._left > 0:
+        while self._goes_on():
             try:
                 with Connection() as connection:
                     self._use(connection)
@@ -136,6 +141,9 @@ class Client:
                 kernel.sleep(kernel.between(0.005, 0.2))
         self.is_done = True
 
+    def _goes_on(self):
+        return self._sent < _MOST_SENT and any(each._sent < _SHARE for each in self._clients)
+
     def _use(self, connection):
         requests = []
         self._history.connections.append(requests)
@@ -143,9 +151,9 @@ class Client:
         assert connection.ask("SELECT", session.db) == "OK"
         for _ in range(kernel.random.choice([0, 3])):  # three requests in a row earn a loan
             connection.ask("EXISTS", "absent")
-        while self._left > 0:
+        while self._goes_on():
             pipeline = [Request(each, kernel.now) for each in session.next_pipeline()]
-            self._left -= len(pipeline)
+            self._sent += len(pipeline)
             requests += pipeline
             connection.send([words for each in pipeline for words in each.operation.commands])
             if kernel.random.random() < _HANG_UP_CHANCE:

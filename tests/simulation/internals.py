@@ -113,5 +113,5 @@ def ignore_news_of_shared_state():
 @bug
 def deliver_events_as_they_come():
     """The proxy orders messages by their arrival, and not by when they were published."""
-    add = EventOrder.add
-    EventOrder.add = lambda self, stamp, *event: add(self, 0, *event)
+    add = EventOrder.add_stamped
+    EventOrder.add_stamped = lambda self, stamp, *event: add(self, 0, *event)

@@ -71,9 +71,12 @@ class Workload:
 
     def __init__(self, largest_value):
         self.largest_value = largest_value
-        favoured = random.choice([None, *sorted({topic for _, topic in OPERATIONS.values()})])
-        self.weights = {
-            make: weight * (20 if topic == favoured else random.choice([0.1, 1, 1, 3]))
+        self._favoured = random.choice([None, *sorted({topic for _, topic in OPERATIONS.values()})])
+
+    def draw_weights(self):
+        """Connections differ, so that some go on reading while others wait for their writes."""
+        return {
+            make: weight * random.choice([0.05, 1, 1, 3]) * (40 if topic == self._favoured else 1)
             for make, (weight, topic) in OPERATIONS.items()
         }
 
@@ -85,11 +88,12 @@ class Session:
         self.server = server
         self.db = random.randrange(DATABASES)
         self._workload = workload
+        self._weights = workload.draw_weights()
 
     def next_pipeline(self):
         pipeline = []
         for _ in range(random.choice([1, 1, 1, 2, 4])):
-            pipeline.append(_pick(self._workload.weights)(self))
+            pipeline.append(_pick(self._weights)(self))
             if pipeline[-1].ends_pipeline:
                 break
         return pipeline

@@ -4,8 +4,14 @@ This is linearizability, with one more rule for pipelines: each connection's ope
 order in which they were sent.
 """
 
+import heapq
+import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+
+_MOST_STATES = 200_000  # a history that has an order needs far fewer
+_COST_OF_A_GUESS = 4  # in events placed
 
 
 @dataclass
@@ -16,61 +22,74 @@ class Event:
     end: float
     attempts: list[Callable]  # each changes a model, and says whether that explains the reply
     is_certain: bool = True
+    writes: bool = True
     label: object = None
 
 
 def unexplained(chains, model):
-    """Nothing if an order exists. Otherwise the events at which the longest order got stuck.
+    """Nothing if an order is found. Otherwise the events at which the longest order got stuck.
 
-    Each chain is a connection's events. The search is depth first over how far each chain has
-    got, and never visits the same positions with the same model twice.
+    Each chain is a connection's events. A state of the search is a position in each chain, and a
+    model. The next to be tried has placed the most certain events with the fewest uncertain ones.
     """
-    stack = [((0,) * len(chains), model)]
+    horizons = [_earliest_ends(chain) for chain in chains]
+    serials = itertools.count(step=-1)
+    states = [(0, 0, 0, (0,) * len(chains), model)]
     visited = set()
     most_placed, stuck = -1, []
-    while stack:
-        positions, model = stack.pop()
+    while states and len(visited) < _MOST_STATES:
+        cost, _, placed, positions, model = heapq.heappop(states)
         key = positions, frozenset(model.items())
         if key in visited:
             continue
         visited.add(key)
-        rests = [chain[position:] for chain, position in zip(chains, positions, strict=True)]
-        certain = [event for rest in rests for event in rest if event.is_certain]
-        if not certain:
+        horizon = min(ends[position] for ends, position in zip(horizons, positions, strict=True))
+        if horizon == math.inf:
             return []
-        horizon = min(event.end for event in certain)
-        moves = [
-            (event, number, positions[number] + offset + 1)
-            for number, rest in enumerate(rests)
-            for offset, event in enumerate(_front(rest))
-            if event.start <= horizon
-        ]
-        if sum(positions) > most_placed:
-            most_placed = sum(positions)
-            stuck = [event for event, _, _ in moves if event.is_certain]
-        # The last to be pushed is tried first: the certain event that ended soonest.
-        moves.sort(key=lambda move: (move[0].is_certain, -move[0].end))
-        for event, number, position in moves:
-            after = list(positions)
-            after[number] = position
-            _drop_expired(chains, after, event.start)
-            for attempt in event.attempts:
-                changed = dict(model)
-                if attempt(changed):
-                    stack.append((tuple(after), changed))
+        moves = list(_moves(chains, positions, horizon))
+        if placed > most_placed:
+            most_placed, stuck = placed, [event for event, _ in moves if event.is_certain]
+        for event, after, changed in _successors(moves, positions, model):
+            price = -1 if event.is_certain else _COST_OF_A_GUESS
+            state = cost + price, next(serials), placed + event.is_certain, after, changed
+            heapq.heappush(states, state)
     return stuck
 
 
-def _front(events):
-    """Those that may come next, since all before them may never have happened."""
-    for event in events:
-        yield event
-        if event.is_certain:
-            return
+def _earliest_ends(chain):
+    """For each position, the time by which some certain event from there on has happened."""
+    ends = [event.end if event.is_certain else math.inf for event in reversed(chain)]
+    return list(itertools.accumulate(ends, min, initial=math.inf))[::-1]
 
 
-def _drop_expired(chains, positions, time):
-    """An uncertain event that has not happened by its end never will."""
+def _moves(chains, positions, horizon):
+    """Each event that may come next, with the positions after it."""
     for number, chain in enumerate(chains):
-        while positions[number] < len(chain) and chain[positions[number]].end < time:
-            positions[number] += 1
+        for position in range(positions[number], len(chain)):
+            event = chain[position]
+            if event.start <= horizon:
+                after = list(positions)
+                after[number] = position + 1
+                yield event, tuple(_past_expired(chains, after, event.start))
+            if event.is_certain:
+                break
+
+
+def _past_expired(chains, positions, time):
+    """An uncertain event that has not happened by its end never will."""
+    for chain, position in zip(chains, positions, strict=True):
+        while position < len(chain) and chain[position].end < time:
+            position += 1
+        yield position
+
+
+def _successors(moves, positions, model):
+    successors = []
+    for event, after in sorted(moves, key=lambda move: -move[0].end):
+        for attempt in event.attempts:
+            changed = dict(model)
+            if attempt(changed) and (event.is_certain or changed != model):
+                if not event.writes and sum(after) == sum(positions) + 1:
+                    return [(event, after, changed)]  # a read that fits now rules out nothing
+                successors.append((event, after, changed))
+    return successors

@@ -56,7 +56,8 @@ def _play_round(server, fault, model):
         process.stall_chance = 0.2 if process is slow else 0.0
     history = History(subscribers=[Subscriber() for _ in range(random.randint(1, 2))])
     workload = Workload(largest_value=min(Stream.capacity * 16, 600_000))
-    clients = [Client(server, history, workload, count=12) for _ in range(random.randint(2, 4))]
+    clients = []
+    clients += [Client(server, history, workload, clients) for _ in range(random.randint(3, 4))]
     fault.strike(server)
     all_done = kernel.wait(lambda: all(client.is_done for client in clients), 2 * PATIENCE)
     assert all_done, "the clients cannot finish"

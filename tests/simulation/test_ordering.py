@@ -8,7 +8,7 @@ def write(start, end, value, is_certain=True):
 
 
 def read(start, end, value):
-    return Event(start, end, [lambda model: model.get("key") == value])
+    return Event(start, end, [lambda model: model.get("key") == value], writes=False)
 
 
 def test_a_read_during_a_write_may_see_either_value():
