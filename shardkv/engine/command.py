@@ -5,6 +5,7 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
+from shardkv.engine.argspec import USES_NO_DB, ChannelSpec, SecretSpec
 from shardkv.engine.keyspec import KeySpec
 
 # Scopes: where a command runs.
@@ -29,12 +30,14 @@ NO_AUTH: Final = 1 << 12
 NO_MULTI: Final = 1 << 13
 BUSY_OK: Final = 1 << 14
 # These have no name in COMMAND's replies.
-ALSO_READS: Final = 1 << 15  # a write whose lookups count as hits and misses
-MAY_WRITE: Final = 1 << 16  # CLIENT PAUSE WRITE holds it back
-UNQUEUED: Final = 1 << 17  # runs at once inside MULTI
-SUBSCRIBED_OK: Final = 1 << 18  # allowed to a RESP2 subscriber
-TAKES_SOCKET: Final = 1 << 19  # the supervisor answers on the socket itself, and closes it
-REACHES_LATE: Final = 1 << 20  # a script, which finds out by running which workers it needs
+ALSO_READS: Final = 1 << 15  # A write whose lookups count as hits and misses.
+MAY_WRITE: Final = 1 << 16  # CLIENT PAUSE WRITE holds it back.
+UNQUEUED: Final = 1 << 17  # It runs at once inside MULTI.
+SUBSCRIBED_OK: Final = 1 << 18  # A RESP2 subscriber may send it.
+TAKES_SOCKET: Final = 1 << 19  # The supervisor answers on the socket itself, and closes it.
+REACHES_LATE: Final = 1 << 20  # A script, which finds out by running which workers it needs.
+RUNS_QUEUE: Final = 1 << 21  # EXEC: the gates judge it by the commands that are queued.
+HEALTH_CHECK: Final = 1 << 22  # PING: it fails while writes are refused, so that monitors notice.
 
 ANY_TIME: Final = LOADING_OK | STALE_OK
 
@@ -72,11 +75,18 @@ class Command:
         self.syntax = ""
         self.summary = ""
         self.subcommands: dict[bytes, Command] = {}
-        self.stands_alone = False  # it is no subcommand and has none
+        self.stands_alone = False  # It is not a subcommand, and has none.
         self.handler: Callable[[Any], Any] | None = None
-        # Given (host, client, db, args), the dbs that it touches besides the selected one.
+        self.dbs = USES_NO_DB
+        self.channels: ChannelSpec | None = None
+        self.secrets: SecretSpec | None = None
+        self.every_key = ""  # Access flags as in a KeySpec, if it works on all of a db's keys.
+        # Given the arguments, the names of Redis's commands whose work it does.
+        self.implies: Callable[[list[bytes]], list[bytes]] | None = None
+        # Given (context, client, db, args), the dbs that it uses besides the selected one. It
+        # needs a hold if any of them is on another worker.
         self.reach: Callable[[Any, Any, int, list[bytes]], list[int]] | None = None
-        # Given (host, flags, args), the flags of one call, where a script's declaration decides.
+        # Given (context, flags, args), the flags of one call. A script's shebang can change them.
         self.adjust_flags: Callable[[Any, int, list[bytes]], int] | None = None
 
     def flags_for(self, context: Any, args: list[bytes]) -> i64:
@@ -87,6 +97,10 @@ class Command:
     def accepts(self, args: list[bytes]) -> bool:
         words = i64(len(args)) + 1
         return words == self.arity or (self.arity < 0 and words >= -self.arity)
+
+    def redacted(self, args: list[bytes]) -> list[bytes]:
+        """The arguments as SLOWLOG and MONITOR may show them."""
+        return args if self.secrets is None else self.secrets.redact(args)
 
     def locate_keys(self, args: list[bytes]) -> list[tuple[bytes, str]]:
         """Each key of a call, with its access flags."""

@@ -7,7 +7,7 @@ from typing import Any, Final, cast
 from librt.time import time
 from mypy_extensions import i64
 
-from shardkv.engine.access.authentication import authorize, redacted
+from shardkv.engine.access.authorization import ON_ARRIVAL, denial
 from shardkv.engine.blocking import Wait, stop_waiting
 from shardkv.engine.call import (
     ADMITTED,
@@ -35,6 +35,7 @@ from shardkv.engine.command import (
     FAST,
     REACHES_LATE,
     READONLY,
+    RUNS_QUEUE,
     SERVER,
     SKIP_SLOWLOG,
     WRITE,
@@ -114,7 +115,7 @@ def reject(call: Call, error: bytes) -> None:
     stats = call.context.stats
     if call.command is not NO_COMMAND:
         stats.by_command[call.command.number].rejected += 1
-    if call.command.name == b"exec":
+    if call.command.flags & RUNS_QUEUE:
         end_transaction(call.context, call.client)
         show_command(call)
         error = b"EXECABORT Transaction discarded because of: " + error.removeprefix(b"ERR ")
@@ -295,11 +296,10 @@ def _serve_queue(db: Database, key: bytes) -> None:
 
 
 def _run_again(call: Call) -> None:
-    try:
-        authorize(call, call.client.db)  # the rules may have changed during the wait
-    except ReplyError as error:
+    error = denial(call, call.client.db, ON_ARRIVAL)  # The rules may have changed during the wait.
+    if len(error):
         call.unserved = False
-        reject(call, error.text)
+        reject(call, error)
     else:
         _run_for_client(call)
 
@@ -329,7 +329,7 @@ def _note_slow(call: Call, seconds: float) -> None:
     slowlog.add_spike(b"fast-command" if command.flags & FAST else b"command", seconds)
     if seconds >= slowlog.slowlog_threshold and not command.flags & SKIP_SLOWLOG:
         caller: Call = (call.in_script and call.context.clients.find(call.client.id)) or call
-        words = [call.name] + redacted(command, call.args)
+        words = [call.name] + command.redacted(call.args)
         slowlog.add_command(caller.client, call.dbs_told_of(), words, seconds)
 
 

@@ -1,21 +1,29 @@
-"""The checks before a command runs, in Redis's order. Each costs nothing while its mode is off."""
+"""The gates: the checks that decide whether a command may run now, in Redis's order.
+
+`admit` checks a client's request. Each check depends on a bit in the client's mode or in the
+server's, so the dispatcher skips them all while both are 0. A script's commands pass fewer checks,
+in another order, because the script as a whole has been admitted.
+"""
 
 from typing import Final
 
 from mypy_extensions import i64
 
-from shardkv.engine.access.authentication import authorize, needs_auth
-from shardkv.engine.access.permissions import named_dbs
+from shardkv.engine.access.authentication import needs_auth
+from shardkv.engine.access.authorization import IN_SCRIPT, ON_ARRIVAL, denial
 from shardkv.engine.access.reserve import end_trial
 from shardkv.engine.call import ADMITTED, DONE, POSTPONED, Call
-from shardkv.engine.client import IN_MULTI, MONITORING, ON_TRIAL, SUBSCRIBED
+from shardkv.engine.client import IN_MULTI, MONITORING, ON_TRIAL, SUBSCRIBED, Client
 from shardkv.engine.command import (
     BUSY_OK,
+    HEALTH_CHECK,
     LOADING_OK,
     MAY_WRITE,
     NO_AUTH,
     NO_MULTI,
+    NO_SCRIPT,
     READONLY,
+    RUNS_QUEUE,
     SUBSCRIBED_OK,
     UNQUEUED,
     WRITE,
@@ -29,8 +37,8 @@ from shardkv.engine.conditions import (
     RESTRICTED,
     WRITES_REFUSED,
 )
-from shardkv.engine.context import PROXY_NUMBER
-from shardkv.engine.memory_limits import make_room
+from shardkv.engine.context import PROXY_NUMBER, ServerContext
+from shardkv.engine.memory_limits import is_out_of_memory, make_room
 from shardkv.engine.registry import look_up
 from shardkv.protocol import errors
 from shardkv.protocol.errors import ReplyError
@@ -58,17 +66,19 @@ def admit(call: Call) -> i64:
             raise ReplyError(b"ERR Command not allowed inside a transaction")
         db = client.queue_db
     if context.mode & RESTRICTED:
-        authorize(call, db)
+        error = denial(call, db, ON_ARRIVAL)
+        if len(error):
+            raise ReplyError(error)
     if context.mode & LIMITED:
         make_room(call, command, flags, call.args, db)
         call.about_to_run()
-    if client.mode & IN_MULTI and context.mode and command.name == b"exec":
+    if client.mode & IN_MULTI and context.mode and flags & RUNS_QUEUE:
         flags |= _review_queue(call)
-    if context.mode & WRITES_REFUSED and (flags & WRITE or command.name == b"ping"):
+    if context.mode & WRITES_REFUSED and (flags & WRITE or command.flags & HEALTH_CHECK):
         raise ReplyError(context.conditions.write_refusal)
     if client.mode & SUBSCRIBED and not client.resp3 and not flags & SUBSCRIBED_OK:
         raise ReplyError(_SUBSCRIBERS_ONLY % command.name)
-    if context.mode & IS_LOADING and (not flags & LOADING_OK or command.name == b"exec"):
+    if context.mode & IS_LOADING and (not flags & LOADING_OK or flags & RUNS_QUEUE):
         if context.conditions.waits_for_load:
             return POSTPONED
         raise ReplyError(errors.LOADING)
@@ -90,6 +100,26 @@ def admit(call: Call) -> i64:
     return ADMITTED
 
 
+def refusal_in_script(step: Call, caller: Client, read_only: bool) -> bytes:
+    """The error if a script may not call this command, or else nothing."""
+    command = step.command
+    if not command.accepts(step.args):
+        return b"ERR Wrong number of args calling Redis command from script"
+    if command.flags & NO_SCRIPT:
+        return b"ERR This Redis command is not allowed from script"
+    error = denial(step, step.client.db, IN_SCRIPT, caller)
+    if len(error) == 0 and read_only and command.flags & (WRITE | MAY_WRITE):
+        return b"ERR Write commands are not allowed from read-only scripts."
+    return error
+
+
+def refusal_to_write(context: ServerContext, db: i64, needs_room: bool, if_full: bytes) -> bytes:
+    """The error if a script may not start to write to this db, or else nothing."""
+    if context.mode & WRITES_REFUSED:
+        return context.conditions.write_refusal
+    return if_full if needs_room and is_out_of_memory(context, db) else b""
+
+
 def _review_queue(call: Call) -> i64:
     """Make room for a transaction's commands, and give all their flags together."""
     context = call.context
@@ -107,7 +137,7 @@ def _review_queue(call: Call) -> i64:
 
 
 def _db_after(call: Call, command: Command, args: list[bytes], db: i64) -> i64:
-    if command.name == b"select":
-        for selected in named_dbs(command, args, len(call.context.keyspace.by_index)):
-            return selected
+    """The db that is selected after a command that finds `db` selected."""
+    if command.dbs.selects:
+        return command.dbs.last_named(args, len(call.context.keyspace.by_index), db)
     return db

@@ -9,7 +9,6 @@ from typing import Final
 from librt.time import time
 from mypy_extensions import i64
 
-from shardkv.engine.access.permissions import named_dbs
 from shardkv.engine.call import Call
 from shardkv.engine.client import TRACKING
 from shardkv.engine.command import DB, GROWS, MAY_WRITE, WRITE, Command
@@ -42,17 +41,16 @@ def make_room(call: Call, command: Command, flags: i64, args: list[bytes], db: i
     quota: i64 = 1 if context.eviction.scheduled else _LEAST_QUOTA
     for arg in args:
         quota += 2 * len(arg)
-    if command.name == b"copy" or command.name == b"move":
-        for target in named_dbs(command, args, len(context.keyspace.by_index)):
-            db = target
+    if command.dbs.is_destination:
+        db = command.dbs.last_named(args, len(context.keyspace.by_index), db)
     evictor = context.eviction.by_index[db]
     if evictor is not None:
         _evict(context, evictor, quota)
     if flags & GROWS:
         if is_out_of_memory(context, db):
             raise ReplyError(OUT_OF_MEMORY)
-    elif command.name == b"move" and _is_full(context, db):
-        raise ReplyError(OUT_OF_MEMORY)  # it adds nothing to the server, but does to that db
+    elif command.dbs.is_destination and _is_full(context, db):
+        raise ReplyError(OUT_OF_MEMORY)  # MOVE adds nothing to the server, but does to that db.
 
 
 def relieve(context: ServerContext) -> bool:

@@ -6,17 +6,8 @@ from collections.abc import Callable
 from typing import Any, Final, TypeVar, final
 
 from shardkv.config.errors import ConfigError
-from shardkv.engine.command import (
-    ADMIN,
-    BLOCKING,
-    DB,
-    FAST,
-    PUBSUB,
-    READONLY,
-    TAKES_SOCKET,
-    WRITE,
-    Command,
-)
+from shardkv.engine.argspec import SELECTED_DB, USES_NO_DB, ChannelSpec, DbSpec, SecretSpec
+from shardkv.engine.command import ADMIN, BLOCKING, DB, FAST, PUBSUB, READONLY, WRITE, Command
 from shardkv.engine.keyspec import KeySpec
 from shardkv.protocol.errors import ReplyError, wrong_arity
 from shardkv.protocol.parser import known_name
@@ -27,7 +18,6 @@ ALL_COMMANDS: Final[list[Command]] = []  # subcommands too, by number
 COMMANDS: Final[dict[bytes, Command]] = {}  # by lower-case name
 
 _QUOTED_LIMIT: Final = 128
-_DOES_THE_WORK_OF: Final = {b"dumpall": [b"sync"], b"dumpdb": [b"dump"], b"restoredb": [b"restore"]}
 _IMPLIED_CATEGORIES: Final = {
     WRITE: "write",
     READONLY: "read",
@@ -55,19 +45,32 @@ class Family:
         arity: int,
         flags: int = 0,
         keys: list[KeySpec] | None = None,
+        dbs: DbSpec | None = None,
+        channels: ChannelSpec | None = None,
+        secrets: SecretSpec | None = None,
+        every_key: str = "",
+        implies: Callable[[list[bytes]], list[bytes]] | None = None,
         categories: str = "",
         scope: int | None = None,
         reach: Callable[[Any, Any, int, list[bytes]], list[int]] | None = None,
         adjust_flags: Callable[[Any, int, list[bytes]], int] | None = None,
     ) -> Callable[[Handler], Handler]:
-        """`usage` is the manual's syntax line, with a subcommand as in "CLIENT|SETNAME name"."""
+        """`usage` is the manual's syntax line, with a subcommand as in "CLIENT|SETNAME name".
+
+        The other arguments set the fields of `Command` that have their names. Without `dbs`, a
+        command that has keys, reads or writes is taken to use the selected db. `reach` is only for
+        a command whose arguments do not tell which dbs it uses.
+        """
         name, _, syntax = usage.partition(" ")
         command = self._add(name.lower().encode(), arity, flags)
         command.scope = self._scope if scope is None else scope
         command.keys = keys or []
         command.syntax = syntax
         command.summary = summary
-        command.reach = reach
+        command.channels = channels
+        command.secrets = secrets
+        command.every_key = every_key
+        command.implies = implies
         command.adjust_flags = adjust_flags
         implied = [names for flag, names in _IMPLIED_CATEGORIES.items() if flags & flag]
         if self._category == "scripting":
@@ -75,6 +78,10 @@ class Family:
         speed = "" if flags & FAST else "slow"
         named = " ".join([self._category, categories, speed, *implied])
         command.categories = list(dict.fromkeys(named.split()))
+        command.dbs = _usual_dbs(command) if dbs is None else dbs
+        command.reach = reach
+        if command.scope == DB and command.dbs.goes_beyond_selected():
+            command.reach = command.dbs.reach
 
         def attach(handler: Handler) -> Handler:
             command.handler = handler
@@ -96,6 +103,12 @@ class Family:
         siblings[own_name or name] = command
         ALL_COMMANDS.append(command)
         return command
+
+
+def _usual_dbs(command: Command) -> DbSpec:
+    categories = command.categories
+    on_data = len(command.keys) > 0 or "write" in categories or "read" in categories
+    return SELECTED_DB if on_data and not command.flags & PUBSUB else USES_NO_DB
 
 
 def load_commands() -> None:
@@ -142,7 +155,7 @@ def resolve(table: dict[bytes, Command], name: bytes, args: list[bytes]) -> Comm
     command = look_up(table, name, args)
     if not command.accepts(args):
         raise wrong_arity(command.name)
-    if command.flags & TAKES_SOCKET:
+    if command.implies is not None:
         for implied in implied_commands(command, args):
             if table.get(implied.name) is not implied:
                 words = (command.word, implied.word)
@@ -151,14 +164,11 @@ def resolve(table: dict[bytes, Command], name: bytes, args: list[bytes]) -> Comm
 
 
 def implied_commands(command: Command, args: list[bytes]) -> list[Command]:
-    """The commands of Redis whose work a request for one of our own commands would do.
+    """The commands of Redis whose work this call of one of shardkv's own commands would do.
 
-    Whoever took one of them away could not have known that ours are a way round it.
+    An operator who disabled or denied one of them could not know that ours is a way round it.
     """
-    names = _DOES_THE_WORK_OF.get(command.name, [])
-    if command.name == b"restoredb" and any(arg.upper() == b"REPLACE" for arg in args):
-        names = names + [b"flushdb"]
-    return [COMMANDS[name] for name in names]
+    return [] if command.implies is None else [COMMANDS[name] for name in command.implies(args)]
 
 
 def _unknown_command(name: bytes, args: list[bytes]) -> ReplyError:

@@ -4,7 +4,7 @@ from shardkv.acl.user import User
 from shardkv.commands.admin.acl import initial_users, settings_with_users
 from shardkv.config.errors import ConfigError
 from shardkv.config.settings import Settings
-from shardkv.engine.access.authentication import may_see_db, redacted
+from shardkv.engine.access.confinement import may_see_db
 from shardkv.engine.access.users import command_catalog
 from shardkv.engine.client import CLOSING
 from shardkv.engine.registry import look_up
@@ -124,7 +124,7 @@ def test_http_closes_the_connection_unanswered(r, line):
 )
 def test_passwords_are_redacted(local, line):
     name, *args = line.split()
-    shown = redacted(look_up(local.context.commands, name, args), args)
+    shown = look_up(local.context.commands, name, args).redacted(args)
     assert len(shown) == len(args)
     assert shown[-1] == b"(redacted)"
 

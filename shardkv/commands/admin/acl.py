@@ -20,6 +20,7 @@ from shardkv.config.settings import Settings
 from shardkv.config.text import to_bytes, to_text
 from shardkv.engine.access.permissions import refusal_of
 from shardkv.engine.access.users import command_catalog
+from shardkv.engine.argspec import secrets_from
 from shardkv.engine.call import Call
 from shardkv.engine.command import ADMIN, ANY_TIME, CONNECTION, NO_SCRIPT, SERVER
 from shardkv.engine.context import ServerContext
@@ -127,7 +128,11 @@ async def _enforce(server: Server) -> None:
 
 
 @command(
-    "ACL|SETUSER username [rule [rule ...]]", "Creates or changes a user.", arity=-3, flags=_ADMINS
+    "ACL|SETUSER username [rule [rule ...]]",
+    "Creates or changes a user.",
+    arity=-3,
+    flags=_ADMINS,
+    secrets=secrets_from(2),
 )
 async def setuser(call: ServerCall) -> None:
     _, name, *rules = call.args
@@ -148,6 +153,7 @@ async def setuser(call: ServerCall) -> None:
     "Deletes users, and closes their connections.",
     arity=-3,
     flags=_ADMINS,
+    secrets=secrets_from(2),
 )
 async def deluser(call: ServerCall) -> None:
     if DEFAULT_USER in call.args[1:]:
@@ -211,7 +217,7 @@ async def list_(call: ServerCall) -> None:
     call.reply.bulk_array(_user_lines(call.server.shared))
 
 
-@query("ACL|GETUSER username", "Describes a user.", arity=3, flags=_ADMINS)
+@query("ACL|GETUSER username", "Describes a user.", arity=3, flags=_ADMINS, secrets=secrets_from(2))
 def getuser(call: Call) -> None:
     user = call.context.user_table.users.get(call.args[1])
     reply = call.reply
@@ -234,6 +240,7 @@ def getuser(call: Call) -> None:
     "Tells whether a user could run a command in the selected db.",
     arity=-4,
     flags=_ADMINS,
+    secrets=secrets_from(4),  # The command that is tried may be AUTH.
 )
 def dryrun(call: Call) -> None:
     context = call.context

@@ -1,6 +1,7 @@
 """Whole dbs over the wire: SYNC, DUMPDB, DUMPALL and RESTOREDB."""
 
 from shardkv.commands.admin.server import ServerCall, Transfer
+from shardkv.engine.argspec import ALL_DBS
 from shardkv.engine.call import Call
 from shardkv.engine.client import CLOSING
 from shardkv.engine.command import (
@@ -53,6 +54,7 @@ def replconf(call: Call) -> None:
     "Sends one RDB file of every db, then closes the connection.",
     arity=1,
     flags=ADMIN | _FLAGS,
+    dbs=ALL_DBS,
 )
 async def sync(call: ServerCall) -> None:
     await _transfer_of(call).send_rdb(None, framed=False)
@@ -63,6 +65,9 @@ async def sync(call: ServerCall) -> None:
     "Sends one RDB file of every db in pieces, then closes the connection.",
     arity=1,
     flags=ADMIN | _FLAGS,
+    dbs=ALL_DBS,
+    every_key="access",
+    implies=lambda args: [b"sync"],
 )
 async def dumpall(call: ServerCall) -> None:
     await _transfer_of(call).send_rdb(None, framed=True)
@@ -74,9 +79,16 @@ async def dumpall(call: ServerCall) -> None:
     arity=1,
     flags=READONLY | _FLAGS,
     categories="keyspace dangerous",
+    every_key="access",
+    implies=lambda args: [b"dump"],
 )
 async def dumpdb(call: ServerCall) -> None:
     await _transfer_of(call).send_rdb(call.client.db, framed=True)
+
+
+def _implied_by_restoredb(args: list[bytes]) -> list[bytes]:
+    replaces = any(arg.upper() == b"REPLACE" for arg in args)
+    return [b"restore", b"flushdb"] if replaces else [b"restore"]
 
 
 @command(
@@ -85,6 +97,8 @@ async def dumpdb(call: ServerCall) -> None:
     arity=-2,
     flags=WRITE | _FLAGS,
     categories="keyspace dangerous",
+    every_key="update",
+    implies=_implied_by_restoredb,
 )
 async def restoredb(call: ServerCall) -> None:
     size = parse_int_between(call.args[0], 0, INT64_MAX)

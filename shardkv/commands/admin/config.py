@@ -6,12 +6,23 @@ from shardkv.commands.admin.stats_collector import collector_of
 from shardkv.config.errors import ConfigError
 from shardkv.config.live import config_get, config_set
 from shardkv.config.text import to_bytes
+from shardkv.engine.argspec import secrets_after
 from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import SYNTAX, ReplyError
 
 command = Family("server", scope=SERVER)
 _FLAGS = ADMIN | NO_SCRIPT | ANY_TIME
+_SECRET_DIRECTIVES = (
+    b"requirepass",
+    b"masterauth",
+    b"masteruser",
+    b"primaryauth",
+    b"primaryuser",
+    b"tls-key-file-pass",
+    b"tls-client-key-file-pass",
+    b"user",
+)
 
 
 @command(
@@ -29,6 +40,7 @@ async def get(call: ServerCall) -> None:
     "Changes directives, all or none.",
     arity=-4,
     flags=_FLAGS,
+    secrets=secrets_after(dict.fromkeys(_SECRET_DIRECTIVES, 1), search_from=2),
 )
 async def set_(call: ServerCall) -> None:
     if len(call.args) % 2 == 0:

@@ -3,6 +3,7 @@
 import time
 
 from shardkv.commands.keys.object import encoding_of
+from shardkv.engine.argspec import SELECTED_DB
 from shardkv.engine.call import Call
 from shardkv.engine.client import is_local
 from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT
@@ -40,6 +41,7 @@ _HELP = [
     "Describes a value, stalls a worker, or stops the expiry cycle.",
     arity=-2,
     flags=ADMIN | NO_SCRIPT | ANY_TIME,
+    dbs=SELECTED_DB,
 )
 def debug(call: Call) -> None:
     allowed = call.context.shared.settings.enable_debug_command

@@ -1,6 +1,7 @@
 """The commands of replication, clusters and modules, answered as a server that has none."""
 
 from shardkv.commands.admin.server import ServerCall
+from shardkv.engine.argspec import SecretSpec, secrets_after
 from shardkv.engine.blocking import FOREVER, Wait, block, deadline_after
 from shardkv.engine.call import Call
 from shardkv.engine.command import (
@@ -112,6 +113,7 @@ def _refuse(
     arities: dict[str, int],
     categories: str = "",
     keys: list[KeySpec] | None = None,
+    secrets: SecretSpec | None = None,
 ) -> None:
     """They are declared as in Redis, so that existing ACL rules that name them still load."""
 
@@ -120,7 +122,7 @@ def _refuse(
 
     for name, arity in arities.items():
         declare = Family(group, categories, CONNECTION)
-        declare(name, UNSUPPORTED, arity=arity, flags=flags, keys=keys)(refuse)
+        declare(name, UNSUPPORTED, arity=arity, flags=flags, keys=keys, secrets=secrets)(refuse)
 
 
 def _refuse_cluster(flags: int, subcommands: str) -> None:
@@ -143,6 +145,7 @@ _refuse(
     {"MIGRATE": -6},
     "keyspace dangerous",
     key("RW access delete", 3) + keys_after("RW access delete", b"KEYS", 6, 1),
+    secrets_after({b"auth": 1, b"auth2": 2}, search_from=6),
 )
 _refuse(
     "server",

@@ -8,6 +8,7 @@ from librt.time import time
 from shardkv.acl.user import DEFAULT_USER
 from shardkv.engine.access.authentication import authenticate, greet, is_open
 from shardkv.engine.access.reserve import end_trial
+from shardkv.engine.argspec import secrets_after, secrets_from, selects_db
 from shardkv.engine.call import Call
 from shardkv.engine.client import (
     CLOSING,
@@ -25,6 +26,7 @@ from shardkv.engine.command import (
     BUSY_OK,
     CONNECTION,
     FAST,
+    HEALTH_CHECK,
     NO_AUTH,
     NO_SCRIPT,
     PROXY,
@@ -66,7 +68,13 @@ def _log_in(call: Call, name: bytes, password: bytes) -> None:
         end_trial(call)
 
 
-@command("AUTH [username] password", "Logs in as a user.", arity=-2, flags=_HANDSHAKE)
+@command(
+    "AUTH [username] password",
+    "Logs in as a user.",
+    arity=-2,
+    flags=_HANDSHAKE,
+    secrets=secrets_from(1),
+)
 def auth(call: Call) -> None:
     args = call.args
     if len(args) > 2:
@@ -82,6 +90,7 @@ def auth(call: Call) -> None:
     "Chooses the protocol version, and describes the server.",
     arity=-1,
     flags=_HANDSHAKE,
+    secrets=secrets_after({b"auth": 2}),
 )
 def hello(call: Call) -> None:
     client = call.client
@@ -122,7 +131,12 @@ def hello(call: Call) -> None:
     call.reply.tree(description)
 
 
-@command("PING [message]", "Checks that the server answers.", arity=-1, flags=FAST | SUBSCRIBED_OK)
+@command(
+    "PING [message]",
+    "Checks that the server answers.",
+    arity=-1,
+    flags=FAST | SUBSCRIBED_OK | HEALTH_CHECK,
+)
 def ping(call: Call) -> None:
     client = call.client
     if len(call.args) > 1:
@@ -169,7 +183,13 @@ def reset(call: Call) -> None:
     call.reply.simple(b"RESET")
 
 
-@command("SELECT index", "Changes the connection's db.", arity=2, flags=ANY_TIME | FAST)
+@command(
+    "SELECT index",
+    "Changes the connection's db.",
+    arity=2,
+    flags=ANY_TIME | FAST,
+    dbs=selects_db(1),
+)
 def select(call: Call) -> None:
     index = parse_int_between(call.args[0], -(2**31), 2**31 - 1)
     if not 0 <= index < len(call.context.keyspace.by_index):

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from shardkv.engine.access.authentication import refusal_at_exec
+from shardkv.engine.access.authorization import AT_EXEC, denial
 from shardkv.engine.call import Call
 from shardkv.engine.client import IN_MULTI, MULTI_FAILED, Client
 from shardkv.engine.command import (
@@ -11,6 +11,7 @@ from shardkv.engine.command import (
     CONNECTION,
     FAST,
     NO_SCRIPT,
+    RUNS_QUEUE,
     SKIP_SLOWLOG,
     UNQUEUED,
 )
@@ -20,7 +21,6 @@ from shardkv.engine.keyspec import key_range
 from shardkv.engine.registry import Family, look_up
 from shardkv.engine.watches import drop_watches, end_transaction, watches_hold
 from shardkv.protocol.errors import ReplyError
-from shardkv.protocol.numbers import as_int
 
 command: Final = Family("transactions", "transaction")
 _CONTROL: Final = NO_SCRIPT | ANY_TIME | FAST | BUSY_OK
@@ -53,9 +53,8 @@ def _transaction_reach(
         queued = context.commands.get(words[0]) or look_up(context.commands, words[0], [])
         if queued.reach is not None:
             reached += queued.reach(context, client, db, words[1:])
-        elif queued.name == b"select":
-            selected = as_int(words[1])
-            if selected is not None and 0 <= selected < len(context.keyspace.by_index):
+        elif queued.dbs.selects:
+            for selected in queued.dbs.named(words[1:], len(context.keyspace.by_index)):
                 db = selected
                 reached.append(db)
     return reached
@@ -65,7 +64,7 @@ def _transaction_reach(
     "EXEC",
     "Runs the commands queued since MULTI, as one.",
     arity=1,
-    flags=NO_SCRIPT | ANY_TIME | SKIP_SLOWLOG | UNQUEUED,
+    flags=NO_SCRIPT | ANY_TIME | SKIP_SLOWLOG | UNQUEUED | RUNS_QUEUE,
     reach=_transaction_reach,
 )
 def exec_(call: Call) -> None:
@@ -92,7 +91,7 @@ def exec_(call: Call) -> None:
             step.name = words[0]
             step.args = words[1:]
             step.command = look_up(context.commands, step.name, step.args)
-            refusal = refusal_at_exec(step)
+            refusal = denial(step, client.db, AT_EXEC)
             if refusal:
                 context.stats.count_error(refusal)
                 call.reply.error(refusal)

@@ -2,9 +2,8 @@
 
 from typing import Final
 
-from shardkv.engine.access.permissions import named_dbs
+from shardkv.engine.argspec import ALL_DBS, dbs_at, destination_db, destination_db_after
 from shardkv.engine.call import Call
-from shardkv.engine.client import Client
 from shardkv.engine.command import FAST, GROWS, WRITE
 from shardkv.engine.context import ServerContext
 from shardkv.engine.events.tracked_keys import EVERY_DB
@@ -18,7 +17,7 @@ from shardkv.engine.procedures import (
     PLACE,
     SWAP_DBS,
 )
-from shardkv.engine.registry import COMMANDS, Family
+from shardkv.engine.registry import Family
 from shardkv.formats.key_transfer import pack_entry, pack_some, unpack_keys
 from shardkv.formats.rdb.dump import log_entry
 from shardkv.protocol.errors import DB_OUT_OF_RANGE, SYNTAX, ReplyError
@@ -43,29 +42,13 @@ def _checked(context: ServerContext, index: int) -> int:
     return index
 
 
-def _move_reach(context: ServerContext, client: Client, db: int, args: list[bytes]) -> list[int]:
-    return named_dbs(COMMANDS[b"move"], args, len(context.keyspace.by_index))
-
-
-def _copy_reach(context: ServerContext, client: Client, db: int, args: list[bytes]) -> list[int]:
-    return named_dbs(COMMANDS[b"copy"], args, len(context.keyspace.by_index))
-
-
-def _swap_reach(context: ServerContext, client: Client, db: int, args: list[bytes]) -> list[int]:
-    return named_dbs(COMMANDS[b"swapdb"], args, len(context.keyspace.by_index))
-
-
-def _every_db(context: ServerContext, client: Client, db: int, args: list[bytes]) -> list[int]:
-    return list(range(len(context.keyspace.by_index)))
-
-
 @command(
     "MOVE key db",
     "Moves a key to another db, unless it exists there.",
     arity=3,
     flags=WRITE | FAST,
     keys=key("RW access update"),
-    reach=_move_reach,
+    dbs=destination_db(2),
 )
 def move(call: Call) -> None:
     name = call.args[0]
@@ -101,7 +84,7 @@ def move(call: Call) -> None:
     arity=-3,
     flags=WRITE | GROWS,
     keys=key("RO access") + key("OW update", at=2),
-    reach=_copy_reach,
+    dbs=destination_db_after(b"DB", 3),
 )
 def copy(call: Call) -> None:
     args = call.args
@@ -163,7 +146,7 @@ def _place(context: ServerContext, index: int, packed_keys: bytes, event: bytes)
     arity=3,
     flags=WRITE | FAST,
     categories="dangerous",
-    reach=_swap_reach,
+    dbs=dbs_at(1, 2),
 )
 def swapdb(call: Call) -> None:
     context = call.context
@@ -260,7 +243,7 @@ def flushdb(call: Call) -> None:
     arity=-1,
     flags=WRITE,
     categories="dangerous",
-    reach=_every_db,
+    dbs=ALL_DBS,
 )
 def flushall(call: Call) -> None:
     _check_flush_options(call.args)

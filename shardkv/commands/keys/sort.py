@@ -5,7 +5,7 @@ from typing import Final, cast, final
 from mypy_extensions import i64
 
 from shardkv.commands.strings.strings import string_or_none
-from shardkv.engine.access.authentication import may_read_any_key
+from shardkv.engine.access.authorization import may_read_any_key
 from shardkv.engine.call import Call
 from shardkv.engine.command import ALSO_READS, GROWS, READONLY, WRITE
 from shardkv.engine.keyspec import key, keys_found_by

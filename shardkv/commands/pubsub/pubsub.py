@@ -6,7 +6,8 @@ from typing import Final
 from librt.strings import BytesWriter
 from mypy_extensions import i64
 
-from shardkv.engine.access.authentication import may_hear_of_db, may_see_db
+from shardkv.engine.access.confinement import may_hear_of_db, may_see_db
+from shardkv.engine.argspec import CHANNELS, ONE_CHANNEL, PATTERNS
 from shardkv.engine.call import Call
 from shardkv.engine.client import SUBSCRIBED
 from shardkv.engine.command import (
@@ -40,7 +41,11 @@ _NAMES_A_KEY: Final = re.compile(rb"__keyspace@(\d{1,9})__:")
 
 
 @listener_command(
-    "SUBSCRIBE channel [channel ...]", "Listens to channels.", arity=-2, flags=_LISTENING
+    "SUBSCRIBE channel [channel ...]",
+    "Listens to channels.",
+    arity=-2,
+    flags=_LISTENING,
+    channels=CHANNELS,
 )
 def subscribe(call: Call) -> None:
     _join(call, call.context.subscriptions.channels)
@@ -51,6 +56,7 @@ def subscribe(call: Call) -> None:
     "Listens to the channels that match patterns.",
     arity=-2,
     flags=_LISTENING,
+    channels=PATTERNS,
 )
 def psubscribe(call: Call) -> None:
     _join(call, call.context.subscriptions.patterns)
@@ -62,6 +68,7 @@ def psubscribe(call: Call) -> None:
     arity=-2,
     flags=_LISTENING,
     keys=key_range("not_key"),
+    channels=CHANNELS,
 )
 def ssubscribe(call: Call) -> None:
     if not call.may_block:
@@ -136,7 +143,13 @@ def _confirm(call: Call, registry: Registry, name: bytes | None) -> None:
 # Publishing
 
 
-@command("PUBLISH channel message", "Sends a message to a channel.", arity=3, flags=_PUBLISHING)
+@command(
+    "PUBLISH channel message",
+    "Sends a message to a channel.",
+    arity=3,
+    flags=_PUBLISHING,
+    channels=ONE_CHANNEL,
+)
 def publish(call: Call) -> None:
     channel, message = call.args
     call.reply.integer(call.context.subscriptions.publish(channel, message))
@@ -148,6 +161,7 @@ def publish(call: Call) -> None:
     arity=3,
     flags=_PUBLISHING,
     keys=key("not_key"),
+    channels=ONE_CHANNEL,
 )
 def spublish(call: Call) -> None:
     channel, message = call.args

@@ -5,7 +5,8 @@ from typing import Any, Final
 
 from mypy_extensions import i64
 
-from shardkv.engine.access.authentication import may_call_library, may_see_db
+from shardkv.engine.access.confinement import may_call_library, may_see_db
+from shardkv.engine.argspec import shared_by_all_dbs
 from shardkv.engine.call import Call
 from shardkv.engine.client import Client
 from shardkv.engine.command import (
@@ -203,7 +204,13 @@ def script_exists(call: Call) -> None:
         call.reply.integer(0 if call.context.scripts.listing_of(sha.lower()) is None else 1)
 
 
-@command("SCRIPT|FLUSH [ASYNC | SYNC]", "Empties the script cache.", arity=-2, flags=NO_SCRIPT)
+@command(
+    "SCRIPT|FLUSH [ASYNC | SYNC]",
+    "Empties the script cache.",
+    arity=-2,
+    flags=NO_SCRIPT,
+    dbs=shared_by_all_dbs(),
+)
 def script_flush(call: Call) -> None:
     if [option.upper() for option in call.args[1:]] not in ([], [b"SYNC"], [b"ASYNC"]):
         raise ReplyError(b"ERR SCRIPT FLUSH only support SYNC|ASYNC option")

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from shardkv.engine.access.authentication import may_hear_of_db
+from shardkv.engine.access.confinement import may_hear_of_db
 from shardkv.engine.call import Call
 from shardkv.engine.client import BROADCAST, CACHING_GIVEN, OPT_IN, OPT_OUT
 from shardkv.engine.command import DB, READONLY

@@ -2,7 +2,7 @@
 
 from librt.time import time
 
-from shardkv.engine.access.authentication import may_hear_of_db, redacted
+from shardkv.engine.access.confinement import may_hear_of_db
 from shardkv.engine.call import Call
 from shardkv.engine.command import ADMIN, SKIP_MONITOR
 from shardkv.engine.conditions import MONITORED
@@ -28,7 +28,7 @@ def _show(call: Call) -> None:
     source = client.address
     if client.is_on_unix_socket():
         source = b"unix:" + source.removesuffix(b":0")
-    words = b" ".join([quote(word) for word in [call.name] + redacted(call.command, call.args)])
+    words = b" ".join([quote(word) for word in [call.name] + call.command.redacted(call.args)])
     line = b"+%.6f [%d %b] %b\r\n" % (time(), client.db, source, words)
     call.context.events.emit(MONITOR_LINE, call.dbs_told_of(), line)
 

@@ -18,7 +18,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from shardkv.engine.access.authentication import may_see_db
+from shardkv.engine.access.confinement import may_see_db
 from shardkv.engine.call import Call
 from shardkv.engine.command import DB, MAY_WRITE, WRITE
 from shardkv.engine.context import ServerContext

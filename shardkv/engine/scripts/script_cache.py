@@ -6,10 +6,13 @@ compiles the ones that it runs, and keeps those that it has run last.
 
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import Final, final
 
 from mypy_extensions import i64
 
+from shardkv.engine.command import SERVER
+from shardkv.engine.registry import COMMANDS
 from shardkv.engine.shared_state import LOADED_SCRIPTS, SEEN_SCRIPTS, SharedState
 from shardkv.scripting.sandbox import Sandbox
 from shardkv.scripting.source import script_flags, sha1hex
@@ -17,7 +20,6 @@ from shardkv.scripting.source import script_flags, sha1hex
 # Of the scripts that only EVAL has brought, each worker keeps this many listed, as Redis does.
 MOST_SEEN: Final = 500
 _MOST_COMPILED: Final = 16 << 20  # bytes of text
-_QUOTED_WORD: Final = re.compile(rb"""["'\[](select|move|copy|db|swapdb|flushall)["'\]]""", re.I)
 
 # The fields of a script's entry in its topic.
 SIZE: Final = 0
@@ -25,10 +27,26 @@ FLAGS: Final = 1
 _EVICTOR: Final = 2
 
 
+@cache
+def _signs_of_other_dbs() -> tuple[re.Pattern[bytes], list[set[bytes]]]:
+    """For each command that can use another db, the words that a script needs for that call.
+
+    The pattern finds any of those words in quotes.
+    """
+    calls = [
+        {command.name, command.dbs.keyword.lower()} - {b""}
+        for command in COMMANDS.values()
+        if command.dbs.goes_beyond_selected() and command.scope != SERVER
+    ]
+    words = b"|".join({re.escape(word) for call in calls for word in call})
+    return re.compile(rb"""["'\[](%b)["'\]]""" % words, re.I), calls
+
+
 def names_other_dbs(code: bytes) -> bool:
     """Whether the code looks as if it uses several dbs. This is only a hint."""
-    words = {word.lower() for word in _QUOTED_WORD.findall(code)}
-    return len(words - {b"copy", b"db"}) > 0 or len(words) == 2
+    pattern, calls = _signs_of_other_dbs()
+    found = {word.lower() for word in pattern.findall(code)}
+    return any(call <= found for call in calls)
 
 
 @final

@@ -7,19 +7,15 @@ from typing import Any, Final, final
 from librt.time import time
 from mypy_extensions import i64
 
-from shardkv.engine.access.authentication import (
-    dbs_of_caller,
-    is_confined_to,
-    may_run,
-    refusal_in_script,
-)
+from shardkv.engine.access.authorization import may_run
+from shardkv.engine.access.confinement import dbs_of_caller, is_confined_to
 from shardkv.engine.call import NO_COMMAND, Call
 from shardkv.engine.client import IN_MULTI, SUBSCRIBED, Client
-from shardkv.engine.command import GROWS, MAY_WRITE, NO_SCRIPT, WRITE
-from shardkv.engine.conditions import IS_BUSY, WRITES_REFUSED
+from shardkv.engine.command import GROWS, WRITE
+from shardkv.engine.conditions import IS_BUSY
 from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import reject, run_nested
-from shardkv.engine.memory_limits import is_out_of_memory
+from shardkv.engine.gates import refusal_in_script, refusal_to_write
 from shardkv.engine.procedures import BUSY_SCRIPT_INFO, KILL_SCRIPT
 from shardkv.engine.registry import look_up
 from shardkv.engine.scripts.restart import Restarter
@@ -162,15 +158,12 @@ class ScriptRun(ScriptHost):
         """A script that declares flags is refused at the start, if at all."""
         if self._flags & (UNDECLARED | NO_WRITES):
             return
-        if self._context.mode & WRITES_REFUSED:
-            raise ReplyError(self._context.conditions.write_refusal)
+        needs_room = not read_only and self._flags & ALLOW_OOM == 0
+        refusal = refusal_to_write(self._context, self._step.client.db, needs_room, _NOT_WHEN_FULL)
+        if len(refusal):
+            raise ReplyError(refusal)
         if read_only:
             raise ReplyError(b"ERR Can not execute a script with write flag using *_ro command.")
-        if self._lacks_memory():
-            raise ReplyError(_NOT_WHEN_FULL)
-
-    def _lacks_memory(self) -> bool:
-        return not self._flags & ALLOW_OOM and is_out_of_memory(self._context, self._step.client.db)
 
     def _refusal(self, step: Call, name: bytes) -> bytes:
         """Finds the step's command, and says why the script may not run it, if it may not."""
@@ -183,15 +176,9 @@ class ScriptRun(ScriptHost):
                 step.command = NO_COMMAND
                 return b"ERR Unknown Redis command called from script"
         command = step.command
-        if not command.accepts(step.args):
-            return b"ERR Wrong number of args calling Redis command from script"
-        if command.flags & NO_SCRIPT:
-            return b"ERR This Redis command is not allowed from script"
-        denied = refusal_in_script(step, self._caller.client)
-        if len(denied):
-            return denied
-        if self._read_only and command.flags & (WRITE | MAY_WRITE):
-            return b"ERR Write commands are not allowed from read-only scripts."
+        refusal = refusal_in_script(step, self._caller.client, self._read_only)
+        if len(refusal):
+            return refusal
         if not context.owns_every_db and self._program is not None:
             try:
                 self._restarter.prepare_for(step, self._caller, self._program, not self._read_only)
@@ -199,12 +186,10 @@ class ScriptRun(ScriptHost):
                 return error.text
         # Once a script has written, stopping it would leave half its work done.
         if command.flags & WRITE and not self._wrote:
-            if context.mode & WRITES_REFUSED:
-                return context.conditions.write_refusal
-            if command.flags & GROWS and self._lacks_memory():
-                return OUT_OF_MEMORY
-            self._wrote = True
-        return b""
+            needs_room = command.flags & GROWS != 0 and self._flags & ALLOW_OOM == 0
+            refusal = refusal_to_write(context, step.client.db, needs_room, OUT_OF_MEMORY)
+            self._wrote = len(refusal) == 0
+        return refusal
 
 
 def script_run(context: ServerContext) -> ScriptRun:
