@@ -310,8 +310,10 @@ def _run_for_client(call: Call) -> None:
     execution = context.keyspace.execution
     execution.client_id = call.client.id
     execution.touching = call.client.mode & NO_TOUCH == 0
-    running = (call.command.number + 1) << RUNNING_DB_BITS | call.client.db
-    if running != context.peers.running:
+    # Publishing costs a third of a GET, so a fast command does it only to name another db.
+    running = call.command.number << RUNNING_DB_BITS | call.client.db + 1
+    news = running ^ context.peers.running
+    if news and (not call.command.flags & FAST or news & ((1 << RUNNING_DB_BITS) - 1)):
         context.peers.publish_running(running)
     changes = journal.changes
     started = context.instant

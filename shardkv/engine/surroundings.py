@@ -19,7 +19,7 @@ from shardkv.store.execution_context import ExecutionContext
 
 OUT_OF_REACH: Final = b"ERR That db belongs to a worker that this command has not stopped"
 _ALONE: Final = b"ERR This command needs a running server"
-RUNNING_DB_BITS: Final = 32  # `Peers.running` has the db in these, and above them the command + 1
+RUNNING_DB_BITS: Final = 20  # `Peers.running` has the db + 1 in these, and the command above them.
 
 
 class Supervisor:

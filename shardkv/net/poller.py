@@ -21,6 +21,7 @@ class Poller:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._wait = self._epoll.poll
+        self.polls: i64 = 0
         self._room = _FEW_EVENTS
         self._handlers: list[Callable[[i64], None] | None] = []  # by descriptor
 
@@ -43,6 +44,7 @@ class Poller:
 
     def poll(self, timeout: float) -> bool:
         """Call the handlers of what is ready. False if nothing was."""
+        self.polls += 1
         events = self._wait(timeout, self._room)
         self._room = _FEW_EVENTS if len(events) < _FEW_EVENTS else _MOST_EVENTS
         for fd, ready in events:

@@ -95,6 +95,7 @@ class Acceptor:
     ) -> None:
         self._proxy = proxy
         self._take = take
+        self._last_poll: i64 = 0  # The last in which the listener was ready.
         self._listener = listener
         self._is_tcp = listener.family != socket.AF_UNIX
         proxy.context.shared.listen(SETTINGS, self._configure)
@@ -109,8 +110,11 @@ class Acceptor:
             set_tcp_options(self._listener, self._proxy.context.shared.settings.tcp_keepalive)
 
     def _accept(self, ready: i64) -> None:
-        """Epoll reports the listener again in the next turn if more are waiting."""
-        for _ in range(_MOST_ACCEPTED):
+        """A lone client is spared the call that finds no more. Epoll reports any others."""
+        polls = self._proxy.poller.polls
+        has_queue = polls == self._last_poll + 1
+        self._last_poll = polls
+        for _ in range(_MOST_ACCEPTED if has_queue else 1):
             if not self._accept_one():
                 return
 

@@ -160,7 +160,8 @@ class Fleet:
         if not running:
             return ""
         command, db = divmod(running, 1 << RUNNING_DB_BITS)
-        return f" while running {ALL_COMMANDS[command - 1].name.decode().upper()} on db {db}"
+        name = ALL_COMMANDS[command].name.decode().upper()
+        return f" while running {name} on db {db - 1}, or a fast command just after it"
 
     def _strike_off(self, child: Child) -> None:
         self.children.pop(child.number, None)
