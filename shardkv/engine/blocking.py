@@ -23,7 +23,7 @@ class Wait(Waiter):
         self.kind = kind
         self.wakes_on_delete = wakes_on_delete
         self.timer = 0
-        self.timeout_reply = b""  # encoded, where it is not a null
+        self.timeout_reply = b""  # The encoded reply on a timeout, if that is not a null array.
 
     def time_out(self) -> None:
         unblock(self.call, None)
@@ -49,7 +49,7 @@ def deadline_after(call: Call, milliseconds: int) -> int:
 def block(
     call: Call, keys: list[bytes], kind: i64, deadline: int, wakes_on_delete: bool = False
 ) -> bool:
-    """Wait until one of the keys holds that kind. False inside MULTI or a script.
+    """Block until one of the keys holds a value of that kind. False inside MULTI or a script.
 
     A command that is run again and still finds nothing keeps its place and its deadline.
     """
@@ -62,7 +62,7 @@ def block(
     for key in keys:
         call.db.waiters.setdefault(key, {})[wait] = None
     if deadline != FOREVER:
-        # The clock is rounded down, and nobody may be woken early.
+        # Add a millisecond, because the clock is rounded down and no timeout may come early.
         wait.timer = call.context.timers.after(
             deadline + 1 - int(call.db.execution.now), wait.time_out
         )
@@ -85,7 +85,7 @@ def stop_waiting(call: Call) -> None:
 
 
 def unblock(call: Call, error: bytes | None) -> None:
-    """End a wait from outside, as a timeout or with an error."""
+    """End a wait with an error or, if there is none, as a timeout."""
     wait = call.waiter
     stop_waiting(call)
     call.reply_start = call.reply.size()

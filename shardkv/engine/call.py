@@ -12,54 +12,58 @@ from shardkv.protocol.reply import Reply
 from shardkv.store.database import Database
 from shardkv.store.observers import Waiter
 
-# What became of a request.
+# The verdicts of `dispatch.execute`: what became of a request.
 DONE: Final = 0
-ELSEWHERE: Final = 1  # it belongs to another host
-FOR_SERVER: Final = 2  # it belongs to the supervisor
-NEEDS_HOLD: Final = 3  # on the dbs in `Call.reach`
+ELSEWHERE: Final = 1  # It must run in another process: the proxy, or another worker.
+FOR_SERVER: Final = 2  # It must run in the supervisor.
+NEEDS_HOLD: Final = 3  # It needs a hold on the workers of the dbs in `Call.reach`.
 BLOCKED: Final = 4
 POSTPONED: Final = 5
 ADMITTED: Final = 6
-HELD: Final = 7  # it has run, and took a hold on the way, which must end before its reply is sent
+HELD: Final = 7  # It has run, and took a hold on the way. That must end before the reply is sent.
 
 NO_COMMAND: Final = Command(-1, b"NULL", "", 0, 0)
 
 
 class Call:
-    """One serves a connection for all its commands. A replay or a script has one of its own."""
+    """A connection reuses one Call for all its commands. A replay or a script has its own."""
 
-    db: Database  # set for commands of db scope
+    db: Database  # The selected db. It is set only for commands of DB scope.
 
     def __init__(self, context: ServerContext, client: Client, reply: Reply | None = None) -> None:
         self.context = context
         self.client = client
         self.reply = Reply(client.resp3) if reply is None else reply
         self.name = b""
-        self.args: list[bytes] = []  # without the name, but with a subcommand's
+        self.args: list[bytes] = []  # They exclude the command's name, but include a subcommand's.
         self.command = NO_COMMAND
         self.may_block = False
         self.in_script = False
         self.waiter: Waiter | None = None
-        self.unserved = False  # the last run ended in a wait, or was taken back for want of a hold
+        # The command has no reply yet: it blocked, or was rolled back because it needs a hold.
+        self.unserved = False
         self.took_hold = False
         self.reach: list[int] = []
         self.logged = False
-        self.failure: bytes | None = None  # the last command's error
+        self.failure: bytes | None = None  # The last command's error.
         self.reply_start: i64 = 0
         # Where the replies to writes start and end, until those writes are in the log.
         self.unlogged = vec[i64]()
 
     def log(self, name: bytes, args: list[bytes]) -> None:
-        """Put this effect in the log. Without it, a write that changed anything goes as it came."""
+        """Log this command in place of the running one.
+
+        If a handler logs nothing, a write that changed anything is logged as the client sent it.
+        """
         self.logged = True
         self.context.keyspace.journal.record(self.db.index, name, args)
 
     def is_logging(self) -> bool:
-        """Whether an effect is worth composing."""
+        """Whether `log` records anything. If not, a handler need not build its arguments."""
         return self.context.keyspace.journal.enabled
 
     def dbs_told_of(self) -> list[int]:
-        """Those whose keys or values the arguments may name."""
+        """The dbs whose data the arguments may reveal, which limits who sees them in MONITOR."""
         dbs: list[int] = [self.client.db]
         reach = self.command.reach
         if reach is not None and len(self.command.keys):
@@ -103,10 +107,13 @@ class Call:
         return self.context.number == PROXY_NUMBER
 
     def about_to_run(self) -> None:
-        """After a wait or an eviction: only the events so far may come before the reply."""
+        """Called after a wait or an eviction.
+
+        Events up to now may precede the reply; later may not.
+        """
 
     def resume(self) -> None:
-        """The blocked command has its reply."""
+        """Called when a blocked command has got its reply."""
 
     def buffer_sizes(self) -> tuple[int, int]:
         """Bytes of input and of output that the connection holds."""

@@ -9,10 +9,10 @@ from shardkv.engine.argspec import USES_NO_DB, ChannelSpec, SecretSpec
 from shardkv.engine.keyspec import KeySpec
 
 # Scopes: where a command runs.
-DB: Final = 0  # on the worker that owns the selected db
-CONNECTION: Final = 1  # wherever the connection is
+DB: Final = 0  # On the worker that owns the selected db.
+CONNECTION: Final = 1  # In whichever process is serving the connection.
 PROXY: Final = 2
-SERVER: Final = 3  # in the supervisor
+SERVER: Final = 3  # In the supervisor.
 
 WRITE: Final = 1 << 0
 READONLY: Final = 1 << 1
@@ -64,10 +64,10 @@ FLAG_NAMES: Final = {
 class Command:
     def __init__(self, number: i64, name: bytes, family: str, arity: i64, flags: i64) -> None:
         self.number = number
-        self.name = name  # lower case; a subcommand's is like b"client|setname"
+        self.name = name  # In lower case. A subcommand's is like b"client|setname".
         self.word = name.partition(b"|")[0].upper()
         self.family = family
-        self.arity = arity  # counts the name; a negative one is a minimum
+        self.arity = arity  # It counts the name. A negative arity is a minimum.
         self.flags = flags
         self.scope: i64 = DB
         self.keys: list[KeySpec] = []

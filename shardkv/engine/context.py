@@ -61,7 +61,7 @@ class ServerContext:
 
         self.scripts = ScriptCache(shared, number, self.supervisor.fetch_script)
         self.libraries = Libraries(shared)
-        self.script_run: Any = None  # Made at the first script.
+        self.script_run: Any = None  # A ScriptRun, made when the first script runs.
 
         shared.listen(SETTINGS, self._apply_settings)
         shared.listen(STATS_EPOCH, self._reset_counts)

@@ -144,7 +144,7 @@ def run(call: Call) -> None:
     except ReplyError as error:
         _fail(call, start, error.text)
         if keyspace.journal.changes != changes and not call.logged:
-            _log_half_done(call)  # logged as it came, it would fail the replay
+            _log_half_done(call)  # Logging the command itself would make the replay fail.
     except Exception:
         _log.exception("%s failed unexpectedly", command.name.decode())
         _fail(call, start, INTERNAL)
@@ -203,7 +203,7 @@ def run_nested(call: Call) -> None:
 def _run_for_peer(
     context: ServerContext, state: ClientState, name: bytes, args: list[bytes], now: int
 ) -> RunResult:
-    context.events.deliver()  # a client that starts to listen must not get what happened before
+    context.events.deliver()  # A client that subscribes now must not get earlier events.
     call = Call(context, client_from(state))
     call.name = name
     call.args = args
@@ -226,7 +226,10 @@ def _run_for_peer(
 
 @MORE_REPLY.implement
 def _next_pieces(context: ServerContext) -> tuple[list[Any], bool]:
-    """A large reply goes in pieces, so that the supervisor never holds it whole."""
+    """The next part of a large reply.
+
+    It goes in parts so that the supervisor never holds it all.
+    """
     unsent = context.peers.unsent_reply
     pieces: list[Any] = []
     room = _REPLY_PIECE
@@ -250,7 +253,7 @@ def accept_answer(call: Call, encoded: bytes, started: float) -> None:
 
 
 def account(call: Call, seconds: float) -> None:
-    """Called once for every command that has run, nested ones included."""
+    """Update statistics, tracking, MONITOR and SLOWLOG for a command that has run, nested or not."""
     seconds = max(seconds, 0.0)
     call.context.stats.by_command[call.command.number].add(seconds)
     if call.command.scope == DB:
@@ -259,7 +262,8 @@ def account(call: Call, seconds: float) -> None:
         stats.seconds += seconds
     if call.client.mode & TRACKING:
         remember_reads(call)
-    if call.context.mode & MONITORED and call.waiter is None:  # a woken command was shown before
+    # A woken command was shown when it blocked.
+    if call.context.mode & MONITORED and call.waiter is None:
         show_command(call)
     if seconds >= call.context.slowlog.threshold:
         _note_slow(call, seconds)
@@ -282,7 +286,7 @@ def _serve_queue(db: Database, key: bytes) -> None:
         wait = cast(Wait, waiter)
         kind = db.peek_kind(key)
         if kind == MISSING and served and served[-1].failure is None:
-            break  # they have taken it all
+            break  # The clients served so far have emptied the key.
         if kind == wait.kind or wait.wakes_on_delete:
             call = wait.call
             call.reply_start = call.reply.size()

@@ -51,7 +51,7 @@ _SUBSCRIBERS_ONLY: Final = (
 
 
 def admit(call: Call) -> i64:
-    """ADMITTED, POSTPONED, or DONE for a command that was queued. Raises to refuse."""
+    """Returns ADMITTED, POSTPONED, or DONE if the command was queued. Raises to refuse it."""
     client = call.client
     context = call.context
     command = call.command
@@ -90,7 +90,7 @@ def admit(call: Call) -> i64:
         return POSTPONED
     if client.mode & IN_MULTI and not flags & UNQUEUED:
         if context.number == PROXY_NUMBER and context.peers.refusal_for(db) == errors.BUSY_SCRIPT:
-            raise ReplyError(errors.BUSY_SCRIPT)  # as the db's own worker would
+            raise ReplyError(errors.BUSY_SCRIPT)  # The db's own worker would answer the same.
         client.queue.append([call.name] + call.args)
         client.queue_db = _db_after(call, command, call.args, db)
         for arg in call.args:
@@ -121,7 +121,7 @@ def refusal_to_write(context: ServerContext, db: i64, needs_room: bool, if_full:
 
 
 def _review_queue(call: Call) -> i64:
-    """Make room for a transaction's commands, and give all their flags together."""
+    """Make room for a transaction's commands, and return the union of their flags."""
     context = call.context
     db = call.client.db
     all_flags: i64 = 0

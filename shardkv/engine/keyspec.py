@@ -7,7 +7,8 @@ from mypy_extensions import i64
 
 from shardkv.protocol.numbers import as_int
 
-# Gives positions and access flags, where no pattern can.
+# Given the arguments, it returns the keys' positions and access flags. It is for commands that no
+# other kind of spec describes.
 Finder = Callable[[list[bytes]], list[tuple[int, str]]]
 
 
@@ -17,10 +18,11 @@ class KeySpec:
 
     def __init__(self, access: str, first: i64) -> None:
         self.access = access
-        self.first = first  # of the keys, of their count, or of the search for the keyword
-        self.last: i64 = 0  # relative to the first key, or from the end when negative
+        # The position of the first key or of the count, or where to search for the keyword.
+        self.first = first
+        self.last: i64 = 0  # The last key, relative to the first, or from the end if negative.
         self.step: i64 = 1
-        self.share: i64 = 0  # the keys are this fraction of what remains: 2 is half
+        self.share: i64 = 0  # The keys are this fraction of the remaining arguments: 2 is half.
         self.counted = False
         self.keyword = b""
         self.finder: Finder | None = None

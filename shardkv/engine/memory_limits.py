@@ -1,7 +1,7 @@
 """Keeps the data within `maxmemory` and `db-maxmemory`.
 
-A write first makes room for itself, and whatever is left over is evicted in slices between
-turns. For the server's limit, the worker with the most to give up does the evicting.
+A write first evicts enough for itself. Any further excess is evicted in short slices between turns
+of the event loop. For `maxmemory`, the worker with the most evictable data does the evicting.
 """
 
 from typing import Final
@@ -20,11 +20,12 @@ from shardkv.store.eviction import Evictor
 from shardkv.store.value import NEVER
 
 _SLICE: Final = 0.001  # seconds
-_SLICE_INTERVAL: Final = 3  # milliseconds, so that clients get at least one between slices
+_SLICE_INTERVAL: Final = 3  # Milliseconds. Clients get at least one between slices.
 _EVICTIONS_PER_CLOCK_READ: Final = 8
-_LEAST_QUOTA: Final = 4096  # bytes that a write evicts, at most, on top of twice its own size
-_NUDGE_INTERVAL: Final = 2  # milliseconds
-_MARGIN: Final = 16  # a worker that is within one such part of the largest evicts too
+_LEAST_QUOTA: Final = 4096  # A write evicts at most this many bytes, plus twice its own size.
+_REQUEST_INTERVAL: Final = 2  # Milliseconds between requests that another worker evict.
+# A worker evicts too if its evictable data is within 1/16 of the largest worker's.
+_MARGIN: Final = 16
 _NO_EVICTING: Final = PAUSED | IS_LOADING | IS_BUSY
 
 
@@ -32,12 +33,12 @@ def make_room(call: Call, command: Command, flags: i64, args: list[bytes], db: i
     """Evict before a command that will find `db` selected. Raises if it may not grow."""
     context = call.context
     if not flags & (WRITE | MAY_WRITE):
-        # A tracking client hears of the evictions that are due before it gets its reply.
+        # A tracking client must get the invalidations for pending evictions before its reply.
         urgent = context.eviction.limits_changed or call.client.mode & TRACKING != 0
         if urgent and command.scope == DB:
             relieve(context)
         return
-    # While a backlog is being worked off, a write pays only for itself.
+    # While slices are working off an excess, a write evicts only for itself.
     quota: i64 = 1 if context.eviction.scheduled else _LEAST_QUOTA
     for arg in args:
         quota += 2 * len(arg)
@@ -81,7 +82,8 @@ def _is_full(context: ServerContext, db: int) -> bool:
     evictor = context.eviction.by_index[db]
     if evictor is not None:
         return evictor.excess() > 0 and not evictor.can_evict()
-    # Without a hold the command cannot run here, and whoever runs it will ask again.
+    # The db is on another worker. Without a hold the command cannot run yet, and it is checked
+    # again once it has one.
     limited = context.peers.holding and db in context.shared.settings.db_maxmemory
     return limited and bool(context.invoke(db, IS_FULL, db))
 
@@ -130,10 +132,11 @@ def _must_give_way(context: ServerContext) -> bool:
     if eviction.evictable() >= largest - largest // _MARGIN:
         return True
     now = context.keyspace.execution.now
-    if abs(now - eviction.last_nudge) >= _NUDGE_INTERVAL:
-        eviction.last_nudge = now
+    if abs(now - eviction.last_request) >= _REQUEST_INTERVAL:
+        eviction.last_request = now
         context.notify(its_db, EVICT_SOON, 1)
-    return excess > eviction.limit // 4  # that worker is busy or down, and cannot be waited for
+    # The excess is so large that the other worker must be busy or down, so do not wait for it.
+    return excess > eviction.limit // 4
 
 
 @EVICT_SOON.implement
@@ -143,7 +146,8 @@ def _continue_in(context: ServerContext, milliseconds: int) -> None:
     def resume() -> None:
         eviction.scheduled = False
         relieve(context)
-        context.publish_stats()  # or the others would evict for what has gone already
+        # Otherwise other workers would evict for memory that is already free.
+        context.publish_stats()
 
     if not eviction.scheduled:
         eviction.scheduled = True

@@ -14,8 +14,8 @@ from shardkv.protocol.parser import known_name
 
 Handler = TypeVar("Handler", bound=Callable[[Any], Any])
 
-ALL_COMMANDS: Final[list[Command]] = []  # subcommands too, by number
-COMMANDS: Final[dict[bytes, Command]] = {}  # by lower-case name
+ALL_COMMANDS: Final[list[Command]] = []  # By command number. It includes subcommands.
+COMMANDS: Final[dict[bytes, Command]] = {}  # By lower-case name.
 
 _QUOTED_LIMIT: Final = 128
 _IMPLIED_CATEGORIES: Final = {
@@ -30,7 +30,7 @@ _IMPLIED_CATEGORIES: Final = {
 
 @final
 class Family:
-    """Declares commands: `group` as COMMAND DOCS has it, and their ACL category."""
+    """A decorator that declares commands of one group (as in COMMAND DOCS) and ACL category."""
 
     def __init__(self, group: str, category: str = "", scope: int = DB) -> None:
         self._group = group
@@ -74,7 +74,8 @@ class Family:
         command.adjust_flags = adjust_flags
         implied = [names for flag, names in _IMPLIED_CATEGORIES.items() if flags & flag]
         if self._category == "scripting":
-            implied = [names for names in implied if names != "read"]  # +@read grants no scripts
+            # As in Redis, +@read grants no scripts.
+            implied = [names for names in implied if names != "read"]
         speed = "" if flags & FAST else "slow"
         named = " ".join([self._category, categories, speed, *implied])
         command.categories = list(dict.fromkeys(named.split()))

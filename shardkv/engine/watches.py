@@ -1,4 +1,4 @@
-"""A client's watches, which stay with the dbs that they are on."""
+"""A client's watches. Each is kept by the worker that owns the watched db."""
 
 from shardkv.engine.client import IN_MULTI, MULTI_FAILED, Client
 from shardkv.engine.context import ServerContext
@@ -30,7 +30,7 @@ def _watch_holds(context: ServerContext, index: int, token: int) -> bool:
     db = context.keyspace.database(index)
     watch = db.watches.by_token.get(token)
     if watch is None:
-        return False  # it went with a process that died
+        return False  # The watch was lost with a worker that died.
     for key in watch.keys:
         if db.is_overdue(key):  # Without a pause, this lookup deletes it and spoils the watch.
             return False

@@ -1,4 +1,4 @@
-"""Keys on their way to another worker, as bytes that the supervisor passes on unopened."""
+"""Serialises keys that move to another worker. The supervisor relays the bytes without parsing."""
 
 from typing import Final
 
@@ -12,7 +12,7 @@ from shardkv.store.types.packed import bounds, write_item
 from shardkv.store.value import Entry
 
 _BATCH_SIZE: Final = 1 << 18
-_DUMPED: Final = 0x80  # with the kind: the content is a DUMP payload
+_DUMPED: Final = 0x80  # This bit in the kind says that the content is a DUMP payload.
 
 
 def pack_entry(entry: Entry) -> bytes:

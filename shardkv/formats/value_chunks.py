@@ -1,4 +1,4 @@
-"""Walking a stored collection, for those who write it out."""
+"""Iterates over any stored collection in chunks, for the writers of files."""
 
 from typing import cast, final
 
@@ -23,7 +23,10 @@ def has_field_deadlines(content: bytes | Value) -> bool:
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class ValueChunks:
-    """Each `advance` brings the next `items`: a hash's alternate, a sorted set's have `scores`."""
+    """Each `advance` sets `items` to the next chunk.
+
+    For a hash they are fields and values, alternating. For a sorted set, `scores` has their scores.
+    """
 
     def __init__(self, value: Value) -> None:
         self.items: list[bytes] = []

@@ -1,4 +1,11 @@
-"""One db. Every access goes through here, and so does the bookkeeping that it entails."""
+"""One db: its keys, and the bookkeeping that goes with reading and changing them.
+
+Code outside `store` reaches keys only through this class and the value types. Expiry on lookup, hit
+counts, access clocks, watches, blocked clients and keyspace events are handled here, so that no
+handler has to remember them.
+
+A deadline is an absolute expiry time in milliseconds, and a key is due once that has passed.
+"""
 
 from collections.abc import Iterator
 from typing import Final, cast, final
@@ -53,7 +60,7 @@ _REPLACEMENTS: Final = OVERWRITTEN | TYPE_CHANGED
 
 @final
 class DbStats:
-    """What a db has been asked to do since the counters were reset."""
+    """One db's counters since the last CONFIG RESETSTAT."""
 
     def __init__(self) -> None:
         self.commands: i64 = 0
@@ -100,11 +107,12 @@ class Database:
         self.access = AccessClock(execution)
         self.stats = DbStats()
         self.watches = Watches()
-        self.waiters: dict[bytes, dict[Waiter, None]] = {}  # each key's queue, oldest first
+        # The clients that are blocked on each key, oldest first.
+        self.waiters: dict[bytes, dict[Waiter, None]] = {}
         self._journal = journal
         self._lazyfree = lazyfree
         self._observer = observer
-        self._ready = ready  # changed keys that have waiters
+        self._ready = ready  # The keys that have changed and have blocked clients.
         self._changed_dbs = changed_dbs
         self.is_changed = False
         self.next_changed: Database | None = None
@@ -141,7 +149,7 @@ class Database:
         return self.table.kind() if self._look_up(key, False, False) else i64(MISSING)
 
     def deadline(self, key: bytes) -> i64:
-        """NO_DEADLINE for a key without one, MISSING for no key."""
+        """Returns NO_DEADLINE for a key without one, and MISSING if there is no such key."""
         return self.table.deadline() if self._look_up(key, False, False) else i64(MISSING)
 
     def find(self, key: bytes, kind: i64, as_read: bool = False) -> bytes | Value | None:
@@ -162,7 +170,7 @@ class Database:
         return bytes(cast(Text, content).data)
 
     def string_as_stored(self, key: bytes, as_read: bool = False) -> String | None:
-        """For commands that read or edit a part, and so must not copy the whole."""
+        """Like `string`, but an edited string is not copied. For commands that use a part of it."""
         return cast(String | None, self.find(key, STRING, as_read))
 
     def entry(self, key: bytes, touch: bool = True, as_read: bool = False) -> Entry | None:
@@ -170,7 +178,7 @@ class Database:
         return self.table.entry() if self._look_up(key, touch, as_read) else None
 
     def clock(self, key: bytes) -> i64:
-        """For `access` to interpret; MISSING for no key."""
+        """The key's access clock, which `self.access` can interpret, or MISSING."""
         return self.table.clock() if self._look_up(key, False, False) else i64(MISSING)
 
     # Lookups that never count as reads. Like the others, they delete a key that has expired.
@@ -192,7 +200,10 @@ class Database:
         return self.is_live(key) and self.table.stored_kind() == EDITED_STRING
 
     def is_live(self, key: bytes) -> bool:
-        """Put the cursor on a key, unless it is missing or has just expired. Not a hit or miss."""
+        """Whether the key exists, after deleting it if it is due. It counts as no hit or miss.
+
+        If it does exist, the table's cursor is left on it.
+        """
         table = self.table
         if not table.find(key):
             return False
@@ -225,7 +236,7 @@ class Database:
         self._announce(key, 1 << STRING, event, 1)
 
     def changed(self, key: bytes, value: Value, event: bytes, count: i64 = 1) -> None:
-        """Store a value that was made or edited; an emptied one is deleted. Keeps the deadline."""
+        """Store a new or edited value, keeping the key's deadline. An emptied value is deleted."""
         if value.is_gone():
             self._remove(key)
             self._announce(key, 1 << value.kind, event, count)
@@ -235,7 +246,10 @@ class Database:
             self._announce(key, 1 << value.kind, event, count)
 
     def annotated(self, key: bytes, value: Value, event: bytes = b"", count: i64 = 1) -> None:
-        """Like `changed`, for a stream's groups and counters: no watch, cache or waiter hears."""
+        """Like `changed`, for an edit to a stream's groups or counters.
+
+        As in Redis, that does not spoil watches, invalidate client caches or wake blocked clients.
+        """
         self._put_edited(key, value)
         self._journal.changes += count
         self.notify(1 << value.kind, event, key)
@@ -250,7 +264,7 @@ class Database:
             self._announce(key, 1 << value.kind, event, 1)
 
     def place(self, key: bytes, entry: Entry, event: bytes) -> None:
-        """Store an entry that came from elsewhere over whatever the key held."""
+        """Store an entry from another key, db or payload over whatever the key held."""
         content = entry.content
         if not isinstance(content, bytes):
             content = _content_of(content)
@@ -287,7 +301,7 @@ class Database:
             self.table.set_clock(clock)
 
     def notify(self, event_class: i64, event: bytes, key: bytes) -> None:
-        """A keyspace event alone, for a change that has more than one."""
+        """Only publish a keyspace event. It is for a change that has more than one."""
         if self._observer.event_classes & event_class and len(event):
             self._observer.notify(self.index, event, key)
 
@@ -342,7 +356,7 @@ class Database:
         self.table.reserve(keys)
 
     def load(self, entry: Entry) -> bool:
-        """Add a key from a file, with nobody told. False if the key was there already."""
+        """Add a key without counting a change or sending events. False if it was there already."""
         self._note_change()
         content = entry.content
         if not isinstance(content, bytes):
@@ -416,7 +430,7 @@ class Database:
         return entries
 
     def _note_change(self) -> None:
-        """Every change to the table's size or to its deadlines must be noted."""
+        """Have the keyspace recount this db. Call it for any change of size or of deadlines."""
         if not self.is_changed:
             self.is_changed = True
             self.next_changed = self._changed_dbs.first
@@ -467,7 +481,10 @@ class Database:
     def _put(
         self, key: bytes, kind: i64, content: bytes | Value, deadline: i64, event: bytes = b""
     ) -> None:
-        """`event` is a string command's. Of those only "set" replaces, and the others edit."""
+        """Add or replace a record.
+
+        `event` is given by string commands. Only "set" counts as overwriting; the others are edits.
+        """
         table = self.table
         if table.find(key) and self.is_due(table.deadline()):
             self.is_live(key)
@@ -501,7 +518,7 @@ class Database:
     def _clock_after_write(self) -> i64:
         """The next access clock of the key under the cursor."""
         clock = self.table.clock()
-        # If the lookup counted as a read, the command has had its one touch.
+        # If the command's lookups are reads, the lookup has updated the clock already.
         if self.execution.touching and not self.execution.reading:
             return self.access.touched(clock)
         return self.access.fresh() if self.access.by_writes else clock
@@ -515,7 +532,7 @@ class Database:
                 self._lazyfree.add_value(value)
 
     def _drop(self, key: bytes, event_class: i64, event: bytes) -> None:
-        """Delete a key of the server's own accord."""
+        """Delete a key that has expired or is evicted, and log that as a DEL."""
         self._remove(key)
         self._journal.record_expiry(self.index, b"DEL", [key])
         self._announce(key, event_class, event, 0)

@@ -1,4 +1,8 @@
-"""Chooses the keys that make room, by each db's policy."""
+"""Chooses which keys to evict, by each db's policy.
+
+As in Redis, the choice is approximate: a few keys are sampled at a time, and the best candidates
+are kept in a small pool. engine/memory_limits.py decides when to evict.
+"""
 
 from collections import deque
 from typing import Final, final
@@ -27,8 +31,10 @@ _ORDERS: Final = {
 }
 
 _POOL_SIZE: Final = 16
-_MOST_BUCKETS: Final = 64  # visited for one eviction
-_SPARSE: Final = 16  # with fewer deadlines than one key in this many, the index finds them
+_MOST_BUCKETS: Final = 64  # At most this many are visited for one eviction.
+# If fewer than one key in this many has a deadline, a volatile policy finds them through the
+# deadline index.
+_SPARSE: Final = 16
 _NO_CANDIDATE: Final = -1
 _MOST_CONTENDERS: Final = 8  # Dbs that are sampled for one eviction under the server's limit.
 
@@ -37,8 +43,8 @@ _MOST_CONTENDERS: Final = 8  # Dbs that are sampled for one eviction under the s
 class _Candidate:
     def __init__(self, key: bytes, rank: i64, stamp: i64) -> None:
         self.key = key
-        self.rank = rank  # the highest goes first
-        self.stamp = stamp  # what the rank was worked out from
+        self.rank = rank  # The candidate with the highest rank is evicted first.
+        self.stamp = stamp  # Its access clock or deadline when it was ranked.
 
 
 @final
@@ -51,9 +57,9 @@ class Evictor:
         self.order: i64 = _NO_EVICTION
         self._timed_only = False
         self._samples: i64 = 0
-        self._pool: list[_Candidate] = []  # by rising rank
+        self._pool: list[_Candidate] = []  # In order of rising rank.
         self._hand: i64 = 0
-        # Eviction keeps the rest.
+        # The fields below are maintained by `Eviction`.
         self.evictable: i64 = 0  # The db's footprint if it has a key to give up, and otherwise 0.
         self.is_candidate = False  # It is among the contenders, or is waiting to be.
         self.is_listed_as_over = False
@@ -64,7 +70,7 @@ class Evictor:
         self.limit = min(settings.db_maxmemory.get(db.index, 0), NEVER)
         self.order = _ORDERS[policy.rpartition("-")[2]]
         self._timed_only = policy.startswith("volatile")
-        # A bucket's keys come for the price of one, which buys twice Redis's samples.
+        # Sampling a whole bucket costs little more than one key, so take twice Redis's samples.
         self._samples = 1 if self.order == _RANDOM else 2 * settings.maxmemory_samples
         self._pool.clear()
         db.access.by_frequency = self.order == _LFU
@@ -81,7 +87,7 @@ class Evictor:
         return self.order != _NO_EVICTION and eligible > 0
 
     def nominate(self) -> i64:
-        """Look at a few more keys, and give the rank of the best candidate."""
+        """Sample a few more keys, and return the rank of the best candidate."""
         table = self.db.table
         deadlines = table.deadlines
         sparse = self._timed_only and table.deadline_count * _SPARSE < table.count
@@ -90,7 +96,7 @@ class Evictor:
             if sparse and deadlines is not None:
                 index = deadlines.any_due(NEVER)
             else:
-                # Going round misses no key for long, as drawing lots would.
+                # Visiting buckets in turn misses no key for long, as random choice would.
                 index = self._hand = (self._hand + 1) % table.bucket_count()
                 if index & (AHEAD - 1) == 0:
                     prefetch_buckets(table, index)
@@ -101,7 +107,7 @@ class Evictor:
         return self._pool[-1].rank if self._pool else i64(_NO_CANDIDATE)
 
     def evict_nominee(self) -> i64:
-        """Evict the best candidate that has not been used since, if any. Gives the bytes freed."""
+        """Evict the best candidate that is unused since it was ranked. Returns the bytes freed."""
         table = self.db.table
         while self._pool:
             candidate = self._pool.pop()
@@ -128,7 +134,7 @@ class Evictor:
                 if len(pool) < _POOL_SIZE or self._goes_before(rank, pool[0]):
                     self._admit(_Candidate(table.key(), rank, stamp))
         if correct_index and table.deadlines is not None:
-            # Or it would go on leading to buckets whose deadlines have all been evicted.
+            # Otherwise the index would keep leading to buckets with no deadlines left.
             table.deadlines.assign(index, earliest)
         return seen
 
@@ -145,8 +151,9 @@ class Evictor:
             pool.pop(0)
 
     def _goes_before(self, rank: i64, seen_earlier: _Candidate) -> bool:
-        # A bucket lists its newest key first. Of two keys equally idle, the older has proved its
-        # worth by lasting; of two equally rare, it has had longer to be used, and was not.
+        # This breaks ties. A bucket lists its newest key first, so `seen_earlier` is the newer. LRU
+        # keeps the older key, which has survived longer. LFU evicts the older key, which has had
+        # more time to be used and was not.
         return rank > seen_earlier.rank or (rank == seen_earlier.rank and self.order == _LFU)
 
     def _eligible(self) -> bool:
@@ -168,18 +175,20 @@ class Eviction(SizeObserver):
     """The evictors of the dbs that one process owns. Only `configure` walks them all."""
 
     def __init__(self, keyspace: Keyspace) -> None:
-        self.limit: i64 = 0  # on the whole server
-        self.limits_changed = False  # and nothing has been evicted for them yet
-        self.scheduled = False  # a slice is waiting for its turn
-        self.last_nudge: i64 = 0  # when another worker was last asked to evict
+        self.limit: i64 = 0  # The server's `maxmemory`.
+        self.limits_changed = False  # The limits have changed, and no eviction has run since.
+        self.scheduled = False  # A timer is set for the next slice of eviction.
+        self.last_request: i64 = 0  # When another worker was last asked to evict.
         self.by_index = [None if db is None else Evictor(db) for db in keyspace.by_index]
         self._keyspace = keyspace
         self._evictable: i64 = 0
-        # An evictor stays in these collections until it is reached and found not to belong.
+        # Removal from these is lazy: an evictor that no longer belongs is dropped when reached. The
+        # contenders are the few dbs that are sampled for `maxmemory`; the others wait.
         self._over_limit: deque[Evictor] = deque()
         self._contenders: list[Evictor] = []
         self._waiting: list[Evictor] = []
-        self._largest: Evictor | None = None  # Of the contenders, and the dbs changed since.
+        # The largest of the contenders and of the dbs that have changed since `choose`.
+        self._largest: Evictor | None = None
         keyspace.size_observer = self
 
     def configure(self, settings: Settings) -> None:
@@ -208,12 +217,12 @@ class Eviction(SizeObserver):
             self._largest = evictor
 
     def evictable(self) -> i64:
-        """The footprint of the dbs that have a key to give up."""
+        """The total footprint of the dbs that have a key which their policy may evict."""
         self._keyspace.recount()
         return self._evictable
 
     def fixed_beside(self, db: Database) -> i64:
-        """The footprint of the other dbs that have no key to give up."""
+        """The total footprint of the other dbs that have no key which may be evicted."""
         keyspace = self._keyspace
         fixed = keyspace.footprint() - keyspace.overhead() - self._evictable
         evictor = self.by_index[db.index]
@@ -262,7 +271,7 @@ class Eviction(SizeObserver):
         return chosen
 
     def _fill_contenders(self) -> None:
-        """Leave only dbs that can evict among the contenders, and as many as there is room for."""
+        """Drop the contenders that cannot evict, and fill their places with waiting dbs."""
         contenders = self._contenders
         at: i64 = 0
         while at < len(contenders) or (at < _MOST_CONTENDERS and len(self._waiting) > 0):
@@ -274,7 +283,7 @@ class Eviction(SizeObserver):
                 contenders.pop(at).is_candidate = False
 
     def _draw_waiting(self) -> Evictor:
-        """By chance, since dbs that joined together tend to have keys of one age."""
+        """Pick one at random, since dbs that joined together tend to have keys of one age."""
         waiting = self._waiting
         at = randrange(len(waiting))
         waiting[at], waiting[-1] = waiting[-1], waiting[at]

@@ -13,14 +13,14 @@ _FIRST_FREQUENCY: Final = 5
 
 @final
 class ExecutionContext:
-    """The dispatcher sets it, so the clock stands still in a command, transaction or script."""
+    """Only the engine sets `now`, so time stands still in a command, transaction or script."""
 
     def __init__(self) -> None:
-        self.now: i64 = 0  # milliseconds since the epoch
-        self.loading = False  # a log names its own deletions, so nothing expires in a replay
-        self.paused = False  # due keys look gone but stay
-        self.reading = False  # lookups count as hits and misses, and touch
-        self.writing = False  # the values that lookups return may be edited
+        self.now: i64 = 0  # Milliseconds since the epoch.
+        self.loading = False  # Nothing expires during a replay, since the log has the deletions.
+        self.paused = False  # During CLIENT PAUSE, expired keys look missing but are not deleted.
+        self.reading = False  # Lookups count as hits or misses, and update access clocks.
+        self.writing = False  # The command may edit the values that lookups return.
         self.touching = True
         self.client_id: i64 = 0
         self.is_suspended = False
@@ -44,7 +44,10 @@ class ExecutionContext:
         )
 
     def keeps_due_keys(self) -> bool:
-        """A write that a pause has overtaken must delete them, or its replay would meet them."""
+        """Whether expired keys must stay stored, because writes are paused.
+
+        A write that runs despite the pause does delete them, or its replay would find them.
+        """
         return self.paused and not self.writing
 
     def has_passed(self, deadline: i64) -> bool:
@@ -54,7 +57,10 @@ class ExecutionContext:
 
 @final
 class AccessClock:
-    """The 24 bits by which eviction ranks a key: its last use, or how often it is used."""
+    """Reads and updates a key's access clock: the 24 bits by which eviction ranks it.
+
+    They hold the time of its last use or, under LFU, a logarithmic count of its uses.
+    """
 
     def __init__(self, execution: ExecutionContext) -> None:
         self._execution = execution

@@ -18,11 +18,11 @@ from shardkv.store.observers import KeyspaceObserver
 from shardkv.store.table.deadlines import DeadlineIndex
 from shardkv.store.value import NEVER
 
-_EMPTY_DB: Final = 1024  # bytes
+_EMPTY_DB: Final = 1024  # The bytes that an empty db takes.
 
 
 class SizeObserver:
-    """Keeps totals of its own over the dbs. This one keeps none."""
+    """Is told when a db's size changes. This base class ignores it."""
 
     def recounted(self, db: Database) -> None:
         """The db has changed, and `db.counted` is its new footprint."""
@@ -39,7 +39,7 @@ class Keyspace:
     ) -> None:
         self.execution = ExecutionContext() if execution is None else execution
         self.journal = Journal()
-        self.moves = Journal()  # of MOVE and SWAPDB alone, for when `journal` is off
+        self.moves = Journal()  # Records only MOVE and SWAPDB, for when `journal` is off.
         self.limits = Limits()
         self.lazyfree = LazyFree()
         self.ready: list[tuple[Database, bytes]] = []
@@ -63,17 +63,17 @@ class Keyspace:
             self.by_index[db.index] = db
         self.expires_unasked = True
         self._data_size: i64 = 0
-        self._deadlines = DeadlineIndex()  # Its buckets are dbs.
+        self._deadlines = DeadlineIndex()  # Here the index's bucket numbers are db numbers.
 
     def database(self, index: int) -> Database:
-        """One that this process is known to own."""
+        """The db of that number, which this process must own."""
         db = self.by_index[index]
         assert db is not None
         return db
 
     @property
     def in_use(self) -> list[Database]:
-        """The dbs that hold keys. Finding them takes a walk."""
+        """The dbs that hold keys. This walks every db, so keep it off hot paths."""
         return [db for db in self.owned if db.size()]
 
     def recount(self) -> None:
@@ -104,7 +104,7 @@ class Keyspace:
         return self._deadlines.earliest()
 
     def expire_some(self) -> bool:
-        """Delete a few due keys of a db that is chosen by chance. False when nothing is due."""
+        """Delete a few due keys of a random db that has some. False when nothing is due."""
         if self.execution.paused or self.execution.loading or not self.expires_unasked:
             return False
         self.recount()

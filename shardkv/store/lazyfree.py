@@ -1,8 +1,8 @@
-"""Large values and flushed tables, freed a slice at a time so that no client waits for it.
+"""Frees large values and flushed tables a slice at a time, so that no client waits for it.
 
-Deleting data only turns it into garbage, and takes no more memory. But commands that build and
-drop large values can outrun the slices. Once data and garbage together have grown, such commands
-free their garbage themselves.
+Deleting data only moves it to the queue here, which takes no more memory. But commands that build
+and drop large values can fill the queue faster than it is freed. Once the data and the queue
+together have grown by some megabytes, such commands free what they drop at once.
 """
 
 from typing import Final, final
@@ -13,7 +13,7 @@ from shardkv.store.table.slots import free_batch_size
 from shardkv.store.table.table import Table
 from shardkv.store.value import STRING, Value
 
-_FREED_AT_ONCE: Final = 32768  # bytes
+_FREED_AT_ONCE: Final = 32768  # Anything up to this many bytes is not worth queueing.
 _ALLOWED_GROWTH: Final = 8 << 20
 
 
@@ -26,11 +26,11 @@ def free_tail(items: list[bytes]) -> None:
 class LazyFree:
     def __init__(self) -> None:
         self.freed: i64 = 0
-        self.has_grown = False  # since the last `keep_bounded`
-        self._values: list[tuple[Value, int]] = []  # each with its share of `_size`
+        self.has_grown = False  # Something was queued since the last `keep_bounded`.
+        self._values: list[tuple[Value, int]] = []  # Each with its share of `_size`.
         self._tables: list[tuple[Table, int]] = []
         self._size: i64 = 0
-        self._ceiling: i64 = 0  # for data and garbage together; 0 while there is no garbage
+        self._ceiling: i64 = 0  # The bound on data and queue together, or 0 while none is set.
 
     def pending(self) -> i64:
         return len(self._values) + len(self._tables)
@@ -50,7 +50,10 @@ class LazyFree:
             self.has_grown = True
 
     def keep_bounded(self, data_size: i64) -> None:
-        """Call it after a command that has made garbage. It frees no more than has been added."""
+        """Free what exceeds the ceiling. Call it after a command that has added to the queue.
+
+        It frees no more than commands have added, so none pays for a large backlog.
+        """
         self.has_grown = False
         if not self._ceiling:
             self._ceiling = data_size + self._size + _ALLOWED_GROWTH
@@ -61,7 +64,7 @@ class LazyFree:
             self._size -= self._tables.pop()[1]
 
     def free_some(self) -> bool:
-        """False when there is nothing that can be freed now."""
+        """Do one short step of freeing. False when there is nothing that can be freed now."""
         if self._values:
             value = self._values[-1][0]
             in_use = value.shared or value.stored

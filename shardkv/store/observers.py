@@ -1,4 +1,4 @@
-"""Those who want to hear of changes: watches, blocked clients, subscribers and caches."""
+"""What the store tells of changes: watches, blocked clients, subscribers and client caches."""
 
 from typing import Final, final
 
@@ -58,7 +58,7 @@ class Waiter:
 
 
 class KeyspaceObserver:
-    """Carries keyspace events and invalidations out of the store. This one has no listeners."""
+    """Carries keyspace events and invalidations out of the store. This base class drops them."""
 
     def __init__(self) -> None:
         self.event_classes: i64 = 0

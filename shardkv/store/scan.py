@@ -1,4 +1,4 @@
-"""Going through a table or a db: all at once, by cursor, or by chance."""
+"""Listing the keys of a table or a db: all at once, by cursor, or at random."""
 
 from typing import Final
 
@@ -13,7 +13,10 @@ _PAUSED_TRIES: Final = 100
 
 
 def scan_table(table: Table, cursor: i64, count: i64, out: list[bytes], with_data: bool) -> i64:
-    """Add about `count` keys, or keys and data in turn. Returns the next cursor; 0 is the end."""
+    """One step of a SCAN. Returns the next cursor, which is 0 at the end.
+
+    It appends about `count` keys to `out`, each followed by its content if `with_data`.
+    """
     while True:
         table.enter(table.bucket_of(cursor))
         while table.advance():
@@ -41,7 +44,7 @@ def scan_keys(db: Database, cursor: i64, count: i64, out: list[bytes], kind: i64
         cursor = table.next_cursor(cursor)
         if cursor == 0 or count <= 0:
             break
-    # Expiry rearranges buckets, so it waits until the walk is over.
+    # Deleting an expired key rearranges buckets, so that waits until the walk is over.
     for key in doubtful:
         if db.is_live(key) and (kind is None or table.kind() == kind):
             out.append(key)
@@ -69,12 +72,15 @@ def matching_keys(db: Database, pattern: bytes) -> list[bytes]:
 
 
 def _may_be_gone(db: Database) -> bool:
-    """Whether the key under the cursor is due, or has a field that is, maybe its last."""
+    """Whether the key under the cursor is due, or has a due field that may be its last."""
     return db.table.deadlines is not None and db.is_due(db.table.next_deadline())
 
 
 def random_key(db: Database) -> bytes | None:
-    """A live key. While writes are paused due keys stay, and after many tries one will do."""
+    """A random key that has not expired.
+
+    While writes are paused expired keys stay, so after many tries one of those will do.
+    """
     tries: i64 = 0
     while db.table.count:
         db.table.sample()

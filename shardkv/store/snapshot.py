@@ -1,4 +1,35 @@
-"""Some dbs as they were at one instant, read out while they go on changing."""
+"""A snapshot: some dbs as they were at one instant, read out while they go on changing.
+
+Redis gets this from fork. Here it is copy-on-write by bucket, which is cheap because a bucket is
+an immutable bytes object: keeping its old version means keeping a reference.
+
+Opening a snapshot copies no data. It gives each non-empty table a SnapshotCursor, for which each
+bucket that exists at that instant is in one of three states:
+
+    unread      It is unchanged since the instant, and the cursor has yet to reach it.
+    set aside   It was about to change, so its old records wait in the cursor's backlog.
+    read        Its entries have been handed out, and later changes to it cost nothing.
+
+A bucket goes from unread to read, directly or through set aside. The invariants are:
+
+- Before a bucket is changed, split or merged, the table calls `SnapshotCursor.keep`. So each key
+  of the instant is read exactly once. Buckets that are added later are never read.
+- A large value is a mutable object outside its bucket. From when it is set aside or read until
+  `release`, it is marked `shared`. A write command that looks it up gets a clone, which replaces
+  it in the table. So a command that is not declared as a write must never edit a value in place.
+- The snapshot refers to tables and not to dbs, so FLUSHDB and SWAPDB do not disturb it. LazyFree
+  does not take apart a table that has a cursor, or a value that is shared.
+- The backlog is the memory that a snapshot costs, so it is read before any unread bucket.
+
+For example, bucket 0 holds a=1 and bucket 1 holds a large hash h:
+
+    Snapshot(dbs)   Both buckets are unread.
+    read            It returns a=1, and bucket 0 is read.
+    SET a 2         There is nothing to keep.
+    HSET h f v      Bucket 1 is set aside, h is marked shared, and HSET edits a clone.
+    read            It returns the old h, from the backlog.
+    release         The old h has been written, and can be freed.
+"""
 
 from typing import Final, final
 
@@ -9,13 +40,13 @@ from shardkv.store.prefetch import prefetch_buckets
 from shardkv.store.table.table import Table
 from shardkv.store.value import Entry
 
-_PARTS_CHECKED: Final = 16  # For each read, since there may be thousands.
+_PARTS_CHECKED: Final = 16  # Each read checks only this many backlogs, of maybe thousands.
 _LARGE_BACKLOG: Final = 256
 
 
 @final
 class Part:
-    """One db's share. FLUSHDB and SWAPDB move tables, so it holds on to the table."""
+    """One db's part of a snapshot, with its counts at the instant."""
 
     def __init__(self, db: Database) -> None:
         self.db = db.index
@@ -36,7 +67,7 @@ class Snapshot:
         self._hand: i64 = 0  # The part whose backlog is checked next.
 
     def read(self, out: list[Entry], wanted: i64 = 256) -> Part | None:
-        """Add about `wanted` entries of one db, and say which. None at the end."""
+        """Append about `wanted` entries of one db, and return its part. None at the end."""
         part = self._most_urgent()
         snapshot_cursor = None if part is None else part.table.snapshot_cursor
         if part is not None and snapshot_cursor is not None:
@@ -55,7 +86,7 @@ class Snapshot:
         self.parts = []
 
     def _most_urgent(self) -> Part | None:
-        """What was set aside costs memory, so a db with much of it goes first."""
+        """The part to read next: one with a large backlog, or else the first unfinished one."""
         parts = self.parts
         while (
             self._first_unread < len(parts)

@@ -14,28 +14,29 @@ SET: Final = 2
 ZSET: Final = 3
 HASH: Final = 4
 STREAM: Final = 5
-EDITED_STRING: Final = 6  # only in a record, so that OBJECT ENCODING can say "raw" as Redis does
+# A kind that only records have, so that OBJECT ENCODING can say "raw" as Redis does.
+EDITED_STRING: Final = 6
 KIND_NAMES: Final = (b"string", b"list", b"set", b"zset", b"hash", b"stream")
 
 NO_DEADLINE: Final = 0
 NEVER: Final = 9223372036854775807
 
-EVERYTHING: Final = 1 << 60  # as a limit on work
+EVERYTHING: Final = 1 << 60  # A limit on work that is never reached.
 
-INLINE_LIMIT: Final = 160  # the longest content that sits inside a record
-BYTES_OVERHEAD: Final = 49  # a bytes object's header, its rounding, and a pointer to it
+INLINE_LIMIT: Final = 160  # Content up to this length is stored inside its record.
+BYTES_OVERHEAD: Final = 49  # A bytes object's header and rounding, and a pointer to it.
 
 
 def due_at(deadline: i64) -> i64:
-    """For comparing: no deadline is later than any."""
+    """A deadline in a form that can be compared: NO_DEADLINE becomes the latest time of all."""
     return i64(NEVER) if deadline == NO_DEADLINE else deadline
 
 
 @mypyc_attr(acyclic=True)
 class Value:
-    """A collection or an edited string.
+    """A collection, or a string that is edited in place.
 
-    Its bulk is made of immutable pieces, so that `clone` copies pointers only.
+    A collection's data is in immutable bytes objects, so that `clone` copies only pointers.
     """
 
     def __init__(self, kind: i64, limits: Limits) -> None:
@@ -48,11 +49,11 @@ class Value:
         self.timed = False  # It had fields with deadlines when its table last counted it.
 
     def size(self) -> i64:
-        """Elements, or a string's bytes."""
+        """The number of elements, or of a string's bytes."""
         raise NotImplementedError
 
     def footprint(self) -> i64:
-        """Bytes of memory as an object of its own, in constant time."""
+        """The bytes of memory that it takes as an object. This must take constant time."""
         raise NotImplementedError
 
     def clone(self) -> "Value":
@@ -63,14 +64,17 @@ class Value:
         raise NotImplementedError
 
     def inline(self) -> bytes | None:
-        """The packed form, if that is all there is to it. A short one replaces the object."""
+        """Its packed form, or None if it needs more than that.
+
+        If the packed form is short, the db stores it in place of this object.
+        """
         return None
 
     def prefetch(self, codes: vec[i64], count: i64) -> None:
         """A hint that members with these hash codes are about to be looked up."""
 
     def is_gone(self) -> bool:
-        """Whether its key should go, as an empty collection's does."""
+        """Whether its key should be deleted, as that of an empty collection is."""
         return self.size() == 0
 
     def free_part(self) -> bool:
@@ -78,18 +82,21 @@ class Value:
         return True
 
     def next_deadline(self) -> i64:
-        """No later than the earliest deadline of any part."""
+        """A time no later than the earliest deadline of any of its fields."""
         return NEVER
 
     def expire_parts(self, now: i64, effort: i64) -> list[bytes]:
-        """Remove and name the parts whose deadlines are before `now`, in `effort` buckets."""
+        """Remove and return the fields that are due, from at most `effort` buckets."""
         return []
 
 
 @final
 @mypyc_attr(acyclic=True)
 class Entry:
-    """A key with all that it holds. Bytes are a string, or a collection's packed form."""
+    """A key with all that it holds.
+
+    Content that is bytes is a string, or else a collection's packed form, as `kind` says.
+    """
 
     def __init__(
         self, key: bytes, kind: i64, content: bytes | Value, deadline: i64 = NO_DEADLINE

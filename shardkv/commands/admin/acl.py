@@ -35,7 +35,8 @@ command: Final = Family("server", scope=SERVER)
 query: Final = Family("server", scope=CONNECTION)
 
 _log: Final = logging.getLogger("shardkv")
-_denials: Final = DenialLog()  # the supervisor's, into which the other processes' are merged
+# The supervisor's ACL LOG, into which those of other processes are merged.
+_denials: Final = DenialLog()
 
 _ANYONE: Final = NO_SCRIPT | ANY_TIME
 _ADMINS: Final = ADMIN | _ANYONE
@@ -75,7 +76,7 @@ def settings_with_users(shared: SharedState) -> Settings:
         return settings
     users = dict(shared.topic(USERS))
     if users[DEFAULT_USER] == _plain_default_rules(settings):
-        del users[DEFAULT_USER]  # a line for it would override later edits of requirepass
+        del users[DEFAULT_USER]  # A `user default` line would override later edits of requirepass.
     lines = [[to_text(word) for word in (name, *rules)] for name, rules in users.items()]
     return dataclasses.replace(settings, user=lines)
 
@@ -118,7 +119,7 @@ def _change_user(server: Server, name: bytes, rules: list[bytes]) -> None:
 
 
 async def _enforce(server: Server) -> None:
-    """Disconnect the clients whose user is gone, or no longer has their channels."""
+    """Disconnect the clients whose user was deleted, or may no longer use their channels."""
     found = await server.broadcast(CLIENTS_BEYOND_RIGHTS, patience=_PATIENCE)
     if client_ids := sorted(set().union(*found.values())):
         server.share(KILLED, b"", client_ids)
@@ -271,7 +272,7 @@ def _selector_fields(selector: Selector) -> dict[str, bytes]:
         "keys": b" ".join(selector.key_rules()),
         "channels": b" ".join(selector.channel_rules()),
     }
-    # Clients that were written for Redis see its reply, for any user that it could have.
+    # A user that Redis could have gets exactly Redis's fields, for clients that expect no others.
     return fields if selector.all_dbs else fields | {"databases": selector.db_rule()}
 
 
@@ -329,7 +330,7 @@ async def log(call: ServerCall) -> None:
 
 @TAKE_DENIALS.implement
 def _hand_over_denials(context: ServerContext, until: float) -> list[list[Any]]:
-    # A late answer would be thrown away, so a host that was busy keeps them for the next time.
+    # A late answer is discarded, so a process that was busy keeps its entries for next time.
     return context.denials.drain() if time.monotonic() < until else []
 
 

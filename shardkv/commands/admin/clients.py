@@ -20,7 +20,8 @@ command: Final = Family("connection", "connection", SERVER)
 
 _ANYONE: Final = NO_SCRIPT | ANY_TIME
 _ADMINS: Final = ADMIN | _ANYONE
-# Seconds. A busy worker gets only the first; the proxy has the whole list, and so gets them all.
+# Seconds to wait, on each attempt. A busy worker gets only the first attempt. The proxy gets them
+# all, because only it has the whole list.
 _PATIENCES: Final = (0.1, 0.5, 5.0)
 _UNBLOCK_PATIENCE: Final = 0.5
 _TYPES: Final = (b"normal", b"pubsub", b"master", b"slave", b"replica")
@@ -59,7 +60,7 @@ async def list_(call: ServerCall) -> None:
 
 
 async def _gather(server: Server, ids: list[int] | None = None) -> list[Row]:
-    """The proxy's list, with what the workers know better."""
+    """The proxy's list of clients, updated with what the workers know about them."""
     for patience in _PATIENCES:
         views = await server.broadcast(DESCRIBE_CLIENTS, ids, patience=patience)
         if PROXY_NUMBER in views:
@@ -67,11 +68,11 @@ async def _gather(server: Server, ids: list[int] | None = None) -> list[Row]:
     else:
         raise ReplyError(b"TRYAGAIN The proxy is not answering")
     rows: dict[int, Row] = {row["id"]: row for row in views.pop(PROXY_NUMBER)[0]}
-    for hosted, _ in views.values():
-        for row in hosted:
+    for on_worker, _ in views.values():
+        for row in on_worker:
             if row["fd"] >= 0:
                 rows[row["id"]] = row
-            elif row["id"] in rows:  # only a batch of its commands is there
+            elif row["id"] in rows:  # The worker has only a relayed batch of its commands.
                 rows[row["id"]]["cmd"] = row["cmd"]
                 rows[row["id"]]["flags"] += row["flags"]
     for _, watched in views.values():
@@ -203,7 +204,7 @@ async def pause(call: ServerCall) -> None:
         raise ReplyError(b"ERR timeout is negative")
     if timeout > INT64_MAX - int(time.time() * 1000):
         raise ReplyError(b"ERR timeout is out of range")
-    # A pause that is under way becomes neither shorter nor milder.
+    # A new pause cannot shorten the current one, or relax it from ALL to WRITE.
     until, of_reads = call.server.shared.topic(CONDITIONS).get(b"pause", (0, False))
     of_reads = extent == b"all" or (of_reads and until > now)
     call.server.share(CONDITIONS, b"pause", [max(until, now + timeout), of_reads])

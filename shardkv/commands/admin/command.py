@@ -1,4 +1,4 @@
-"""COMMAND, and LOLWUT: what the server says of itself. All of it follows from the declarations."""
+"""COMMAND and LOLWUT. Every reply of COMMAND is derived from the declarations."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -36,11 +36,11 @@ _TAKE_NO_KEYS_TOO = {b"eval", b"eval_ro", b"evalsha", b"evalsha_ro", b"fcall", b
 
 
 class _Words(list[str]):
-    """Is sent as a set of statuses."""
+    """A list that is sent as a set of simple strings."""
 
 
 class _Members(list[Any]):
-    """Is sent as a set."""
+    """A list that is sent as a set."""
 
 
 def _write(reply: Reply, item: Any) -> None:
@@ -62,7 +62,7 @@ def _write(reply: Reply, item: Any) -> None:
 
 @cache
 def _encoded(describe: Callable[[Command], Any], described: Command, resp3: bool) -> bytes:
-    """Interactive clients ask for every command each time they connect."""
+    """The result is cached, since interactive clients ask for every command when they connect."""
     reply = Reply(resp3)
     _write(reply, describe(described))
     return reply.take()
@@ -105,14 +105,14 @@ def _information(described: Command) -> list[Any]:
         flags,
         *span,
         _Words(f"@{category}" for category in described.categories),
-        _Members(),  # tips, which only guide a cluster's clients
+        _Members(),  # Command tips, which only cluster clients use.
         _Members(map(_key_spec, described.keys)),
         [_information(subcommand) for subcommand in described.subcommands.values()] or _Members(),
     ]
 
 
 def _key_span(specs: list[KeySpec]) -> tuple[list[int], bool]:
-    """First key, last key and step, as old clients want them, and whether that misses any."""
+    """The first key, last key and step that old clients use, and whether those miss any keys."""
     fixed = [spec for spec in specs if spec.first and not spec.keyword and not spec.counted]
     movable = len(fixed) < len(specs)
     if not fixed:

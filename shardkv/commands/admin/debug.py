@@ -70,7 +70,7 @@ def debug(call: Call) -> None:
 
 
 def _describe(db: Database, key: bytes) -> bytes:
-    """Tools parse Redis's line, so this has its fields, though a value here has no address."""
+    """The reply of DEBUG OBJECT. Tools parse it, so it has Redis's fields, even the address."""
     entry = db.entry(key, False)
     if entry is None:
         raise ReplyError(NO_SUCH_KEY)

@@ -108,7 +108,7 @@ def _clients(server: Server, report: Report) -> Fields:
 
 
 def _pause(server: Server) -> Fields:
-    """Redis 7.4 has no such fields; the names are Valkey's."""
+    """The fields about CLIENT PAUSE. Redis 7.4 has none, so the names are Valkey's."""
     until, of_reads = server.shared.topic(CONDITIONS).get(b"pause", (0, False))
     left = max(until - monotonic_milliseconds(), 0)
     actions = "all" if of_reads else "write"
@@ -173,7 +173,10 @@ def _replication(server: Server, report: Report) -> Fields:
 
 
 def _cpu(server: Server, report: Report) -> Fields:
-    """The first two cover all processes. Redis's children are its forks, and there are none."""
+    """The first two fields cover all processes.
+
+    Redis's "children" are forks, and there are none.
+    """
     cpu = report.total.cpu
     used = {"sys": cpu["sys"], "user": cpu["user"], "sys_children": 0, "user_children": 0}
     return {f"used_cpu_{name}": f"{amount / 1e6:.6f}" for name, amount in used.items()}
@@ -257,7 +260,7 @@ def _keyspace(server: Server, report: Report) -> Fields:
 
 
 def _sections(db: int) -> list[tuple[str, tuple[str, ...], Callable[[Server, Report], Fields]]]:
-    """For a client that has `db` selected: each title, the sets that include it, and its fields."""
+    """Each section's title, the groups of sections that include it, and its fields."""
     return [
         ("Server", _DEFAULT, _server),
         ("Clients", _DEFAULT, _clients),
@@ -272,7 +275,7 @@ def _sections(db: int) -> list[tuple[str, tuple[str, ...], Callable[[Server, Rep
         ("Latencystats", ("all",), _latencystats),
         ("Cluster", _DEFAULT, lambda *_: {"cluster_enabled": 0}),
         ("Shards", _DEFAULT, _shards),
-        # Its names are Keyspace's too, and most clients read all sections into one map.
+        # It is in no group: it reuses Keyspace's field names, and most clients merge all sections.
         ("Databases", (), _databases),
         ("Keyspace", _DEFAULT, _keyspace),
     ]

@@ -33,7 +33,8 @@ _ADVICE = {
 
 @dataclass
 class _Event:
-    spikes: dict[int, int] = field(default_factory=dict)  # second: milliseconds, oldest first
+    # Milliseconds of latency by Unix time, oldest first.
+    spikes: dict[int, int] = field(default_factory=dict)
     worst: int = 0
 
     def merge(self, spikes: dict[int, int], worst: int) -> None:

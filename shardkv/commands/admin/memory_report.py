@@ -1,4 +1,4 @@
-"""What is said about the server's memory: INFO's section, and MEMORY's subcommands."""
+"""INFO's memory section, and MEMORY's subcommands."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ from shardkv.engine.shared_state import FUNCTIONS, LOADED_SCRIPTS, SEEN_SCRIPTS
 command = Family("server", scope=SERVER)
 
 _NEARLY_FULL = 0.9
-_NOTABLE = 128 << 20  # bytes; well above what an empty process takes
+_NOTABLE = 128 << 20  # Bytes. This is well above what an empty process takes.
 
 
 def human_size(size: float) -> str:
@@ -172,7 +172,8 @@ async def memory_purge(call: ServerCall) -> None:
 
 @RETURN_FREE_MEMORY.implement
 def _return_free_memory(context: ServerContext) -> None:
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc has it; musl has no need
+    # glibc has it, and musl does not need it.
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     if trim is not None:
         trim(0)
 

@@ -25,7 +25,7 @@ class ShardStatus:
 
 
 class Persistence(Protocol):
-    """The methods raise ReplyError, in Redis's words."""
+    """Saves and the log. The methods raise ReplyError with Redis's messages."""
 
     last_save: int
 
@@ -43,28 +43,28 @@ class Persistence(Protocol):
 
 
 class Transfer(Protocol):
-    """The socket of a client whose command is TAKES_SOCKET."""
+    """The socket of a client whose command has the flag TAKES_SOCKET."""
 
     async def send_rdb(self, db: int | None, framed: bool) -> None:
-        """Of one db or all. Framed, it is a series of replies; if not, it is as SYNC sends it."""
+        """Send one db, or all. It goes as a series of replies if `framed`, or else as in SYNC."""
 
     async def restore(
         self, db: int, size: int, from_db: int | None, replace: bool
     ) -> dict[bytes, int]:
-        """Receive a file. Gives the counts of keys that were loaded, expired and evicted."""
+        """Receive an RDB file. Returns how many keys were loaded, expired and evicted."""
 
 
 class Server(Hashable, Protocol):
     shared: SharedState
     started: float  # seconds since the epoch
     under_systemd: bool
-    functions_lock: AbstractAsyncContextManager[None]  # held to change the libraries
+    functions_lock: AbstractAsyncContextManager[None]  # It is held while the libraries are changed.
 
     @property
     def persistence(self) -> Persistence: ...
 
     def share(self, topic: str, key: bytes | None, value: Any) -> None:
-        """Change shared state, for every later command anywhere."""
+        """Change shared state. Every later command, in any process, sees the change."""
 
     async def broadcast(
         self,
@@ -73,9 +73,9 @@ class Server(Hashable, Protocol):
         patience: float = 0.05,
         on_answer: Callable[[int, Result], None] | None = None,
     ) -> dict[int, Result]:
-        """Run a procedure on every host. Gives, by host number, the answers that come in time.
+        """Run a procedure in every process. Returns the timely answers, by process number.
 
-        `on_answer` is given each host's number and answer, however late that comes.
+        `on_answer` is given each process's number and answer, however late that comes.
         """
 
     def script_bytes(self) -> int:
@@ -93,10 +93,10 @@ class Server(Hashable, Protocol):
         """Load libraries in a child, and return each one's functions. Raises ReplyError."""
 
     async def sync_logs(self) -> bool:
-        """Whether every acknowledged write is now on disk."""
+        """Sync every log, and return whether all acknowledged writes are now on disk."""
 
     async def shut_down(self, options: set[str]) -> None:
-        """Returns only by raising, when the final save fails."""
+        """Shut the server down. It does not return, but raises if the final save fails."""
 
     def proxy_pid(self) -> int: ...
 
@@ -105,7 +105,10 @@ class Server(Hashable, Protocol):
 
 @dataclass
 class ServerCall:
-    """`client` is a copy. While `nested` in MULTI or a script, its worker cannot take a hold."""
+    """A command that runs in the supervisor. `client` is a copy of the connection's state.
+
+    If it is `nested` in MULTI or a script, its worker is waiting for it and cannot join a hold.
+    """
 
     server: Server
     client: Client

@@ -1,4 +1,4 @@
-"""SLOWLOG. Each process keeps its own slow commands, which join the one list when it is read."""
+"""SLOWLOG. Each process keeps its own slow commands, and they are merged when the log is read."""
 
 import os
 import time
@@ -32,16 +32,19 @@ class _SlowLog:
         self._server = server
         self._next_id = 0
         self._reset_at = 0
-        self._gathered: dict[int, list[int]] = {}  # by host: its pid, and its last serial number
+        # By process number: its pid, and the last serial number gathered from it.
+        self._gathered: dict[int, list[int]] = {}
 
     async def gather(self) -> None:
         answers = await self._server.broadcast(SLOW_COMMANDS, self._gathered, patience=PATIENCE)
         arrivals = []
         for number, (pid, commands) in answers.items():
             seen = _last_seen(self._gathered, number, pid)
-            fresh = [serial for serial in commands if serial > seen]  # surveys may overlap
+            # Concurrent broadcasts may return the same entries.
+            fresh = [serial for serial in commands if serial > seen]
             if fresh:
-                self._next_id += fresh[0] - seen - 1  # those that it had no room to keep
+                # Skip the ids of the entries that the process had no room to keep.
+                self._next_id += fresh[0] - seen - 1
                 self._gathered[number] = [pid, fresh[-1]]
                 arrivals += [commands[serial] for serial in fresh]
         for stamp, dbs, fields in sorted(arrivals, key=lambda arrival: arrival[0]):

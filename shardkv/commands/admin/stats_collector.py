@@ -1,4 +1,4 @@
-"""The whole server's figures, added up from each process's reading."""
+"""The whole server's statistics, added up from a sample of each process."""
 
 import secrets
 from collections import Counter, defaultdict
@@ -12,7 +12,7 @@ from shardkv.engine.procedures import SAMPLE_STATS
 from shardkv.engine.shared_state import STATS_EPOCH
 from shardkv.engine.stats.sample import cpu_microseconds, resident_bytes
 
-PATIENCE = 0.2  # seconds, after which a worker counts as busy
+PATIENCE = 0.2  # Seconds, after which a worker that has not answered counts as busy.
 
 
 def _table() -> Any:
@@ -21,7 +21,7 @@ def _table() -> Any:
 
 @dataclass
 class StatsSample:
-    """The parts of a reading, for one process or several. What is missing reads as 0."""
+    """The statistics of one process, or the sum of several. What is missing reads as 0."""
 
     cpu: Counter[str] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
@@ -32,12 +32,12 @@ class StatsSample:
     levels: Counter[str] = field(default_factory=Counter)
     db_levels: defaultdict[int, Counter[str]] = _table()  # noqa: RUF009
 
-    def add(self, reading: dict[str, Any]) -> None:
+    def add(self, sample: dict[str, Any]) -> None:
         for name, own in vars(self).items():
             if isinstance(own, Counter):
-                own.update(reading.get(name, {}))
+                own.update(sample.get(name, {}))
             else:
-                for key, row in reading.get(name, {}).items():
+                for key, row in sample.get(name, {}).items():
                     own[key].update(row)
 
     def over_dbs(self, name: str) -> int:
@@ -47,11 +47,11 @@ class StatsSample:
 @dataclass(frozen=True)
 class Report:
     total: StatsSample
-    processes: dict[int, StatsSample]  # by host number
+    processes: dict[int, StatsSample]  # By process number.
     supervisor: StatsSample
     shards: list[ShardStatus]
     peak_memory: int
-    dbs: dict[int, int]  # those in use or configured, each with its worker
+    dbs: dict[int, int]  # The worker of each db that is in use or has settings of its own.
 
     def keys_of(self, shard: ShardStatus) -> int:
         return self.processes[shard.number].over_dbs("keys")
@@ -78,7 +78,7 @@ class StatsCollector:
             self._of_the_dead[number] = StatsSample(cpu=old.cpu)
 
     async def take(self) -> Report:
-        """A process that does not answer in time is given its last figures."""
+        """Sample every process. For one that does not answer in time, its last sample is used."""
         server = self._server
         answers = await server.broadcast(SAMPLE_STATS, patience=PATIENCE, on_answer=self._take_in)
         shards = server.shards()
@@ -91,7 +91,7 @@ class StatsCollector:
         total.add(vars(supervisor))
         processes = {}
         for number, pid in pids.items():
-            processes[number] = self._figures_of(number, pid)
+            processes[number] = self._sample_of(number, pid)
             total.add(vars(processes[number]))
         self.note_memory(total.levels["used_memory"])
         shards = [
@@ -103,23 +103,23 @@ class StatsCollector:
         dbs = self._dbs_of_note(total, shards)
         return Report(total, processes, supervisor, shards, self._peak_memory, dbs)
 
-    def _take_in(self, number: int, reading: dict[str, Any]) -> None:
-        self._retire_unless(number, reading["pid"])
-        is_current = reading["epoch"] == self._epoch
-        self._latest[number] = reading if is_current else _without_counts(reading)
+    def _take_in(self, number: int, sample: dict[str, Any]) -> None:
+        self._retire_unless(number, sample["pid"])
+        is_current = sample["epoch"] == self._epoch
+        self._latest[number] = sample if is_current else _without_counts(sample)
 
     def _retire_unless(self, number: int, pid: int) -> None:
-        """Keep the counts of a process that has died since its last reading."""
+        """If the process has been replaced since its last sample, keep the dead one's counts."""
         if number in self._latest and self._latest[number]["pid"] != pid:
             last = self._latest.pop(number)
             self._of_the_dead[number].add(last | {"levels": {}, "db_levels": {}})
 
-    def _figures_of(self, number: int, pid: int) -> StatsSample:
+    def _sample_of(self, number: int, pid: int) -> StatsSample:
         self._retire_unless(number, pid)
-        figures = StatsSample()
-        figures.add(vars(self._of_the_dead[number]))
-        figures.add(self._latest.get(number, {}))
-        return figures
+        total = StatsSample()
+        total.add(vars(self._of_the_dead[number]))
+        total.add(self._latest.get(number, {}))
+        return total
 
     def _dbs_of_note(self, total: StatsSample, shards: list[ShardStatus]) -> dict[int, int]:
         settings = self._server.shared.settings
@@ -134,8 +134,8 @@ class StatsCollector:
         return dict(sorted(placed))
 
 
-def _without_counts(reading: dict[str, Any]) -> dict[str, Any]:
-    return {name: reading[name] for name in ("pid", "cpu", "levels", "db_levels")}
+def _without_counts(sample: dict[str, Any]) -> dict[str, Any]:
+    return {name: sample[name] for name in ("pid", "cpu", "levels", "db_levels")}
 
 
 @cache

@@ -29,7 +29,7 @@ def parse_syntax(syntax: str) -> list[Argument]:
 
 
 def _choices(pieces: list[str]) -> tuple[list[list[Argument]], bool]:
-    """The alternatives up to a closing bracket, and whether they end in dots."""
+    """Parse the alternatives up to a closing bracket, and say whether they end in "..."."""
     choices: list[list[Argument]] = [[]]
     repeats = False
     while pieces and pieces[-1] not in _CLOSERS.values():

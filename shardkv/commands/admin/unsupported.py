@@ -27,12 +27,13 @@ from shardkv.store.value import MISSING
 command = Family("server", scope=CONNECTION)
 waiting = Family("generic", "connection")
 
-UNSUPPORTED = "Not supported."  # the summary of a command that only says so
+UNSUPPORTED = "Not supported."  # The summary of a command that only returns an error.
 
 _NO_REPLICATION = b"ERR Replication is not supported by shardkv"
 _NO_MODULES = b"ERR Modules are not supported by shardkv"
 _NO_MIGRATE = b"ERR MIGRATE is not supported by shardkv; use DUMP and RESTORE"
-_NO_CLUSTER = b"ERR This instance has cluster support disabled"  # clients look for these words
+# Client libraries look for these exact words.
+_NO_CLUSTER = b"ERR This instance has cluster support disabled"
 _NO_LOG = b"ERR WAITAOF cannot be used when numlocal is set but appendonly is disabled."
 
 
@@ -115,7 +116,7 @@ def _refuse(
     keys: list[KeySpec] | None = None,
     secrets: SecretSpec | None = None,
 ) -> None:
-    """They are declared as in Redis, so that existing ACL rules that name them still load."""
+    """Declare commands that only fail, so that existing ACL rules that name them still load."""
 
     def refuse(call: Call) -> None:
         raise ReplyError(error)

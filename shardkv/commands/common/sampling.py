@@ -9,14 +9,14 @@ from mypy_extensions import i64
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_int_between
 
-# A negative count makes a reply of any size out of one member, so it needs bounds of its own.
+# A negative count can make a reply of any size from a single member, so it needs its own limits.
 MOST_REPEATS: Final = 10_000_000
 MOST_REPEATED_BYTES: Final = 512 * 1024 * 1024
 _TOO_MANY: Final = b"ERR value is out of range, a negative count may ask for at most "
 
 
 def parse_draw(args: list[bytes], keyword: bytes) -> tuple[i64, bool]:
-    """The count in `key count [KEYWORD]`, and whether that upper-case keyword follows."""
+    """Parse `key count [KEYWORD]` into the count, and whether that upper-case keyword is there."""
     count = parse_count(args[1])
     paired = len(args) > 2
     if len(args) > 3 or (paired and args[2].upper() != keyword):
@@ -33,9 +33,9 @@ def parse_count(text: bytes) -> int:
 def draw(
     count: i64, size: i64, pick: Callable[[], bytes], listing: Callable[[], list[bytes]]
 ) -> list[bytes]:
-    """Up to `count` distinct members of `size`; a negative count gives that many, with repeats.
+    """Pick up to `count` distinct members of `size` or, if it is negative, that many with repeats.
 
-    `pick` gives one member by chance, and `listing` a new list of them all.
+    `pick` returns one random member, and `listing` returns a new list of them all.
     """
     if count >= size:
         return listing()
@@ -54,7 +54,7 @@ def draw(
 
 
 def check_repeated_size(items: list[bytes]) -> None:
-    """Refuse to send what was drawn with repeats, or the values beside it, if it is too much."""
+    """Raise if a reply of these items, which were picked with repeats, would be too large."""
     total: i64 = 0
     for item in items:
         total += len(item)

@@ -11,12 +11,14 @@ from shardkv.protocol.numbers import INT64_MAX, as_int, format_int, parse_int
 from shardkv.protocol.reply import Reply
 
 _INVALID_CURSOR: Final = b"ERR invalid cursor"
-_LAX_CURSOR: Final = re.compile(rb"\s*([+-]?)0*(\d{1,20})")  # what strtoull takes
-_MOST_COUNT: Final = 1 << 48  # more than any table holds, and safe to multiply
+# This is what C's strtoull accepts, as Redis's parser does.
+_LAX_CURSOR: Final = re.compile(rb"\s*([+-]?)0*(\d{1,20})")
+# It is more than any table holds, and can be multiplied without overflow.
+_MOST_COUNT: Final = 1 << 48
 
 
 def parse_cursor(text: bytes) -> i64:
-    """Any unsigned 64-bit number will do. No table is large enough to use its top bit."""
+    """Accept any unsigned 64-bit number. No table is large enough to use its top bit."""
     cursor = as_int(text)
     if cursor is not None:
         if cursor < 0:

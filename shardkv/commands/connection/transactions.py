@@ -116,7 +116,7 @@ def watch(call: Call) -> None:
     token = client.watch_token()
     lost = db.index in client.watched_dbs and token not in db.watches.by_token
     for key in call.args:
-        db.exists(key)  # a key that is due already must not spoil the watch by expiring
+        db.exists(key)  # Delete an expired key now, or its deletion would spoil the watch.
         db.watches.add(token, key)
     if lost:
         db.watches.by_token[token].spoiled = True

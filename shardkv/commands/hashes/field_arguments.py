@@ -27,7 +27,7 @@ def parse_fields(args: list[bytes], at: i64, bad_count: bytes = _BAD_COUNT) -> l
 
 
 def parse_field_deadline(call: Call, text: bytes, unit: int, relative: bool) -> i64:
-    """An absolute deadline, from a time in units of so many milliseconds."""
+    """Parse a time, in units of `unit` milliseconds, into an absolute deadline."""
     deadline = parse_int(text) * unit
     if deadline < 0:
         raise ReplyError(b"ERR invalid expire time, must be >= 0")
@@ -35,17 +35,17 @@ def parse_field_deadline(call: Call, text: bytes, unit: int, relative: bool) -> 
         deadline += int(call.db.execution.now)
     if deadline > _LATEST_DEADLINE:
         raise ReplyError(b"ERR invalid expire time in '" + call.command.name + b"' command")
-    return max(deadline, 1)  # 0 would mean no deadline
+    return max(deadline, 1)  # 0 would mean no deadline.
 
 
 @final
 class FieldOptions:
-    """What follows the key of HGETEX or, with `setting`, of HSETEX. Any order will do."""
+    """The arguments after the key of HGETEX or, with `setting`, of HSETEX, in any order."""
 
     def __init__(self, call: Call, setting: bool) -> None:
-        self.items: list[bytes] = []  # fields; when setting, each before its value
+        self.items: list[bytes] = []  # The fields. When setting, each is followed by its value.
         self.deadline: i64 = NO_DEADLINE
-        self.timing = b""  # the option that says what becomes of deadlines
+        self.timing = b""  # The option that sets, keeps or removes deadlines.
         self.condition = b""
         self._untimed = b"KEEPTTL" if setting else b"PERSIST"
         args = call.args

@@ -19,7 +19,7 @@ from shardkv.store.database import KEEP_DEADLINE
 from shardkv.store.types.hash import Hash, hash_or_new
 from shardkv.store.value import HASH, NO_DEADLINE, due_at
 
-# What the reply says of each field.
+# The codes that a reply has for each field.
 _NO_FIELD: Final = -2
 _UNTIMED: Final = -1
 _REFUSED: Final = 0
@@ -263,7 +263,7 @@ def _persist(call: Call, fields: Hash, names: list[bytes]) -> list[int]:
 
 
 def _take(call: Call, fields: Hash, names: list[bytes]) -> None:
-    """Reply with values and delete their fields. One that is named twice is gone by then."""
+    """Reply with the fields' values, and delete them. A repeated field is null the second time."""
     values = fields.get_all(names)
     taken: dict[bytes, None] = {}
     for at in range(len(names)):

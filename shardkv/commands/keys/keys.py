@@ -62,7 +62,7 @@ def exists(call: Call) -> None:
 def touch(call: Call) -> None:
     execution = call.db.execution
     touching = execution.touching
-    execution.touching = True  # even under CLIENT NO-TOUCH
+    execution.touching = True  # TOUCH updates access clocks even under CLIENT NO-TOUCH.
     found: i64 = 0
     for name in call.args:
         if call.db.touch(name):
@@ -112,7 +112,7 @@ def _rename(call: Call, replace: bool) -> bool:
     assert entry is not None
     db.announce_replacement(target, entry.kind)
     db.delete(target, b"")
-    db.place(target, entry, b"")  # its `new` event comes before these two
+    db.place(target, entry, b"")  # Its `new` event must come before the two rename events.
     db.notify(GENERIC, b"rename_from", source)
     db.notify(GENERIC, b"rename_to", target)
     db.set_clock(target, db.access.touched(clock) if db.execution.touching else clock)

@@ -1,4 +1,4 @@
-"""How a key is stored, and how it has been used. Asking does not count as use."""
+"""OBJECT and MEMORY USAGE. They do not update a key's access clock."""
 
 from typing import Final
 

@@ -32,7 +32,7 @@ _NOT_A_SCORE: Final = b"ERR One or more scores can't be converted into double"
 
 @final
 class Pattern:
-    """`#` for the element, or a key with `*` for the element and perhaps `->field` after it."""
+    """A BY or GET pattern: `#` for the element, or a key name with `*` and perhaps `->field`."""
 
     def __init__(self, text: bytes) -> None:
         self._is_element = text == b"#"
@@ -111,7 +111,10 @@ def _check_access(call: Call, option: bytes) -> None:
 
 
 def _patterned_keys(args: list[bytes]) -> list[tuple[int, str]]:
-    """They depend on the data, so none can be named; `_check_access` makes up for that."""
+    """The keys of BY and GET depend on the data, so none is declared.
+
+    `_check_access` covers them.
+    """
     return []
 
 
@@ -184,7 +187,7 @@ def _arrange(call: Call, options: SortOptions) -> list[bytes]:
             return _read(source, size - stop, size - start)[::-1]
         return _read(source, start, stop)
     members = source.members()
-    # A set's own order differs between runs. It must not reach the log's replay, or a script.
+    # A set's own order differs between runs, so a stored result or a script must not depend on it.
     must_repeat = options.destination is not None or not call.may_block
     if not options.unsorted:
         members = _sorted(call, options, sorted(members) if must_repeat else members)
@@ -221,5 +224,5 @@ def _score(weight: bytes | None) -> float:
 
 
 def _collation_key(weight: bytes | None) -> bytes:
-    """A missing weight comes before an empty one."""
+    """The sort key for ALPHA. A missing weight comes before an empty one."""
     return b"" if weight is None else b"+" + weight

@@ -1,4 +1,4 @@
-"""Lists: reading, and editing by position or content. Pushes and pops are in queues.py."""
+"""Lists: reading, and editing by position or content. Pushes and pops are in push_pop.py."""
 
 from typing import Final
 
@@ -68,7 +68,7 @@ def ltrim(call: Call) -> None:
 
 
 def _position(items: List, text: bytes) -> i64:
-    """Where an index points, or -1 if that is outside the list."""
+    """The position that an index means, or -1 if that is outside the list."""
     size: int = items.size()
     index = parse_int(text)
     if index < 0:

@@ -79,7 +79,7 @@ def rpushx(call: Call) -> None:
 
 
 def _take(call: Call, name: bytes, items: List, left: bool, count: int) -> int:
-    """Pop up to `count` items into the reply, with no header, and say how many."""
+    """Pop up to `count` items into the reply, with no array header. Returns how many."""
     taken = min(count, int(items.size()))
     for _item in range(taken):
         call.reply.bulk(items.pop(left))
@@ -133,7 +133,7 @@ def rpop(call: Call) -> None:
 
 
 def _pop_first(call: Call, names: list[bytes], left: bool, count: int | None) -> bool:
-    """Reply with the first of the lists that exists, and its item or an array of `count`."""
+    """Pop from the first of the lists that exists, and reply with its name and what was popped."""
     for name in names:
         items = find_list(call.db, name)
         if items is None:
@@ -210,7 +210,7 @@ def _is_left(word: bytes) -> bool:
 
 
 def _move(call: Call, from_left: bool, to_left: bool) -> bool:
-    """False, with no reply, if there is no source."""
+    """Move an item and reply with it. False, with no reply, if the source is missing."""
     source_name = call.args[0]
     target_name = call.args[1]
     source = find_list(call.db, source_name)

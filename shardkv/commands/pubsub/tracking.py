@@ -112,7 +112,7 @@ def _check_modes(current: i64, options: _Options) -> None:
 
 
 def _check_overlaps(existing: list[bytes], given: list[bytes]) -> None:
-    """In sorted order, a prefix is followed at once by those that it starts."""
+    """Refuse prefixes that overlap. Once they are sorted, only neighbours need comparing."""
     names = existing + given
     for (first, first_at), (second, second_at) in pairwise(
         sorted([(name, at) for at, name in enumerate(names)])

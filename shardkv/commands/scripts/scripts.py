@@ -36,7 +36,7 @@ _NO_DBS: Final[list[int]] = []
 
 
 def _all_dbs_if(crosses: bool, context: ServerContext, client: Client) -> list[int]:
-    """All that its user may touch. A transaction stops their workers before it starts."""
+    """If a script may use other dbs, all those of its user. EXEC holds them before it starts."""
     if not crosses:
         return _NO_DBS
     return [
@@ -55,7 +55,7 @@ def _evalsha_reach(context: ServerContext, client: Client, db: int, args: list[b
     try:
         program = context.scripts.find(args[0])
     except ReplyError:
-        return _NO_DBS  # the command itself reports it
+        return _NO_DBS  # The command reports the error when it runs.
     return _all_dbs_if(program is not None and program.may_cross(), context, client)
 
 
@@ -65,7 +65,7 @@ def _fcall_reach(context: ServerContext, client: Client, db: int, args: list[byt
 
 
 def _as_command_flags(flags: int, declared: int) -> int:
-    """A script that declares flags passes the gates as a write or as a read."""
+    """A script with a shebang passes the gates as a write or as a read, as its flags say."""
     if declared & UNDECLARED:
         return flags
     flags &= ~MAY_WRITE
@@ -129,9 +129,8 @@ def _key_count(call: Call, if_no_number: bytes) -> i64:
 
 
 def _run(call: Call, program: Program, kind: bytes, key_count: i64) -> None:
-    if (
-        not call.context.peers.holding or not call.may_block
-    ):  # or else it was shown at its first start
+    # A script that starts again under a hold was shown at its first start.
+    if not call.context.peers.holding or not call.may_block:
         show_script(call)
     scripts = call.context.scripts
     scripts.uses += 1

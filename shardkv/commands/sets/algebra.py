@@ -124,11 +124,11 @@ def _intersection(sets: list[Set], limit: i64 = INT64_MAX) -> list[bytes]:
     common: list[bytes] = []
     cursor: i64 = 0
     while True:
-        piece: list[bytes] = []
-        cursor = sets[0].chunk(cursor, piece)
+        chunk: list[bytes] = []
+        cursor = sets[0].chunk(cursor, chunk)
         for other in others:
-            piece = [member for member in piece if other.has(member)]
-        common.extend(piece)
+            chunk = [member for member in chunk if other.has(member)]
+        common.extend(chunk)
         if len(common) >= limit:
             return common[:limit]
         if cursor == 0:
@@ -145,7 +145,8 @@ def _union(sets: list[Set]) -> list[bytes]:
 
 def _difference(sets: list[Set]) -> list[bytes]:
     left = sets[0].members()
-    # Listing the small sets and asking the large keeps both many sets and huge ones cheap.
+    # Small sets are merged into one Python set, and large ones are probed for each member. That is
+    # fast both for many sets and for huge ones.
     listed: set[bytes] = set()
     for other in sets[1:]:
         if other.size() * 2 < len(left):

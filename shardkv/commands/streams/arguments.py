@@ -1,4 +1,4 @@
-"""What the stream commands read, look up and answer in the same way."""
+"""Parsing, lookups and replies that the stream commands share."""
 
 from typing import Final
 
@@ -38,7 +38,7 @@ def parse_id_or_extreme(text: bytes, missing_sequence: u64) -> StreamId:
 
 
 def parse_low(text: bytes) -> StreamId:
-    """The first id of an interval. A bracket in front leaves out the id that is named."""
+    """Parse the start of an interval. A leading "(" excludes the id itself."""
     if not text.startswith(b"("):
         return parse_id_or_extreme(text, u64(0))
     excluded = parse_id(text[1:])
@@ -100,6 +100,6 @@ def reply_entries(reply: Reply, cursor: EntryCursor, most: i64) -> None:
 
 
 def reply_counted(reply: Reply, count: i64, body: Reply) -> None:
-    """An array whose length was known only once its elements were written."""
+    """Reply with an array whose elements were written to `body` before their count was known."""
     reply.array(count)
     reply.raw(body.take())

@@ -1,4 +1,4 @@
-"""XGROUP, and the effects by which changes to a group are logged."""
+"""XGROUP, and the commands that are logged for changes to a group."""
 
 from typing import Final
 
@@ -25,7 +25,7 @@ command: Final = Family("stream", "stream")
 
 
 def meet_consumer(call: Call, name: bytes, stream: Stream, group: Group, who: bytes) -> Consumer:
-    """The consumer of that name, made if need be, and seen now."""
+    """Find or create a consumer, and set the time at which it was last seen."""
     now = call.db.execution.now
     consumer = group.consumers.get(who)
     if consumer is None:
@@ -104,7 +104,8 @@ def xgroup_destroy(call: Call) -> None:
     stream = _require_stream(call)
     removed = stream.remove_group(group)
     if removed:
-        call.db.changed(name, stream, b"xgroup-destroy")  # its blocked readers must hear
+        # Unlike `annotated`, this wakes the group's blocked readers.
+        call.db.changed(name, stream, b"xgroup-destroy")
     call.reply.integer(1 if removed else 0)
 
 
@@ -144,7 +145,7 @@ def xgroup_delconsumer(call: Call) -> None:
 
 
 def _parse_options(call: Call, creating: bool) -> tuple[bool, i64]:
-    """MKSTREAM and ENTRIESREAD."""
+    """Parse MKSTREAM and ENTRIESREAD."""
     args = call.args
     makes_stream = False
     entries_read: i64 = UNKNOWN

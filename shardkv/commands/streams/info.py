@@ -33,7 +33,7 @@ def xinfo_stream(call: Call) -> None:
     entries = stream.entries
     info: dict[str, object] = {
         "length": stream.size(),
-        # There is no tree here, only chunks and the list that holds them.
+        # There is no radix tree here, so these describe the chunks.
         "radix-tree-keys": entries.chunks.count(),
         "radix-tree-nodes": entries.chunks.count() + 1,
         "last-generated-id": format_id(stream.last_id),
@@ -102,7 +102,7 @@ def _require_stream(call: Call) -> Stream:
 
 
 def _parse_full(call: Call) -> i64:
-    """How many entries each list may show."""
+    """Parse the options of FULL, and return how many entries each list may show."""
     options = [word.upper() for word in call.args[2:]]
     if options == [b"FULL"]:
         return _DEFAULT_COUNT

@@ -131,7 +131,7 @@ class _Terms:
             call.args[3], b"ERR Invalid min-idle-time argument for " + name
         )
         self.time = call.db.execution.now
-        self.deliveries: i64 = -1  # when negative, they are counted
+        self.deliveries: i64 = -1  # RETRYCOUNT. If negative, deliveries are counted as usual.
         self.forced = False
         self.ids_only = False
         self.last_id = zero_id()
@@ -143,7 +143,7 @@ class _Claim:
 
     def __init__(self, call: Call, stream: Stream, group: Group, terms: _Terms) -> None:
         self.taken: i64 = 0
-        self.dropped: list[bytes] = []  # were pending, but are no longer in the stream
+        self.dropped: list[bytes] = []  # Ids that were pending, but are no longer in the stream.
         self._call = call
         self._stream = stream
         self._group = group
@@ -241,7 +241,7 @@ def _parse_claim_options(call: Call, at: i64, terms: _Terms) -> None:
                 time = number if option == b"TIME" else now - number
         else:
             raise ReplyError(b"ERR Unrecognized XCLAIM option '%b'" % args[at - 1])
-    # A client's clock may be ahead of ours. What a log says stands.
+    # A future time is ignored, since a client's clock may be ahead. The log's times are trusted.
     if 0 <= time <= (INT64_MAX if call.db.execution.loading else now):
         terms.time = time
 

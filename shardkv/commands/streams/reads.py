@@ -98,7 +98,7 @@ class _ReadRequest:
 
 @final
 class _Answer:
-    """The streams that have something to say, each followed by its entries."""
+    """Builds the reply: each stream that has results, followed by its entries."""
 
     def __init__(self, resp3: bool) -> None:
         self.streams: i64 = 0
@@ -145,7 +145,7 @@ def xread(call: Call) -> None:
             ids[index] = format_id(after)
     answer.send_or_wait(call, request, False)
     if call.unserved:
-        # When it is run again, "$" must still mean the end as it is now.
+        # Replace "$" with the present last id, so that it means the same when the command is woken.
         call.args = call.args[: -len(ids)] + ids
 
 
@@ -205,7 +205,7 @@ def xreadgroup(call: Call) -> None:
 
 def _parse_group_position(text: bytes) -> StreamId:
     if text == b">":
-        return max_id()  # as in Redis, spelling out that id asks for new entries too
+        return max_id()  # As in Redis, giving the greatest id is the same as ">".
     if text == b"$" or text == b"+":
         raise ReplyError(
             b"ERR The %b ID is meaningless in the context of XREADGROUP: you want to read the"
@@ -254,7 +254,7 @@ class _Reader:
         reply_counted(reply, count, body)
 
     def repeat(self, reply: Reply, after: StreamId, most: i64) -> None:
-        """As in Redis this counts as no change, but the delivery counts are logged."""
+        """Deliver pending entries again. As in Redis it counts as no change, but it is logged."""
         group = self._group
         body = Reply(reply.resp3)
         count: i64 = 0

@@ -27,7 +27,7 @@ _SUMMARY: Final = "Only replayed, from a log of Redis 8."
 
 
 def may_delete(stream: Stream, entry_id: StreamId, policy: bytes) -> bool:
-    """Apply a policy to the groups, and say whether the entry is to go."""
+    """Apply KEEPREF, DELREF or ACKED to the groups, and return whether to delete the entry."""
     for group in stream.groups.values():
         if policy == DELREF:
             group.acknowledge(entry_id)
@@ -113,7 +113,7 @@ def xnack(call: Call) -> None:
     keys=key("RW update"),
 )
 def pass_over_deduplication(call: Call) -> None:
-    """These serve only XADD's IDMP option, which clients cannot use here."""
+    """Ignore commands that serve only XADD's IDMP option, which clients cannot use here."""
     _require_replay(call)
     call.reply.ok()
 

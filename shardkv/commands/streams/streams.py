@@ -40,7 +40,7 @@ _NOTHING: Final = 0
 _TIME: Final = 1
 _ALL: Final = 2
 
-_LARGEST_ENTRY: Final = 1 << 30  # it has to fit a listpack in an RDB file
+_LARGEST_ENTRY: Final = 1 << 30  # An entry has to fit in a listpack in an RDB file.
 
 
 @command(

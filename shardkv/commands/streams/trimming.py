@@ -33,7 +33,7 @@ class TrimOptions:
         self.creates = True
         self._approximate = False
         self._keep: i64 = 0
-        self._highest: StreamId = max_id()  # that may go
+        self._highest: StreamId = max_id()  # The highest id that may be trimmed.
         self._limit: i64 = _NOT_GIVEN
         self._policy = KEEPREF
         at: i64 = 1
@@ -56,7 +56,7 @@ class TrimOptions:
             raise _syntax(b"LIMIT cannot be used without the special ~ option")
 
     def trim(self, stream: Stream) -> i64:
-        """Returns how many entries went."""
+        """Trim the stream, and return how many entries were removed."""
         length = stream.entries.length
         if not self.trims or length <= self._keep:
             return 0
@@ -133,7 +133,7 @@ class TrimOptions:
 
 
 def exact_trim(stream: Stream) -> list[bytes]:
-    """The options that repeat a trim, however the replaying server lays out its chunks."""
+    """The options to log, so that a replay trims the same entries whatever its chunks are."""
     return [b"MAXLEN", format_int(stream.entries.length)]
 
 

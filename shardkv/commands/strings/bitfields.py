@@ -47,13 +47,14 @@ class Step:
             self.offset = parse_offset(call, place)
         self.operand = 0 if verb == b"GET" else parse_int(operands[2])
         if verb == b"SET" and not signed and self.operand < 0:
-            self.operand &= _UNSIGNED_64  # so a negative one saturates upwards, as in Redis
+            # A negative value then saturates to the maximum, as in Redis.
+            self.operand &= _UNSIGNED_64
 
     def read(self, string: String) -> int:
         return self._wrap(read_field(string, self.offset, self.width))
 
     def apply(self, old: int) -> int | None:
-        """The field's next value, or None if it overflows and that is to fail."""
+        """The field's next value, or None if it overflows under OVERFLOW FAIL."""
         number = self.operand if self.verb == b"SET" else old + self.operand
         if self.least <= number <= self.most:
             return number
@@ -133,7 +134,7 @@ def _run_steps(call: Call, steps: list[Step], needed: i64) -> None:
         string = editable(string)
         string.grow(needed)
     changes: i64 = 0
-    event = b""  # growth alone has none
+    event = b""  # If the string only grows, there is no keyspace event.
     call.reply.array(len(steps))
     for step in steps:
         old = step.read(string)

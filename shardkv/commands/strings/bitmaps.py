@@ -28,7 +28,7 @@ from shardkv.store.types.string.edited import String, editable, length_of
 command: Final = Family("bitmap", "bitmap")
 
 _BAD_OFFSET: Final = b"ERR bit offset is not an integer or out of range"
-_HIGHEST_OFFSET: Final = (1 << 62) - 1  # whatever the settings, sums of offsets stay within an i64
+_HIGHEST_OFFSET: Final = (1 << 62) - 1  # Whatever the settings, sums of offsets must fit in an i64.
 _OPERATIONS: Final[dict[bytes, Operation]] = {
     b"AND": operator.iand,
     b"OR": operator.ior,

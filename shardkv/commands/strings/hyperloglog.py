@@ -67,7 +67,7 @@ def pfcount(call: Call) -> None:
     elif sketch.has_count():
         call.reply.integer(sketch.count())
     else:
-        sketch.detach()  # a read gets the very text that a snapshot may be writing
+        sketch.detach()  # Counting writes to the header, and a snapshot may be using this object.
         call.reply.integer(sketch.count())
         sketch.store(call.db, call.args[0], b"")
         call.log(b"PFCOUNT", call.args)

@@ -15,8 +15,9 @@ from shardkv.protocol.numbers import parse_int
 
 command: Final = Family("string", "string")
 
-_CELL_BYTES: Final = 4  # Redis's. A cell here is one bit, but the limit also bounds the time.
-_BLOCK: Final = 62  # columns in a word, with room for a carry
+# Redis's cell size, for the same limit. A cell here is one bit, but the limit also bounds time.
+_CELL_BYTES: Final = 4
+_BLOCK: Final = 62  # The columns in one word, leaving room for a carry.
 _FULL: Final = (1 << _BLOCK) - 1
 
 # Where a common stretch starts in each string, and its length.
@@ -77,7 +78,7 @@ def _parse_options(args: list[bytes]) -> tuple[set[bytes], int]:
 
 
 def _common_runs(first: bytes, second: bytes) -> list[Run]:
-    """The stretches of one longest subsequence, last first. Ties go the way they do in Redis."""
+    """The matching ranges of one longest subsequence, last first. Ties are broken as in Redis."""
     height: i64 = len(first)
     flat = _flat_steps(first, second)
     runs: list[Run] = []

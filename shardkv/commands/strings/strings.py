@@ -90,7 +90,7 @@ def _set_with_options(call: Call, name: bytes, value: bytes) -> None:
 
 
 def _parse_options(args: list[bytes], at: i64, refused: i64) -> tuple[i64, bytes]:
-    """The options from `at` on, and the time that one of them names."""
+    """Parse the options from `at` on. Returns their bits, and the argument of EX or its like."""
     options: i64 = 0
     time = b""
     while at < len(args):

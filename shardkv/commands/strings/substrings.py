@@ -21,7 +21,10 @@ def string_or_empty(call: Call, name: bytes) -> String:
 
 
 def is_too_long(call: Call, size: int) -> bool:
-    """What is in the log was within the limit of its day."""
+    """Whether a string would exceed the limit.
+
+    A replay is exempt: the limit may have been higher.
+    """
     return size > int(call.db.limits.string_bytes) and not call.db.execution.loading
 
 

@@ -25,7 +25,7 @@ command: Final = Family("sorted-set", "sortedset")
 _UNION: Final = 0
 _INTERSECTION: Final = 1
 _DIFFERENCE: Final = 2
-_CARDINALITY: Final = 3  # of the intersection
+_CARDINALITY: Final = 3  # The size of the intersection, for ZINTERCARD.
 
 _SUM: Final = 0
 _MIN: Final = 1
@@ -105,7 +105,7 @@ def _zero_if_nan(score: float) -> float:
 
 @final
 class _Operation:
-    """The arguments `numkeys key [key ...] [option ...]`, and what they come to."""
+    """Parses `numkeys key [key ...] [option ...]`, and computes the result."""
 
     def __init__(self, call: Call, kind: i64, stores: bool) -> None:
         args = call.args[1:] if stores else call.args
@@ -123,7 +123,7 @@ class _Operation:
         self._parse_options(args, count + 1, stores)
 
     def result(self) -> ScoredRange:
-        """Records in any order."""
+        """The resulting members, not yet sorted."""
         if self._kind == _DIFFERENCE:
             return self._difference()
         # Smallest first, which also fixes the order in which scores are summed.
@@ -199,7 +199,8 @@ class _Operation:
 
     def _difference(self) -> ScoredRange:
         first = self._sources[0]
-        # Listing the small sources and asking the large keeps both many sets and huge ones cheap.
+        # Small sources are merged into one Python set, and large ones are probed for each member.
+        # That is fast both for many sets and for huge ones.
         asked: list[_Source] = []
         listed: set[bytes] = set()
         for source in self._sources[1:]:

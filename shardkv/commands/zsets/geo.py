@@ -55,7 +55,7 @@ def reply_distance(reply: Reply, length: float) -> None:
     out = _scratch
     out.truncate(0)
     write_digits(out, scaled // 10000)
-    # A leading 1 keeps the fraction's zeros, and then makes way for the point.
+    # A leading 1 keeps the fraction's leading zeros, and is then overwritten by the point.
     write_digits(out, 10000 + scaled % 10000)
     out[len(out) - 5] = 46
     reply.bulk(out.getvalue())
@@ -69,7 +69,7 @@ def reply_position(reply: Reply, score: float) -> None:
 
 
 def format_degrees(degrees: float) -> bytes:
-    """Seventeen places, less trailing zeros. A place's angles are multiples of 2**-56."""
+    """Format with 17 decimal places, without trailing zeros. Angles are multiples of 2**-56."""
     whole: i64 = int(abs(degrees))
     rest: i64 = int((abs(degrees) - float(whole)) * float(_ONE))
     fraction: i64 = 0

@@ -25,7 +25,7 @@ class GeoQuery:
         self.area = Area()
         self.ascending = False
         self.descending = False
-        self.count = 0  # no limit
+        self.count = 0  # 0 means no limit.
         self.any = False
         self.with_distance = False
         self.with_hash = False

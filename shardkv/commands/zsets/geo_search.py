@@ -116,7 +116,7 @@ def _around_member(call: Call, accepted: i64) -> None:
 
 
 def _find_destination(keyword: bytes, first: int, args: list[bytes]) -> list[tuple[int, str]]:
-    """The key after the last `keyword`: that is the one written, and so the one to authorise."""
+    """Find the key after the last `keyword`. That one is written, so ACL rules must check it."""
     found: list[tuple[int, str]] = []
     position = first
     while position < len(args):

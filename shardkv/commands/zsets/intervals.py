@@ -1,4 +1,4 @@
-"""The three ways to name a part of a sorted set. Each comes down to a range of ranks."""
+"""Intervals of a sorted set by rank, score or name. Each is resolved to a range of ranks."""
 
 import math
 from typing import Final, final
@@ -75,7 +75,7 @@ def parse_interval(by: i64, first: bytes, last: bytes, reverse: bool = False) ->
 
 
 def _parse_score_bound(text: bytes) -> float:
-    """Laxer than a score, as in Redis: it may be empty, indented or out of a double's range."""
+    """Parse a bound. As in Redis it may be empty, start with spaces or exceed a double's range."""
     if text == b"-inf":
         return -math.inf
     if text == b"+inf":

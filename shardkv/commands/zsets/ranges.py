@@ -18,7 +18,7 @@ from shardkv.store.types.zset.zset import SortedSet, zset_of, zset_or_new
 
 command: Final = Family("sorted-set", "sortedset")
 
-_BY_OPTION: Final = -1  # the options choose the kind of range and its direction
+_BY_OPTION: Final = -1  # As in ZRANGE, the options choose the kind of range and its direction.
 
 
 @final

@@ -9,8 +9,8 @@ from shardkv.store.types.zset.scored_range import ScoredRange
 
 # What goes with each member.
 BARE: Final = 0
-SCORED: Final = 1  # its score follows it
-PAIRED: Final = 2  # it is in an array with its score
+SCORED: Final = 1  # Its score follows it.
+PAIRED: Final = 2  # It is in an array with its score.
 
 
 def range_form(reply: Reply, with_scores: bool) -> i64:

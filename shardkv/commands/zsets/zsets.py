@@ -37,7 +37,7 @@ def parse_add_options(args: list[bytes], allowed: i64) -> tuple[i64, i64]:
     at: i64 = 1
     while at < len(args):
         word = args[at]
-        if len(word) == 0 or word[0] < _LETTER_A:  # spares a number the change of case
+        if len(word) == 0 or word[0] < _LETTER_A:  # This avoids converting a score to upper case.
             break
         option: i64 = _OPTIONS.get(upper_case(word), 0)
         if option & allowed == 0:
@@ -226,7 +226,7 @@ def zrevrank(call: Call) -> None:
 
 
 def _with_scores(zset: SortedSet, members: list[bytes]) -> ScoredRange:
-    """The records of members that are all there, with each looked up once."""
+    """Pair members with their scores. They must all exist, and each is looked up only once."""
     scores = {member: cast(float, zset.score(member)) for member in set(members)}
     out = RangeBuilder()
     for member in members:

@@ -30,7 +30,7 @@ def needs_auth(context: ServerContext, client: Client) -> bool:
 def authenticate(call: Call, name: bytes, password: bytes) -> None:
     users = call.context.user_table.users
     client = call.client
-    # An unknown name costs the same hashing as a known one.
+    # Hash the password for an unknown name too, so that timing does not reveal which names exist.
     if not users.get(name, users[DEFAULT_USER]).accepts(password) or name not in users:
         record_denial(
             call.context, client, [b"auth", request_context(client), call.command.word, name]

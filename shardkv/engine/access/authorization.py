@@ -68,7 +68,7 @@ def may_run(context: ServerContext, client: Client, command: Command, args: list
 
 
 def may_read_any_key(call: Call) -> bool:
-    """For a command that works out the names of the keys that it reads, as SORT does."""
+    """Whether the user may read every key. SORT needs that to follow BY and GET patterns."""
     context = call.context
     if not context.mode & RESTRICTED or context.keyspace.execution.loading:
         return True

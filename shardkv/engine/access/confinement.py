@@ -12,7 +12,7 @@ def may_see_db(context: ServerContext, user: bytes, db: int) -> bool:
 
 
 def may_hear_of_db(context: ServerContext, client_id: int, db: int) -> bool:
-    """In the proxy: whether a client may be sent a push that tells of a db."""
+    """In the proxy: whether a client may be sent a push that reveals something about a db."""
     if not context.mode & RESTRICTED:
         return True
     call: Call | None = context.clients.find(client_id)
@@ -20,7 +20,7 @@ def may_hear_of_db(context: ServerContext, client_id: int, db: int) -> bool:
 
 
 def may_call_library(call: Call, stored: bytes) -> bool:
-    """Whether the client may call the functions of the library that is stored so."""
+    """Whether the client may call a library's functions, given the library's stored code."""
     dbs = dbs_of_caller(call)
     return dbs is None or Library(b"", owners_of(stored)).is_callable_by(dbs)
 

@@ -11,21 +11,21 @@ from shardkv.engine.command import NO_AUTH, PUBSUB, Command
 from shardkv.engine.registry import implied_commands
 from shardkv.protocol.numbers import format_int
 
-# Of several selectors' refusals, the one that got furthest is reported.
+# In the order of the checks. If every selector refuses, the one that got furthest is reported.
 REASONS: Final = [b"database", b"command", b"key", b"channel"]
 _BY_DB: Final = 0
 _BY_COMMAND: Final = 1
 _BY_KEY: Final = 2
 _BY_CHANNEL: Final = 3
 
-_key_needs: Final[dict[str, int]] = {}  # by access flags
+_key_needs: Final[dict[str, int]] = {}  # A cache of `_needs`.
 
 
 @final
 class Refusal:
     def __init__(self, cause: i64, target: bytes, position: i64 = 0) -> None:
         self.cause = cause
-        self.target = target  # the db, command, key or channel
+        self.target = target  # The db, command, key or channel that was refused.
         self.rank = cause << 32 | position
 
     def message(self, user: bytes, name_target: bool = False) -> bytes:
@@ -86,7 +86,7 @@ def selector_refusal(
 
 
 def _allows_implied(selector: Selector, command: Command, implied: Command) -> bool:
-    """Granting a command by name grants its work, unless that work is also denied by name."""
+    """Granting a command by name grants the commands that it implies, unless denied by name."""
     if selector.allows_command(implied.number, []):
         return True
     return selector.rule_for(command.name) is True and selector.rule_for(implied.name) is not False

@@ -20,7 +20,7 @@ _log: Final = logging.getLogger("shardkv")
 
 
 def is_in_reserve(context: ServerContext, clients: int) -> bool:
-    """Whether the next client, after so many, must show that it is not confined."""
+    """Whether, with so many clients connected, the next one would be in the reserve."""
     limit = context.shared.settings.maxclients
     return clients >= limit - limit // 10 and any(
         map(_is_confined, context.user_table.users.values())
@@ -28,7 +28,7 @@ def is_in_reserve(context: ServerContext, clients: int) -> bool:
 
 
 def end_trial(call: Call) -> None:
-    """The user of a client that is ON_TRIAL is known now. Raises if it has to go."""
+    """Admit a client that is ON_TRIAL, now that its user is known, or raise and close it."""
     client = call.client
     user = call.context.user_table.users.get(client.user)
     if user is not None and _is_confined(user):
@@ -41,7 +41,7 @@ def end_trial(call: Call) -> None:
 
 
 def count_refusal(context: ServerContext, reason: str) -> None:
-    """A flood of refusals is logged only now and then."""
+    """Count a refused connection, and log it unless one was logged recently."""
     context.stats.rejected_connections += 1
     now = context.timers.clock()
     if now >= context.stats.next_refusal_logged:

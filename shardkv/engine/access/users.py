@@ -20,14 +20,14 @@ def command_catalog() -> Catalog:
 class UserTable:
     def __init__(self, shared: SharedState) -> None:
         self.users: dict[bytes, User] = {}
-        # Stays true, since a client may outlive its deleted user by a few commands.
+        # Once true it stays true, since a client may outlive its deleted user by a few commands.
         self.needs_checks = False
         self._shared = shared
         self._catalog = command_catalog()
         self.nobody = User(self._catalog, [])
 
     def refresh(self, name: bytes | None) -> None:
-        """Follow a change to the topic: to one user, or with None to any."""
+        """Parse one user again after a change to shared state or, with None, all of them."""
         declared = self._shared.topic(USERS)
         for each in [*self.users, *declared] if name is None else [name]:
             if each in declared:

@@ -1,17 +1,18 @@
-"""How a script gets hold of the workers that it uses.
+"""How a script gets a hold on the workers that it uses.
 
-Nothing but running a script tells which dbs it uses, so it starts without a hold. At a command for
-a worker that it does not hold, it takes back what it has done and starts again with that worker
-added. It never waits in the middle, so it cannot stall its own worker or deadlock, and if a worker
+Only running a script shows which dbs it uses, so it starts without a hold. When it calls a command
+for a worker that it does not hold, its writes are rolled back and it starts again with that worker
+held. It never waits in the middle, so it cannot stall its own worker or deadlock, and if a worker
 is down the script is refused with nothing changed.
 
-Taking writes back needs a savepoint, which only some runs pay for: a program's first, and those of
-programs that look as if they use several dbs or have been seen to. A write that is too dear to
-save, to a large value or a whole db, gives the savepoint up. A program that has been seen to cross
-first starts again with all its user's workers held, so that it will not need one.
+Rolling back needs a savepoint, which only some runs pay for: a program's first run, and every run
+of a program that looks as if it uses several dbs or has been seen to cross to another worker. A
+write to a large value or to a whole db costs too much to save, so the savepoint is given up there.
+If the program has been seen to cross, it first starts again with all its user's workers held, and
+so needs no savepoint.
 
-A script that has no way back when it needs another worker extends its hold there and then. That
-can fail half-way, but from then on the program is known to cross.
+A script that needs another worker and cannot be rolled back extends its hold in mid-run. That can
+fail half-way, but from then on the program is known to cross.
 """
 
 from typing import Final, final
@@ -32,7 +33,7 @@ _NO_DBS: Final[list[int]] = []
 
 @final
 class Restarter:
-    """One serves each script of a process in turn."""
+    """A process has one, which it reuses for each script."""
 
     def __init__(self, context: ServerContext) -> None:
         self._context = context
@@ -41,11 +42,12 @@ class Restarter:
         self._saved_dbs: list[int] = []
 
     def begin(self, caller: Call) -> None:
-        """Only a client's own request can start again, and not a transaction around a script."""
+        """Start a run. A script inside a transaction cannot start again."""
         context = self._context
         self._is_possible = caller.may_block
         if context.peers.holding and self._is_possible:
-            self._is_possible = not self._has_all(self._dbs_of_user(caller))  # Or it needs none.
+            # With all of them held, it will never need to start again.
+            self._is_possible = not self._has_all(self._dbs_of_user(caller))
         self._events_mark = -1
 
     def give_up(self) -> None:
@@ -145,6 +147,7 @@ def _restore_keys(context: ServerContext) -> None:
 @RESTORE_LOG.implement
 def _restore_log(context: ServerContext) -> None:
     savepoint: Savepoint | None = context.peers.savepoint
-    if savepoint is not None:  # It is asked once for each of its dbs.
+    # This is called once for each saved db, but a process has one savepoint.
+    if savepoint is not None:
         savepoint.restore_log()
         context.peers.drop_savepoint()

@@ -28,10 +28,10 @@ class Savepoint:
         keyspace.journal.expiries = self._expiries
 
     def copy(self, db: Database, key: bytes, even_if_large: bool) -> bool:
-        """False if the value is too large to copy."""
+        """Save a key before it is written. False if its value is too large to copy."""
         if (db, key) in self._before:
             return True
-        db.execution.writing = True  # So that a due key is deleted now, even during a pause.
+        db.execution.writing = True  # This has an expired key deleted now, even during a pause.
         entry = db.peek(key)
         if entry is not None and not isinstance(entry.content, bytes):
             limit = _CHEAP_LIST if entry.kind == LIST else _CHEAP_TO_COPY
@@ -42,7 +42,10 @@ class Savepoint:
         return True
 
     def restore_keys(self) -> None:
-        """The caller then withdraws the events so far, and calls `restore_log`."""
+        """Put the saved keys back.
+
+        The caller then withdraws the events, and calls `restore_log`.
+        """
         self.close()
         for (db, key), entry in self._before.items():
             if entry is None:

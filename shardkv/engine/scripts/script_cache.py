@@ -1,7 +1,7 @@
 """The scripts that EVALSHA can name.
 
-Every process has their SHA-1s, and only the supervisor has all their text. A worker fetches and
-compiles the ones that it runs, and keeps those that it has run last.
+Every process has their SHA-1s, but only the supervisor has all their text. A worker fetches and
+compiles the ones that it runs, and keeps the most recently used compiled.
 """
 
 import re
@@ -17,11 +17,11 @@ from shardkv.engine.shared_state import LOADED_SCRIPTS, SEEN_SCRIPTS, SharedStat
 from shardkv.scripting.sandbox import Sandbox
 from shardkv.scripting.source import script_flags, sha1hex
 
-# Of the scripts that only EVAL has brought, each worker keeps this many listed, as Redis does.
+# Each worker keeps this many of the scripts that came by EVAL and not SCRIPT LOAD, as Redis does.
 MOST_SEEN: Final = 500
-_MOST_COMPILED: Final = 16 << 20  # bytes of text
+_MOST_COMPILED: Final = 16 << 20  # Bytes of source text.
 
-# The fields of a script's entry in its topic.
+# The fields of a script's entry in shared state.
 SIZE: Final = 0
 FLAGS: Final = 1
 _EVICTOR: Final = 2
@@ -90,7 +90,7 @@ class ScriptCache:
         shared.listen(SEEN_SCRIPTS, self._changed)
 
     def listing_of(self, sha: bytes) -> list[int] | None:
-        """`sha` is in lower case."""
+        """A script's entry in shared state, if it has one. `sha` must be in lower case."""
         listing: list[int] | None = self._seen.get(sha) or self._loaded.get(sha)
         return listing
 
@@ -105,7 +105,7 @@ class ScriptCache:
         return None if body is None else self.compile(body)
 
     def compile(self, body: bytes) -> Program:
-        """Raises ReplyError. The caller shares a script that is new."""
+        """Compile a script, or raise ReplyError. The caller adds a new one to shared state."""
         program = self.by_body.get(body)
         if program is None:
             flags = script_flags(body)
@@ -121,7 +121,7 @@ class ScriptCache:
         return program
 
     def next_to_evict(self) -> bytes | None:
-        """If this worker has its fill of seen scripts, the one that it used longest ago."""
+        """If this worker has cached MOST_SEEN scripts for EVAL, the least recently used of them."""
         count: i64 = 0
         oldest = b""
         oldest_use = self.uses + 1
@@ -146,7 +146,7 @@ class ScriptCache:
             program.sandbox.forget(program.number)
 
     def _drop_least_used(self) -> None:
-        """Down to half the limit, so that sorting them is rare."""
+        """Drop compiled scripts down to half the limit, so that this sort is seldom needed."""
         for program in sorted(self._by_sha.values(), key=_last_use_of):
             if self.compiled_size > _MOST_COMPILED // 2:
                 self._drop(program.name)

@@ -1,4 +1,4 @@
-"""A script as it runs: its commands, and the other clients once it has taken too long."""
+"""Runs a script's commands, and serves other clients with BUSY once the script takes too long."""
 
 import logging
 import math
@@ -40,7 +40,7 @@ _log: Final = logging.getLogger("shardkv")
 
 @final
 class ScriptRun(ScriptHost):
-    """A host has one, which serves each of its scripts in turn."""
+    """A process has one, which it reuses for each script."""
 
     def __init__(self, context: ServerContext) -> None:
         self._context = context
@@ -49,7 +49,7 @@ class ScriptRun(ScriptHost):
         self._step.client.address = b"lua"
         self._caller = self._step
         self._name = b""
-        self._kind = b""  # SCRIPT or FUNCTION, as in the command that kills it
+        self._kind = b""  # SCRIPT or FUNCTION, as in the command that kills it.
         self._started = 0.0
         self._flags: i64 = 0
         self._read_only = False
@@ -61,7 +61,7 @@ class ScriptRun(ScriptHost):
     def run(
         self, call: Call, program: Program, kind: bytes, key_count: i64, read_only: bool
     ) -> None:
-        """Runs a program for `call`, whose keys and arguments follow its first two."""
+        """Run a program. `call.args` are the script, the number of keys, the keys and the rest."""
         context = self._context
         client = self._step.client
         client.id = call.client.id
@@ -131,13 +131,13 @@ class ScriptRun(ScriptHost):
         if not context.mode & IS_BUSY:
             words = (self._name.decode(), self._kind.decode())
             _log.warning("script %s is slow; %s KILL ends it unless it has written", *words)
-            self._restarter.give_up()  # Its events are about to be sent.
+            self._restarter.give_up()  # Its events are about to be sent, and cannot be taken back.
             context.conditions.set_busy(BUSY_RUNNING % self._kind)
         context.serve_while_busy()
         return self._killed
 
     def kill(self, kind: bytes, dbs: list[int] | None) -> bytes:
-        """Why a user with these dbs cannot kill the busy script, if it cannot."""
+        """Kill the busy script for a user with these dbs. Returns the error if that is refused."""
         if not is_confined_to(self._caller, dbs):
             return NOT_YOURS
         if self._wrote:
@@ -155,7 +155,7 @@ class ScriptRun(ScriptHost):
         return [self._kind, self._name, words, int((time() - self._started) * 1000)]
 
     def _check_declaration(self, read_only: bool) -> None:
-        """A script that declares flags is refused at the start, if at all."""
+        """Refuse a script whose shebang lets it write, if it may not write now."""
         if self._flags & (UNDECLARED | NO_WRITES):
             return
         needs_room = not read_only and self._flags & ALLOW_OOM == 0
@@ -166,7 +166,7 @@ class ScriptRun(ScriptHost):
             raise ReplyError(b"ERR Can not execute a script with write flag using *_ro command.")
 
     def _refusal(self, step: Call, name: bytes) -> bytes:
-        """Finds the step's command, and says why the script may not run it, if it may not."""
+        """Look up the step's command. Returns the error if the script may not run it."""
         context = self._context
         if name != step.name or not step.command.stands_alone:
             step.name = name
@@ -184,7 +184,7 @@ class ScriptRun(ScriptHost):
                 self._restarter.prepare_for(step, self._caller, self._program, not self._read_only)
             except ReplyError as error:
                 return error.text
-        # Once a script has written, stopping it would leave half its work done.
+        # Only the first write is checked: refusing a later one would leave the work half done.
         if command.flags & WRITE and not self._wrote:
             needs_room = command.flags & GROWS != 0 and self._flags & ALLOW_OOM == 0
             refusal = refusal_to_write(context, step.client.db, needs_room, OUT_OF_MEMORY)

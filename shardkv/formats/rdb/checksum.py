@@ -14,7 +14,7 @@ def crc64(data: bytes, so_far: int = 0) -> int:
 
 
 def combine(first: int, second: int, second_size: int) -> int:
-    """The CRC of two pieces end to end, given the CRC of each."""
+    """The CRC of two byte strings end to end, given the CRC of each."""
     crc: int = _MODEL.combine(first, second, second_size)
     return crc
 

@@ -38,7 +38,7 @@ def dump_value(kind: i64, content: bytes | Value) -> bytes:
 
 
 def restore_value(payload: bytes, limits: Limits) -> tuple[i64, bytes | Value]:
-    """The kind and the content, or a FormatError."""
+    """Parse a DUMP payload into a kind and a content. Raises FormatError."""
     source, version = _open(payload)
     rdb_type = source.byte()
     kind: i64 = STRING
@@ -75,7 +75,7 @@ def restore_functions(payload: bytes) -> list[bytes]:
 
 
 def log_entry(journal: Journal, db: i64, entry: Entry) -> None:
-    """Record one command that makes its key hold the entry."""
+    """Log one command that recreates the entry."""
     if not journal.enabled:
         return
     if entry.kind == STRING:

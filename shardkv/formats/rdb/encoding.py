@@ -18,7 +18,8 @@ from mypy_extensions import i16, i32, i64, u8, u32
 from shardkv.formats.source import Source
 from shardkv.protocol.numbers import INT64_MAX, as_int, format_int
 
-SLICE: Final = 32 * 1024  # of a long string, between two chances to do something else
+# A long string is processed this many bytes at a time, so other work can run.
+SLICE: Final = 32 * 1024
 
 _LENGTH_14: Final = 0x40
 _LENGTH_32: Final = 0x80
@@ -28,14 +29,14 @@ _INT_16: Final = 0xC1
 _INT_32: Final = 0xC2
 _LZF: Final = 0xC3
 _LONGEST_INT_32: Final = 11
-_WORTH_COMPRESSING: Final = 96  # shorter strings seldom shrink, and trying takes long
+_WORTH_COMPRESSING: Final = 96  # Shorter strings seldom shrink, and trying takes time.
 _LEAST_SAVING: Final = 4
-_LZF_BEST_RATIO: Final = 88  # three bytes stand for 264 at most
+_LZF_BEST_RATIO: Final = 88  # Three compressed bytes stand for at most 264.
 _LZF_LONGEST: Final = (1 << 31) - 1
 
 
 def read_unsigned(source: Source) -> int:
-    """A number of up to 64 bits that is written as a length is."""
+    """Read a number of up to 64 bits that is in the encoding of a length."""
     first = source.byte()
     if first == _LENGTH_64:
         return int.from_bytes(source.take(8), "big")
@@ -47,7 +48,7 @@ def read_length(source: Source) -> i64:
 
 
 def read_count(source: Source) -> i64:
-    """The number of things that follow, each of which takes a byte or more."""
+    """Read how many things follow. Each takes at least a byte, which bounds a valid count."""
     count = read_length(source)
     if count > source.remaining():
         raise source.truncated()
@@ -140,7 +141,7 @@ def write_long_string(out: BytesWriter, data: bytes | bytearray, compress: bool)
     size = len(data)
     pieces: list[bytes] = []
     stored = 0
-    # LZF streams laid end to end are an LZF stream. Give up once they stop saving anything.
+    # Concatenated LZF streams are a valid LZF stream. Give up once they stop saving space.
     for start in range(0, size if compress and size <= _LZF_LONGEST else 0, SLICE):
         pieces.append(lzf.compress(bytes(data[start : start + SLICE]), 2 * SLICE))
         stored += len(pieces[-1])

@@ -1,4 +1,4 @@
-"""Passing over what shardkv cannot hold, in a db that is not wanted: arrays and modules' data."""
+"""Skips arrays and modules' data, which shardkv cannot hold, in a db that is not being loaded."""
 
 from collections.abc import Iterator
 from typing import Final
@@ -28,7 +28,7 @@ _ARRAY_SHORT_STRING: Final = 3
 
 
 def skip_value(source: Source, rdb_type: i64, version: i64) -> Iterator[None] | None:
-    """The slices that pass over the value, or None if it is of no such type."""
+    """An iterator that skips the value in steps, or None if it is neither of those types."""
     if rdb_type == rdb.TYPE_MODULE:
         return skip_module_data(source)
     if rdb_type == rdb.TYPE_ARRAY and version != rdb.VALKEY_VERSION:
@@ -37,7 +37,7 @@ def skip_value(source: Source, rdb_type: i64, version: i64) -> Iterator[None] | 
 
 
 def skip_module_data(source: Source) -> Iterator[None]:
-    """A value, or what a module keeps apart from any key."""
+    """Skip a module's value, or the auxiliary data that a module keeps outside any key."""
     read_unsigned(source)  # the module's name and version
     yield from _skip_module_items(source)
 

@@ -33,7 +33,7 @@ def read_listpack(source: Source) -> list[bytes]:
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class ListpackReader:
-    """The listpack is known to be sound only once `has_more` has said no."""
+    """Reads items in turn. The whole listpack has been validated only once `has_more` is False."""
 
     def __init__(self, source: Source, data: bytes, complaint: str) -> None:
         self.taken: i64 = 0
@@ -73,14 +73,14 @@ class ListpackReader:
         return number
 
     def _advance(self) -> tuple[i64, i64, i64]:
-        """Pass an item. Gives its first byte, and the bounds of its payload."""
+        """Move past an item. Returns its first byte, and the bounds of its payload."""
         data = self._data
         at = self._at
         first: i64 = data[at]
         start, end = _payload_bounds(data, at, first)
         if end >= self._last:
             raise self.malformed()
-        # Before Redis 8, a size that just fills its bytes got one more, a leading zero.
+        # Before Redis 8, a size that exactly filled its bytes was written with a leading zero byte.
         self._at = end + _back_length_size(end - at) + (i64(1) if data[end] == 0 else i64(0))
         if self._at > self._last:
             raise self.malformed()
@@ -110,7 +110,7 @@ def signed_at(data: bytes, at: i64, size: i64) -> i64:
 
 
 def _payload_bounds(data: bytes, at: i64, first: i64) -> tuple[i64, i64]:
-    """An unknown encoding ends out of bounds."""
+    """Where an item's payload starts and ends. An unknown encoding gives an end out of bounds."""
     if first < _STRING_6:
         return at + 1, at + 1
     if first < _INT_13:
@@ -196,7 +196,7 @@ class ListpackWriter:
         if size <= 127:
             self._out.append(u8(size))
             return
-        # The longer form where there are two, as in the Redis whose RDB version we write.
+        # Where two forms exist, use the longer, as does the Redis whose RDB version we write.
         count = _back_length_size(size + 1)
         self._out.append(u8(size >> (7 * (count - 1))))
         for place in range(count - 2, -1, -1):

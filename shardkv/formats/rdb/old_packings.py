@@ -11,11 +11,11 @@ from shardkv.formats.source import Source
 from shardkv.protocol.numbers import format_int
 
 _END: Final = 0xFF
-_LONG: Final = 0xFE  # in place of a one-byte size: four bytes follow
+_LONG: Final = 0xFE  # This size byte means that a four-byte size follows.
 _UNCOUNTED: Final = 0xFFFF
 _ZIPLIST_HEADER: Final = 10
 _ZIPLIST_INTEGER_SIZES: Final = {0xFE: 1, 0xC0: 2, 0xF0: 3, 0xD0: 4, 0xE0: 8}
-_ZIPLIST_ZERO: Final = 0xF1  # the numbers up to 12 are encodings of their own
+_ZIPLIST_ZERO: Final = 0xF1  # Each number from 0 to 12 has an encoding byte of its own.
 _INTSET_HEADER: Final = 8
 
 

@@ -20,7 +20,7 @@ from shardkv.store.prefetch import AHEAD
 from shardkv.store.value import NO_DEADLINE, STRING, Entry, Value
 
 _STEP_SECONDS: Final = 0.001
-_BYTES_PER_GLANCE: Final = 2048  # read between two looks at the clock
+_BYTES_PER_GLANCE: Final = 2048  # The clock is checked after reading this many bytes.
 _HEADER: Final = re.compile(rb"(?:REDIS\d|VALKEY)\d{3}")
 _SMALLEST_ENTRY: Final = 3
 _LONGEST_IDLE: Final = (1 << 24) - 1
@@ -42,7 +42,7 @@ def read_version(source: Source) -> i64:
 
 
 def verify_checksum(source: Source) -> None:
-    """A checksum of zero stands for none."""
+    """Read and check the checksum. Zero means that the file was written without one."""
     position = source.position
     expected = source.crc()
     stored = int.from_bytes(source.take(CHECKSUM_SIZE), "little")
@@ -52,9 +52,9 @@ def verify_checksum(source: Source) -> None:
 
 @final
 class RdbReader:
-    """`database_for` says where a db's keys go, or with None that they are not wanted.
+    """`database_for` returns the db that gets a file's db's keys, or None to skip them.
 
-    Keys whose deadlines are before `now` are left out. A db that is not wanted may hold types that
+    Keys whose deadlines are before `now` are left out. A db that is skipped may hold types that
     shardkv lacks.
     """
 
@@ -64,7 +64,7 @@ class RdbReader:
         self.keys: i64 = 0
         self.expired: i64 = 0
         self.functions: list[bytes] = []
-        self.only_keys = False  # what modules keep apart from any key is not wanted either
+        self.only_keys = False  # If set, modules' auxiliary data is skipped too, and not refused.
         self._source = source
         self._database_for = database_for
         self._now: i64 = now
@@ -72,10 +72,10 @@ class RdbReader:
         self._db: Database | None = None
         self._selected = False
         self._ended = False
-        # Read, and waiting to be stored together
+        # These have been read, and are stored in batches so that their buckets can be prefetched.
         self._entries: list[Entry] = []
         self._names: list[bytes] = []
-        # The entry under way
+        # The entry that is being read.
         self._key = b""
         self._deadline: i64 = NO_DEADLINE
         self._clock: i64 = _UNSAID
@@ -93,7 +93,7 @@ class RdbReader:
                 while not self._ended and self._source.position < enough:
                     self._read_next()
         finally:
-            self._load_entries()  # a repair keeps what comes before the damage
+            self._load_entries()  # A repair keeps the keys that come before the damage.
         return not self._ended
 
     def _read_next(self) -> None:
@@ -129,7 +129,7 @@ class RdbReader:
 
     def _store(self, kind: i64, content: bytes | Value) -> None:
         db = self._db
-        # Faults in old versions of Redis left empty collections behind, which Redis skips too.
+        # Bugs in old versions of Redis left empty collections in files. Redis skips them too.
         if db is not None and (isinstance(content, bytes) or not content.is_gone()):
             if self._deadline and self._deadline < self._now:
                 self.expired += 1
@@ -188,7 +188,7 @@ class RdbReader:
             self._pass_over(opcode)
 
     def _pass_over(self, opcode: i64) -> None:
-        """Skip what describes the server that wrote the file, and refuse the rest."""
+        """Skip an opcode that describes the server that wrote the file, and refuse any other."""
         source = self._source
         if opcode == rdb.OP_AUXILIARY:
             read_string(source)

@@ -31,7 +31,7 @@ from shardkv.store.types.stream.id import (
 )
 from shardkv.store.types.stream.stream import Stream
 
-# The types that brought each addition.
+# The first RDB type that has each addition to the format.
 _WITH_COUNTERS: Final = 19
 _WITH_ACTIVE_TIMES: Final = rdb.TYPE_STREAM
 _WITH_PRODUCERS: Final = 26
@@ -49,7 +49,7 @@ def read_stream(source: Source, rdb_type: i64, stream: Stream, wanted: bool) -> 
             read_string(source)
             read_string(source)
         yield
-    read_unsigned(source)  # the length, which Redis 7 could get wrong; the entries tell it
+    read_unsigned(source)  # Ignore the length: Redis 7 could get it wrong, and the entries give it.
     _read_counters(source, rdb_type, stream)
     for _group in range(read_count(source)):
         yield from _read_group(source, rdb_type, stream)
@@ -64,8 +64,9 @@ def _read_counters(source: Source, rdb_type: i64, stream: Stream) -> None:
     stream.entries_added = stream.size()
     if rdb_type < _WITH_COUNTERS:
         return
-    _read_id(source)  # the first, which the entries tell
-    # XSETID has not always kept these two possible, and a log made from them must replay.
+    _read_id(source)  # Ignore the first id, which the entries give.
+    # Old versions of XSETID allowed impossible values here. Correct them, or a log that is made
+    # from this stream could not be replayed.
     deleted = _read_id(source)
     stream.max_deleted_id = deleted if before(deleted, stream.last_id) else stream.last_id
     stream.entries_added = max(_read_counter(source), stream.size())
@@ -129,7 +130,7 @@ def _read_owned(
 
 
 def _skip_producers(source: Source) -> None:
-    """What Redis 8 remembers for a while, so that XADD ... IDMP can spot a repeat."""
+    """Skip what Redis 8 keeps so that XADD ... IDMP can detect a duplicate."""
     read_unsigned(source)  # for how long
     read_unsigned(source)  # and how many
     for _producer in range(read_count(source)):
@@ -159,7 +160,7 @@ def _read_time(source: Source, least: i64) -> i64:
 
 
 def write_stream(out: BytesWriter, stream: Stream, compress: bool) -> Iterator[None]:
-    """As type 21. The caller may empty `out` at each pause."""
+    """Write a stream as RDB type 21. The caller may empty `out` at each pause."""
     chunks = stream.entries.chunks
     write_length(out, chunks.count())
     cursor = stream.entries.walk()
@@ -188,7 +189,7 @@ def write_stream(out: BytesWriter, stream: Stream, compress: bool) -> Iterator[N
 
 
 def _write_pending(out: BytesWriter, group: Group, consumer: Consumer | None) -> Iterator[None]:
-    """A group's list has the details; a consumer's, only ids."""
+    """Write a pending list. A group's has each entry's details; a consumer's has only ids."""
     write_length(out, group.pending_count(consumer))
     written: i64 = 0
     pending = group.first_pending(zero_id(), consumer)

@@ -19,9 +19,10 @@ from shardkv.store.types.stream.id import RAW_ID_SIZE, U64_MAX, StreamId, before
 
 _DELETED: Final = 1
 _USUAL_NAMES: Final = 2
-# Names are spelt out for each entry as it is read. Redis's nodes, of 100 entries, stay below this.
+# Reading repeats a node's field names for each entry, so this bounds the growth. Redis's nodes, of
+# 100 entries, stay below it.
 _MOST_EXPANSION: Final = 128
-_SMALL: Final = 1 << 61  # two such numbers add up without wrapping around
+_SMALL: Final = 1 << 61  # Two numbers below this can be added without overflow.
 
 
 def read_node(source: Source, entries: Entries, limits: Limits) -> None:
@@ -34,7 +35,7 @@ def read_node(source: Source, entries: Entries, limits: Limits) -> None:
     items = ListpackReader(source, node, "malformed stream node")
     live = _count(items, node)
     total = live + _count(items, node)
-    usual: list[bytes] = []  # the names, each before the place for its value
+    usual: list[bytes] = []  # The node's field names, each followed by a place for its value.
     for _name in range(_count(items, node)):
         usual += [items.string(), b""]
     if items.integer() != 0:

@@ -1,4 +1,4 @@
-"""Reading a collection in any of its RDB forms, a piece at a time."""
+"""Reads a collection in any of its RDB forms, in short steps."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from shardkv.store.types.stream.stream import Stream
 from shardkv.store.types.zset.zset import SortedSet
 from shardkv.store.value import NO_DEADLINE, Value
 
-_PIECE: Final = 256
+_ELEMENTS_PER_STEP: Final = 256
 _PLAIN_NODE: Final = 1
 _PACKED_NODE: Final = 2
 _TEXT_NAN: Final = 253
@@ -76,8 +76,8 @@ class ValueReader:
         self._source = source
         self._type = rdb_type
         self._wanted = wanted
-        self._left: i64 = 0  # elements, or a list's nodes
-        self._earliest: i64 = 0  # the deadline from which those of the fields count
+        self._left: i64 = 0  # The elements, or a list's nodes, that are still to be read.
+        self._earliest: i64 = 0  # Fields' deadlines are stored as offsets from this one.
         self._stream_slices: Iterator[None] | None = None
         if isinstance(self.value, Stream):
             self._stream_slices = read_stream(source, rdb_type, self.value, wanted)
@@ -99,7 +99,7 @@ class ValueReader:
                 return True
             return False
         value = self.value
-        count = min(self._left, i64(_PIECE))
+        count = min(self._left, i64(_ELEMENTS_PER_STEP))
         if count == 0:
             return False
         if self._type == rdb.TYPE_LIST_NODES or self._type == rdb.TYPE_LIST_ZIPLISTS:
@@ -223,7 +223,7 @@ def _begin(source: Source, rdb_type: i64, version: i64, limits: Limits) -> Value
 
 
 def _is_packed(rdb_type: i64) -> bool:
-    """Whether the value is one string."""
+    """Whether the whole value is stored as one RDB string."""
     if rdb_type in _LISTPACK_TYPES or rdb_type in _ZIPLIST_TYPES:
         return True
     return rdb_type in (rdb.TYPE_SET_INTSET, rdb.TYPE_HASH_ZIPMAP)
@@ -243,7 +243,7 @@ def _score_in(text: bytes) -> float:
 
 
 def module_refusal(source: Source) -> FormatError:
-    """Read the number that spells the name of a module's type in nine letters."""
+    """The error for a module's value. Its type's nine-letter name is encoded in a number."""
     number = read_unsigned(source)
     name = "".join([_MODULE_LETTERS[number >> shift & 63] for shift in range(58, 9, -6)])
     return unsupported(f"data of the module type {name}")

@@ -21,7 +21,7 @@ from shardkv.store.types.stream.stream import Stream
 from shardkv.store.types.unpack import as_collection
 from shardkv.store.value import SET, STRING, ZSET, Value
 
-_SHORT: Final = 64  # below it, a length is one byte
+_SHORT: Final = 64  # A length below this is one byte in RDB.
 _NINE: Final = 57
 _TYPE_OF_KIND: Final = bytes(
     [rdb.TYPE_STRING, rdb.TYPE_LIST, rdb.TYPE_SET, rdb.TYPE_ZSET, rdb.TYPE_HASH, rdb.TYPE_STREAM]
@@ -59,7 +59,10 @@ def write_value(
 
 
 def _write_packed(out: BytesWriter, packed: bytes, compress: bool) -> None:
-    """A short item that is no number is packed just as RDB has it, and is copied."""
+    """Write packed items.
+
+    A short one that is not a number is already in RDB form, and is copied.
+    """
     copied: i64 = 0
     at: i64 = 0
     while at < len(packed):
@@ -73,13 +76,13 @@ def _write_packed(out: BytesWriter, packed: bytes, compress: bool) -> None:
 
 
 def _write_small(out: BytesWriter, value: Value, compress: bool) -> None:
-    """What came packed is short, and has no field deadlines."""
-    pieces = ValueChunks(value)
-    while pieces.advance():
-        for at in range(i64(len(pieces.items))):
-            write_string(out, pieces.items[at], compress)
+    """Write a value that has a packed form, and so is short and has no field deadlines."""
+    chunks = ValueChunks(value)
+    while chunks.advance():
+        for at in range(i64(len(chunks.items))):
+            write_string(out, chunks.items[at], compress)
             if value.kind == ZSET:
-                write_f64_le(out, pieces.scores[at])
+                write_f64_le(out, chunks.scores[at])
 
 
 def _write_collection(out: BytesWriter, value: Value, compress: bool) -> Iterator[None]:
@@ -88,11 +91,11 @@ def _write_collection(out: BytesWriter, value: Value, compress: bool) -> Iterato
     if timed:
         write_i64_le(out, earliest)
     write_length(out, value.size())
-    pieces = ValueChunks(value)
-    while pieces.advance():
+    chunks = ValueChunks(value)
+    while chunks.advance():
         since_pause: i64 = 0
-        for at in range(i64(len(pieces.items))):
-            item = pieces.items[at]
+        for at in range(i64(len(chunks.items))):
+            item = chunks.items[at]
             if timed and at & 1 == 0:
                 deadline = cast(Hash, value).field_deadline(item)
                 write_length(out, deadline - earliest + 1 if deadline else i64(0))
@@ -101,7 +104,7 @@ def _write_collection(out: BytesWriter, value: Value, compress: bool) -> Iterato
             else:
                 yield from write_long_string(out, item, compress)
             if value.kind == ZSET:
-                write_f64_le(out, pieces.scores[at])
+                write_f64_le(out, chunks.scores[at])
             since_pause += len(item)
             if since_pause > SLICE:
                 since_pause = 0

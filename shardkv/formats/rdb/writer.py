@@ -29,9 +29,9 @@ def write_functions(out: BytesWriter, functions: list[bytes]) -> None:
 
 @final
 class RdbWriter(SnapshotWriter):
-    """After the last piece, write `header_patch` over the start of the file.
+    """Once all the output is written, the caller writes `header_patch` over the start of the file.
 
-    It is empty unless a field deadline turned up, which takes a later version of the format.
+    The patch is empty unless a field deadline was found, which needs a later version of the format.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class RdbWriter(SnapshotWriter):
         self._checksum = checksum
         self._sized: set[Part] = set()
         self._unsent_header = rdb.header_for(rdb.USUAL_VERSION)
-        self._body_crc = 0  # the header is left out until it is certain
+        self._body_crc = 0  # The header is added to the CRC last, since it may yet be patched.
         self._body_size = 0
         write_functions(self._out, functions)
 
@@ -87,7 +87,7 @@ class RdbWriter(SnapshotWriter):
 
 @final
 class JoinedRdb:
-    """An iterator over the pieces of a file of `size` bytes."""
+    """An iterator over the chunks of a file of `size` bytes."""
 
     def __init__(self, size: int, pieces: Iterator[bytes]) -> None:
         self.size = size

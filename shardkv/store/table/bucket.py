@@ -1,8 +1,9 @@
 """The layout of a bucket, and reading its records.
 
-A bucket is `header n ... header 1, payload 1 ... payload n`, so a search reads only its
-front, and a record is added by wrapping the bucket. A payload is key, content, deadline.
-A long key or content is an object in a slot, and the payload has the slot's number.
+A bucket is one bytes object: `header n ... header 1, payload 1 ... payload n`. So a search reads
+only the front, and adding a record puts a header before the bucket and a payload after it. A header
+is 8 bytes. A payload is the key, the content and, if there is one, the deadline. A long key or
+content is a separate object in a slot (slots.py), and the payload has its number.
 """
 
 from typing import Final, cast
@@ -14,10 +15,11 @@ from shardkv.store.table.hashing import hash_of
 from shardkv.store.table.slots import Slots
 from shardkv.store.value import EDITED_STRING, NO_DEADLINE, STRING, Entry, Value, due_at
 
-# The fields of a header, from its lowest bit: tag, key length, key flag, payload size, ...
+# The fields of a header, from its lowest bit: tag, key length, KEY_IN_SLOT, payload size,
+# CONTENT_IN_SLOT, HAS_DEADLINE, kind, access clock.
 TAG_BITS: Final = 15
 TAG_MASK: Final = (1 << 15) - 1
-TAG_FROM: Final = 10  # the tag repeats the hash bits from here up
+TAG_FROM: Final = 10  # The tag is a copy of the key's hash bits from this one up.
 KEY_IN_SLOT: Final = 1 << 23
 IDENTITY_MASK: Final = (1 << 24) - 1
 SIZE_SHIFT: Final = 24
@@ -46,19 +48,20 @@ def headers_end(bucket: bytes) -> i64:
 
 
 def overwrite_header(out: BytesWriter, at: i64, header: i64) -> None:
-    for offset in range(i64(3), i64(8)):  # the first three bytes identify the key, and stay
+    # The first three bytes identify the key, and never change.
+    for offset in range(i64(3), i64(8)):
         out[at + offset] = u8((header >> (offset * 8)) & 0xFF)
 
 
 class Cursor:
-    """Stands on one record of a bucket."""
+    """Points at one record of a bucket, and reads its fields."""
 
     def __init__(self, slots: Slots) -> None:
         self.slots = slots
         self._bucket = b""
         self._header: i64 = 0
         self._header_at: i64 = 0
-        self._start: i64 = 0  # of the payload
+        self._start: i64 = 0  # Where the record's payload starts.
 
     def stand_before(self, bucket: bytes) -> None:
         self._bucket = bucket
@@ -127,7 +130,7 @@ class Cursor:
         return NO_DEADLINE
 
     def next_deadline(self) -> i64:
-        """The record's own or that of a part of its value, whichever comes first, or NEVER."""
+        """The earliest of the record's deadline and those of its value's fields, or NEVER."""
         due = due_at(self.deadline())
         value = self.value()
         return due if value is None else min(due, value.next_deadline())

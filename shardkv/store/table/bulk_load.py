@@ -1,4 +1,4 @@
-"""Making a table from all its keys at once. A `put` for each would copy its bucket every time."""
+"""Builds a table from all its keys at once, where each `put` would copy a bucket."""
 
 from librt.strings import BytesWriter, write_i64_le
 from librt.vecs import vec
@@ -11,10 +11,13 @@ from shardkv.store.types.packed import bounds, write_item, write_span
 
 
 def table_of(records: bytes, count: i64, width: i64, room: i64 = 0) -> Table:
-    """Each record is `width` bytes of content, then a distinct key as a packed item."""
+    """Build a table with room for at least `room` keys from `count` records.
+
+    Each record is `width` bytes of content, then its key as a packed item. Keys are distinct.
+    """
     table = Table()
     table.reserve(max(count, room))
-    # Each bucket's records are chained, latest first. Their numbers start at 1.
+    # Each bucket's records form a linked list, latest first. Record numbers start at 1.
     latest = vec[i64]([0] * table.bucket_count())
     earlier = vec[i64]([0] * (count + 1))
     offsets = earlier[:]
@@ -60,7 +63,7 @@ def table_of(records: bytes, count: i64, width: i64, room: i64 = 0) -> Table:
 
 
 def table_of_keys(keys: list[bytes], room: i64 = 0) -> Table:
-    """Distinct keys without contents. A long one is kept as it is, and never copied."""
+    """Build a table of distinct keys with no content. Long keys are not copied."""
     out = BytesWriter()
     long_keys: list[bytes] = []
     for key in keys:

@@ -1,4 +1,4 @@
-"""Finds the buckets of a table that hold something due.
+"""Finds the buckets of a table that hold an expired key or field.
 
 Indexing buckets rather than keys costs under two bytes a key, however often deadlines change.
 """
@@ -17,7 +17,10 @@ _FAN: Final = 32
 
 @final
 class _DeadlineNode:
-    """For each child, a time no later than any deadline below it. A leaf's are buckets."""
+    """For each child, it has a time no later than any deadline below that child.
+
+    The children of a leaf are buckets.
+    """
 
     def __init__(self, shift: i64) -> None:
         self.shift = shift
@@ -54,7 +57,10 @@ class _DeadlineNode:
 
 @final
 class DeadlineIndex:
-    """A radix tree of lower bounds. One that is too early is corrected when it falls due."""
+    """A radix tree over bucket numbers, with a lower bound on the deadlines in each bucket.
+
+    Removing or extending a deadline leaves the bound too early. It is corrected when it falls due.
+    """
 
     def __init__(self) -> None:
         self._root = _DeadlineNode(0)
@@ -86,7 +92,7 @@ class DeadlineIndex:
         return self._root.first_due(now, 0)
 
     def any_due(self, now: i64) -> i64:
-        """Like `first_due`, but the bucket is chosen by chance."""
+        """Like `first_due`, but the bucket is chosen at random."""
         return self._root.first_due(now, _FAN + randrange(_FAN))
 
     def clone(self) -> "DeadlineIndex":

@@ -17,7 +17,10 @@ _SECRET: Final = os.urandom(_LONGEST)
 
 
 def hash_of(data: bytes, start: i64, size: i64) -> i64:
-    """Every shift is masked, so the low bits are the same whether or not i64 wraps."""
+    """The hash code of `data[start : start + size]`.
+
+    Every shift is masked, so the result is the same compiled, where i64 wraps, and interpreted.
+    """
     if size > _LONGEST:
         return hash(data[start : start + size]) & _LOW
     secret = _SECRET

@@ -1,4 +1,8 @@
-"""Replacing small objects with copies, so that the arenas which they alone kept alive can go."""
+"""Defragmentation: replaces small bytes objects with copies.
+
+Python returns an arena of memory to the system only when it is empty. Copies fill the holes in some
+arenas, so that others can empty.
+"""
 
 from typing import Any, Final
 
@@ -6,14 +10,14 @@ from librt.strings import BytesWriter
 from mypy_extensions import i64
 
 _STEP: Final = 256
-_LONGEST_IN_ARENA: Final = 479  # with its header, 512 bytes
+_LONGEST_IN_ARENA: Final = 479  # With its header this is 512 bytes, the most that arenas hold.
 _scratch: Final = BytesWriter()
 
 
 def relocate(items: list[Any], start: i64, originals: list[bytes]) -> i64:
-    """Copy some of the bytes in a list. Gives where to go on, or 0 at the end.
+    """Replace some of the bytes in a list. Returns where to continue, or 0 at the end.
 
-    The originals must be kept to the end, or the next copies would take their places.
+    The caller keeps `originals` until the end, or later copies would reuse their memory.
     """
     end = min(start + _STEP, i64(len(items)))
     for at in range(start, end):

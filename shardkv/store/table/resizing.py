@@ -1,4 +1,4 @@
-"""Making two buckets of one as a table grows, and one of two as it shrinks."""
+"""Splits a bucket as a table grows, and merges two as it shrinks."""
 
 from typing import Final
 
@@ -9,11 +9,14 @@ from shardkv.store.table.bucket import Cursor, headers_end, payload_size
 
 _staying: Final = BytesWriter()
 _leaving: Final = BytesWriter()
-_leaves: Final = BytesWriter()  # a flag for each record
+_leaves: Final = BytesWriter()  # A byte for each record: 1 if it moves to the new bucket.
 
 
 def divide(cursor: Cursor, bucket: bytes, bit: i64) -> tuple[bytes, bytes]:
-    """The records whose hashes lack the bit, and the rest. `cursor` stands before the bucket."""
+    """Split a bucket into the records whose hash codes lack `bit`, and those that have it.
+
+    `cursor` must be before the bucket's first record.
+    """
     _staying.truncate(0)
     _leaving.truncate(0)
     _leaves.truncate(0)

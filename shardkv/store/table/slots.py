@@ -1,4 +1,7 @@
-"""The objects that a table's records refer to by number, and what they weigh."""
+"""The objects that are too large for a table's records, which refer to them by number.
+
+Their total memory, or weight, is kept up to date here.
+"""
 
 from array import array
 from typing import Final, cast, final
@@ -8,11 +11,14 @@ from mypy_extensions import i64
 from shardkv.store.table.relocation import relocate
 from shardkv.store.value import BYTES_OVERHEAD, NEVER, Value
 
-_SHREDDED_BYTES: Final = 1 << 20
+_BYTES_FREED_AT_ONCE: Final = 1 << 20
 
 
 def free_batch_size(left: i64) -> i64:
-    """How many objects to free at once. Each of the last few may empty an arena, and unmap it."""
+    """How many objects to free in one step, when so many are left.
+
+    Batches shrink towards the end, where each object may empty an arena, which is slow to unmap.
+    """
     return min(16 + (left >> 6), i64(512))
 
 
@@ -24,9 +30,12 @@ def weight_of(content: bytes | Value) -> i64:
 class Slots:
     def __init__(self) -> None:
         self.weight: i64 = 0
-        self.timed_values: i64 = 0  # those with parts that have deadlines
-        self._contents: list[object] = []  # None in a free slot; each use of a union checks it
-        self._free = array("I")  # a list's numbers would be objects, and keep arenas alive
+        self.timed_values: i64 = 0  # How many of the values have fields with deadlines.
+        # A free slot holds None. The type is `object` because compiled code checks a union at each
+        # use.
+        self._contents: list[object] = []
+        # A list would hold int objects, which keep arenas from being freed.
+        self._free = array("I")
 
     def get(self, slot: i64) -> bytes | Value:
         return cast(bytes | Value, self._contents[slot])
@@ -48,7 +57,7 @@ class Slots:
         self._fill(slot, content)
 
     def reweigh(self, value: Value) -> None:
-        """After an edit to a value that is in a slot."""
+        """Update the totals after an edit to a value that is in a slot."""
         self._discount(value)
         self._count(value)
 
@@ -62,7 +71,7 @@ class Slots:
             self._free.append(slot)
 
     def clone(self) -> "Slots":
-        """Of slots that hold nothing but bytes."""
+        """A copy. The slots must hold only bytes."""
         twin = Slots()
         twin.weight = self.weight
         twin._contents = self._contents.copy()
@@ -73,10 +82,10 @@ class Slots:
         return relocate(self._contents, start, originals)
 
     def free_part(self, values: list[Value]) -> bool:
-        """Drop some contents, handing over the values among them. True once none is left."""
+        """Empty some slots, appending their Values to `values`. True once none is left."""
         count = min(free_batch_size(len(self._contents)), i64(len(self._contents)))
         dropped: i64 = 0
-        while count and dropped < _SHREDDED_BYTES:
+        while count and dropped < _BYTES_FREED_AT_ONCE:
             count -= 1
             content = self._contents.pop()
             if isinstance(content, bytes):

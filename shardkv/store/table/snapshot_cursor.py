@@ -1,4 +1,4 @@
-"""One pass over a table as it was at an instant, while the table goes on changing."""
+"""One pass over a table as it was at an instant. store/snapshot.py explains the mechanism."""
 
 from typing import final
 
@@ -15,18 +15,23 @@ class SnapshotCursor(Cursor):
     def __init__(self, buckets: list[bytes], slots: Slots) -> None:
         super().__init__(slots)
         self.next: i64 = 0
-        self._buckets = buckets  # the table's own list
+        self._buckets = buckets  # The table's own list, which goes on changing.
         self._count: i64 = len(buckets)
-        self._done = bytearray((self._count >> 3) + 1)  # a bit for each
+        # A bit for each bucket: it has been read or set aside.
+        self._done = bytearray((self._count >> 3) + 1)
         self._kept_buckets: list[bytes] = []
-        self._kept_entries: list[Entry] = []  # from buckets with slots, which can be reused
+        # A bucket that uses slots is unpacked when it is set aside, since slots get reused.
+        self._kept_entries: list[Entry] = []
 
     def backlog(self) -> i64:
-        """How much has been set aside."""
+        """How many buckets and entries have been set aside and not yet read."""
         return len(self._kept_buckets) + len(self._kept_entries)
 
     def keep(self, index: i64) -> None:
-        """Call before a bucket, or a value in it, changes."""
+        """Set a bucket aside if it is still unread.
+
+        Call it before the bucket or its values change.
+        """
         if index >= self._count or not self._claim(index):
             return
         bucket = self._buckets[index]
@@ -37,7 +42,7 @@ class SnapshotCursor(Cursor):
         self._kept_buckets.append(bucket)
 
     def read_some(self, out: list[Entry]) -> bool:
-        """Add a few entries. False once all have been."""
+        """Append a few entries to `out`. False once all have been read."""
         if self._kept_entries:
             out.append(self._kept_entries.pop())
         elif self._kept_buckets:
@@ -51,7 +56,7 @@ class SnapshotCursor(Cursor):
         return True
 
     def _claim(self, index: i64) -> bool:
-        """True the first time for each bucket."""
+        """Mark a bucket as done. True if it was not done before."""
         flags: i64 = self._done[index >> 3]
         self._done[index >> 3] = flags | 1 << (index & 7)
         return flags >> (index & 7) & 1 == 0

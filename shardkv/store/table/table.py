@@ -62,7 +62,7 @@ def identity_of(code: i64, size: i64) -> i64:
 
 @final
 class Table(Cursor):
-    """`find`, `advance` and `sample` put the cursor on a record."""
+    """The table is its own cursor: `find`, `advance` and `sample` put it on a record."""
 
     def __init__(self) -> None:
         super().__init__(Slots())
@@ -72,10 +72,11 @@ class Table(Cursor):
         self.deadlines: DeadlineIndex | None = None
         self.snapshot_cursor: SnapshotCursor | None = None
         self._buckets: list[bytes] = [b""]
-        self._mask: i64 = 1  # covers the buckets of the round of splits under way
+        # The hash bits that choose a bucket once the current round of splits is complete.
+        self._mask: i64 = 1
         self._bytes: i64 = 0
-        self._warmed: i64 = 0  # kept only so that the compiler does not drop the reads
-        # `_sought` is the key of the last find, while its result stands.
+        self._prefetched: i64 = 0  # It is stored only so that the C compiler keeps the reads.
+        # The key of the last `find`, while its result is still valid. Finding it again is free.
         self._sought: bytes | None = None
         self._found = False
         self._identity: i64 = 0
@@ -132,7 +133,7 @@ class Table(Cursor):
         return False
 
     def prefetch(self, codes: vec[i64], count: i64) -> None:
-        """Read from the buckets of some hash codes, with no read waiting for another."""
+        """Bring the buckets of some hash codes into the CPU's cache, with independent reads."""
         buckets = self._buckets
         total: i64 = 0
         for at in range(count):
@@ -143,7 +144,7 @@ class Table(Cursor):
             if last > 0:
                 total += i64(bucket[last >> 2]) + i64(bucket[last >> 1])
                 total += i64(bucket[last - (last >> 2)]) + i64(bucket[last])
-        self._warmed = total
+        self._prefetched = total
 
     def bucket_count(self) -> i64:
         return len(self._buckets)
@@ -154,10 +155,13 @@ class Table(Cursor):
         return index if index < len(self._buckets) else index & (self._mask >> 1)
 
     def next_cursor(self, cursor: i64) -> i64:
-        """Count in reverse binary, which misses nothing however buckets split or merge."""
+        """The next SCAN cursor.
+
+        As in Redis it counts in reverse binary, so no key is missed when buckets split or merge.
+        """
         bit = (self._mask >> 1) + 1
         if (cursor & self._mask) | bit >= len(self._buckets):
-            bit >>= 1  # this bucket is yet to be split
+            bit >>= 1  # This bucket has not been split in this round.
         cursor = self.bucket_of(cursor)
         while cursor & bit:
             cursor ^= bit
@@ -165,17 +169,17 @@ class Table(Cursor):
         return cursor | bit
 
     def enter(self, index: i64) -> None:
-        """Stand before a bucket's first record."""
+        """Put the cursor before a bucket's first record."""
         self._index = index
         self._sought = None
         self.stand_before(self._buckets[index])
 
     def sample(self) -> None:
-        """Stand on a record chosen by chance. The table must not be empty."""
+        """Put the cursor on a random record. The table must not be empty."""
         while True:
             self.enter(randrange(len(self._buckets)))
             records = headers_end(self._bucket) >> 3
-            # Drawing from a fixed width gives the records of full and thin buckets one chance.
+            # Drawing from a fixed width makes records in full and sparse buckets equally likely.
             place = randrange(max(records, i64(_SAMPLE_WIDTH)))
             if place < records:
                 for _step in range(place + 1):
@@ -193,7 +197,7 @@ class Table(Cursor):
     # Changing
 
     def set_clock(self, clock: i64) -> None:
-        """Set the access clock of the record that `find` stands on."""
+        """Set the access clock of the record that `find` has found."""
         if clock == self.clock():
             return
         self._header = self._header & ((1 << CLOCK_SHIFT) - 1) | clock << CLOCK_SHIFT
@@ -205,7 +209,10 @@ class Table(Cursor):
         self._buckets[self._index] = self._bucket
 
     def reweigh(self, key: bytes, value: Value) -> bool:
-        """Count an edit to the value under a key, and stand on it. False if it is not there."""
+        """Account for an edit to a stored value, and put the cursor on it.
+
+        False if the key does not hold this very object.
+        """
         is_here = self.find(key) and self._header & CONTENT_IN_SLOT != 0
         if not is_here or not self.slots.holds(self._content_slot(), value):
             return False
@@ -301,9 +308,9 @@ class Table(Cursor):
         return True
 
     def due_keys(self, now: i64) -> list[bytes] | None:
-        """The keys of one bucket that are due, or have parts due. None when no bucket is.
+        """The keys of one bucket that are due or have due fields. None when no bucket has any.
 
-        The caller must remove each or put it again: the index has forgotten them.
+        The caller must remove each key or put it again, because the index has forgotten them.
         """
         deadlines = self.deadlines
         index = i64(-1) if deadlines is None else deadlines.first_due(now)
@@ -338,7 +345,7 @@ class Table(Cursor):
         return relocate(self._buckets, start, originals)
 
     def free_part(self, large_values: list[Value]) -> bool:
-        """Free a part of a discarded table, handing over its objects. True once it is empty."""
+        """Free a part of a discarded table, and append its Values to the list. True once empty."""
         del self._buckets[-free_batch_size(len(self._buckets)) :]
         return self.slots.free_part(large_values) and not self._buckets
 
@@ -348,7 +355,10 @@ class Table(Cursor):
         self.snapshot_cursor = SnapshotCursor(self._buckets, self.slots)
 
     def preserve(self) -> None:
-        """Call before changing the record that `find` stands on, or the value in it."""
+        """Keep the found record for an open snapshot.
+
+        Call it before the record or value changes.
+        """
         self._keep(self._index)
 
     # Internals
@@ -358,7 +368,7 @@ class Table(Cursor):
             self.snapshot_cursor.keep(index)
 
     def _is_indexed_by(self, due: i64) -> bool:
-        """Whether the index is sure to have a bound for this record that is no later."""
+        """Whether the index's bound for the found record is certain to be no later than `due`."""
         return self._header & CONTENT_IN_SLOT == 0 and NO_DEADLINE < self.deadline() < due
 
     def _deadline_index(self) -> DeadlineIndex:

@@ -1,4 +1,4 @@
-"""Hashes: fields and values packed in order of arrival while small, then a table."""
+"""Hashes. A small one is packed fields and values in insertion order; a large one is a table."""
 
 from typing import Final, cast, final
 
@@ -12,7 +12,7 @@ from shardkv.store.limits import Limits
 from shardkv.store.prefetch import AHEAD, prefetch_keys
 from shardkv.store.scan import scan_table
 from shardkv.store.table.table import Table
-from shardkv.store.types.listing import PIECE, list_packed, list_table
+from shardkv.store.types.listing import CHUNK_ITEMS, list_packed, list_table
 from shardkv.store.types.packed import (
     count_items,
     find_item,
@@ -30,7 +30,7 @@ _OBJECT_OVERHEAD: Final = 104
 _TABLE_OVERHEAD: Final = 400
 _DICT_OVERHEAD: Final = 160
 _DEADLINE_OVERHEAD: Final = 120
-_FEW: Final = 8  # beyond so many fields, unpacking once beats a search for each
+_FEW: Final = 8  # For more fields than this, unpacking once is faster than a search for each.
 _UNCOUNTED: Final = -1
 
 
@@ -40,8 +40,8 @@ class Hash(Value):
     def __init__(self, limits: Limits, packed: bytes = b"") -> None:
         super().__init__(HASH, limits)
         self._packed = packed
-        self._count: i64 = _UNCOUNTED  # of the packed fields
-        self._deadlines: dict[bytes, int] | None = None  # of the packed fields
+        self._count: i64 = _UNCOUNTED  # This and `_deadlines` serve only the packed form.
+        self._deadlines: dict[bytes, int] | None = None  # By field.
         self._table: Table | None = None
         self._earliest: i64 = NEVER
 
@@ -66,7 +66,8 @@ class Hash(Value):
         return None if at < 0 else item_at(self._packed, skip(self._packed, at))
 
     def get_all(self, fields: list[bytes]) -> list[bytes | None]:
-        # With more requests than fields, the repeats should share one copy of each value.
+        # If more fields are asked for than exist, some may repeat. Those should share one copy of
+        # the value.
         if len(fields) <= (i64(_FEW * 2) if self._table is None else self._table.count):
             return [self.get(field) for field in fields]
         pairs = self.pairs()
@@ -96,7 +97,7 @@ class Hash(Value):
 
     def chunk(self, cursor: i64, out: list[bytes]) -> i64:
         if self._table is not None:
-            return list_table(self._table, cursor, PIECE, out, True)
+            return list_table(self._table, cursor, CHUNK_ITEMS, out, True)
         return list_packed(self._packed, cursor, out)
 
     def scan(self, cursor: i64, count: i64, out: list[bytes]) -> i64:
@@ -137,7 +138,7 @@ class Hash(Value):
             self._table.reserve(count)
 
     def put(self, field: bytes, value: bytes, deadline: i64 = NO_DEADLINE) -> bool:
-        """True if the field is new. Its old deadline stays only with KEEP_DEADLINE."""
+        """Set a field, and return whether it is new. KEEP_DEADLINE keeps its old deadline."""
         if deadline == KEEP_DEADLINE:
             deadline = self.field_deadline(field)
         self._earliest = min(self._earliest, due_at(deadline))
@@ -203,7 +204,7 @@ class Hash(Value):
         return True
 
     def remove_all(self, fields: list[bytes]) -> i64:
-        """Returns how many were there."""
+        """Remove fields, and return how many of them existed."""
         before = self.size()
         if self._table is not None or len(fields) <= _FEW:
             for field in fields:
@@ -261,7 +262,7 @@ class Hash(Value):
             self.remove_all(due)
         return due
 
-    # As a value
+    # The methods of Value
 
     def footprint(self) -> i64:
         if self._table is not None:

@@ -1,4 +1,4 @@
-"""Listing a hash's or a set's elements a piece at a time. A piece's cursor is 0 at either end."""
+"""Lists a hash's or a set's elements a chunk at a time. The cursor is 0 at the start and end."""
 
 from typing import Final
 
@@ -8,11 +8,14 @@ from shardkv.store.prefetch import AHEAD, prefetch_buckets
 from shardkv.store.table.table import Table
 from shardkv.store.types.packed import bounds
 
-PIECE: Final = 128  # even, so that a field stays with its value
+CHUNK_ITEMS: Final = 128  # It is even, so that a field stays with its value.
 
 
 def list_table(table: Table, cursor: i64, most: i64, out: list[bytes], with_data: bool) -> i64:
-    """Append whole buckets until there are about `most` keys, each before its data if asked."""
+    """Append about `most` keys, in whole buckets, and return the next cursor.
+
+    With `with_data`, each key is followed by its content.
+    """
     listed: i64 = 0
     while cursor < table.bucket_count():
         if listed >= most:
@@ -32,7 +35,7 @@ def list_table(table: Table, cursor: i64, most: i64, out: list[bytes], with_data
 def list_packed(packed: bytes, cursor: i64, out: list[bytes]) -> i64:
     listed: i64 = 0
     while cursor < len(packed):
-        if listed == PIECE:
+        if listed == CHUNK_ITEMS:
             return cursor
         start, cursor = bounds(packed, cursor)
         out.append(packed[start:cursor])

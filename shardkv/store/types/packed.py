@@ -1,4 +1,4 @@
-"""Items laid end to end in one bytes object, each after its length."""
+"""The packed form of small collections: items end to end in a bytes object, each after its length."""
 
 from typing import Final
 
@@ -15,7 +15,7 @@ from mypy_extensions import i64, u8
 from shardkv.protocol.compare import equal_at
 from shardkv.protocol.reply import BULK, write_header
 
-_LONG: Final = 255  # in place of a one-byte length: four bytes of length follow
+_LONG: Final = 255  # This length byte means that a four-byte length follows.
 _KEPT_CAPACITY: Final = 65536
 _COPIED_BY_WORD: Final = 64
 _CRLF: Final = 0x0A0D
@@ -32,7 +32,7 @@ def write_item(out: BytesWriter, item: bytes) -> None:
 
 
 def write_span(out: BytesWriter, data: bytes, start: i64, end: i64) -> None:
-    """Append `data[start:end]`. A short one is quicker to copy than to make an object of."""
+    """Append `data[start:end]`. A short span is copied by words, which avoids making a slice."""
     if end - start > _COPIED_BY_WORD or end < 8:
         out.write(data[start:end])
         return
@@ -79,7 +79,7 @@ def item_at(packed: bytes, at: i64) -> bytes:
 
 def skip(packed: bytes, at: i64, items: i64 = 1) -> i64:
     while items:
-        # The loops here spell out the usual case of `bounds`, as a call costs more than a step.
+        # The loops in this file inline the usual case of `bounds`, since a call costs more.
         length: i64 = packed[at]
         at = at + 1 + length if length < _LONG else bounds(packed, at)[1]
         items -= 1
@@ -90,7 +90,7 @@ def find_item(packed: bytes, item: bytes, stride: i64 = 1) -> i64:
     """The offset of `item` among every `stride`th item, or -1."""
     size: i64 = len(item)
     span = size + 1 if size < _LONG else size + 5
-    last = i64(item[size - 1]) if size else i64(0)  # an empty item ends in its length
+    last = i64(item[size - 1]) if size else i64(0)  # An empty item's last byte is its length, 0.
     total: i64 = len(packed)
     at: i64 = 0
     ordinal: i64 = 0
@@ -162,7 +162,7 @@ def splice(
 
 
 def without_items(packed: bytes, ordinals: list[int]) -> bytes:
-    """Leave out the items at these ascending places."""
+    """A copy without the items that have these indexes, which must be ascending."""
     out = BytesWriter()
     at: i64 = 0
     passed: i64 = 0

@@ -1,4 +1,4 @@
-"""A collection as an object, for code that takes any type."""
+"""Turns any collection's content into an object, for code that handles every type."""
 
 from mypy_extensions import i64
 

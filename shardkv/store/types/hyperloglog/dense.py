@@ -12,7 +12,7 @@ DENSE_SIZE: Final = 12304
 
 _RANK_MASK: Final = 63
 _PAIR_MASK: Final = 4095
-_GROUPS: Final = 2048  # of eight registers, which fill six bytes
+_GROUPS: Final = 2048  # Groups of eight registers, each of which fills six bytes.
 _NO_PAIRS: Final = vec[u16]([0] * (RANKS * RANKS))
 
 # Every byte holds parts of two registers. Its lower part is the top of one, or the whole.
@@ -55,7 +55,7 @@ def next_ranked(data: bytes, index: i64) -> i64:
 
 def dense_histogram(data: bytes) -> vec[i64]:
     """How many registers have each rank."""
-    # Counting registers in pairs halves the additions, and they seldom wait for each other.
+    # Counting registers in pairs halves the additions, and they seldom depend on each other.
     pairs = _NO_PAIRS[:]
     uncounted: i64 = 0
     for group in range(i64(_GROUPS)):
@@ -80,7 +80,7 @@ def dense_histogram(data: bytes) -> vec[i64]:
 
 
 def dense_maximum(sketches: list[bytearray]) -> bytearray:
-    """Each register's highest rank, after the header of the first."""
+    """A dense HyperLogLog with each register's highest rank, and the header of the first."""
     merged = _padded(sketches[0])
     for at in range(i64(1), i64(len(sketches))):
         _raise_all(merged, _padded(sketches[at]))
@@ -88,7 +88,7 @@ def dense_maximum(sketches: list[bytearray]) -> bytearray:
 
 
 def _group(data: bytes, group: i64) -> i64:
-    """Read as the top of a word, so that the last read does not pass the end."""
+    """A group's six bytes. They are read as the top of a word, so as not to read past the end."""
     return (read_i64_le(data, HEADER - 2 + group * 6) >> 16) & 0xFFFFFFFFFFFF
 
 
@@ -100,7 +100,7 @@ def _raise_all(ours: vec[u8], theirs: vec[u8]) -> None:
     """Every byte gets the same steps, so that the C compiler can use vector instructions."""
     lower_parts = _LOWER_PARTS
     tops_in_next = _TOPS_IN_NEXT
-    # Known lengths let it drop the range checks, which would stand in the way.
+    # Known lengths let the compiler drop the range checks, which would prevent vectorising.
     assert len(ours) == _PADDED_SIZE and len(theirs) == _PADDED_SIZE
     assert len(lower_parts) == DENSE_SIZE and len(tops_in_next) == DENSE_SIZE
     for at in range(i64(HEADER), i64(DENSE_SIZE)):

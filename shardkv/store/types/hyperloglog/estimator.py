@@ -1,4 +1,4 @@
-"""The arithmetic of HyperLogLog. Counts equal Redis's only with its hash and its estimator."""
+"""The arithmetic of HyperLogLog. It uses Redis's hash and estimator, so that counts are equal."""
 
 import math
 from typing import Final
@@ -7,9 +7,9 @@ from librt.strings import read_u64_le
 from librt.vecs import vec
 from mypy_extensions import i64, u64
 
-HEADER: Final = 16  # bytes before the registers, in either encoding
+HEADER: Final = 16  # The bytes before the registers, in either encoding.
 REGISTERS: Final = 16384
-RANKS: Final = 64  # a register has six bits
+RANKS: Final = 64  # A register has six bits.
 
 _INDEX_BITS: Final = 14
 _RANK_BITS: Final = 50
@@ -41,7 +41,7 @@ def estimate(histogram: vec[i64]) -> int:
     total += registers * _sigma(float(histogram[0]) / registers)
     count = _ALPHA * registers * registers / total if total else math.inf
     if count >= _TOO_MANY:
-        return -int(_TOO_MANY)  # only forged registers get here; this is x86's overflow
+        return -int(_TOO_MANY)  # Only forged registers get here. Redis overflows to this on x86.
     whole = int(count)
     return whole + 1 if count - whole >= 0.5 else whole
 
@@ -63,7 +63,8 @@ def _murmur64a(data: bytes) -> u64:
 
 
 def _scramble(word: u64) -> u64:
-    return (word * _MULTIPLIER) & _WORD  # interpreted, the product does not wrap by itself
+    # When this is interpreted, the product does not wrap by itself.
+    return (word * _MULTIPLIER) & _WORD
 
 
 def _sigma(share: float) -> float:

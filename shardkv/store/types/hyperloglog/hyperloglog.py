@@ -36,7 +36,8 @@ _NOT_A_SKETCH: Final = b"WRONGTYPE Key is not a valid HyperLogLog string value."
 _MAGIC: Final = b"HYLL"
 _ENCODING_AT: Final = 4
 _COUNT_AT: Final = 8
-_STALE: Final = 0x80  # in the header's last byte: the count is out of date
+# This bit of the header's last byte says that the cached count is out of date.
+_STALE: Final = 0x80
 _DENSE: Final = 0
 _SPARSE: Final = 1
 _EMPTY: Final = b"HYLL\x01" + bytes(11) + b"\x7f\xff"
@@ -46,7 +47,10 @@ _BLANK: Final = _MAGIC + bytes(DENSE_SIZE - len(_MAGIC))
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class HyperLogLog:
-    """A dense one edits its stored text in place. A sparse one is a copy until `store`."""
+    """A dense one edits the stored string in place.
+
+    A sparse one is a copy until `store` is called.
+    """
 
     def __init__(self, content: bytes | Text = _EMPTY) -> None:
         if length_of(content) < HEADER or not _has_magic(content):
@@ -65,7 +69,7 @@ class HyperLogLog:
         return self._dense is not None
 
     def detach(self) -> None:
-        """From now on, edit a copy."""
+        """Make later edits go to a copy, and not to the stored string."""
         if self._dense is not None:
             self._dense = self._dense.clone()
 
@@ -76,7 +80,7 @@ class HyperLogLog:
             db.changed(key, self._dense, event)
 
     def add(self, element: bytes, limits: Limits) -> bool:
-        """Whether a register changed."""
+        """Add an element, and return whether a register changed."""
         index, rank = register_for(element)
         changed = self._raise(index, rank, limits)
         if changed:
@@ -91,7 +95,7 @@ class HyperLogLog:
             self._overwrite(HEADER - 1, bytes([byte_of(self._string(), HEADER - 1) | _STALE]))
 
     def count(self) -> int:
-        """The estimate, which the header then remembers."""
+        """Return the estimate, and cache it in the header."""
         if self.has_count():
             return read_i64_le(slice_of(self._string(), _COUNT_AT, HEADER), 0)
         if self._dense is None:
@@ -105,7 +109,10 @@ class HyperLogLog:
         self._dense = self._dense_text()
 
     def become(self, union: "HyperLogLog", limits: Limits) -> None:
-        """Use up a union that includes this one. Sparse stays so while it fits."""
+        """Take the registers of a union that includes this one. `union` must not be used again.
+
+        A sparse HyperLogLog stays sparse if the result fits.
+        """
         source = union._dense_text().data
         if self._dense is None:
             registers = bytes(source)
@@ -126,7 +133,7 @@ class HyperLogLog:
         return vec[i64]([dense_rank(data, index) for index in range(REGISTERS)])
 
     def describe_runs(self) -> bytes:
-        """For a sparse one."""
+        """Describe a sparse HyperLogLog, for PFDEBUG DECODE."""
         return describe_runs(self._sparse)
 
     def _string(self) -> String:
@@ -158,7 +165,7 @@ class HyperLogLog:
 
 
 def union_of(sketches: list[HyperLogLog]) -> HyperLogLog:
-    """A dense one of its own."""
+    """The union, as a new dense HyperLogLog."""
     dense = [sketch._dense.data for sketch in sketches if sketch._dense is not None]
     data = dense_maximum(dense) if dense else bytearray(_BLANK)
     for sketch in sketches:

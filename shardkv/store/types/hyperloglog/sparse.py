@@ -33,12 +33,16 @@ class SparseEditor:
     def __init__(self, data: bytes, most_bytes: i64) -> None:
         self.data = data
         self._most_bytes = most_bytes
-        # A run too far back for the last edit to have changed it, and its first register.
+        # Where searches start: a run that the last edit cannot have changed, and its first
+        # register.
         self._settled_at: i64 = HEADER
         self._settled_first: i64 = 0
 
     def raise_to(self, index: i64, rank: i64) -> bool:
-        """False, with nothing changed, if that takes the dense encoding."""
+        """Raise a register to at least `rank`.
+
+        False, with no change, if only dense can hold that.
+        """
         if rank > _HIGHEST_RANK:
             return False
         data = self.data
@@ -65,7 +69,7 @@ class SparseEditor:
         at = previous = earlier = self._settled_at
         first = previous_first = earlier_first = self._settled_first
         while at < size:
-            # The lengths of `_run_at`, whose call would be most of this loop's time.
+            # This inlines `_run_at`, whose call would take most of the loop's time.
             code: i64 = data[at]
             end = at + 1
             length = (code & 3 if code >= _RANKED else code) + 1
@@ -75,7 +79,8 @@ class SparseEditor:
                 length = ((code & 63) << 8 | i64(data[end])) + 1
                 end += 1
             if index < first + length:
-                if at == previous != HEADER:  # joins have reached it: the run before is not known
+                # Merging has reached the starting run, so the run before it is not known.
+                if at == previous != HEADER:
                     self._settled_at = HEADER
                     self._settled_first = 0
                     return self._find_run(index)
@@ -152,7 +157,10 @@ def _write_run(out: BytesWriter, rank: i64, length: i64) -> None:
 
 
 def _join_runs(data: bytes, at: i64) -> bytes:
-    """Join neighbours of one rank after an edit. Going as far as Redis gives the same bytes."""
+    """Merge adjacent runs of equal rank after an edit.
+
+    It looks exactly as far as Redis does, so that the bytes are the same.
+    """
     for _run in range(_TIDIED_RUNS):
         if at + 1 >= len(data):
             break

@@ -1,7 +1,7 @@
-"""A list's double-ended sequence of pieces, each with a count of what it holds.
+"""The chunks of a list, in a ring buffer, each with a count of its items.
 
-A piece is either a run of short items, packed, or one long item just as it came, which is then
-never copied.
+A chunk is either several short items, packed, or one long item. A long item is kept as the client
+sent it, and is never copied.
 """
 
 from typing import Final, final
@@ -12,10 +12,10 @@ from mypy_extensions import i64, mypyc_attr, u8
 from shardkv.store.types.packed import skip, splice
 from shardkv.store.value import BYTES_OVERHEAD
 
-BARE: Final = 0  # the count of a piece that is one long item
-LONG_ITEM: Final = 768  # from here on, an object's header is a small share of the item
-PIECE_ITEMS: Final = 128
-PIECE_BYTES: Final = 4096
+BARE: Final = 0  # The count that marks a chunk as one long item, not packed.
+LONG_ITEM: Final = 768  # From this length on, an object's header is a small overhead.
+CHUNK_ITEMS: Final = 128
+CHUNK_BYTES: Final = 4096
 
 _NO_RING: Final[list[bytes]] = []
 _RING_OVERHEAD: Final = 130
@@ -25,14 +25,14 @@ _SMALL_RING: Final = 16
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class ChunkRing:
-    """A ring, which is only made once there is a second piece. Counts are below 256."""
+    """The ring is allocated only once there is a second chunk. A count must fit in a byte."""
 
     def __init__(self) -> None:
         self.length: i64 = 0
         self.total_bytes: i64 = 0
         self._capacity: i64 = 1
         self._first: i64 = 0
-        self._ring = _NO_RING  # free slots hold b""
+        self._ring = _NO_RING  # Free slots hold b"".
         self._counts = vec[u8]()
         self._only = b""
         self._only_count: i64 = 0
@@ -51,7 +51,10 @@ class ChunkRing:
         return i64(1) if count == BARE else count
 
     def seek(self, distance: i64, left: bool) -> tuple[i64, i64]:
-        """The pieces that lie wholly within `distance` items of one end, and the items left."""
+        """Find the item that is `distance` items from one end.
+
+        Returns how many whole chunks come before it, and how many items of its own chunk.
+        """
         if self._capacity == 1:
             return 0, distance
         counts = self._counts
@@ -125,7 +128,7 @@ class ChunkRing:
             self.join(before)
 
     def split(self, index: i64, ordinal: i64) -> i64:
-        """Have a piece start `ordinal` items into this one, and return its index."""
+        """Make a chunk start `ordinal` items into this one, and return the index of that chunk."""
         if ordinal == 0:
             return index
         count = self.count(index)
@@ -137,19 +140,22 @@ class ChunkRing:
         return index + 1
 
     def join(self, index: i64) -> None:
-        """Make one piece of this one and the next, if there are both and they fit."""
+        """Merge this chunk with the next, if both exist and their items fit in one."""
         if index >= 0 and index + 1 < self.length and self.absorb(index, index + 1):
             self.remove(index + 1)
 
     def absorb(self, index: i64, other: i64) -> bool:
-        """Add another piece's items to this one, on the side where they lie, if they fit."""
+        """Copy another chunk's items into this one, keeping their order.
+
+        False if they do not fit.
+        """
         count = self.count(index)
         other_count = self.count(other)
-        if count == BARE or other_count == BARE or count + other_count > PIECE_ITEMS:
+        if count == BARE or other_count == BARE or count + other_count > CHUNK_ITEMS:
             return False
         data = self.data(index)
         added = self.data(other)
-        if len(data) + len(added) > PIECE_BYTES:
+        if len(data) + len(added) > CHUNK_BYTES:
             return False
         self.put(index, data + added if index < other else added + data, count + other_count)
         return True
@@ -183,7 +189,7 @@ class ChunkRing:
         self._ring[source] = b""
 
     def _grow(self, first: i64) -> None:
-        """Open free slots where a full ring's ends meet. The pieces themselves are not touched."""
+        """Add free slots where a full ring's ends meet. The chunks themselves are not copied."""
         if self._ring is _NO_RING:
             self._ring = [self._only, b"", b"", b""]
             self._only = b""
@@ -201,7 +207,7 @@ class ChunkRing:
         self._capacity = capacity
 
     def _drop_free_slots(self) -> i64:
-        """Says where in the ring the first piece is then."""
+        """Shrink the ring to its chunks, and return the slot of the first one."""
         end = self._first + self.length
         start = max(end - self._capacity, i64(0))
         del self._ring[end:], self._ring[start : self._first]

@@ -1,6 +1,7 @@
-"""Lists, as a sequence of immutable pieces.
+"""Lists, as a sequence of immutable chunks.
 
-Pushes and pops rebuild a small piece at the end; further in, pieces are joined.
+A push or pop rebuilds the chunk at that end, so the end chunks are kept small. Further in, chunks
+are merged, to save memory.
 """
 
 from typing import Final, cast, final
@@ -12,7 +13,7 @@ from shardkv.protocol.compare import equal_at
 from shardkv.protocol.reply import write_bulk
 from shardkv.store.database import Database
 from shardkv.store.limits import Limits
-from shardkv.store.types.list.chunk_ring import BARE, LONG_ITEM, PIECE_BYTES, PIECE_ITEMS, ChunkRing
+from shardkv.store.types.list.chunk_ring import BARE, CHUNK_BYTES, CHUNK_ITEMS, LONG_ITEM, ChunkRing
 from shardkv.store.types.packed import (
     bounds,
     count_items,
@@ -27,13 +28,13 @@ from shardkv.store.types.packed import (
 )
 from shardkv.store.value import LIST, Value
 
-_FEW: Final = 8  # beyond so many items, a piece of their own beats an edit for each
+_FEW: Final = 8  # More items than this are packed as a new chunk, and not pushed one by one.
 _END_ITEMS: Final = 16
-_END_BYTES: Final = 472  # Python's quick allocator serves up to 512, with the header
-_ONLY_PIECE_ITEMS: Final = 64  # a second piece costs a ring, so the first grows further
-_ONLY_PIECE_BYTES: Final = 1024
-_CHUNK_BYTES: Final = 65536
-_SHRED_PIECES: Final = 512
+_END_BYTES: Final = 472  # With its header, this fits Python's fast allocator (512 bytes).
+_ONLY_CHUNK_ITEMS: Final = 64  # A second chunk needs a ring, so a sole chunk may grow larger.
+_ONLY_CHUNK_BYTES: Final = 1024
+_LISTED_BYTES: Final = 65536
+_CHUNKS_FREED_AT_ONCE: Final = 512
 _OVERHEAD: Final = 176
 
 
@@ -43,21 +44,22 @@ class List(Value):
     def __init__(self, limits: Limits, packed: bytes = b"") -> None:
         super().__init__(LIST, limits)
         self._size = count_items(packed)
-        self._pieces = ChunkRing()
-        self._large = False  # Redis would hold it as a quicklist
+        self._chunks = ChunkRing()
+        # Redis would hold it as a quicklist. This only affects OBJECT ENCODING.
+        self._large = False
         if self._size:
-            self._pieces.insert(0, packed, self._size)
+            self._chunks.insert(0, packed, self._size)
 
     def size(self) -> i64:
         return self._size
 
     def footprint(self) -> i64:
-        return _OVERHEAD + self._pieces.footprint()
+        return _OVERHEAD + self._chunks.footprint()
 
     def clone(self) -> "List":
         twin = List(self.limits)
         twin._size = self._size
-        twin._pieces = self._pieces.copy()
+        twin._chunks = self._chunks.copy()
         twin._large = self._large
         return twin
 
@@ -65,70 +67,70 @@ class List(Value):
         return b"quicklist" if self._large else b"listpack"
 
     def inline(self) -> bytes | None:
-        pieces = self._pieces
-        if self._large or pieces.length != 1 or pieces.count(0) == BARE:
+        chunks = self._chunks
+        if self._large or chunks.length != 1 or chunks.count(0) == BARE:
             return None
-        return pieces.data(0)
+        return chunks.data(0)
 
     def free_part(self) -> bool:
-        pieces = self._pieces
-        pieces.remove(0, min(pieces.length, i64(_SHRED_PIECES)))
-        return pieces.length == 0
+        chunks = self._chunks
+        chunks.remove(0, min(chunks.length, i64(_CHUNKS_FREED_AT_ONCE)))
+        return chunks.length == 0
 
     # The ends
 
     def push_all(self, items: list[bytes], start: i64, left: bool) -> None:
-        """Push those from `start` on."""
+        """Push `items[start:]`."""
         while len(items) - start > _FEW:
-            start = self._push_piece(items, start, left)
+            start = self._push_chunk(items, start, left)
         for at in range(start, i64(len(items))):
             self.push(items[at], left)
 
     def push(self, item: bytes, left: bool) -> None:
-        pieces = self._pieces
-        end = pieces.nth(0, left)
-        if pieces.length and self._has_room_at_end(end, item):
-            data = pieces.data(end)
+        chunks = self._chunks
+        end = chunks.nth(0, left)
+        if chunks.length and self._has_room_at_end(end, item):
+            data = chunks.data(end)
             at = i64(0) if left else i64(len(data))
-            pieces.put(end, splice(data, at, at, item), pieces.count(end) + 1)
+            chunks.put(end, splice(data, at, at, item), chunks.count(end) + 1)
         else:
-            pieces.insert_item(self._open_end(left), item)
+            chunks.insert_item(self._open_end(left), item)
         self._resized(1)
 
     def pop(self, left: bool) -> bytes:
         """The list must not be empty."""
-        pieces = self._pieces
+        chunks = self._chunks
         end = self._small_end(left)
-        data = pieces.data(end)
-        count = pieces.count(end)
+        data = chunks.data(end)
+        count = chunks.count(end)
         if count <= 1:
-            pieces.remove(end)
+            chunks.remove(end)
             item = data if count == BARE else item_at(data, 0)
         elif left:
             start, stop = bounds(data, 0)
             item = data[start:stop]
-            pieces.put(end, data[stop:], count - 1)
+            chunks.put(end, data[stop:], count - 1)
         else:
             last = skip(data, 0, count - 1)
             item = item_at(data, last)
-            pieces.put(end, data[:last], count - 1)
+            chunks.put(end, data[:last], count - 1)
         self._resized(-1)
         return item
 
     def drop(self, number: i64, left: bool) -> None:
-        """Discard so many items, of which there must be enough, from one end."""
-        pieces = self._pieces
+        """Discard `number` items from one end. The list must have that many."""
+        chunks = self._chunks
         remaining = number
         while remaining:
-            end = self._small_end(left) if remaining < _END_ITEMS else pieces.nth(0, left)
-            count = pieces.items_in(end)
+            end = self._small_end(left) if remaining < _END_ITEMS else chunks.nth(0, left)
+            count = chunks.items_in(end)
             if count <= remaining:
-                pieces.remove(end)
+                chunks.remove(end)
                 remaining -= count
             else:
-                data = pieces.data(end)
+                data = chunks.data(end)
                 cut = skip(data, 0, remaining if left else count - remaining)
-                pieces.put(end, data[cut:] if left else data[:cut], count - remaining)
+                chunks.put(end, data[cut:] if left else data[:cut], count - remaining)
                 remaining = 0
         self._resized(-number)
 
@@ -136,26 +138,26 @@ class List(Value):
 
     def item(self, position: i64) -> bytes:
         index, ordinal = self._locate(position)
-        data = self._pieces.data(index)
-        if self._pieces.count(index) == BARE:
+        data = self._chunks.data(index)
+        if self._chunks.count(index) == BARE:
             return data
         return item_at(data, skip(data, 0, ordinal))
 
     def replace(self, position: i64, item: bytes) -> None:
-        pieces = self._pieces
+        chunks = self._chunks
         index, ordinal = self._locate(position)
-        data = pieces.data(index)
-        count = pieces.count(index)
+        data = chunks.data(index)
+        count = chunks.count(index)
         if count == BARE and len(item) >= LONG_ITEM:
-            pieces.put(index, item, BARE)
-        elif count != BARE and len(item) < LONG_ITEM and len(data) <= PIECE_BYTES:
+            chunks.put(index, item, BARE)
+        elif count != BARE and len(item) < LONG_ITEM and len(data) <= CHUNK_BYTES:
             at = skip(data, 0, ordinal)
-            pieces.put(index, splice(data, at, skip(data, at), item), count)
+            chunks.put(index, splice(data, at, skip(data, at), item), count)
         else:
-            index = pieces.split(index, ordinal)
-            pieces.split(index, 1)
-            pieces.remove(index)
-            pieces.insert_and_join(index, item)
+            index = chunks.split(index, ordinal)
+            chunks.split(index, 1)
+            chunks.remove(index)
+            chunks.insert_and_join(index, item)
         self._resized(0)
 
     def insert(self, position: i64, item: bytes) -> None:
@@ -164,7 +166,7 @@ class List(Value):
             self.push(item, False)
             return
         index, ordinal = self._locate(position)
-        self._pieces.insert_and_join(self._pieces.split(index, ordinal), item)
+        self._chunks.insert_and_join(self._chunks.split(index, ordinal), item)
         self._resized(1)
 
     def items(self, start: i64, stop: i64) -> list[bytes]:
@@ -181,13 +183,13 @@ class List(Value):
         """Append the items of a half-open range as RESP bulk strings."""
         if start >= stop:
             return
-        pieces = self._pieces
+        chunks = self._chunks
         index, ordinal = self._locate(start)
         remaining = stop - start
         while remaining:
-            data = pieces.data(index)
-            number = min(pieces.items_in(index) - ordinal, remaining)
-            if pieces.count(index) == BARE:
+            data = chunks.data(index)
+            number = min(chunks.items_in(index) - ordinal, remaining)
+            if chunks.count(index) == BARE:
                 write_bulk(out, data)
             else:
                 write_as_bulks(out, data, skip(data, 0, ordinal), number)
@@ -196,30 +198,30 @@ class List(Value):
             ordinal = 0
 
     def chunk(self, cursor: i64, out: list[bytes]) -> i64:
-        pieces = self._pieces
+        chunks = self._chunks
         items: i64 = 0
         size: i64 = 0
-        while cursor < pieces.length and items < PIECE_ITEMS and size < _CHUNK_BYTES:
-            data = pieces.data(cursor)
-            if pieces.count(cursor) == BARE:
+        while cursor < chunks.length and items < CHUNK_ITEMS and size < _LISTED_BYTES:
+            data = chunks.data(cursor)
+            if chunks.count(cursor) == BARE:
                 out.append(data)
             else:
                 out.extend(unpack(data))
-            items += pieces.items_in(cursor)
+            items += chunks.items_in(cursor)
             size += len(data)
             cursor += 1
-        return cursor if cursor < pieces.length else i64(0)
+        return cursor if cursor < chunks.length else i64(0)
 
     # By content
 
     def positions(self, item: bytes, left: bool, most: int, reach: int) -> list[int]:
-        """Where the first `most` copies of `item` are, among `reach` items from one end."""
+        """The positions of the first `most` copies of `item` within `reach` items of one end."""
         found: list[int] = []
         ordinals: list[int] = []
         passed: i64 = 0
-        for nth in range(self._pieces.length):
-            index = self._pieces.nth(nth, left)
-            count = self._pieces.items_in(index)
+        for nth in range(self._chunks.length):
+            index = self._chunks.nth(nth, left)
+            count = self._chunks.items_in(index)
             if self._match(index, item, left, ordinals):
                 for ordinal in ordinals:
                     distance = passed + (ordinal if left else count - 1 - ordinal)
@@ -232,49 +234,49 @@ class List(Value):
 
     def remove(self, item: bytes, left: bool, most: int) -> i64:
         """Remove the first `most` copies of `item` from one end, and say how many went."""
-        pieces = self._pieces
+        chunks = self._chunks
         ordinals: list[int] = []
         removed = 0
         seen: i64 = 0
         kept: i64 = 0
-        while seen < pieces.length and removed < most:
-            index = pieces.nth(seen, left)
+        while seen < chunks.length and removed < most:
+            index = chunks.nth(seen, left)
             seen += 1
             if self._match(index, item, left, ordinals):
                 doomed = ordinals[: most - removed]
                 removed += len(doomed)
-                if len(doomed) == pieces.items_in(index):
+                if len(doomed) == chunks.items_in(index):
                     continue
                 if not left:
                     doomed.reverse()
-                rest = without_items(pieces.data(index), doomed)
-                pieces.put(index, rest, pieces.count(index) - len(doomed))
+                rest = without_items(chunks.data(index), doomed)
+                chunks.put(index, rest, chunks.count(index) - len(doomed))
             if not removed:
                 kept += 1
-            elif not kept or not pieces.absorb(pieces.nth(kept - 1, left), index):
-                pieces.put(pieces.nth(kept, left), pieces.data(index), pieces.count(index))
+            elif not kept or not chunks.absorb(chunks.nth(kept - 1, left), index):
+                chunks.put(chunks.nth(kept, left), chunks.data(index), chunks.count(index))
                 kept += 1
         if removed:
-            pieces.remove(kept if left else pieces.length - seen, seen - kept)
+            chunks.remove(kept if left else chunks.length - seen, seen - kept)
             self._resized(-removed)
         return removed
 
-    # Pieces
+    # Chunks
 
     def _locate(self, position: i64) -> tuple[i64, i64]:
-        """The index of an item's piece, and how many items come before it there."""
+        """The index of an item's chunk, and how many items come before it in that chunk."""
         left = position * 2 < self._size
         distance = position if left else self._size - 1 - position
-        nth, distance = self._pieces.seek(distance, left)
-        index = self._pieces.nth(nth, left)
-        return index, distance if left else self._pieces.items_in(index) - 1 - distance
+        nth, distance = self._chunks.seek(distance, left)
+        index = self._chunks.nth(nth, left)
+        return index, distance if left else self._chunks.items_in(index) - 1 - distance
 
     def _match(self, index: i64, item: bytes, left: bool, ordinals: list[int]) -> bool:
-        """Set `ordinals` to where `item` is in a piece, as met from one end. False if nowhere."""
+        """Fill `ordinals` with the places of `item` in a chunk, from one end. False if none."""
         if len(ordinals):
             ordinals.clear()
-        data = self._pieces.data(index)
-        count = self._pieces.count(index)
+        data = self._chunks.data(index)
+        count = self._chunks.count(index)
         if count == BARE and data == item:
             ordinals.append(0)
         size: i64 = len(item)
@@ -288,31 +290,32 @@ class List(Value):
         return len(ordinals) > 0
 
     def _is_small(self, count: i64, size: i64) -> bool:
-        """Whether a piece is cheap enough to rebuild for every push and pop."""
-        if self._pieces.length == 1:
-            return count <= _ONLY_PIECE_ITEMS and size <= _ONLY_PIECE_BYTES
+        """Whether a chunk is cheap enough to rebuild for every push and pop."""
+        if self._chunks.length == 1:
+            return count <= _ONLY_CHUNK_ITEMS and size <= _ONLY_CHUNK_BYTES
         return count <= _END_ITEMS and size <= _END_BYTES
 
     def _has_room_at_end(self, end: i64, item: bytes) -> bool:
-        count = self._pieces.count(end)
+        count = self._chunks.count(end)
         if count == BARE or len(item) >= LONG_ITEM:
             return False
-        return self._is_small(count + 1, len(self._pieces.data(end)) + len(item) + 1)
+        return self._is_small(count + 1, len(self._chunks.data(end)) + len(item) + 1)
 
     def _open_end(self, left: bool) -> i64:
-        """The index for a new piece at one end."""
-        pieces = self._pieces
-        # The outermost piece stays apart, lest a push and a pop join and split it by turns.
-        pieces.join(i64(1) if left else pieces.length - 3)
-        return i64(0) if left else pieces.length
+        """Return the index for a new chunk at one end, after merging the chunks behind it."""
+        chunks = self._chunks
+        # The outermost chunk is not merged, or alternating pushes and pops would merge and split it
+        # each time.
+        chunks.join(i64(1) if left else chunks.length - 3)
+        return i64(0) if left else chunks.length
 
-    def _push_piece(self, items: list[bytes], start: i64, left: bool) -> i64:
-        """Push as many items as make one piece. Returns where the rest start."""
+    def _push_chunk(self, items: list[bytes], start: i64, left: bool) -> i64:
+        """Push as many items as fit in one chunk. Returns the index of the first that did not."""
         stop = start
         size: i64 = 0
-        while stop < min(start + PIECE_ITEMS, i64(len(items))) and len(items[stop]) < LONG_ITEM:
+        while stop < min(start + CHUNK_ITEMS, i64(len(items))) and len(items[stop]) < LONG_ITEM:
             size += packed_size(items[stop])
-            if size > PIECE_BYTES:
+            if size > CHUNK_BYTES:
                 break
             stop += 1
         if stop == start:
@@ -321,25 +324,28 @@ class List(Value):
         out = BytesWriter()
         for at in range(start, stop):
             write_item(out, items[start + stop - 1 - at if left else at])
-        self._pieces.insert(self._open_end(left), out.getvalue(), stop - start)
+        self._chunks.insert(self._open_end(left), out.getvalue(), stop - start)
         self._resized(stop - start)
         return stop
 
     def _small_end(self, left: bool) -> i64:
-        """The index of the piece at one end, which is first split off if it is large."""
-        end = self._pieces.nth(0, left)
-        count = self._pieces.count(end)
+        """The index of the chunk at one end. If that is large, a small one is split off first."""
+        end = self._chunks.nth(0, left)
+        count = self._chunks.count(end)
         if count <= 1:
             return end
-        size: i64 = len(self._pieces.data(end))
+        size: i64 = len(self._chunks.data(end))
         if self._is_small(count, size):
             return end
         number = min(i64(_END_ITEMS), max(count * _END_BYTES // size, i64(1)))
-        self._pieces.split(end, number if left else count - number)
-        return self._pieces.nth(0, left)
+        self._chunks.split(end, number if left else count - number)
+        return self._chunks.nth(0, left)
 
     def _resized(self, change: i64) -> None:
-        """Keep the size, and the encoding: a list is small again at half the limit."""
+        """Update the size and the encoding.
+
+        As in Redis, it is a listpack again at half the limit.
+        """
         self._size += change
         if change >= 0 and not self._large:
             self._large = self._exceeds_limit(1)
@@ -348,7 +354,7 @@ class List(Value):
 
     def _exceeds_limit(self, scale: i64) -> bool:
         limit = self.limits.list_size
-        listpack_bytes = (self._pieces.total_bytes + self._size + 7) * scale
+        listpack_bytes = (self._chunks.total_bytes + self._size + 7) * scale
         if limit < 0:
             return listpack_bytes > i64(2048) << min(-limit, i64(5))
         return listpack_bytes > 8192 or self._size * scale > max(limit, i64(1))

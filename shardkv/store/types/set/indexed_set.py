@@ -1,4 +1,4 @@
-"""Numbering distinct members in order of arrival, for the length of one command."""
+"""A temporary set that numbers its members in insertion order."""
 
 from typing import final
 
@@ -10,18 +10,19 @@ from shardkv.store.table.hashing import hash_of
 
 @final
 class IndexedSet:
-    """Does the job of a dict, but makes no objects of hashes and numbers."""
+    """It does the job of a dict, but allocates no objects for hash codes and numbers."""
 
     def __init__(self, expected: i64) -> None:
         self.members: list[bytes] = []
         slots: i64 = 4
         while slots < expected * 2:
             slots *= 2
-        # A member's hash code above its number plus one; zero is a free slot.
+        # A slot has a member's hash code in its high half, and its number plus one in its low half.
+        # Zero is a free slot.
         self._slots = vec[i64]([0] * slots)
 
     def add_or_find(self, member: bytes) -> i64:
-        """A member's number, which for a new one is the count of those before it."""
+        """Return the member's index in `members`, appending it if it is new."""
         slots = self._slots
         mask: i64 = len(slots) - 1
         code = hash_of(member, 0, len(member)) >> 1

@@ -1,4 +1,4 @@
-"""A small set of integers in one bytes object: a mark, a width, and the numbers in order."""
+"""A small set of integers in one bytes object: a mark, their width, and the numbers in order."""
 
 from typing import Final
 
@@ -15,7 +15,7 @@ from mypy_extensions import i16, i32, i64, u8
 
 from shardkv.protocol.numbers import format_int
 
-# Read as packed items this is the empty member twice, which no set has.
+# The mark tells an intset from packed members, where it would mean the empty member twice.
 _MARK: Final = b"\0\0"
 _WIDTH_AT: Final = 2
 _HEADER: Final = 3
@@ -28,7 +28,8 @@ def is_intset(packed: bytes) -> bool:
 
 def count_numbers(intset: bytes) -> i64:
     width: i64 = intset[_WIDTH_AT]
-    return (i64(len(intset)) - _HEADER) >> (width >> 2) + 1  # divided by 2, 4 or 8
+    # This divides by the width, which is 2, 4 or 8.
+    return (i64(len(intset)) - _HEADER) >> (width >> 2) + 1
 
 
 def number_at(intset: bytes, rank: i64) -> i64:

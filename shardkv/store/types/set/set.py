@@ -1,4 +1,4 @@
-"""Sets: sorted integers or members in order of arrival while small, then a table."""
+"""Sets. A small one is an intset, or packed members in insertion order; a large one is a table."""
 
 from typing import Final, cast, final
 
@@ -13,7 +13,7 @@ from shardkv.store.prefetch import AHEAD, prefetch_keys
 from shardkv.store.scan import scan_table
 from shardkv.store.table.bulk_load import table_of_keys
 from shardkv.store.table.table import Table
-from shardkv.store.types.listing import PIECE, list_packed, list_table
+from shardkv.store.types.listing import CHUNK_ITEMS, list_packed, list_table
 from shardkv.store.types.packed import count_items, find_item, item_at, pack, skip, splice, unpack
 from shardkv.store.types.set.indexed_set import distinct
 from shardkv.store.types.set.intset import (
@@ -33,7 +33,7 @@ from shardkv.store.value import BYTES_OVERHEAD, EVERYTHING, SET, Value
 
 _OBJECT_OVERHEAD: Final = 88
 _TABLE_OVERHEAD: Final = 400
-_FEW: Final = 8  # beyond so many members, repacking once beats an edit for each
+_FEW: Final = 8  # For more members than this, repacking once is faster than an edit for each.
 _UNCOUNTED: Final = -1
 
 
@@ -43,7 +43,7 @@ class Set(Value):
     def __init__(self, limits: Limits, packed: bytes = b"") -> None:
         super().__init__(SET, limits)
         self._packed = packed if len(packed) else EMPTY_INTSET
-        self._count: i64 = _UNCOUNTED  # of packed members that are not an intset
+        self._count: i64 = _UNCOUNTED  # It serves only packed members, and not an intset.
         self._table: Table | None = None
 
     # Reading
@@ -85,10 +85,10 @@ class Set(Value):
 
     def chunk(self, cursor: i64, out: list[bytes]) -> i64:
         if self._table is not None:
-            return list_table(self._table, cursor, PIECE, out, False)
+            return list_table(self._table, cursor, CHUNK_ITEMS, out, False)
         if not is_intset(self._packed):
             return list_packed(self._packed, cursor, out)
-        end = min(cursor + PIECE, self.size())
+        end = min(cursor + CHUNK_ITEMS, self.size())
         out.extend(spell_numbers(self._packed, cursor, end))
         return end if end < self.size() else i64(0)
 
@@ -134,7 +134,7 @@ class Set(Value):
         return True
 
     def add_all(self, members: list[bytes], start: i64 = 0) -> i64:
-        """Add those from `start` on. Returns how many were new."""
+        """Add `members[start:]`, and return how many were new."""
         before = self.size()
         end: i64 = len(members)
         few = end - start <= _FEW
@@ -167,7 +167,7 @@ class Set(Value):
         return True
 
     def remove_all(self, members: list[bytes], start: i64 = 0) -> i64:
-        """Remove those from `start` on. Returns how many were there."""
+        """Remove `members[start:]`, and return how many of them existed."""
         before = self.size()
         end: i64 = len(members)
         if self._table is not None or end - start <= _FEW:
@@ -184,7 +184,10 @@ class Set(Value):
         return before - self.size()
 
     def _merge(self, members: list[bytes]) -> None:
-        """Add to a small set in one pass, with the order that adding one by one gives."""
+        """Add to a small set in one pass.
+
+        The order is the same as if they were added one by one.
+        """
         if is_intset(self._packed):
             numbers = _leading_numbers(members)
             members = members[len(numbers) :]
@@ -218,7 +221,7 @@ class Set(Value):
         self._table = table_of_keys(members, room)
         self._packed = b""
 
-    # As a value
+    # The methods of Value
 
     def footprint(self) -> i64:
         if self._table is not None:
@@ -263,7 +266,7 @@ def set_or_new(db: Database, key: bytes) -> Set:
 
 
 def set_of(limits: Limits, members: list[bytes]) -> Set:
-    """The members are distinct."""
+    """Build a set from members that are distinct."""
     result = Set(limits)
     if result._exceeds_limits(len(members)):
         result._spread(members)
@@ -273,7 +276,10 @@ def set_of(limits: Limits, members: list[bytes]) -> Set:
 
 
 def merged_intsets(limits: Limits, sets: list[Set]) -> Set | None:
-    """Their union, if it is an intset as they all are. No number is spelt and read again."""
+    """The union of intsets, computed without converting numbers to text.
+
+    None if any of the sets is not an intset, or the union is too large for one.
+    """
     merged = EMPTY_INTSET
     for members in sets:
         if not is_intset(members._packed):
@@ -285,7 +291,7 @@ def merged_intsets(limits: Limits, sets: list[Set]) -> Set | None:
 
 
 def in_set_order(limits: Limits, members: list[bytes]) -> list[bytes]:
-    """Distinct members as a set of them would list them, where that order is defined."""
+    """Put distinct members in the order in which a small set of them would list them."""
     if len(members) > limits.intset_entries:
         return members
     count = len(_leading_numbers(members))

@@ -8,12 +8,15 @@ from shardkv.store.types.stream.id import StreamId, before, zero_id
 from shardkv.store.value import BYTES_OVERHEAD
 
 _CHUNK_OVERHEAD: Final = 96 + BYTES_OVERHEAD
-_SHRED_CHUNKS: Final = 512
+_CHUNKS_FREED_AT_ONCE: Final = 512
 
 
 @final
 class Meter:
-    """The memory of one stream. All its parts add to it, so that nothing has to be summed."""
+    """The memory that one stream uses.
+
+    Its parts update it as they change, so reading it is free.
+    """
 
     def __init__(self) -> None:
         self.used: i64 = 0
@@ -23,12 +26,12 @@ class Meter:
 class Chunk:
     def __init__(self, base: StreamId, names: bytes = b"") -> None:
         self.data = b""
-        self.last = base  # the greatest id in it
-        # The rest is for entries.
+        self.last = base  # The greatest id in the chunk.
+        # The remaining fields serve only chunks of entries.
         self.base = base
-        self.names = names  # packed; entries with these fields leave them out
+        self.names = names  # Packed field names. An entry that has the same names omits them.
         self.count: i64 = 0
-        self.added: i64 = 0  # deleted entries included
+        self.added: i64 = 0  # How many entries were added, including those deleted since.
 
     def copy(self) -> "Chunk":
         twin = Chunk(self.base, self.names)
@@ -48,12 +51,12 @@ _VACANT: Final = Chunk(zero_id())
 
 @final
 class Chunks:
-    """Chunks that are never empty. The first one goes in constant time, as a queue needs."""
+    """A sequence of non-empty chunks. Removing the first takes constant time, as a queue needs."""
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self._slots: list[Chunk] = []
-        self._head: i64 = 0  # so many slots at the front are vacant
+        self._head: i64 = 0  # This many slots at the front are vacant.
 
     def count(self) -> i64:
         return len(self._slots) - self._head
@@ -62,7 +65,7 @@ class Chunks:
         return self._slots[self._head + index]
 
     def search(self, entry_id: StreamId) -> i64:
-        """The index of the first chunk that does not end before the id; `count()` if all do."""
+        """The index of the first chunk whose last id is at least this one, or `count()` if none."""
         low: i64 = 0
         high = self.count()
         while low < high:
@@ -94,7 +97,7 @@ class Chunks:
 
     def free_part(self) -> bool:
         """Free some chunks. True once none is left."""
-        for _ in range(min(self.count(), i64(_SHRED_CHUNKS))):
+        for _ in range(min(self.count(), i64(_CHUNKS_FREED_AT_ONCE))):
             self.remove(self.count() - 1)
         return self.count() == 0
 

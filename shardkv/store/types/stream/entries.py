@@ -16,7 +16,8 @@ from shardkv.store.types.packed import bounds, packed_size, splice, unpack, writ
 from shardkv.store.types.stream.chunks import Chunk, Chunks, Meter
 from shardkv.store.types.stream.id import StreamId, before, max_id, successor, zero_id
 
-_LARGEST_CHUNK: Final = 32768  # whatever is configured, since an edit copies the chunk
+# This bounds `stream-node-max-bytes`, since an edit copies the chunk.
+_LARGEST_CHUNK: Final = 32768
 _scratch: Final = BytesWriter()
 
 
@@ -38,7 +39,7 @@ class Entries:
         return EntryCursor(self, zero_id(), max_id(), backwards)
 
     def after(self, entry_id: StreamId) -> "EntryCursor":
-        """For any id but the greatest."""
+        """A cursor over the entries after an id, which must not be the greatest possible."""
         return EntryCursor(self, successor(entry_id), max_id())
 
     def contains(self, entry_id: StreamId) -> bool:
@@ -78,7 +79,7 @@ class Entries:
         return True
 
     def drop_chunks(self, most: i64, highest: StreamId) -> None:
-        """Remove whole chunks from the front: at most so many entries, none above `highest`."""
+        """Remove whole chunks from the front: at most `most` entries, and none above `highest`."""
         while self.length:
             chunk = self.chunks.at(0)
             if chunk.count > most or before(highest, chunk.last):
@@ -88,7 +89,7 @@ class Entries:
             self.chunks.remove(0)
 
     def drop_entries(self, most: i64, highest: StreamId) -> None:
-        """Like `drop_chunks`, but goes on into the chunk where that stops."""
+        """Like `drop_chunks`, but also removes single entries from the chunk where that stops."""
         keep = self.length - most
         self.drop_chunks(most, highest)
         if self.length == 0:
@@ -116,7 +117,10 @@ class Entries:
 
 @final
 class EntryCursor:
-    """Walks the entries from `low` to `high`, or back. They must not change meanwhile."""
+    """Iterates over the entries from `low` to `high`, or backwards.
+
+    They must not change meanwhile.
+    """
 
     def __init__(
         self, entries: Entries, low: StreamId, high: StreamId, backwards: bool = False
@@ -126,12 +130,14 @@ class EntryCursor:
         self._low = low
         self._high = high
         self._backwards = backwards
-        self._index = self._chunks.search(high if backwards else low)  # of the next chunk
+        # The index of the next chunk.
+        self._index = self._chunks.search(high if backwards else low)
         if backwards:
             self._index = min(self._index, self._chunks.count() - 1)
         self._chunk = _NO_CHUNK
         self._names: list[bytes] | None = None
-        self._offsets: list[int] = []  # of the entries that a backward walk has yet to visit
+        # The entries of this chunk that a backward walk has yet to visit.
+        self._offsets: list[int] = []
         self._start: i64 = 0
         self._end: i64 = 0
         self._named = False
@@ -243,7 +249,7 @@ def _write_entry(
 
 
 def _entry_at(chunk: Chunk, at: i64) -> tuple[StreamId, i64, i64, bool]:
-    """Its id, where its body starts and ends, and whether that has field names."""
+    """An entry's id, the start and end of its body, and whether the body has field names."""
     data = chunk.data
     ms, at = _read_varint(data, at)
     sequence, at = _read_varint(data, at)

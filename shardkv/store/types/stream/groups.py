@@ -9,13 +9,13 @@ from shardkv.store.types.stream.chunks import Meter
 from shardkv.store.types.stream.id import RAW_ID_SIZE, StreamId, raw_id_at, write_raw_id
 from shardkv.store.types.stream.index import IdIndex
 
-UNKNOWN: Final = -1  # a count of entries that deletions have made impossible to tell
+UNKNOWN: Final = -1  # A count of entries that cannot be known, because some were deleted.
 NEVER_ACTIVE: Final = -1
-# Redis 8 can release a pending entry from its consumer, and then shows this name. Here, as in
-# Redis 7, every pending entry has a consumer.
+# The consumer name that Redis 8 gives a pending entry which was released from its consumer. Here,
+# as in Redis 7, every pending entry has a consumer.
 NOBODY: Final = b""
 
-# A pending record is an id, then these.
+# A pending record starts with an id. These are the offsets of its other fields.
 _TIME_AT: Final = 16
 _DELIVERIES_AT: Final = 24
 _CONSUMER_AT: Final = 32
@@ -33,7 +33,7 @@ class Consumer:
         self.number = number
         self.seen_time = now
         self.active_time: i64 = NEVER_ACTIVE
-        self.ids = IdIndex(RAW_ID_SIZE, meter)  # of its pending entries
+        self.ids = IdIndex(RAW_ID_SIZE, meter)  # The ids of its pending entries.
 
 
 @final
@@ -72,7 +72,7 @@ class Group:
         return consumer
 
     def remove_consumer(self, consumer: Consumer) -> None:
-        """Its pending entries go with it."""
+        """Remove a consumer and its pending entries."""
         while consumer.ids.count:
             self.acknowledge(consumer.ids.last_id())
         del self.consumers[consumer.name]
@@ -89,7 +89,7 @@ class Group:
         return self._unpack(self._records.get(entry_id))
 
     def first_pending(self, low: StreamId, consumer: Consumer | None = None) -> PendingEntry | None:
-        """The first from `low` on, in the whole group or of one consumer."""
+        """The first pending entry from `low` on, of one consumer or of the whole group."""
         return self._unpack(self._index_of(consumer).at_or_after(low))
 
     def pending_after(
@@ -98,7 +98,7 @@ class Group:
         return self._unpack(self._index_of(consumer).after(entry_id))
 
     def assign(self, entry_id: StreamId, consumer: Consumer, time: i64, deliveries: i64) -> None:
-        """Make an entry pending for this consumer, whoever had it."""
+        """Make an entry pending for this consumer, taking it from any other."""
         out = _scratch
         out.truncate(0)
         write_raw_id(out, entry_id)
@@ -133,7 +133,7 @@ class Group:
         return twin
 
     def free_part(self) -> bool:
-        """Free part of a discarded group. True once it is off its stream's meter."""
+        """Free part of a discarded group. True once its stream's meter no longer counts it."""
         if not self._records.chunks.free_part():
             return False
         self._by_number.clear()

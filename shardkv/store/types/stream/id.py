@@ -1,4 +1,4 @@
-"""Stream ids: milliseconds and a sequence number, each 64 bits without a sign."""
+"""Stream ids: milliseconds and a sequence number, each an unsigned 64-bit integer."""
 
 import re
 from typing import Final
@@ -8,20 +8,20 @@ from mypy_extensions import i64, u64
 
 from shardkv.protocol.numbers import INT64_MAX, write_digits
 
-StreamId = tuple[u64, u64]  # passed by value when compiled
+StreamId = tuple[u64, u64]  # Compiled code passes such a tuple by value.
 
 U64_MAX: Final = 18446744073709551615
 RAW_ID_SIZE: Final = 16
 
 _DASH: Final = 45
 _ZERO: Final = 48
-_SAFE_DIGITS: Final = 19  # so many digits cannot overflow a u64
+_SAFE_DIGITS: Final = 19  # This many digits cannot overflow a u64.
 _LONGEST_TEXT: Final = 127
 _LOOSE_NUMBER: Final = re.compile(rb"\s*\+?\d+")
 _scratch: Final = BytesWriter()
 
 
-# Functions, because mypyc cannot read a Final tuple of native integers.
+# These are functions because mypyc cannot read a Final tuple of native integers.
 def zero_id() -> StreamId:
     return u64(0), u64(0)
 
@@ -35,13 +35,13 @@ def before(left: StreamId, right: StreamId) -> bool:
 
 
 def successor(entry_id: StreamId) -> StreamId:
-    """Of any id but the greatest."""
+    """The next id. `entry_id` must not be the greatest possible."""
     ms, sequence = entry_id
     return (ms + 1, u64(0)) if sequence == max_id()[1] else (ms, sequence + 1)
 
 
 def predecessor(entry_id: StreamId) -> StreamId:
-    """Of any id but 0-0."""
+    """The previous id. `entry_id` must not be 0-0."""
     ms, sequence = entry_id
     return (ms - 1, max_id()[1]) if sequence == 0 else (ms, sequence - 1)
 
@@ -65,7 +65,7 @@ def format_id(entry_id: StreamId) -> bytes:
 
 
 def as_id(text: bytes, missing_sequence: u64) -> tuple[bool, StreamId]:
-    """Whether `text` spells an id, with or without its sequence number, and which."""
+    """Parse an id, with or without its sequence number. Returns whether it is valid, and the id."""
     size: i64 = len(text)
     if size > _LONGEST_TEXT:
         return False, zero_id()

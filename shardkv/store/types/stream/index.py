@@ -1,4 +1,4 @@
-"""Records of one width that start with a raw stream id, kept in order of that id."""
+"""Fixed-width records that start with a binary stream id, kept in order of that id."""
 
 from typing import Final, final
 
@@ -86,7 +86,7 @@ class IdIndex:
         self.count -= 1
         rest = _spliced(data, at, at + self._width, b"")
         if index > 0 and len(self.chunks.at(index - 1).data) + len(rest) <= _CHUNK_BYTES // 2:
-            # Stragglers would otherwise keep a chunk each.
+            # Otherwise a few old records could each keep a chunk of their own.
             self.chunks.remove(index)
             chunk = self.chunks.at(index - 1)
             rest = chunk.data + rest

@@ -17,7 +17,7 @@ _OVERHEAD: Final = 720
 
 
 def one_more(counter: i64) -> i64:
-    """Clients can set a stream's counters to anything, so they stop at the top."""
+    """Add one without overflowing, since clients can set a stream's counters to any value."""
     return counter if counter == INT64_MAX else counter + 1
 
 
@@ -28,8 +28,8 @@ class Stream(Value):
         self._meter = Meter()
         self.entries = Entries(self._meter)
         self.groups: dict[bytes, Group] = {}
-        self.last_id = zero_id()  # new entries go above it
-        self.max_deleted_id = zero_id()  # trimming does not move it
+        self.last_id = zero_id()  # New entries must have greater ids.
+        self.max_deleted_id = zero_id()  # Trimming does not change it.
         self.entries_added: i64 = 0
 
     def size(self) -> i64:
@@ -92,7 +92,7 @@ class Stream(Value):
         return [self.groups[name] for name in sorted(self.groups)]
 
     def advance(self, group: Group, entry_id: StreamId) -> None:
-        """The group has been given its next entry."""
+        """Record that the group's next entry has been delivered."""
         if self._counts_truly(group):
             group.entries_read = one_more(group.entries_read)
         elif self.entries_added:
@@ -100,7 +100,7 @@ class Stream(Value):
         group.last_id = entry_id
 
     def lag(self, group: Group) -> int | None:
-        """How many entries the group has yet to be given, if that can be told."""
+        """How many entries have yet to be delivered to the group, if that can be known."""
         if self.size() == 0:
             return 0
         first_id = self.entries.first_id()
@@ -125,7 +125,7 @@ class Stream(Value):
         return self.entries_added - self.size() + (1 if entry_id == first_id else 0)
 
     def _counts_truly(self, group: Group) -> bool:
-        """Whether the group has a count, and nothing ahead of it was deleted or trimmed."""
+        """Whether `entries_read` is known, and no undelivered entry was deleted or trimmed."""
         return (
             group.entries_read != UNKNOWN
             and not before(group.last_id, self.entries.first_id())

@@ -9,11 +9,11 @@ from stringzilla import bytesum, find_first_not_of, translate
 
 from shardkv.store.types.string.edited import String, Text, buffer_of, byte_of, length_of
 
-Operation = Callable[[bitarray, bitarray], bitarray]  # changes the first
+Operation = Callable[[bitarray, bitarray], bitarray]  # It changes its first argument in place.
 
 _ONES: Final = bytes([byte.bit_count() for byte in range(256)])
 _INVERSES: Final = bytes(range(255, -1, -1))
-_BLOCK: Final = 16384  # so that its translation stays in the CPU's nearest cache
+_BLOCK: Final = 16384  # Blocks of this size stay in the CPU's L1 cache while they are processed.
 
 
 def bit_at(string: String, offset: i64) -> i64:
@@ -55,7 +55,7 @@ def write_field(text: Text, offset: i64, width: i64, number: i64) -> None:
 
 
 def count_bits(string: String, start: i64, end: i64) -> i64:
-    """The ones from bit `start` up to bit `end`."""
+    """Count the set bits from bit `start` up to bit `end`."""
     data = buffer_of(string)
     stop = end >> 3
     total = _ones_before(string, end) - _ones_before(string, start)
@@ -66,7 +66,7 @@ def count_bits(string: String, start: i64, end: i64) -> i64:
 
 
 def _ones_before(string: String, offset: i64) -> i64:
-    """Within its own byte."""
+    """Count the set bits that come before a bit in its own byte."""
     return _ONES[byte_of(string, offset >> 3) >> (8 - (offset & 7))]
 
 
@@ -90,7 +90,7 @@ def invert(string: String) -> Text:
 
 
 def combine(strings: list[String], operation: Operation) -> Text:
-    """The shorter ones are padded with zeros."""
+    """Apply a bitwise operation to strings. The shorter ones are padded with zeros."""
     size: i64 = 0
     for string in strings:
         size = max(size, length_of(string))
@@ -107,5 +107,5 @@ def _padded(string: String, size: i64) -> bytes | bytearray:
 
 
 def _view(data: bytes | bytearray) -> bitarray:
-    """No copy is made, and a bytearray cannot grow while its view lives."""
+    """View the data as bits, without copying. A bytearray cannot grow while a view of it exists."""
     return bitarray(None, "big", data)

@@ -9,7 +9,7 @@ from shardkv.store.limits import DEFAULT_LIMITS
 from shardkv.store.value import INLINE_LIMIT, STRING, Value
 
 _OVERHEAD: Final = 160
-_COPIED_BY_BYTE: Final = 32  # up to here, a loop is quicker than assigning to a slice
+_COPIED_BY_BYTE: Final = 32  # Up to this length, a loop is faster than assigning to a slice.
 _scratch: Final = BytesWriter()
 
 
@@ -56,7 +56,7 @@ class Text(Value):
         return False
 
 
-# A string is bytes until it is edited. These read either form without copying the whole.
+# A string is bytes until it is edited. The functions below read either form without copying it.
 String = bytes | Text
 
 
@@ -73,7 +73,7 @@ def slice_of(string: String, start: i64, end: i64) -> bytes:
 
 
 def byte_of(string: String, at: i64) -> i64:
-    """Zero past the end."""
+    """The byte at an offset, or zero past the end."""
     if at >= length_of(string):
         return 0
     return string[at] if isinstance(string, bytes) else string.data[at]
@@ -84,7 +84,7 @@ def editable(string: String) -> Text:
 
 
 def _frozen(data: bytearray) -> bytes:
-    """For a short one, copying twice is quicker than the generic call of `bytes`."""
+    """Convert to bytes. For short data, copying twice is faster than calling `bytes`."""
     if len(data) > INLINE_LIMIT:
         return bytes(data)
     _scratch.truncate(0)

@@ -1,7 +1,8 @@
-"""Places on the Earth as sorted-set scores.
+"""Positions on the Earth as sorted-set scores.
 
-A score interleaves 26 bits of longitude with 26 of latitude, so each cell of a coarser grid is
-one range of scores. Floating-point operations keep Redis's order, to give its digits.
+A score interleaves 26 bits of longitude with 26 of latitude, so each cell of a coarser grid is one
+range of scores. Floating-point operations are in the same order as in Redis, so that results have
+the same digits.
 """
 
 import math
@@ -18,13 +19,13 @@ _FINEST_SHARE: Final = 1.4901161193847656e-08  # 2**-26
 _EARTH_RADIUS: Final = 6372797.560856
 _HALF_EQUATOR: Final = 20037726.37
 _DEGREE: Final = 0.017453292519943295
-_ROUNDING_MARGIN: Final = 1.0  # metres; two ways to find one distance differ by far less
+_ROUNDING_MARGIN: Final = 1.0  # Metres. Two ways to compute one distance differ by far less.
 _TWO_TO_63: Final = 9223372036854775808.0
 _COLUMN_BITS: Final = 0x2AAAAAAAAAAAAAAA
 _ROW_BITS: Final = 0x1555555555555555
-_arcsine: Final = math.asin  # looked up once
+_arcsine: Final = math.asin  # Bound once, to save a lookup in the module at each call.
 _BASE32: Final = b"0123456789bcdefghjkmnpqrstuvwxyz"
-# Steps east and north. Unsorted results come in this order of cells.
+# A cell and its neighbours, as steps east and north. Unsorted results come in this order.
 _AROUND: Final = [(0, 0), (0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, 1), (1, -1), (-1, -1)]
 
 
@@ -82,7 +83,7 @@ def score_of(longitude: float, latitude: float) -> float:
 
 
 def position_of(score: float) -> tuple[float, float]:
-    """The longitude and latitude that a score stands for. Any score gives some place."""
+    """The longitude and latitude that a score stands for. Any number decodes to some position."""
     return _position(int(score) if abs(score) < _TWO_TO_63 else 0)
 
 
@@ -91,7 +92,10 @@ def _position(bits: i64) -> tuple[float, float]:
 
 
 def standard_geohash(score: float) -> bytes:
-    """The public notation, whose latitudes reach the poles. A score fills ten of 11 digits."""
+    """The standard geohash string, whose latitudes span pole to pole.
+
+    A score has enough bits for ten of its 11 digits.
+    """
     longitude, latitude = position_of(score)
     bits = _code(longitude, latitude, 90.0)
     out = BytesWriter()
@@ -127,7 +131,7 @@ class Area:
         self.is_box = False
         self.half_width = 0.0
         self.half_height = 0.0
-        self.unit = 1.0  # metres in the unit of those two
+        self.unit = 1.0  # Metres in the unit of the half width and half height.
 
     def metres_to(self, score: float) -> float:
         longitude, latitude = position_of(score)
@@ -164,7 +168,7 @@ class Area:
             if (up < 0 and not needs_south) or (up > 0 and not needs_north):
                 continue
             code = _interleave(_beside(column, across, level), _beside(row, up, level))
-            if code != previous:  # on the coarsest grid, opposite neighbours are one cell
+            if code != previous:  # On the coarsest grid, opposite neighbours are the same cell.
                 ranges.append((float(code << shift), float((code + 1) << shift)))
             previous = code
         return ranges
@@ -214,7 +218,7 @@ def _fits_three_cells(centre: float, low: float, high: float, limit: float, leve
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class Sieve:
-    """Says what `Area.holds` says, with trigonometry only for places near the area's edge."""
+    """A faster `Area.holds`: it needs trigonometry only for positions near the area's edge."""
 
     def __init__(self, area: Area) -> None:
         self._area = area
@@ -224,19 +228,19 @@ class Sieve:
         self._south_west, self._north_east = _frame(area)
 
     def narrow(self, low: float, high: float) -> tuple[float, float]:
-        """The part of a half-open range of scores that may pass."""
+        """Narrow a half-open range of scores to the part that can be inside the area."""
         return max(low, float(self._south_west)), min(high, float(self._north_east) + 1.0)
 
     def passes(self, score: float) -> bool:
-        """For a score within a cell."""
+        """Whether a score is inside the area. It must be from one of `Area.score_ranges`."""
         bits: i64 = int(score)
-        # Columns and rows keep their order when their bits are spread out.
+        # Columns and rows can be compared while their bits are still interleaved.
         if not (self._is_framed(bits, _COLUMN_BITS) and self._is_framed(bits, _ROW_BITS)):
             return False
         area = self._area
         longitude, latitude = _position(bits)
-        # A straight line on the map is no shorter than a great circle, and along that line
-        # the cosine grows by no more than the rise.
+        # This bounds the distance from above. A straight line on the map is no shorter than a great
+        # circle, and along that line the cosine grows by no more than the change in latitude.
         rise = abs(latitude - area.latitude) * _DEGREE
         across = (longitude - area.longitude) * _DEGREE * (self._cosine + rise)
         if rise * rise + across * across < self._sure_arc * self._sure_arc:

@@ -26,10 +26,10 @@ _WIDTH: Final = 32
 
 @final
 class _Node:
-    """A row of slots, each with a run (in the lowest nodes) or a child.
+    """A row of slots, each with a run of records (in a leaf) or a child, and a count of records.
 
-    A slot's fence, a score and a member, is above all records of the slots before it and
-    not above any of its own. The first slot's fence is never consulted.
+    A slot's fence is its separator key, a score and a member. It is above all records of the slots
+    before it, and not above any of its own. The first slot's fence is never used.
     """
 
     def __init__(self, lowest: bool) -> None:
@@ -55,7 +55,8 @@ class _Node:
         width: i64 = len(scores)
         low: i64 = 0
         span = width
-        while span > 1:  # by score alone, which compiles to steps without a branch to guess
+        # Search by score alone first, which compiles to a loop with no branch to mispredict.
+        while span > 1:
             half = span >> 1
             low += half * i64(scores[low + half] < score)
             span -= half
@@ -139,7 +140,7 @@ class _Node:
         self._join_neighbours(first)
 
     def divide(self, slot: i64) -> None:
-        """Cut what a slot holds into pieces, if it has outgrown the slot."""
+        """Split a slot's run or child into several, if it has grown too large."""
         if self.lowest:
             if self.sizes[slot] > _RUN_RECORDS or len(self.runs[slot]) > _RUN_BYTES:
                 self._divide_run(slot)
@@ -236,7 +237,7 @@ class _Node:
         self._join_if_thin(slot - 1)
 
     def _join_if_thin(self, slot: i64) -> None:
-        """Join a slot and the next if they fill no more than half of one."""
+        """Merge a slot with the next if together they would be at most half full."""
         after = slot + 1
         if slot < 0 or after >= self.width():
             return
@@ -286,7 +287,7 @@ class RankTree:
         self._grow()
 
     def rank(self, score: float, member: bytes) -> i64:
-        """How many records are below this one."""
+        """How many records sort before this score and member."""
         node = self._root
         rank: i64 = 0
         while True:
@@ -315,7 +316,7 @@ class RankTree:
         self._grow()
 
     def extend(self, run: bytes, size: i64) -> None:
-        """Add records that are above all that are there."""
+        """Append records that sort after all those in the tree."""
         self._root.extend(run, size)
         self._grow()
 

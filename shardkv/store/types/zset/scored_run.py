@@ -26,7 +26,7 @@ def write_record(out: BytesWriter, score: float, member: bytes) -> None:
 
 
 def record_at(run: bytes, at: i64) -> tuple[float, bytes, i64]:
-    """Its score, its member, and where the next one is."""
+    """The score and member of the record at `at`, and the offset of the next record."""
     start, end = bounds(run, at + SCORE_SIZE)
     return read_f64_le(run, at), run[start:end], end
 
@@ -36,7 +36,7 @@ def record_end(run: bytes, at: i64) -> i64:
 
 
 def skip_records(run: bytes, at: i64, count: i64) -> i64:
-    for _record in range(count):  # a bare `_` is boxed when compiled
+    for _record in range(count):  # A loop variable named `_` would be boxed when compiled.
         at = record_end(run, at)
     return at
 
@@ -158,7 +158,7 @@ def slice_records(run: bytes, size: i64, start: i64, count: i64) -> bytes:
 
 
 def in_order(records: bytes) -> bytes:
-    """Make a run of records that are in any order."""
+    """Sort records into a run."""
     offsets = record_offsets(records)
     scores = vec[float]([read_f64_le(records, at) for at in offsets])
     if _are_rising(scores):
@@ -187,7 +187,10 @@ def _are_rising(scores: vec[float]) -> bool:
 
 
 def _write_tied(out: BytesWriter, records: bytes, offsets: list[int]) -> None:
-    """Each keeps its own score, since the two zeros are tied too."""
+    """Write records of equal score in order of member.
+
+    Each keeps its own score, because 0.0 and -0.0 are equal but not the same.
+    """
     members = [item_at(records, at + SCORE_SIZE) for at in offsets]
     places = list(range(len(members)))
     places.sort(key=members.__getitem__)
@@ -196,7 +199,10 @@ def _write_tied(out: BytesWriter, records: bytes, offsets: list[int]) -> None:
 
 
 def _copy_of(run: bytes, growth: i64) -> BytesWriter:
-    """Made before a search, which would otherwise wait for one cache line after another."""
+    """Copy a run to a buffer.
+
+    Call it before searching the run: the copy brings it into the CPU's cache faster than a search.
+    """
     out = _scratch if len(run) + growth < _SCRATCH_LIMIT else BytesWriter()
     out.truncate(0)
     out.write(run)

@@ -5,7 +5,7 @@ from mypy_extensions import i64
 
 
 def ascending(scores: vec[float]) -> vec[i64]:
-    """The places of the scores, lowest first. Equal ones keep their order."""
+    """The indexes of the scores, lowest score first. The sort is stable."""
     size: i64 = len(scores)
     order = vec[i64]([0] * size)
     for place in range(size):

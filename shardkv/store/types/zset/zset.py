@@ -1,4 +1,4 @@
-"""Sorted sets: one packed run while small, then a table of scores and a tree of runs."""
+"""Sorted sets. A small one is a packed run; a large one is a table of scores and a tree of runs."""
 
 import math
 from typing import Final, cast, final
@@ -36,15 +36,15 @@ from shardkv.store.value import BYTES_OVERHEAD, ZSET, Value
 
 _CHUNK: Final = 128
 _OBJECT_BYTES: Final = 96
-_INDEX_BYTES: Final = 1100  # an empty table and tree
-_RECORD_OVERHEAD: Final = 4  # its share of a run's and a node's
-_next_after: Final = math.nextafter  # looked up once
+_INDEX_BYTES: Final = 1100  # The size of an empty table and tree.
+_RECORD_OVERHEAD: Final = 4  # A record's share of the overhead of runs and nodes.
+_next_after: Final = math.nextafter  # Bound once, to save a lookup in the module at each call.
 _scratch: Final = BytesWriter()
 
 
 @final
 class _Index:
-    """The two views of a large set."""
+    """A large set: a table from member to score, and a tree in order of score."""
 
     def __init__(self, scores: Table, order: RankTree, record_bytes: i64) -> None:
         self.scores = scores
@@ -68,7 +68,10 @@ class _Index:
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class SortedSet(Value):
-    """Ranks count from 0 in ascending order; ranges of them are half-open and within the set."""
+    """Ranks count from 0 in ascending order.
+
+    A range of ranks is half-open, and must be in bounds.
+    """
 
     def __init__(self, limits: Limits, packed: bytes = b"") -> None:
         super().__init__(ZSET, limits)
@@ -244,7 +247,7 @@ class SortedSet(Value):
         return ScoredRange(run, stop - start)
 
     def load(self, members: list[bytes], scores: list[float]) -> bool:
-        """Add members from a file. False if one is not new, and then the set is of no more use."""
+        """Add members from a file. False if one is a duplicate; the set must then be discarded."""
         count: i64 = len(members)
         index = self._index
         if (index is None and self._size) or not self._would_follow(members, scores):
@@ -292,7 +295,7 @@ class SortedSet(Value):
         return index.order.records(start, stop)
 
     def _would_follow(self, members: list[bytes], scores: list[float]) -> bool:
-        """Whether these are in order, and above all that are there."""
+        """Whether these members are in order, and sort after all those in the set."""
         last = self._size - 1
         score = self._score_at(last) if last >= 0 else -math.inf
         member = self._member_at(last) if last >= 0 else b""
@@ -332,7 +335,7 @@ class SortedSet(Value):
             index.order.insert(score, member)
 
     def _unlink(self, member: bytes, score: float) -> None:
-        """Take a member out of the order alone."""
+        """Remove a member from the run or tree, but not from the table of scores."""
         index = self._index
         if index is None:
             self._run = without_record(self._run, score, member)
@@ -340,7 +343,7 @@ class SortedSet(Value):
             index.order.remove(score, member)
 
     def _expand(self, room: i64) -> None:
-        """Replace the run with an index."""
+        """Convert a small set to a large one, with room for so many members."""
         run = self._run
         scores = table_of(run, self._size, SCORE_SIZE, room)
         self._index = _Index(scores, RankTree(run, self._size), len(run))
