@@ -80,6 +80,8 @@ def test_luajits_own_syntax_is_refused(lua, body, message):
         ("return ('%.0f %.2f %d %x'):format(2.5, 0.125, 3.7, -1)", b"2 0.12 3 ffffffffffffffff"),
         (r"return ('%q'):format('\r\0\1\n')", b'"\\r\\000\x01\\\n"'),
         (r"return tostring(tonumber('0b11')) .. tonumber('12\0') .. tonumber('0x1F')", b"nil1231"),
+        ("return ('abc'):sub(2^32 + 1) .. ('abc'):sub(2, '9999999999')", b"bc"),
+        ("return tostring(('abc'):find('b', 2^32)) .. ('abc'):find('', 2^32)", b"nil4"),
         ("return ('a'):rep(2, ',') .. ('abc'):sub(2, 1e10)", b"aabc"),
         ("return math.mod(7, 4) .. math.floor(math.log(100, 10)) .. table.getn({1})", b"341"),
         ("return string.gfind('a b', '%a')()", b"a"),

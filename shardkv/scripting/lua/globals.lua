@@ -3,8 +3,8 @@ local errors, readonly, watchdog = require("errors"), require("readonly"), requi
 local host, standard, new_table = require("host"), require("standard"), require("new_table")
 local select = select
 
--- Moves a list's values into a table with no spare place after them. Only there does `#` find the
--- last value if a nil comes before it.
+-- Copies a list into a table with exactly `count` array slots. Only in such a table does `#` find
+-- the last value when a nil comes before it.
 local function exactly(count, named, values)
   local exact = new_table(count, named)
   for index = 1, count do exact[index] = values[index] end
@@ -75,7 +75,7 @@ names._G = environment
 
 local libraries = {
   string = fill(standard.string, string, [[
-    byte char dump find gmatch len lower match reverse upper
+    byte char dump gmatch len lower match reverse upper
   ]]),
   table = fill(standard.table, table, "concat foreach foreachi getn maxn remove"),
   math = fill(standard.math, math, [[

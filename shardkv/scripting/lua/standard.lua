@@ -43,10 +43,25 @@ function strings.rep(...)
   return rep(text, count)
 end
 
--- LuaJIT's positions have 32 bits, so a huge one that means "to the end" would wrap around.
+-- LuaJIT's positions have 32 bits, and a larger one would turn negative. No string is that long,
+-- so the largest that fits means the same. string.byte is left alone: a wrapper would more than
+-- double its time, and scripts call it for each byte.
+local FARTHEST = 2 ^ 31 - 1
+
+local function clamped(position)
+  local number = tonumber(position)
+  return number and number > FARTHEST and FARTHEST or position
+end
+
 function strings.sub(text, first, last)
-  if last and type(last) == "number" and last >= 2 ^ 31 then last = -1 end
+  if type(first) ~= "number" or first > FARTHEST then first = clamped(first) end
+  if last and (type(last) ~= "number" or last > FARTHEST) then last = clamped(last) end
   return sub(text, first, last)
+end
+
+function strings.find(text, pattern, first, plain)
+  if first and (type(first) ~= "number" or first > FARTHEST) then first = clamped(first) end
+  return find(text, pattern, first, plain)
 end
 
 function strings.gsub(subject, pattern, replacement, limit)
@@ -80,7 +95,7 @@ local function format_strictly(template, ...)
   return format(template, unpack(values, 1, count))
 end
 
--- Templates that mean the same to LuaJIT. They are remembered until the next collection.
+-- A cache of the templates that LuaJIT formats as Lua 5.1 does. Each collection empties it.
 local ordinary = setmetatable({}, { __mode = "v" })
 
 local function is_ordinary(template)
