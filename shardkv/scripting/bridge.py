@@ -1,4 +1,4 @@
-"""What the `redis` table asks of the server."""
+"""The Python functions behind redis.call, redis.log and the rest of Lua's `redis` table."""
 
 import logging
 from typing import Final, final
@@ -8,7 +8,7 @@ from mypy_extensions import i64
 from shardkv.protocol.words import quote
 from shardkv.scripting import replies
 from shardkv.scripting.command_words import listed_words, passed_words
-from shardkv.scripting.lua_memory import Heap
+from shardkv.scripting.lua_memory import LuaMemory
 from shardkv.scripting.outcomes import STOPPED
 from shardkv.scripting.watchdog import Watchdog
 
@@ -18,9 +18,9 @@ _log: Final = logging.getLogger("shardkv")
 
 @final
 class Bridge:
-    def __init__(self, heap: Heap, watchdog: Watchdog) -> None:
+    def __init__(self, memory: LuaMemory, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
-        self._heap = heap
+        self._memory = memory
         self.protocol: i64 = 2
 
     def call(self, *words: object) -> object:
@@ -32,14 +32,14 @@ class Bridge:
 
     def call_listed(self, table: object, count: i64) -> object:
         try:
-            name, args = listed_words(table, count, self._heap.limit)
+            name, args = listed_words(table, count, self._memory.limit)
             return self._run(name, args)
         except BaseException as fault:
             return self._watchdog.answer_for(fault)
 
     def permits_listed(self, table: object, count: i64) -> object:
         try:
-            name, args = listed_words(table, count, self._heap.limit)
+            name, args = listed_words(table, count, self._memory.limit)
             return self._watchdog.host.permits(name, args)
         except BaseException as fault:
             return self._watchdog.answer_for(fault)
@@ -55,4 +55,4 @@ class Bridge:
         watchdog = self._watchdog
         if watchdog.stopped:
             return None, STOPPED
-        return replies.answer(self._heap, watchdog.host.dispatch(name, args, self.protocol))
+        return replies.answer(self._memory, watchdog.host.dispatch(name, args, self.protocol))

@@ -1,4 +1,4 @@
-"""A command's name and arguments from Lua's values."""
+"""Converting the arguments of redis.call to a command's name and arguments."""
 
 from typing import Any, Final
 
@@ -14,7 +14,7 @@ _NOT_A_WORD: Final = b"ERR Lua redis lib command arguments must be strings or in
 
 
 def passed_words(values: tuple[object, ...], first: i64) -> tuple[bytes, list[bytes]]:
-    """From `values[first:]`. Raises BadWords."""
+    """The command in `values[first:]`, which Lua passed as arguments. Raises BadWords."""
     count: i64 = len(values) - first - 1
     if count < 0:
         raise BadWords(_NO_WORDS)
@@ -26,7 +26,10 @@ def passed_words(values: tuple[object, ...], first: i64) -> tuple[bytes, list[by
 
 
 def listed_words(table: Any, count: i64, most_bytes: i64) -> tuple[bytes, list[bytes]]:
-    """From a table of `count` values. Raises BadWords, or NoRoom as soon as they are too large."""
+    """The command in a Lua table of `count` values.
+
+    Raises BadWords, or NoRoom as soon as the words exceed `most_bytes`.
+    """
     words: list[bytes] = []
     size: i64 = 0
     for value in table.values():
@@ -35,7 +38,7 @@ def listed_words(table: Any, count: i64, most_bytes: i64) -> tuple[bytes, list[b
         if size > most_bytes:
             raise NoRoom
         words.append(word)
-    if len(words) < count:  # a nil is not listed at all
+    if len(words) < count:  # Iterating over a table skips its nils.
         raise BadWords(_NOT_A_WORD)
     return passed_words(tuple(words), 0)
 

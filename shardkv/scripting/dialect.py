@@ -129,7 +129,9 @@ def _rewrite(source: bytes) -> bytes:
         elif kind == "list":
             text, block.function.uses_dots = LIST + b"(...)", True
         elif kind == "command":
-            text = b"return nil or"  # This is cheaper than PASS, and will do for a single result.
+            # `nil or f()` is no tail call either. It is cheaper than PASS, but keeps only one
+            # result.
+            text = b"return nil or"
         elif kind == "tail":
             text, block.in_return = b"return %b(" % PASS, True
         elif kind == "number":

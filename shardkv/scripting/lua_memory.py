@@ -1,4 +1,4 @@
-"""A Lua state, and the rule for putting Python's values into it."""
+"""A Lua state, and the memory limit that applies when Python puts values into it."""
 
 from typing import Any, Final, NoReturn, final
 
@@ -7,9 +7,9 @@ from mypy_extensions import i64
 NO_MEMORY: Final = b"ERR not enough memory"
 # Lua's cost of one more string or table entry beyond its bytes, rounded up.
 ITEM_OVERHEAD: Final = 128
-# So many values cross in one go. A C function's stack holds 8,000.
+# The most values to pass in one call between Python and Lua. A C function's stack holds 8,000.
 MOST_AT_ONCE: Final = 4000
-# Measuring the state costs a call into Lua, so this many bytes may go in without one.
+# Measuring the state costs a call into Lua, so values up to this size go in unmeasured.
 SMALL: Final = 64 * 1024
 
 
@@ -18,9 +18,11 @@ class NoRoom(Exception):
 
 
 @final
-class Heap:
-    """Live data may take half the limit, and garbage the rest. lua/watchdog.lua ends a script
-    that keeps more. Python asks `has_room` before it copies a large value in.
+class LuaMemory:
+    """A Lua state with a memory limit.
+
+    Live data may take half the limit, and garbage the rest. lua/watchdog.lua ends a script that
+    keeps more. Python asks `has_room` before it copies a large value in.
 
     lupa's `max_memory` is not used. It makes LuaJIT allocate with malloc, whose addresses on
     aarch64 do not fit in the 47 bits that LuaJIT has for a pointer.
@@ -42,9 +44,10 @@ class Heap:
         self._collector: Any = self.runtime.eval("collectgarbage")
         self.table_from: Any = self.runtime.table_from
         self._list_of: Any = self.runtime.eval("function(...) return { ... } end", name="=shardkv")
-        self.collect: Any = None  # the Lua function that drops what runs have left, and sweeps
+        # The Lua function that drops what past runs left, and collects garbage.
+        self.collect: Any = None
         self.limit: i64 = limit
-        self._is_full = False  # even after a sweep
+        self._is_full = False  # True if the last full collection left no room.
 
     def close(self) -> None:
         self.runtime = self._collector = self.table_from = self._list_of = self.collect = None
@@ -64,26 +67,32 @@ class Heap:
             raise NoRoom
 
     def make_room(self, size: i64) -> bool:
-        """Only between runs."""
+        """Whether `size` bytes fit, after collecting garbage if need be.
+
+        No script may be running.
+        """
         if self.has_room(size):
             return True
         self.recover()
         return self.has_room(size)
 
     def recover(self) -> None:
-        """Only between runs. It must follow any error that Lua raises to Python."""
+        """Reset the state and collect garbage. No script may be running.
+
+        Call it after any error that Lua raises to Python.
+        """
         try:
             self.collect()
         except self.lua_error:
-            self.collect()  # The hook was due, and is not due again so soon.
+            self.collect()  # The count hook interrupted it, and will not fire again so soon.
         self._is_full = self.room() <= 0
 
     def list_of(self, items: list[object]) -> object:
-        """Takes up to MOST_AT_ONCE items, in a third of the time of `table_from`."""
+        """A Lua array of up to MOST_AT_ONCE items. It takes a third of the time of `table_from`."""
         make = self._list_of
         try:
             return make(*items)
-        except self.lua_error:  # or the script has been killed, which the watchdog knows
+        except self.lua_error:  # If the script was killed instead, the watchdog reports that.
             raise NoRoom from None
 
 

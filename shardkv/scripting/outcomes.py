@@ -1,4 +1,8 @@
-"""What Python answers to Lua: a value alone, or a value and one of these outcomes."""
+"""The codes with which Python functions tell Lua how a call went.
+
+A plain value is returned alone. Anything else is returned as a value followed by one of these
+codes.
+"""
 
 from typing import Final
 
@@ -11,6 +15,7 @@ BAD_WORDS: Final = 4
 NO_ROOM: Final = 5
 STOPPED: Final = 6
 SEVERAL: Final = 7
+ITEMS: Final = 8
 
 BY_NAME: Final = {
     b"OK": OK,
@@ -19,12 +24,13 @@ BY_NAME: Final = {
     b"BAD_WORDS": BAD_WORDS,
     b"NO_ROOM": NO_ROOM,
     b"SEVERAL": SEVERAL,
+    b"ITEMS": ITEMS,
 }
 
 
 class BadInput(ReplyError):
-    """Its text has no code, and becomes an error at the script's line."""
+    """Becomes a Lua error at the script's line. Its text has no code such as ERR."""
 
 
 class BadWords(ReplyError):
-    """The arguments of redis.call are no command."""
+    """The arguments of redis.call cannot be converted to a command."""

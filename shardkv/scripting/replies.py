@@ -6,7 +6,7 @@ from mypy_extensions import i64
 
 from shardkv.protocol.reply import ARRAY, BULK
 from shardkv.scripting import outcomes
-from shardkv.scripting.lua_memory import ITEM_OVERHEAD, Heap
+from shardkv.scripting.lua_memory import ITEM_OVERHEAD, LuaMemory
 from shardkv.scripting.tables import Builder
 
 _INTEGER: Final = ord(":")
@@ -24,8 +24,11 @@ _ZERO: Final = ord("0")
 _OK: Final[object] = (None, outcomes.OK)
 
 
-def answer(heap: Heap, reply: bytes) -> object:
-    """Raises NoRoom. The server's own replies are trusted for their form and their depth."""
+def answer(memory: LuaMemory, reply: bytes) -> object:
+    """Convert a RESP reply to what Python returns to Lua (see outcomes.py). Raises NoRoom.
+
+    The reply comes from this server, so its syntax and depth are not checked.
+    """
     kind = i64(reply[0])
     if kind == _INTEGER:
         return _read_integer(reply, 1)[0]
@@ -33,14 +36,21 @@ def answer(heap: Heap, reply: bytes) -> object:
         length, at = _read_integer(reply, 1)
         if length < 0:
             return False
-        heap.require(length + ITEM_OVERHEAD)
+        memory.require(length + ITEM_OVERHEAD)
         return reply[at : at + length]
     if reply == b"+OK\r\n":
         return _OK
     if kind in (_STATUS, _ERROR):
-        heap.require(len(reply) + ITEM_OVERHEAD)
+        memory.require(len(reply) + ITEM_OVERHEAD)
         return reply[1:-2], outcomes.STATUS if kind == _STATUS else outcomes.ERROR
-    out = Builder(heap)
+    out = Builder(memory)
+    if kind == ARRAY:
+        count, at = _read_integer(reply, 1)
+        if count < 0:
+            return False
+        for _ in range(count):
+            at = _add(out, reply, at)
+        return out.array_for_lua()
     _add(out, reply, 0)
     return out.only_value()
 

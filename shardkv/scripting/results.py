@@ -1,7 +1,9 @@
-"""A script's result as a reply.
+"""Converting a script's result to a reply.
 
-lua/result.lua hands over a string, a number, a boolean or nil as it is. Anything else starts
-with a form. In a row of items, a nil brings in a mark and its operand.
+lua/result.lua returns a string, a number, a boolean or nil as it is. Anything else comes as a tuple
+whose first item is a *form*. A table is flattened into a *row* of items, which may take several
+such tuples, called pieces. In a row, nil is an escape: the next two items are a *mark* and its
+operand, such as _ARRAY and a length.
 """
 
 from typing import Final
@@ -10,12 +12,12 @@ from mypy_extensions import i64
 
 from shardkv.protocol.reply import Reply
 
-# Forms.
-LAST: Final = 1  # piece of a row
+# The forms.
+LAST: Final = 1  # The last piece of a row follows.
 MORE: Final = 2
-REFUSED: Final = 3  # the script returned an error: its text, and `counted`
-FAILED: Final = 4  # it raised one: its text, `counted` and a place
-# Marks.
+REFUSED: Final = 3  # The script returned an error. Its text and RunError's `counted` follow.
+FAILED: Final = 4  # The script raised an error. Its text, `counted` and its source line follow.
+# The marks.
 _ARRAY: Final = 5
 _MAP: Final = 6
 _SET: Final = 7
@@ -49,7 +51,7 @@ def one_line(text: bytes) -> bytes:
 
 
 def write_value(reply: Reply, value: object, has_booleans: bool) -> None:
-    """A script has booleans once it has asked for RESP3."""
+    """Write a scalar. `has_booleans` is true once the script has called redis.setresp(3)."""
     if isinstance(value, bytes):
         reply.bulk(value)
     elif isinstance(value, bool):
@@ -62,7 +64,7 @@ def write_value(reply: Reply, value: object, has_booleans: bool) -> None:
     elif isinstance(value, int):
         reply.integer(value)
     elif isinstance(value, float):
-        # C's conversion, as on x86.
+        # A number out of range gives the lowest integer, as Redis's C cast does on x86.
         reply.integer(int(value) if abs(value) < 2.0**63 else -(2**63))
     else:
         reply.null()

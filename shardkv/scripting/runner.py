@@ -1,4 +1,4 @@
-"""One run of a program, from its arguments to its reply."""
+"""Running a compiled script or function, from passing its arguments to writing its reply."""
 
 from typing import Any, Final, final
 
@@ -8,7 +8,7 @@ from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.reply import Reply
 from shardkv.scripting import results
 from shardkv.scripting.bridge import Bridge
-from shardkv.scripting.lua_memory import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, Heap
+from shardkv.scripting.lua_memory import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, LuaMemory
 from shardkv.scripting.watchdog import ScriptHost, Watchdog
 
 _KILLED: Final = b"ERR Script killed by user with SCRIPT KILL..."
@@ -16,7 +16,7 @@ _OUT_OF_MEMORY: Final[tuple[Any, ...]] = (results.FAILED, NO_MEMORY, False, Fals
 
 
 class RunError(ReplyError):
-    """`counted` if it is a command's error, which the statistics have seen already."""
+    """A script failed. `counted` means that a command's error caused it, which INFO has counted."""
 
     def __init__(self, text: bytes, counted: bool) -> None:
         super().__init__(text)
@@ -33,8 +33,8 @@ class AbortScript(Exception):
 
 @final
 class Runner:
-    def __init__(self, heap: Heap, watchdog: Watchdog, bridge: Bridge, exports: Any) -> None:
-        self._heap = heap
+    def __init__(self, memory: LuaMemory, watchdog: Watchdog, bridge: Bridge, exports: Any) -> None:
+        self._memory = memory
         self._watchdog = watchdog
         self._bridge = bridge
         self._run: Any = exports[b"run"]
@@ -56,15 +56,16 @@ class Runner:
         size: i64 = ITEM_OVERHEAD
         for word in words:
             size += len(word) + ITEM_OVERHEAD
-        if not self._heap.make_room(size):
+        if not self._memory.make_room(size):
             raise RunError(NO_MEMORY, False)
         self._bridge.protocol = 2
         self._watchdog.begin(host)
         result: object
         try:
             result = self._enter(program, words, key_count)
-        except self._heap.lua_error:
-            self._heap.recover()  # Now, since `end` may raise what the host raised.
+        except self._memory.lua_error:
+            # Recover first, since `end` may raise an exception from the ScriptHost.
+            self._memory.recover()
             result = _OUT_OF_MEMORY
         killed = self._watchdog.end()
         has_booleans = self._bridge.protocol == 3
@@ -83,13 +84,13 @@ class Runner:
         else:
             _, message, counted, place = result
             if message == NO_MEMORY:
-                self._heap.recover()
+                self._memory.recover()
             raise RunError((_KILLED if killed else message) + _origin(name, place), counted)
 
     def _enter(self, program: int, words: list[Any], key_count: i64) -> object:
         run = self._run
         if len(words) > MOST_AT_ONCE:
-            table_from = self._heap.table_from
+            table_from = self._memory.table_from
             others = 2 + key_count
             return run(program, None, table_from(words[2:others]), table_from(words[others:]))
         row = words.copy()
@@ -100,7 +101,7 @@ class Runner:
     def _another_piece(self) -> tuple[Any, ...]:
         try:
             piece: tuple[Any, ...] = self._next_piece()
-        except self._heap.lua_error:
+        except self._memory.lua_error:
             return _OUT_OF_MEMORY
         return piece
 

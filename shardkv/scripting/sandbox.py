@@ -9,7 +9,7 @@ from shardkv.protocol.errors import ReplyError
 from shardkv.scripting import dialect, outcomes, results
 from shardkv.scripting.bridge import Bridge
 from shardkv.scripting.codecs.exports import Codecs
-from shardkv.scripting.lua_memory import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, Heap, NoRoom
+from shardkv.scripting.lua_memory import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, LuaMemory, NoRoom
 from shardkv.scripting.outcomes import BadInput
 from shardkv.scripting.runner import Runner
 from shardkv.scripting.source import BAD_NAME, FLAGS, sha1hex, without_shebang
@@ -49,15 +49,18 @@ class _LoadingHost(ScriptHost):
 
 @final
 class Sandbox:
-    """One Lua state, for EVAL's scripts or for libraries. Compiled code is known by number."""
+    """One Lua state, either for EVAL's scripts or for libraries.
 
-    _has_lua = False  # until then `__del__` has nothing to read
+    Compiled code stays in Lua. Python refers to it by a number, called a program.
+    """
+
+    _has_lua = False  # If __init__ fails before it sets this, __del__ has nothing to close.
 
     def __init__(self, for_functions: bool = False, memory_limit: int = MEMORY_LIMIT) -> None:
-        self._heap = Heap(memory_limit)
+        self._memory = LuaMemory(memory_limit)
         self._watchdog = Watchdog()
-        self._bridge = Bridge(self._heap, self._watchdog)
-        self._codecs = Codecs(self._heap, self._watchdog)
+        self._bridge = Bridge(self._memory, self._watchdog)
+        self._codecs = Codecs(self._memory, self._watchdog)
         self._dialect = dialect.Dialect(memory_limit)
         self._chunk_name = b"@user_function" if for_functions else b"@user_script"
         self._has_lua = True
@@ -68,29 +71,30 @@ class Sandbox:
         self._load_library: Any = exports[b"load_library"]
         self._forget: Any = exports[b"forget"]
         self._switch_user: Any = exports[b"switch_user"]
-        self._heap.collect = exports[b"collect"]
-        self.runner = Runner(self._heap, self._watchdog, self._bridge, exports)
+        self._memory.collect = exports[b"collect"]
+        self.runner = Runner(self._memory, self._watchdog, self._bridge, exports)
         self._user_dbs: frozenset[int] | None = None
         self._switch_to(None)
-        self._empty_size = self._heap.used()
+        self._empty_size = self._memory.used()
 
     def __del__(self) -> None:
-        # Lua holds the bridge, which holds Lua, and a server never collects old cycles.
+        # Lua and the bridge refer to each other. The server runs no full garbage collections, so
+        # the cycle must be broken by hand.
         if self._has_lua:
             self._codecs.set_json_null(None)
-            self._heap.close()
+            self._memory.close()
 
     def is_running(self) -> bool:
         return self._watchdog.running
 
     def used_memory(self) -> int:
-        """What scripts take. It includes their garbage only where sweeping would be slow."""
-        if self._heap.used() < _QUICK_TO_SWEEP and not self.is_running():
-            self._heap.recover()
-        return max(0, self._heap.used() - self._empty_size)
+        """The bytes that scripts use. Garbage is collected first, unless that would be slow."""
+        if self._memory.used() < _QUICK_TO_SWEEP and not self.is_running():
+            self._memory.recover()
+        return max(0, self._memory.used() - self._empty_size)
 
     def compile(self, body: bytes) -> int:
-        """The program of an EVAL body whose shebang is sound. Raises ReplyError."""
+        """Compile an EVAL body, whose shebang must be valid. Raises ReplyError."""
         source = without_shebang(body)
         return self._compiled(source, b"ERR Error compiling script (new function): ")
 
@@ -107,14 +111,14 @@ class Sandbox:
         problem: bytes | None
         try:
             problem = self._load_library(program)
-        except self._heap.lua_error:
+        except self._memory.lua_error:
             problem = NO_MEMORY
         timed_out = self._watchdog.end()
         functions = self._registered.copy()
         self._registered.clear()
         if timed_out or problem is not None:
             self._forgotten.extend([function.program for function in functions])
-            self._heap.recover()
+            self._memory.recover()
             raise ReplyError(LOAD_TIMED_OUT if timed_out else _NOT_REGISTERED + (problem or b""))
         if not functions:
             raise ReplyError(b"ERR No functions registered")
@@ -137,8 +141,8 @@ class Sandbox:
         seed = random.getrandbits(32)
         try:
             self._switch_user(owner, seed)
-        except self._heap.lua_error:
-            self._heap.recover()
+        except self._memory.lua_error:
+            self._memory.recover()
             self._switch_user(owner, seed)
         self._user_dbs = dbs
 
@@ -147,27 +151,27 @@ class Sandbox:
             try:
                 self._forget(self._forgotten[-1])
                 self._forgotten.pop()
-            except self._heap.lua_error:
-                self._heap.recover()
+            except self._memory.lua_error:
+                self._memory.recover()
         try:
             source = self._dialect.translate(source, self._chunk_name)
         except BadInput as error:
             raise ReplyError(error_prefix + error.text) from None
         except NoRoom:
             raise ReplyError(NO_MEMORY) from None
-        if not self._heap.make_room(len(source) + ITEM_OVERHEAD):
+        if not self._memory.make_room(len(source) + ITEM_OVERHEAD):
             raise ReplyError(NO_MEMORY)
         try:
             result: int | bytes = self._compile(source)
-        except self._heap.lua_error:
-            self._heap.recover()
+        except self._memory.lua_error:
+            self._memory.recover()
             raise ReplyError(NO_MEMORY) from None
         if isinstance(result, bytes):
             raise ReplyError(error_prefix + result)
         return result
 
     def _boot(self, for_functions: bool) -> Any:
-        table_from = self._heap.table_from
+        table_from = self._memory.table_from
         host = {
             b"call": self._bridge.call,
             b"call_listed": self._bridge.call_listed,
@@ -193,11 +197,11 @@ class Sandbox:
             b"LIST": dialect.LIST,
             b"ARG": dialect.ARG,
             b"BAD_NAME": BAD_NAME,
-            b"MEMORY_LIMIT": self._heap.limit,
+            b"MEMORY_LIMIT": self._memory.limit,
             b"MOST_AT_ONCE": MOST_AT_ONCE,
         }
         boot = _SOURCES[b"boot"]
-        return self._heap.runtime.execute(
+        return self._memory.runtime.execute(
             boot, table_from(_SOURCES), table_from(host), name="=shardkv"
         )
 

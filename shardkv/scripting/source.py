@@ -74,7 +74,7 @@ def library_name(code: bytes) -> bytes:
 
 
 def without_shebang(body: bytes) -> bytes:
-    """The Lua in a body whose shebang is sound, on the same lines."""
+    """The body without its shebang, which must be valid. Line numbers stay the same."""
     return body[body.index(b"\n") :] if body.startswith(b"#!") else body
 
 

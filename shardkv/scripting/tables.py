@@ -1,31 +1,32 @@
-"""Nested values on their way into Lua."""
+"""Building nested Lua tables from Python, within the memory limit."""
 
 from typing import Any, Final, final
 
 from mypy_extensions import i64
 
-from shardkv.scripting.lua_memory import ITEM_OVERHEAD, MOST_AT_ONCE, SMALL, Heap, NoRoom
-from shardkv.scripting.outcomes import BadInput
+from shardkv.scripting.lua_memory import ITEM_OVERHEAD, MOST_AT_ONCE, SMALL, LuaMemory, NoRoom
+from shardkv.scripting.outcomes import ITEMS, BadInput
 
 _TABLE_OVERHEAD: Final = 2 * ITEM_OVERHEAD
 
 
 @final
 class Builder:
-    """A stack of values, the top ones of which become a table. Any method may raise NoRoom.
+    """A stack of values. `make_array` and `make_map` replace the top ones with a Lua table.
 
-    It must not outlive Lua's call: lupa's view of a table points at the coroutine that made it.
+    Any method may raise NoRoom. A Builder must not outlive the call from Lua that made it, because
+    lupa's handle on a table points at the calling coroutine.
     """
 
-    def __init__(self, heap: Heap) -> None:
-        self._heap = heap
+    def __init__(self, memory: LuaMemory) -> None:
+        self._memory = memory
         self._stack: list[Any] = [None, None, None, None, None, None, None, None]
         self._top: i64 = 0
         self._has_nil = False
-        self._room: i64 = SMALL  # what may be added before Lua is measured again
+        self._room: i64 = SMALL  # Bytes that may be added before Lua's memory is measured again.
 
     def add(self, value: object) -> None:
-        """A number, a boolean or an object of Lua's."""
+        """Push a number, a boolean or a Lua object."""
         if self._top < len(self._stack):
             self._stack[self._top] = value
         else:
@@ -42,23 +43,23 @@ class Builder:
         self._has_nil = True
 
     def expect_tables(self, count: i64) -> None:
-        """For a reader that has so many tables open, each of which takes memory of Python's."""
+        """Check the limit for a decoder that is `count` tables deep, as each level takes memory."""
         if count > MOST_AT_ONCE:
-            self._heap.require(count * _TABLE_OVERHEAD)
+            self._memory.require(count * _TABLE_OVERHEAD)
 
     def make_array(self, size: i64) -> None:
-        """Of the last `size` values."""
+        """Replace the top `size` values with an array of them."""
         self._take_room(_TABLE_OVERHEAD)
         items = self._stack[self._top - size : self._top]
         self._top -= size
         # With a nil among the items, `#` depends on whether the table grew one by one.
         if self._has_nil or size > MOST_AT_ONCE:
-            self.add(self._heap.table_from(items))
+            self.add(self._memory.table_from(items))
         else:
-            self.add(self._heap.list_of(items))
+            self.add(self._memory.list_of(items))
 
     def make_map(self, size: i64) -> None:
-        """Of the last `size` values, which are keys and their values in turn."""
+        """Replace the top `size` values, which are alternating keys and values, with a table."""
         self._take_room(_TABLE_OVERHEAD)
         stack = self._stack
         end = self._top
@@ -70,10 +71,23 @@ class Builder:
                 self.add(self._odd_map(stack[self._top : end]))
                 return
             members[key] = stack[at + 1]
-        self.add(self._heap.table_from(members))
+        self.add(self._memory.table_from(members))
 
     def only_value(self) -> object:
         return self._stack[0]
+
+    def array_for_lua(self) -> object:
+        """An array of all the values, as the result of Lua's call.
+
+        If it can, it returns the items and leaves the table to Lua, which saves a call into Lua.
+        """
+        if self._has_nil or self._top > MOST_AT_ONCE:
+            self.make_array(self._top)
+            return self.only_value()
+        self._take_room(_TABLE_OVERHEAD)
+        results: list[object] = [None, ITEMS]
+        results.extend(self._stack[: self._top])
+        return tuple(results)
 
     def _odd_map(self, items: list[Any]) -> object:
         keys = items[::2]
@@ -82,7 +96,7 @@ class Builder:
                 raise BadInput(b"table index is nil" if key is None else b"table index is NaN")
         # In one dict, true and 1 would be the same key.
         pairs = [{key: value} for key, value in zip(keys, items[1::2], strict=True)]
-        return self._heap.table_from(*pairs)
+        return self._memory.table_from(*pairs)
 
     def _take_room(self, size: i64) -> None:
         self._room -= size
@@ -90,11 +104,11 @@ class Builder:
             self._measure_room(size)
 
     def _measure_room(self, size: i64) -> None:
-        """The estimates are generous, so tables that are in Lua by now have left some."""
+        """Replace the running estimate, which errs on the high side, with a measurement."""
         for at in range(self._top):
             item = self._stack[at]
             size += ITEM_OVERHEAD + (len(item) if isinstance(item, bytes) else 0)
-        self._room = self._heap.room() - size
+        self._room = self._memory.room() - size
         # A margin keeps this scan of the stack rare.
         if self._room < size // 32:
             raise NoRoom

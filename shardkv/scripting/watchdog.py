@@ -1,4 +1,4 @@
-"""The script in progress: whose it is, and whether it must stop."""
+"""Tracking the running script's time, and stopping it when it is killed or Python fails."""
 
 import time
 from typing import Final, final
@@ -17,7 +17,7 @@ class ScriptHost:
     """The server, as a script sees it. No method may call back into the sandbox that asked."""
 
     def dispatch(self, name: bytes, args: list[bytes], protocol: i64) -> bytes:
-        """Executes a command and returns its reply in that version of RESP."""
+        """Execute a command, and return its reply in that version of RESP."""
         raise NotImplementedError
 
     def permits(self, name: bytes, args: list[bytes]) -> bool | None:
@@ -25,7 +25,7 @@ class ScriptHost:
         raise NotImplementedError
 
     def time_limit(self) -> float:
-        """In seconds from the start. Most scripts end before anything asks."""
+        """The seconds after which `pulse` starts to be called. Short scripts never ask for it."""
         raise NotImplementedError
 
     def pulse(self) -> bool:
@@ -49,7 +49,7 @@ class Watchdog:
         self.running = True
 
     def end(self) -> bool:
-        """Returns whether the script was killed, or raises what the host raised."""
+        """Return whether the script was killed, or raise the exception that stopped it."""
         self.running = False
         if not self.stopped:
             return False
@@ -74,7 +74,11 @@ class Watchdog:
             self._next_pulse = _monotonic() + _SECONDS_BETWEEN_PULSES
 
     def answer_for(self, fault: BaseException) -> object:
-        """Nothing that Lua calls may raise: lupa would hand the exception to the script."""
+        """Turn an exception into the value and outcome code to return to Lua.
+
+        A function that Lua calls must not raise, because lupa would hand the exception object to
+        the script. An unexpected exception stops the script, and `end` raises it again.
+        """
         if self.stopped:
             return None, STOPPED
         if isinstance(fault, (BadInput, BadWords)):

@@ -179,3 +179,11 @@ def test_forgotten_programs_are_freed(lua):
         lua.sandbox.forget(lua.sandbox.compile(b"return '%d%b'" % (number, b"x" * 20_000)))
     lua("collectgarbage()")
     assert lua.sandbox.used_memory() < before + 200_000
+
+
+@pytest.mark.parametrize("count", [0, 1, 3999, 4000, 4001, 9000])
+def test_an_array_reply_of_any_length_arrives_whole(lua, count):
+    lua.reply = b"*%d\r\n" % count + b"".join(b":%d\r\n" % item for item in range(count))
+    assert lua("return redis.call('lrange')") == lua.reply
+    in_coroutine = "return coroutine.wrap(function() return redis.pcall('lrange') end)()"
+    assert lua(in_coroutine) == lua.reply

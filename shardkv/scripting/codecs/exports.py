@@ -1,4 +1,4 @@
-"""What cjson, cmsgpack and struct ask of Python."""
+"""The Python functions that Lua's cjson, cmsgpack and struct libraries call."""
 
 from typing import final
 
@@ -8,7 +8,7 @@ from mypy_extensions import i64
 from shardkv.scripting.codecs import json_quote, msgpack_decode
 from shardkv.scripting.codecs.json_decode import read_json
 from shardkv.scripting.codecs.json_tokens import Tokens
-from shardkv.scripting.lua_memory import ITEM_OVERHEAD, Heap
+from shardkv.scripting.lua_memory import ITEM_OVERHEAD, LuaMemory
 from shardkv.scripting.outcomes import SEVERAL
 from shardkv.scripting.tables import Builder
 from shardkv.scripting.watchdog import Watchdog
@@ -16,8 +16,8 @@ from shardkv.scripting.watchdog import Watchdog
 
 @final
 class Codecs:
-    def __init__(self, heap: Heap, watchdog: Watchdog) -> None:
-        self._heap = heap
+    def __init__(self, memory: LuaMemory, watchdog: Watchdog) -> None:
+        self._memory = memory
         self._watchdog = watchdog
         self._null: object = None
         self._deepest: i64 = 0
@@ -32,7 +32,7 @@ class Codecs:
 
     def decode_json(self, text: bytes) -> object:
         try:
-            out = Builder(self._heap)
+            out = Builder(self._memory)
             read_json(Tokens(text, self._lenient, self._null, out), out, self._deepest)
             return out.only_value()
         except BaseException as fault:
@@ -41,7 +41,7 @@ class Codecs:
     def quote_json(self, text: bytes) -> object:
         """Returns None if Lua has no room for the result."""
         size = json_quote.quoted_size(text)
-        if not self._heap.has_room(size + ITEM_OVERHEAD):
+        if not self._memory.has_room(size + ITEM_OVERHEAD):
             return None
         try:
             return json_quote.quoted(text, size)
@@ -49,11 +49,13 @@ class Codecs:
             return None
 
     def decode_msgpack(self, data: bytes, at: i64 = 0, limit: i64 = -1) -> object:
-        """Answers one value as it is, if that is all. Otherwise it answers a list of the values,
-        their count, and the offset of the rest or -1.
+        """Decode up to `limit` values, or all if it is negative.
+
+        With no limit, a single value is returned as it is. Otherwise the result is a table of the
+        values, SEVERAL, their count, and the offset of the remaining data or -1.
         """
         try:
-            out = Builder(self._heap)
+            out = Builder(self._memory)
             count: i64 = 0
             while at < len(data) and count != limit:
                 at = msgpack_decode.read_value(data, at, out)

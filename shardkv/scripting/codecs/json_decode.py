@@ -19,8 +19,12 @@ from shardkv.scripting.tables import Builder
 
 
 def read_json(tokens: Tokens, out: Builder, deepest: i64) -> None:
-    """Raises BadInput or NoRoom. It does not recurse, since a script chooses the depth."""
-    # What ends the innermost container, and how many values it has. Those of the others wait.
+    """Decode one document into `out`. Raises BadInput or NoRoom.
+
+    It does not recurse, because a script can raise the depth limit.
+    """
+    # The token that closes the innermost container, and its number of values so far. `outer` is a
+    # stack of the same pair for the enclosing containers.
     closer: i64 = END
     size: i64 = 0
     outer = vec[i64]()
@@ -61,7 +65,7 @@ def read_json(tokens: Tokens, out: Builder, deepest: i64) -> None:
 
 
 def _past_key(tokens: Tokens, token: i64, closer: i64) -> i64:
-    """The first token of the value in a member that starts with `token`."""
+    """In an object, skip the key and the colon. Returns the first token of the value."""
     if closer == CLOSE_ARRAY:
         return token
     if token != STRING:

@@ -27,7 +27,7 @@ def quoted_size(text: bytes) -> i64:
 
 
 def quoted(text: bytes, size: i64) -> bytes:
-    """`size` is its `quoted_size`."""
+    """The text in quotes, with escapes. `size` must be `quoted_size(text)`."""
     widths = _WIDTHS
     out = BytesWriter()
     out.append(ord('"'))

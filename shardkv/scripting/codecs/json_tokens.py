@@ -1,4 +1,4 @@
-"""JSON's tokens, with cjson's leniencies and its names for them."""
+"""A JSON tokenizer that accepts what cjson accepts, and uses cjson's token names in errors."""
 
 import re
 from typing import Final, final
@@ -10,7 +10,7 @@ from shardkv.protocol.compare import equal_at
 from shardkv.scripting.outcomes import BadInput
 from shardkv.scripting.tables import Builder
 
-# Punctuation is its own byte. The other tokens follow.
+# The code of a punctuation token is its byte. Other tokens have codes from 256.
 END: Final = 0
 COMMA: Final = ord(",")
 COLON: Final = ord(":")
@@ -42,7 +42,7 @@ _UNESCAPED: Final = bytes([_MEANINGS.get(letter, 0) for letter in range(256)])
 _UNICODE_ESCAPE: Final = re.compile(
     rb"\\u(?i:(d[89ab][0-9a-f]{2})(?-i:\\u)(d[c-f][0-9a-f]{2})|(?!d[89a-f])([0-9a-f]{4}))"
 )
-# What C's strtod takes beyond decimals.
+# The numbers other than decimals that C's strtod accepts, and so cjson does.
 _ODD_NUMBER: Final = re.compile(rb"[-+]?(?:0x[0-9a-f]+|infinity|inf|nan)", re.IGNORECASE)
 _EXACT_DIGITS: Final = 15
 
@@ -204,7 +204,9 @@ class Tokens:
         return after if after > first else at
 
     def _short_decimal(self, start: i64, end: i64) -> float:
-        """Both operands are exact, so the division rounds as strtod does."""
+        """Parse up to 15 digits. Both operands of the division are exact, so it rounds as strtod
+        does.
+        """
         digits: i64 = 0
         scale: i64 = 0
         for at in range(start, end):

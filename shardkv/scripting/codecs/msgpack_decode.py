@@ -18,7 +18,8 @@ _FALSE: Final = 0xC2
 _TRUE: Final = 0xC3
 _FLOAT: Final = 0xCA
 _DOUBLE: Final = 0xCB
-# The first of each group. The next marker has an operand that is twice as wide.
+# Each of these is the first marker of a group, in which each marker's operand is twice as wide as
+# that of the one before.
 _UNSIGNED: Final = 0xCC
 _SIGNED: Final = 0xD0
 _EXTENSION: Final = 0xD4
@@ -30,7 +31,7 @@ _NEGATIVE: Final = 0xE0
 
 def read_value(data: bytes, at: i64, out: Builder) -> i64:
     """Adds the value that starts at `at`, and returns where it ends. Raises BadInput or NoRoom."""
-    # How many values the innermost table has (negative in a map), and how many are to come.
+    # The innermost table's number of values (negated for a map), and how many are still to be read.
     size: i64 = 0
     left: i64 = 1
     outer = vec[i64]()

@@ -20,11 +20,12 @@ local function pack_integer(value, size)
 end
 binary.pack_integer = pack_integer
 
--- Adding this leaves a double no room for a fraction, which rounds it to the nearest even.
+-- A double this large has no fraction bits, so adding it rounds to an integer, with ties to even.
 local ROUNDER = 2 ^ 52
 local FLOAT_INFINITY, DOUBLE_INFINITY = 0x7f800000, 0x7ff00000
 
--- The biased exponent less one, and the significand, whose leading bit adds that one back.
+-- Returns the biased exponent minus one, and the significand. The significand's leading bit
+-- overlaps the exponent's field, and so adds the one back.
 local function split(magnitude, bias, fraction_bits)
   local _, exponent = frexp(magnitude)
   exponent = exponent + bias - 2

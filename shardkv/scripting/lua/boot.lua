@@ -1,8 +1,8 @@
 -- Loads the sandbox's own modules and returns the functions that Python calls.
 local sources, host = ...
 
--- Our modules share the real globals. Scripts get another table, but should one ever
--- reach these, nothing here leads to a file or to Python.
+-- The sandbox's modules use the real globals, and scripts get a separate table. In case a script
+-- ever reaches the real ones, remove everything that leads to a file or to Python.
 local modules = {
   host = host,
   bit = bit,

@@ -6,7 +6,7 @@ local encoding = {}
 
 local MOST_BYTES_KEPT, USUAL_KEY_COUNT = 4096, 8
 
--- It is taken while in use, so that one which an error leaves behind is collected.
+-- A buffer to reuse. It is nil while in use, so a buffer that an error left half full is dropped.
 local spare
 
 -- Returns what `write(buffer, value, 1)` puts in the buffer. It must run no code of a script's.

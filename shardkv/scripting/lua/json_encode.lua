@@ -24,7 +24,7 @@ local function number_text(number)
   return string.format("%." .. settings.precision .. "g", number)
 end
 
--- What to `put` for a value, and what to put on each side of that. Nothing for a table.
+-- Returns a scalar's text, and the quote (or "") to put around it. Returns nothing for a table.
 local function scalar(value)
   local kind = type(value)
   if kind == "string" then

@@ -1,4 +1,4 @@
--- redis.register_function, and the narrow view of the world that a library loads in.
+-- redis.register_function, and the few globals that a library's top level can see.
 local errors, readonly, host = require("errors"), require("readonly"), require("host")
 local globals = require("globals")
 local refuse, as_string = errors.refuse, errors.as_string
@@ -78,7 +78,7 @@ local while_loading =
 local while_running = readonly.view(globals.names)
 local library = {}
 
--- Ends a load, however it went.
+-- Restores the normal globals after a load, whether or not it succeeded.
 function library.close()
   registered, taken = nil, nil
   readonly.redirect(globals.environment, while_running)

@@ -9,7 +9,7 @@ local put = require("buffer").new().put
 -- Deeper tables are packed as nil, which is how a cycle ends.
 local DEEPEST, NIL = 16, "\192"
 
--- The bytes from `first` on, by their distance from it.
+-- A table of one-byte strings, in which index n has the byte `first` + n.
 local function byte_range(first, count)
   local bytes = {}
   for offset = 0, count - 1 do bytes[offset] = char(first + offset) end
@@ -19,7 +19,7 @@ end
 local BYTES, STRING_HEADERS = byte_range(0, 256), byte_range(0xa0, 32)
 local MAP_HEADERS, ARRAY_HEADERS = byte_range(0x80, 16), byte_range(0x90, 16)
 
--- A number of 16 bits after `marker`, or one of 32 bits after the next marker.
+-- Encodes `marker` and a 16-bit number or, if it does not fit, the next marker and a 32-bit number.
 local function wide(marker, number)
   if number >= 2 ^ 16 then return BYTES[marker + 1] .. pack_integer(number, 4) end
   local low = number % 256

@@ -1,4 +1,5 @@
--- Read-only tables: empty views of hidden contents, and the raw functions taught about them.
+-- Read-only tables. A view is an empty table whose metatable reads from hidden contents. pairs,
+-- rawget and the like would bypass the metatable, so scripts get the versions below.
 local errors, real_metatable = require("errors"), require("debug").getmetatable
 local next, pairs, rawget, rawset, insert = next, pairs, rawget, rawset, table.insert
 local setmetatable = setmetatable
@@ -33,8 +34,8 @@ local STRICT = {
   end,
 }
 
--- A view in which reading a missing name is an error too. `unlisted` has names that only
--- indexing finds.
+-- A view in which reading a missing name is an error too. The names in `unlisted` can be read, but
+-- pairs and rawget do not show them.
 function readonly.strict_view(contents, unlisted)
   setmetatable(contents, unlisted and { __index = setmetatable(unlisted, STRICT) } or STRICT)
   return view_of(contents, readonly.view({ __index = readonly.view({}) }))

@@ -3,8 +3,9 @@ local errors, host, watchdog = require("errors"), require("host"), require("watc
 local select, type, gcinfo = select, type, gcinfo
 local host_call, refuse = host.call, errors.refuse
 local OK, STATUS, ERROR = host.outcomes.OK, host.outcomes.STATUS, host.outcomes.ERROR
+local ITEMS = host.outcomes.ITEMS
 
--- The time that lupa takes to pass arguments is quadratic.
+-- lupa takes quadratic time to pass arguments, so more than this many go in a table.
 local WORDS_AT_ONCE = 24
 local LIMIT_IN_KB = host.MEMORY_LIMIT / 1024
 
@@ -22,25 +23,30 @@ local function failure(value, outcome)
   watchdog.abort(value, outcome)
 end
 
--- Python gets a copy of each argument, even if here they are all one string, and no string is
--- larger than the heap. Words that might exceed the limit go in a table, and are read one by one.
+-- What a script gets for Python's answer to a command.
+local function reply(raises, value, outcome, ...)
+  if not outcome then return value end
+  if outcome == ITEMS then return { ... } end
+  if outcome == OK then return { ok = "OK" } end
+  if outcome == STATUS then return { ok = value } end
+  if raises then error(failure(value, outcome)) end
+  return failure(value, outcome)
+end
+
+-- Makes redis.call or redis.pcall. Python copies each argument, even if they are all the same Lua
+-- string, so the copies could exceed the memory limit. No string is larger than the whole Lua
+-- state, which gives a cheap bound. Above it, Python reads the arguments from a table one by one.
 local function caller(raises)
   return function(...)
-    local count, value, outcome = select("#", ...)
+    local count = select("#", ...)
     if count <= WORDS_AT_ONCE and count * gcinfo() <= LIMIT_IN_KB then
-      value, outcome = host_call(...)
-    else
-      value, outcome = host.call_listed({ ... }, count)
+      return reply(raises, host_call(...))
     end
-    if not outcome then return value end
-    if outcome == OK then return { ok = "OK" } end
-    if outcome == STATUS then return { ok = value } end
-    if raises then error(failure(value, outcome)) end
-    return failure(value, outcome)
+    return reply(raises, host.call_listed({ ... }, count))
   end
 end
 
--- What a library may use while it loads, too.
+-- The members that a library's top level may use too.
 local always = {
   LOG_DEBUG = 0, LOG_VERBOSE = 1, LOG_NOTICE = 2, LOG_WARNING = 3,
   REDIS_VERSION = "7.4.0", REDIS_VERSION_NUM = 0x070400,
@@ -100,7 +106,7 @@ function redis.setresp(...)
   host.set_protocol(version)
 end
 
--- Every write is logged all the same: a later command might not replay without it.
+-- This has no effect. Every write is logged, since a later command might not replay without it.
 function redis.set_repl(...)
   local targets = only_number("set_repl", ...)
   if not (targets >= redis.REPL_NONE and targets <= redis.REPL_ALL) then

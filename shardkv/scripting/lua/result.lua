@@ -1,4 +1,4 @@
--- A script's result, laid out flat for results.py to encode.
+-- Flattens a script's result for results.py, which describes the format and writes the reply.
 local errors, host, new_table = require("errors"), require("host"), require("new_table")
 local type, next, rawget, unpack = type, next, rawget, unpack
 local real_metatable, watchdog = require("debug").getmetatable, require("watchdog")
@@ -8,12 +8,12 @@ local STATUS, ERROR = marks.STATUS, marks.ERROR
 
 local DEEPEST = 1000
 local USUAL_ROW = 32
--- Python gets a copy of each item, even if they are all one string.
+-- Python copies each item, even if they are all the same Lua string, so their total is limited.
 local MOST_BYTES = host.MEMORY_LIMIT / 2
--- The row in hand: its length, the size of its strings, and how many items Python has had.
+-- The row being built, its length, the size of its strings, and how many items Python has taken.
 local row, count, bytes, taken
 
--- None of the script's code may run once it has returned.
+-- Returns a plain copy, because none of a script's metamethods may run after it has returned.
 local function without_metatable(subject)
   local copy = {}
   for key, member in next, subject do copy[key] = member end
@@ -26,7 +26,7 @@ local function verbatim_text(verbatim)
   return (kind .. "   "):sub(1, 3) .. ":" .. text
 end
 
--- What a table stands for, unless it is an array.
+-- Returns the mark and content of a special table such as {ok=...}, or nothing for an array.
 local function tag_of(subject)
   if subject.err and type(subject.err) == "string" then return ERROR, subject.err end
   if subject.ok and type(subject.ok) == "string" then return STATUS, subject.ok end
@@ -114,20 +114,21 @@ function result.next_piece()
     return LAST, unpack(items, first, count)
   end
   taken = taken + MOST_AT_ONCE
-  -- A mark stays in one piece.
+  -- Do not split a nil, its mark and its operand between two pieces.
   if items[taken] == nil then taken = taken - 1 end
   if items[taken - 1] == nil then taken = taken - 2 end
   return MORE, unpack(items, first, taken)
 end
 
--- Lua runs no handler when memory or the handler's own stack runs out, and then there is no report.
+-- Returns a failed script's message, `counted` and place. If memory or the handler's stack ran out,
+-- Lua did not run the error handler, and `report` is only a string.
 function result.failure(report)
   if watchdog.unwound() then report = "not enough memory" end
   if type(report) ~= "table" then return "ERR " .. report, false, false end
   return report.message, report.counted, report.place
 end
 
--- Takes what xpcall returned.
+-- Converts the results of xpcall to what Python expects.
 function result.hand_over(ok, value)
   if not ok then return marks.FAILED, result.failure(value) end
   local kind = type(value)

@@ -10,7 +10,7 @@ local CHUNK_NAME = host.CHUNK_NAME
 local runner = { next_piece = result.next_piece, switch_user = require("user_state").switch }
 -- Compiled scripts and registered functions. Python knows them by number.
 local programs, last_number = {}, 0
--- The one that is running.
+-- The program that is running.
 local program
 
 local function keep(program)
@@ -51,7 +51,7 @@ local function describe(problem)
   return report
 end
 
--- Very many keys and arguments come as two tables, without a count.
+-- Returns KEYS and ARGV. When there are very many, Python passes two tables and no count.
 local function split(key_count, first, ...)
   if not key_count then return first, ... end
   if key_count == 0 then return {}, first and { first, ... } or {} end
@@ -72,7 +72,7 @@ function runner.run(number, key_count, first, ...)
   return hand_over(xpcall(program, describe))
 end
 
--- Hands each registered function to the host. Returns nothing, or an error message.
+-- Runs a library's top level and tells Python of each function. Returns nothing, or an error.
 function runner.load_library(number)
   program, programs[number] = programs[number], nil
   local ok, loaded = xpcall(library.open, describe, program)

@@ -67,7 +67,8 @@ local function layout(format, name)
   return fields
 end
 
--- Masks, as in the C library: an odd size such as i3 is padded in the same odd way.
+-- The padding is computed with a mask, as in Redis's C library, so an odd size such as i3 gets the
+-- same odd padding.
 local function padding(length, alignment)
   if alignment == 1 then return 0 end
   return band(alignment - band(length, alignment - 1), alignment - 1)

@@ -10,7 +10,7 @@ local LIMIT_IN_KB = host.MEMORY_LIMIT / 1024
 local STOP = {}
 local watchdog = {}
 
--- For a request that Python could not carry out.
+-- Raises the Lua error for an outcome code with which a Python function has failed.
 function watchdog.abort(problem, outcome)
   if outcome == host.outcomes.ERROR then errors.fail(problem) end
   if outcome == host.outcomes.NO_ROOM then errors.no_memory() end
@@ -52,7 +52,7 @@ newproxy(sentinel)
 collectgarbage("setstepmul", 0)
 check_regularly()
 
--- For a function that is about to make a string of this size.
+-- Raises an error unless a string of this size fits in the memory limit.
 function watchdog.require_room(bytes)
   if gcinfo() + bytes / 1024 > LIMIT_IN_KB then errors.no_memory() end
 end
@@ -76,7 +76,7 @@ function watchdog.leave(outer, ...)
   return ...
 end
 
--- For an error that ended the script. Returns whether memory has run out.
+-- Resets the depth after an error has ended the script. Returns whether memory has run out.
 function watchdog.unwound()
   depth, depth_of_coroutine = 0, nil
   return out_of_memory
@@ -93,7 +93,8 @@ function watchdog.collect()
   out_of_memory, is_recovering = false, false
 end
 
--- Checking after every caught error also covers a hook that had no stack to run in.
+-- Check the limits after every caught error, so that pcall cannot swallow a kill. This also covers
+-- a hook that failed for lack of stack.
 local function after_pcall(outer, ok, ...)
   depth = outer
   if ok then return true, ... end
