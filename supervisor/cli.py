@@ -92,5 +92,6 @@ def _serve(arguments: list[str]) -> None:
     settings, without_effect = read_settings(arguments)
     check_log_file(settings.logfile)
     if is_first_process:
-        settings = settings.adjusted(daemonize=False)  # It would end the container.
+        # Process 1 exits when its child does, so daemonizing would end the container.
+        settings = settings.adjusted(daemonize=False)
     serve(settings, without_effect)

@@ -1,4 +1,4 @@
-"""`shardkv --check-config`: the checks of a start that need no port and no data directory."""
+"""`shardkv --check-config`: the start-up checks that need no port and no data directory."""
 
 from shardkv.commands.admin.acl import initial_users
 from shardkv.config.catalog import value_of
@@ -17,7 +17,7 @@ _HIDDEN = "(hidden)"
 
 
 def check_config(settings: Settings, without_effect: list[str]) -> str:
-    """Describes the settings that are not defaults. Raises what the start would raise."""
+    """List the settings that differ from the defaults. Raises the error that a start would."""
     check_log_file(settings.logfile)
     socket_group(settings)
     if settings.tls_port:

@@ -1,1 +1,1 @@
-"""Users and their rules."""
+"""ACL users and their rules."""

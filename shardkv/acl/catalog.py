@@ -1,4 +1,4 @@
-"""What rules need to know about commands."""
+"""The command names and categories that ACL rules can refer to."""
 
 from typing import Final, final
 
@@ -25,7 +25,7 @@ class Catalog:
 
     def __init__(self) -> None:
         self.names: list[bytes] = []
-        self.by_name: dict[bytes, list[int]] = {}  # a command, then its subcommands
+        self.by_name: dict[bytes, list[int]] = {}  # A command's number, then its subcommands'.
         self.by_category: dict[bytes, list[int]] = {category: [] for category in CATEGORIES}
 
     def add(self, name: bytes, categories: list[str]) -> None:

@@ -5,13 +5,13 @@ from itertools import islice
 from typing import Any, Final, final
 
 _GROUPED_WITHIN: Final = 60_000  # milliseconds
-_GROUPED_AMONG: Final = 10  # latest entries
-_LONGEST_TEXT: Final = 4096  # anyone can fail to log in, with a name of any length
+_GROUPED_AMONG: Final = 10  # Only this many of the latest entries are searched for a match.
+_LONGEST_TEXT: Final = 4096  # Text is cut, since anyone can try to log in with a huge name.
 
 
 @final
 class Denial:
-    """`subject` is the reason, the context, the object and the user's name."""
+    """One entry of ACL LOG. `subject` is its reason, context, object and user name."""
 
     def __init__(
         self, subject: list[bytes], client: bytes, created: float, updated: float, count: int = 1
@@ -29,7 +29,7 @@ class Denial:
 
 @final
 class DenialLog:
-    """Newest first. A denial like a recent one only adds to its count."""
+    """The entries, newest first. A denial that repeats a recent one only adds to its count."""
 
     def __init__(self) -> None:
         self.entries: deque[Denial] = deque()
@@ -50,7 +50,7 @@ class DenialLog:
             self.entries.pop()
 
     def drain(self) -> list[list[Any]]:
-        """Hand the entries over, as arguments for Denial."""
+        """Remove and return all entries, each as the list of arguments that rebuilds its Denial."""
         exported = [denial.export() for denial in self.entries]
         self.entries.clear()
         return exported

@@ -1,4 +1,4 @@
-"""Why a rule cannot be taken."""
+"""The error for an invalid ACL rule."""
 
 from typing import Final
 
@@ -7,7 +7,7 @@ UNKNOWN_NAME: Final = b"Unknown command or category name in ACL"
 
 
 class RuleError(Exception):
-    """`rule` is the one at fault, if one is. It may hold a password, so no log may show it."""
+    """`rule` is the invalid rule, if known. It may hold a password, so it must never be logged."""
 
     def __init__(self, reason: bytes, rule: bytes = b"") -> None:
         super().__init__(reason)

@@ -17,7 +17,7 @@ _OWNERS: Final = re.compile(rb"db=\d{1,10}(?:(?:,| db=)\d{1,10})*")
 
 @final
 class Library:
-    """In the methods, `dbs` are a user's, and None stands for `alldbs`."""
+    """A library's code and owners. In the methods, `dbs` are a user's dbs, or None for all."""
 
     def __init__(self, code: bytes, owners: list[frozenset[int]]) -> None:
         self.code = code
@@ -37,12 +37,20 @@ class Library:
         return dbs is None or (len(self.owners) > 0 and not self.other_owners(dbs))
 
     def is_callable_by(self, dbs: frozenset[int] | None) -> bool:
-        """A function runs with its caller's rights, so a stranger's must not be called."""
+        """Whether the user may call the library's functions.
+
+        A function runs with its caller's rights, so a user must not be led to call code that was
+        loaded by a user with whom it shares no db.
+        """
         return dbs is None or not self.owners or any(owner & dbs for owner in self.owners)
 
 
 def parse_library(stored: bytes) -> Library:
-    """The last line of owners counts. Any above it are dropped, so that they never come to."""
+    """Split stored text into code and owners.
+
+    Only the last line of owners counts. Such lines just above it are dropped, so that a user cannot
+    plant one that takes effect once the last is removed.
+    """
     end = len(stored)
     while (start := _owners_start(stored, end)) >= 0:
         end = start
@@ -56,7 +64,7 @@ def owners_of(stored: bytes) -> list[frozenset[int]]:
 
 
 def _owners_start(stored: bytes, end: int) -> int:
-    """Where the line before `end` starts, if it is a line of owners, and otherwise -1."""
+    """The start of the line that ends at `end` if it lists owners, and otherwise -1."""
     start = stored.rfind(b"\n", 0, end)
     is_marked = start >= 0 and stored.startswith(_MARK, start)
     return start if is_marked and _OWNERS.fullmatch(stored, start + len(_MARK), end) else -1

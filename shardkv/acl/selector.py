@@ -1,4 +1,7 @@
-"""One set of permissions: commands, keys, channels and dbs. A request must fit one set whole."""
+"""An ACL selector: one set of permissions for commands, keys, channels and dbs.
+
+A request is allowed only if a single selector allows all of it.
+"""
 
 import re
 from typing import Final, final
@@ -35,13 +38,13 @@ class Selector:
         self._catalog = catalog
         self._keys: dict[bytes, int] = {}  # pattern: READ, WRITE or both
         self._channels: dict[bytes, None] = {}
-        self.dbs: frozenset[int] = frozenset()  # They count only without `all_dbs`.
+        self.dbs: frozenset[int] = frozenset()  # These are ignored while `all_dbs` is set.
         self._from_all_commands = False
         self._command_rules: dict[bytes, bool] = {}  # oldest first
         self._allowed = [False] * len(catalog.names)
         self._first_args: dict[int, set[bytes]] = {}
 
-    # Questions
+    # Checking permissions
 
     def is_unrestricted(self) -> bool:
         return self.all_keys and self.all_channels and self.all_dbs and all(self._allowed)
@@ -69,14 +72,14 @@ class Selector:
         return self.all_keys or self._keys.get(b"*", 0) & access != 0
 
     def allows_channel(self, channel: bytes, is_pattern: bool) -> bool:
-        """A pattern is allowed only by a rule that spells it the same."""
+        """As in Redis, a PSUBSCRIBE pattern is allowed only by a rule with exactly that text."""
         if self.all_channels:
             return True
         if is_pattern:
             return channel in self._channels
         return any(matches(pattern, channel) for pattern in self._channels)
 
-    # As rules
+    # Describing the selector as rules
 
     def command_rules(self) -> list[bytes]:
         changes = [(b"+" if on else b"-") + name for name, on in self._command_rules.items()]
@@ -86,7 +89,8 @@ class Selector:
         if self.all_keys:
             return [b"~*"]
         rules = [_KEY_PREFIXES[granted] + pattern for pattern, granted in self._keys.items()]
-        return [b"%RW~*" if rule == b"~*" else rule for rule in rules]  # no rule may follow ~*
+        # A plain `~*` would be read back as `allkeys`, which no key rule may follow.
+        return [b"%RW~*" if rule == b"~*" else rule for rule in rules]
 
     def channel_rules(self) -> list[bytes]:
         return [b"&*"] if self.all_channels else [b"&" + pattern for pattern in self._channels]
@@ -97,12 +101,15 @@ class Selector:
         return b"db=" + b",".join([b"%d" % db for db in sorted(self.dbs)]) if self.dbs else b""
 
     def rules(self) -> list[bytes]:
-        """`alldbs` goes unsaid, so that Redis can read the rules of a user who has them all."""
+        """The rules that rebuild this selector.
+
+        `alldbs` is left out, so that Redis can read the rules of a user who has every db.
+        """
         reset = [] if self.all_channels else [b"resetchannels"]
         dbs = [] if self.all_dbs else [self.db_rule() or b"resetdbs"]
         return self.key_rules() + reset + self.channel_rules() + dbs + self.command_rules()
 
-    # Changing
+    # Applying rules
 
     def apply(self, rule: bytes) -> None:
         word = rule.lower()

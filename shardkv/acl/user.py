@@ -1,4 +1,4 @@
-"""A user: a switch, passwords, and selectors."""
+"""An ACL user: whether it is enabled, its passwords and its selectors."""
 
 import hashlib
 import hmac
@@ -20,7 +20,7 @@ _BAD_DIGEST: Final = (
 
 @final
 class User:
-    """`all_channels` is what a new selector starts with: acl-pubsub-default."""
+    """`all_channels` says whether a new selector allows every channel (acl-pubsub-default)."""
 
     def __init__(self, catalog: Catalog, rules: list[bytes], all_channels: bool = False) -> None:
         self._catalog = catalog
@@ -28,7 +28,7 @@ class User:
         self.apply(rules, all_channels)
 
     def accepts(self, password: bytes) -> bool:
-        """Digests are compared, so the time taken says nothing of a password or its length."""
+        """Check a password, in a time that reveals nothing about the stored ones."""
         digest = _digest(password)
         matched = [hmac.compare_digest(digest, known) for known in self.digests]
         return self.enabled and (self.no_password or any(matched))
@@ -37,7 +37,7 @@ class User:
         return any(selector.allows_db(db) for selector in self.selectors)
 
     def dbs_for(self, command: int, args: list[bytes]) -> frozenset[int] | None:
-        """The dbs of the selectors that allow a command, by its number. None is `alldbs`."""
+        """The dbs on which the user may run the command of that number. None means all dbs."""
         dbs: frozenset[int] = frozenset()
         for selector in self.selectors:
             if selector.allows_command(command, args):
@@ -54,13 +54,13 @@ class User:
         return [b"on" if self.enabled else b"off", *no_password, self._sanitizing]
 
     def rules(self) -> list[bytes]:
-        """Rules that make this user from a new one."""
+        """The rules that rebuild this user when they are applied to a new one."""
         extras = [b"(" + b" ".join(selector.rules()) + b")" for selector in self.selectors[1:]]
         passwords = [b"#" + digest for digest in self.digests]
         return self.flags() + passwords + self.selectors[0].rules() + extras
 
     def apply(self, rules: list[bytes], all_channels: bool = False) -> None:
-        """After a RuleError the user is half changed, and must be thrown away."""
+        """Apply rules in order. After a RuleError the user is half changed, and must be dropped."""
         for rule in _join_selectors(rules):
             try:
                 self._apply(rule, all_channels)
@@ -73,7 +73,8 @@ class User:
         self.no_password: bool = False
         self.digests: dict[bytes, None] = {}
         self.selectors: list[Selector] = [Selector(self._catalog, all_channels)]
-        self._sanitizing: bytes = b"sanitize-payload"  # only remembered: payloads always are
+        # This flag is only reported back: RESTORE payloads are always checked.
+        self._sanitizing: bytes = b"sanitize-payload"
 
     def _apply(self, rule: bytes, all_channels: bool) -> None:
         word = rule.lower()
@@ -129,7 +130,7 @@ def _digest_in(rule: bytes) -> bytes:
 
 
 def _join_selectors(words: list[bytes]) -> list[bytes]:
-    """Make one rule of each selector that comes as several words."""
+    """Join the words of each parenthesised selector into a single rule."""
     rules: list[bytes] = []
     unclosed: list[bytes] = []
     for word in words:

@@ -13,7 +13,7 @@ def user_line(name: bytes, rules: list[bytes]) -> bytes:
 def parse_users(
     text: bytes, path: bytes, catalog: Catalog, all_channels: bool
 ) -> dict[bytes, User]:
-    """Raises one RuleError that tells of every bad line, and shows no password."""
+    """Parse the file. Raises one RuleError that lists every bad line and shows no password."""
     users: dict[bytes, User] = {}
     faults: list[bytes] = []
     for number, line in enumerate(text.split(b"\n"), 1):
@@ -36,7 +36,7 @@ def parse_users(
 
 
 def declare_user(name: bytes, rules: list[bytes], catalog: Catalog, all_channels: bool) -> User:
-    """A user from a file. The reason of a RuleError is fit for a log."""
+    """Build a user that a file declares. A RuleError's reason is safe to log."""
     check_name(name)
     try:
         return User(catalog, rules, all_channels)
@@ -53,4 +53,4 @@ def check_name(name: bytes) -> None:
     if not is_one_word(name):
         raise RuleError(b"Usernames can't contain spaces or null characters")
     if not name:
-        raise RuleError(b"Usernames can't be empty")  # no file could hold one
+        raise RuleError(b"Usernames can't be empty")  # An aclfile could not hold such a user.

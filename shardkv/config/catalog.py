@@ -32,7 +32,9 @@ def with_values(settings: Settings, values: dict[str, Any]) -> Settings:
         directive = BY_NAME[name]
         if directive.has_effect:
             changes[directive.attribute] = value
-            if directive.change is Mutability.LIVE:  # CONFIG SET can only repeat the others.
+            # A value set at run time replaces the configured one for CONFIG REWRITE. CONFIG SET
+            # accepts other directives only with the value that they already have.
+            if directive.change is Mutability.LIVE:
                 changes["configured"].pop(directive.attribute, None)
         elif not directive.refusal:
             changes["remembered"][directive.name] = value

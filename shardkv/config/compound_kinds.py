@@ -69,7 +69,7 @@ class OutputLimits(Kind[dict[str, list[int]]]):
 
 
 class Percentiles(Kind[list[str]]):
-    """Kept as the decimal text that names them in INFO."""
+    """A list of percentiles, each kept as the decimal text that names it in INFO."""
 
     syntax = "PERCENTILE..."
 
@@ -112,7 +112,7 @@ class ShutdownOptions(Choices):
 
 
 class PerDatabase(Kind[dict[int, T]], Generic[T]):
-    """Pairs of a db and its value. Other dbs keep theirs, and `unset` takes one away."""
+    """Pairs of a db and its value. Dbs that are not named keep theirs, and `unset` removes one."""
 
     def __init__(self, each: Word[T], syntax: str, unset: str) -> None:
         self._each = each
@@ -139,7 +139,7 @@ class PerDatabase(Kind[dict[int, T]], Generic[T]):
 
 
 class Users(Kind[list[list[str]]]):
-    """Each user's name and rules, which the ACL checks."""
+    """Each user's name and rules. The rules are checked later, by the ACL code."""
 
     syntax = "NAME RULE..."
 

@@ -10,7 +10,7 @@ from shardkv.config.settings import Settings
 
 
 def conflicts(settings: Settings) -> Iterator[tuple[str, str]]:
-    """The name of each directive that the others make impossible, with the reason."""
+    """Yield the name of each directive whose value conflicts with another's, and the reason."""
     for directive in EFFECTIVE:
         if isinstance(directive.kind, PerDatabase):
             db = max(value_of(settings, directive), default=0)

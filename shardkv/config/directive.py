@@ -1,4 +1,4 @@
-"""What is declared about a directive, and how a field of `Settings` declares it."""
+"""The description of a directive, and the function that declares one as a field of `Settings`."""
 
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ class Mutability(Enum):
 
     LIVE = "live"
     STARTUP = "start-up"
-    PROTECTED = "protected"  # start-up too, but Redis has another error for these
+    PROTECTED = "protected"  # Like STARTUP, but CONFIG SET gives another error.
     UNLISTED = "unlisted"  # CONFIG GET and CONFIG SET do not know it
 
 
@@ -26,9 +26,9 @@ class Directive:
     help: str = ""
     change: Mutability = Mutability.LIVE
     old_names: tuple[str, ...] = ()
-    hidden: bool = False  # CONFIG GET gives it only to those who spell it out
+    hidden: bool = False  # CONFIG GET returns it for its exact name, but not for a pattern.
     has_effect: bool = True
-    refusal: str = ""  # why nothing but the default is accepted
+    refusal: str = ""  # If set, only the default is accepted, and this is the reason given.
 
     @property
     def attribute(self) -> str:

@@ -2,7 +2,7 @@
 
 
 class ConfigError(Exception):
-    """A setting cannot be taken. The text is the whole message, on one line."""
+    """A setting is invalid. The text is the whole message, on one line."""
 
     def __init__(self, message: str) -> None:
         # Names and paths come from users, and the message goes to logs and error replies.

@@ -7,8 +7,8 @@ from shardkv.config.compound_kinds import AnyWords, Primary
 from shardkv.config.directive import Directive, Mutability
 from shardkv.config.kinds import LONG_MAX, AnyText, Flag, Integer, Kind, Password, Size
 
-# Each entry is name=default, with any old names after slashes. A default of yes or no makes a
-# flag, and a number makes a number, which may have a unit.
+# Each entry is name=default, with any old names after slashes. The default gives the type: yes or
+# no for a flag, and digits for a number, which may have a unit.
 _REDIS_7 = """
     active-defrag-cycle-max=25 active-defrag-cycle-min=1 active-defrag-ignore-bytes=104857600
     active-defrag-max-scan-fields=1000 active-defrag-threshold-lower=10
@@ -44,7 +44,8 @@ _REDIS_7 = """
     tls-cluster=no tls-dh-params-file= tls-prefer-server-ciphers=no tls-replication=no
     tls-session-cache-size=20480 tls-session-cache-timeout=300 tls-session-caching=yes
 """
-# What `CONFIG GET *` does not list in Redis 7.4: its hidden ones, and those of other versions.
+# Directives that `CONFIG GET *` does not list in Redis 7.4: its hidden ones, and those of other
+# versions.
 _HIDDEN = """
     aof-disable-auto-gc=no cluster-ping-interval=0 key-load-delay=0
     loading-process-events-interval-bytes=2097152 use-exit-on-panic=no watchdog-period=0

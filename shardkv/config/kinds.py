@@ -31,7 +31,7 @@ class Kind(ABC, Generic[T]):
         """The arguments of each line that it takes to state `value` in a file."""
 
     def undo_lines(self, earlier: T, value: T) -> list[list[str]]:
-        """Lines that take back what `earlier` would add to `value`."""
+        """The lines needed to cancel `earlier`, for a directive whose lines add up."""
         return []
 
     def show(self, value: T) -> str:
@@ -91,7 +91,7 @@ class Integer(Word[int]):
 
 
 class Frequency(Integer):
-    """Redis takes any `hz` and uses the nearest that it can run at."""
+    """The type of `hz`. As in Redis, a value out of range is clamped and not refused."""
 
     def read(self, word: str) -> int:
         return min(max(super().read(word), 1), 500)
@@ -168,7 +168,7 @@ class AnyText(Word[str]):
 
 
 class FilePath(AnyText):
-    """The reader makes these absolute."""
+    """A path. A relative one is made absolute when the configuration is read."""
 
     syntax = "PATH"
 
@@ -214,6 +214,7 @@ class EventClasses(Word[str]):
         given = set(word.replace("A", self._ALL))
         if not given.issubset(self._ORDER):
             raise ValueError("Invalid event class character. Use 'Ag$lshzxeKEtmdnocaSTIV'.")
-        # Redis prints no `n`, `o` or `c` after `A`, but this text is also what turns them on.
+        # Redis omits `n`, `o` and `c` after `A`. They are kept here, because this text is also the
+        # stored setting, and dropping them would turn those events off.
         letters = "".join(letter for letter in self._ORDER if letter in given)
         return re.sub(f"{re.escape(self._ALL)}a?", "A", letters)

@@ -27,7 +27,8 @@ def usable_cores(root: Path = Path("/")) -> int:
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
-        # A parent's quota binds too, and a container may see its own group as the root.
+        # The quotas of parent cgroups apply too, and in a container the process's own cgroup may be
+        # mounted as the root. So check every level.
         group = Path(path.lstrip("/"))
         for level in (group, *group.parents):
             cores = min(cores, _quota(mount / controllers / level) or cores)

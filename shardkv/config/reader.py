@@ -27,9 +27,10 @@ def read_settings(arguments: list[str]) -> tuple[Settings, list[str]]:
     flags = list(arguments)
     path = flags.pop(0) if flags and not flags[0].startswith("-") else None
     reader = Reader()
-    if path:  # An unset variable in a script gives an empty one.
+    if path:  # An unset variable in a shell script gives an empty path.
         reader.take_file(path)
-    # A dash stands first or last; straight after a flag it is that flag's value.
+    # A lone dash, first or last, means standard input. Straight after a flag it is that flag's
+    # value instead.
     if flags[:1] == ["-"] or (flags[-1:] == ["-"] and not flags[-2].startswith("--")):
         flags.pop(0 if flags[0] == "-" else -1)
         reader.take_content("standard input", sys.stdin.buffer.read(MAX_BYTES + 1))
@@ -142,9 +143,10 @@ def _unknown(statement: Statement) -> str:
         return f"expected a space after '{name}'"
     nearest = get_close_matches(name, [*BY_NAME, "include"], n=1)
     if not nearest:
-        # A word alone on its line may be the end of a password that was wrapped.
+        # A word alone on its line is not shown, since it may be the end of a wrapped password.
         return f"unknown directive '{name}'" if name and statement.words else "unknown directive"
-    # So may the end of a name, where the space before a password is missing.
+    # Nor is a near miss of a password directive, which may be that directive and the password with
+    # no space between them.
     secret = nearest[0] in BY_NAME and isinstance(BY_NAME[nearest[0]].kind, Password)
     shown = f" '{name}'" if statement.words and not secret else ""
     return f"unknown directive{shown}. Did you mean '{nearest[0]}'?"

@@ -1,4 +1,4 @@
-"""Settings hold text; files and clients hold bytes. Any bytes survive the round trip."""
+"""Converting between the text in settings and the bytes of files and clients, without loss."""
 
 from shardkv.protocol.words import quote, split_words
 

@@ -1,1 +1,1 @@
-"""RESP and the small text formats that travel in it. No I/O."""
+"""RESP, and the text formats used in it: numbers, quoted words and glob patterns. No I/O."""

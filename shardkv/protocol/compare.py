@@ -1,11 +1,11 @@
-"""Comparing bytes where they lie."""
+"""Comparing bytes without copying them."""
 
 from librt.strings import read_i32_le, read_i64_le
 from mypy_extensions import i64
 
 
 def equal_at(data: bytes, at: i64, item: bytes) -> bool:
-    """Compare without making a slice. `data` must be long enough."""
+    """Whether `item` is in `data` at position `at`. `data` must be long enough."""
     size: i64 = len(item)
     if size < 4:
         return size == 0 or (
@@ -17,7 +17,7 @@ def equal_at(data: bytes, at: i64, item: bytes) -> bool:
         if read_i32_le(data, at + size - 4) != read_i32_le(item, size - 4):
             return False
         return read_i32_le(data, at) == read_i32_le(item, 0)
-    # Names tend to differ at their ends.
+    # Compare from the end, where keys that share a prefix differ.
     offset = size - 8
     while offset > 0:
         if read_i64_le(data, at + offset) != read_i64_le(item, offset):
@@ -27,7 +27,7 @@ def equal_at(data: bytes, at: i64, item: bytes) -> bool:
 
 
 def upper_case(word: bytes) -> bytes:
-    """Options mostly come in upper case, and `upper` is a generic call that makes a copy."""
+    """`word.upper()`, without the slow call and the copy if it is in upper case already."""
     for at in range(i64(len(word))):
         if word[at] >= 97:
             return word.upper()

@@ -29,7 +29,7 @@ class ReplyError(Exception):
 
 
 class ProtocolError(ReplyError):
-    """Input that is not RESP. The connection is answered and closed."""
+    """Input that is not valid RESP. The client gets the error, and its connection is closed."""
 
 
 def wrong_arity(command: bytes) -> ReplyError:

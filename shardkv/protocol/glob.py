@@ -24,7 +24,8 @@ def matches(pattern: bytes, text: bytes, fold_case: bool = False) -> bool:
         return pattern_end == 0 or pattern == b"*"
     at: i64 = 0
     index: i64 = 0
-    # Only the latest star is ever retried: whatever an earlier one could take, it can too.
+    # After a mismatch only the latest star is retried, with one more byte. Retrying an earlier star
+    # could find no match that this misses.
     after_star: i64 = _MISMATCH
     star_reach: i64 = 0
     stars: i64 = 0
@@ -69,7 +70,10 @@ def matches(pattern: bytes, text: bytes, fold_case: bool = False) -> bool:
 
 
 def _past_class(pattern: bytes, at: i64, byte: i64, fold_case: bool) -> i64:
-    """Where the pattern goes on if the class at `at` admits `byte`. It need not be closed."""
+    """Match `byte` against the `[...]` class whose content starts at `at`.
+
+    Returns the position after the class, or _MISMATCH. As in Redis, the `]` may be missing.
+    """
     end: i64 = len(pattern)
     negated = at < end and pattern[at] == _CARET
     if negated:

@@ -1,7 +1,8 @@
-"""Loitsch's Grisu2, which gives a double the digits that Redis gives it.
+"""Loitsch's Grisu2 algorithm, which gives a double the same decimal digits as Redis does.
 
-They always read back as the same double, but now and then they are not the fewest that would,
-so Python's `repr` cannot stand in. Every step stays within an i64.
+The digits always read back as the same double, but they are not always the shortest that would, so
+Python's `repr` gives other text. All the arithmetic fits in an i64, which keeps it fast when
+compiled.
 """
 
 import math
@@ -16,12 +17,12 @@ _FIRST_POWER: Final = -348
 _POWER_STEP: Final = 8
 _MOST_FRACTION_BITS: Final = 60
 _HIDDEN_BIT: Final = 1 << 52
-_LOW_BITS: Final = 5  # a 64-bit product is held as its other bits and these
+_LOW_BITS: Final = 5  # A 64-bit product overflows an i64, so its low 5 bits are kept separately.
 _scratch: Final = BytesWriter()
 
 
 def _power_of_ten(power: int) -> tuple[int, int, int]:
-    """The halves of its 64-bit significand, and its power of two."""
+    """10**power as the high and low halves of a 64-bit significand, and a binary exponent."""
     exponent = math.floor(power * math.log2(10)) - 63
     significand = round(Fraction(10) ** power / Fraction(2) ** exponent)
     return significand >> 32, significand & 0xFFFFFFFF, exponent
@@ -38,7 +39,7 @@ def _cached_power(index: i64) -> tuple[i64, i64, i64]:
 
 
 def decimal_digits(number: float) -> tuple[i64, i64]:
-    """A positive, normal double as an integer and a power of ten."""
+    """`(digits, scale)` such that digits * 10**scale reads back as this positive, normal double."""
     significand, exponent = _split(number)
     index: i64 = (int(float(-23 - exponent) * 0.30103) - _FIRST_POWER) // _POWER_STEP
     while -exponent - _cached_power(index)[2] > _MOST_FRACTION_BITS:
@@ -47,7 +48,8 @@ def decimal_digits(number: float) -> tuple[i64, i64]:
     point: i64 = -exponent - power_exponent
     scale = -(_FIRST_POWER + index * _POWER_STEP)
 
-    # In quarters of the last bit: the number, and the edges of what rounds to it.
+    # Scale the number, and the two ends of the interval that rounds to it. The unit is a quarter of
+    # the significand's last bit.
     middle = significand * 4
     top, top_low = _multiply(middle + 2, high, low, -1)
     exact, exact_low = _multiply(middle, high, low, 0)
@@ -63,7 +65,7 @@ def decimal_digits(number: float) -> tuple[i64, i64]:
             scale += 1
         return digits, scale
     while rest >= slack:
-        # Times ten, as times five with the point moved: that cannot overflow.
+        # Multiplying by five and moving the binary point multiplies by ten without overflow.
         point -= 1
         rest *= 5
         slack *= 5
@@ -74,13 +76,13 @@ def decimal_digits(number: float) -> tuple[i64, i64]:
         scale -= 1
     unit = i64(1) << point
     while slack - rest >= unit and excess - rest > unit >> 1:
-        digits -= 1  # nearer to the number, and still within the edges
+        digits -= 1  # This is nearer to the number, and still inside the interval.
         rest += unit
     return digits, scale
 
 
 def _split(number: float) -> tuple[i64, i64]:
-    """What `math.frexp` gives, with the 53 bits as an integer and no generic call."""
+    """Like `math.frexp`, but faster when compiled, and with the significand as a 53-bit integer."""
     _scratch.truncate(0)
     write_f64_le(_scratch, number)
     bits = read_i64_le(_scratch.getvalue(), 0)
@@ -88,7 +90,11 @@ def _split(number: float) -> tuple[i64, i64]:
 
 
 def _multiply(factor: i64, high: i64, low: i64, nudge: i64) -> tuple[i64, i64]:
-    """The top 64 bits, rounded and then nudged, of 55 bits times 64."""
+    """Multiply a 55-bit factor by the 64-bit number whose halves are `high` and `low`.
+
+    The product is rounded to its top 64 bits, and `nudge` is added. Returns its high bits and its
+    _LOW_BITS low bits.
+    """
     upper = factor >> 28
     lower = factor & 0xFFFFFFF
     carry = upper * low + (lower * low >> 28) + (1 << 26)

@@ -1,4 +1,4 @@
-"""Reading the usual `*3` and `$16` lines of RESP from one machine word."""
+"""A fast path for RESP's header lines, such as `*3` and `$16`, that reads 8 bytes at once."""
 
 from typing import Final
 
@@ -9,7 +9,10 @@ _CR: Final = 13
 
 
 def short_header(buffer: bytes, at: i64, marker: i64) -> tuple[i64, i64]:
-    """The number on a whole line of up to six digits, and where that line ends; otherwise -1."""
+    """The number in the header line at `at`, and the position after that line.
+
+    The number is -1 unless the line is complete, starts with `marker` and has at most six digits.
+    """
     size: i64 = len(buffer)
     if at + 8 <= size:
         word = read_i64_le(buffer, at)

@@ -17,18 +17,18 @@ from shardkv.protocol.numbers import (
 )
 
 _PRECISION: Final = 64
-_LEAST_EXPONENT: Final = -16445  # of the last bit of the smallest number
+_LEAST_EXPONENT: Final = -16445  # The binary exponent of the smallest positive number.
 _RANGE_BITS: Final = 16384
 _LONGEST_TEXT: Final = 5119
-_HOPELESS_POWER: Final = 40_000  # no digits that fit bring it back into range
+_HOPELESS_POWER: Final = 40_000  # With a larger exponent, any text of legal length is out of range.
 _DECIMALS: Final = 17
 _DECIMAL_UNIT: Final = 100_000_000_000_000_000
 _FIVES_IN_UNIT: Final = 762_939_453_125  # 5**17
-_DIGITS_AT_ONCE: Final = 4000  # Python refuses to convert many more
+_DIGITS_AT_ONCE: Final = 4000  # Python refuses to convert an integer of more than 4,300 digits.
 _DIGITS_UNIT: Final[int] = 10**_DIGITS_AT_ONCE
 _scratch: Final = BytesWriter()
 
-# A number is a significand and a power of two. An infinity is one that is out of range.
+# A number is a significand and a binary exponent. Any number out of range stands for infinity.
 Number = tuple[int, i64]
 
 
@@ -44,7 +44,7 @@ def add_long_doubles(current: bytes, increment: bytes, bad_current: bytes) -> by
 
 
 def check_finite(increment: bytes) -> None:
-    """What HINCRBYFLOAT asks of its increment before it looks at the key."""
+    """Raise unless the increment is a finite number. HINCRBYFLOAT checks this before the key."""
     is_plain = split_decimal(increment)[2] >= 0
     if not is_plain and _is_infinite(_parse(increment, NOT_FLOAT)):
         raise ReplyError(b"ERR value is NaN or Infinity")
@@ -91,10 +91,11 @@ def _parse(text: bytes, error: bytes) -> Number:
 
 
 def _nearest(numerator: int, denominator: int, exponent: i64) -> Number:
-    """Round a fraction times two to the `exponent`. The denominator is odd."""
+    """The number nearest to numerator / denominator * 2**exponent. The denominator is odd."""
     if numerator % denominator == 0:
         return _rounded(numerator // denominator, exponent)
-    # The quotient gets bits to spare, and an odd last one stands for the remainder.
+    # Compute two more bits than are kept. Setting the last one records that there was a remainder,
+    # so that the rounding does not mistake the quotient for a tie.
     shift = max(
         i64(denominator.bit_length()) - i64(numerator.bit_length()) + _PRECISION + 2, i64(0)
     )
@@ -110,7 +111,7 @@ def _rounded(significand: int, exponent: i64) -> Number:
 
 
 def _drop_bits(number: int, bits: int) -> int:
-    """To the nearest, and a tie to the even one."""
+    """Shift right by `bits`, rounding to the nearest integer and a tie to the even one."""
     halves = number >> bits - 1
     kept = halves >> 1
     last_two = halves & 3

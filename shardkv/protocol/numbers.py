@@ -17,7 +17,7 @@ INT64_MIN: Final = -9223372036854775808
 _MINUS: Final = 45
 _POINT: Final = 46
 _ZERO: Final = 48
-_SAFE_DIGITS: Final = 18  # so many digits cannot overflow an i64
+_SAFE_DIGITS: Final = 18  # A number with this many digits cannot overflow an i64.
 _SAFE_LIMIT: Final = 1_000_000_000_000_000_000
 _NOT_SHORT: Final = _SAFE_LIMIT
 _LONG_INT: Final = re.compile(rb"-?[1-9]\d+")
@@ -44,7 +44,10 @@ def as_int(text: bytes) -> int | None:
 
 
 def _short_int(text: bytes) -> i64:
-    """Up to 18 digits. Unlike an optional result, this one is not boxed."""
+    """Parse an integer of up to 18 digits, or return _NOT_SHORT.
+
+    A sentinel is used because returning None would make compiled code box the integer.
+    """
     size: i64 = len(text)
     start: i64 = 1 if size and text[0] == _MINUS else 0
     total, end = _read_digits(text, start)
@@ -54,7 +57,7 @@ def _short_int(text: bytes) -> i64:
 
 
 def fits_int64(number: int) -> bool:
-    # The limits themselves are too large for compiled code to compare quickly.
+    # Compiled code compares slowly with integers as large as the limits, so try smaller ones first.
     return -_SAFE_LIMIT < number < _SAFE_LIMIT or INT64_MIN <= number <= INT64_MAX
 
 
@@ -78,14 +81,15 @@ def parse_int_between(text: bytes, least: int, most: int, error: bytes = b"") ->
 
 
 def power_of_ten(power: i64) -> i64:
-    """Up to the 18th."""
+    """10**power, for a power from 0 to 18."""
     return read_i64_le(_POWERS_OF_TEN, power * 8)
 
 
 def split_decimal(text: bytes) -> tuple[i64, i64, i64]:
-    """A plain decimal such as `-1.50`, less its sign: whole part, fraction and places (1, 50, 2).
+    """Split a plain decimal into its whole part, its fraction and its number of decimal places.
 
-    The places are -1 for other text, and for more than 18 digits on a side of the point.
+    `-1.50` gives (1, 50, 2): the sign is left out. The places are -1 for any other text, and for
+    more than 18 digits on either side of the point.
     """
     size: i64 = len(text)
     start: i64 = 1 if size and text[0] == _MINUS else 0
@@ -99,7 +103,7 @@ def split_decimal(text: bytes) -> tuple[i64, i64, i64]:
 
 
 def _read_digits(text: bytes, at: i64) -> tuple[i64, i64]:
-    """The number that up to 18 digits make, and where they end."""
+    """Read up to 18 digits. Returns their value and the position after them."""
     stop = min(i64(len(text)), at + _SAFE_DIGITS)
     total: i64 = 0
     while at < stop:
@@ -163,7 +167,7 @@ def write_digits(out: BytesWriter, number: i64) -> None:
 
 
 def two_digits(number: i64) -> i64:
-    """Their characters, the first one lowest."""
+    """The two ASCII digits of a number below 100, as a little-endian 16-bit integer."""
     tens = (number * 103) >> 10
     return 0x3030 + tens + ((number - tens * 10) << 8)
 
@@ -185,13 +189,16 @@ def format_int(number: int) -> bytes:
 
 
 def write_fraction(out: BytesWriter, fraction: i64, places: i64) -> None:
-    """Append a point and up to 18 places, less trailing zeros. Nothing for a fraction of 0."""
+    """Append a point and a fraction of up to 18 places, without trailing zeros.
+
+    A fraction of 0 appends nothing.
+    """
     if fraction == 0:
         return
     while fraction % 10 == 0:
         fraction //= 10
         places -= 1
-    # A leading 1 keeps the fraction's zeros, and then makes way for the point.
+    # Writing a 1 in front keeps the fraction's leading zeros. The point then overwrites it.
     point: i64 = len(out)
     write_digits(out, power_of_ten(places) + fraction)
     out[point] = _POINT
@@ -209,8 +216,8 @@ def format_double(number: float) -> bytes:
     if size <= _WHOLE_DOUBLE_LIMIT and size == float(int(size)):
         write_digits(out, int(size))
         return out.getvalue()
-    # With up to three places and 15 digits, a decimal is too far from the edges of what rounds
-    # to its double for Grisu to miss it.
+    # Most scores have at most three decimal places. With at most 15 digits in all, Grisu would give
+    # exactly those digits, so it can be skipped.
     thousandths: i64 = int(size * 1000.0 + 0.5) if size < _FEW_PLACES_LIMIT else 0
     if float(thousandths) / 1000.0 == size:
         write_digits(out, thousandths // 1000)
@@ -222,7 +229,7 @@ def format_double(number: float) -> bytes:
 
 
 def _write_scaled(out: BytesWriter, digits: i64, scale: i64) -> None:
-    """Spell `digits` times ten to the `scale`."""
+    """Append digits * 10**scale, in plain or exponent notation as Redis would choose."""
     start: i64 = len(out)
     write_digits(out, digits)
     before = len(out) - start + scale

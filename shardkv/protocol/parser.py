@@ -1,4 +1,4 @@
-"""Reading requests, RESP or inline, from bytes that arrive in any pieces."""
+"""Parsing requests, RESP or inline, from input that may be split at any byte."""
 
 from typing import Any, Final, final
 
@@ -22,7 +22,7 @@ _SMALL_CHUNK: Final = 512
 _INCOMPLETE: Final = -2
 _INVALID: Final = -3
 _LONGEST_NAME: Final = 24
-_names: Final = [b""] * 256  # the last few seen
+_names: Final = [b""] * 256  # A cache of recent command names, indexed by a cheap hash.
 _known_names: Final[dict[bytes, bytes]] = {}
 
 
@@ -31,12 +31,15 @@ def _refuse(cause: bytes) -> ProtocolError:
 
 
 def known_name(name: bytes) -> bytes:
-    """The object that requests of this name will have. A dict finds it without comparing."""
+    """Intern a command's name, and return the object that the parser will give for it.
+
+    A dict with that object as a key finds it by identity, without comparing bytes.
+    """
     return _known_names.setdefault(name, name)
 
 
 def _name_at(buffer: bytes, start: i64, size: i64) -> bytes:
-    """The same object each time, which spares making it, hashing it and often looking it up."""
+    """The command name at `start`. Reusing a cached object saves allocating and hashing it."""
     if size < 2 or size > _LONGEST_NAME:
         return buffer[start : start + size]
     slot = i64(read_u16_le(buffer, start)) * 97 + i64(read_u16_le(buffer, start + size - 2)) * 401
@@ -56,13 +59,14 @@ class RequestParser:
         self.name = b""
         self.args: list[bytes] = []
         self.bulk_limit = bulk_limit
-        self.trusted = True  # limits are tighter before AUTH
+        self.trusted = True  # False before AUTH, when the limits are tighter.
         self._buffer = b""
         self._at: i64 = 0
-        self._chunks: list[bytes] = []  # joined only once they complete something
+        # Input after the buffer. It is joined on only when there is enough to parse further.
+        self._chunks: list[bytes] = []
         self._chunks_size: i64 = 0
-        self._needed: i64 = 0  # unread bytes without which parsing cannot go on
-        self._missing: i64 = 0  # words that the request under way still lacks
+        self._needed: i64 = 0  # Parsing cannot go on until this many bytes are unread.
+        self._missing: i64 = 0  # How many words of the current request are still to come.
         self._named = False
         self._partial_size: i64 = 0
 
@@ -85,7 +89,7 @@ class RequestParser:
         return self.unread_size() + self._partial_size
 
     def shortfall(self) -> i64:
-        """Bytes that the value under way still lacks."""
+        """How many more bytes must arrive to complete the argument that is being read."""
         return self._needed - self.unread_size()
 
     def is_idle(self) -> bool:
@@ -116,7 +120,7 @@ class RequestParser:
         self.prepend(encoded.getvalue())
 
     def prepend(self, data: bytes) -> None:
-        """Put whole requests, or the start of the input that is held, before that input."""
+        """Put `data` before the unread input. It is whole requests, or the start of that input."""
         self._chunks.insert(0, self._buffer[self._at :])
         self._chunks_size += len(self._chunks[0])
         self._buffer = data
@@ -124,7 +128,10 @@ class RequestParser:
         self._needed = 0
 
     def take_unread(self, limit: i64 = 1 << 62) -> bytes:
-        """Give up input, so that another parser can go on from here. The limit is approximate."""
+        """Remove and return about `limit` bytes of input, so that another parser can continue.
+
+        A half-parsed request is encoded again, and comes first.
+        """
         out = BytesWriter()
         if self._missing:
             words = [self.name, *self.args] if self._named else []
@@ -135,7 +142,7 @@ class RequestParser:
         return b"".join([out.getvalue(), *self._take(limit - len(out))])
 
     def _take(self, size: i64) -> list[Any]:
-        """So much of the input, or all that there is, without copying it."""
+        """Remove and return up to `size` bytes of input, as views that copy nothing."""
         pieces: list[Any] = []
         used: i64 = 0
         while size > 0 and self.unread_size():
@@ -150,12 +157,12 @@ class RequestParser:
             self._at = end
         del self._chunks[:used]
         if self._at == len(self._buffer):
-            self._buffer = b""  # it may have held a large request
+            self._buffer = b""  # Free the buffer, which may be large.
             self._at = 0
         return pieces
 
     def _take_large_value(self) -> bool:
-        """Make an argument straight from the chunks that it came in. True if it is the last."""
+        """Build a large argument from its chunks with one copy. True if that ends the request."""
         length = self._bulk_length()
         self.args.append(b"".join(self._take(length)))
         self._take(2)
@@ -165,7 +172,7 @@ class RequestParser:
         return self._missing == 0
 
     def _join(self) -> None:
-        """The buffer stays as small as the request allows, since `prepend` copies it."""
+        """Move chunks into the buffer, but few more than are needed, since `prepend` copies it."""
         pieces = [self._buffer[self._at :]]
         size: i64 = len(pieces[0])
         for chunk in self._chunks:
@@ -224,7 +231,10 @@ class RequestParser:
         self.args = []
 
     def _start_unusual_request(self) -> bool:
-        """Skip empty requests. True if the next was inline, and so is whole."""
+        """Start a request that the fast path cannot read, skipping empty ones.
+
+        Returns True if it was an inline request, which is then complete.
+        """
         while self._missing == 0 and self._at < len(self._buffer):
             if self._buffer[self._at] != ARRAY:
                 words = self._inline_words()

@@ -30,7 +30,7 @@ def write_header(out: BytesWriter, marker: i64, count: i64) -> None:
         write_i32_le(out, i32(marker | two_digits(count) << 8 | _CR << 24))
         out.append(_LF)
     else:
-        out.append(u8(marker))  # given an i64, append compiles to a generic call
+        out.append(u8(marker))  # Without u8(), append would compile to a slow generic call.
         write_digits(out, count)
         write_i16_le(out, _CRLF)
 
@@ -56,7 +56,7 @@ class Reply:
         self.buffer = BytesWriter()
         self.resp3 = resp3
         self._kept_capacity = kept_capacity
-        # What comes before the buffer. A large value stands here as it is, and is never copied.
+        # Output that precedes the buffer. A large value is put here by reference, to avoid a copy.
         self._pieces: list[bytes] = []
         self._pieces_size: i64 = 0
 
@@ -77,7 +77,7 @@ class Reply:
         return pieces
 
     def truncate(self, size: i64) -> None:
-        """Go back to an earlier size."""
+        """Drop what has been written since `size()` returned this size."""
         while size < self._pieces_size:
             piece = self._pieces.pop()
             self._pieces_size -= len(piece)
@@ -165,7 +165,7 @@ class Reply:
         write_header(self.buffer, PUSH if self.resp3 else ARRAY, count)
 
     def bulks(self, items: list[bytes]) -> None:
-        """The items alone, after a header that the caller has written."""
+        """Write each item as a bulk string. The caller has written the array's header."""
         for item in items:
             self.bulk(item)
 
@@ -174,7 +174,7 @@ class Reply:
         self.bulks(items)
 
     def tree(self, item: object) -> None:
-        """Plain data of the server's own making, for commands that are not hot."""
+        """Write nested lists, dicts and scalars. It is slow, so it is for rarely used commands."""
         if item is None:
             self.null()
         elif isinstance(item, bytes):

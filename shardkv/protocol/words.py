@@ -3,8 +3,9 @@
 import re
 from typing import Final
 
-# Bare bytes, then at most one quoted part, which must end the word. Possessive repeats keep
-# the match linear, and keep `\'` from being read again as a backslash and a closing quote.
+# A word is unquoted bytes, then at most one quoted part, which must end the word. Possessive
+# repeats keep the match linear in time, and stop `\'` from being read again as a backslash and a
+# closing quote.
 _WORD: Final = re.compile(
     rb"""([^ \t\r\n"']*+)(?:"((?:[^"\\]++|\\.)*+)"|'((?:[^'\\]++|\\'?+)*+)')?(?:\s+|\Z)""",
     re.DOTALL,

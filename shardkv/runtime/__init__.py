@@ -1,1 +1,1 @@
-"""Being a process: start-up, logging and the C heap."""
+"""What every process needs: start-up, logging and control of malloc."""

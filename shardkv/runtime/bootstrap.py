@@ -32,7 +32,7 @@ def process_name(number: int) -> str:
 
 
 def bootstrap(link: int) -> Startup:
-    """Greet the supervisor over that descriptor, and take its orders."""
+    """Wait for the supervisor's Start message on that descriptor, answer it, and set up."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     keep_free_memory()
     supervisor = Link(link)
@@ -48,7 +48,8 @@ def bootstrap(link: int) -> Startup:
     setproctitle.setproctitle(f"shardkv: {name}")
     start_logging(shared.settings, name)
     shared.listen(SETTINGS, lambda _: set_log_level(shared.settings))
-    # A full collection would walk every value. Nothing that lives long makes a cycle.
+    # Turn off full garbage collections, which would visit every stored value. They are not needed,
+    # because long-lived objects form no reference cycles.
     gc.set_threshold(2000, 5, 2**31 - 1)
     gc.freeze()
     return Startup(start, shared, supervisor)

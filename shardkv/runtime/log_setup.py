@@ -27,7 +27,7 @@ _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)
 
 
 class _OneLine(logging.Formatter):
-    """Users' text must not forge a line or steer a terminal."""
+    """Escapes control characters, so that users' text cannot forge a line or drive a terminal."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         line = super().formatMessage(record).translate(_ESCAPES)
@@ -94,7 +94,10 @@ class _Syslog(logging.Handler):
 
 
 def check_log_file(path: str) -> None:
-    """Raises ConfigError. It makes no file, which might then belong to the wrong user."""
+    """Raise ConfigError if the log file cannot be written.
+
+    This does not create the file, which might then belong to the wrong user.
+    """
     try:
         if Path(path).is_fifo():
             return  # Opening it would wait for a reader, and closing it would end that reader.
@@ -110,7 +113,10 @@ def check_log_file(path: str) -> None:
 
 
 def start_logging(settings: Settings, process: str) -> None:
-    """It never fails, so that a process can be replaced whatever has become of the log."""
+    """Set up this process's logging.
+
+    It never fails, so that a dead child can be replaced even when the log file cannot be opened.
+    """
     log = logging.getLogger("shardkv")
     handler: logging.Handler = logging.StreamHandler(sys.stdout)
     if settings.logfile:
@@ -122,7 +128,7 @@ def start_logging(settings: Settings, process: str) -> None:
         handler = _Syslog(settings.syslog_ident, settings.syslog_facility)
         handler.setFormatter(_OneLine(f"{process}: %(message)s"))
         log.addHandler(handler)
-    logging.raiseExceptions = False  # a full disk under the log must not add tracebacks
+    logging.raiseExceptions = False  # A failure to log, as on a full disk, must print no traceback.
     set_log_level(settings)
 
 

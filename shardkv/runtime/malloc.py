@@ -1,7 +1,9 @@
-"""Gives glibc's free memory back to the kernel at times of our choosing.
+"""Controls when glibc returns free memory to the kernel.
 
-Left to itself, `free` returns the pages of large buffers that are needed again at once, or
-gigabytes in one call. Objects under 512 bytes are Python's, which returns a megabyte at a time.
+By default `free` returns the pages of large buffers that are needed again at once, and may stall
+while it returns gigabytes in one call. So automatic trimming is turned off, and the server trims in
+steps. Objects under 512 bytes are not concerned: Python's own allocator holds them, and returns a
+megabyte at a time.
 """
 
 import ctypes
@@ -12,7 +14,7 @@ from collections.abc import Iterator
 import trio
 
 TRIM_PERIOD = 1.0  # seconds
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # mallopt's names for them
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # mallopt's parameter numbers.
 _NEVER = -1
 _KEPT_WHEN_IDLE = 4 << 20
 _KEPT_WHEN_BUSY = 48 << 20
@@ -34,18 +36,22 @@ def keep_free_memory() -> None:
 
 
 async def trim_heap(idle_seconds: float) -> None:
-    """Return what is free at its top. `malloc_trim` would search all of it."""
+    """Return the free memory at the top of malloc's heap to the kernel, in steps.
+
+    `malloc_trim` is not used, because it would search the whole heap.
+    """
     if not _IS_GLIBC:
         return
     kept = _KEPT_WHEN_IDLE if idle_seconds > TRIM_PERIOD else _KEPT_WHEN_BUSY
-    # Nothing tells how much that is, so ask for all but ever less of it.
+    # glibc does not say cheaply how much is free at the top. So start from the most that it could
+    # be, and lower the amount to keep by one step at a time.
     for pad in reversed(range(kept, min(_peak_size(), _LARGEST_PAD), _TRIM_STEP)):
         if _trim_to(pad):
             await trio.lowlevel.checkpoint()
 
 
 def _trim_to(pad: int) -> bool:
-    block = _libc.malloc(ctypes.c_size_t(_USUAL_PAD))  # freeing a small one would not trim
+    block = _libc.malloc(ctypes.c_size_t(_USUAL_PAD))  # Only freeing a large block trims.
     end = _heap_end()
     _libc.mallopt(_TOP_PAD, pad)
     _libc.mallopt(_TRIM_THRESHOLD, pad)
@@ -56,7 +62,11 @@ def _trim_to(pad: int) -> bool:
 
 
 def release_free_memory() -> Iterator[bool]:
-    """Take the free blocks one by one, until the heap has to grow, and discard their pages."""
+    """Return the free memory in the middle of malloc's heap to the kernel, yielding at each step.
+
+    It allocates blocks until the heap has to grow, which means that no free block of that size is
+    left. It discards their pages, and then frees them again.
+    """
     most = _peak_size()
     taken: list[int] = []
     for size in _BLOCK_SIZES if _IS_GLIBC else ():

@@ -32,7 +32,8 @@ class MetricsPort:
 
     async def converse(self, stream: trio.abc.Stream) -> None:
         if len(self._exchanges) >= _MOST_CONNECTIONS:
-            self._exchanges.pop(0).cancel()  # idle connections must not shut out a health check
+            # Close the oldest, so that idle connections cannot shut out a health check.
+            self._exchanges.pop(0).cancel()
         with trio.move_on_after(_LONGEST_EXCHANGE) as exchange:
             self._exchanges.append(exchange)
             try:
@@ -66,7 +67,10 @@ class MetricsPort:
         return _message(HTTPStatus.SERVICE_UNAVAILABLE if faults else HTTPStatus.OK, faults)
 
     def _faults(self) -> list[str]:
-        """A busy worker is none: restarting the server for a slow command would do more harm."""
+        """The reasons why the server is unhealthy.
+
+        A busy worker is not one, since restarting the server for a slow command would do more harm.
+        """
         server = self._server
         unready = [shard for shard in server.shards() if shard.state in ("loading", "down")]
         faults = [f"worker-{shard.number} is {shard.state}" for shard in unready]

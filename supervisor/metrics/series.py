@@ -1,4 +1,4 @@
-"""INFO's figures as Prometheus series."""
+"""INFO's statistics as Prometheus series."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,8 @@ from shardkv.version import REDIS_VERSION, build, version
 
 _BOUNDS = [4**power for power in range(1, 13)]  # microseconds: from 4 to about 17 seconds
 
-# A name that ends in _total is a counter's. Each is followed by its source and its help.
+# Each entry is a series' name, the statistic that it shows, and its help text. A name that ends in
+# _total is a counter.
 _SERVER = [
     ("connected_clients", "connected_clients", "Client connections."),
     ("blocked_clients", "blocked_clients", "Clients that wait in a blocking command."),
@@ -72,7 +73,7 @@ def _single(name: str, meaning: str, amount: float) -> Metric:
 
 @dataclass
 class Series(Collector):
-    """Those of one report."""
+    """All the series for one report of statistics."""
 
     server: Server
     report: Report
@@ -92,19 +93,19 @@ class Series(Collector):
         yield _single("start_time_seconds", "When the server started.", self.server.started)
         yield _single("memory_limit_bytes", "maxmemory; 0 is none.", settings.maxmemory)
         yield _single("max_clients", "maxclients.", settings.maxclients)
-        figures = total.levels + total.counts
+        stats = total.levels + total.counts
         for name, source, meaning in _SERVER:
-            yield _single(name, meaning, figures[source])
+            yield _single(name, meaning, stats[source])
         errors = [([code.decode(errors="backslashreplace")], n) for code, n in total.errors.items()]
         yield _family("errors_total", "Error replies, by their first word.", ["code"], errors)
 
     def _of_processes(self) -> Iterator[Metric]:
         report = self.report
-        named = {process_name(number): figures for number, figures in report.processes.items()}
+        named = {process_name(number): stats for number, stats in report.processes.items()}
         processes = {"supervisor": report.supervisor, **named}.items()
-        cpu = [([name], figures.cpu.total() / 1e6) for name, figures in processes]
+        cpu = [([name], stats.cpu.total() / 1e6) for name, stats in processes]
         yield _family("process_cpu_seconds_total", "CPU time.", ["process"], cpu)
-        resident = [([name], figures.levels["used_memory_rss"]) for name, figures in processes]
+        resident = [([name], stats.levels["used_memory_rss"]) for name, stats in processes]
         yield _family("process_resident_bytes", "Resident memory.", ["process"], resident)
         states = [
             ((s.number, name), s.state == name) for s in report.shards for name in STATE_NAMES

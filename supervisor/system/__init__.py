@@ -1,1 +1,1 @@
-"""Being a service: sockets, systemd, daemonizing and containers."""
+"""Running as a service: listening sockets, systemd, daemonizing and containers."""

@@ -17,7 +17,11 @@ _READY = b"\0"
 
 @contextlib.contextmanager
 def in_background() -> Iterator[Callable[[], None]]:
-    """Go on in a new session. The command waits for a call of what this yields, or a failure."""
+    """Fork, and continue in the child, in a new session.
+
+    The parent waits. It exits with 0 when the child calls the function that this yields, or with
+    the child's error if the start fails.
+    """
     try:
         reading, writing = os.pipe()
         is_starter = os.fork() != 0
@@ -50,7 +54,11 @@ def in_background() -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def pid_file(path: Path) -> Iterator[None]:
-    """As in Redis, whose stock files name a place that only root may write, it may fail."""
+    """Keep a pid file while the server runs.
+
+    As in Redis, failing to write it is only a warning: stock configuration files name a place that
+    only root may write to.
+    """
     try:
         path.write_text(f"{os.getpid()}\n")
     except OSError as error:

@@ -13,7 +13,7 @@ from shardkv.config.settings import Settings
 from shardkv.proxy.acceptor import format_address
 from shardkv_supervisor.errors import FatalError
 
-METRICS = "metrics"  # the one purpose that the supervisor serves itself
+METRICS = "metrics"  # The supervisor serves these sockets itself, and the proxy the others.
 
 _WILDCARDS = {"*": "0.0.0.0", "::*": "::"}
 _PORTS = {"redis": "port", "tls": "tls_port", METRICS: "metrics_port"}
@@ -26,11 +26,11 @@ _NO_SUCH_FAMILY = (errno.EAFNOSUPPORT, errno.EPROTONOSUPPORT, errno.ENOPROTOOPT)
 class Listener:
     socket: socket.socket
     purpose: str
-    place: str  # for people
+    place: str  # The address as the log shows it.
 
 
 def passed_listeners(sockets: list[tuple[socket.socket, str]]) -> list[Listener]:
-    """A socket that is named neither tls nor metrics is for plain clients."""
+    """Wrap the sockets that systemd passed. One not named tls or metrics is for plain clients."""
     listeners = []
     for passed, name in sockets:
         purpose = name if name in _SHOWN else "redis"
@@ -52,7 +52,7 @@ def with_ports_of(passed: list[Listener], settings: Settings) -> Settings:
 def open_listeners(
     settings: Settings, passed: list[Listener], stack: contextlib.ExitStack
 ) -> list[Listener]:
-    """Sockets that were passed for a purpose stand in for its port."""
+    """Open the configured sockets, except for a purpose that systemd has passed a socket for."""
     listeners = list(passed)
     for purpose, directive in _PORTS.items():
         if not any(listener.purpose == purpose for listener in passed):
@@ -95,7 +95,7 @@ def _unix_listener(settings: Settings) -> Listener:
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)  # It would wait for a server whose backlog is full.
             if probe.connect_ex(path) == errno.ECONNREFUSED:
-                _remove_socket_file(path)  # a server that was killed left it
+                _remove_socket_file(path)  # A server that was killed left it behind.
         listening.bind(path)
         if settings.unixsocketperm:
             os.chmod(path, settings.unixsocketperm)

@@ -11,7 +11,11 @@ _PASSED_ON = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 
 
 def leave_init_behind() -> None:
-    """Returns in a child. The kernel drops any signal that process 1 does not ask for."""
+    """Fork, and return in the child, while the parent stays as process 1.
+
+    The server cannot be process 1 itself, because the kernel drops any signal to that process for
+    which it has no handler.
+    """
     awaited = {*_PASSED_ON, signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     try:

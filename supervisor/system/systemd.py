@@ -1,4 +1,4 @@
-"""What systemd hands a service, and what it wants to hear back."""
+"""systemd's socket activation and its notification protocol (sd_notify)."""
 
 import logging
 import os
@@ -19,7 +19,10 @@ _EXTENSION = "EXTEND_TIMEOUT_USEC=30000000"
 
 
 def take_passed_sockets() -> list[tuple[socket.socket, str]]:
-    """Each with its FileDescriptorName. The variables are removed, so no child inherits them."""
+    """The sockets that systemd has passed, each with its FileDescriptorName.
+
+    The environment variables are removed, so that no child inherits them.
+    """
     count = _take_number("LISTEN_FDS")
     names = dict(enumerate(os.environ.pop("LISTEN_FDNAMES", "").split(":")))
     if _take_number("LISTEN_PID") != os.getpid():
@@ -28,7 +31,10 @@ def take_passed_sockets() -> list[tuple[socket.socket, str]]:
 
 
 class Notifier:
-    """It does nothing without NOTIFY_SOCKET. Making it removes the variables it reads."""
+    """Sends notifications to systemd, or does nothing if NOTIFY_SOCKET is not set.
+
+    The constructor removes the environment variables that it reads.
+    """
 
     def __init__(self) -> None:
         address = os.environ.pop("NOTIFY_SOCKET", "")
@@ -43,7 +49,11 @@ class Notifier:
         self._send(["STOPPING=1", _EXTENSION])
 
     async def keep_reporting(self, server: Server, progress: Callable[[], object]) -> None:
-        """A start or a stop gets more time only when `progress` gives something new."""
+        """Keep systemd told of readiness and status, and feed its watchdog.
+
+        During a start or a stop, the timeout is extended only when the value of `progress()`
+        changes.
+        """
         if not self.is_heard:
             return
         conditions = server.shared.topic(CONDITIONS)

@@ -8,7 +8,7 @@ Info = dict[str, dict[str, str]]
 
 
 def parse_info(text: str) -> Info:
-    """redis-py's parser merges the sections, and would read a db named 007 as a number."""
+    """Parse INFO. redis-py's parser merges the sections, and reads a db named 007 as a number."""
     info: Info = {}
     fields: dict[str, str] = {}
     for line in text.split("\r\n"):
@@ -56,7 +56,7 @@ def _numbered(section: dict[str, str], prefix: str) -> dict[int, dict[str, str]]
 
 
 def _rise(before: dict[str, str], after: dict[str, str], counter: str) -> int:
-    """A counter that has fallen was reset, so all that it holds is new."""
+    """How much a counter has grown. One that has fallen was reset, so its whole value counts."""
     old, new = int(before.get(counter, 0)), int(after[counter])
     return new - old if new >= old else new
 

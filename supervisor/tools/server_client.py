@@ -13,7 +13,7 @@ _CONNECT_TIMEOUT = 5  # seconds
 
 
 def add_connection_options(parser: argparse.ArgumentParser) -> None:
-    """`-h` is the host, so the parser must be made with `add_help=False`. This adds `--help`."""
+    """Add the options, and `--help`. The parser needs `add_help=False`, since `-h` is the host."""
     parser.add_argument("--help", action="help", help="show this help")
     add = parser.add_argument_group("connection").add_argument
     add("-h", dest="host", default="127.0.0.1", help="host (default: %(default)s)")
@@ -34,7 +34,9 @@ def add_connection_options(parser: argparse.ArgumentParser) -> None:
 
 
 def connect(options: argparse.Namespace, **overrides: Any) -> redis.Redis:
-    """It connects at its first command, which raises RedisError if it cannot. It never retries."""
+    """A client that connects at its first command, raises RedisError if it cannot, and never
+    retries.
+    """
     settings: dict[str, Any] = {
         "username": options.user,
         "password": options.password or os.environ.get("REDISCLI_AUTH"),

@@ -115,7 +115,7 @@ def _workers(frame: dict[str, Any]) -> Table:
 
 
 def _dbs(frame: dict[str, Any]) -> Table:
-    """The busiest first."""
+    """The table of dbs, with the busiest first."""
     table = _table("db", "name", "wk", "ops/s", "load", "keys", "memory", "hits", "evict/s")
     for db in sorted(frame["dbs"], key=lambda db: -db["load"]):
         name = Text(db["name"], "bold")

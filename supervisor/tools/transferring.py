@@ -12,7 +12,7 @@ from rich.progress import Progress
 
 from shardkv_supervisor.tools.server_client import connect
 
-_PATIENCE = 120  # seconds; a server at work speaks several times a second
+_PATIENCE = 120  # Seconds. During a transfer the server sends something several times a second.
 _ADVICE = {
     "BUSYKEY": "Pass --replace to overwrite it.",
     "NODB": "Choose one with --from-db.",
@@ -26,14 +26,17 @@ def db_index(text: str) -> int:
 
 
 def chosen_db(options: argparse.Namespace) -> int | None:
-    """That of --db, or else of the URL."""
+    """The db given by --db, or else the one in the URL."""
     db: int | None = (options.url or {}).get("db") if options.db is None else options.db
     return db
 
 
 @contextlib.contextmanager
 def conversation(options: argparse.Namespace, db: int) -> Iterator[tuple[Any, Progress]]:
-    """A connection, and bars that show on a terminal. A failure ends the program with one line."""
+    """Yield a connection, and progress bars that show only on a terminal.
+
+    A failure ends the program with a one-line message.
+    """
     console = Console(stderr=True)
     bars = Progress(console=console, transient=True, disable=not console.is_terminal)
     try:

@@ -1,4 +1,4 @@
-"""FUNCTION, and the commands that look for a busy script on every worker."""
+"""FUNCTION's subcommands and SCRIPT KILL, which all run in the supervisor."""
 
 from typing import Final
 
@@ -54,7 +54,7 @@ def _dbs_of(call: ServerCall, parent: bytes = b"function") -> Dbs:
 
 
 def _listed(dbs: Dbs) -> list[int] | None:
-    """The form that can be sent to a worker."""
+    """The dbs as a list, since a message to a worker cannot hold a set."""
     return None if dbs is None else list(dbs)
 
 
@@ -63,7 +63,7 @@ def _stored(server: Server) -> dict[bytes, Library]:
 
 
 def _given_up(libraries: dict[bytes, Library], dbs: Dbs) -> Changes:
-    """Deletes those that the user owns, but leaves each to its other owners, if it has any."""
+    """The changes that delete the user's libraries. One with other owners stays for them."""
     changes: Changes = {}
     for name, library in libraries.items():
         if library.is_owned_by(dbs):
@@ -96,7 +96,10 @@ async def _install(call: ServerCall, codes: list[bytes], policy: bytes, exists: 
 
 
 def _claimed(name: bytes, code: bytes, old: Library | None, dbs: frozenset[int]) -> Library:
-    """The library once a user without `alldbs` has loaded `code` over `old`."""
+    """The library and its owners after a user without `alldbs` loads `code` in place of `old`.
+
+    Raises if the user may not replace `old`.
+    """
     if not dbs:
         raise ReplyError(_NOT_OWNED % name)  # The user has just lost its rights.
     if old is None or (code != old.code and old.is_owned_only_by(dbs)):
