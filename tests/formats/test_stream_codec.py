@@ -157,7 +157,10 @@ def test_a_long_pending_list_is_read_in_slices(local, r):
     r("XGROUP CREATE s group 0")
     r("XREADGROUP GROUP group reader STREAMS s >")
     source = source_of(written(find_stream(local.keyspace.database(0), b"s")))
-    pauses = [0, *(source.position for _ in read_stream(source, 21, Stream(DEFAULT_LIMITS), True))]
+    pauses = [
+        0,
+        *(source.position for _ in read_stream(source, 21, Stream(local.keyspace.limits), True)),
+    ]
     assert max(later - earlier for earlier, later in itertools.pairwise(pauses)) < 20_000
 
 

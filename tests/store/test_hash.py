@@ -3,7 +3,6 @@ import random
 import pytest
 
 from shardkv.store.database import KEEP_DEADLINE
-from shardkv.store.limits import DEFAULT_LIMITS
 from shardkv.store.types.hash import Hash
 from shardkv.store.value import EVERYTHING, NEVER, NO_DEADLINE
 
@@ -21,7 +20,7 @@ def chunked(fields):
 def test_behaves_like_a_dict_with_deadlines(local, limit, seed):
     local.configure(hash_max_listpack_entries=limit)
     rng = random.Random(seed)
-    fields, model, deadlines = Hash(DEFAULT_LIMITS), {}, {}
+    fields, model, deadlines = Hash(local.keyspace.limits), {}, {}
     for now in range(1, 400):
         names = [b"f%d" % rng.randrange(200) for _ in range(rng.choice([1, 3, 30]))]
         deadline = rng.choice([NO_DEADLINE, KEEP_DEADLINE, now + rng.randrange(40)])
@@ -56,12 +55,12 @@ def test_behaves_like_a_dict_with_deadlines(local, limit, seed):
         order = sorted if fields.encoding() == b"hashtable" else list
         assert order(chunked(fields)) == order(model.items())
         packed = fields.inline()
-        fields = fields.clone() if packed is None else Hash(DEFAULT_LIMITS, packed)
+        fields = fields.clone() if packed is None else Hash(local.keyspace.limits, packed)
 
 
 @pytest.mark.parametrize("size", [3, 1000])
 def test_a_clone_is_independent(local, size):
-    fields = Hash(DEFAULT_LIMITS)
+    fields = Hash(local.keyspace.limits)
     for number in range(size):
         fields.put(b"%d" % number, b"v", 10)
     twin = fields.clone()

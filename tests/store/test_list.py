@@ -117,6 +117,6 @@ def test_memory_comes_back_when_most_items_are_removed():
     assert items.footprint() < 2000
 
 
-def test_a_large_list_is_shredded_in_steps():
+def test_a_large_list_is_freed_in_steps():
     items = filled([b"x" * 1000] * 2000)
     assert [items.free_part() for _ in range(4)] == [False, False, False, True]

@@ -2,7 +2,6 @@ import random
 
 import pytest
 
-from shardkv.store.limits import DEFAULT_LIMITS
 from shardkv.store.types.set.set import Set
 
 SMALL = [b"%d" % number for number in range(-150, 150)]
@@ -32,7 +31,7 @@ def chunked(members):
 def test_behaves_like_a_set(local, pool, limit, encoding, seed):
     local.configure(set_max_intset_entries=limit, set_max_listpack_entries=limit)
     rng = random.Random(seed)
-    members, model = Set(DEFAULT_LIMITS), set()
+    members, model = Set(local.keyspace.limits), set()
     for _ in range(300):
         some = rng.choices(pool, k=rng.choice([1, 3, 30]))
         if rng.random() < 0.6:
@@ -50,14 +49,14 @@ def test_behaves_like_a_set(local, pool, limit, encoding, seed):
         if model:
             assert members.random_member() in model
         packed = members.inline()
-        members = members.clone() if packed is None else Set(DEFAULT_LIMITS, packed)
+        members = members.clone() if packed is None else Set(local.keyspace.limits, packed)
     assert members.encoding() == encoding
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_adding_together_gives_the_order_of_adding_in_turn(local, seed):
     some = random.Random(seed).choices(SMALL[:30] + WORDS[:3], k=20)
-    together, in_turn = Set(DEFAULT_LIMITS), Set(DEFAULT_LIMITS)
+    together, in_turn = Set(local.keyspace.limits), Set(local.keyspace.limits)
     together.add_all(some)
     for member in some:
         in_turn.add(member)

@@ -26,8 +26,8 @@ def pending_of(group, consumer=None):
     return found
 
 
-def filled(count):
-    stream = Stream(DEFAULT_LIMITS)
+def filled(count, limits=DEFAULT_LIMITS):
+    stream = Stream(limits)
     group = stream.add_group(b"g", zero_id(), 0)
     consumer = group.consumer_or_new(b"c", 0)
     for number in range(count):
@@ -51,7 +51,7 @@ def test_what_is_no_id(text):
 def test_entries_match_a_list(local, seed):
     local.configure(stream_node_max_entries=7)
     rng = random.Random(seed)
-    stream, model = Stream(DEFAULT_LIMITS), []
+    stream, model = Stream(local.keyspace.limits), []
     empty = stream.footprint()
     for _ in range(1500):
         low, high = sorted(rng.choice(model or [(zero_id(),)])[0] for _ in range(2))
@@ -154,9 +154,9 @@ def test_acknowledging_most_entries_frees_their_chunks():
 
 def test_a_large_stream_is_freed_in_slices(local):
     local.configure(stream_node_max_entries=1)
-    stream = filled(2000)
+    stream = filled(2000, local.keyspace.limits)
     slices = 1
     while not stream.free_part():
         slices += 1
     assert slices > 3
-    assert stream.footprint() == Stream(DEFAULT_LIMITS).footprint()
+    assert stream.footprint() == Stream(local.keyspace.limits).footprint()

@@ -11,8 +11,6 @@ from shardkv.store.types.zset.scored_range import ScoredRange
 from shardkv.store.types.zset.scored_run import in_order, record_at, record_offsets, write_record
 from shardkv.store.types.zset.zset import SortedSet, zset_of
 
-pytestmark = pytest.mark.usefixtures("local")  # for the default limits
-
 
 def records(zset, start=0, stop=None):
     return unpacked(zset.records(start, zset.size() if stop is None else stop).run)
@@ -121,7 +119,7 @@ def test_the_packed_form_makes_the_same_set():
     assert (zset.inline(), zset.encoding()) == (None, b"skiplist")
 
 
-def test_the_footprint_is_near_the_truth_and_shredding_frees_it_in_slices():
+def test_the_footprint_is_near_the_truth_and_it_is_freed_in_slices():
     order = [(float(n), b"member:%09d" % n) for n in range(30_000)]
     tracemalloc.start()
     try:
@@ -148,7 +146,7 @@ def test_records_are_put_in_order(size, distinct_scores):
 
 @pytest.mark.parametrize("size", [1, 128, 129, 9000])
 @pytest.mark.parametrize("arrangement", ["ascending", "descending", "rotated"])
-def test_loading_in_pieces_gives_the_same_set_in_any_order(size, arrangement):
+def test_loading_in_chunks_gives_the_same_set_in_any_order(size, arrangement):
     order = sorted((float(n // 3), b"m%d" % n) for n in range(size))
     given = {"ascending": order, "descending": order[::-1], "rotated": order[256:] + order[:256]}
     zset = SortedSet(DEFAULT_LIMITS)
