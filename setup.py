@@ -34,7 +34,8 @@ COMPILED = {
 # What every command runs through shares a C unit with mypyc's runtime, so that it can be inlined.
 CORE = {
     "protocol": "compare headers numbers parser reply",
-    "store": "database execution_context journal prefetch types/packed value",
+    "store": "database execution_context journal prefetch value",
+    "store/types": "packed zset/scored_range",
     "store/table": "bucket hashing resizing slots table",
     "engine": "call command dispatch read_ahead stats/counters stats/histogram",
     "commands": "strings/strings",

@@ -253,7 +253,7 @@ def accept_answer(call: Call, encoded: bytes, started: float) -> None:
 
 
 def account(call: Call, seconds: float) -> None:
-    """Update statistics, tracking, MONITOR and SLOWLOG for a command that has run, nested or not."""
+    """Update statistics, tracking, MONITOR and SLOWLOG after any command, nested or not."""
     seconds = max(seconds, 0.0)
     call.context.stats.by_command[call.command.number].add(seconds)
     if call.command.scope == DB:

@@ -10,6 +10,7 @@ A deadline is an absolute expiry time in milliseconds, and a key is due once tha
 from collections.abc import Iterator
 from typing import Final, cast, final
 
+from librt.vecs import vec
 from mypy_extensions import i64
 
 from shardkv.protocol.errors import WRONG_TYPE, ReplyError
@@ -32,7 +33,6 @@ from shardkv.store.observers import (
 from shardkv.store.prefetch import (
     AHEAD,
     FEWEST_BUCKETS,
-    PrefetchBatch,
     prefetch_buckets,
     prefetch_keys,
 )
@@ -143,7 +143,11 @@ class Database:
         return self._look_up(key, False, False)
 
     def touch(self, key: bytes) -> bool:
-        return self._look_up(key, True, False)
+        """Update a key's access clock, even under CLIENT NO-TOUCH. False if it is missing."""
+        if not self._look_up(key, False, True):
+            return False
+        self._note_read()
+        return True
 
     def kind(self, key: bytes) -> i64:
         return self.table.kind() if self._look_up(key, False, False) else i64(MISSING)
@@ -156,9 +160,10 @@ class Database:
         """A key's packed form or object, for its type's module to wrap. May raise WRONGTYPE."""
         if not self._look_up(key, True, as_read):
             return None
-        if self.table.kind() != kind:
+        table = self.table
+        if table.kind() != kind:
             raise ReplyError(WRONG_TYPE)
-        content = self.table.content()
+        content = table.content()
         if self.execution.writing and not isinstance(content, bytes):
             return self._unshare(key, content)
         return content
@@ -390,8 +395,9 @@ class Database:
     def gains_from_prefetch(self) -> bool:
         return self.table.bucket_count() >= FEWEST_BUCKETS
 
-    def prefetch(self, keys: PrefetchBatch) -> None:
-        self.table.prefetch(keys.codes, keys.count)
+    def prefetch(self, codes: vec[i64], count: i64) -> None:
+        """Prefetch the keys that have the first `count` of these hash codes."""
+        self.table.prefetch(codes, count)
 
     def prefetch_keys(self, keys: list[bytes], start: i64) -> None:
         """Prefetch up to AHEAD of the keys, from `start` on."""
@@ -446,8 +452,12 @@ class Database:
         if execution.reading or as_read:
             self.stats.hits += 1
             if touch and execution.touching:
-                self.table.set_clock(self.access.after_read(self.table.clock()))
+                self._note_read()
         return True
+
+    def _note_read(self) -> None:
+        table = self.table
+        table.set_clock(self.access.after_read(table.clock()))
 
     def _expire_fields(self, key: bytes, value: Value, effort: i64) -> bool:
         value = self._unshare(key, value)

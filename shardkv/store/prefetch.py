@@ -4,7 +4,7 @@ In a large table each lookup waits for main memory. When the reads are issued to
 waits overlap. Prefetching is only a hint: a wrong guess costs nothing but time.
 """
 
-from typing import Final, final
+from typing import Final
 
 from librt.vecs import vec
 from mypy_extensions import i64
@@ -18,18 +18,9 @@ _LONGEST_NAME: Final = 256  # Anything longer is probably a value, and not worth
 _codes: Final = vec[i64]([0] * AHEAD)
 
 
-@final
-class PrefetchBatch:
-    """The hash codes of keys or members that are about to be looked up."""
-
-    def __init__(self, capacity: i64) -> None:
-        self.codes = vec[i64]([0] * capacity)
-        self.count: i64 = 0
-
-    def add(self, buffer: bytes, start: i64, size: i64) -> None:
-        """Add the name that is at `buffer[start : start + size]`."""
-        self.codes[self.count] = hash_of(buffer, start, min(size, i64(_LONGEST_NAME)))
-        self.count += 1
+def hash_of_name(buffer: bytes, start: i64, size: i64) -> i64:
+    """The hash code by which to prefetch the key or member at `buffer[start : start + size]`."""
+    return hash_of(buffer, start, min(size, i64(_LONGEST_NAME)))
 
 
 def prefetch_keys(table: Table, keys: list[bytes], start: i64, step: i64) -> None:

@@ -208,21 +208,21 @@ def hlen(call: Call) -> None:
 def hgetall(call: Call) -> None:
     fields = hash_or_new(call.db, call.args[0])
     call.reply.map(fields.size())
-    fields.reply_pairs(call.reply)
+    fields.reply_all(call.reply, with_fields=True, with_values=True)
 
 
 @command("HKEYS key", "Returns a hash's fields.", arity=2, flags=READONLY, keys=key("RO access"))
 def hkeys(call: Call) -> None:
     fields = hash_or_new(call.db, call.args[0])
     call.reply.array(fields.size())
-    fields.reply_fields(call.reply)
+    fields.reply_all(call.reply, with_fields=True, with_values=False)
 
 
 @command("HVALS key", "Returns a hash's values.", arity=2, flags=READONLY, keys=key("RO access"))
 def hvals(call: Call) -> None:
     fields = hash_or_new(call.db, call.args[0])
     call.reply.array(fields.size())
-    fields.reply_values(call.reply)
+    fields.reply_all(call.reply, with_fields=False, with_values=True)
 
 
 @command(

@@ -60,14 +60,10 @@ def exists(call: Call) -> None:
     keys=key_range("RO"),
 )
 def touch(call: Call) -> None:
-    execution = call.db.execution
-    touching = execution.touching
-    execution.touching = True  # TOUCH updates access clocks even under CLIENT NO-TOUCH.
     found: i64 = 0
     for name in call.args:
         if call.db.touch(name):
             found += 1
-    execution.touching = touching
     call.reply.integer(found)
 
 

@@ -16,7 +16,7 @@ from shardkv.protocol.numbers import INT64_MAX, parse_float, parse_int, parse_in
 from shardkv.store.database import Database
 from shardkv.store.types.set.indexed_set import IndexedSet
 from shardkv.store.types.set.set import Set, as_set
-from shardkv.store.types.zset.scored_range import RangeBuilder, ScoredRange
+from shardkv.store.types.zset.scored_range import FIRST, RangeBuilder, ScoredRange
 from shardkv.store.types.zset.zset import SortedSet, as_zset, zset_of
 from shardkv.store.value import SET, ZSET
 
@@ -84,14 +84,18 @@ class _SourceReader:
         self.score = 0.0
         self._source = source
         self._chunk, self._cursor = source.chunk(0)
+        self._position: i64 = FIRST
+        self._unread = self._chunk.size
 
     def advance(self) -> bool:
-        while not self._chunk.advance():
+        while self._unread == 0:
             if self._cursor == 0:
                 return False
             self._chunk, self._cursor = self._source.chunk(self._cursor)
-        self.score = self._chunk.score()
-        self.member = self._chunk.member()
+            self._position = FIRST
+            self._unread = self._chunk.size
+        self.score, self.member, self._position = self._chunk.read(self._position)
+        self._unread -= 1
         return True
 
 

@@ -13,14 +13,13 @@ from shardkv.engine.command import ALSO_READS, GROWS, READONLY, WRITE
 from shardkv.engine.keyspec import KeySpec, key, keys_after
 from shardkv.engine.registry import Family
 from shardkv.protocol.reply import Reply
-from shardkv.store.types.zset.geohash import Sieve
+from shardkv.store.types.zset.area_search import places_within
 from shardkv.store.types.zset.scored_range import RangeBuilder, ScoredRange
 from shardkv.store.types.zset.sort import ascending
 from shardkv.store.types.zset.zset import zset_of, zset_or_new
 
 command: Final = Family("geo", "geo")
 
-_BATCH: Final = 128
 _UNIT: Final = "<M | KM | FT | MI>"
 _WITH: Final = "[WITHCOORD] [WITHDIST] [WITHHASH]"
 _RADIUS: Final = f"radius {_UNIT} {_WITH} [COUNT count [ANY]] [ASC | DESC]"
@@ -31,24 +30,6 @@ _SEARCH: Final = (
 )
 
 
-def _gather(query: GeoQuery) -> ScoredRange:
-    """The places within the area."""
-    out = RangeBuilder()
-    places = query.places
-    sieve = Sieve(query.area)
-    for low, high in query.area.score_ranges():
-        low, high = sieve.narrow(low, high)
-        stop = places.score_rank(high, False)
-        for start in range(places.score_rank(low, False), stop, _BATCH):
-            candidates = places.records(start, min(start + _BATCH, stop))
-            while candidates.advance():
-                if sieve.passes(candidates.score()):
-                    out.add_current(candidates)
-                    if query.any and out.size == query.count:
-                        return out.build()
-    return out.build()
-
-
 def _choose(query: GeoQuery, matches: ScoredRange) -> vec[i64]:
     """The positions of the matches that are wanted, in their order."""
     positions = matches.positions()
@@ -56,38 +37,36 @@ def _choose(query: GeoQuery, matches: ScoredRange) -> vec[i64]:
         return positions
     sign = 1.0 if query.ascending else -1.0
     area = query.area
-    order = ascending(vec[float]([sign * area.metres_to(matches.score_at(at)) for at in positions]))
+    order = ascending(vec[float]([sign * area.metres_to(matches.score(at)) for at in positions]))
     if 0 < query.count < len(order):
         order = order[: query.count]
     return vec[i64]([positions[place] for place in order])
 
 
 def _search(call: Call, query: GeoQuery, event: bytes) -> None:
-    matches = _gather(query)
+    matches = places_within(query.places, query.area, query.count if query.any else 0)
     chosen = _choose(query, matches)
     if query.destination is None:
         call.reply.array(len(chosen))
         for at in chosen:
-            matches.move_to(at)
-            _reply_match(call.reply, query, matches)
+            _reply_match(call.reply, query, matches, at)
         return
     out = RangeBuilder()
     for at in chosen:
-        matches.move_to(at)
-        score = matches.score()
+        score, member, _next = matches.read(at)
         if query.stores_distance:
             score = query.area.metres_to(score) / query.area.unit
-        out.add(score, matches.member())
+        out.add(score, member)
     call.db.replace(query.destination, zset_of(call.db.limits, out.build().in_order()), event)
     call.reply.integer(len(chosen))
 
 
-def _reply_match(reply: Reply, query: GeoQuery, matches: ScoredRange) -> None:
-    score = matches.score()
+def _reply_match(reply: Reply, query: GeoQuery, matches: ScoredRange, at: i64) -> None:
+    score = matches.score(at)
     extras = query.extras()
     if extras:
         reply.array(1 + extras)
-    matches.reply_member(reply)
+    matches.reply_member(reply, at)
     if query.with_distance:
         reply_distance(reply, query.area.metres_to(score) / query.area.unit)
     if query.with_hash:

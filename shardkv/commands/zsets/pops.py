@@ -13,7 +13,7 @@ from shardkv.engine.keyspec import counted_keys, key, key_range
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import NOT_POSITIVE, SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, format_int, parse_int_between
-from shardkv.store.types.zset.scored_range import ScoredRange
+from shardkv.store.types.zset.scored_range import FIRST, ScoredRange
 from shardkv.store.types.zset.zset import find_zset
 from shardkv.store.value import ZSET
 
@@ -54,11 +54,10 @@ def _pop_or_wait(call: Call, lowest: bool) -> None:
     for name in names:
         taken = _take(call, name, lowest, 1)
         if taken.size:
-            taken.advance()
             call.reply.array(3)
             call.reply.bulk(name)
-            taken.reply_member(call.reply)
-            call.reply.double(taken.score())
+            taken.reply_member(call.reply, FIRST)
+            call.reply.double(taken.score(FIRST))
             return
     if not block(call, names, ZSET, deadline):
         call.reply.null_array()

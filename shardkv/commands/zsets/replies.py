@@ -2,15 +2,18 @@
 
 from typing import Final
 
+from librt.vecs import vec
 from mypy_extensions import i64
 
 from shardkv.protocol.reply import Reply
-from shardkv.store.types.zset.scored_range import ScoredRange
+from shardkv.store.types.zset.scored_range import FIRST, ScoredRange
 
 # What goes with each member.
 BARE: Final = 0
 SCORED: Final = 1  # Its score follows it.
 PAIRED: Final = 2  # It is in an array with its score.
+
+_NO_POSITIONS: Final = vec[i64]()
 
 
 def range_form(reply: Reply, with_scores: bool) -> i64:
@@ -22,22 +25,15 @@ def range_form(reply: Reply, with_scores: bool) -> i64:
 def reply_records(reply: Reply, records: ScoredRange, form: i64, reverse: bool = False) -> None:
     count = records.size
     reply.array(count * 2 if form == SCORED else count)
-    if reverse and count > 1:
-        positions = records.positions()
-        for number in range(count):
-            records.move_to(positions[count - 1 - number])
-            _reply_current(reply, records, form)
-    else:
-        while records.advance():
-            _reply_current(reply, records, form)
-
-
-def _reply_current(reply: Reply, records: ScoredRange, form: i64) -> None:
-    if form == PAIRED:
-        reply.array(2)
-    records.reply_member(reply)
-    if form != BARE:
-        reply.double(records.score())
+    positions = records.positions() if reverse else _NO_POSITIONS
+    following: i64 = FIRST
+    for number in range(count):
+        at = positions[count - 1 - number] if reverse else following
+        if form == PAIRED:
+            reply.array(2)
+        following = records.reply_member(reply, at)
+        if form != BARE:
+            reply.double(records.score(at))
 
 
 def reply_score(reply: Reply, score: float | None) -> None:

@@ -107,27 +107,18 @@ class Hash(Value):
         out.extend(self.pairs())
         return 0
 
-    # Replying with bulk strings, after the caller's header. A packed hash is copied directly.
-
-    def reply_pairs(self, reply: Reply) -> None:
-        if not self._reply_packed(reply, 0, 1):
-            reply.bulks(self.pairs())
-
-    def reply_fields(self, reply: Reply) -> None:
-        if not self._reply_packed(reply, 0, 2):
+    def reply_all(self, reply: Reply, with_fields: bool, with_values: bool) -> None:
+        """Send the fields, the values or both as bulk strings, after the caller's header."""
+        packed = self._packed
+        if self._table is None and self._deadlines is None:
+            both = with_fields and with_values
+            start = i64(0) if with_fields or len(packed) == 0 else skip(packed, 0)
+            count = self.size() * 2 if both else self.size()
+            write_as_bulks(reply.buffer, packed, start, count, i64(0) if both else i64(1))
+        elif not with_values:
             reply.bulks(self.fields())
-
-    def reply_values(self, reply: Reply) -> None:
-        if not self._reply_packed(reply, 1, 2):
-            reply.bulks(self.pairs()[1::2])
-
-    def _reply_packed(self, reply: Reply, first: i64, step: i64) -> bool:
-        packed = self.inline()
-        if packed is None or len(packed) == 0:
-            return False
-        count = self.size() * 2 // step
-        write_as_bulks(reply.buffer, packed, skip(packed, 0, first), count, step - 1)
-        return True
+        else:
+            reply.bulks(self.pairs() if with_fields else self.pairs()[1::2])
 
     # Editing
 

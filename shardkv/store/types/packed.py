@@ -1,4 +1,4 @@
-"""The packed form of small collections: items end to end in a bytes object, each after its length."""
+"""The packed form of small collections: items end to end in bytes, each after its length."""
 
 from typing import Final
 
@@ -55,7 +55,7 @@ def write_span_as_bulk(out: BytesWriter, data: bytes, start: i64, end: i64) -> N
 def write_as_bulks(out: BytesWriter, packed: bytes, at: i64, count: i64, gap: i64 = 0) -> None:
     """Append `count` items as RESP bulk strings, skipping `gap` items between each two."""
     for number in range(count):
-        start, at = bounds(packed, skip(packed, at, gap) if number and gap else at)
+        start, at = bounds(packed, skip(packed, at, gap) if number else at)
         write_span_as_bulk(out, packed, start, at)
 
 

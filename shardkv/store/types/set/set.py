@@ -261,8 +261,8 @@ def find_set(db: Database, key: bytes) -> Set | None:
 
 
 def set_or_new(db: Database, key: bytes) -> Set:
-    members = find_set(db, key)
-    return Set(db.limits) if members is None else members
+    content = db.find(key, SET)
+    return Set(db.limits) if content is None else as_set(db.limits, content)
 
 
 def set_of(limits: Limits, members: list[bytes]) -> Set:
