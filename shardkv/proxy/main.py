@@ -10,7 +10,7 @@ from shardkv.proxy.acceptor import Acceptor, admit
 from shardkv.proxy.proxy import Proxy
 from shardkv.proxy.tls import TlsGate
 from shardkv.runtime.bootstrap import adopt_listener, bootstrap
-from shardkv.runtime.malloc import TRIM_PERIOD, trim_heap
+from shardkv.runtime.malloc import TRIM_PERIOD, HeapTrimmer
 
 
 async def main(link: int, scoreboard: Scoreboard) -> None:
@@ -22,8 +22,9 @@ async def main(link: int, scoreboard: Scoreboard) -> None:
         Acceptor(
             proxy, adopt_listener(fd), tls.admit if purpose == "tls" else partial(admit, proxy)
         )
+    trimmer = HeapTrimmer()
     async with trio.open_nursery() as nursery:
         nursery.start_soon(LoopDriver(proxy).run)
         while True:
             await trio.sleep(TRIM_PERIOD)
-            await trim_heap(proxy.idle_seconds())
+            await trimmer.trim(proxy.idle_seconds(), 0)

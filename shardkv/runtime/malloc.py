@@ -13,9 +13,13 @@ from collections.abc import Iterator
 
 import trio
 
+from shardkv.engine.stats.resident import resident_bytes
+from shardkv.runtime.slices import in_slices
+
 TRIM_PERIOD = 1.0  # seconds
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # mallopt's parameter numbers.
 _NEVER = -1
+_SLICE_SECONDS = 0.001
 _KEPT_WHEN_IDLE = 4 << 20
 _KEPT_WHEN_BUSY = 48 << 20
 _LARGEST_ON_HEAP = 4 << 20
@@ -35,14 +39,28 @@ def keep_free_memory() -> None:
         _libc.mallopt(_TRIM_THRESHOLD, _NEVER)
 
 
-async def trim_heap(idle_seconds: float) -> None:
-    """Return the free memory at the top of malloc's heap to the kernel, in steps.
+class HeapTrimmer:
+    """Returns the memory that clients' buffers have left free. Call `trim` every TRIM_PERIOD."""
 
-    `malloc_trim` is not used, because it would search the whole heap.
-    """
-    if not _IS_GLIBC:
-        return
-    kept = _KEPT_WHEN_IDLE if idle_seconds > TRIM_PERIOD else _KEPT_WHEN_BUSY
+    def __init__(self) -> None:
+        self._least_overhead = resident_bytes()  # What the process takes beyond its data.
+        self._was_busy = True
+
+    async def trim(self, idle_seconds: float, data_size: int) -> None:
+        if not _IS_GLIBC:
+            return
+        is_idle = idle_seconds > TRIM_PERIOD
+        await _trim_top(_KEPT_WHEN_IDLE if is_idle else _KEPT_WHEN_BUSY)
+        if is_idle and self._was_busy:
+            if resident_bytes() - data_size > self._least_overhead + _KEPT_WHEN_BUSY:
+                await in_slices(release_free_memory(), _SLICE_SECONDS)
+                self._least_overhead = resident_bytes() - data_size
+            self._least_overhead = min(self._least_overhead, resident_bytes() - data_size)
+        self._was_busy = not is_idle
+
+
+async def _trim_top(kept: int) -> None:
+    """`malloc_trim` is not used, because it would search the whole heap."""
     # glibc does not say cheaply how much is free at the top. So start from the most that it could
     # be, and lower the amount to keep by one step at a time.
     for pad in reversed(range(kept, min(_peak_size(), _LARGEST_PAD), _TRIM_STEP)):

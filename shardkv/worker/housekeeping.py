@@ -9,7 +9,7 @@ import trio
 
 from shardkv.engine.memory_limits import relieve
 from shardkv.net.loop_driver import LoopDriver
-from shardkv.runtime.malloc import TRIM_PERIOD, trim_heap
+from shardkv.runtime.malloc import TRIM_PERIOD, HeapTrimmer
 from shardkv.store.value import NEVER
 from shardkv.worker.defrag import Defragmenter
 from shardkv.worker.worker import Worker
@@ -29,6 +29,7 @@ async def run_housekeeping(worker: Worker, loop_driver: LoopDriver) -> None:
         _timed(worker, b"eviction-cycle", lambda: relieve(worker.context)),
     ]
     defragmenter = Defragmenter(keyspace)
+    trimmer = HeapTrimmer()
     next_trim = 0.0
     while True:
         await _wait_for_work(worker)
@@ -40,7 +41,7 @@ async def run_housekeeping(worker: Worker, loop_driver: LoopDriver) -> None:
                     worker, b"lazyfree-cycle", partial(next, defragmenter.steps(), False)
                 )
                 await _work(worker, loop_driver, [*jobs, shrink])
-            await trim_heap(worker.idle_seconds())
+            await trimmer.trim(worker.idle_seconds(), keyspace.footprint())
             next_trim = trio.current_time() + TRIM_PERIOD
 
 

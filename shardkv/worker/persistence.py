@@ -13,9 +13,9 @@ from shardkv.persistence.aof import AppendLog
 from shardkv.persistence.files import OUT_OF_MEMORY, FileError, sync_path
 from shardkv.persistence.loader import Loader
 from shardkv.runtime.bootstrap import process_name
+from shardkv.runtime.slices import in_slices
 from shardkv.store.database import DbStats
 from shardkv.worker.restore_job import Restoration
-from shardkv.worker.slices import in_slices
 from shardkv.worker.snapshot_job import SnapshotJob
 from shardkv.worker.worker import Worker
 

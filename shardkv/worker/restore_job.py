@@ -18,12 +18,12 @@ from shardkv.net.loop_driver import LoopDriver
 from shardkv.persistence.files import lack_of_room
 from shardkv.protocol.errors import INTERNAL, LOG_UNWRITABLE, ReplyError
 from shardkv.protocol.reply import write_command
+from shardkv.runtime.slices import in_slices
 from shardkv.store.database import Database
 from shardkv.store.eviction import Evictor
 from shardkv.store.snapshot import Snapshot
 from shardkv.store.staging import STAGING_INDEX, new_staging_db, swap_in
 from shardkv.store.value import NEVER
-from shardkv.worker.slices import in_slices
 from shardkv.worker.worker import Worker
 
 _log = logging.getLogger("shardkv")

@@ -1,7 +1,9 @@
 from pathlib import Path
 
+from support import usage
 from support.disks import shard_info
 from support.processes import wait_until
+from support.resp import encode
 
 MB = 1 << 20
 
@@ -20,3 +22,16 @@ def test_a_worker_shrinks_after_deletions_and_a_flush(make_server):
     wire("DEL", *(key for key in range(30_000) if key % 4))
     wire("FLUSHALL")
     wait_until(lambda: resident() < empty + 20 * MB)
+
+
+def test_the_server_shrinks_after_slow_readers_have_left(make_server):
+    server = make_server("--appendonly", "no", "--save", "").start()
+    server.wire(1)("SET", "k", b"x" * MB)
+    before = usage.resident(server)
+    readers = [server.wire(1) for _ in range(200)]
+    for reader in readers:
+        reader.socket.sendall(encode("GET", "k") * 500)
+    wait_until(lambda: usage.resident(server) > before + 150 * MB)
+    for reader in readers:
+        reader.close()
+    wait_until(lambda: usage.resident(server) < before + 100 * MB)
