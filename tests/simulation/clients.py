@@ -129,6 +129,8 @@ class Client:
         self._workload = workload
         self._clients = clients
         self._sent = 0
+        self._is_in_doubt = False
+        self.has_connected = False
         kernel.start_thread(self._run)
 
     def _run(self):
@@ -151,15 +153,23 @@ class Client:
         assert connection.ask("SELECT", session.db) == "OK"
         for _ in range(kernel.random.choice([0, 3])):  # three requests in a row earn a loan
             connection.ask("EXISTS", "absent")
+        self.has_connected = True
+        kernel.wait(lambda: all(each.has_connected for each in self._clients))  # to start together
         while self._goes_on():
-            pipeline = [Request(each, kernel.now) for each in session.next_pipeline()]
-            self._sent += len(pipeline)
+            # A look at all the data shows what became of unanswered requests, which keeps the
+            # search for an order short.
+            looks = self._is_in_doubt
+            chosen = [operations.read_everything(session)] if looks else session.next_pipeline()
+            pipeline = [Request(each, kernel.now) for each in chosen]
+            self._is_in_doubt = True
+            self._sent += 0 if looks else len(pipeline)
             requests += pipeline
             connection.send([words for each in pipeline for words in each.operation.commands])
             if kernel.random.random() < _HANG_UP_CHANCE:
                 return
             for request in pipeline:
                 self._read_replies(connection, request)
+            self._is_in_doubt = looks and bool(pipeline[0].error)
             kernel.sleep(kernel.between(0.00001, 0.2 if pipeline[-1].error else 0.005))
 
     def _read_replies(self, connection, request):

@@ -313,6 +313,23 @@ def transaction(session):
     return Operation(name, commands, _all_of(steps), messages=_messages_of(steps))
 
 
+@operation(0.3, "holds")
+def read_everything(session):
+    commands = [("MULTI",)]
+    for db in range(DATABASES):
+        commands += [("SELECT", db), ("MGET", *STRINGS), ("LRANGE", QUEUE, 0, -1)]
+    commands += [("SELECT", session.db), ("EXEC",)]
+
+    def interpret(reply):
+        found = {}
+        for db, (strings, queue) in enumerate(zip(reply[1::3], reply[2::3], strict=True)):
+            for key, value in zip((*STRINGS, QUEUE), (*strings, tuple(queue)), strict=True):
+                _store(found, (db, key), value)
+        return found
+
+    return Operation("MULTI over all dbs", commands, keys_of, writes=False, interpret=interpret)
+
+
 @operation(2, "holds")
 def script(session):
     """One whose text does not name SELECT may find out too late to start again under a hold."""

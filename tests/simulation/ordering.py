@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-_MOST_STATES = 200_000  # a history that has an order needs far fewer
+_MOST_STATES = 100_000  # a history that has an order needs far fewer
 _COST_OF_A_GUESS = 4  # in events placed
 
 
@@ -27,7 +27,7 @@ class Event:
 
 
 def unexplained(chains, model):
-    """Nothing if an order is found. Otherwise the events at which the longest order got stuck.
+    """Nothing if there is an order. Otherwise the events at which the longest order got stuck.
 
     Each chain is a connection's events. A state of the search is a position in each chain, and a
     model. The next to be tried has placed the most certain events with the fewest uncertain ones.
@@ -37,7 +37,9 @@ def unexplained(chains, model):
     states = [(0, 0, 0, (0,) * len(chains), model)]
     visited = set()
     most_placed, stuck = -1, []
-    while states and len(visited) < _MOST_STATES:
+    while states:
+        if len(visited) == _MOST_STATES:
+            return [*stuck, Event(0, 0, [], label="(the search gave up, so an order may exist)")]
         cost, _, placed, positions, model = heapq.heappop(states)
         key = positions, frozenset(model.items())
         if key in visited:

@@ -6,13 +6,12 @@ from simulation.descriptors import Stream
 from simulation.faults import FAULTS
 from simulation.kernel import kernel
 from simulation.operations import (
-    DATABASES,
     INITIAL_MODEL,
     LIBRARY,
-    QUEUE,
-    STRINGS,
+    Session,
     Workload,
     library_command,
+    read_everything,
 )
 from simulation.server import Server
 
@@ -50,35 +49,30 @@ def _draw_settings():
 
 
 def _play_round(server, fault, model):
-    processes = [server.supervisor, *server.proxies(), *server.workers()]
-    slow = random.choice([None, *processes])  # its messages pile up, and others overtake them
-    for process in processes:
-        process.stall_chance = 0.2 if process is slow else 0.0
     history = History(subscribers=[Subscriber() for _ in range(random.randint(1, 2))])
     workload = Workload(largest_value=min(Stream.capacity * 16, 600_000))
     clients = []
     clients += [Client(server, history, workload, clients) for _ in range(random.randint(3, 4))]
+    kernel.wait(lambda: all(client.has_connected for client in clients))
+    slow = random.choice([kernel.tester, *server.processes()])
+    slow.stall_chance = 0.2  # its messages pile up, and others overtake them
     fault.strike(server)
     all_done = kernel.wait(lambda: all(client.is_done for client in clients), 2 * PATIENCE)
     assert all_done, "the clients cannot finish"
+    slow.stall_chance = 0.0
     server.wait_until_settled()
     settled = kernel.now
     for subscriber in history.subscribers:
         subscriber.finish()
-    round = Round(fault, history, model, _read_model(), settled, server.deaths)
+    found = _read_model(Session(server, workload))
+    round = Round(fault, history, model, found, settled, server.deaths)
     for check in CHECKS:
         check(round)
-    return round.model_after
+    return found
 
 
-def _read_model():
+def _read_model(session):
     with Connection() as connection:
-        model = {LIBRARY: connection.ask("FCALL", "version", 0)}
-        for db in range(DATABASES):
-            commands = [("SELECT", db), ("MGET", *STRINGS), ("LRANGE", QUEUE, 0, -1), ("DBSIZE",)]
-            _, strings, queue, size = connection.ask_all(commands)
-            values = zip((*STRINGS, QUEUE), (*strings, tuple(queue)), strict=True)
-            found = {(db, key): value for key, value in values if value}
-            assert size == len(found), f"db {db} has keys that nobody wrote"
-            model |= found
-    return model
+        reading = read_everything(session)
+        keys = reading.interpret(connection.ask_all(reading.commands)[-1])
+        return {**keys, LIBRARY: connection.ask("FCALL", "version", 0)}

@@ -34,6 +34,9 @@ class Server:
     def worker_of(self, db):
         return db % self.settings["workers"]
 
+    def processes(self):
+        return [self.supervisor, *self._children()]
+
     def workers(self):
         return [each for each in self._children() if each.name.startswith("worker")]
 
