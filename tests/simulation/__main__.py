@@ -21,9 +21,9 @@ def main():
     if os.environ.get("PYTHONHASHSEED") != "0":  # the order of a set of strings depends on it
         os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
     stand_ins.install()
-    from simulation import faults, internals, scenario
+    from simulation import faults, internals, operations, scenario
 
-    options = _parse_arguments(faults.FAULTS, internals.BUGS)
+    options = _parse_arguments(faults.FAULTS, operations.topics(), internals.BUGS)
     internals.prepare()
     if options.bug:
         internals.BUGS[options.bug]()
@@ -37,12 +37,13 @@ def main():
                 sys.exit(f"To replay it: python -m simulation {_replay_flags(seed, options)}")
 
 
-def _parse_arguments(faults, bugs):
+def _parse_arguments(faults, topics, bugs):
     parser = argparse.ArgumentParser("python -m simulation", description="Simulates the server.")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, default=1, help="how many to run, until one fails")
     parser.add_argument("--rounds", type=int, default=6, help="for each seed")
     parser.add_argument("--fault", action="append", choices=faults, help="use only these")
+    parser.add_argument("--topic", choices=topics, help="favour these operations in every round")
     parser.add_argument("--bug", choices=bugs, help="plant this in the server first")
     parser.add_argument("--trace", action="store_true", help="print all that happens")
     parser.add_argument("--seen", action="store_true", help="count the things that were tried")
@@ -51,7 +52,7 @@ def _parse_arguments(faults, bugs):
 
 def _run_seed(seed, play, directory, options):
     faulthandler.dump_traceback_later(_REAL_PATIENCE, exit=True)
-    kernel.run(seed, lambda: play(directory, options.rounds, options.fault))
+    kernel.run(seed, lambda: play(directory, options.rounds, options.fault, options.topic))
     if options.trace:
         print(*kernel.trace, sep="\n")
     if options.seen:
@@ -67,6 +68,7 @@ def _run_seed(seed, play, directory, options):
 def _replay_flags(seed, options):
     flags = [f"--seed {seed}", f"--rounds {options.rounds}"]
     flags += [f"--fault {name}" for name in options.fault or ()]
+    flags += [f"--topic {options.topic}"] if options.topic else []
     flags += [f"--bug {options.bug}"] if options.bug else []
     return " ".join([*flags, "--trace"])
 

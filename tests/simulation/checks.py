@@ -38,7 +38,8 @@ def only_faults_cause_errors(round):
     is_deadly = round.fault.is_deadly
     assert is_deadly or not round.history.lost_connections, "a connection was closed for no reason"
     for request in round.history.requests():
-        allowed = request.operation.refusals + (_REFUSALS_AFTER_A_DEATH if is_deadly else ())
+        allowed = request.operation.refusals + round.fault.refusals
+        allowed += _REFUSALS_AFTER_A_DEATH if is_deadly else ()
         assert not request.error or request.error.startswith(allowed), f"wrong error: {request}"
 
 
@@ -69,6 +70,8 @@ def one_order_explains_all_replies(round):
 def _event_of(request, round):
     operation = request.operation
     if request.is_answered and not request.error:
+        if _may_have_read_an_undone_write(request, round):
+            return None
         attempts = [lambda model: operation.effect(model) == request.reply]
         return Event(
             request.sent, request.answered, attempts, writes=operation.writes, label=request
@@ -82,6 +85,18 @@ def _event_of(request, round):
     ends = [request.answered, round.settled, *(at for at in round.deaths if at >= request.sent)]
     attempts = [lambda model, effect=effect: [effect(model)] for effect in effects]
     return Event(request.sent, min(ends), attempts, is_certain=False)
+
+
+def _may_have_read_an_undone_write(request, round):
+    """A write that cannot be logged is taken back, but a read in the same turn may have seen it."""
+    operation = request.operation
+    if "MISCONF" not in round.fault.refusals or operation.has_written(request.reply):
+        return False
+    return any(
+        other.sent <= request.answered and request.sent <= other.answered
+        for other in round.history.requests()
+        if other.error.startswith("MISCONF") or not other.is_answered
+    )
 
 
 @check

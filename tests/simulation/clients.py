@@ -181,7 +181,7 @@ class Client:
         if not request.error:
             assert all(each in ("OK", "QUEUED") for each in preliminary), (preliminary, reply)
             way = "through the proxy" if connection.served_by == "proxy" else "on a lent socket"
-            kernel.seen[f"{operation.name} {way}"] += 1
+            kernel.seen.update([operation.name, f"{operation.name} {way}"])
 
 
 class Subscriber:

@@ -15,6 +15,7 @@ from simulation.kernel import kernel
 
 class Disk:
     def __init__(self):
+        self.is_full = False  # for logs; files that Python buffers are written as ever
         self._contents = {}  # by inode: a file's synced bytes
         self._names = {}  # by inode: a directory's synced entries, from name to inode
         self._pinned = {}  # by inode: a descriptor, which keeps the number from being used again

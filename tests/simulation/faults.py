@@ -19,11 +19,12 @@ class Fault:
     strike: Callable
     weight: float
     is_deadly: bool  # clients may then be cut off or refused
+    refusals: tuple  # the starts of further errors that it may cause
 
 
-def fault(weight, is_deadly=True):
+def fault(weight, is_deadly=True, refusals=()):
     def register(strike):
-        FAULTS[strike.__name__] = Fault(strike, weight, is_deadly)
+        FAULTS[strike.__name__] = Fault(strike, weight, is_deadly, refusals)
         return strike
 
     return register
@@ -99,6 +100,16 @@ def stop_cleanly(server):
     assert kernel.wait(lambda: not server.supervisor.is_alive, PATIENCE), "SIGTERM is not obeyed"
     assert server.supervisor.returncode == 0
     _restart(server)
+
+
+@fault(1.5, refusals=("MISCONF",))
+def fill_the_disk(server):
+    """Writes fail without warning, as where the file system cannot reserve room."""
+    _wait_for_a_bad_moment()
+    kernel.note("fills the disk")
+    disk.is_full = True
+    kernel.sleep(kernel.between(0.001, 0.3))
+    disk.is_full = False
 
 
 @fault(1, is_deadly=False)

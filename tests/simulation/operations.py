@@ -51,6 +51,12 @@ class Operation:
     interpret: Callable = lambda reply: reply  # turns the reply into what the effect returns
     ends_pipeline: bool = False
     messages: list = field(default_factory=list)  # that it publishes
+    steps: list = field(default_factory=list)  # of a transaction or a script
+
+    def has_written(self, reply):
+        if self.steps:
+            return any(map(Operation.has_written, self.steps, reply))
+        return self.writes and (self.name == "SET" or reply not in (0, None))
 
     def __str__(self):
         return "; ".join(" ".join(map(show, words)) for words in self.commands)
@@ -69,9 +75,9 @@ def show(value):
 class Workload:
     """Each round favours a topic, since a race needs several operations of a kind at once."""
 
-    def __init__(self, largest_value):
+    def __init__(self, largest_value, topic):
         self.largest_value = largest_value
-        self._favoured = random.choice([None, *sorted({topic for _, topic in OPERATIONS.values()})])
+        self._favoured = topic or random.choice([None, *topics()])
 
     def draw_weights(self):
         """Connections differ, so that some go on reading while others wait for their writes."""
@@ -127,6 +133,10 @@ def step(weight, topic):
         return make
 
     return register
+
+
+def topics():
+    return sorted({topic for _, topic in OPERATIONS.values()})
 
 
 def _pick(weights):
@@ -310,7 +320,7 @@ def transaction(session):
     steps = _steps_in_two_dbs(session, other)
     commands = [("MULTI",), *(each.commands[0] for each in steps), ("EXEC",)]
     name = session.named("MULTI", other)
-    return Operation(name, commands, _all_of(steps), messages=_messages_of(steps))
+    return Operation(name, commands, _all_of(steps), messages=_messages_of(steps), steps=steps)
 
 
 @operation(0.3, "holds")
@@ -345,6 +355,7 @@ def script(session):
         half_way=[] if gives_warning else [_all_of(steps[:end]) for end in range(1, len(steps))],
         refusals=() if gives_warning else ("TRYAGAIN",),
         messages=_messages_of(steps),
+        steps=steps,
     )
 
 
@@ -356,7 +367,7 @@ def library_command(version):
     return "FUNCTION", "LOAD", "REPLACE", b"#!lua name=library\n" + code
 
 
-@operation(0.7, "shared state")
+@operation(0.7, "shared")
 def load_library(session):
     version = session.new_value()
 
@@ -367,7 +378,7 @@ def load_library(session):
     return Operation("FUNCTION LOAD", [library_command(version)], effect)
 
 
-@operation(1.5, "shared state")
+@operation(1.5, "shared")
 def call_library(session):
     return Operation("FCALL", [("FCALL", "version", 0)], lambda model: model[LIBRARY], writes=False)
 

@@ -18,7 +18,7 @@ from simulation.server import Server
 random = kernel.random
 
 
-def play(directory, rounds, fault_names):
+def play(directory, rounds, fault_names, topic):
     kernel.call_cost = random.choice([0.000002, 0.00001, 0.00005])
     kernel.stall_chance = random.choice([0.002, 0.01, 0.05])
     Stream.capacity = random.choice([128, 4096, Stream.capacity])
@@ -34,7 +34,7 @@ def play(directory, rounds, fault_names):
     model = INITIAL_MODEL
     for name in plan:
         kernel.note(f"begins a round with the fault {name}")
-        model = _play_round(server, FAULTS[name], model)
+        model = _play_round(server, FAULTS[name], topic, model)
         kernel.seen[name] += 1
 
 
@@ -48,9 +48,9 @@ def _draw_settings():
     }
 
 
-def _play_round(server, fault, model):
+def _play_round(server, fault, topic, model):
     history = History(subscribers=[Subscriber() for _ in range(random.randint(1, 2))])
-    workload = Workload(largest_value=min(Stream.capacity * 16, 600_000))
+    workload = Workload(largest_value=min(Stream.capacity * 16, 600_000), topic=topic)
     clients = []
     clients += [Client(server, history, workload, clients) for _ in range(random.randint(3, 4))]
     kernel.wait(lambda: all(client.has_connected for client in clients))

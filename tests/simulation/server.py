@@ -60,7 +60,7 @@ class Server:
         self.supervisor = kernel.start_process(lambda: internals.run_supervisor(arguments))
 
     def wait_until_settled(self):
-        """Until every db is served, and nothing that clients have given up on is left to run."""
+        """Until every db takes writes, and nothing that clients have given up on is left to run."""
         deadline = kernel.now + PATIENCE
         while not (self._is_quiet() and self._serves_every_db()):
             assert kernel.now < deadline, "the server does not recover"
@@ -77,7 +77,7 @@ class Server:
         try:
             with Connection() as connection:
                 commands = [
-                    each for db in range(DATABASES) for each in (("SELECT", db), ("DBSIZE",))
+                    each for db in range(DATABASES) for each in (("SELECT", db), ("DEL", "absent"))
                 ]
                 return not any(isinstance(reply, Error) for reply in connection.ask_all(commands))
         except ConnectionError:

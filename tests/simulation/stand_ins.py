@@ -1,6 +1,7 @@
 """Puts the simulated system in the place of the real one, for good, in this whole process."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import random
@@ -126,6 +127,8 @@ def _replace_files():
         if fd >= FIRST_FD:
             return file_of(fd).send(data)
         kernel.call("write")
+        if disk.is_full:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return real(fd, data)
 
     def writev(fd, pieces):

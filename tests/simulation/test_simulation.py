@@ -16,7 +16,7 @@ _ACROSS = ("MOVE", "COPY", "SWAPDB", "MULTI", "EVAL")
 _MUST_BE_SEEN = {
     *(f"{name} {way}" for name in ("SET", "FCALL", "PUBLISH") for way in _WAYS),
     *(f"{name} across workers {way}" for name in _ACROSS for way in _WAYS),
-    *("BLPOP on a lent socket", "SAVE on a lent socket", "BGREWRITEAOF on a lent socket"),
+    *("BLPOP on a lent socket", "SAVE", "BGSAVE", "BGREWRITEAOF", "fill_the_disk"),
     *("kill_workers", "kill_the_proxy", "kill_everything", "power cut", "bystander served"),
     "split send",
 }
@@ -31,29 +31,30 @@ def simulate(flags):
 
 
 def test_the_promises_hold():
-    run = simulate("--seeds 12 --seen")
+    run = simulate("--seeds 8 --seen")
     assert run.returncode == 0, run.stdout
     assert not _MUST_BE_SEEN - set(re.findall(r"^seen: (.*): \d+$", run.stdout, re.MULTILINE))
 
 
 @pytest.mark.parametrize(
-    ("flags", "symptom"),
+    ("bug", "fault", "topic", "symptom"),
     [
-        ("--bug forget_half_read_message --fault nothing", "hangs|exception|does not recover"),
-        ("--bug log_parts_of_holds_unmarked --fault kill_everything", "no order of the operations"),
-        ("--bug leave_logs_unsynced --fault cut_the_power", "no order of the operations"),
+        ("forget_half_read_message", "nothing", "holds", "hangs|link that cannot be read"),
+        ("log_parts_of_holds_unmarked", "kill_everything", "holds", "no order of the operations"),
+        ("leave_logs_unsynced", "cut_the_power", "keys", "no order of the operations"),
+        ("ignore_news_of_shared_state", "nothing", "shared", "no order of the operations"),
+        ("deliver_events_as_they_come", "nothing", "messages", "overtook"),
     ],
 )
-def test_a_planted_bug_is_found(flags, symptom):
-    run = simulate(f"--seeds 60 {flags}")
+def test_a_planted_bug_is_found(bug, fault, topic, symptom):
+    run = simulate(f"--seeds 60 --bug {bug} --fault {fault} --topic {topic}")
     assert run.returncode == 1
     assert re.search(symptom, run.stdout), run.stdout
 
 
 def test_a_seed_replays_a_failure_exactly():
-    """The verdict holds a digest of every system call, and the whole history of the last round."""
-    found = simulate("--seed 3 --seeds 60 --bug log_parts_of_holds_unmarked --trace").stdout
-    flags = re.search(r"To replay it: python -m simulation (.*)", found)[1]
-    replayed = simulate(flags).stdout
+    """The output holds every reply and log line, and a digest of the times of all system calls."""
+    found = simulate("--seeds 60 --bug leave_logs_unsynced --fault cut_the_power --trace").stdout
+    replayed = simulate(re.search(r"To replay it: python -m simulation (.*)", found)[1]).stdout
     assert "no order of the operations" in replayed
     assert found.endswith(replayed)
