@@ -250,7 +250,7 @@ class Service:
                 case m.Unloaded():
                     self._reload_soon(child)
                 case m.SyncFailed():
-                    self.persistence.distrust_logs(message.refusal)
+                    self.persistence.distrust_log(child.number, message.refusal)
                 case m.FlushedAll():
                     in_task(self._after_flush, child, message.ticket)
 
@@ -262,7 +262,7 @@ class Service:
         await self._recovery.finished.wait()
         if child.ready:
             return  # it came in time to load with the others
-        await self.persistence.abort(*Job)
+        await self.persistence.before_reload(child.number)
         await self._recovery.load_again(child)
 
     def _reload_soon(self, child: Child) -> None:

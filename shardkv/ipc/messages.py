@@ -194,6 +194,7 @@ class Load(NamedTuple):
     logging: bool
     is_foreign: bool = False  # the files are of another placement, so some dbs are not wanted
     move_logs: Sequence[str] = ()  # to replay last, if they exist
+    committed: Sequence[str] = ()  # holds that are not in doubt, by their annotations
 
 
 class Import(NamedTuple):
@@ -209,6 +210,7 @@ class Loaded(NamedTuple):
     expired: int
     truncate_to: dict[str, int]  # the sizes to which logs with unfinished tails must be cut
     functions: list[bytes]
+    last_hold: bytes = b""  # the annotation of the hold that ends the log, if it has committed
 
 
 class Serve(NamedTuple):

@@ -75,10 +75,11 @@ class Loader:
         self._expired = 0
         self._truncate_to: dict[str, int] = {}
         self._functions: list[bytes] = []
+        self._last_hold = b""
 
     def result(self) -> Loaded:
         keys = {db.index: db.size() for db in self._context.keyspace.owned if db.size()}
-        return Loaded(keys, self._expired, self._truncate_to, self._functions)
+        return Loaded(keys, self._expired, self._truncate_to, self._functions, self._last_hold)
 
     def discard(self) -> None:
         """Free what has been loaded, at once."""
@@ -187,7 +188,7 @@ class Loader:
                 if run.start == 0:
                     _check_predecessor(run.annotation, path, order.logs)
                 in_doubt = is_last and run.is_last
-                if in_doubt and not (yield from self._took_place(run, order.logs_by_shard)):
+                if in_doubt and not (yield from self._took_place(run, order)):
                     _log.warning("%s: undoing work across workers that did not finish", path)
                     self._truncate_to[path] = run.start
                     break
@@ -219,15 +220,17 @@ class Loader:
         finally:
             self.commands += replayer.commands - before
 
-    def _took_place(self, run: Run, logs_by_shard: list[list[str]]) -> Generator[int, None, bool]:
-        """A hold did only if every part of it is in its worker's log."""
-        for worker in workers_of(run.annotation):
+    def _took_place(self, run: Run, order: Load) -> Generator[int, None, bool]:
+        """A hold did if it is recorded as committed, or if every part is in its worker's log."""
+        workers = workers_of(run.annotation)
+        for worker in [] if run.annotation.decode() in order.committed else workers:
             try:
-                if not (yield from self._find(run, logs_by_shard[worker])):
+                if not (yield from self._find(run, order.logs_by_shard[worker])):
                     return False
             except (DamageError, IndexError):
                 if not self.salvaging:
                     raise
+        self._last_hold = run.annotation if workers else b""
         return True
 
     def _find(self, run: Run, logs: list[str]) -> Generator[int, None, bool]:

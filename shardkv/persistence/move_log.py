@@ -3,43 +3,82 @@
 A worker that dies goes back to its snapshot and the others do not. Without this file, a key that
 was moved or swapped between them meanwhile would then be in both dbs, or in neither. The file is
 never synced, and a start of the whole server ignores it, since then all go back together.
+The exception is a worker that was absent from the final save, whose file the manifest then names.
 """
 
 import logging
 
-from shardkv.formats.aof.batches import header_of_pieces
-from shardkv.persistence.files import create_private
+from shardkv.persistence.aof import AppendLog
+from shardkv.persistence.aof_room import LEAST_ROOM
+from shardkv.persistence.files import create_private, lack_of_room
+from shardkv.protocol.errors import ReplyError
 from shardkv.store.keyspace import Keyspace
 
 _log = logging.getLogger("shardkv")
 
 _LEAST_LIMIT = 1 << 30  # bytes; with save points, a snapshot replaces it long before
+_UNWRITABLE = b"MISCONF Keys cannot be moved while the record of moves cannot be written: "
 
 
 class MoveLog:
     def __init__(self, keyspace: Keyspace) -> None:
         self._keyspace = keyspace
         self._path = ""
+        self._log: AppendLog | None = None
+        keyspace.moves.require_room = self._require_room
 
     def switch(self, path: str | None) -> None:
         """The file is made by the first move."""
         self.write()
-        self._path = path or ""
+        if self._log is not None:
+            self.retry()
+            self._log.close()
+        self._path, self._log = path or "", None
         self._keyspace.moves.enabled = path is not None
         self._keyspace.moves.restart()
 
     def write(self) -> None:
+        """A batch that fails all the same is kept, and moves are refused until it is written."""
         moves = self._keyspace.moves
         if not moves.size():
             return
         pieces = moves.take_pieces()
         try:
-            with create_private(self._path, "ab") as file:
-                file.writelines([header_of_pieces(pieces, b""), *pieces])
-                is_too_large = file.tell() > _LEAST_LIMIT + 2 * self._keyspace.footprint()
-            cause = "it has grown too large" if is_too_large else ""
+            log = self._open()
+        except OSError as error:  # The file was switched between a move's check and its effect.
+            self._give_up(str(error.strerror))
+            return
+        log.append(pieces, False)
+        if log.size > _LEAST_LIMIT + 2 * self._keyspace.footprint():
+            self._give_up("it has grown too large")
+
+    def retry(self) -> None:
+        if self._log is not None and self._log.failure:
+            self._log.retry(False)
+
+    def _require_room(self, size: int) -> None:
+        """Refuse a move that could not be recorded, since a worker's death would lose its keys."""
+        moves = self._keyspace.moves
+        if not moves.enabled:
+            return
+        try:
+            log = self._open()
+            self.retry()
+            cause = log.failure
+            size += moves.size()
+            if not cause and size > LEAST_ROOM // 2:  # That much is always reserved.
+                cause = lack_of_room(log.path, log.size, size)
         except OSError as error:
             cause = str(error.strerror)
         if cause:
-            moves.enabled = False
-            _log.warning("%s: %s. Moves are not recorded until the next save.", self._path, cause)
+            raise ReplyError(_UNWRITABLE + cause.encode())
+
+    def _open(self) -> AppendLog:
+        if self._log is None:
+            create_private(self._path, "ab").close()
+            self._log = AppendLog(self._path)
+        return self._log
+
+    def _give_up(self, cause: str) -> None:
+        self._keyspace.moves.enabled = False
+        _log.warning("%s: %s. Moves are not recorded until the next save.", self._path, cause)

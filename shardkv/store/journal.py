@@ -1,5 +1,6 @@
 """The stream of effects: commands that, replayed in order, repeat every change."""
 
+from collections.abc import Callable
 from typing import Final, final
 
 from mypy_extensions import i64
@@ -16,6 +17,8 @@ class Journal:
         self.enabled = False
         self.changes: i64 = 0  # counted whether or not effects are kept
         self.expiries: list[tuple[int, bytes, list[bytes]]] | None = None  # Kept for a savepoint.
+        # Raises ReplyError unless effects of so many bytes can be kept. Only moves ask first.
+        self.require_room: Callable[[int], None] = lambda size: None
         self._effects = Reply(False, _KEPT_CAPACITY)  # which copies no large value
         self._db: i64 = -1
         self._group_depth: i64 = 0

@@ -97,6 +97,7 @@ async def keep_log_synced(worker: Worker) -> None:
     """Sync the log every second under `everysec`, and try again what has failed."""
     while True:
         began = trio.current_time()
+        worker.log_writer.move_log.retry()
         log = worker.log_writer.log
         if log is not None and worker.log_writer.shortage.cause:
             worker.log_writer.shortage.review(log.path, log.size)

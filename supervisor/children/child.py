@@ -82,6 +82,10 @@ class Child:
             self._pending[pending.ticket] = pending
         return pending
 
+    def ask(self, message: Any) -> Pending:
+        """Make a request of a ready-made message, whose own ticket is ignored."""
+        return self.request(type(message), *message[1:])
+
     def take_descriptor(self) -> int:
         return self._link.take_descriptor()
 

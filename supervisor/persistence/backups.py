@@ -42,7 +42,7 @@ class Backups:
             return await self._saves.on_worker(worker, partial(self._take_db, db, files))
         async with self._saves.exclusively() as jobs:
             with self._directory.temporary_name() as name:
-                await jobs.write_set(name, None, lambda: None)
+                await jobs.write_set(name)
                 return _joined(self._directory.files(name), files)
 
     async def spool(self, size: int) -> BinaryIO:
@@ -101,7 +101,7 @@ class Backups:
 
     def _keeps_files(self) -> bool:
         settings = self._fleet.shared.settings
-        return bool(settings.save or settings.appendonly or self._directory.manifest.names())
+        return bool(settings.save or settings.appendonly or self._directory.manifest.has_files())
 
 
 def _joined(paths: list[str], files: contextlib.ExitStack) -> JoinedRdb:

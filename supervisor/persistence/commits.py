@@ -1,10 +1,15 @@
-"""The end of a hold that has written: every part is logged, or every part is taken back."""
+"""The end of a hold that has written: every part is logged, or every part is taken back.
+
+A hold whose part ends a log is in doubt at the next load, which looks for the other parts in their
+workers' logs. A rewrite may have dropped one of those. So each rewrite also puts in the manifest
+the holds that have committed and could still end a log: for each pair of workers, their last.
+"""
 
 import secrets
 from collections.abc import Callable
 
 from shardkv.engine.shared_state import AOF_IS_AUTHORITATIVE, CONDITIONS
-from shardkv.formats.aof.annotations import hold_annotation
+from shardkv.formats.aof.annotations import hold_annotation, workers_of
 from shardkv.ipc.messages import Prepare, Rollback
 from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.children.child import DIED, Child
@@ -20,6 +25,15 @@ class Commits:
         self._fleet = fleet
         self._directory = directory
         self._reload = reload
+        self._last_of_pair: dict[frozenset[int], str] = {}
+
+    def committed(self) -> list[str]:
+        return sorted(set(self._last_of_pair.values()))
+
+    def note_committed(self, worker: int, annotation: bytes) -> None:
+        """This hold has committed, and is the last one in the worker's log."""
+        for peer in set(workers_of(annotation)) - {worker}:
+            self._last_of_pair[frozenset([worker, peer])] = annotation.decode()
 
     @property
     def aof_is_authoritative(self) -> bool:
@@ -59,6 +73,8 @@ class Commits:
                 in_doubt and await directory.secure_batch(number, ends[number], annotation)
             ):
                 return error
+        for number in numbers:
+            self.note_committed(number, annotation)
         return b""
 
     async def _roll_back(self, paused: list[Child]) -> None:

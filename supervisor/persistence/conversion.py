@@ -3,14 +3,14 @@
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import asdict, replace
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import trio
 
-from shardkv.ipc.messages import BeginSnapshot, Import, Load, Loaded, Start, WriteSnapshot
+from shardkv.ipc.messages import BeginSnapshot, Import, Loaded
 from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.protocol.errors import ReplyError
 from shardkv.scripting.source import library_name
@@ -22,6 +22,7 @@ from shardkv_supervisor.persistence.load_errors import redis_file_refused
 from shardkv_supervisor.persistence.manifest import Manifest
 from shardkv_supervisor.persistence.progress import LoadPhase, Progress
 from shardkv_supervisor.persistence.redis_files import RedisFiles, files_of
+from shardkv_supervisor.persistence.snapshot_set import converter, join_files, request_write
 
 _log = logging.getLogger("shardkv")
 
@@ -34,7 +35,7 @@ class Conversion:
         self._settings = fleet.shared.settings
         self._scoreboard = fleet.scoreboard
         self._progress = progress
-        self._wanted = Manifest(len(fleet.workers), fleet.placement)
+        self._wanted = Manifest.empty(len(fleet.workers), fleet.placement)
 
     async def run(self, workers: list[Child]) -> list[Loaded] | None:
         """Afterwards each db's data is in the shard that the settings give it to.
@@ -87,9 +88,9 @@ class Conversion:
             results = await self._read(self._scoreboard, source, True, workers)
             await self._write_import(workers, results)
             return results
-        async with self._converter(0) as (converter, scoreboard):
-            results = await self._read(scoreboard, source, False, [converter])
-            await self._write_import([converter], results)
+        async with converter(self._directory, self._settings) as (child, scoreboard):
+            results = await self._read(scoreboard, source, False, [child])
+            await self._write_import([child], results)
         return None
 
     async def _read(
@@ -123,47 +124,61 @@ class Conversion:
         directory = self._directory
         for shard in range(directory.manifest.workers):
             sizes = {worker.number: directory.load_size(shard) for worker in workers}
-            order = directory.load_order(shard, False)
+            order = directory.load_order(shard, False)._replace(is_foreign=True)
             results = await self._progress.follow(
                 LoadPhase(f"loading shard-{shard}", self._scoreboard, sizes, len(workers)),
-                [worker.request(Load, *order, True) for worker in workers],
+                [worker.ask(order) for worker in workers],
             )
         return results
 
     async def _reshard(self, old: Manifest) -> None:
-        directory = self._directory
+        """Split each old shard into parts, and join the parts that belong to each new shard.
+
+        Only one old shard is in memory at a time, which is no more than its worker needed.
+        """
+        directory, wanted = self._directory, self._wanted
         _log.info("converting the files of %d workers to the new placement", old.workers)
-        async with self._converter(len(old.placement)) as (converter, scoreboard):
+        with contextlib.ExitStack() as cleanup:
+            names = [cleanup.enter_context(directory.temporary_name("part")) for _ in wanted.shards]
+            parts: list[list[str]] = [[] for _ in wanted.shards]
             for shard in range(old.workers):
-                reading = LoadPhase(
-                    f"converting shard-{shard}", scoreboard, {0: directory.load_size(shard)}
-                )
-                request = converter.request(Load, *directory.load_order(shard, True))
-                (loaded,) = await self._progress.follow(reading, [request])
-            databases, highest = self._settings.databases, max(loaded.keys, default=0)
-            if highest >= databases:
+                for target in await self._split(shard, names):
+                    parts[target].append(directory.file(shard, names[target]))
+            await directory.make_shard_directories(wanted.workers)
+            name = f"dump-{directory.new_generation()}.rdb"
+            for target, paths in enumerate(parts):
+                _log.info("writing %s", directory.file(target, name))
+                await trio.to_thread.run_sync(join_files, paths, directory.file(target, name))
+                for path in paths:
+                    await trio.to_thread.run_sync(os.unlink, path)
+        pristine = directory.never_held_data()
+        await directory.commit(
+            lambda _: replace(wanted, snapshot=name, functions=old.functions, pristine=pristine)
+        )
+
+    async def _split(self, shard: int, names: list[str]) -> list[int]:
+        """Write an old shard's dbs under the names of their new shards, and say which those are."""
+        directory, placement = self._directory, self._wanted.placement
+        async with converter(directory, self._settings) as (child, scoreboard):
+            sizes = {0: directory.load_size(shard)}
+            (loaded,) = await self._progress.follow(
+                LoadPhase(f"converting shard-{shard}", scoreboard, sizes),
+                [child.ask(directory.load_order(shard, True))],
+            )
+            if (highest := max(loaded.keys, default=0)) >= len(placement):
                 raise FatalError(
-                    f"{directory.file(old.placement[highest], '')} holds data in db {highest},"
-                    f" beyond `databases {databases}`. Nothing was changed."
+                    f"{directory.file(shard, '')} holds data in db {highest},"
+                    f" beyond `databases {len(placement)}`. Nothing was changed."
                     f" Start with --databases {highest + 1} or more."
                 )
-            pristine = directory.never_held_data()
-            await self._write_shards(
-                [converter], replace(self._wanted, functions=old.functions, pristine=pristine)
-            )
-
-    @contextlib.asynccontextmanager
-    async def _converter(self, old_databases: int) -> AsyncIterator[tuple[Child, Scoreboard]]:
-        """A worker that owns every db, and serves nobody."""
-        databases = max(self._settings.databases, old_databases)
-        scoreboard = Scoreboard(1)
-        child = Child(0, scoreboard, [self._directory.lock])
-        fields = asdict(replace(self._settings, databases=databases))
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(child.converse, lambda child, message: None)
-            await child.request(Start, 0, [0] * databases, fields, []).value()
-            yield child, scoreboard
-            nursery.cancel_scope.cancel()
+            # The first new shard gets the libraries, even if it gets no key.
+            targets = sorted({0, *(placement[db] for db in loaded.keys)})
+            for target in targets:
+                dbs = [db for db in loaded.keys if placement[db] == target]
+                libraries = {} if target else directory.manifest.libraries()
+                await child.request(BeginSnapshot, dbs).value()
+                await request_write(child, directory, names[target], libraries, shard).value()
+        return targets
 
     async def _write_shards(self, writers: list[Child], manifest: Manifest) -> None:
         """By their own workers together, or by one converter in turn."""
@@ -172,13 +187,11 @@ class Conversion:
         await directory.make_shard_directories(manifest.workers)
         writes = []
         for shard in range(manifest.workers):
-            path = directory.file(shard, name)
-            _log.info("writing %s", path)
+            _log.info("writing %s", directory.file(shard, name))
             dbs = [db for db, worker in enumerate(manifest.placement) if worker == shard]
-            functions = [] if shard else list(manifest.libraries().values())
             writer = writers[shard % len(writers)]
             await writer.request(BeginSnapshot, dbs).value()
-            writes.append(writer.request(WriteSnapshot, path, False, functions))
+            writes.append(request_write(writer, directory, name, manifest.libraries(), shard))
             if len(writes) == len(writers):
                 await all_values(writes)
                 writes = []

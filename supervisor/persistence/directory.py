@@ -4,12 +4,13 @@ import contextlib
 import errno
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import trio
 
+from shardkv.ipc.messages import Load
 from shardkv.persistence.files import FileError, create_private, describe, naming, sync_path
 from shardkv.persistence.loader import annotations_in
 from shardkv_supervisor.errors import FatalError
@@ -18,7 +19,7 @@ from shardkv_supervisor.persistence.locking import DirectoryLock
 from shardkv_supervisor.persistence.manifest import Manifest
 
 OWN_NAMES = {"lock", "manifest", "manifest.new", "snapshot.new"}
-_DATA_FILE = re.compile(r"(?:dump|base|log|moves)-(\d+)\.(?:rdb|aof)")
+_DATA_FILE = re.compile(r"(?:dump|base|log|moves|part)-(\d+)\.(?:rdb|aof)")
 _SHARD = re.compile(r"shard-\d+")
 
 
@@ -32,12 +33,13 @@ class DataDirectory:
         self.is_read_only = False  # it has data to load, and can never be attached
         self._lock = lock
         self.manifest_path = path / "manifest"
-        self.manifest = Manifest(0, [])
+        self.manifest = Manifest([], [])
         self.stored_manifest: Manifest | None = None  # what the file has
         self.snapshot_draft_path = path / "snapshot.new"
         self._draft_path = path / "manifest.new"
-        self.move_logs: list[str] = []  # since the manifest's files; each shard may lack any
-        self._temporary_names: set[str] = set()
+        # By shard, those begun since its files in the manifest. The first move creates the file.
+        self.move_logs: dict[int, list[str]] = defaultdict(list)
+        self._kept: list[str] = []  # Paths in use, which stay whatever the manifest says.
         self._committing = trio.Lock()
         self._generation = 0
 
@@ -115,29 +117,47 @@ class DataDirectory:
 
     def never_held_data(self) -> bool:
         manifest = self.manifest
-        logs = [Path(path) for name in manifest.logs for path in self.files(name)]
+        logs = [Path(path) for shard in range(manifest.workers) for path in self.logs(shard)]
         logs_are_empty = all(path.is_file() and not path.stat().st_size for path in logs)
         return manifest.pristine and logs_are_empty and not manifest.functions
 
-    def load_order(self, shard: int, logging: bool) -> tuple[Any, ...]:
-        """The fields of the Load for a shard, after its ticket."""
+    def load_order(self, shard: int, logging: bool, committed: Iterable[str] = ()) -> Load:
+        """It has no ticket yet. `committed` adds to the holds that the manifest lists."""
         manifest = self.manifest
-        logs = [[self.file(n, log) for log in manifest.logs] for n in range(manifest.workers)]
-        start = manifest.start()
-        return start and self.file(shard, start), logs[shard], logs, logging
+        start = manifest.start(shard)
+        return Load(
+            0,
+            start and self.file(shard, start),
+            self.logs(shard),
+            [self.logs(number) for number in range(manifest.workers)],
+            logging,
+            move_logs=[self.file(shard, name) for name in self.all_move_logs(shard)],
+            committed=[*manifest.committed, *committed],
+        )
+
+    def all_move_logs(self, shard: int) -> list[str]:
+        return list(dict.fromkeys([*self.manifest.shards[shard].moves, *self.move_logs[shard]]))
 
     def load_size(self, shard: int) -> int:
-        return self.size_of([self.manifest.start(), *self.manifest.logs], shard)
+        return self.size_of(shard, self.manifest.load_names(shard))
+
+    def log_size(self) -> int:
+        """Of every shard's base and logs."""
+        shards = enumerate(self.manifest.shards)
+        return sum(self.load_size(shard) for shard, files in shards if files.logs)
+
+    def move_log_size(self) -> int:
+        return sum(self.size_of(shard, names) for shard, names in self.move_logs.items())
 
     def end_of_logs(self, shard: int) -> tuple[str, int]:
         """The name and size of the last log that has anything in it."""
-        sizes = [(name, self.size_of([name], shard)) for name in self.manifest.logs]
-        return next((mark for mark in reversed(sizes) if mark[1]), sizes[0])
+        sizes = [(name, self.size_of(shard, [name])) for name in self.manifest.shards[shard].logs]
+        return next((end for end in reversed(sizes) if end[1]), sizes[0])
 
     async def secure_batch(self, shard: int, after: tuple[str, int], annotation: bytes) -> bool:
         """Whether a dead worker logged this after an earlier `end_of_logs`. If so, it is synced."""
         first, offset = after
-        logs = self.manifest.logs  # a rewrite may have dropped the first meanwhile
+        logs = self.manifest.shards[shard].logs  # a rewrite may have dropped the first meanwhile
         names = logs[logs.index(first) :] if first in logs else logs
 
         def search() -> bool:
@@ -160,12 +180,14 @@ class DataDirectory:
     def files(self, name: str) -> list[str]:
         return [self.file(shard, name) for shard in range(self.manifest.workers)]
 
-    def size_of(self, names: list[str | None], shard: int | None = None) -> int:
+    def logs(self, shard: int) -> list[str]:
+        return [self.file(shard, name) for name in self.manifest.shards[shard].logs]
+
+    def size_of(self, shard: int, names: Iterable[str]) -> int:
         total = 0
-        for number in range(self.manifest.workers) if shard is None else [shard]:
-            for name in filter(None, names):
-                with contextlib.suppress(OSError):
-                    total += os.stat(self.file(number, name)).st_size
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += os.stat(self.file(shard, name)).st_size
         return total
 
     def total_size(self) -> int:
@@ -180,29 +202,42 @@ class DataDirectory:
         self._generation += 1
         return self._generation
 
-    def new_move_log(self) -> str:
-        self.move_logs.append(f"moves-{self.new_generation()}.aof")
-        return self.move_logs[-1]
+    def new_move_log(self, shard: int) -> str:
+        """Gives its path."""
+        self.move_logs[shard].append(f"moves-{self.new_generation()}.aof")
+        return self.file(shard, self.move_logs[shard][-1])
 
     @contextlib.contextmanager
-    def temporary_name(self) -> Iterator[str]:
-        """A name for snapshot files that last until the block ends, whatever job ends meanwhile."""
-        name = f"dump-{self.new_generation()}.rdb"
-        self._temporary_names.add(name)
+    def keeping(self, paths: list[str]) -> Iterator[None]:
+        """No job that ends during the block removes these files."""
+        self._kept = self._kept + paths
         try:
-            yield name
+            yield
         finally:
-            self._temporary_names.remove(name)
-            for path in self.files(name):
+            kept = self._kept.copy()  # A thread may be reading the list.
+            for path in paths:
+                kept.remove(path)
+            self._kept = kept
+
+    @contextlib.contextmanager
+    def temporary_name(self, kind: str = "dump") -> Iterator[str]:
+        """A name for snapshot files that last until the block ends, whatever job ends meanwhile."""
+        name = f"{kind}-{self.new_generation()}.rdb"
+        paths = self.files(name)
+        try:
+            with self.keeping(paths):
+                yield name
+        finally:
+            for path in paths:
                 with contextlib.suppress(OSError):  # it was never made, or goes after the next job
                     os.unlink(path)
 
     async def make_shard_directories(self, workers: int) -> None:
         await trio.to_thread.run_sync(self._make_shard_directories, workers)
 
-    async def create_logs(self, name: str) -> None:
+    async def create_logs(self, paths: list[str]) -> None:
         def create() -> None:
-            for path in self.files(name):
+            for path in paths:
                 with naming(path), create_private(path) as file:
                     os.fsync(file.fileno())
                 sync_path(os.path.dirname(path))
@@ -211,12 +246,13 @@ class DataDirectory:
 
     async def sync_logs(self, shard: int | None = None) -> None:
         """This needs no worker's help, so a busy one cannot hold it up."""
-        for name in self.manifest.logs if self.is_attached else []:
-            for path in self.files(name) if shard is None else [self.file(shard, name)]:
+        shards = range(self.manifest.workers) if shard is None else [shard]
+        for number in shards if self.is_attached else []:
+            for path in self.logs(number):
                 try:
                     await trio.to_thread.run_sync(sync_path, path)
                 except FileNotFoundError:
-                    if name in self.manifest.logs:  # otherwise a rewrite has just replaced it
+                    if path in self.logs(number):  # otherwise a rewrite has just replaced it
                         raise
 
     async def commit(self, change: Callable[[Manifest], Manifest]) -> None:
@@ -234,10 +270,10 @@ class DataDirectory:
             sync_path(self.path)  # a commit may have failed at this last step
             self._draft_path.unlink(missing_ok=True)
             self.snapshot_draft_path.unlink(missing_ok=True)
-            shards = {f"shard-{shard}" for shard in range(self.manifest.workers)}
+            shards = {f"shard-{shard}": shard for shard in range(self.manifest.workers)}
             for path, _ in list(self.data_files()):
-                names = {*self.manifest.names(), *self._temporary_names, *self.move_logs}
-                if path.name not in names or path.parent.name not in shards:
+                shard = shards.get(path.parent.name)
+                if shard is None or not self._is_in_use(shard, path):
                     path.unlink(missing_ok=True)
             for folder in self._shard_directories():
                 if folder.name not in shards and not any(folder.iterdir()):
@@ -247,6 +283,10 @@ class DataDirectory:
             async with self._committing:
                 if self.is_attached:
                     await trio.to_thread.run_sync(remove)
+
+    def _is_in_use(self, shard: int, path: Path) -> bool:
+        names = {*self.manifest.names(shard), *self.move_logs.get(shard, [])}
+        return path.name in names or str(path) in self._kept
 
     def _make_shard_directories(self, workers: int) -> None:
         for shard in range(workers):

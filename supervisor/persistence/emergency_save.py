@@ -6,14 +6,18 @@ from dataclasses import replace
 
 import trio
 
-from shardkv.ipc.messages import BeginSnapshot, WriteSnapshot
-from shardkv.persistence.files import sync_path
+from shardkv.config.settings import Settings
+from shardkv.ipc.messages import BeginSnapshot, SwitchMoveLog
+from shardkv.persistence.files import FileError, describe, sync_path
 from shardkv.protocol.errors import ReplyError
 from shardkv.worker.snapshot_job import write_rdb
 from shardkv_supervisor.children.child import Child, all_values
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.manifest import ShardFiles
+from shardkv_supervisor.persistence.publishing import publish
+from shardkv_supervisor.persistence.snapshot_set import converter, request_write
 
 _log = logging.getLogger("shardkv")
 
@@ -27,27 +31,64 @@ async def save_survivors(fleet: Fleet, holds: Holds, directory: DataDirectory) -
     Raises ReplyError or OSError, and then the old files stand.
     """
     await directory.attach()
-    manifest = directory.manifest
-    if manifest.logs:
+    if directory.manifest.has_logs():
         raise ReplyError(b"a worker is absent, and nothing was saved since the log was closed")
     name = f"dump-{directory.new_generation()}.rdb"
     living = [child for child in fleet.living_workers() if child.ready]
+    # The survivors' files will have the results of their moves, so the others must repeat theirs.
+    moves = {number: directory.all_move_logs(number) for number in fleet.workers}
+    for child in living:
+        child.send(SwitchMoveLog(directory.new_move_log(child.number)))
     survivors = [child for child in living if await _begin_snapshot(child, holds)]
-    await all_values(
-        [c.request(WriteSnapshot, directory.file(c.number, name), False, []) for c in survivors]
-    )
-    for number in set(fleet.workers) - {child.number for child in survivors}:
-        path = directory.file(number, name)
+    libraries = directory.manifest.libraries()
+    await all_values([request_write(child, directory, name, libraries) for child in survivors])
+    await _commit(directory, name, {child.number for child in survivors}, moves)
+    _log.warning("the data of the other workers has been saved")
+    settings = fleet.shared.settings
+    if settings.publish_snapshot:
+        try:
+            await _fold_moves(directory, settings)
+            await publish(directory, settings.dbfilename)
+        except (ReplyError, OSError, FileError) as error:
+            _log.error("the snapshot is saved, but not published: %s", describe(error))
+    return [child for child in living if child not in survivors]
+
+
+async def _commit(
+    directory: DataDirectory, name: str, written: set[int], moves: dict[int, list[str]]
+) -> None:
+    """The shards that were not written keep their last snapshot, and add `moves` to it."""
+    manifest = directory.manifest
+    shards = [ShardFiles()] * manifest.workers
+    for shard in set(range(manifest.workers)) - written:
+        path = directory.file(shard, name)
         if manifest.snapshot is None:
             write_rdb(path, [], [])
         else:
-            os.link(directory.file(number, manifest.snapshot), path)
-            sync_path(os.path.dirname(path))
-    await directory.commit(
-        lambda old: replace(old, snapshot=name, base=None, logs=[], marks=[], pristine=False)
-    )
-    _log.warning("the data of the other workers has been saved")
-    return [child for child in living if child not in survivors]
+            os.link(directory.file(shard, manifest.snapshot), path)
+        shards[shard] = ShardFiles(moves=[m for m in moves[shard] if directory.size_of(shard, [m])])
+        for each in [*shards[shard].moves, ""]:  # The last is the shard's directory.
+            sync_path(directory.file(shard, each))
+    await directory.commit(lambda old: replace(old, snapshot=name, shards=shards, pristine=False))
+    for shard, names in directory.move_logs.items():
+        names[:] = [each for each in names if each not in moves[shard]]
+
+
+async def _fold_moves(directory: DataDirectory, settings: Settings) -> None:
+    """Replace each snapshot that needs move logs by one that does not, so that it can be joined."""
+    manifest = directory.manifest
+    moves = {shard: files.moves for shard, files in enumerate(manifest.shards)}
+    behind = {shard for shard in moves if moves[shard]}
+    if not behind:
+        return
+    name = f"dump-{directory.new_generation()}.rdb"
+    for shard in behind:
+        paths = [directory.file(shard, each) for each in moves[shard]]
+        async with converter(directory, settings) as (child, _):
+            await child.ask(directory.load_order(shard, False)._replace(move_logs=paths)).value()
+            await child.request(BeginSnapshot, None).value()
+            await request_write(child, directory, name, manifest.libraries(), shard).value()
+    await _commit(directory, name, behind, moves)
 
 
 async def _begin_snapshot(child: Child, holds: Holds) -> bool:

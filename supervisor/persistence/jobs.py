@@ -8,15 +8,16 @@ from functools import partial
 import trio
 
 from shardkv.engine.scripts.libraries import library_codes
-from shardkv.ipc.messages import BeginSnapshot, SwitchLog, SwitchMoveLog, WriteSnapshot
+from shardkv.ipc.messages import BeginSnapshot, SwitchLog, SwitchMoveLog
 from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.children.child import DIED, Pending, all_values
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.directory import DataDirectory
-from shardkv_supervisor.persistence.manifest import Manifest
+from shardkv_supervisor.persistence.manifest import Manifest, ShardFiles
 from shardkv_supervisor.persistence.publishing import publish
 from shardkv_supervisor.persistence.snapshot_claims import Claim, SnapshotClaims
+from shardkv_supervisor.persistence.snapshot_set import request_write
 from shardkv_supervisor.tasks import background_tasks
 
 
@@ -26,7 +27,8 @@ class Instant:
 
     changes: list[int]  # each worker's count
     aof_was_authoritative: bool
-    marks: list[tuple[str, int]]
+    log_offsets: dict[int, tuple[str, int]]  # by shard, if its log had every write
+    move_logs: dict[int, list[str]]  # by shard, those that the files make needless
 
     def noted_in(self, manifest: Manifest) -> Manifest:
         return replace(manifest, pristine=manifest.pristine and not any(self.changes))
@@ -48,17 +50,20 @@ class Jobs:
         directory = self._directory
         await directory.attach()
         name = f"dump-{directory.new_generation()}.rdb"
-        moves = self._next_move_log(not self._holds.commits.aof_is_authoritative)
-        instant = await self.write_set(name, None, at_instant, moves)
+        instant = await self.write_set(name, at_instant, replaces_moves=True)
 
         def with_snapshot(old: Manifest) -> Manifest:
-            new = replace(instant.noted_in(old), snapshot=name, marks=instant.marks)
-            return new if instant.aof_was_authoritative else replace(new, base=None, logs=[])
+            new = instant.noted_in(old)
+            if not instant.aof_was_authoritative:
+                return new.with_only_snapshot(name)
+            offsets = instant.log_offsets
+            shards = [replace(each, log_offset=offsets.get(n)) for n, each in enumerate(old.shards)]
+            return replace(new, snapshot=name, shards=shards)
 
         if instant.aof_was_authoritative:
             await directory.sync_logs()  # they win at the next start, so they must have as much
         await directory.commit(with_snapshot)
-        self._drop_move_logs_before(moves)
+        self._drop_move_logs(instant)
         return instant.changes
 
     async def publish(self) -> None:
@@ -67,30 +72,66 @@ class Jobs:
         if settings.publish_snapshot:
             await publish(self._directory, settings.dbfilename)
 
-    async def rewrite(self, at_instant: Callable[[], None]) -> None:
+    def names_for_rewrite(self) -> tuple[str, str]:
+        """Of a new base and of the log that follows it."""
+        generation = self._directory.new_generation()
+        form = "rdb" if self._fleet.shared.settings.aof_use_rdb_preamble else "aof"
+        return f"base-{generation}.{form}", f"log-{generation}.aof"
+
+    async def rewrite_shard(
+        self,
+        shard: int,
+        base: str,
+        log: str,
+        before_pause: Callable[[], None],
+        at_instant: Callable[[], None],
+    ) -> None:
+        """While the log is authoritative, this needs only the shard's worker. Claim it first."""
+        directory, commits = self._directory, self._holds.commits
+        await directory.create_logs([directory.file(shard, log)])
+        await directory.commit(
+            lambda old: old.with_shard(shard, lambda files: replace(files, logs=[*files.logs, log]))
+        )
+        # So that little is left to sync while the worker is stopped, which is when it counts.
+        with contextlib.suppress(OSError):
+            await directory.sync_logs(shard)
+        before_pause()
+        async with self._holds.stopped([shard]) as hold:
+            (child,) = hold.stops
+            if not commits.aof_is_authoritative:
+                raise ReplyError(b"the log was turned off")
+            switch = child.request(SwitchLog, directory.file(shard, log))
+            begin = child.request(BeginSnapshot, None)
+            at_instant()
+        write = request_write(child, directory, base, library_codes(self._fleet.shared))
+        _, changes, _ = await all_values([switch, begin, write])
+        await directory.commit(
+            lambda old: replace(
+                old.with_shard(shard, lambda _: ShardFiles(base, [log])),
+                committed=commits.committed(),
+                pristine=old.pristine and not changes,
+            )
+        )
+
+    async def rewrite_all(self, at_instant: Callable[[], None]) -> None:
+        """While the log is off or being turned on, the bases have to be of one instant."""
         directory, holds = self._directory, self._holds
-        settings = self._fleet.shared.settings
+        appendonly = self._fleet.shared.settings.appendonly
         await directory.attach()
-        generation = directory.new_generation()
-        base = f"base-{generation}.{'rdb' if settings.aof_use_rdb_preamble else 'aof'}"
-        log = f"log-{generation}.aof"
+        base, log = self.names_for_rewrite()
         children = self._fleet.ready_workers()
         left_half_done = holds.commits.left_half_done
-        await directory.create_logs(log)
-        if holds.commits.aof_is_authoritative:
-            await directory.commit(lambda old: replace(old, logs=[*old.logs, log]))
-            # So that little is left to sync while all are stopped, which is when it counts.
-            with contextlib.suppress(OSError):
-                await directory.sync_logs()
+        shards = [ShardFiles(base, [log])] * len(children)
+        await directory.create_logs(directory.files(log))
         try:
-            moves = self._next_move_log(not settings.appendonly)
-            next_log = log if settings.appendonly else None
-            instant = await self.write_set(base, next_log, at_instant, moves)
+            instant = await self.write_set(
+                base, at_instant, log if appendonly else None, replaces_moves=not appendonly
+            )
 
             def with_base(old: Manifest) -> Manifest:
-                return replace(instant.noted_in(old), base=base, logs=[log], marks=[])
+                return replace(instant.noted_in(old), shards=shards, committed=[])
 
-            if holds.commits.aof_is_authoritative or not settings.appendonly:
+            if not appendonly:
                 await directory.commit(with_base)
             else:
                 async with holds.between():
@@ -99,12 +140,11 @@ class Jobs:
                     if died or holds.commits.left_half_done != left_half_done:
                         raise ReplyError(DIED)
                     await directory.commit(with_base)
-            self._drop_move_logs_before(moves)
+            self._drop_move_logs(instant)
         finally:
-            if settings.appendonly and directory.manifest.logs == [log]:
+            if appendonly and directory.manifest.shards == shards:
                 holds.commits.aof_is_authoritative = True
-                self._switch_move_logs(None)
-                directory.move_logs = []
+                self._end_move_logs()
             elif not holds.commits.aof_is_authoritative:
                 with trio.CancelScope(shield=True):
                     await self.close_logs()
@@ -113,35 +153,42 @@ class Jobs:
         """Between holds, so that no log ends in the middle of one."""
         async with self._holds.between():
             if self._holds.commits.aof_is_authoritative:
-                self._switch_move_logs(self._directory.new_move_log())
+                self._begin_move_logs()
             self._holds.commits.aof_is_authoritative = False
             for child in self._fleet.living_workers():
                 child.request(SwitchLog, None)
 
     async def forget_data(self) -> None:
         """FLUSHALL has run without the log, so the files that there are must not be loaded."""
-        self._directory.move_logs = []
-        self._switch_move_logs(None)
-        await self._directory.commit(
-            lambda old: replace(old, snapshot=None, base=None, logs=[], marks=[])
-        )
+        self._end_move_logs()
+        await self._directory.commit(lambda old: old.with_only_snapshot(None))
 
-    def _next_move_log(self, is_wanted: bool) -> str | None:
-        return self._directory.new_move_log() if is_wanted else None
-
-    def _switch_move_logs(self, name: str | None) -> None:
+    def _begin_move_logs(self) -> None:
         for child in self._fleet.living_workers():
-            child.send(SwitchMoveLog(name and self._directory.file(child.number, name)))
+            child.send(SwitchMoveLog(self._directory.new_move_log(child.number)))
 
-    def _drop_move_logs_before(self, name: str | None) -> None:
-        names = self._directory.move_logs
-        if name in names:
-            del names[: names.index(name)]
+    def _end_move_logs(self) -> None:
+        self._directory.move_logs.clear()
+        for child in self._fleet.living_workers():
+            child.send(SwitchMoveLog(None))
+
+    def _drop_move_logs(self, instant: Instant) -> None:
+        for shard, needless in instant.move_logs.items():
+            names = self._directory.move_logs[shard]
+            names[:] = [name for name in names if name not in needless]
 
     async def write_set(
-        self, name: str, log: str | None, at_instant: Callable[[], None], moves: str | None = None
+        self,
+        name: str,
+        at_instant: Callable[[], None] = lambda: None,
+        log: str | None = None,
+        replaces_moves: bool = False,
     ) -> Instant:
-        """Have every worker write its dbs, as of one instant, to a file of this name."""
+        """Have every worker write its dbs, as of one instant, to a file of this name.
+
+        From that instant the workers write to `log`, if one is given, and to new move logs if the
+        files are to replace the present ones.
+        """
         directory, holds = self._directory, self._holds
         file = directory.file
         claims: list[Claim] = []
@@ -156,24 +203,21 @@ class Jobs:
                 claims = [self._claims.take(child.number) for child in children]
                 was_authoritative = holds.commits.aof_is_authoritative
                 all_logged = was_authoritative and not hold.log_failure()
-                marks = [directory.end_of_logs(c.number) for c in children] if all_logged else []
+                offsets = {n: directory.end_of_logs(n) for n in self._fleet.workers if all_logged}
+                moves = {shard: names.copy() for shard, names in directory.move_logs.items()}
                 # Each obeys these before its Release. If their answers were awaited under the
                 # hold, a worker that stalled now would keep all the others stopped.
                 switches = [c.request(SwitchLog, file(c.number, log)) for c in children if log]
-                if moves is not None:
-                    self._switch_move_logs(moves)
+                if replaces_moves and not was_authoritative:
+                    self._begin_move_logs()
                 begins = [child.request(BeginSnapshot, None) for child in children]
                 at_instant()
-            functions = list(library_codes(self._fleet.shared).values())
-            writes = []
-            for child in children:
-                path = file(child.number, name)
-                writes.append(child.request(WriteSnapshot, path, name.endswith(".aof"), functions))
-                functions = []  # the first shard's file has them, for those who take it to Redis
+            libraries = library_codes(self._fleet.shared)
+            writes = [request_write(child, directory, name, libraries) for child in children]
             releases = (partial(release_after, *pair) for pair in zip(writes, claims, strict=True))
             async with background_tasks(*releases):
                 await all_values([*switches, *begins, *writes])
         finally:
             for claim in claims:
                 self._claims.release(claim)
-        return Instant([begin.answer.value for begin in begins], was_authoritative, marks)
+        return Instant([begin.answer.value for begin in begins], was_authoritative, offsets, moves)

@@ -1,7 +1,13 @@
-"""The one file that says which other files are the data. Replacing it commits a change."""
+"""The one file that says which other files are the data. Replacing it commits a change.
+
+A feature that needs to keep more adds a field with a default, to `Manifest` or to `ShardFiles`,
+and needs no new format. A field is written only while it differs from its default. So an older
+shardkv opens a directory that does not use the feature, and refuses one that does.
+"""
 
 import json
 import zlib
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -13,31 +19,66 @@ class NewerFormatError(ValueError):
 
 
 @dataclass(frozen=True)
-class Manifest:
-    """Each name is that of a file in every shard's directory."""
+class ShardFiles:
+    """Names of files in one shard's directory."""
 
-    workers: int
-    placement: list[int]
-    snapshot: str | None = None
     # While there are logs, they and their base are the data, and are never older than the snapshot.
     base: str | None = None
     logs: list[str] = field(default_factory=list)
+    # The log and its size at the snapshot's instant, from where a repair can replay it.
+    log_offset: tuple[str, int] | None = None
+    # Move logs to replay after the snapshot. The worker was absent when the others were saved.
+    moves: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    placement: list[int]
+    shards: list[ShardFiles]
+    snapshot: str | None = None  # Every shard's directory has a file of this name.
+    # Holds that have committed and may end a log, though another part's log has been dropped.
+    committed: list[str] = field(default_factory=list)
     functions: dict[str, str] = field(default_factory=dict)  # bytes, as Latin-1
     importing: bool = False  # what Redis left is still to be converted
     pristine: bool = False  # no snapshot or base has had anything to keep so far
-    # For each shard, the log and the size that it had at the snapshot's instant. For repairs.
-    marks: list[tuple[str, int]] = field(default_factory=list)
     # The fingerprints, by name, of the files beside the manifest. Redis's are those that were
     # imported or passed over. None means that no record was kept, as in format 1.
     redis_files: dict[str, str] | None = None
     published: dict[str, list[str]] = field(default_factory=dict)  # two while one is replaced
 
-    def start(self) -> str | None:
-        """The file that a load begins with."""
-        return self.base if self.logs else self.snapshot
+    @staticmethod
+    def empty(workers: int, placement: list[int]) -> "Manifest":
+        return Manifest(placement, [ShardFiles()] * workers)
 
-    def names(self) -> set[str]:
-        return {name for name in (self.snapshot, self.base, *self.logs) if name}
+    @property
+    def workers(self) -> int:
+        return len(self.shards)
+
+    def start(self, shard: int) -> str | None:
+        """The file that a load begins with."""
+        files = self.shards[shard]
+        return files.base if files.logs else self.snapshot
+
+    def load_names(self, shard: int) -> list[str]:
+        """The files that a load reads, in order."""
+        files = self.shards[shard]
+        return [name for name in (self.start(shard), *files.logs, *files.moves) if name]
+
+    def names(self, shard: int) -> set[str]:
+        return {*self.load_names(shard), *filter(None, [self.snapshot])}
+
+    def has_logs(self) -> bool:
+        return any(files.logs for files in self.shards)
+
+    def has_files(self) -> bool:
+        return self.snapshot is not None or self.has_logs()
+
+    def with_shard(self, shard: int, change: Callable[[ShardFiles], ShardFiles]) -> "Manifest":
+        shards = [change(files) if n == shard else files for n, files in enumerate(self.shards)]
+        return replace(self, shards=shards)
+
+    def with_only_snapshot(self, name: str | None) -> "Manifest":
+        return replace(self, snapshot=name, shards=[ShardFiles()] * self.workers, committed=[])
 
     def libraries(self) -> dict[bytes, bytes]:
         return {
@@ -53,7 +94,8 @@ class Manifest:
         return replace(self, redis_files=others, published=self.published | {name: [fingerprint]})
 
     def encode(self) -> bytes:
-        fields = {"format": FORMAT, **asdict(self)}
+        fields = {"format": FORMAT, **_changed_fields(self, Manifest([], []))}
+        fields["shards"] = [_changed_fields(files, ShardFiles()) for files in self.shards]
         lines = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in fields.items()]
         return "\n".join(["{", *lines, f' "checksum": {_checksum(fields)}', "}\n"]).encode()
 
@@ -70,8 +112,27 @@ class Manifest:
         if fields.pop("checksum", None) != _checksum(fields):
             raise ValueError("it is corrupt (checksum mismatch)")
         del fields["format"]
-        fields["marks"] = [tuple(mark) for mark in fields.get("marks", [])]
-        return Manifest(**fields)
+        try:
+            entries = _entries_of_format_1(fields) if version == 1 else fields.pop("shards")
+            return Manifest(shards=[_shard_files(**entry) for entry in entries], **fields)
+        except (TypeError, KeyError):
+            raise NewerFormatError("its fields are newer than this shardkv") from None
+
+
+def _changed_fields(value: Manifest | ShardFiles, blank: Manifest | ShardFiles) -> dict[str, Any]:
+    defaults = asdict(blank)
+    return {name: each for name, each in asdict(value).items() if each != defaults[name]}
+
+
+def _shard_files(log_offset: Any = None, **fields: Any) -> ShardFiles:
+    return ShardFiles(log_offset=tuple(log_offset) if log_offset else None, **fields)
+
+
+def _entries_of_format_1(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """Takes out the fields in which format 1 named the same base and logs for every shard."""
+    workers, base, logs = fields.pop("workers"), fields.pop("base"), fields.pop("logs")
+    log_offsets = fields.pop("marks", []) or [None] * workers
+    return [{"base": base, "logs": logs, "log_offset": offset} for offset in log_offsets]
 
 
 def _checksum(fields: dict[str, Any]) -> int:

@@ -8,14 +8,16 @@ from dataclasses import replace
 import trio
 
 from shardkv.engine.shared_state import CONDITIONS, FUNCTIONS
-from shardkv.ipc.messages import Load, Loaded, Serve, SwitchMoveLog
+from shardkv.ipc.messages import BeginSnapshot, Loaded, Serve, SwitchMoveLog
 from shardkv_supervisor.children.child import Child
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.children.library_trial import describe_stored
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.conversion import Conversion
 from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.manifest import ShardFiles
 from shardkv_supervisor.persistence.progress import LoadPhase, Progress
+from shardkv_supervisor.persistence.snapshot_set import request_write
 
 _log = logging.getLogger("shardkv")
 
@@ -47,9 +49,10 @@ class Recovery:
         if results is None:
             children = await self._roll_call()  # one may have died during a conversion
             results = await self._load("loading", children, appendonly)
-        source = " + ".join(filter(None, [directory.manifest.start(), *directory.manifest.logs]))
+        names = (name for n in fleet.workers for name in self._names_loaded_by(n))
+        source = " + ".join(dict.fromkeys(names))
         if directory.is_attached:
-            await self._settle_files(appendonly)
+            await self._settle_files(children, appendonly)
         for child, result, shard in zip(children, results, fleet.shards(), strict=True):
             await self._serve(child, result)
             dbs = " ".join(map(str, shard.dbs[:16])) + (" ..." if len(shard.dbs) > 16 else "")
@@ -64,14 +67,16 @@ class Recovery:
         )
 
     async def load_again(self, child: Child) -> None:
-        """No job may be running, since one could replace the files."""
-        async with self._holds.between([child.number]):
-            logging = (
-                self._holds.commits.aof_is_authoritative
-            )  # and whatever was to be undone has been
+        """No job that could replace this worker's files may be running."""
+        directory = self._directory
+        async with self._holds.between([child.number]):  # What was to be undone has then been.
+            logging = self._holds.commits.aof_is_authoritative
         if not logging:
             self._note_rollback(child)
-        (result,) = await self._load(f"loading {child.name}", [child], logging)
+        # The load may search the others' logs for a hold, while their rewrites go on.
+        shards = range(directory.manifest.workers)
+        with directory.keeping([path for shard in shards for path in directory.logs(shard)]):
+            (result,) = await self._load(f"loading {child.name}", [child], logging)
         with contextlib.suppress(OSError):  # a worker whose own log cannot be synced will say so
             await self._directory.sync_logs()
         await self._serve(child, result)
@@ -88,6 +93,10 @@ class Recovery:
             **(self._progress.report() if loading else {}),
         }
 
+    def _names_loaded_by(self, worker: int) -> list[str]:
+        manifest = self._directory.manifest  # A read-only one may be of fewer workers.
+        return manifest.load_names(worker) if worker < manifest.workers else []
+
     async def _roll_call(self) -> list[Child]:
         while len(children := self._fleet.living_workers()) < len(self._fleet.workers):
             await trio.sleep(_ROLL_CALL_PERIOD)
@@ -98,14 +107,11 @@ class Recovery:
             return await self._conversion.load_in_place(children)
         directory = self._directory
         sizes = {child.number: directory.load_size(child.number) for child in children}
-        requests = []
-        for child in children:
-            moves = [directory.file(child.number, name) for name in directory.move_logs]
-            order = directory.load_order(child.number, logging)
-            requests.append(child.request(Load, *order, False, moves))
+        committed = self._holds.commits.committed()
+        requests = [c.ask(directory.load_order(c.number, logging, committed)) for c in children]
         return await self._progress.follow(LoadPhase(what, self._fleet.scoreboard, sizes), requests)
 
-    async def _settle_files(self, appendonly: bool) -> None:
+    async def _settle_files(self, children: list[Child], appendonly: bool) -> None:
         directory, placement = self._directory, self._fleet.placement
         await directory.make_shard_directories(len(self._fleet.workers))
         # What a killed server wrote may be in memory only, and is about to be built upon.
@@ -113,20 +119,34 @@ class Recovery:
         if replace(directory.manifest, placement=placement) != directory.stored_manifest:
             # There are more dbs than before, or the files beside the manifest have changed.
             await directory.commit(lambda old: replace(old, placement=placement))
-        if appendonly and not directory.manifest.logs:
-            log = f"log-{directory.new_generation()}.aof"
-            await directory.create_logs(log)
-            await directory.commit(lambda old: replace(old, base=old.snapshot, logs=[log]))
+        if appendonly and not directory.manifest.has_logs():
+            await self._begin_logs(children)
         self._holds.commits.aof_is_authoritative = appendonly
         await directory.remove_unused()
 
+    async def _begin_logs(self, children: list[Child]) -> None:
+        """The snapshot serves as each shard's base, unless moves were replayed on top of it."""
+        directory, manifest = self._directory, self._directory.manifest
+        generation = directory.new_generation()
+        log, shards = f"log-{generation}.aof", []
+        for child, files in zip(children, manifest.shards, strict=True):
+            base = manifest.snapshot
+            if files.moves:
+                base = f"base-{generation}.rdb"
+                await child.request(BeginSnapshot, None).value()
+                await request_write(child, directory, base, manifest.libraries()).value()
+            shards.append(ShardFiles(base, [log]))
+        await directory.create_logs(directory.files(log))
+        await directory.commit(lambda old: replace(old, shards=shards))
+
     async def _serve(self, child: Child, result: Loaded) -> None:
         log = moves = None
+        self._holds.commits.note_committed(child.number, result.last_hold)
         if self._holds.commits.aof_is_authoritative:
-            log = self._directory.file(child.number, self._directory.manifest.logs[-1])
-        elif self._directory.is_attached and self._directory.manifest.start():
+            log = self._directory.logs(child.number)[-1]
+        elif self._directory.is_attached and self._directory.manifest.has_files():
             # A new one, since the last worker may have left its own unfinished.
-            moves = self._directory.file(child.number, self._directory.new_move_log())
+            moves = self._directory.new_move_log(child.number)
         truncate_to = result.truncate_to if self._directory.is_attached else {}
         child.send(SwitchMoveLog(moves))
         self.saved_changes[child.number] = await child.request(Serve, truncate_to, log).value()

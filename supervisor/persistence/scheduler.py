@@ -1,19 +1,45 @@
-"""Deciding, running and reporting SAVE, BGSAVE and BGREWRITEAOF for the whole server."""
+"""Deciding, running and reporting SAVE, BGSAVE and BGREWRITEAOF for the whole server.
+
+One job runs at a time. save_rules.py says what a request gets while another job is running, and
+jobs.py has the steps. A job goes through these states:
+
+    due or scheduled -> running, before its instant -> under way -> ended
+
+A snapshot needs every worker at one instant. So does a rewrite while the log is off or being turned
+on. Once the log is authoritative, each shard's rewrite is a part of its own (shard_rewrites.py):
+
+    supervisor                                      worker
+      creates log-8, and adds it to the manifest
+      ---- Pause, SwitchLog, BeginSnapshot, Release --->  the instant: writes now go to log-8
+      ---- WriteSnapshot ------------------------------>  writes base-8 in slices, and syncs it
+      commits base-8 and log-8 as the shard's entry
+      deletes the old files, when the job ends
+
+Invariants:
+
+- New files count only once the manifest names them, so a job may fail or be killed at any step.
+- No job changes a shard's entry while its worker loads (`before_reload`).
+- A worker that is down or stuck keeps no other worker's log from being rewritten. Its own part is
+  given up and tried again later, and a snapshot that it stalls gives way to a rewrite.
+- Only a failure of the disk refuses writes. An absent worker shows in INFO and refuses none.
+"""
 
 import contextlib
 import logging
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 import trio
 
 from shardkv.engine.shared_state import CONDITIONS
-from shardkv.ipc.scoreboard import BUSY, CHANGES, LOG_FAILING, SAVED_KEYS, STATE
+from shardkv.ipc.scoreboard import CHANGES, LOG_FAILING, SAVED_KEYS
 from shardkv.persistence.files import FileError, describe
-from shardkv.protocol.errors import BUSY_SCRIPT, LOADING, ReplyError
+from shardkv.protocol.errors import LOADING, ReplyError
 from shardkv_supervisor.children.child import DIED
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
@@ -28,13 +54,21 @@ from shardkv_supervisor.persistence.save_rules import (
     rewrite_is_due,
     save_is_due,
 )
+from shardkv_supervisor.persistence.shard_rewrites import (
+    NOT_ANSWERING,
+    STALL_SECONDS,
+    ShardRewrite,
+    is_stuck,
+    obstacle_of,
+    wait_for_stall,
+)
 from shardkv_supervisor.persistence.snapshot_claims import Result, SnapshotClaims
+from shardkv_supervisor.tasks import background_tasks
 
 _log = logging.getLogger("shardkv")
 
 _CHECK_PERIOD = 0.1
 _RETRY_DELAY = 2.0
-_STALL_SECONDS = 10.0  # without getting its instant, after which a job is reported as failing
 _MOST_MOVED = 256 << 20  # bytes of move logs, after which a snapshot replaces them
 _STOPPING = b"ERR The server is shutting down"
 _WORKERS_ABSENT = (LOADING, DIED, b"BUSY ")
@@ -71,8 +105,8 @@ class JobRun:
     instant_due: float = math.inf
     has_instant: bool = False
     is_superseded: bool = False  # it was aborted by a FLUSHALL
-    sync_failures: int = 0  # by then
-    flushes: int = 0
+    flushes: int = 0  # those of all dbs that its instant came after
+    parts: dict[int, ShardRewrite] = field(default_factory=dict)  # of a rewrite, by shard
     under_way: trio.Event = field(default_factory=trio.Event)  # it has its instant, or has ended
     ended: trio.Event = field(default_factory=trio.Event)
     error: bytes = b""
@@ -105,7 +139,8 @@ class Saves:
         self._is_unpublished = False  # the last snapshot is not at dbfilename, though it should be
         self._size_after_rewrite = 0
         self._flushes = 0  # of all dbs, that no snapshot has recorded
-        self._sync_failures = 0  # that no rewrite has made up for
+        self._sync_failures: Counter[int] = Counter()  # by shard, that no rewrite has made up for
+        self._left_behind: set[int] = set()  # shards whose workers missed the last rewrite
 
     async def save(self) -> None:
         if error := (await self._save()).publishing_error:
@@ -170,8 +205,9 @@ class Saves:
         run = self._run = JobRun(Job.TRANSFER)
         try:
             with run.scope:
-                await self._claims.wait_for_present()
-                yield self._jobs
+                async with background_tasks(partial(self._give_way_if_stalled, run)):
+                    await self._claims.wait_for_present()
+                    yield self._jobs
         finally:
             self._run = None
             self._coordinator.finish()
@@ -192,6 +228,14 @@ class Saves:
         if self.suspended and self._run is None:
             self._claims.interrupt_all()
 
+    async def before_reload(self, worker: int) -> None:
+        """End whatever could replace the worker's files."""
+        run = self._run
+        if run is None or not run.parts:
+            await self.abort(*Job)
+        elif worker in run.parts:
+            await run.parts[worker].abort()
+
     async def after_flush(self) -> None:
         """What FLUSHALL removed must not come back from a snapshot."""
         has_save_points = bool(self._fleet.shared.settings.save)
@@ -210,10 +254,10 @@ class Saves:
                 _log.error("FLUSHALL is not on disk until the next save: %s", describe(error))
         self._start_what_is_due()
 
-    def distrust_logs(self, refusal: bytes) -> None:
-        """A sync has failed. Writes are refused until a rewrite has replaced the logs."""
+    def distrust_log(self, shard: int, refusal: bytes) -> None:
+        """A sync has failed. Writes are refused until a rewrite has replaced the log."""
         if self._fleet.shared.settings.appendonly:
-            self._sync_failures += 1
+            self._sync_failures[shard] += 1
             self._fleet.share(CONDITIONS, b"log-unsound", refusal)
 
     async def follow_appendonly(self) -> None:
@@ -223,11 +267,14 @@ class Saves:
         if not self._fleet.shared.settings.appendonly:
             self._coordinator.unschedule(Job.REWRITE)
             await self._jobs.close_logs()
-            self._forgive_sync_failures(self._sync_failures)
+            if self._run is not None and self._run.parts:  # It began while the logs were closing.
+                await self.abort(Job.REWRITE)
+            self._left_behind.clear()
+            self._forgive_sync_failures(self._sync_failures.copy())
         self._start_what_is_due()
 
     async def watch(self) -> None:
-        self._size_after_rewrite = self._log_size()
+        self._size_after_rewrite = self._directory.log_size()
         while True:
             self._start_what_is_due()
             await trio.sleep(_CHECK_PERIOD)
@@ -261,13 +308,13 @@ class Saves:
             "aof_last_cow_size": 0,
         }
         if appendonly:
-            report["aof_current_size"] = self._log_size()
+            report["aof_current_size"] = self._directory.log_size()
             report["aof_base_size"] = self._size_after_rewrite
             report["aof_pending_rewrite"] = int(self._rewrite_is_waiting())
         return report
 
     def log_is_failing(self) -> bool:
-        return self._sync_failures > 0 or any(self._fleet.scoreboard.stats(LOG_FAILING))
+        return bool(self._sync_failures) or any(self._fleet.scoreboard.stats(LOG_FAILING))
 
     def reset_counts(self) -> None:
         self._snapshots.count = self._rewrites.count = 0
@@ -302,15 +349,18 @@ class Saves:
         return is_running or job in self._coordinator.scheduled or job in self._due_jobs()
 
     def _is_stalled(self, run: JobRun) -> bool:
-        is_overdue = trio.current_time() > run.instant_due and not run.has_instant
-        return is_overdue or bool(self._obstacle())
+        return self._is_overdue(run) or bool(self._obstacle())
+
+    def _is_overdue(self, run: JobRun) -> bool:
+        return trio.current_time() > run.instant_due and not run.has_instant
 
     async def _request(
         self, job: Job, schedule: bool = False, defer: bool = False
     ) -> JobRun | None:
         """None if it is scheduled."""
         while True:
-            self._fleet.ready_workers()
+            if not self._goes_by_shard(job):
+                self._fleet.ready_workers()
             verdict = self._coordinator.request(job, schedule=schedule, defer=defer)
             if verdict is Verdict.START:
                 return self._launch(job)
@@ -330,42 +380,34 @@ class Saves:
             raise ReplyError(run.error)
         return True
 
-    def _launch(self, job: Job) -> JobRun:
-        self._run = JobRun(job)
-        self._nursery.start_soon(self._carry_out, self._run)
-        return self._run
+    def _goes_by_shard(self, job: Job) -> bool:
+        return job is Job.REWRITE and self._holds.commits.aof_is_authoritative
+
+    def _launch(self, job: Job, shards: Iterable[int] | None = None) -> JobRun:
+        """A rewrite that goes by shard can be limited to some."""
+        run = self._run = JobRun(job)
+        if self._goes_by_shard(job):
+            shards = self._fleet.workers if shards is None else shards
+            run.parts = {shard: ShardRewrite(self._fleet, shard) for shard in shards}
+        self._nursery.start_soon(self._carry_out, run)
+        return run
 
     async def _carry_out(self, run: JobRun) -> None:
-        def at_instant() -> None:
-            run.has_instant = True
-            run.sync_failures = self._sync_failures
-            run.flushes = self._flushes
-            run.under_way.set()
-
         history = self._history_of(run.job)
         run.error = b"ERR The save was aborted"
         try:
             with run.scope:
-                await self._claims.wait_for_present()
-                run.instant_due = trio.current_time() + _STALL_SECONDS
-                if run.job is Job.REWRITE:
-                    await self._jobs.rewrite(at_instant)
-                    self._size_after_rewrite = self._log_size()
-                    self._forgive_sync_failures(run.sync_failures)
-                else:
-                    changes = await self._jobs.snapshot(at_instant)
-                    await self._publish(run)
-                    self._note_saved(changes)
-                    self._flushes -= run.flushes
+                await (self._rewrite_by_shard(run) if run.parts else self._run_on_all(run))
                 run.error = b""
                 history.count += 1
                 history.failures_in_a_row = 0
-                history.obstacle = b""
+                if run.job is not Job.REWRITE or not self._left_behind:
+                    history.obstacle = b""
                 history.last_seconds = int(trio.current_time() - run.began)
                 _log.info("%s done in %.2f s", _NAMES[run.job], trio.current_time() - run.began)
         except (ReplyError, OSError) as error:
             self._note_failure(run, history, error)
-        if run.scope.cancelled_caught and not self._fleet.all_ready():
+        if run.scope.cancelled_caught and not run.parts and not self._fleet.all_ready():
             self._note_obstacle(run.job, DIED)
         await self._directory.remove_unused()
         self._run = None
@@ -375,9 +417,82 @@ class Saves:
         if scheduled is not None:
             self._start_what_is_due()
 
-    def _forgive_sync_failures(self, count: int) -> None:
-        self._sync_failures -= count
-        if count and not self._sync_failures:
+    async def _run_on_all(self, run: JobRun) -> None:
+        sync_failures: Counter[int] = Counter()
+
+        def at_instant() -> None:
+            run.has_instant = True
+            sync_failures.update(self._sync_failures)
+            run.flushes = self._flushes
+            run.under_way.set()
+
+        async with background_tasks(partial(self._give_way_if_stalled, run)):
+            await self._claims.wait_for_present()
+            run.instant_due = trio.current_time() + STALL_SECONDS
+            if run.job is Job.REWRITE:
+                await self._jobs.rewrite_all(at_instant)
+                self._size_after_rewrite = self._directory.log_size()
+                self._left_behind.clear()
+                self._forgive_sync_failures(sync_failures)
+            else:
+                changes = await self._jobs.snapshot(at_instant)
+                await self._publish(run)
+                self._note_saved(changes)
+                self._flushes -= run.flushes
+
+    async def _rewrite_by_shard(self, run: JobRun) -> None:
+        """Raises if the disk fails for any shard, or if no worker could take part."""
+        sync_failures: Counter[int] = Counter()
+        names = self._jobs.names_for_rewrite()
+
+        def at_instant(shard: int) -> None:
+            run.has_instant = True
+            sync_failures[shard] = self._sync_failures[shard]
+
+        async def rewrite(part: ShardRewrite) -> None:
+            await part.run(self._jobs, self._claims, names, at_instant)
+            if part.failure is None:
+                self._left_behind.discard(part.shard)
+                self._forgive_sync_failures(Counter({part.shard: sync_failures[part.shard]}))
+
+        async with trio.open_nursery() as nursery:
+            for part in run.parts.values():
+                nursery.start_soon(rewrite, part)
+            for part in run.parts.values():
+                await part.under_way.wait()
+            if run.has_instant:
+                run.under_way.set()
+        failures = {shard: part.failure for shard, part in run.parts.items() if part.failure}
+        absent = {shard for shard, failure in failures.items() if _is_absence(failure)}
+        self._left_behind |= absent
+        for shard in failures.keys() - absent:
+            raise failures[shard]
+        for shard in absent:
+            if len(absent) == len(run.parts):
+                raise failures[shard]
+            self._note_failure(run, self._rewrites, failures[shard])
+        self._size_after_rewrite = self._directory.log_size()
+
+    async def _give_way_if_stalled(self, run: JobRun) -> None:
+        """Abort a job that waits for a stuck worker, once the others' logs need a rewrite."""
+
+        def is_stalled() -> bool:
+            if not self._goes_by_shard(Job.REWRITE) or not (
+                Job.REWRITE in self._coordinator.scheduled or self._shards_to_rewrite()
+            ):
+                return False
+            awaited = [n for n in self._fleet.workers if self._claims.has(n) or not run.has_instant]
+            return self._is_overdue(run) or any(is_stuck(self._fleet, n) for n in awaited)
+
+        await wait_for_stall(is_stalled)
+        if run.job is not Job.TRANSFER:
+            self._note_failure(run, self._snapshots, ReplyError(NOT_ANSWERING))
+        run.scope.cancel()
+
+    def _forgive_sync_failures(self, counts: Counter[int]) -> None:
+        had_any = bool(self._sync_failures)
+        self._sync_failures -= counts
+        if had_any and not self._sync_failures:
             self._fleet.share(CONDITIONS, b"log-unsound", None)
 
     async def _publish(self, run: JobRun) -> None:
@@ -401,7 +516,7 @@ class Saves:
     def _note_failure(self, run: JobRun, history: History, error: ReplyError | OSError) -> None:
         text = os.fsencode(describe(error))
         history.failed_at = trio.current_time()
-        if text.startswith(_WORKERS_ABSENT):
+        if _is_absence(error):
             run.error = text
             self._note_obstacle(run.job, text)
             return
@@ -413,10 +528,10 @@ class Saves:
             self._fleet.share(CONDITIONS, b"save-failed", True)
 
     def _obstacle(self) -> bytes:
-        """Why no job can get its instant. A rewrite that tried would leave one more log behind."""
+        """Why no job that needs every worker can get its instant."""
         if not self._fleet.all_ready():
             return LOADING
-        return BUSY_SCRIPT if BUSY in self._fleet.scoreboard.stats(STATE) else b""
+        return max(obstacle_of(self._fleet, worker) for worker in self._fleet.workers)
 
     def _note_obstacle(self, job: Job, cause: bytes) -> None:
         """It is logged once, though the job is tried again for as long as it lasts."""
@@ -428,32 +543,41 @@ class Saves:
     def _start_what_is_due(self) -> None:
         if self._run is not None or self.suspended:
             return
-        jobs = [*self._coordinator.scheduled, *self._due_jobs()]
-        if obstacle := self._obstacle():
-            for job in jobs:
+        for job in [*self._coordinator.scheduled, *self._due_jobs()]:
+            if (obstacle := self._obstacle()) and not self._goes_by_shard(job):
                 self._note_obstacle(job, obstacle)
-        elif jobs:
-            self._coordinator.request(jobs[0])
-            self._launch(jobs[0])
+                continue
+            is_asked_for = job in self._coordinator.scheduled
+            self._coordinator.request(job)
+            self._launch(job, None if is_asked_for else self._shards_to_rewrite() or None)
+            return
+
+    def _shards_to_rewrite(self) -> list[int]:
+        """Those of an automatic rewrite, if one is due."""
+        settings, workers = self._fleet.shared.settings, self._fleet.workers
+        since_failure = trio.current_time() - self._rewrites.failed_at
+        if not settings.appendonly or since_failure < _RETRY_DELAY:
+            return []
+        if not self._holds.commits.aof_is_authoritative:
+            return list(workers)
+        needy = set(self._sync_failures)
+        if since_failure >= rewrite_back_off(self._rewrites.failures_in_a_row):
+            size, before = self._directory.log_size(), self._size_after_rewrite
+            percentage = settings.auto_aof_rewrite_percentage
+            if rewrite_is_due(size, before, percentage, settings.auto_aof_rewrite_min_size):
+                return list(workers)
+            needy |= self._left_behind
+        return [shard for shard in sorted(needy) if not is_stuck(self._fleet, shard)]
 
     def _due_jobs(self) -> list[Job]:
-        jobs = []
+        jobs = [Job.REWRITE] if self._shards_to_rewrite() else []
         settings = self._fleet.shared.settings
         now = trio.current_time()
-        since_failure = now - self._rewrites.failed_at
-        if settings.appendonly and since_failure >= _RETRY_DELAY:
-            percentage = settings.auto_aof_rewrite_percentage
-            least = settings.auto_aof_rewrite_min_size
-            grown = rewrite_is_due(self._log_size(), self._size_after_rewrite, percentage, least)
-            rested = since_failure >= rewrite_back_off(self._rewrites.failures_in_a_row)
-            is_needed = self._sync_failures or not self._holds.commits.aof_is_authoritative
-            if ((grown or self._rewrites.obstacle) and rested) or is_needed:
-                jobs.append(Job.REWRITE)
         if settings.save and now - self._snapshots.failed_at >= _RETRY_DELAY:
             # While writes are refused no change can make a save due, so it is simply tried again.
             due = save_is_due(settings.save, self._unsaved_changes(), now - self._saved_at)
             failed = self._snapshots.failures_in_a_row or self._snapshots.obstacle
-            moved = self._directory.size_of([*self._directory.move_logs]) > _MOST_MOVED
+            moved = self._directory.move_log_size() > _MOST_MOVED
             if due or failed or moved or self._flushes:
                 jobs.append(Job.BGSAVE)
         return jobs
@@ -471,6 +595,7 @@ class Saves:
         )
         return sum(max(now - saved, 0) for now, saved in counts)
 
-    def _log_size(self) -> int:
-        manifest = self._directory.manifest
-        return self._directory.size_of([manifest.base, *manifest.logs])
+
+def _is_absence(error: ReplyError | OSError) -> bool:
+    """Whether a worker that is down or stuck was the cause, and not the disk."""
+    return isinstance(error, ReplyError) and error.text.startswith(_WORKERS_ABSENT)

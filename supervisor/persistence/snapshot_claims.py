@@ -1,8 +1,8 @@
 """Who is using each worker's snapshot, of which it can have only one open.
 
-A backup or a restore of one db claims that db's worker. A job of the whole server needs every
-worker at one instant, and must not keep some of them idle while it waits for the others. So it
-claims nothing until that instant:
+A backup or a restore of one db claims that db's worker, and so does the rewrite of one shard's log.
+A snapshot of the whole server needs every worker at one instant, and must not keep some of them
+idle while it waits for the others. So it claims nothing until that instant:
 
 1. It waits for the backups and restores that were under way when it asked.
 2. At its instant it takes every worker, and interrupts those that have begun since.
@@ -40,6 +40,9 @@ class SnapshotClaims:
 
     def any(self) -> bool:
         return bool(self._claims)
+
+    def has(self, worker: int) -> bool:
+        return worker in self._claims
 
     async def run(self, worker: int, work: Callable[[], Awaitable[Result]]) -> Result:
         """Do `work` with the worker claimed, and start it again whenever it is interrupted."""

@@ -55,7 +55,8 @@ def _check(directory: DataDirectory, repairs: bool) -> bool:
     with bars:
         has_manifest = _read_manifest(directory)
         manifest = directory.manifest
-        bar = bars.add_task("Checking", total=directory.size_of(list(manifest.names())))
+        total = sum(directory.size_of(n, manifest.names(n)) for n in range(manifest.workers))
+        bar = bars.add_task("Checking", total=total)
         examiner = Examiner(directory, lambda count: bars.advance(bar, count))
         verdicts = [_check_shard(examiner, shard) for shard in range(manifest.workers)]
         if has_manifest and all(verdicts):
@@ -88,7 +89,7 @@ def _read_manifest(directory: DataDirectory) -> bool:
 def _check_shard(examiner: Examiner, shard: int) -> bool:
     manifest = examiner.directory.manifest
     spare_damage = ""
-    if manifest.snapshot is not None and manifest.snapshot != manifest.start():
+    if manifest.snapshot is not None and manifest.snapshot != manifest.start(shard):
         spare_damage = examiner.file(shard, manifest.snapshot).damage
     finding = examiner.shard(shard)
     print(finding.damage or f"shard-{shard}: {sum(finding.loaded.keys.values()):,} keys")

@@ -33,7 +33,7 @@ class Examiner:
 
     def shard(self, shard: int) -> Finding:
         """What a start would load."""
-        return self.load(shard, Load(0, *self.directory.load_order(shard, True)))
+        return self.load(shard, self.directory.load_order(shard, True))
 
     def file(self, shard: int, name: str) -> Finding:
         """A snapshot or a base by itself."""

@@ -1,20 +1,23 @@
 """Making a new data set of what is sound in a damaged one."""
 
+import contextlib
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import trio
 
 from shardkv.config.settings import MAX_DATABASES, Settings
-from shardkv.ipc.messages import Load
-from shardkv.persistence.files import sync_path
+from shardkv.formats.aof.annotations import workers_of
+from shardkv.persistence.files import DamageError, sync_path
+from shardkv.persistence.loader import annotations_in
 from shardkv.scripting.source import library_name
 from shardkv.worker.snapshot_job import write_rdb
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.persistence.directory import DataDirectory
-from shardkv_supervisor.persistence.manifest import Manifest
+from shardkv_supervisor.persistence.manifest import Manifest, ShardFiles
 from shardkv_supervisor.tools.offline_load import UNKNOWN, Examiner, Finding
 
 
@@ -46,8 +49,11 @@ def repair(examiner: Examiner, has_manifest: bool) -> None:
         databases = max(Settings().databases, max(owners, default=0) + 1)
         placement = [owners.get(db, db % old.workers) for db in range(databases)]
         print(f"The manifest is rebuilt, with {old.workers} shards and {len(libraries)} libraries.")
-    repaired = Manifest(
-        old.workers, placement, name, redis_files=old.redis_files, published=old.published
+    repaired = replace(
+        Manifest.empty(old.workers, placement),
+        snapshot=name,
+        redis_files=old.redis_files,
+        published=old.published,
     ).with_functions(libraries)
     trio.run(directory.commit, lambda _: repaired)
     trio.run(directory.remove_unused)
@@ -77,7 +83,7 @@ def _best_of(examiner: Examiner, shard: int) -> tuple[Finding, str]:
     """The latest state of a shard that its sound files give, and how it came about."""
     directory = examiner.directory
     manifest = directory.manifest
-    start = manifest.start()
+    start = manifest.start(shard)
     finding = examiner.shard(shard)
     if not finding.damage:
         return finding, "which is all of them"
@@ -102,9 +108,10 @@ def _from_snapshot(
     directory = examiner.directory
     manifest = directory.manifest
     assert manifest.snapshot is not None
-    order = Load(0, *directory.load_order(shard, True))
-    log, offset = manifest.marks[shard] if manifest.marks else ("", 0)
-    logs = order.logs[manifest.logs.index(log) :] if log in manifest.logs else []
+    order = directory.load_order(shard, True)
+    files = manifest.shards[shard]
+    log, offset = files.log_offset or ("", 0)
+    logs = order.logs[files.logs.index(log) :] if log in files.logs else []
     if start_is_sound and not logs:
         return None  # the snapshot is older than the base, or of unknown age
     if examiner.file(shard, manifest.snapshot).damage:
@@ -119,26 +126,54 @@ def _guess_manifest(examiner: Examiner) -> None:
     directory = examiner.directory
     files = sorted(directory.data_files(), key=lambda entry: entry[1])
     generations = {path.name: generation for path, generation in files}
-    logs, bases, dumps = (
-        [name for name in generations if name.startswith(kind)] for kind in ("log", "base", "dump")
-    )
-    holders = [path for path, _ in files if path.name in (logs or dumps or bases)[:1]]
-    workers = max((int(path.parent.name.removeprefix("shard-")) for path in holders), default=0) + 1
-    directory.manifest = Manifest(workers, [UNKNOWN] * MAX_DATABASES)
 
-    def latest_whole(names: list[str]) -> str | None:
+    def named(kind: str, shard: int | None = None) -> list[str]:
+        paths = [p for p, _ in files if shard is None or p.parent.name == f"shard-{shard}"]
+        return list(dict.fromkeys(path.name for path in paths if path.name.startswith(kind)))
+
+    def latest_whole(names: list[str], shards: Sequence[int]) -> str | None:
         for name in reversed(names[1:]):
-            if not any(examiner.file(shard, name).damage for shard in range(workers)):
+            if not any(examiner.file(shard, name).damage for shard in shards):
                 return name
         return names[0] if names else None
 
-    base = None
-    if logs:
+    def entry_of(shard: int) -> ShardFiles:
+        logs = named("log", shard) or named("log")[-1:]
+        if not logs:
+            return ShardFiles()
         first = generations[logs[0]]
-        earlier = [name for name in dumps if generations[name] < first]
-        own = [name for name in bases if generations[name] == first]
-        later = [name for name in bases if generations[name] > first]
-        base = latest_whole((own or earlier[-1:] or [""]) + later) or None
-        logs = [name for name in logs if generations[name] >= generations.get(base or "", 0)]
-    snapshot = latest_whole(dumps)
-    directory.manifest = replace(directory.manifest, snapshot=snapshot, base=base, logs=logs)
+        earlier = [name for name in named("dump") if generations[name] < first]
+        own = [name for name in named("base", shard) if generations[name] == first]
+        later = [name for name in named("base", shard) if generations[name] > first]
+        base = latest_whole((own or earlier[-1:] or [""]) + later, [shard]) or None
+        since = generations.get(base or "", 0)
+        return ShardFiles(base, [name for name in logs if generations[name] >= since])
+
+    signs = named("log") or (named("dump") or named("base"))[:1]
+    holders = [path.parent.name for path, _ in files if path.name in signs]
+    shards = range(max((int(name.removeprefix("shard-")) for name in holders), default=0) + 1)
+    directory.manifest = Manifest.empty(len(shards), [UNKNOWN] * MAX_DATABASES)
+    directory.manifest = replace(
+        directory.manifest,
+        snapshot=latest_whole(named("dump"), shards),
+        shards=[entry_of(shard) for shard in shards],
+    )
+    directory.manifest = replace(
+        directory.manifest, committed=_guess_commits(directory, generations)
+    )
+
+
+def _guess_commits(directory: DataDirectory, generations: dict[str, int]) -> list[str]:
+    """A hold counts if another of its workers has since dropped the log that would show it."""
+    shards = directory.manifest.shards
+    oldest = {n: generations[files.logs[0]] for n, files in enumerate(shards) if files.logs}
+    committed = []
+    for shard in oldest:
+        last, generation = b"", 0
+        with contextlib.suppress(DamageError):
+            for name in shards[shard].logs:
+                for annotation in annotations_in(directory.file(shard, name)):
+                    last, generation = annotation, generations[name]
+        if any(oldest.get(peer, 0) > generation for peer in workers_of(last)):
+            committed.append(last.decode())
+    return committed

@@ -67,7 +67,7 @@ def test_a_base_of_commands_that_lost_its_end_refuses_the_start(make_server):
     assert [wire("SET k v"), wire("CONFIG SET appendonly yes")] == ["OK", "OK"]
     assert wire("SAVE") == "OK"  # it waits for the rewrite
     server.kill()
-    base = server.directory / "shard-0" / manifest_of(server.directory).base
+    base = server.directory / "shard-0" / manifest_of(server.directory).shards[0].base
     edit(base, lambda data: b"")
     assert f"{base}: truncated" in refusal(server)
 

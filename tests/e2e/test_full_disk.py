@@ -162,7 +162,7 @@ def test_a_failed_rewrite_keeps_the_old_set(make_server):
     wire("BGREWRITEAOF")
     wait_for_jobs(wire)
     assert info(wire)["aof_last_bgrewrite_status"] == "err"
-    assert manifest_of(server.directory).base is None
+    assert manifest_of(server.directory).shards[1].base is None
     assert not stray_files(server.directory)
     assert wire("SET later v") == "OK"
     server.kill()
@@ -181,6 +181,6 @@ def test_after_a_failed_sync_writes_wait_for_a_rewrite(make_server):
     assert info(wire)["aof_last_write_status"] == "err"
     wire("CONFIG SET rdb-key-save-delay 0")
     wait_until(lambda: wire("SET other v") == "OK")
-    assert manifest_of(server.directory).logs == ["log-2.aof"]
+    assert manifest_of(server.directory).shards[1].logs == ["log-2.aof"]
     server.kill()
     assert server.start().wire(1)("MGET k other") == [b"v", b"v"]

@@ -95,7 +95,9 @@ def test_a_rewrite_merges_and_chunks_and_keeps_later_writes_once(make_server):
     assert [wire("INCR count"), wire("RPUSH list last")] == [101, 101]
     wire(FAST)
     wait_for_jobs(wire)
-    base = (server.directory / "shard-1" / manifest_of(server.directory).base).read_bytes()
+    base = (
+        server.directory / "shard-1" / manifest_of(server.directory).shards[1].base
+    ).read_bytes()
     assert (base.count(b"RPUSH"), base.count(b"INCR")) == (2, 0)
 
     wire("CONFIG SET auto-aof-rewrite-min-size 10kb")
@@ -190,6 +192,6 @@ def test_redis_checkers_accept_each_shards_files(server):
     populate(wire, random.Random(2), ["string", "list", "set", "zset", "hash"], sizes=(1, 200))
     wire("SAVE")
     manifest = manifest_of(server.directory)
-    for checker, name in [("rdb", manifest.snapshot), ("aof", manifest.logs[0])]:
+    for checker, name in [("rdb", manifest.snapshot), ("aof", manifest.shards[0].logs[0])]:
         for shard in ("shard-0", "shard-1"):
             subprocess.run([f"redis-check-{checker}", server.directory / shard / name], check=True)

@@ -1,10 +1,16 @@
-from dataclasses import replace
+import json
+import zlib
 
 import pytest
 
-from shardkv_supervisor.persistence.manifest import Manifest, NewerFormatError
+from shardkv_supervisor.persistence.manifest import Manifest, NewerFormatError, ShardFiles
 
-MANIFEST = Manifest(2, [0, 1], "dump-3.rdb", "base-2.rdb", ["log-2.aof"], marks=[("log-2.aof", 7)])
+SHARDS = [
+    ShardFiles("base-2.rdb", ["log-2.aof"], ("log-2.aof", 7)),
+    ShardFiles(None, ["log-1.aof"]),
+    ShardFiles(moves=["moves-4.aof"]),
+]
+MANIFEST = Manifest([0, 1, 2], SHARDS, "dump-3.rdb", ["ab@3"])
 
 
 def test_it_comes_back_as_it_was_written():
@@ -15,9 +21,14 @@ def test_it_comes_back_as_it_was_written():
 
 
 def test_logs_win_over_the_snapshot():
-    assert MANIFEST.start() == "base-2.rdb"
-    assert replace(MANIFEST, base=None).start() is None
-    assert replace(MANIFEST, logs=[]).start() == "dump-3.rdb"
+    assert [MANIFEST.start(shard) for shard in range(3)] == ["base-2.rdb", None, "dump-3.rdb"]
+
+
+def test_a_field_from_a_later_version_is_not_taken_for_damage():
+    fields = {"format": 2, "placement": [0], "shards": [{}], "tenants": {"shop": {}}}
+    fields["checksum"] = zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+    with pytest.raises(NewerFormatError):
+        Manifest.decode(json.dumps(fields).encode())
 
 
 def test_no_flipped_bit_or_cut_goes_unnoticed():

@@ -16,7 +16,6 @@ from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence import scheduler
 from shardkv_supervisor.persistence.commits import Commits
-from shardkv_supervisor.persistence.manifest import Manifest
 
 
 def new_fleet(**settings):
@@ -36,6 +35,9 @@ class Worker:
         self.stalls = []
         self._orders, inbox = trio.open_memory_channel(math.inf)
         nursery.start_soon(self._run, inbox, command_seconds)
+
+    def is_suspended(self):
+        return False
 
     def send(self, message, pending=None):
         self._orders.send_nowait((message, pending))
@@ -75,7 +77,13 @@ class TimedJobs:
         await trio.sleep(1)
         return changes
 
-    rewrite = snapshot
+    def names_for_rewrite(self):
+        return "base", "log"
+
+    async def rewrite_shard(self, shard, base, log, before_pause, at_instant):
+        if shard == 0:
+            await self.snapshot(at_instant)
+
     forget_data = staticmethod(trio.lowlevel.checkpoint)
 
     async def publish(self):
@@ -90,9 +98,8 @@ async def watch_saves(nursery, monkeypatch, **settings):
     holds = Holds(fleet, Commits(fleet, None, None))
     holds.commits.aof_is_authoritative = fleet.shared.settings.appendonly
     directory = SimpleNamespace(
-        manifest=Manifest(2, []),
-        move_logs=[],
-        size_of=lambda names: jobs.log_size * bool(names),
+        log_size=lambda: jobs.log_size,
+        move_log_size=lambda: 0,
         remove_unused=trio.lowlevel.checkpoint,
     )
     recovery = SimpleNamespace(saved_changes=[0, 0], report=dict)

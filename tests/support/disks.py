@@ -30,7 +30,7 @@ def manifest_of(directory):
 
 def stray_files(directory):
     manifest = manifest_of(directory)
-    named = {f"shard-{n}/{name}" for n in range(manifest.workers) for name in manifest.names()}
+    named = {f"shard-{n}/{name}" for n in range(manifest.workers) for name in manifest.names(n)}
     return set(files_in(directory)) - named - {"manifest", *manifest.published}
 
 
@@ -110,6 +110,21 @@ class WatchedDisk:
     def note(self, **event):
         with (self._control / "events").open("a") as events:
             events.write(json.dumps(event) + "\n")
+
+    def note_present_files(self):
+        """They count as synced, and as promised."""
+        root = self._server.directory
+        names = {}
+        for folder in [root, *filter(Path.is_dir, root.iterdir())]:
+            entries = names[str(folder.relative_to(root))] = {}
+            for path in folder.iterdir():
+                entries[path.name] = inode = None if path.is_dir() else path.stat().st_ino
+                if inode is not None:
+                    os.link(path, self._control / f"inode-{inode}")
+                    self.note(inode=inode, content=path.read_bytes().hex())
+        for folder, entries in names.items():
+            self.note(folder=folder, entries=entries)
+        self.note(names=names, promised=1)
 
     def events(self):
         lines = (self._control / "events").read_text().split("\n")[:-1]

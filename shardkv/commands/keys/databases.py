@@ -30,6 +30,7 @@ server_command: Final = Family("server", "keyspace")
 
 _SAME: Final = b"ERR source and destination objects are the same"
 _INT32: Final = 1 << 31
+_EFFECT_OVERHEAD: Final = 128  # Bytes of RESP around a key and its value, at most.
 
 
 def _parse_db(context: ServerContext, text: bytes, error: bytes = b"") -> int:
@@ -57,6 +58,8 @@ def move(call: Call) -> None:
     if target == call.db.index:
         raise ReplyError(_SAME)
     movable = call.db.exists(name) and not context.invoke(target, EXISTS, target, name)
+    if movable:
+        context.keyspace.moves.require_room(2 * (len(name) + _EFFECT_OVERHEAD))
     entry = call.db.take(name, b"move_from") if movable else None
     if entry is None:
         call.reply.integer(0)
@@ -133,6 +136,8 @@ def _deliver(context: ServerContext, index: int, entry: Entry, event: bytes) -> 
 @PLACE.implement
 def _place(context: ServerContext, index: int, packed_keys: bytes, event: bytes) -> None:
     context.keyspace.execution.client_id = 0  # the last client here is not the writer
+    if event == b"move_to":
+        context.keyspace.moves.require_room(len(packed_keys) + _EFFECT_OVERHEAD)
     (entry,) = unpack_keys(packed_keys, context.keyspace.limits)
     _deliver(context, index, entry, event)
     log_entry(context.keyspace.journal, index, entry)
@@ -163,6 +168,7 @@ def _swap(context: ServerContext, first: int, second: int) -> None:
     keyspace = context.keyspace
     db = keyspace.database(first)
     if context.owns(second):
+        keyspace.moves.require_room(_EFFECT_OVERHEAD)
         db.swap_with(keyspace.database(second))
         for journal in (keyspace.journal, keyspace.moves):
             journal.record(first, b"SWAPDB", [format_int(first), format_int(second)])
@@ -178,13 +184,16 @@ def _trade(context: ServerContext, db: Database, other: int) -> None:
     while cursor or not arrivals:
         packed_keys, cursor, size = context.invoke(other, PACK_DB, other, cursor)
         arrivals.append(packed_keys)
-    context.invoke(other, CLEAR_DB, other, db.size())
+    arriving = sum([len(each) for each in arrivals]) + (size + 1) * _EFFECT_OVERHEAD
+    context.keyspace.moves.require_room(arriving)
+    leaving = db.table.footprint() + (db.size() + 1) * _EFFECT_OVERHEAD
+    context.invoke(other, CLEAR_DB, other, db.size(), leaving)
     while True:
         packed_keys, cursor = pack_some(db, cursor)
         context.invoke(other, FILL_DB, other, packed_keys)
         if not cursor:
             break
-    _clear(context, db.index, size)
+    _clear(context, db.index, size, 0)
     while arrivals:
         _fill(context, db.index, arrivals.pop())
 
@@ -197,8 +206,11 @@ def _pack(context: ServerContext, index: int, cursor: int) -> tuple[bytes, int, 
 
 
 @CLEAR_DB.implement
-def _clear(context: ServerContext, index: int, room: int) -> None:
+def _clear(context: ServerContext, index: int, room: int, effects_size: int) -> None:
+    """`room` is the number of keys that will follow, and `effects_size` about their size."""
     keyspace = context.keyspace
+    if effects_size:
+        keyspace.moves.require_room(effects_size)
     db = keyspace.database(index)
     for journal in (keyspace.journal, keyspace.moves):
         journal.record(index, b"FLUSHDB", [])
