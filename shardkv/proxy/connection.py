@@ -30,7 +30,7 @@ from mypy_extensions import i64
 
 from shardkv.engine.call import ELSEWHERE
 from shardkv.engine.client import PINNED, Client, ClientState
-from shardkv.engine.command import BLOCKING, PROXY
+from shardkv.engine.command import BLOCKING, LENDS_EARLY, PROXY
 from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import reject
 from shardkv.engine.request_end import end_request
@@ -125,7 +125,7 @@ class ProxyConnection(Connection):
         self._streak = self._streak + 1 if worker == self.worker else i64(1)
         self.worker = worker
         # Relaying widens the gap between WATCH and EXEC, in which another client's write aborts it.
-        watches = self._settling == _FIRST_SETTLING and self.command.name == b"watch"
+        watches = self._settling == _FIRST_SETTLING and self.command.flags & LENDS_EARLY != 0
         settled = watches or self._streak >= self._settling
         if (settled or self.command.flags & BLOCKING) and self._may_be_lent() and self._fits(link):
             self.again = True

@@ -10,6 +10,7 @@ from shardkv.engine.command import (
     BUSY_OK,
     CONNECTION,
     FAST,
+    LENDS_EARLY,
     NO_SCRIPT,
     RUNS_QUEUE,
     SKIP_SLOWLOG,
@@ -105,7 +106,7 @@ def exec_(call: Call) -> None:
     "WATCH key [key ...]",
     "Makes the next EXEC fail if one of the keys changes first.",
     arity=-2,
-    flags=_CONTROL | UNQUEUED,
+    flags=_CONTROL | UNQUEUED | LENDS_EARLY,
     keys=key_range("RO"),
 )
 def watch(call: Call) -> None:

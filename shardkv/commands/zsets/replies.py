@@ -25,6 +25,7 @@ def range_form(reply: Reply, with_scores: bool) -> i64:
 def reply_records(reply: Reply, records: ScoredRange, form: i64, reverse: bool = False) -> None:
     count = records.size
     reply.array(count * 2 if form == SCORED else count)
+    reverse = reverse and count > 1
     positions = records.positions() if reverse else _NO_POSITIONS
     following: i64 = FIRST
     for number in range(count):
