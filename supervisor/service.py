@@ -150,6 +150,8 @@ class Service:
         self.share(SETTINGS, b"", asdict(settings))
         set_log_level(settings)
         settings_changed(self, old, settings)
+        if _unlogged(settings) - _unlogged(old) and self._directory.is_attached:
+            self.persistence.purge_files()
         if settings.appendonly != old.appendonly:
             if nested or not self._recovery.finished.is_set():
                 self._nursery.start_soon(self._follow_appendonly)
@@ -210,7 +212,9 @@ class Service:
             async with trio.open_nursery() as starting:
                 for number in (PROXY_NUMBER, *self._fleet.workers):
                     starting.start_soon(self._nursery.start, self._keep, number)
-            await self._recovery.load_all()
+            dbs_in_files = await self._recovery.load_all()
+            if dbs_in_files & _unlogged(self.shared.settings) and self._directory.is_attached:
+                self.persistence.purge_files()
         except* (ReplyError, OSError) as failures:
             raise _refusal_to_start(_first_of(failures), self._directory) from None
 
@@ -354,6 +358,10 @@ class Service:
                     await self._stop(set(words.split()))
                 except ReplyError:
                     pass  # it has been logged
+
+
+def _unlogged(settings: Settings) -> set[int]:
+    return {db for db, policy in settings.db_appendfsync.items() if policy == "off"}
 
 
 def _first_of(failures: BaseException) -> BaseException:

@@ -143,6 +143,11 @@ class Settings:
     appendfsync: str = directive(
         Choice("everysec", "always", "no"), "everysec", "When the log is synced to disk."
     )
+    db_appendfsync: dict[int, str] = directive(
+        PerDatabase(Choice("always", "everysec", "no", "off"), "POLICY", unset="default"),
+        {},
+        "The same for one db; off keeps it out of logs and snapshots.",
+    )
     aof_use_rdb_preamble: bool = directive(
         FLAG, True, "Rewrites the log as a snapshot instead of as commands."
     )

@@ -60,7 +60,7 @@ class Call:
 
     def is_logging(self) -> bool:
         """Whether `log` records anything. If not, a handler need not build its arguments."""
-        return self.context.keyspace.journal.enabled
+        return self.context.keyspace.journal.wants(self.db.index)
 
     def dbs_told_of(self) -> list[int]:
         """The dbs whose data the arguments may reveal, which limits who sees them in MONITOR."""

@@ -62,6 +62,10 @@ class Conditions:
         self.log_failure = refusal
         self._review()
 
+    def refusal_for(self, db: int) -> bytes:
+        """Why a write to this db is refused. One that is never on disk needs no disk."""
+        return b"" if self._shared.settings.db_appendfsync.get(db) == "off" else self.write_refusal
+
     def set_busy(self, refusal: bytes) -> None:
         """The error for other clients while a script overruns, or nothing."""
         self.busy_refusal = refusal

@@ -320,10 +320,11 @@ def _run_for_client(call: Call) -> None:
     if news and (not call.command.flags & FAST or news & ((1 << RUNNING_DB_BITS) - 1)):
         context.peers.publish_running(running)
     changes = journal.changes
+    recorded = journal.recorded
     started = context.instant
     run(call)
     context.instant = time()
-    if journal.enabled and journal.changes != changes:
+    if journal.recorded != recorded and journal.changes != changes:
         call.note_write()
     if not call.unserved:
         account(call, context.instant - started)

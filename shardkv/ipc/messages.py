@@ -234,7 +234,7 @@ class BeginSnapshot(NamedTuple):
     """Mark the instant. Answers with the count of changes so far."""
 
     ticket: int
-    dbs: list[int] | None  # None for all that it owns
+    dbs: list[int] | None  # None for all that it owns, except those with `db-appendfsync off`
 
 
 class WriteSnapshot(NamedTuple):

@@ -12,6 +12,7 @@ from shardkv.persistence.aof import AppendLog
 from shardkv.persistence.aof_room import LEAST_ROOM
 from shardkv.persistence.files import create_private, lack_of_room
 from shardkv.protocol.errors import ReplyError
+from shardkv.store.journal import Batch, Sink
 from shardkv.store.keyspace import Keyspace
 
 _log = logging.getLogger("shardkv")
@@ -21,10 +22,13 @@ _UNWRITABLE = b"MISCONF Keys cannot be moved while the record of moves cannot be
 
 
 class MoveLog:
+    """The sink of `Keyspace.moves`."""
+
     def __init__(self, keyspace: Keyspace) -> None:
         self._keyspace = keyspace
         self._path = ""
         self._log: AppendLog | None = None
+        self._sink = Sink(self._append)
         keyspace.moves.require_room = self._require_room
 
     def switch(self, path: str | None) -> None:
@@ -34,23 +38,31 @@ class MoveLog:
             self.retry()
             self._log.close()
         self._path, self._log = path or "", None
-        self._keyspace.moves.enabled = path is not None
-        self._keyspace.moves.restart()
+        self.follow(self._sink.dbs)
+
+    def follow(self, dbs: frozenset[int] | None) -> None:
+        """Record the moves of these dbs. None is every db."""
+        moves = self._keyspace.moves
+        moves.remove_sink(self._sink)
+        self._sink = Sink(self._append, dbs)
+        if self._path:
+            moves.add_sink(self._sink)
 
     def write(self) -> None:
+        if self._keyspace.moves.size():
+            self._keyspace.moves.publish(self._keyspace.execution.now)
+
+    def _append(self, batch: Batch) -> bool:
         """A batch that fails all the same is kept, and moves are refused until it is written."""
-        moves = self._keyspace.moves
-        if not moves.size():
-            return
-        pieces = moves.take_pieces()
         try:
             log = self._open()
-        except OSError as error:  # The file was switched between a move's check and its effect.
+        except OSError as error:
             self._give_up(str(error.strerror))
-            return
-        log.append(pieces, False)
+            return False
+        written = log.append(batch.pieces, False)
         if log.size > _LEAST_LIMIT + 2 * self._keyspace.footprint():
             self._give_up("it has grown too large")
+        return written
 
     def retry(self) -> None:
         if self._log is not None and self._log.failure:
@@ -58,14 +70,11 @@ class MoveLog:
 
     def _require_room(self, size: int) -> None:
         """Refuse a move that could not be recorded, since a worker's death would lose its keys."""
-        moves = self._keyspace.moves
-        if not moves.enabled:
-            return
         try:
             log = self._open()
             self.retry()
             cause = log.failure
-            size += moves.size()
+            size += self._keyspace.moves.size()
             if not cause and size > LEAST_ROOM // 2:  # That much is always reserved.
                 cause = lack_of_room(log.path, log.size, size)
         except OSError as error:
@@ -80,5 +89,6 @@ class MoveLog:
         return self._log
 
     def _give_up(self, cause: str) -> None:
-        self._keyspace.moves.enabled = False
         _log.warning("%s: %s. Moves are not recorded until the next save.", self._path, cause)
+        self._path = ""
+        self._keyspace.moves.remove_sink(self._sink)

@@ -1,4 +1,14 @@
-"""The stream of effects: commands that, replayed in order, repeat every change."""
+"""The change stream: commands that, replayed in order, repeat every change.
+
+Commands record their *effects* here. At the end of a turn, or of a worker's part in a hold, the
+effects are published as one *batch* to the *sinks*, of which the append-only log is the first.
+
+- A sink wants every db, or some. Nothing is recorded for a db that no sink wants.
+- A batch stands alone: it selects each db that it changes.
+- A db's history stands alone: no effect reads another db. The one exception is SWAPDB within a
+  worker, which is recorded as such only if every sink wants both dbs or neither (`can_join`).
+- Sinks are added and removed between batches.
+"""
 
 from collections.abc import Callable
 from typing import Final, final
@@ -9,34 +19,130 @@ from shardkv.protocol.numbers import format_int
 from shardkv.protocol.reply import Reply
 
 _KEPT_CAPACITY: Final = 1 << 20
+_SELECT: Final = b"*2\r\n$6\r\nSELECT\r\n"
+_NO_DB: Final = -2  # Also the db of MULTI and EXEC, which every sink gets.
+
+
+@final
+class Batch:
+    def __init__(
+        self, sequence: i64, time: i64, hold: bytes, pieces: list[bytes], sections: list[int]
+    ) -> None:
+        self.sequence = sequence  # It counts this process's batches, from 1.
+        self.time = time  # Unix milliseconds.
+        self.hold = hold  # The hold's annotation, if other workers have parts of the same work.
+        self.pieces = pieces  # Together they are the effects, in RESP.
+        self._sections = sections  # Pairs of a db and the offset at which its next effects begin.
+
+    def dbs(self) -> set[int]:
+        return {db for db in self._sections[::2] if db != _NO_DB}
+
+    def only(self, dbs: frozenset[int]) -> "Batch | None":
+        """Its effects on these dbs, if it has any."""
+        changed = self.dbs()
+        if changed <= dbs:
+            return self
+        if changed.isdisjoint(dbs):
+            return None
+        effects = b"".join(self.pieces)
+        starts = self._sections[1::2] + [len(effects)]
+        pieces: list[bytes] = []
+        sections: list[int] = []
+        size = 0
+        for number, db in enumerate(self._sections[::2]):
+            if db == _NO_DB or db in dbs:
+                sections += [db, size]
+                pieces.append(effects[starts[number] : starts[number + 1]])
+                size += len(pieces[-1])
+        return Batch(self.sequence, self.time, self.hold, pieces, sections)
+
+
+@final
+class Sink:
+    """`dbs` is None for every db. Only the log's `accept` may give False, if it cannot write.
+
+    The worker may then take the batch back by reloading, after other sinks have had it.
+    """
+
+    def __init__(self, accept: Callable[[Batch], bool], dbs: frozenset[int] | None = None) -> None:
+        self.accept = accept
+        self.dbs = dbs
 
 
 @final
 class Journal:
     def __init__(self) -> None:
-        self.enabled = False
-        self.changes: i64 = 0  # counted whether or not effects are kept
+        self.enabled = False  # Whether there is a sink.
+        self.changes: i64 = 0  # Counted whether or not effects are kept.
+        self.recorded: i64 = 0  # The effects that have been kept.
         self.expiries: list[tuple[int, bytes, list[bytes]]] | None = None  # Kept for a savepoint.
         # Raises ReplyError unless effects of so many bytes can be kept. Only moves ask first.
         self.require_room: Callable[[int], None] = lambda size: None
-        self._effects = Reply(False, _KEPT_CAPACITY)  # which copies no large value
-        self._db: i64 = -1
+        self._sinks: list[Sink] = []
+        self._wanted: frozenset[int] | None = None  # By any sink. None is every db.
+        self._sequence: i64 = 0
+        self._effects = Reply(False, _KEPT_CAPACITY)  # It copies no large value.
+        self._sections: list[int] = []
+        self._db: i64 = _NO_DB
         self._group_depth: i64 = 0
         self._group_open = False
+
+    # Sinks
+
+    def add_sink(self, sink: Sink, first: bool = False) -> None:
+        self._sinks.insert(0 if first else len(self._sinks), sink)
+        self._review_sinks()
+
+    def remove_sink(self, sink: Sink) -> None:
+        """It may have been removed already."""
+        self._sinks = [each for each in self._sinks if each is not sink]
+        self._review_sinks()
+
+    def wants(self, db: i64) -> bool:
+        wanted = self._wanted
+        return self.enabled and (wanted is None or db in wanted)
+
+    def can_join(self, first: int, second: int) -> bool:
+        """Whether one effect may involve both dbs."""
+        for sink in self._sinks:
+            dbs = sink.dbs
+            if dbs is not None and (first in dbs) != (second in dbs):
+                return False
+        return True
+
+    def publish(self, time: i64, hold: bytes = b"") -> bool:
+        """Hand the effects so far to each sink as a batch. False if one could not keep it."""
+        self._sequence += 1
+        sections = self._sections
+        batch = Batch(self._sequence, time, hold, self.take_pieces(), sections)
+        kept = True
+        for sink in self._sinks:
+            dbs = sink.dbs
+            part = batch if dbs is None or len(self._sinks) == 1 else batch.only(dbs)
+            if part is not None and not sink.accept(part):
+                kept = False
+        return kept
+
+    # Effects
 
     def size(self) -> i64:
         return self._effects.size()
 
     def record(self, db: i64, name: bytes, args: list[bytes]) -> None:
-        if not self.enabled:
+        if not self.enabled or (db != self._db and not self._select(db)):
             return
-        if db != self._db:
-            self._db = db
-            self._write(b"SELECT", [format_int(db)])
         if self._group_depth and not self._group_open:
             self._group_open = True
-            self._write(b"MULTI", [])
+            self._write_for_all(b"MULTI")
+        self.recorded += 1
         self._write(name, args)
+
+    def record_encoded(self, db: i64, commands: bytes) -> None:
+        """Effects that are RESP already, and that may leave another db selected."""
+        if self.wants(db):
+            self._begin_section(db)
+            self._effects.raw(commands)
+            self._db = _NO_DB
 
     def record_expiry(self, db: i64, name: bytes, args: list[bytes]) -> None:
         """An effect that no command asked for."""
@@ -52,25 +158,55 @@ class Journal:
         self._group_depth -= 1
         if self._group_open and self._group_depth == 0:
             self._group_open = False
-            self._write(b"EXEC", [])
+            self._write_for_all(b"EXEC")
 
-    def mark(self) -> tuple[int, int, int, bool]:
+    def mark(self) -> tuple[int, int, int, int, bool]:
         """For `go_back`, as long as no effects are taken and no group begins or ends."""
-        return self.size(), self.changes, self._db, self._group_open
+        return self.size(), len(self._sections), self.changes, self._db, self._group_open
 
-    def go_back(self, mark: tuple[int, int, int, bool]) -> None:
-        size, self.changes, self._db, self._group_open = mark
+    def go_back(self, mark: tuple[int, int, int, int, bool]) -> None:
+        size, sections, self.changes, self._db, self._group_open = mark
         self._effects.truncate(size)
+        del self._sections[sections:]
 
     def take(self) -> bytes:
-        return self._effects.take()
+        """Remove the effects so far, without publishing them."""
+        return b"".join(self.take_pieces())
 
     def take_pieces(self) -> list[bytes]:
+        self._db = _NO_DB
+        self._sections = []
         return self._effects.take_pieces()
 
-    def restart(self) -> None:
-        """The next effect begins a new stream, and so names its db."""
-        self._db = -1
+    def _review_sinks(self) -> None:
+        self.enabled = len(self._sinks) > 0
+        self._db = _NO_DB
+        self._wanted = None
+        wanted: set[int] = set()
+        for sink in self._sinks:
+            if sink.dbs is None:
+                return
+            wanted.update(sink.dbs)
+        self._wanted = frozenset(wanted)
+
+    def _select(self, db: i64) -> bool:
+        """False if no sink wants the db."""
+        if not self.wants(db):
+            return False
+        self._db = db
+        self._begin_section(db)
+        self._effects.raw(_SELECT)
+        self._effects.bulk(format_int(db))
+        return True
+
+    def _begin_section(self, db: i64) -> None:
+        self._sections.append(db)
+        self._sections.append(self._effects.size())
+
+    def _write_for_all(self, name: bytes) -> None:
+        self._begin_section(_NO_DB)
+        self._write(name, [])
+        self._begin_section(self._db)
 
     def _write(self, name: bytes, args: list[bytes]) -> None:
         effects = self._effects

@@ -1,4 +1,9 @@
-"""Writing a worker's effects to its log, and what follows when that fails."""
+"""Writing a worker's effects to its log, and what follows when that fails.
+
+A db with `db-appendfsync off` is *unlogged*: the log, the move log and snapshots all leave it out.
+A change of that setting takes effect between two batches, and is itself logged. A db that leaves
+is logged as flushed, so that no load brings back stale keys. One that joins is logged whole.
+"""
 
 import logging
 from collections.abc import Callable
@@ -9,16 +14,22 @@ from mypy_extensions import i64
 
 from shardkv.engine.context import ServerContext
 from shardkv.engine.shared_state import AOF_IS_AUTHORITATIVE, CONDITIONS, SETTINGS
+from shardkv.formats.rdb.dump import log_entry
 from shardkv.ipc.messages import SyncFailed, Unloaded
 from shardkv.ipc.scoreboard import LOG_FAILING
 from shardkv.net.connection_table import ConnectionTable
 from shardkv.persistence.aof import AppendLog
 from shardkv.persistence.aof_room import Shortage
 from shardkv.persistence.move_log import MoveLog
-from shardkv.protocol.errors import LOG_UNWRITABLE
+from shardkv.protocol.errors import LOG_UNWRITABLE, ReplyError
+from shardkv.store.database import Database
+from shardkv.store.journal import Batch, Journal, Sink
+from shardkv.store.staging import new_staging_db
 from shardkv.worker.status import WorkerStatus
 
 _log: Final = logging.getLogger("shardkv")
+
+_JOINING_BATCH: Final = 1 << 20  # Bytes of a db that is logged whole.
 
 
 @final
@@ -33,13 +44,19 @@ class LogWriter:
         self.log: AppendLog | None = None
         self.move_log = MoveLog(context.keyspace)
         self.shortage = Shortage()
-        self.syncs_every_turn = False
+        self.unlogged: frozenset[int] = frozenset()  # The dbs that are left out at present.
+        self.syncs_every_turn = False  # For some db.
         self.syncs_in_background = False
         self._context = context
         self._connections = connections
         self._status = status
         self._wake = wake
         self._saves_running: i64 = 0
+        self._sink = Sink(self._append)
+        self._synced_dbs: frozenset[int] | None = None  # Those with `always`, unless all have it.
+        self._to_be_unlogged: frozenset[int] | None = None  # Until the settings have been followed.
+        self._sync_override: bool | None = None  # For one batch, in place of the policy.
+        self._set_aside: list[tuple[Database, Database]] = []  # Unlogged dbs, during a reload.
         context.shared.listen(SETTINGS, self._apply_sync_policy)
         self._apply_sync_policy(None)
 
@@ -47,39 +64,61 @@ class LogWriter:
         if self.log is not None:
             self.log.close()
         self.log = log
-        journal = self._context.keyspace.journal
-        journal.enabled = log is not None
-        journal.take()
-        journal.restart()
+        self._context.keyspace.journal.take()
+        self._renew_sink()
         self.review()
 
     def commit(self, annotation: bytes = b"") -> bool:
-        """Append the effects so far to the log. False if they are not there."""
+        """Publish the effects so far. False if they are not in the log."""
         keyspace = self._context.keyspace
         if keyspace.moves.size():
             self.move_log.write()
         log = self.log
         size = keyspace.journal.size()
-        if log is None or size == 0:
-            return True
-        began = time()
-        syncs = self.syncs_every_turn or len(annotation) > 0
-        logged = log.append(keyspace.journal.take_pieces(), syncs, annotation)
-        self._context.slowlog.add_spike(b"aof-write", time() - began)
-        if len(log.failure):
-            if not logged:
-                self._deal_with_failure(log, size)
-            self.review()
+        logged = True
+        if size:
+            logged = keyspace.journal.publish(keyspace.execution.now, annotation)
+            if log is not None and len(log.failure):
+                if not logged:
+                    self._deal_with_failure(log, size)
+                self.review()
+        if self._to_be_unlogged is not None:
+            self._follow_settings()
         return logged
 
+    def commit_encoded(self, db: int, commands: bytes, sync: bool) -> None:
+        """Publish a batch of a restore, right after `commit`. Raises if it is not logged."""
+        context, log = self._context, self.log
+        if context.conditions.log_failure and db not in self.unlogged:
+            raise ReplyError(context.conditions.log_failure)
+        context.keyspace.journal.record_encoded(db, commands)
+        self._sync_override = sync
+        logged = context.keyspace.journal.publish(context.keyspace.execution.now)
+        self._sync_override = None
+        if log is not None and not logged:
+            log.withdraw_last()
+            self.review()
+            raise ReplyError(LOG_UNWRITABLE + b": " + log.failure.encode())
+
     def unload(self, log_size: int) -> None:
-        """Drop the data and the end of the log, in order to load what is left."""
+        """Drop the logged dbs and the end of the log, in order to load what is left."""
         assert self.log is not None
+        keyspace = self._context.keyspace
         self._status.set_loading(True)
         self.log.cut(log_size)
         self.use_log(None)
-        for db in self._context.keyspace.owned:
-            db.flush()
+        for db in keyspace.owned:
+            if db.index in self.unlogged:  # The log may have an earlier history of it to replay.
+                keeper = new_staging_db(keyspace, db)
+                keeper.swap_with(db)
+                self._set_aside.append((db, keeper))
+            else:
+                db.flush()
+
+    def finish_load(self) -> None:
+        for db, keeper in self._set_aside:
+            db.take_keys_of(keeper)
+        self._set_aside = []
 
     def review(self) -> None:
         """Refuse writes for as long as the log has a failure."""
@@ -105,6 +144,84 @@ class LogWriter:
         self._saves_running += change
         self._apply_sync_policy(None)
 
+    def _append(self, batch: Batch) -> bool:
+        log = self.log
+        assert log is not None
+        syncs = self.syncs_every_turn
+        if syncs and self._synced_dbs is not None:
+            syncs = not self._synced_dbs.isdisjoint(batch.dbs())
+        if self._sync_override is not None:
+            syncs = self._sync_override
+        began = time()
+        logged = log.append(batch.pieces, syncs or len(batch.hold) > 0, batch.hold)
+        self._context.slowlog.add_spike(b"aof-write", time() - began)
+        return logged
+
+    def _renew_sink(self) -> None:
+        keyspace = self._context.keyspace
+        logged = frozenset([db.index for db in keyspace.owned if db.index not in self.unlogged])
+        keyspace.journal.remove_sink(self._sink)
+        self._sink = Sink(self._append, logged if self.unlogged else None)
+        if self.log is not None:
+            keyspace.journal.add_sink(self._sink, first=True)
+
+    def _follow_settings(self) -> None:
+        """Let dbs leave and join the files. It is tried again after each batch until it is done."""
+        context, wanted = self._context, self._to_be_unlogged
+        keyspace = context.keyspace
+        if wanted is None or context.peers.holding or context.conditions.loading:
+            return
+        if keyspace.execution.is_suspended:
+            return
+        leaving, joining = wanted - self.unlogged, self.unlogged - wanted
+        if context.conditions.log_failure:
+            joining = frozenset()  # Their keys would pile up in memory, waiting for the disk.
+        for index in leaving:
+            self._log_as_empty(index)
+        self.unlogged = (self.unlogged | leaving) - joining
+        if leaving or joining:
+            self._renew_sink()
+            self.move_log.follow(self._sink.dbs)
+        for index in joining:
+            keyspace.journal.changes += keyspace.database(index).size()
+            self._log_whole(keyspace.database(index))
+        if self.unlogged == wanted:
+            self._to_be_unlogged = None
+        self.review()
+
+    def _log_as_empty(self, index: int) -> None:
+        keyspace = self._context.keyspace
+        if keyspace.database(index).size():
+            keyspace.moves.record(index, b"FLUSHDB", [])
+            self.move_log.write()
+            effects = Journal()
+            effects.enabled = True
+            effects.record(index, b"FLUSHDB", [])
+            self._append_aside(effects)
+
+    def _log_whole(self, db: Database) -> None:
+        """A crash half way leaves some of its keys, where before it would have left none."""
+        if self.log is None:
+            return
+        effects = Journal()
+        effects.enabled = True
+        effects.record(db.index, b"FLUSHDB", [])
+        cursor: i64 = 0
+        while True:
+            entries, cursor = db.some_entries(cursor)
+            for entry in entries:
+                log_entry(effects, db.index, entry)
+            if cursor == 0:
+                break
+            if effects.size() > _JOINING_BATCH:
+                self._append_aside(effects, False)
+        self._append_aside(effects, self.syncs_every_turn)
+
+    def _append_aside(self, effects: Journal, sync: bool = False) -> None:
+        """For the log alone. To any other sink, the db has not changed."""
+        if self.log is not None and effects.size():
+            self.log.append(effects.take_pieces(), sync)
+
     def _deal_with_failure(self, log: AppendLog, size: int) -> None:
         """Memory has changed and the log has not. An error reply must mean that neither has."""
         context = self._context
@@ -123,5 +240,15 @@ class LogWriter:
     def _apply_sync_policy(self, key: bytes | None) -> None:
         settings = self._context.shared.settings
         yields = settings.no_appendfsync_on_rewrite and self._saves_running > 0
-        self.syncs_every_turn = settings.appendfsync == "always" and not yields
-        self.syncs_in_background = settings.appendfsync != "no" and not yields
+        policies = {
+            db.index: settings.db_appendfsync.get(db.index, settings.appendfsync)
+            for db in self._context.keyspace.owned
+        }
+        synced = frozenset([db for db, policy in policies.items() if policy == "always"])
+        self._synced_dbs = None if len(synced) == len(policies) else synced
+        self.syncs_every_turn = len(synced) > 0 and not yields
+        self.syncs_in_background = not yields and (
+            len(synced) > 0 or "everysec" in policies.values()
+        )
+        unlogged = frozenset([db for db, policy in policies.items() if policy == "off"])
+        self._to_be_unlogged = None if unlogged == self.unlogged else unlogged

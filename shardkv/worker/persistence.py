@@ -61,7 +61,9 @@ class WorkerPersistence:
         for path in self._loaded_logs[:-1]:
             opening = _continuation_of(path, os.stat(path).st_size) or opening
         self._worker.log_writer.use_log(None if log is None else AppendLog(log, opening))
+        self._worker.log_writer.finish_load()
         self._worker.status.set_loading(False)
+        self._worker.log_writer.commit()  # Unlogged dbs leave before any client can write to them.
         for db in self._worker.context.keyspace.owned:
             db.announce_reload()
             db.stats = DbStats()
@@ -83,9 +85,11 @@ class WorkerPersistence:
     def begin_snapshot(self, indexes: list[int] | None) -> int:
         self.abort_snapshot()
         keyspace = self._worker.context.keyspace
-        dbs = [db for db in keyspace.owned if indexes is None or db.index in indexes]
+        if indexes is None:
+            dbs = [db for db in keyspace.owned if db.index not in self._worker.log_writer.unlogged]
+        else:
+            dbs = [db for db in keyspace.owned if db.index in indexes]
         self._snapshot = SnapshotJob(self._worker, dbs)
-        keyspace.journal.restart()  # a repair may replay the log from here
         return keyspace.journal.changes
 
     def write_snapshot(self, order: WriteSnapshot) -> Callable[[], Awaitable[None]]:

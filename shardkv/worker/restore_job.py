@@ -15,8 +15,9 @@ from shardkv.formats.source import Source
 from shardkv.ipc.messages import Stage
 from shardkv.ipc.scoreboard import RESTORE_PROGRESS
 from shardkv.net.loop_driver import LoopDriver
+from shardkv.persistence.aof import AppendLog
 from shardkv.persistence.files import lack_of_room
-from shardkv.protocol.errors import INTERNAL, LOG_UNWRITABLE, ReplyError
+from shardkv.protocol.errors import INTERNAL, ReplyError
 from shardkv.protocol.reply import write_command
 from shardkv.runtime.slices import in_slices
 from shardkv.store.database import Database
@@ -44,7 +45,8 @@ class Restoration:
         self._staging = new_staging_db(worker.context.keyspace, self._db)
         self._evictor = Evictor(self._staging)
         self._evictor.configure(worker.context.shared.settings)
-        self._log = worker.log_writer.log
+        self._log = self._present_log()
+        self._is_streamed = worker.context.keyspace.journal.wants(order.db)
         self._scope = trio.CancelScope()
         self._dbs_in_file: set[int] = set()
         self._expired = 0
@@ -64,6 +66,7 @@ class Restoration:
                     room = (self._log.path, self._log.size, 2 * self._staging.used_memory() + 1)
                     if cause := await trio.to_thread.run_sync(lack_of_room, *room):
                         raise ReplyError(b"ERR The log has no room for the db: " + cause.encode())
+                if self._is_streamed:
                     # A restore that was dropped meanwhile must not log among its successor's.
                     await trio.lowlevel.checkpoint()
                     await in_slices(self._write_to_log(), _SLICE_SECONDS)
@@ -93,8 +96,8 @@ class Restoration:
         self._require_vacancy()
         if self._excess() > 0 and not self._evictor.can_evict():
             raise self._too_large()
-        if worker.context.conditions.write_refusal:
-            raise ReplyError(worker.context.conditions.write_refusal)
+        if refusal := worker.context.conditions.refusal_for(self._db.index):
+            raise ReplyError(refusal)
         self._append(_encoded(b"RESTOREDB", b"COMMIT", b"%d" % self._db.index), sync=True)
         swap_in(worker.context.keyspace, self._staging, self._db)
         worker.status.publish()
@@ -114,7 +117,9 @@ class Restoration:
         more = True
         while more:
             more = reader.step()
-            self._publish_progress(source.position * (50 if self._log else 100) // source.size)
+            self._publish_progress(
+                source.position * (50 if self._is_streamed else 100) // source.size
+            )
             yield
             yield from self._make_room()
         self._expired = reader.expired
@@ -180,19 +185,18 @@ class Restoration:
             snapshot.close()
 
     def _append(self, commands: bytes, sync: bool) -> None:
-        worker = self._worker
-        log = worker.log_writer.log
-        if log is None:
-            return  # the supervisor takes a snapshot instead
-        if log is not self._log:
+        worker, index = self._worker, self._db.index
+        worker.log_writer.commit()  # The db may be about to join or leave the log.
+        if not worker.context.keyspace.journal.wants(index):
+            self._is_streamed = False  # The stream now lacks a part.
+            return  # The supervisor takes a snapshot instead, unless the db is never on disk.
+        if not self._is_streamed or self._present_log() is not self._log:
             raise ReplyError(b"ERR The log was replaced during the restore")
-        if not worker.log_writer.commit() or worker.context.conditions.log_failure:
-            raise ReplyError(worker.context.conditions.log_failure)
-        worker.context.keyspace.journal.restart()
-        if not log.append([commands], sync):
-            log.withdraw_last()
-            worker.log_writer.review()
-            raise ReplyError(LOG_UNWRITABLE + b": " + log.failure.encode())
+        worker.log_writer.commit_encoded(index, commands, sync)
+
+    def _present_log(self) -> AppendLog | None:
+        log_writer = self._worker.log_writer
+        return None if self._db.index in log_writer.unlogged else log_writer.log
 
     def _publish_progress(self, percent: int) -> None:
         self._worker.scoreboard.publish(self._worker.context.number, RESTORE_PROGRESS, percent)

@@ -36,6 +36,8 @@ class Backups:
 
     async def take(self, db: int | None, files: contextlib.ExitStack) -> JoinedRdb:
         """The files are unlinked on return, and stay readable through what `files` holds open."""
+        if db is not None and self._is_unlogged(db):
+            raise ReplyError(b"ERR The db has db-appendfsync off, and a backup is made on disk")
         await self._directory.attach()
         if db is not None:
             worker = self._fleet.placement[db]
@@ -66,7 +68,7 @@ class Backups:
 
         counts, logged = await self._saves.on_worker(worker, stage_and_swap)
         _log.info("db %d was restored, with %d keys", db, counts[b"keys"])
-        if not logged and self._keeps_files():
+        if not logged and self._keeps_files() and not self._is_unlogged(db):
             try:
                 await self._saves.save_in_turn()
             except ReplyError as error:
@@ -98,6 +100,9 @@ class Backups:
                 if counts is not None:
                     return counts, self._holds.commits.aof_is_authoritative
             await trio.sleep(_PAUSE_GLANCE)
+
+    def _is_unlogged(self, db: int) -> bool:
+        return self._fleet.shared.settings.db_appendfsync.get(db) == "off"
 
     def _keeps_files(self) -> bool:
         settings = self._fleet.shared.settings

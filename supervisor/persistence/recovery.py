@@ -38,8 +38,8 @@ class Recovery:
         self._expired = 0
         self._rollbacks = 0
 
-    async def load_all(self) -> None:
-        """No data file changes until every shard has been found sound."""
+    async def load_all(self) -> set[int]:
+        """Gives the dbs that have keys. No data file changes until every shard is found sound."""
         fleet, directory = self._fleet, self._directory
         children = await self._roll_call()
         results = await self._conversion.run(children)
@@ -65,6 +65,7 @@ class Recovery:
             "Ready to accept connections: %d keys loaded from %s (%s) in %.2f s",
             *(self._keys, directory.path, source or "new", time.time() - self._began),
         )
+        return {db for result in results for db in result.keys}
 
     async def load_again(self, child: Child) -> None:
         """No job that could replace this worker's files may be running."""

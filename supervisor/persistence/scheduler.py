@@ -254,6 +254,15 @@ class Saves:
                 _log.error("FLUSHALL is not on disk until the next save: %s", describe(error))
         self._start_what_is_due()
 
+    def purge_files(self) -> None:
+        """A db is no longer to be on disk, so replace the files that may have its keys."""
+        manifest, appendonly = self._directory.manifest, self._fleet.shared.settings.appendonly
+        if appendonly:
+            self._coordinator.schedule(Job.REWRITE)
+        is_saving = self._coordinator.running in (Job.SAVE, Job.BGSAVE)
+        if manifest.snapshot or is_saving or (manifest.has_logs() and not appendonly):
+            self._coordinator.schedule(Job.SAVE)
+
     def distrust_log(self, shard: int, refusal: bytes) -> None:
         """A sync has failed. Writes are refused until a rewrite has replaced the log."""
         if self._fleet.shared.settings.appendonly:

@@ -30,6 +30,7 @@ class LocalServer:
         self.context.timers.clock = lambda: self.keyspace.execution.now
         self.keyspace.journal.enabled = True
         self._clients = 0
+        self._last_select = None
 
     def client(self, resp3=False):
         self._clients += 1
@@ -50,12 +51,16 @@ class LocalServer:
             serve_waiters(self.context)
 
     def effects(self):
-        """The commands logged since the last call."""
+        """The commands logged since the last call, without a SELECT that changes nothing."""
         parser = RequestParser()
         parser.feed(self.keyspace.journal.take())
         commands = []
         while parser.next():
-            commands.append([parser.name, *parser.args])
+            command = [parser.name, *parser.args]
+            if command != self._last_select:
+                commands.append(command)
+            if parser.name == b"SELECT":
+                self._last_select = command
         return commands
 
 

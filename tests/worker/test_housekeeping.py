@@ -20,6 +20,7 @@ class ClockedWorker:
         self.idle_seconds = float
         self.status = SimpleNamespace(publish=self.catch_up, call_at_next_change=bool)
         self.log_writer = SimpleNamespace(
+            move_log=SimpleNamespace(retry=lambda: None),
             log=None,
             shortage=Shortage(),
             syncs_in_background=True,

@@ -23,6 +23,7 @@ from shardkv.formats.rdb.dump import log_entry
 from shardkv.protocol.errors import DB_OUT_OF_RANGE, SYNTAX, ReplyError
 from shardkv.protocol.numbers import format_int, parse_int_between
 from shardkv.store.database import Database
+from shardkv.store.journal import Journal
 from shardkv.store.value import Entry
 
 command: Final = Family("generic", "keyspace")
@@ -58,26 +59,28 @@ def move(call: Call) -> None:
     if target == call.db.index:
         raise ReplyError(_SAME)
     movable = call.db.exists(name) and not context.invoke(target, EXISTS, target, name)
-    if movable:
-        context.keyspace.moves.require_room(2 * (len(name) + _EFFECT_OVERHEAD))
+    moves = context.keyspace.moves
+    if movable and (moves.wants(call.db.index) or (context.owns(target) and moves.wants(target))):
+        moves.require_room(2 * (len(name) + _EFFECT_OVERHEAD))
     entry = call.db.take(name, b"move_from") if movable else None
     if entry is None:
         call.reply.integer(0)
         return
-    apart = not context.owns(target)
     try:
         _deliver(context, target, entry, b"move_to")
     except ReplyError:
         call.db.place(name, entry, b"")
         call.logged = True
         raise
-    if apart:
-        call.log(b"DEL", [name])
-        context.keyspace.moves.record(call.db.index, b"DEL", [name])
-    else:
+    call.log(b"DEL", [name])
+    if context.owns(target) and moves.can_join(call.db.index, target):
         # In the snapshot, the target may still have a key of this name that was deleted since.
-        context.keyspace.moves.record(target, b"DEL", [name])
-        context.keyspace.moves.record(call.db.index, b"MOVE", call.args)
+        moves.record(target, b"DEL", [name])
+        moves.record(call.db.index, b"MOVE", call.args)
+    else:
+        moves.record(call.db.index, b"DEL", [name])
+        if context.owns(target):
+            log_entry(moves, target, entry)
     call.reply.integer(1)
 
 
@@ -111,13 +114,15 @@ def copy(call: Call) -> None:
     if source is None or (not replace and context.invoke(target, EXISTS, target, args[1])):
         call.reply.integer(0)
         return
-    apart = not context.owns(target)
     content = source.content
-    if not apart and not isinstance(content, bytes):
+    if context.owns(target) and not isinstance(content, bytes):
         content = content.clone()
     entry = Entry(args[1], source.kind, content, source.deadline)
-    _deliver(context, target, entry, b"copy_to")
-    call.logged = apart
+    if target == call.db.index:
+        call.db.place(entry.key, entry, b"copy_to")
+    else:
+        _deliver(context, target, entry, b"copy_to")
+        call.logged = True
     call.reply.integer(1)
 
 
@@ -127,8 +132,10 @@ def _exists(context: ServerContext, index: int, name: bytes) -> bool:
 
 
 def _deliver(context: ServerContext, index: int, entry: Entry, event: bytes) -> None:
+    """The effect has the whole value, since a db's history must not depend on another db."""
     if context.owns(index):
         context.keyspace.database(index).place(entry.key, entry, event)
+        log_entry(context.keyspace.journal, index, entry)
     else:
         context.invoke(index, PLACE, index, pack_entry(entry), event)
 
@@ -136,11 +143,10 @@ def _deliver(context: ServerContext, index: int, entry: Entry, event: bytes) -> 
 @PLACE.implement
 def _place(context: ServerContext, index: int, packed_keys: bytes, event: bytes) -> None:
     context.keyspace.execution.client_id = 0  # the last client here is not the writer
-    if event == b"move_to":
+    if event == b"move_to" and context.keyspace.moves.wants(index):
         context.keyspace.moves.require_room(len(packed_keys) + _EFFECT_OVERHEAD)
     (entry,) = unpack_keys(packed_keys, context.keyspace.limits)
     _deliver(context, index, entry, event)
-    log_entry(context.keyspace.journal, index, entry)
     if event == b"move_to":
         log_entry(context.keyspace.moves, index, entry)
 
@@ -168,13 +174,39 @@ def _swap(context: ServerContext, first: int, second: int) -> None:
     keyspace = context.keyspace
     db = keyspace.database(first)
     if context.owns(second):
-        keyspace.moves.require_room(_EFFECT_OVERHEAD)
-        db.swap_with(keyspace.database(second))
+        other = keyspace.database(second)
+        if keyspace.moves.can_join(first, second):
+            _require_room(context, first, _EFFECT_OVERHEAD)
+        else:
+            _require_room(context, first, _effects_size(other))
+            _require_room(context, second, _effects_size(db))
+        db.swap_with(other)
         for journal in (keyspace.journal, keyspace.moves):
-            journal.record(first, b"SWAPDB", [format_int(first), format_int(second)])
+            if journal.can_join(first, second):
+                journal.record(first, b"SWAPDB", [format_int(first), format_int(second)])
+            else:
+                _log_whole(journal, db)
+                _log_whole(journal, other)
         keyspace.journal.changes += 1
     else:
         _trade(context, db, second)
+
+
+def _require_room(context: ServerContext, index: int, size: int) -> None:
+    if context.keyspace.moves.wants(index):
+        context.keyspace.moves.require_room(size)
+
+
+def _effects_size(db: Database) -> int:
+    """About the size of the effects that would fill another db with its keys."""
+    return db.used_memory() + (db.size() + 1) * _EFFECT_OVERHEAD
+
+
+def _log_whole(journal: Journal, db: Database) -> None:
+    if journal.wants(db.index):
+        journal.record(db.index, b"FLUSHDB", [])
+        for entry in db.entries():
+            log_entry(journal, db.index, entry)
 
 
 def _trade(context: ServerContext, db: Database, other: int) -> None:
@@ -185,9 +217,8 @@ def _trade(context: ServerContext, db: Database, other: int) -> None:
         packed_keys, cursor, size = context.invoke(other, PACK_DB, other, cursor)
         arrivals.append(packed_keys)
     arriving = sum([len(each) for each in arrivals]) + (size + 1) * _EFFECT_OVERHEAD
-    context.keyspace.moves.require_room(arriving)
-    leaving = db.table.footprint() + (db.size() + 1) * _EFFECT_OVERHEAD
-    context.invoke(other, CLEAR_DB, other, db.size(), leaving)
+    _require_room(context, db.index, arriving)
+    context.invoke(other, CLEAR_DB, other, db.size(), _effects_size(db))
     while True:
         packed_keys, cursor = pack_some(db, cursor)
         context.invoke(other, FILL_DB, other, packed_keys)
@@ -210,7 +241,7 @@ def _clear(context: ServerContext, index: int, room: int, effects_size: int) -> 
     """`room` is the number of keys that will follow, and `effects_size` about their size."""
     keyspace = context.keyspace
     if effects_size:
-        keyspace.moves.require_room(effects_size)
+        _require_room(context, index, effects_size)
     db = keyspace.database(index)
     for journal in (keyspace.journal, keyspace.moves):
         journal.record(index, b"FLUSHDB", [])

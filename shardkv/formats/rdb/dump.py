@@ -76,7 +76,7 @@ def restore_functions(payload: bytes) -> list[bytes]:
 
 def log_entry(journal: Journal, db: i64, entry: Entry) -> None:
     """Log one command that recreates the entry."""
-    if not journal.enabled:
+    if not journal.wants(db):
         return
     if entry.kind == STRING:
         data = bytes(string_data(entry.content))
