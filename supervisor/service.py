@@ -25,7 +25,7 @@ from shardkv.engine.shared_state import CONDITIONS, SETTINGS, USERS, SharedState
 from shardkv.ipc import messages as m
 from shardkv.ipc.scoreboard import MEMORY, SAVED_KEYS
 from shardkv.net.tls_context import server_context, tls_directives
-from shardkv.persistence.files import describe
+from shardkv.persistence.files import as_file_error, describe
 from shardkv.protocol.errors import BUSY_SCRIPT, ReplyError
 from shardkv.runtime.log_setup import set_log_level
 from shardkv.scripting.sandbox import LOAD_TIME_LIMIT
@@ -37,7 +37,7 @@ from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.backup_socket import Transfers
 from shardkv_supervisor.persistence.backups import Backups
-from shardkv_supervisor.persistence.commits import Commits
+from shardkv_supervisor.persistence.commits import Commits, LogMode
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.emergency_save import save_survivors
 from shardkv_supervisor.persistence.load_errors import own_file_refused
@@ -301,7 +301,7 @@ class Service:
         saves = self.persistence
         settings = self.shared.settings
         # A log that has no base yet is no record, so then only a snapshot keeps the data.
-        unlogged = settings.appendonly and not self._holds.commits.aof_is_authoritative
+        unlogged = self._holds.commits.log_mode is LogMode.STARTING
         wanted = "save" in options or ("nosave" not in options and (settings.save or unlogged))
         saves.suspended = True
         self.share(CONDITIONS, b"stopping", True)
@@ -376,4 +376,4 @@ def _refusal_to_start(failure: BaseException, directory: DataDirectory) -> Fatal
     assert isinstance(failure, ReplyError)
     if failure.text == DIED:
         return FatalError("a worker died while loading; the data may not fit in memory")
-    return own_file_refused(os.fsdecode(failure.text), directory.path)
+    return own_file_refused(as_file_error(failure), directory.path)

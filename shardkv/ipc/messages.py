@@ -14,7 +14,7 @@ from shardkv.engine.client import ClientState
 
 class Answer(NamedTuple):
     ticket: int
-    value: Any = None
+    value: Any = None  # Beside an error, it is None or the details of a FileError.
     error: bytes = b""
     unlogged: bool = False  # The worker has effects that are not in its log yet.
     events: Sequence[Any] = ()  # Those of a Step, which the driver sends on with its own.

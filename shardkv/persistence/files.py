@@ -8,18 +8,51 @@ import tempfile
 from collections.abc import Iterator
 from typing import BinaryIO, Literal
 
-from shardkv.protocol.errors import ReplyError
+from shardkv.formats.errors import Fault
+from shardkv.protocol.errors import FileReplyError, ReplyError
 
 OUT_OF_MEMORY = "ran out of memory"
 SYNC_SIZE = 32 << 20  # syncing a long file as it grows spares the logs one long wait at its end
+_FAULTS: dict[int | None, Fault] = {
+    errno.ENOMEM: Fault.MEMORY,
+    errno.EMFILE: Fault.DESCRIPTORS,
+    errno.ENFILE: Fault.DESCRIPTORS,
+}
 
 
 class FileError(Exception):
-    """Its text names a file and what is wrong with it."""
+    """Its text names a file and what is wrong with it. `offset` is how far it had been read."""
+
+    def __init__(
+        self, text: str, kind: Fault = Fault.SYSTEM, path: str = "", offset: int = 0
+    ) -> None:
+        super().__init__(text)
+        self.kind = kind
+        self.path = path
+        self.offset = offset
+
+    def details(self) -> tuple[str, bytes, int]:
+        """What goes with its text across a link."""
+        return self.kind.value, os.fsencode(self.path), self.offset
 
 
 class DamageError(FileError):
     """The fault is in the file itself. A lack of memory, descriptors or rights is never this."""
+
+
+def as_file_error(failure: OSError | FileError | ReplyError) -> FileError:
+    if isinstance(failure, FileError):
+        return failure
+    if isinstance(failure, FileReplyError):
+        kind, path, offset = failure.details
+        return FileError(describe(failure), Fault(kind), os.fsdecode(path), offset)
+    if isinstance(failure, OSError):
+        return FileError(describe(failure), fault_of(failure), str(failure.filename or ""))
+    return FileError(describe(failure))
+
+
+def fault_of(error: OSError) -> Fault:
+    return _FAULTS.get(error.errno, Fault.SYSTEM)
 
 
 def describe(failure: Exception) -> str:

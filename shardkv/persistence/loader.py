@@ -12,11 +12,11 @@ from shardkv.engine.shared_state import SharedState
 from shardkv.engine.surroundings import Surroundings
 from shardkv.formats.aof.annotations import END_OF_BASE, predecessor_of, workers_of
 from shardkv.formats.aof.batches import BatchReader, Run, read_runs
-from shardkv.formats.errors import FormatError
+from shardkv.formats.errors import Fault, FormatError
 from shardkv.formats.rdb.reader import RdbReader, starts_rdb
 from shardkv.formats.source import Source
 from shardkv.ipc.messages import Import, Load, Loaded
-from shardkv.persistence.files import DamageError, FileError
+from shardkv.persistence.files import DamageError, FileError, fault_of
 from shardkv.persistence.replay import Replayer, replay_redis_log
 from shardkv.store.database import Database
 
@@ -24,7 +24,7 @@ _log = logging.getLogger("shardkv")
 
 _REPLAY_SLICE = 32768
 _DAMAGE_ERRORS = (errno.EIO, errno.EBADMSG, errno.EUCLEAN, errno.EISDIR, errno.ENOTDIR)
-_PLAIN_CAUSES = ("corrupt", "truncated", "checksum", "has RDB format version")
+_PLAIN_FAULTS = (Fault.CORRUPT, Fault.CHECKSUM, Fault.TORN_TAIL, Fault.NEWER)
 
 
 @contextmanager
@@ -32,16 +32,19 @@ def open_source(path: str, offset: int = 0) -> Iterator[Source]:
     try:
         with open(path, "rb", buffering=0) as file:
             file.seek(offset)
-            yield Source(file.read, max(os.fstat(file.fileno()).st_size - offset, 0))
+            source = Source(file.read, max(os.fstat(file.fileno()).st_size - offset, 0))
+            try:
+                yield source
+            except FormatError as error:
+                at = offset + source.position
+                raise DamageError(f"{path}: {error}", error.kind, path, at) from None
     except FileNotFoundError:
-        raise DamageError(f"{path}: the file is missing") from None
+        raise DamageError(f"{path}: the file is missing", Fault.MISSING, path) from None
     except OSError as error:
         if error.filename not in (None, path):
             raise  # it concerns a file that the caller is writing
-        kind = DamageError if error.errno in _DAMAGE_ERRORS else FileError
-        raise kind(f"{path}: {error.strerror}") from None
-    except FormatError as error:
-        raise DamageError(f"{path}: {error}") from None
+        error_class = DamageError if error.errno in _DAMAGE_ERRORS else FileError
+        raise error_class(f"{path}: {error.strerror}", fault_of(error), path) from None
 
 
 @contextmanager
@@ -51,7 +54,7 @@ def _open_own(path: str, offset: int = 0) -> Iterator[Source]:
         try:
             yield source
         except FormatError as error:
-            if str(error).startswith(_PLAIN_CAUSES):
+            if error.kind in _PLAIN_FAULTS:
                 raise
             raise FormatError(f"corrupt: it {error}") from None
 
@@ -198,7 +201,10 @@ class Loader:
                 if not is_last:
                     raise FormatError(f"truncated or corrupt after byte {sound}")
                 if not self._context.shared.settings.aof_load_truncated:
-                    raise FormatError(f"truncated after byte {sound}, and aof-load-truncated is no")
+                    raise FormatError(
+                        f"truncated after byte {sound}, and aof-load-truncated is no",
+                        Fault.TORN_TAIL,
+                    )
                 _log.warning("%s: dropping an unfinished write after byte %d", path, sound)
                 self._truncate_to.setdefault(path, sound)
             self._done += source.position
@@ -247,4 +253,5 @@ def _check_predecessor(annotation: bytes, path: str, logs: list[str]) -> None:
     name, size = predecessor_of(annotation) or ("", 0)
     earlier = os.path.join(os.path.dirname(path), name)
     if earlier in logs and (found := os.stat(earlier).st_size) != size:
-        raise DamageError(f"{earlier}: truncated or corrupt: it has {found} bytes, and had {size}")
+        text = f"{earlier}: truncated or corrupt: it has {found} bytes, and had {size}"
+        raise DamageError(text, Fault.CORRUPT, earlier, found)

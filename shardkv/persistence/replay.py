@@ -12,7 +12,7 @@ from shardkv.engine.context import ServerContext
 from shardkv.engine.read_ahead import Prefetcher
 from shardkv.engine.registry import commands_by_word, resolve
 from shardkv.formats.aof.redis_log import LogReader
-from shardkv.formats.errors import FormatError, quote, unsupported
+from shardkv.formats.errors import Fault, FormatError, quote, unsupported
 from shardkv.formats.rdb.dump import restore_functions
 from shardkv.formats.rdb.reader import RdbReader, starts_rdb
 from shardkv.formats.source import Source
@@ -113,7 +113,10 @@ class Replayer:
         if db is None:
             beyond = index >= len(dbs)
             reason = f"`databases` is {len(dbs)}" if beyond else "that db is not kept here"
-            raise FormatError(f"holds data for db {index}, but {reason}")
+            raise FormatError(
+                f"holds data for db {index}, but {reason}",
+                Fault.TOO_FEW_DATABASES if beyond else Fault.UNSUPPORTED,
+            )
         return db
 
     def database_if_owned(self, index: int) -> Database | None:
@@ -126,7 +129,8 @@ class Replayer:
                 self._libraries[library_name(code)] = code
             except ReplyError as error:
                 refused = f"the function library {quote(code)}"
-                raise FormatError(f"holds {refused}, refused with {quote(error.text)}") from None
+                text = f"holds {refused}, refused with {quote(error.text)}"
+                raise FormatError(text, Fault.REFUSED_LIBRARY) from None
 
     def _direction(self, name: bytes) -> bytes:
         direction = self._directions.get(name)
@@ -178,7 +182,9 @@ class Replayer:
         elif direction == b"FUNCTION":
             self._change_libraries(args)
         elif direction == b"FCALL":
-            raise unsupported("a function's call (FCALL) in place of its effects")
+            raise unsupported(
+                "a function's call (FCALL) in place of its effects", Fault.UNREPEATABLE
+            )
         else:
             try:
                 self._scripts.apply(direction, args, self._db or self.database(0))
@@ -216,7 +222,10 @@ class Replayer:
 
 def _failure(name: bytes, args: list[bytes], error: bytes) -> FormatError:
     words = b" ".join([name] + args[:1])
-    return FormatError(f"holds the command {quote(words)}, which fails with {quote(error, 200)}")
+    return FormatError(
+        f"holds the command {quote(words)}, which fails with {quote(error, 200)}",
+        Fault.UNREPEATABLE,
+    )
 
 
 def replay_redis_log(source: Source, replayer: Replayer, is_last: bool = True) -> Iterator[None]:
@@ -236,7 +245,7 @@ def replay_redis_log(source: Source, replayer: Replayer, is_last: bool = True) -
         try:
             replayer.apply(words[0], words[1:])
         except FormatError as error:
-            raise FormatError(f"{error} (at byte {log.start})") from None
+            raise FormatError(f"{error} (at byte {log.start})", error.kind) from None
         if source.position >= pause_at:
             pause_at = source.position + _BYTES_PER_STEP
             yield

@@ -32,6 +32,14 @@ class ProtocolError(ReplyError):
     """Input that is not valid RESP. The client gets the error, and its connection is closed."""
 
 
+class FileReplyError(ReplyError):
+    """A worker's FileError, as the supervisor gets it. `details` has its kind, path and offset."""
+
+    def __init__(self, text: bytes, details: tuple[str, bytes, int]) -> None:
+        super().__init__(text)
+        self.details = details
+
+
 def wrong_arity(command: bytes) -> ReplyError:
     return ReplyError(b"ERR wrong number of arguments for '" + command + b"' command")
 

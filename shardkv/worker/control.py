@@ -8,7 +8,7 @@ from typing import Any
 import trio
 
 from shardkv.ipc import messages as m
-from shardkv.persistence.files import FileError, describe
+from shardkv.persistence.files import FileError, as_file_error
 from shardkv.protocol.errors import ReplyError
 from shardkv.worker.hold import HoldParticipant
 from shardkv.worker.persistence import WorkerPersistence
@@ -97,5 +97,8 @@ class ControlHandler:
     def _answering_failure(self, ticket: int) -> Iterator[None]:
         try:
             yield
-        except (OSError, FileError, ReplyError) as failure:
-            self._worker.answer(ticket, error=os.fsencode(describe(failure)))
+        except ReplyError as failure:
+            self._worker.answer(ticket, error=failure.text)
+        except (OSError, FileError) as failure:
+            error = as_file_error(failure)
+            self._worker.answer(ticket, error.details(), os.fsencode(str(error)))

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from shardkv.formats.aof.annotations import continuation_annotation
+from shardkv.formats.errors import Fault
 from shardkv.ipc.messages import Import, Load, Loaded, Stage, WriteSnapshot
 from shardkv.ipc.scoreboard import LOADED_BYTES
 from shardkv.net.loop_driver import LoopDriver
@@ -46,7 +47,7 @@ class WorkerPersistence:
         except MemoryError:
             loader.discard()
             raise FileError(
-                f"{process_name(worker.context.number)} {OUT_OF_MEMORY} while loading"
+                f"{process_name(worker.context.number)} {OUT_OF_MEMORY} while loading", Fault.MEMORY
             ) from None
         worker.context.keyspace.ready.clear()
         gc.freeze()
@@ -78,7 +79,7 @@ class WorkerPersistence:
             finished = old.retry(not old.sync_failure)
             worker.log_writer.review()
             if not finished and path is not None:
-                raise FileError(f"{old.path}: {old.failure}")
+                raise FileError(f"{old.path}: {old.failure}", path=old.path)
             opening = _continuation_of(old.path, old.size) or old.opening
         worker.log_writer.use_log(None if path is None else AppendLog(path, opening))
 

@@ -1,4 +1,26 @@
-"""Writing a snapshot to a file, in slices between turns."""
+"""Writing a snapshot to a file, in slices between turns.
+
+A worker has at most one snapshot open, whether for a save, a rewrite or a backup. It goes through
+these states, and AbortSnapshot or the next BeginSnapshot closes it from any of them:
+
+    begun -> writing -> closed
+
+    supervisor                   worker
+      ---- Pause ------------->  stops between commands, with its log written
+      ---- BeginSnapshot ----->  the instant: each table starts to set aside what it changes
+      ---- Release ----------->  serves clients again
+      ---- WriteSnapshot ----->  encodes for a millisecond, lets clients have a turn, and so on
+      <--- Answer -------------  once the file and its directory are synced
+
+Invariants:
+
+- The file holds the dbs as they were at the instant, however they change, swap or are flushed.
+- Keys are read only between commands, and the disk is used only from a thread, so a slow disk
+  delays no client.
+- About a megabyte at most is encoded ahead of the disk.
+- The snapshot is closed however the job ends, since what is set aside costs memory.
+- A file that failed or was aborted is removed. The manifest has never named it.
+"""
 
 import contextlib
 import os
@@ -10,10 +32,18 @@ import trio
 from shardkv.formats.aof.annotations import END_OF_BASE
 from shardkv.formats.aof.batches import batch_header
 from shardkv.formats.aof.writer import CommandWriter
+from shardkv.formats.errors import Fault
 from shardkv.formats.rdb.writer import RdbWriter
 from shardkv.ipc.messages import WriteSnapshot
 from shardkv.ipc.scoreboard import SAVED_KEYS
-from shardkv.persistence.files import OUT_OF_MEMORY, SYNC_SIZE, FileError, create_private, sync_path
+from shardkv.persistence.files import (
+    OUT_OF_MEMORY,
+    SYNC_SIZE,
+    FileError,
+    create_private,
+    fault_of,
+    sync_path,
+)
 from shardkv.store.database import Database
 from shardkv.store.snapshot import Snapshot
 from shardkv.worker.worker import Worker
@@ -24,7 +54,7 @@ _LONGEST_NAP = 0.05
 
 
 def write_rdb(path: str, dbs: list[Database], functions: list[bytes]) -> None:
-    """All at once and durably, for a process that serves nobody."""
+    """Write and sync the whole file at once. Only a process that serves nobody may do so."""
     writer = RdbWriter(Snapshot(dbs), functions, True, True)
     with create_private(path) as file:
         file.writelines(iter(writer.step, None))
@@ -35,7 +65,7 @@ def write_rdb(path: str, dbs: list[Database], functions: list[bytes]) -> None:
 
 
 class SnapshotJob:
-    """Making one marks the instant."""
+    """The snapshot's instant is the moment at which this object is made."""
 
     def __init__(self, worker: Worker, dbs: list[Database]) -> None:
         self._worker = worker
@@ -48,7 +78,7 @@ class SnapshotJob:
         self._snapshot.close()
 
     async def write(self, order: WriteSnapshot) -> None:
-        cause = "aborted"
+        cause, kind = "aborted", Fault.SYSTEM
         try:
             with self._scope:
                 await trio.lowlevel.checkpoint()
@@ -57,14 +87,14 @@ class SnapshotJob:
                 await trio.to_thread.run_sync(sync_path, os.path.dirname(order.path))
                 return
         except OSError as error:
-            cause = str(error.strerror)
+            cause, kind = str(error.strerror), fault_of(error)
         except MemoryError:
-            cause = OUT_OF_MEMORY
+            cause, kind = OUT_OF_MEMORY, Fault.MEMORY
         finally:
             self._snapshot.close()
         with contextlib.suppress(OSError):
             await trio.to_thread.run_sync(os.unlink, order.path)
-        raise FileError(f"{order.path}: {cause}")
+        raise FileError(f"{order.path}: {cause}", kind, order.path)
 
     def _writer_for(self, order: WriteSnapshot) -> RdbWriter | CommandWriter:
         if order.as_commands:

@@ -15,7 +15,7 @@ from shardkv.engine.context import PROXY_NUMBER
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer
 from shardkv.ipc.scoreboard import Scoreboard
-from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.errors import FileReplyError, ReplyError
 from shardkv.proxy.main import main as proxy_main
 from shardkv.runtime.bootstrap import process_name
 from shardkv.worker.main import main as worker_main
@@ -41,6 +41,9 @@ class Pending:
 
     async def value(self) -> Any:
         await self.answered.wait()
+        if self.answer.error and self.answer.value:
+            kind, path, offset = self.answer.value
+            raise FileReplyError(self.answer.error, (kind, path, offset))
         if self.answer.error:
             raise ReplyError(self.answer.error)
         return self.answer.value

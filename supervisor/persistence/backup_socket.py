@@ -11,7 +11,7 @@ import trio
 from shardkv.commands.admin.server import Transfer
 from shardkv.engine.shared_state import KILLED, SharedState
 from shardkv.persistence.files import FileError, describe
-from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.errors import FileReplyError, ReplyError
 from shardkv_supervisor.persistence.backups import Backups
 from shardkv_supervisor.tasks import background_tasks
 
@@ -133,9 +133,5 @@ class _SocketTransfer:
 def _as_replies() -> Iterator[None]:
     try:
         yield
-    except (OSError, FileError) as error:
+    except (OSError, FileError, FileReplyError) as error:
         raise ReplyError(b"ERR " + os.fsencode(describe(error))) from None
-    except ReplyError as error:
-        if error.text.startswith(b"/"):  # a worker's failure to write names the file
-            raise ReplyError(b"ERR " + error.text) from None
-        raise

@@ -7,6 +7,7 @@ the holds that have committed and could still end a log: for each pair of worker
 
 import secrets
 from collections.abc import Callable
+from enum import Enum, auto
 
 from shardkv.engine.shared_state import AOF_IS_AUTHORITATIVE, CONDITIONS
 from shardkv.formats.aof.annotations import hold_annotation, workers_of
@@ -15,6 +16,18 @@ from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.children.child import DIED, Child
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.persistence.directory import DataDirectory
+
+
+class LogMode(Enum):
+    """Where the server is between `appendonly no` and `appendonly yes`.
+
+    OFF -> STARTING -> ON -> STOPPING -> OFF, and back from STARTING to OFF.
+    """
+
+    OFF = auto()
+    STARTING = auto()  # The first rewrite has yet to finish, so the logs promise nothing.
+    ON = auto()
+    STOPPING = auto()  # The logs still count, until no hold is running and they are closed.
 
 
 class Commits:
@@ -34,6 +47,12 @@ class Commits:
         """This hold has committed, and is the last one in the worker's log."""
         for peer in set(workers_of(annotation)) - {worker}:
             self._last_of_pair[frozenset([worker, peer])] = annotation.decode()
+
+    @property
+    def log_mode(self) -> LogMode:
+        if self._fleet.shared.settings.appendonly:
+            return LogMode.ON if self.aof_is_authoritative else LogMode.STARTING
+        return LogMode.STOPPING if self.aof_is_authoritative else LogMode.OFF
 
     @property
     def aof_is_authoritative(self) -> bool:

@@ -12,6 +12,7 @@ import trio
 
 from shardkv.ipc.messages import BeginSnapshot, Import, Loaded
 from shardkv.ipc.scoreboard import Scoreboard
+from shardkv.persistence.files import as_file_error
 from shardkv.protocol.errors import ReplyError
 from shardkv.scripting.source import library_name
 from shardkv_supervisor.children.child import DIED, Child, all_values
@@ -109,7 +110,7 @@ class Conversion:
         except ReplyError as error:
             if error.text == DIED:
                 raise
-            raise redis_file_refused(os.fsdecode(error.text), directory.path) from None
+            raise redis_file_refused(as_file_error(error), directory.path) from None
 
     async def _write_import(self, writers: list[Child], results: list[Loaded]) -> None:
         # Shard files without a manifest would refuse the next start.

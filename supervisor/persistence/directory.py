@@ -10,13 +10,14 @@ from pathlib import Path
 
 import trio
 
+from shardkv.formats.errors import Fault
 from shardkv.ipc.messages import Load
 from shardkv.persistence.files import FileError, create_private, describe, naming, sync_path
 from shardkv.persistence.loader import annotations_in
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.persistence.load_errors import own_file_refused
 from shardkv_supervisor.persistence.locking import DirectoryLock
-from shardkv_supervisor.persistence.manifest import Manifest
+from shardkv_supervisor.persistence.manifest import Manifest, NewerFormatError
 
 OWN_NAMES = {"lock", "manifest", "manifest.new", "snapshot.new"}
 _DATA_FILE = re.compile(r"(?:dump|base|log|moves|part)-(\d+)\.(?:rdb|aof)")
@@ -109,11 +110,15 @@ class DataDirectory:
         except FileNotFoundError:
             if any(self.data_files()):
                 problem = f"{self.manifest_path} is missing, though there are shard files"
-                raise own_file_refused(problem, self.path) from None
+                raise self._refusal(problem, Fault.MISSING) from None
             return False
         except ValueError as error:
-            raise own_file_refused(f"{self.manifest_path}: {error}", self.path) from error
+            kind = Fault.NEWER if isinstance(error, NewerFormatError) else Fault.CORRUPT
+            raise self._refusal(f"{self.manifest_path}: {error}", kind) from error
         return True
+
+    def _refusal(self, problem: str, kind: Fault) -> FatalError:
+        return own_file_refused(FileError(problem, kind, str(self.manifest_path)), self.path)
 
     def never_held_data(self) -> bool:
         manifest = self.manifest

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from shardkv.config.settings import Settings
 from shardkv.formats.aof.redis_manifest import manifest_files
-from shardkv.formats.errors import FormatError
-from shardkv.persistence.files import describe
+from shardkv.formats.errors import Fault, FormatError
+from shardkv.persistence.files import FileError, as_file_error, fault_of
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.persistence.fingerprints import fingerprint_of
 from shardkv_supervisor.persistence.load_errors import redis_file_refused
@@ -35,7 +35,7 @@ class RedisFiles:
         try:
             found = {path: await fingerprint_of(path) for path in redis_paths(settings)}
         except OSError as error:
-            raise redis_file_refused(describe(error), Path(settings.dir)) from None
+            raise redis_file_refused(as_file_error(error), Path(settings.dir)) from None
         return RedisFiles(settings, found)
 
     def foreign(self, manifest: Manifest) -> list[Path]:
@@ -110,9 +110,9 @@ def files_of(source: Path, settings: Settings) -> list[Path]:
     try:
         return [listing.with_name(name) for name in manifest_files(listing.read_bytes())]
     except FileNotFoundError:
-        problem = "the file is missing"
+        problem, kind = "the file is missing", Fault.MISSING
     except OSError as error:
-        problem = str(error.strerror)
+        problem, kind = str(error.strerror), fault_of(error)
     except FormatError as error:
-        problem = str(error)
-    raise redis_file_refused(f"{listing}: {problem}", source.parent)
+        problem, kind = str(error), error.kind
+    raise redis_file_refused(FileError(f"{listing}: {problem}", kind, str(listing)), source.parent)

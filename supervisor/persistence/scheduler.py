@@ -43,6 +43,7 @@ from shardkv.protocol.errors import LOADING, ReplyError
 from shardkv_supervisor.children.child import DIED
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
+from shardkv_supervisor.persistence.commits import LogMode
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.jobs import Jobs
 from shardkv_supervisor.persistence.recovery import Recovery
@@ -565,9 +566,10 @@ class Saves:
         """Those of an automatic rewrite, if one is due."""
         settings, workers = self._fleet.shared.settings, self._fleet.workers
         since_failure = trio.current_time() - self._rewrites.failed_at
-        if not settings.appendonly or since_failure < _RETRY_DELAY:
+        mode = self._holds.commits.log_mode
+        if mode in (LogMode.OFF, LogMode.STOPPING) or since_failure < _RETRY_DELAY:
             return []
-        if not self._holds.commits.aof_is_authoritative:
+        if mode is LogMode.STARTING:
             return list(workers)
         needy = set(self._sync_failures)
         if since_failure >= rewrite_back_off(self._rewrites.failures_in_a_row):
@@ -592,9 +594,7 @@ class Saves:
         return jobs
 
     def _rewrite_is_waiting(self) -> bool:
-        turning_on = (
-            self._fleet.shared.settings.appendonly and not self._holds.commits.aof_is_authoritative
-        )
+        turning_on = self._holds.commits.log_mode is LogMode.STARTING
         is_running = self._coordinator.running is Job.REWRITE
         return Job.REWRITE in self._coordinator.scheduled or (turning_on and not is_running)
 

@@ -88,7 +88,7 @@ def _read_manifest(directory: DataDirectory) -> bool:
 
 def _check_shard(examiner: Examiner, shard: int) -> bool:
     manifest = examiner.directory.manifest
-    spare_damage = ""
+    spare_damage = None
     if manifest.snapshot is not None and manifest.snapshot != manifest.start(shard):
         spare_damage = examiner.file(shard, manifest.snapshot).damage
     finding = examiner.shard(shard)

@@ -22,7 +22,7 @@ class Finding:
     context: ServerContext  # with what could be loaded
     loaded: Loaded
     commands: int
-    damage: str  # empty if there is none
+    damage: DamageError | None
 
 
 class Examiner:
@@ -40,23 +40,25 @@ class Examiner:
         return self.load(shard, Load(0, self.directory.file(shard, name), [], [], True))
 
     def load(self, shard: int, order: Load, log_offset: int = 0) -> Finding:
-        context = self.empty_host(shard)
+        context = self.empty_context(shard)
         loader = Loader(context)
         loader.salvaging = True
-        damage, done = "", 0
+        damage: DamageError | None = None
+        done = 0
         try:
             for position in loader.load_shard(order, log_offset):
                 self._advance(position - done)
                 done = position
         except DamageError as error:
-            damage = str(error)
+            # A copy, since the traceback would keep the loaded shard in memory.
+            damage = DamageError(str(error), error.kind, error.path, error.offset)
         except MemoryError:
             loader.discard()
             raise
         return Finding(context, loader.result(), loader.commands, damage)
 
-    def empty_host(self, shard: int) -> ServerContext:
-        gc.collect()  # an earlier host is a cycle, and may hold a whole shard
+    def empty_context(self, shard: int) -> ServerContext:
+        gc.collect()  # an earlier context is a cycle, and may hold a whole shard
         placement = self.directory.manifest.placement
         context = ServerContext(
             Surroundings(SharedState(Settings(databases=len(placement)))), self._dbs_of(shard)

@@ -11,6 +11,7 @@ import trio
 
 from shardkv.config.settings import MAX_DATABASES, Settings
 from shardkv.formats.aof.annotations import workers_of
+from shardkv.formats.errors import Fault
 from shardkv.persistence.files import DamageError, sync_path
 from shardkv.persistence.loader import annotations_in
 from shardkv.scripting.source import library_name
@@ -87,15 +88,15 @@ def _best_of(examiner: Examiner, shard: int) -> tuple[Finding, str]:
     finding = examiner.shard(shard)
     if not finding.damage:
         return finding, "which is all of them"
-    start_is_sound = start is None or not finding.damage.startswith(directory.file(shard, start))
+    start_is_sound = start is None or finding.damage.path != directory.file(shard, start)
     if manifest.snapshot not in (None, start):
         later = _from_snapshot(examiner, shard, start_is_sound)
         if later is not None:
             return later
     if start_is_sound:
         return finding, f"as of the first {finding.commands:,} commands of the log"
-    if "checksum" in finding.damage.rpartition(": ")[2] and str(start).endswith(".rdb"):
-        nothing = replace(finding, context=examiner.empty_host(shard))
+    if finding.damage.kind is Fault.CHECKSUM and str(start).endswith(".rdb"):
+        nothing = replace(finding, context=examiner.empty_context(shard))
         nothing.loaded.keys.clear()
         return nothing, f"since any key in {start} may be the damaged one"
     return finding, f"those that come before the damage in {start}"

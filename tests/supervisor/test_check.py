@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from shardkv.formats.errors import Fault
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.tools.check import main
 from shardkv_supervisor.tools.offline_load import Examiner
@@ -70,6 +71,16 @@ def test_without_a_snapshot_only_what_precedes_the_damage_is_kept(folder, kind, 
     DAMAGE[kind][0](folder)
     main(["--repair", str(folder)])
     assert keys_of(folder, 1) == kept
+
+
+def test_damage_has_a_kind_whatever_words_are_in_the_path(tmp_path):
+    folder = copy_sample(tmp_path / "checksum: missing")
+    DAMAGE["RDB cut"][0](folder)
+    with DataDirectory.locked(folder) as directory:
+        directory.read_manifest()
+        damage = Examiner(directory, lambda count: None).shard(1).damage
+    assert (damage.kind, damage.path) == (Fault.CORRUPT, str(folder / BASE))
+    assert 0 < damage.offset <= (folder / BASE).stat().st_size
 
 
 def test_a_rebuilt_manifest_passes_over_the_base_of_a_killed_rewrite(folder):

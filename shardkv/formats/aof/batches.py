@@ -11,7 +11,7 @@ from zlib import crc32
 from librt.strings import BytesWriter
 from mypy_extensions import i64, u8
 
-from shardkv.formats.errors import FormatError
+from shardkv.formats.errors import Fault, FormatError
 from shardkv.formats.source import Source
 from shardkv.protocol.numbers import as_int, write_digits
 
@@ -94,15 +94,15 @@ class BatchReader:
         body = source.take(length)
         if not _has_crc_at(line, space, body):
             # Commands never end in NUL: the file grew, and its data did not reach the disk.
-            self._expect_torn(body.endswith(b"\0"), "checksum mismatch")
+            self._expect_torn(body.endswith(b"\0"), "checksum mismatch", Fault.CHECKSUM)
             return None
         self.annotation = line[space + _CRC_SIZE + 1 : end] if space + _CRC_SIZE < end else b""
         self.sound_size = source.position
         return body
 
-    def _expect_torn(self, plausible: bool, otherwise: str) -> None:
+    def _expect_torn(self, plausible: bool, otherwise: str, kind: Fault = Fault.CORRUPT) -> None:
         if not plausible or not self._source.only_padding_left():
-            raise FormatError(f"{otherwise} at byte {self.sound_size}")
+            raise FormatError(f"{otherwise} at byte {self.sound_size}", kind)
         self.torn = True
 
 

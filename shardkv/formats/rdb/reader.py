@@ -8,7 +8,7 @@ from typing import Final, final
 from librt.strings import read_i32_le
 from mypy_extensions import i64
 
-from shardkv.formats.errors import FormatError, quote, unsupported
+from shardkv.formats.errors import Fault, FormatError, quote, unsupported
 from shardkv.formats.rdb import codes as rdb
 from shardkv.formats.rdb.checksum import CHECKSUM_SIZE
 from shardkv.formats.rdb.encoding import read_count, read_length, read_string
@@ -37,7 +37,9 @@ def read_version(source: Source) -> i64:
         raise FormatError("corrupt at byte 0: it does not start as an RDB file does")
     version = int(header.lstrip(rdb.REDIS_MAGIC + rdb.VALKEY_MAGIC))
     if not rdb.is_known_version(version):
-        raise FormatError(f"has RDB format version {version}, which is newer than shardkv reads")
+        raise FormatError(
+            f"has RDB format version {version}, which is newer than shardkv reads", Fault.NEWER
+        )
     return version
 
 
@@ -47,7 +49,7 @@ def verify_checksum(source: Source) -> None:
     expected = source.crc()
     stored = int.from_bytes(source.take(CHECKSUM_SIZE), "little")
     if stored and stored != expected:
-        raise FormatError(f"checksum mismatch at byte {position}")
+        raise FormatError(f"checksum mismatch at byte {position}", Fault.CHECKSUM)
 
 
 @final
