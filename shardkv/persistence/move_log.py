@@ -12,7 +12,7 @@ from shardkv.persistence.aof import AppendLog
 from shardkv.persistence.aof_room import LEAST_ROOM
 from shardkv.persistence.files import create_private, lack_of_room
 from shardkv.protocol.errors import ReplyError
-from shardkv.store.journal import Batch, Sink
+from shardkv.store.journal import Batch, CallbackSink
 from shardkv.store.keyspace import Keyspace
 
 _log = logging.getLogger("shardkv")
@@ -28,7 +28,7 @@ class MoveLog:
         self._keyspace = keyspace
         self._path = ""
         self._log: AppendLog | None = None
-        self._sink = Sink(self._append)
+        self._sink = CallbackSink(self._append)
         keyspace.moves.require_room = self._require_room
 
     def switch(self, path: str | None) -> None:
@@ -44,7 +44,7 @@ class MoveLog:
         """Record the moves of these dbs. None is every db."""
         moves = self._keyspace.moves
         moves.remove_sink(self._sink)
-        self._sink = Sink(self._append, dbs)
+        self._sink = CallbackSink(self._append, dbs)
         if self._path:
             moves.add_sink(self._sink)
 

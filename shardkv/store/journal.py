@@ -19,23 +19,36 @@ from shardkv.protocol.numbers import format_int
 from shardkv.protocol.reply import Reply
 
 _KEPT_CAPACITY: Final = 1 << 20
-_SELECT: Final = b"*2\r\n$6\r\nSELECT\r\n"
+_SELECT: Final = b"*2\r\n$6\r\nSELECT\r\n$%d\r\n%b\r\n"
+_ONE_SECTION: Final[list[int]] = []
 _NO_DB: Final = -2  # Also the db of MULTI and EXEC, which every sink gets.
 
 
 @final
 class Batch:
     def __init__(
-        self, sequence: i64, time: i64, hold: bytes, pieces: list[bytes], sections: list[int]
+        self,
+        sequence: i64,
+        time: i64,
+        hold: bytes,
+        pieces: list[bytes],
+        first_db: i64,
+        later: list[int],
     ) -> None:
         self.sequence = sequence  # It counts this process's batches, from 1.
         self.time = time  # Unix milliseconds.
         self.hold = hold  # The hold's annotation, if other workers have parts of the same work.
         self.pieces = pieces  # Together they are the effects, in RESP.
-        self._sections = sections  # Pairs of a db and the offset at which its next effects begin.
+        # A section is a run of effects on one db. Most batches have only one.
+        self._first_db = first_db
+        self._later = later  # For each further section, its db and then its offset.
 
     def dbs(self) -> set[int]:
-        return {db for db in self._sections[::2] if db != _NO_DB}
+        return {db for db in self._section_dbs() if db != _NO_DB}
+
+    def _section_dbs(self) -> list[int]:
+        first: int = self._first_db
+        return [first] + self._later[::2]
 
     def only(self, dbs: frozenset[int]) -> "Batch | None":
         """Its effects on these dbs, if it has any."""
@@ -45,28 +58,44 @@ class Batch:
         if changed.isdisjoint(dbs):
             return None
         effects = b"".join(self.pieces)
-        starts = self._sections[1::2] + [len(effects)]
+        starts = [0] + self._later[1::2] + [len(effects)]
         pieces: list[bytes] = []
         sections: list[int] = []
         size = 0
-        for number, db in enumerate(self._sections[::2]):
+        for number, db in enumerate(self._section_dbs()):
             if db == _NO_DB or db in dbs:
                 sections += [db, size]
                 pieces.append(effects[starts[number] : starts[number + 1]])
                 size += len(pieces[-1])
-        return Batch(self.sequence, self.time, self.hold, pieces, sections)
+        return Batch(self.sequence, self.time, self.hold, pieces, sections[0], sections[2:])
+
+
+class Sink:
+    """`dbs` is None for every db."""
+
+    def __init__(self, dbs: frozenset[int] | None) -> None:
+        self.dbs = dbs
+
+    def accept(self, batch: Batch) -> bool:
+        """Only the log may give False, if it cannot write.
+
+        The worker may then take the batch back by reloading, after other sinks have had it.
+        """
+        raise NotImplementedError
 
 
 @final
-class Sink:
-    """`dbs` is None for every db. Only the log's `accept` may give False, if it cannot write.
+class CallbackSink(Sink):
+    """For interpreted code, which cannot subclass a compiled class."""
 
-    The worker may then take the batch back by reloading, after other sinks have had it.
-    """
+    def __init__(
+        self, callback: Callable[[Batch], bool], dbs: frozenset[int] | None = None
+    ) -> None:
+        super().__init__(dbs)
+        self._callback = callback
 
-    def __init__(self, accept: Callable[[Batch], bool], dbs: frozenset[int] | None = None) -> None:
-        self.accept = accept
-        self.dbs = dbs
+    def accept(self, batch: Batch) -> bool:
+        return self._callback(batch)
 
 
 @final
@@ -82,7 +111,10 @@ class Journal:
         self._wanted: frozenset[int] | None = None  # By any sink. None is every db.
         self._sequence: i64 = 0
         self._effects = Reply(False, _KEPT_CAPACITY)  # It copies no large value.
-        self._sections: list[int] = []
+        self._first_db: i64 = _NO_DB
+        self._sections: list[int] = []  # Those after the first, as in a Batch.
+        self._encoded_db: i64 = _NO_DB  # Most batches select the same db as the one before.
+        self._encoded_select = b""
         self._db: i64 = _NO_DB
         self._group_depth: i64 = 0
         self._group_open = False
@@ -113,8 +145,8 @@ class Journal:
     def publish(self, time: i64, hold: bytes = b"") -> bool:
         """Hand the effects so far to each sink as a batch. False if one could not keep it."""
         self._sequence += 1
-        sections = self._sections
-        batch = Batch(self._sequence, time, hold, self.take_pieces(), sections)
+        later = self._sections if len(self._sections) else _ONE_SECTION
+        batch = Batch(self._sequence, time, hold, self.take_pieces(), self._first_db, later)
         kept = True
         for sink in self._sinks:
             dbs = sink.dbs
@@ -175,7 +207,8 @@ class Journal:
 
     def take_pieces(self) -> list[bytes]:
         self._db = _NO_DB
-        self._sections = []
+        if len(self._sections):
+            self._sections = []
         return self._effects.take_pieces()
 
     def _review_sinks(self) -> None:
@@ -195,13 +228,19 @@ class Journal:
             return False
         self._db = db
         self._begin_section(db)
-        self._effects.raw(_SELECT)
-        self._effects.bulk(format_int(db))
+        if db != self._encoded_db:
+            number = format_int(db)
+            self._encoded_db, self._encoded_select = db, _SELECT % (len(number), number)
+        self._effects.raw(self._encoded_select)
         return True
 
     def _begin_section(self, db: i64) -> None:
-        self._sections.append(db)
-        self._sections.append(self._effects.size())
+        size = self._effects.size()
+        if size:
+            self._sections.append(db)
+            self._sections.append(size)
+        else:
+            self._first_db = db
 
     def _write_for_all(self, name: bytes) -> None:
         self._begin_section(_NO_DB)

@@ -52,7 +52,7 @@ class LogWriter:
         self._status = status
         self._wake = wake
         self._saves_running: i64 = 0
-        self._sink = Sink(self._append)
+        self._sink: LogSink = LogSink(self, None)
         self._synced_dbs: frozenset[int] | None = None  # Those with `always`, unless all have it.
         self._to_be_unlogged: frozenset[int] | None = None  # Until the settings have been followed.
         self._sync_override: bool | None = None  # For one batch, in place of the policy.
@@ -144,7 +144,7 @@ class LogWriter:
         self._saves_running += change
         self._apply_sync_policy(None)
 
-    def _append(self, batch: Batch) -> bool:
+    def append(self, batch: Batch) -> bool:
         log = self.log
         assert log is not None
         syncs = self.syncs_every_turn
@@ -161,7 +161,7 @@ class LogWriter:
         keyspace = self._context.keyspace
         logged = frozenset([db.index for db in keyspace.owned if db.index not in self.unlogged])
         keyspace.journal.remove_sink(self._sink)
-        self._sink = Sink(self._append, logged if self.unlogged else None)
+        self._sink = LogSink(self, logged if self.unlogged else None)
         if self.log is not None:
             keyspace.journal.add_sink(self._sink, first=True)
 
@@ -252,3 +252,13 @@ class LogWriter:
         )
         unlogged = frozenset([db for db, policy in policies.items() if policy == "off"])
         self._to_be_unlogged = None if unlogged == self.unlogged else unlogged
+
+
+@final
+class LogSink(Sink):
+    def __init__(self, writer: LogWriter, dbs: frozenset[int] | None) -> None:
+        super().__init__(dbs)
+        self._writer = writer
+
+    def accept(self, batch: Batch) -> bool:
+        return self._writer.append(batch)

@@ -1,7 +1,7 @@
 import pytest
 
 from shardkv.persistence.replay import Replayer
-from shardkv.store.journal import Sink
+from shardkv.store.journal import CallbackSink
 from support.local import LocalServer
 
 
@@ -12,7 +12,7 @@ def listen(local, dbs=None):
         batches.append(batch)
         return True
 
-    local.keyspace.journal.add_sink(Sink(accept, dbs and frozenset(dbs)))
+    local.keyspace.journal.add_sink(CallbackSink(accept, dbs and frozenset(dbs)))
     return batches
 
 
