@@ -210,7 +210,7 @@ class Loaded(NamedTuple):
     expired: int
     truncate_to: dict[str, int]  # the sizes to which logs with unfinished tails must be cut
     functions: list[bytes]
-    last_hold: bytes = b""  # the annotation of the hold that ends the log, if it has committed
+    last_hold: bytes = b""  # the annotation of the last hold in the logs that has committed
 
 
 class Serve(NamedTuple):

@@ -195,6 +195,8 @@ class Loader:
                     _log.warning("%s: undoing work across workers that did not finish", path)
                     self._truncate_to[path] = run.start
                     break
+                if workers_of(run.annotation):
+                    self._last_hold = run.annotation  # It ends the log if what follows is cut.
                 yield from self._apply(replayer, run)
             if reader.torn:
                 sound = reader.sound_size
@@ -236,7 +238,6 @@ class Loader:
             except (DamageError, IndexError):
                 if not self.salvaging:
                     raise
-        self._last_hold = run.annotation if workers else b""
         return True
 
     def _find(self, run: Run, logs: list[str]) -> Generator[int, None, bool]:

@@ -79,6 +79,22 @@ def test_a_hold_from_before_a_restart_stands_when_a_peer_drops_its_log(make_serv
     assert keys(server.start()) == [[b"j"], [b"k"]]
 
 
+def test_a_hold_that_ends_a_log_once_a_later_one_is_undone_stands(make_server):
+    server = make_server("--busy-reply-threshold", 1).start()
+    even, odd = server.wire(), server.wire(1)
+    assert [even("SET k v"), even("MOVE k 1"), odd("SET j v")] == ["OK", 1, "OK"]
+    (log,) = server.directory.glob("shard-1/log-*")
+    size = log.stat().st_size
+    assert odd("MOVE j 0") == 1
+    server.kill()
+    os.truncate(log, size)  # As if the crash had come before worker 1 logged its part.
+    get_stuck(server.start(), 0)
+    server.wire(1)("BGREWRITEAOF")
+    wait_until(lambda: bases(server)[1])
+    server.kill()
+    assert keys(server.start()) == [[], [b"j", b"k"]]
+
+
 def test_a_death_ends_only_that_workers_part_of_a_rewrite(server):
     wire = server.wire()
     assert [wire("SET k v"), wire("SET j v"), wire("MOVE k 1")] == ["OK", "OK", 1]
