@@ -139,20 +139,20 @@ class Holds:
         async with self.stopped(wanted.workers, wanted.writes) as hold:
             if driver not in hold.stops:
                 return  # it has been replaced
-            if wanted.writes and hold.log_failure():
+            if wanted.writes and wanted.needs_log and hold.log_failure():
                 raise ReplyError(hold.log_failure())
             await self._drive(hold, driver, wanted.ticket)
 
     async def extend(self, driver: Child, wanted: ExtendHold) -> None:
         """Add a worker to the hold of a script that is running. It may have none yet."""
         if driver in self._driving:
-            await self._add(self._driving[driver], wanted.worker)
+            await self._add(self._driving[driver], wanted.worker, wanted.needs_log)
             driver.send(Answer(wanted.ticket))
             return
         with self._new_hold(wanted.writes) as hold:
             hold.share_claim(driver.number)
             self._driving[driver] = hold
-            await self._add(hold, wanted.worker)
+            await self._add(hold, wanted.worker, wanted.needs_log)
             hold.count_as_paused(driver)  # No sooner, or a refusal would be followed by a Release.
             driver.send(Answer(wanted.ticket))
             await self._drive(hold, driver, 0)
@@ -169,7 +169,8 @@ class Holds:
             await request.answered.wait()
             answer = request.answer
         elif hold is not None and target in hold.stops:
-            answer = await hold.step(target, target.request(Step, step.procedure, step.args))
+            request = target.request(Step, step.procedure, step.args, step.now)
+            answer = await hold.step(target, request)
         else:
             if hold is not None:
                 hold.broken = True  # the worker that it had paused has been replaced
@@ -202,7 +203,7 @@ class Holds:
             for child in slow:
                 await _wait_until_stopped(hold.stops[child])
 
-    async def _add(self, hold: Hold, number: int) -> None:
+    async def _add(self, hold: Hold, number: int, needs_log: bool) -> None:
         if number in hold.claimed:
             return  # A script in a transaction runs on a worker that does not know the others.
         if self._would_deadlock(hold, number):
@@ -214,7 +215,7 @@ class Holds:
                 await hold.claim([number])
                 (child,) = self._fleet.ready_workers([number])
                 await _wait_until_stopped(hold.stop(child))
-            if hold.writes and hold.log_failure():
+            if hold.writes and needs_log and hold.log_failure():
                 raise ReplyError(hold.log_failure())
         except (ReplyError, trio.TooSlowError) as error:
             hold.release(kept)

@@ -157,6 +157,8 @@ class Service:
                 self._nursery.start_soon(self._follow_appendonly)
             else:
                 await self._follow_appendonly()
+        if not nested:
+            await self._wait_until_logged(old.unlogged_dbs() - settings.unlogged_dbs())
 
     async def rewrite_config(self, settings: Settings) -> None:
         await trio.to_thread.run_sync(rewrite_config, settings)
@@ -290,6 +292,13 @@ class Service:
         while True:
             collector_of(self).note_memory(sum(self._fleet.scoreboard.stats(MEMORY)))
             await trio.sleep(_PEAK_SAMPLING)
+
+    async def _wait_until_logged(self, dbs: frozenset[int]) -> None:
+        """A worker writes the dbs that join its log before it pauses."""
+        for number in {self._fleet.placement[db] for db in dbs}:
+            with contextlib.suppress(ReplyError):  # it is down or busy, and does so later
+                async with self._holds.stopped([number]):
+                    pass
 
     async def _follow_appendonly(self) -> None:
         await self._recovery.finished.wait()

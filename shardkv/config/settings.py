@@ -317,5 +317,8 @@ class Settings:
         configured = {name: getattr(self, name) for name in values} | self.configured
         return replace(self, **values, configured=configured)
 
+    def unlogged_dbs(self) -> frozenset[int]:
+        return frozenset(db for db, policy in self.db_appendfsync.items() if policy == "off")
+
     def as_configured(self) -> "Settings":
         return replace(self, **self.configured, configured={})

@@ -47,6 +47,7 @@ class Conditions:
         self._clients = surroundings.clients
         self._keyspace = keyspace
         self._set_mode = set_mode
+        self._db_refusals: dict[int, bytes] = {}
         self._was_loading = False
         self._pause_timer = 0
         self._load_timer = 0
@@ -64,7 +65,15 @@ class Conditions:
 
     def refusal_for(self, db: int) -> bytes:
         """Why a write to this db is refused. One that is never on disk needs no disk."""
-        return b"" if self._shared.settings.db_appendfsync.get(db) == "off" else self.write_refusal
+        if self._shared.settings.db_appendfsync.get(db) == "off":
+            return b""
+        return self.write_refusal or self._db_refusals.get(db, b"")
+
+    def set_db_refusals(self, refusals: dict[int, bytes]) -> None:
+        """The errors for writes to dbs that should be in the log, and do not fit there."""
+        if refusals != self._db_refusals:
+            self._db_refusals = refusals
+            self._review()
 
     def set_busy(self, refusal: bytes) -> None:
         """The error for other clients while a script overruns, or nothing."""
@@ -82,7 +91,7 @@ class Conditions:
         log_failure: bytes = self.log_failure or conditions.get(b"log-unsound", b"")
         save_failed = stops_on_error and b"save-failed" in conditions
         self.write_refusal = SAVE_FAILED if save_failed else log_failure
-        self._set_mode(WRITES_REFUSED, len(self.write_refusal) > 0)
+        self._set_mode(WRITES_REFUSED, len(self.write_refusal) + len(self._db_refusals) > 0)
         self._keyspace.expires_unasked = b"lazy expiry only" not in conditions
         self._review_pause()
         self._clients.retry_postponed()

@@ -75,7 +75,9 @@ def admit(call: Call) -> i64:
     if client.mode & IN_MULTI and context.mode and flags & RUNS_QUEUE:
         flags |= _review_queue(call)
     if context.mode & WRITES_REFUSED and (flags & WRITE or command.flags & HEALTH_CHECK):
-        _require_disk(call, db)
+        error = lack_of_disk(call, db)
+        if len(error):
+            raise ReplyError(error)
     if client.mode & SUBSCRIBED and not client.resp3 and not flags & SUBSCRIBED_OK:
         raise ReplyError(_SUBSCRIBERS_ONLY % command.name)
     if context.mode & IS_LOADING and (not flags & LOADING_OK or flags & RUNS_QUEUE):
@@ -116,12 +118,12 @@ def refusal_in_script(step: Call, caller: Client, read_only: bool) -> bytes:
 def refusal_to_write(context: ServerContext, db: i64, needs_room: bool, if_full: bytes) -> bytes:
     """The error if a script may not start to write to this db, or else nothing."""
     if context.mode & WRITES_REFUSED and len(context.conditions.refusal_for(db)):
-        return context.conditions.write_refusal
+        return context.conditions.refusal_for(db)
     return if_full if needs_room and is_out_of_memory(context, db) else b""
 
 
-def _require_disk(call: Call, db: i64) -> None:
-    """Writes are being refused. Raises unless every db that the command uses is never on disk."""
+def lack_of_disk(call: Call, db: i64) -> bytes:
+    """Some writes are being refused. The error, if that goes for a db that the command uses."""
     context = call.context
     client = call.client
     dbs: list[int] = [db, client.db]
@@ -131,8 +133,10 @@ def _require_disk(call: Call, db: i64) -> None:
             context, client, client.db if call.command.flags & RUNS_QUEUE else db, call.args
         )
     for each in dbs:
-        if len(context.conditions.refusal_for(each)):
-            raise ReplyError(context.conditions.write_refusal)
+        error = context.conditions.refusal_for(each)
+        if len(error):
+            return error
+    return b""
 
 
 def _review_queue(call: Call) -> i64:

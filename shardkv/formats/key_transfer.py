@@ -13,6 +13,12 @@ from shardkv.store.value import Entry
 
 _BATCH_SIZE: Final = 1 << 18
 _DUMPED: Final = 0x80  # This bit in the kind says that the content is a DUMP payload.
+EFFECT_OVERHEAD: Final = 128  # Bytes of RESP around a key and its value, at most.
+
+
+def effects_size_of(db: Database) -> int:
+    """About the size of the effects that would fill another db with its keys."""
+    return db.used_memory() + (db.size() + 1) * EFFECT_OVERHEAD
 
 
 def pack_entry(entry: Entry) -> bytes:

@@ -106,6 +106,7 @@ class Forward(NamedTuple):
     process: int
     procedure: str
     args: Sequence[Any]
+    now: int
 
 
 class FlushedAll(NamedTuple):
@@ -133,6 +134,7 @@ class WantHold(NamedTuple):
     ticket: int
     workers: list[int]
     writes: bool
+    needs_log: bool = True  # If it writes. Not so if every db that it names is unlogged.
 
 
 class ExtendHold(NamedTuple):
@@ -141,6 +143,7 @@ class ExtendHold(NamedTuple):
     ticket: int
     worker: int
     writes: bool
+    needs_log: bool = True
 
 
 class Pause(NamedTuple):
@@ -161,6 +164,7 @@ class Step(NamedTuple):
     ticket: int
     procedure: str
     args: Sequence[Any]
+    now: int  # The driver's, so that no key expires in the middle of its command.
 
 
 class Prepare(NamedTuple):

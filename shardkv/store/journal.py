@@ -105,7 +105,7 @@ class Journal:
         self.changes: i64 = 0  # Counted whether or not effects are kept.
         self.recorded: i64 = 0  # The effects that have been kept.
         self.expiries: list[tuple[int, bytes, list[bytes]]] | None = None  # Kept for a savepoint.
-        # Raises ReplyError unless effects of so many bytes can be kept. Only moves ask first.
+        # Raises ReplyError unless effects of so many bytes can be kept. Moves and swaps ask.
         self.require_room: Callable[[int], None] = lambda size: None
         self._sinks: list[Sink] = []
         self._wanted: frozenset[int] | None = None  # By any sink. None is every db.
@@ -168,6 +168,10 @@ class Journal:
             self._write_for_all(b"MULTI")
         self.recorded += 1
         self._write(name, args)
+
+    def involve(self, db: i64) -> None:
+        """Have the batch name a db that the last effect has changed as well."""
+        self._select(db)
 
     def record_encoded(self, db: i64, commands: bytes) -> None:
         """Effects that are RESP already, and that may leave another db selected."""

@@ -98,6 +98,7 @@ async def keep_log_synced(worker: Worker) -> None:
     while True:
         began = trio.current_time()
         worker.log_writer.move_log.retry()
+        worker.log_writer.review_joining()
         log = worker.log_writer.log
         if log is not None and worker.log_writer.shortage.cause:
             worker.log_writer.shortage.review(log.path, log.size)

@@ -2,9 +2,11 @@
 
 A db with `db-appendfsync off` is *unlogged*: the log, the move log and snapshots all leave it out.
 A change of that setting takes effect between two batches, and is itself logged. A db that leaves
-is logged as flushed, so that no load brings back stale keys. One that joins is logged whole.
+is logged as flushed, so that no load brings back stale keys. One that joins is logged whole,
+and until that fits on the disk, writes to it are refused.
 """
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Final, final
@@ -14,12 +16,14 @@ from mypy_extensions import i64
 
 from shardkv.engine.context import ServerContext
 from shardkv.engine.shared_state import AOF_IS_AUTHORITATIVE, CONDITIONS, SETTINGS
+from shardkv.formats.key_transfer import effects_size_of
 from shardkv.formats.rdb.dump import log_entry
 from shardkv.ipc.messages import SyncFailed, Unloaded
 from shardkv.ipc.scoreboard import LOG_FAILING
 from shardkv.net.connection_table import ConnectionTable
 from shardkv.persistence.aof import AppendLog
-from shardkv.persistence.aof_room import Shortage
+from shardkv.persistence.aof_room import LEAST_ROOM, Shortage
+from shardkv.persistence.files import lack_of_room
 from shardkv.persistence.move_log import MoveLog
 from shardkv.protocol.errors import LOG_UNWRITABLE, ReplyError
 from shardkv.store.database import Database
@@ -57,6 +61,8 @@ class LogWriter:
         self._to_be_unlogged: frozenset[int] | None = None  # Until the settings have been followed.
         self._sync_override: bool | None = None  # For one batch, in place of the policy.
         self._set_aside: list[tuple[Database, Database]] = []  # Unlogged dbs, during a reload.
+        self._unfitting: dict[int, bytes] = {}  # Why each of these dbs cannot join yet.
+        context.keyspace.journal.require_room = self._require_room
         context.shared.listen(SETTINGS, self._apply_sync_policy)
         self._apply_sync_policy(None)
 
@@ -140,6 +146,21 @@ class LogWriter:
         self._connections.supervisor.link.send(SyncFailed(LOG_UNWRITABLE + b": " + cause.encode()))
         self._wake()
 
+    def review_joining(self) -> None:
+        """Find out which of the dbs that are to join the log have no room there."""
+        keyspace, wanted = self._context.keyspace, self._to_be_unlogged
+        joining = [] if wanted is None else sorted(self.unlogged - wanted)
+        self._unfitting = {}
+        size = 0
+        for index in joining:
+            size += effects_size_of(keyspace.database(index))
+            refusal = self._lack_of_room(size)
+            if refusal:
+                self._unfitting[index] = refusal
+        self._context.conditions.set_db_refusals(self._unfitting.copy())
+        if joining:
+            self._wake()
+
     def count_save(self, change: i64) -> None:
         self._saves_running += change
         self._apply_sync_policy(None)
@@ -157,6 +178,18 @@ class LogWriter:
         self._context.slowlog.add_spike(b"aof-write", time() - began)
         return logged
 
+    def _require_room(self, size: int) -> None:
+        refusal = self._lack_of_room(size)
+        if refusal:
+            raise ReplyError(refusal)
+
+    def _lack_of_room(self, size: int) -> bytes:
+        log = self.log
+        if log is None or size <= LEAST_ROOM // 2:  # That much is always reserved.
+            return b""
+        cause = lack_of_room(log.path, log.size, size + self._context.keyspace.journal.size())
+        return LOG_UNWRITABLE + b": " + cause.encode() if cause else b""
+
     def _renew_sink(self) -> None:
         keyspace = self._context.keyspace
         logged = frozenset([db.index for db in keyspace.owned if db.index not in self.unlogged])
@@ -173,21 +206,36 @@ class LogWriter:
             return
         if keyspace.execution.is_suspended:
             return
-        leaving, joining = wanted - self.unlogged, self.unlogged - wanted
-        if context.conditions.log_failure:
-            joining = frozenset()  # Their keys would pile up in memory, waiting for the disk.
-        for index in leaving:
+        before = self.unlogged
+        for index in wanted - before:
             self._log_as_empty(index)
-        self.unlogged = (self.unlogged | leaving) - joining
-        if leaving or joining:
+        self.unlogged |= wanted
+        for index in before - wanted:
+            if not context.conditions.log_failure and index not in self._unfitting:
+                self._join(keyspace.database(index))
+        if self.unlogged != before:
             self._renew_sink()
             self.move_log.follow(self._sink.dbs)
-        for index in joining:
-            keyspace.journal.changes += keyspace.database(index).size()
-            self._log_whole(keyspace.database(index))
+            self.review()
         if self.unlogged == wanted:
             self._to_be_unlogged = None
-        self.review()
+
+    def _join(self, db: Database) -> None:
+        log = self.log
+        if log is not None:
+            size = log.size
+            if log.failure:
+                return
+            if not self._log_whole(db):
+                self._unfitting[db.index] = LOG_UNWRITABLE + b": " + log.failure.encode()
+                self._context.conditions.set_db_refusals(self._unfitting.copy())
+                with contextlib.suppress(OSError):  # The log then keeps its failure.
+                    log.cut(size)
+                log.retry(False)
+                self.review()
+                return
+        self._context.keyspace.journal.changes += db.size()
+        self.unlogged -= {db.index}
 
     def _log_as_empty(self, index: int) -> None:
         keyspace = self._context.keyspace
@@ -199,10 +247,8 @@ class LogWriter:
             effects.record(index, b"FLUSHDB", [])
             self._append_aside(effects)
 
-    def _log_whole(self, db: Database) -> None:
+    def _log_whole(self, db: Database) -> bool:
         """A crash half way leaves some of its keys, where before it would have left none."""
-        if self.log is None:
-            return
         effects = Journal()
         effects.enabled = True
         effects.record(db.index, b"FLUSHDB", [])
@@ -213,14 +259,13 @@ class LogWriter:
                 log_entry(effects, db.index, entry)
             if cursor == 0:
                 break
-            if effects.size() > _JOINING_BATCH:
-                self._append_aside(effects, False)
-        self._append_aside(effects, self.syncs_every_turn)
+            if effects.size() > _JOINING_BATCH and not self._append_aside(effects):
+                return False
+        return self._append_aside(effects, self.syncs_every_turn)
 
-    def _append_aside(self, effects: Journal, sync: bool = False) -> None:
+    def _append_aside(self, effects: Journal, sync: bool = False) -> bool:
         """For the log alone. To any other sink, the db has not changed."""
-        if self.log is not None and effects.size():
-            self.log.append(effects.take_pieces(), sync)
+        return self.log is None or self.log.append(effects.take_pieces(), sync)
 
     def _deal_with_failure(self, log: AppendLog, size: int) -> None:
         """Memory has changed and the log has not. An error reply must mean that neither has."""
@@ -252,6 +297,7 @@ class LogWriter:
         )
         unlogged = frozenset([db for db, policy in policies.items() if policy == "off"])
         self._to_be_unlogged = None if unlogged == self.unlogged else unlogged
+        self.review_joining()
 
 
 @final

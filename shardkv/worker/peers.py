@@ -6,6 +6,7 @@ from typing import Any, Final, final
 from mypy_extensions import i64
 
 from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.shared_state import SharedState
 from shardkv.ipc.messages import ExtendHold, Forward, Notify, WantHold
 from shardkv.ipc.scoreboard import RUNNING, Scoreboard
 from shardkv.net.connection_state import ConnectionState
@@ -21,6 +22,7 @@ TAKEN_BY_SCRIPT: Final = 0  # In place of a ticket, for a hold that a script too
 class WorkerPeers(ScoreboardPeers):
     def __init__(
         self,
+        shared: SharedState,
         number: i64,
         placement: list[int],
         scoreboard: Scoreboard,
@@ -29,6 +31,7 @@ class WorkerPeers(ScoreboardPeers):
         execution: ExecutionContext,
     ) -> None:
         super().__init__(number, placement, scoreboard)
+        self._shared = shared
         self._connections = connections
         self._supervisor = connections.supervisor
         self._proxy = proxy
@@ -41,7 +44,10 @@ class WorkerPeers(ScoreboardPeers):
     def ask_for_hold(self, ticket: int, asker: ConnectionState, writes: bool) -> None:
         self._askers[ticket] = asker
         workers = {self.placement[db] for db in asker.reach} | {int(self.number)}
-        self._supervisor.link.send(WantHold(ticket, sorted(workers), writes))
+        needs_log = not self._shared.settings.unlogged_dbs().issuperset(
+            [asker.client.db, *asker.reach]
+        )
+        self._supervisor.link.send(WantHold(ticket, sorted(workers), writes, needs_log))
 
     def take_asker(self, ticket: int) -> ConnectionState:
         self._supervisor.withdraw(ticket)
@@ -64,7 +70,8 @@ class WorkerPeers(ScoreboardPeers):
 
     def extend_hold(self, client_id: int, db: int, writes: bool) -> None:
         worker = self.placement[db]
-        self._supervisor.ask(lambda ticket: ExtendHold(ticket, worker, writes))
+        needs_log = db not in self._shared.settings.unlogged_dbs()
+        self._supervisor.ask(lambda ticket: ExtendHold(ticket, worker, writes, needs_log))
         self._held.add(worker)
         if not self.holding:
             asker = self._askers[TAKEN_BY_SCRIPT] = self._connections.by_id[client_id]
@@ -91,4 +98,5 @@ class WorkerPeers(ScoreboardPeers):
         self.scoreboard.publish(self.number, RUNNING, running)
 
     def _forward(self, process: int, name: str, args: Any) -> Any:
-        return self._supervisor.ask(lambda ticket: Forward(ticket, process, name, args))
+        now = int(self._execution.now)
+        return self._supervisor.ask(lambda ticket: Forward(ticket, process, name, args, now))

@@ -64,7 +64,7 @@ class Worker(EventLoop):
         parts.clients = connections = ConnectionTable(shared, poller, supervisor_link, scoreboard)
         parts.events = self._proxy = ProxyLink(shared, number, links, scoreboard)
         parts.peers = self.peers = WorkerPeers(
-            number, placement, scoreboard, connections, self._proxy, parts.execution
+            shared, number, placement, scoreboard, connections, self._proxy, parts.execution
         )
         parts.serve_while_busy = self._turn_inside_script
         parts.publish_stats = lambda: self.status.publish()
@@ -171,6 +171,7 @@ class Worker(EventLoop):
     def _take_step(self, step: Step) -> None:
         """Its events go to the driver, which keeps them in order and may yet take them back."""
         self.read_clock()
+        self.context.keyspace.execution.now = step.now
         earlier = self._proxy.count_events()
         value, error = self.run_procedure(step.procedure, step.args)
         self.answer(step.ticket, value, error, self._proxy.take_events(earlier))

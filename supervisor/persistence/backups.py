@@ -102,7 +102,7 @@ class Backups:
             await trio.sleep(_PAUSE_GLANCE)
 
     def _is_unlogged(self, db: int) -> bool:
-        return self._fleet.shared.settings.db_appendfsync.get(db) == "off"
+        return db in self._fleet.shared.settings.unlogged_dbs()
 
     def _keeps_files(self) -> bool:
         settings = self._fleet.shared.settings

@@ -246,3 +246,17 @@ def test_a_stop_in_the_middle_of_a_hold_commits_no_part_of_it(make_server):
     assert server.process.wait(30) == 0
     server.start()
     assert [server.wire(db)("LLEN q") for db in (0, 1)] == [1, 0]
+
+
+def test_time_stands_still_on_the_other_worker(make_server):
+    server = make_server("--workers", 3).start()
+    wire, other = server.wire(), server.wire(1)
+    script = """redis.call('select', 1)
+    if not redis.call('get', 'k') then return false end
+    local began = os.clock() while os.clock() - began < 0.2 do end
+    return redis.call('incr', 'k')"""
+    count = None
+    while count is None:  # The key may expire before the script starts.
+        assert other("SET k 5 PX 100") == "OK"
+        count = wire("EVAL", script, 0)
+    assert count == 6

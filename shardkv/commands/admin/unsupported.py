@@ -80,10 +80,13 @@ async def waitaof(call: ServerCall) -> None:
         raise ReplyError(b"ERR timeout is negative")
     if local and not call.server.shared.settings.appendonly:
         raise ReplyError(_NO_LOG)
+    is_unlogged = call.client.db in call.server.shared.settings.unlogged_dbs()
+    if local and is_unlogged:
+        raise ReplyError(b"ERR WAITAOF cannot be used when numlocal is set but the db is off.")
     if replicas and timeout == FOREVER and not call.nested:
         raise ReplyError(_NO_REPLICATION + b", so this would wait forever")
     # The writes of a transaction or a script reach the log only when it ends.
-    synced = not call.nested and await call.server.sync_logs()
+    synced = not call.nested and not is_unlogged and await call.server.sync_logs()
     call.reply.tree([int(synced), 0])
 
 

@@ -18,7 +18,13 @@ from shardkv.engine.procedures import (
     SWAP_DBS,
 )
 from shardkv.engine.registry import Family
-from shardkv.formats.key_transfer import pack_entry, pack_some, unpack_keys
+from shardkv.formats.key_transfer import (
+    EFFECT_OVERHEAD,
+    effects_size_of,
+    pack_entry,
+    pack_some,
+    unpack_keys,
+)
 from shardkv.formats.rdb.dump import log_entry
 from shardkv.protocol.errors import DB_OUT_OF_RANGE, SYNTAX, ReplyError
 from shardkv.protocol.numbers import format_int, parse_int_between
@@ -31,7 +37,6 @@ server_command: Final = Family("server", "keyspace")
 
 _SAME: Final = b"ERR source and destination objects are the same"
 _INT32: Final = 1 << 31
-_EFFECT_OVERHEAD: Final = 128  # Bytes of RESP around a key and its value, at most.
 
 
 def _parse_db(context: ServerContext, text: bytes, error: bytes = b"") -> int:
@@ -61,12 +66,14 @@ def move(call: Call) -> None:
     movable = call.db.exists(name) and not context.invoke(target, EXISTS, target, name)
     moves = context.keyspace.moves
     if movable and (moves.wants(call.db.index) or (context.owns(target) and moves.wants(target))):
-        moves.require_room(2 * (len(name) + _EFFECT_OVERHEAD))
+        moves.require_room(2 * (len(name) + EFFECT_OVERHEAD))
     entry = call.db.take(name, b"move_from") if movable else None
     if entry is None:
         call.reply.integer(0)
         return
     try:
+        if context.owns(target) and not context.keyspace.journal.can_join(call.db.index, target):
+            _require_room(context, target, len(pack_entry(entry)) + EFFECT_OVERHEAD)
         _deliver(context, target, entry, b"move_to")
     except ReplyError:
         call.db.place(name, entry, b"")
@@ -143,8 +150,8 @@ def _deliver(context: ServerContext, index: int, entry: Entry, event: bytes) -> 
 @PLACE.implement
 def _place(context: ServerContext, index: int, packed_keys: bytes, event: bytes) -> None:
     context.keyspace.execution.client_id = 0  # the last client here is not the writer
-    if event == b"move_to" and context.keyspace.moves.wants(index):
-        context.keyspace.moves.require_room(len(packed_keys) + _EFFECT_OVERHEAD)
+    if event == b"move_to":
+        _require_room(context, index, len(packed_keys) + EFFECT_OVERHEAD)
     (entry,) = unpack_keys(packed_keys, context.keyspace.limits)
     _deliver(context, index, entry, event)
     if event == b"move_to":
@@ -175,15 +182,16 @@ def _swap(context: ServerContext, first: int, second: int) -> None:
     db = keyspace.database(first)
     if context.owns(second):
         other = keyspace.database(second)
-        if keyspace.moves.can_join(first, second):
-            _require_room(context, first, _EFFECT_OVERHEAD)
+        if keyspace.moves.can_join(first, second) and keyspace.journal.can_join(first, second):
+            _require_room(context, first, EFFECT_OVERHEAD)
         else:
-            _require_room(context, first, _effects_size(other))
-            _require_room(context, second, _effects_size(db))
+            _require_room(context, first, effects_size_of(other))
+            _require_room(context, second, effects_size_of(db))
         db.swap_with(other)
         for journal in (keyspace.journal, keyspace.moves):
             if journal.can_join(first, second):
                 journal.record(first, b"SWAPDB", [format_int(first), format_int(second)])
+                journal.involve(second)
             else:
                 _log_whole(journal, db)
                 _log_whole(journal, other)
@@ -193,13 +201,10 @@ def _swap(context: ServerContext, first: int, second: int) -> None:
 
 
 def _require_room(context: ServerContext, index: int, size: int) -> None:
-    if context.keyspace.moves.wants(index):
-        context.keyspace.moves.require_room(size)
-
-
-def _effects_size(db: Database) -> int:
-    """About the size of the effects that would fill another db with its keys."""
-    return db.used_memory() + (db.size() + 1) * _EFFECT_OVERHEAD
+    """Refuse beforehand, since what leaves an unlogged db cannot be taken back."""
+    for journal in (context.keyspace.journal, context.keyspace.moves):
+        if journal.wants(index):
+            journal.require_room(size)
 
 
 def _log_whole(journal: Journal, db: Database) -> None:
@@ -216,9 +221,9 @@ def _trade(context: ServerContext, db: Database, other: int) -> None:
     while cursor or not arrivals:
         packed_keys, cursor, size = context.invoke(other, PACK_DB, other, cursor)
         arrivals.append(packed_keys)
-    arriving = sum([len(each) for each in arrivals]) + (size + 1) * _EFFECT_OVERHEAD
+    arriving = sum([len(each) for each in arrivals]) + (size + 1) * EFFECT_OVERHEAD
     _require_room(context, db.index, arriving)
-    context.invoke(other, CLEAR_DB, other, db.size(), _effects_size(db))
+    context.invoke(other, CLEAR_DB, other, db.size(), effects_size_of(db))
     while True:
         packed_keys, cursor = pack_some(db, cursor)
         context.invoke(other, FILL_DB, other, packed_keys)

@@ -12,10 +12,10 @@ from shardkv.engine.access.confinement import dbs_of_caller, is_confined_to
 from shardkv.engine.call import NO_COMMAND, Call
 from shardkv.engine.client import IN_MULTI, SUBSCRIBED, Client
 from shardkv.engine.command import GROWS, WRITE
-from shardkv.engine.conditions import IS_BUSY
+from shardkv.engine.conditions import IS_BUSY, WRITES_REFUSED
 from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import reject, run_nested
-from shardkv.engine.gates import refusal_in_script, refusal_to_write
+from shardkv.engine.gates import lack_of_disk, refusal_in_script, refusal_to_write
 from shardkv.engine.procedures import BUSY_SCRIPT_INFO, KILL_SCRIPT
 from shardkv.engine.registry import look_up
 from shardkv.engine.scripts.restart import Restarter
@@ -54,6 +54,7 @@ class ScriptRun(ScriptHost):
         self._flags: i64 = 0
         self._read_only = False
         self._wrote = False
+        self._disk_was_failing = False  # At its first write.
         self._killed = False
         self._program: Program | None = None
         self._restarter = Restarter(context)
@@ -184,8 +185,15 @@ class ScriptRun(ScriptHost):
                 self._restarter.prepare_for(step, self._caller, self._program, not self._read_only)
             except ReplyError as error:
                 return error.text
+        if not command.flags & WRITE:
+            return refusal
         # Only the first write is checked: refusing a later one would leave the work half done.
-        if command.flags & WRITE and not self._wrote:
+        # But one to an unlogged db must not open the way to dbs that need the disk.
+        if not self._wrote:
+            self._disk_was_failing = context.mode & WRITES_REFUSED != 0
+        if self._disk_was_failing:
+            refusal = lack_of_disk(step, step.client.db)
+        if not self._wrote and not len(refusal):
             needs_room = command.flags & GROWS != 0 and self._flags & ALLOW_OOM == 0
             refusal = refusal_to_write(context, step.client.db, needs_room, OUT_OF_MEMORY)
             self._wrote = len(refusal) == 0
