@@ -88,9 +88,14 @@ class LogWriter:
                 if not logged:
                     self._deal_with_failure(log, size)
                 self.review()
-        if self._to_be_unlogged is not None:
-            self._follow_settings()
+        if self._to_be_unlogged is not None and not self._context.peers.holding:
+            self._follow_settings(may_leave=True)
         return logged
+
+    def before_step(self) -> None:
+        """Let dbs join now, or the driver would acknowledge a step that is in no log."""
+        if self._to_be_unlogged is not None and self._context.peers.savepoint is None:
+            self._follow_settings(may_leave=False)
 
     def commit_encoded(self, db: int, commands: bytes, sync: bool) -> None:
         """Publish a batch of a restore, right after `commit`. Raises if it is not logged."""
@@ -198,18 +203,17 @@ class LogWriter:
         if self.log is not None:
             keyspace.journal.add_sink(self._sink, first=True)
 
-    def _follow_settings(self) -> None:
+    def _follow_settings(self, may_leave: bool) -> None:
         """Let dbs leave and join the files. It is tried again after each batch until it is done."""
         context, wanted = self._context, self._to_be_unlogged
         keyspace = context.keyspace
-        if wanted is None or context.peers.holding or context.conditions.loading:
-            return
-        if keyspace.execution.is_suspended:
+        if wanted is None or context.conditions.loading or keyspace.execution.is_suspended:
             return
         before = self.unlogged
-        for index in wanted - before:
-            self._log_as_empty(index)
-        self.unlogged |= wanted
+        if may_leave:
+            for index in wanted - before:
+                self._log_as_empty(index)
+            self.unlogged |= wanted
         for index in before - wanted:
             if not context.conditions.log_failure and index not in self._unfitting:
                 self._join(keyspace.database(index))

@@ -172,6 +172,7 @@ class Worker(EventLoop):
         """Its events go to the driver, which keeps them in order and may yet take them back."""
         self.read_clock()
         self.context.keyspace.execution.now = step.now
+        self.log_writer.before_step()
         earlier = self._proxy.count_events()
         value, error = self.run_procedure(step.procedure, step.args)
         self.answer(step.ticket, value, error, self._proxy.take_events(earlier))

@@ -62,6 +62,17 @@ def test_config_set_waits_until_the_db_is_logged(make_server):
     assert server.start("--db-appendfsync", 3, "default").wire(3)("DBSIZE") == 50000
 
 
+def test_a_move_after_config_set_in_one_transaction_is_kept(make_server):
+    server = make_server(*OFF).start()
+    wire = server.wire()
+    assert server.wire(3)("EVAL", "for i = 1, 50000 do redis.call('set', i, i) end", 0) is None
+    assert [wire("SET k v"), wire("MULTI")] == ["OK", "OK"]
+    wire("CONFIG", "SET", "db-appendfsync", "3 always")
+    assert [wire("MOVE k 3"), wire("EXEC")] == ["QUEUED", ["OK", 1]]
+    server.kill()
+    assert server.start("--db-appendfsync", 3, "default").wire(3)("DBSIZE") == 50001
+
+
 def test_a_script_cannot_reach_a_refused_db_through_an_unlogged_one(make_server):
     server = make_server(*OFF, "--appendonly", "no", "--save", "1000 1").start()
     cache, kept = server.wire(2), server.wire()
