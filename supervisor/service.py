@@ -41,6 +41,7 @@ from shardkv_supervisor.persistence.commits import Commits, LogMode
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.emergency_save import save_survivors
 from shardkv_supervisor.persistence.load_errors import own_file_refused
+from shardkv_supervisor.persistence.purges import list_as_purged, unlogged_dbs
 from shardkv_supervisor.persistence.recovery import Recovery
 from shardkv_supervisor.persistence.save_rules import Job
 from shardkv_supervisor.persistence.scheduler import Saves
@@ -141,16 +142,20 @@ class Service:
             try:
                 await self._directory.attach()
             except OSError as error:
-                raise ReplyError(
-                    b"ERR CONFIG SET failed: " + os.fsencode(describe(error))
-                ) from None
+                raise _config_failure(error) from None
+        if unlogged_dbs(self.shared.settings) - unlogged_dbs(settings):
+            still_purged = set(self._directory.manifest.purged) & unlogged_dbs(settings)
+            try:
+                await list_as_purged(self._directory, still_purged)
+            except OSError as error:
+                raise _config_failure(error) from None
         old = self.shared.settings
         if settings.tls_port and tls_directives(settings) != tls_directives(old):
             server_context(settings)  # or else refuse the change
         self.share(SETTINGS, b"", asdict(settings))
         set_log_level(settings)
         settings_changed(self, old, settings)
-        if _unlogged(settings) - _unlogged(old) and self._directory.is_attached:
+        if unlogged_dbs(settings) - unlogged_dbs(old) and self._directory.is_attached:
             self.persistence.purge_files()
         if settings.appendonly != old.appendonly:
             if nested or not self._recovery.finished.is_set():
@@ -215,7 +220,8 @@ class Service:
                 for number in (PROXY_NUMBER, *self._fleet.workers):
                     starting.start_soon(self._nursery.start, self._keep, number)
             dbs_in_files = await self._recovery.load_all()
-            if dbs_in_files & _unlogged(self.shared.settings) and self._directory.is_attached:
+            purged = set(self._directory.manifest.purged) - dbs_in_files
+            if unlogged_dbs(self.shared.settings) - purged and self._directory.is_attached:
                 self.persistence.purge_files()
         except* (ReplyError, OSError) as failures:
             raise _refusal_to_start(_first_of(failures), self._directory) from None
@@ -369,8 +375,8 @@ class Service:
                     pass  # it has been logged
 
 
-def _unlogged(settings: Settings) -> set[int]:
-    return {db for db, policy in settings.db_appendfsync.items() if policy == "off"}
+def _config_failure(error: OSError) -> ReplyError:
+    return ReplyError(b"ERR CONFIG SET failed: " + os.fsencode(describe(error)))
 
 
 def _first_of(failures: BaseException) -> BaseException:

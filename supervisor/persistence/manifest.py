@@ -38,6 +38,7 @@ class Manifest:
     snapshot: str | None = None  # Every shard's directory has a file of this name.
     # Holds that have committed and may end a log, though another part's log has been dropped.
     committed: list[str] = field(default_factory=list)
+    purged: list[int] = field(default_factory=list)  # Dbs that are off, and known to be in no file.
     functions: dict[str, str] = field(default_factory=dict)  # bytes, as Latin-1
     importing: bool = False  # what Redis left is still to be converted
     pristine: bool = False  # no snapshot or base has had anything to keep so far

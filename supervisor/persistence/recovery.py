@@ -17,6 +17,7 @@ from shardkv_supervisor.persistence.conversion import Conversion
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.manifest import ShardFiles
 from shardkv_supervisor.persistence.progress import LoadPhase, Progress
+from shardkv_supervisor.persistence.purges import list_as_purged, unlogged_dbs
 from shardkv_supervisor.persistence.snapshot_set import request_write
 
 _log = logging.getLogger("shardkv")
@@ -120,6 +121,11 @@ class Recovery:
         if replace(directory.manifest, placement=placement) != directory.stored_manifest:
             # There are more dbs than before, or the files beside the manifest have changed.
             await directory.commit(lambda old: replace(old, placement=placement))
+        # Before a db that is no longer off can be written to.
+        off = unlogged_dbs(self._fleet.shared.settings)
+        await list_as_purged(
+            directory, off if directory.never_held_data() else off & set(directory.manifest.purged)
+        )
         if appendonly and not directory.manifest.has_logs():
             await self._begin_logs(children)
         self._holds.commits.aof_is_authoritative = appendonly

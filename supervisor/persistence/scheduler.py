@@ -46,6 +46,7 @@ from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.commits import LogMode
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.jobs import Jobs
+from shardkv_supervisor.persistence.purges import Purge, list_as_purged, unlogged_dbs
 from shardkv_supervisor.persistence.recovery import Recovery
 from shardkv_supervisor.persistence.save_rules import (
     Job,
@@ -107,6 +108,7 @@ class JobRun:
     has_instant: bool = False
     is_superseded: bool = False  # it was aborted by a FLUSHALL
     flushes: int = 0  # those of all dbs that its instant came after
+    purge: Purge | None = None  # the one that was under way when it began
     parts: dict[int, ShardRewrite] = field(default_factory=dict)  # of a rewrite, by shard
     under_way: trio.Event = field(default_factory=trio.Event)  # it has its instant, or has ended
     ended: trio.Event = field(default_factory=trio.Event)
@@ -141,6 +143,7 @@ class Saves:
         self._size_after_rewrite = 0
         self._flushes = 0  # of all dbs, that no snapshot has recorded
         self._sync_failures: Counter[int] = Counter()  # by shard, that no rewrite has made up for
+        self._purge: Purge | None = None
         self._left_behind: set[int] = set()  # shards whose workers missed the last rewrite
 
     async def save(self) -> None:
@@ -257,12 +260,35 @@ class Saves:
 
     def purge_files(self) -> None:
         """A db is no longer to be on disk, so replace the files that may have its keys."""
-        manifest, appendonly = self._directory.manifest, self._fleet.shared.settings.appendonly
-        if appendonly:
-            self._coordinator.schedule(Job.REWRITE)
+        manifest, settings = self._directory.manifest, self._fleet.shared.settings
         is_saving = self._coordinator.running in (Job.SAVE, Job.BGSAVE)
-        if manifest.snapshot or is_saving or (manifest.has_logs() and not appendonly):
+        has_logs = settings.appendonly or manifest.has_logs() or bool(self._run and not is_saving)
+        needs_snapshot = (
+            bool(manifest.snapshot) or is_saving or (has_logs and not settings.appendonly)
+        )
+        logs = set(self._fleet.workers if has_logs else [])
+        self._purge = Purge(unlogged_dbs(settings), logs, needs_snapshot)
+        if settings.appendonly:
+            self._coordinator.schedule(Job.REWRITE)
+        if needs_snapshot:
             self._coordinator.schedule(Job.SAVE)
+
+    async def _advance_purge(self, run: JobRun) -> None:
+        purge = run.purge
+        if purge is None or purge is not self._purge:
+            return
+        if run.parts:
+            purge.logs -= {shard for shard, part in run.parts.items() if part.failure is None}
+        elif not run.error and (run.job is Job.REWRITE or not self._directory.manifest.has_logs()):
+            purge.logs.clear()
+        if run.job is not Job.REWRITE and not run.error and not run.publishing_error:
+            purge.snapshot = False
+        if purge.is_done():
+            self._purge = None
+            with contextlib.suppress(OSError):  # The next start then purges again.
+                await list_as_purged(
+                    self._directory, purge.dbs & unlogged_dbs(self._fleet.shared.settings)
+                )
 
     def distrust_log(self, shard: int, refusal: bytes) -> None:
         """A sync has failed. Writes are refused until a rewrite has replaced the log."""
@@ -395,7 +421,7 @@ class Saves:
 
     def _launch(self, job: Job, shards: Iterable[int] | None = None) -> JobRun:
         """A rewrite that goes by shard can be limited to some."""
-        run = self._run = JobRun(job)
+        run = self._run = JobRun(job, purge=self._purge)
         if self._goes_by_shard(job):
             shards = self._fleet.workers if shards is None else shards
             run.parts = {shard: ShardRewrite(self._fleet, shard) for shard in shards}
@@ -420,6 +446,7 @@ class Saves:
         if run.scope.cancelled_caught and not run.parts and not self._fleet.all_ready():
             self._note_obstacle(run.job, DIED)
         await self._directory.remove_unused()
+        await self._advance_purge(run)
         self._run = None
         scheduled = self._coordinator.finish()
         run.under_way.set()

@@ -10,6 +10,7 @@ from support.disks import (
     info,
     kill_worker,
     limit_file_size,
+    manifest_of,
     wait_for_jobs,
     wait_for_worker,
 )
@@ -95,6 +96,28 @@ def test_no_stale_key_comes_back_before_the_purge(server):
     cache("CONFIG", "SET", "rdb-key-save-delay", 100000000, "db-appendfsync", "2 off")
     assert cache("DEL stale") == 1
     assert keys(restart(server), 0, 2) == [[b"kept"], []]
+
+
+@pytest.mark.parametrize("how", ["killed while purging", "emptied before it was off"])
+def test_the_next_start_finishes_a_purge_and_the_one_after_needs_none(make_server, how):
+    server = make_server("--save", "").start()
+    cache = server.wire(2)
+    assert [cache("SET secret v"), server.wire()("SET kept v"), cache("SAVE")] == ["OK"] * 3
+    if how == "killed while purging":
+        cache("CONFIG", "SET", "rdb-key-save-delay", 100000000, "db-appendfsync", "2 off")
+        assert cache("SET other v") == "OK"
+    else:
+        assert cache("FLUSHDB") == "OK"
+    assert on_disk(server, b"secret")
+    restart(server, *OFF)
+    wait_until(lambda: manifest_of(server.directory).purged == [2])
+    assert not on_disk(server, b"secret")
+    before = manifest_of(server.directory)
+    wire = restart(server, *OFF).wire()
+    wait_for_jobs(wire)
+    assert manifest_of(server.directory) == before and keys(server, 0) == [[b"kept"]]
+    assert wire("CONFIG", "SET", "db-appendfsync", "2 default") == "OK"
+    assert manifest_of(server.directory).purged == []
 
 
 def test_a_start_with_it_off_loads_the_db_once(server):
