@@ -12,8 +12,9 @@ from typing import Any
 import trio
 
 from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.procedures import Procedure
 from shardkv.ipc.link import Link
-from shardkv.ipc.messages import Answer
+from shardkv.ipc.messages import Answer, Invoke
 from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.protocol.errors import FileReplyError, ReplyError
 from shardkv.proxy.main import main as proxy_main
@@ -22,6 +23,10 @@ from shardkv.worker.main import main as worker_main
 from shardkv_supervisor.children.forking import Fork
 
 DIED = b"ERR A worker died while this command ran, so it may or may not have taken effect"
+
+# Every child is a fork of this process, and so has the implementation.
+_PING: Procedure[None] = Procedure("ping")
+_PING.implement(lambda context: None)
 
 
 class Pending:
@@ -63,6 +68,8 @@ class Child:
             self._link = Link(ours.detach())
         self._pending: dict[int, Pending] = {}
         self._last_ticket = 0
+        self._ping: Pending | None = None
+        self._pinged_at = 0.0
         self._backed_up = trio.Event()
 
     def send(self, message: Any, descriptor: int = -1) -> None:
@@ -114,6 +121,17 @@ class Child:
             self.dead.set()
             for pending in self._pending.values():
                 pending.resolve(Answer(0, error=DIED))
+
+    def ping(self) -> None:
+        """Ask for a sign of life, unless the last such request is still unanswered."""
+        if self._ping is None or self._ping.answered.is_set():
+            self._ping = self.request(Invoke, _PING.name, ())
+            self._pinged_at = trio.current_time()
+
+    def silent_seconds(self) -> float:
+        """For how long a ping has gone unanswered, be the cause a signal or an endless command."""
+        is_waiting = self._ping is not None and not self._ping.answered.is_set()
+        return trio.current_time() - self._pinged_at if is_waiting else 0.0
 
     def is_suspended(self) -> bool:
         """Whether a signal or a debugger has stopped it."""

@@ -514,14 +514,15 @@ class Saves:
         """Abort a job that waits for a stuck worker, once the others' logs need a rewrite."""
 
         def is_stalled() -> bool:
-            if not self._goes_by_shard(Job.REWRITE) or not (
-                Job.REWRITE in self._coordinator.scheduled or self._shards_to_rewrite()
-            ):
-                return False
             awaited = [n for n in self._fleet.workers if self._claims.has(n) or not run.has_instant]
-            return self._is_overdue(run) or any(is_stuck(self._fleet, n) for n in awaited)
+            stuck = [worker for worker in awaited if is_stuck(self._fleet, worker)]
+            return bool(stuck) or self._is_overdue(run)
 
-        await wait_for_stall(is_stalled)
+        def rewrite_is_wanted() -> bool:
+            is_due = Job.REWRITE in self._coordinator.scheduled or bool(self._shards_to_rewrite())
+            return is_due and self._goes_by_shard(Job.REWRITE)
+
+        await wait_for_stall(is_stalled, rewrite_is_wanted)
         if run.job is not Job.TRANSFER:
             self._note_failure(run, self._snapshots, ReplyError(NOT_ANSWERING))
         run.scope.cancel()
@@ -605,7 +606,7 @@ class Saves:
             if rewrite_is_due(size, before, percentage, settings.auto_aof_rewrite_min_size):
                 return list(workers)
             needy |= self._left_behind
-        return [shard for shard in sorted(needy) if not is_stuck(self._fleet, shard)]
+        return [shard for shard in sorted(needy) if not obstacle_of(self._fleet, shard)]
 
     def _due_jobs(self) -> list[Job]:
         jobs = [Job.REWRITE] if self._shards_to_rewrite() else []

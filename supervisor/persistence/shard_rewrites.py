@@ -20,17 +20,27 @@ def obstacle_of(fleet: Fleet, worker: int) -> bytes:
     """Why the worker cannot take part in a job now, if it cannot."""
     if worker not in fleet.children or not fleet.children[worker].ready:
         return LOADING
+    if fleet.children[worker].silent_seconds() >= STALL_SECONDS:
+        return NOT_ANSWERING  # It has stalled a job, so no other waits for it.
     return BUSY_SCRIPT if fleet.scoreboard.stat(worker, STATE) == BUSY else b""
 
 
 def is_stuck(fleet: Fleet, worker: int) -> bool:
-    return bool(obstacle_of(fleet, worker)) or fleet.children[worker].is_suspended()
+    """Call it once a second, since it pings the worker and judges by the last ping."""
+    if obstacle_of(fleet, worker):
+        return True
+    child = fleet.children[worker]
+    is_silent = child.silent_seconds() > 0
+    child.ping()
+    return is_silent
 
 
-async def wait_for_stall(is_stalled: Callable[[], bool]) -> None:
-    """Returns once that has been true for STALL_SECONDS without a break."""
+async def wait_for_stall(
+    is_stalled: Callable[[], bool], matters: Callable[[], bool] = lambda: True
+) -> None:
+    """Returns once it has been stalled for STALL_SECONDS without a break, and that matters."""
     seconds = 0
-    while seconds < STALL_SECONDS:
+    while seconds < STALL_SECONDS or not matters():
         await trio.sleep(1)
         seconds = seconds + 1 if is_stalled() else 0
 
@@ -93,6 +103,6 @@ class ShardRewrite:
         self._scope.cancel()
 
     def _is_stalled(self) -> bool:
-        # A command other than a script can be endless too, and then the instant never comes.
+        # A worker that answers pings may still be held for a peer that does not.
         is_pausing = self._is_pausing and not self.under_way.is_set()
-        return is_pausing or is_stuck(self._fleet, self.shard)
+        return is_stuck(self._fleet, self.shard) or is_pausing

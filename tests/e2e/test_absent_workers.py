@@ -125,6 +125,26 @@ def test_a_stalled_snapshot_gives_way_to_a_rewrite_that_gives_up_the_stalled_wor
     assert keys(server.start()) == [[b"j"], [b"k"]]
 
 
+@pytest.mark.parametrize("cause", ["script", "signal"])
+def test_a_worker_that_falls_silent_after_its_instant_holds_up_one_rewrite_only(make_server, cause):
+    server = make_server("--busy-reply-threshold", 0).start()
+    even, odd = server.wire(), server.wire(1)
+    assert even("SET k v") == "OK"
+    odd("CONFIG SET rdb-key-save-delay 100000000")
+    odd("BGREWRITEAOF")
+    if cause == "script":
+        even.send("EVAL", "while true do end", 0)
+    else:
+        os.kill(int(shard_info(odd, 0)["pid"]), signal.SIGSTOP)
+    wait_for_jobs(odd)
+    assert info(odd)["aof_last_bgrewrite_status"] == "err"
+    first, logs = bases(server)[1], manifest_of(server.directory).shards[0].logs
+    odd("BGREWRITEAOF")
+    wait_for_jobs(odd)
+    assert bases(server)[1] != first
+    assert manifest_of(server.directory).shards[0].logs == logs  # Its part was not even tried.
+
+
 @pytest.mark.parametrize("publishes", ["yes", "no"])
 def test_the_final_save_keeps_a_stuck_workers_moves(make_server, publishes):
     flags = ["--appendonly", "no", "--busy-reply-threshold", 1, "--publish-snapshot", publishes]

@@ -36,8 +36,11 @@ class Worker:
         self._orders, inbox = trio.open_memory_channel(math.inf)
         nursery.start_soon(self._run, inbox, command_seconds)
 
-    def is_suspended(self):
-        return False
+    def ping(self):
+        pass
+
+    def silent_seconds(self):
+        return 0
 
     def send(self, message, pending=None):
         self._orders.send_nowait((message, pending))
