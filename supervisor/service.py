@@ -41,7 +41,7 @@ from shardkv_supervisor.persistence.commits import Commits, LogMode
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.emergency_save import save_survivors
 from shardkv_supervisor.persistence.load_errors import own_file_refused
-from shardkv_supervisor.persistence.purges import list_as_purged, unlogged_dbs
+from shardkv_supervisor.persistence.purges import list_as_purged
 from shardkv_supervisor.persistence.recovery import Recovery
 from shardkv_supervisor.persistence.save_rules import Job
 from shardkv_supervisor.persistence.scheduler import Saves
@@ -143,8 +143,8 @@ class Service:
                 await self._directory.attach()
             except OSError as error:
                 raise _config_failure(error) from None
-        if unlogged_dbs(self.shared.settings) - unlogged_dbs(settings):
-            still_purged = set(self._directory.manifest.purged) & unlogged_dbs(settings)
+        if self.shared.settings.unlogged_dbs() - settings.unlogged_dbs():
+            still_purged = set(self._directory.manifest.purged) & settings.unlogged_dbs()
             try:
                 await list_as_purged(self._directory, still_purged)
             except OSError as error:
@@ -155,7 +155,7 @@ class Service:
         self.share(SETTINGS, b"", asdict(settings))
         set_log_level(settings)
         settings_changed(self, old, settings)
-        if unlogged_dbs(settings) - unlogged_dbs(old) and self._directory.is_attached:
+        if settings.unlogged_dbs() - old.unlogged_dbs() and self._directory.is_attached:
             self.persistence.purge_files()
         if settings.appendonly != old.appendonly:
             if nested or not self._recovery.finished.is_set():
@@ -221,7 +221,7 @@ class Service:
                     starting.start_soon(self._nursery.start, self._keep, number)
             dbs_in_files = await self._recovery.load_all()
             purged = set(self._directory.manifest.purged) - dbs_in_files
-            if unlogged_dbs(self.shared.settings) - purged and self._directory.is_attached:
+            if self.shared.settings.unlogged_dbs() - purged and self._directory.is_attached:
                 self.persistence.purge_files()
         except* (ReplyError, OSError) as failures:
             raise _refusal_to_start(_first_of(failures), self._directory) from None

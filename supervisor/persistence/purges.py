@@ -4,9 +4,9 @@ That takes a rewrite and a snapshot, which a stop may interrupt. So the manifest
 are known to be in no file, and every start purges those that are off and not listed.
 """
 
+from collections.abc import Set
 from dataclasses import dataclass, replace
 
-from shardkv.config.settings import Settings
 from shardkv_supervisor.persistence.directory import DataDirectory
 
 
@@ -14,7 +14,7 @@ from shardkv_supervisor.persistence.directory import DataDirectory
 class Purge:
     """What is left to replace. Only a job that began after the purge did can replace it."""
 
-    dbs: set[int]
+    dbs: Set[int]
     logs: set[int]  # by shard
     snapshot: bool
 
@@ -22,11 +22,7 @@ class Purge:
         return not self.logs and not self.snapshot
 
 
-def unlogged_dbs(settings: Settings) -> set[int]:
-    return {db for db, policy in settings.db_appendfsync.items() if policy == "off"}
-
-
-async def list_as_purged(directory: DataDirectory, dbs: set[int]) -> None:
+async def list_as_purged(directory: DataDirectory, dbs: Set[int]) -> None:
     """Raises OSError."""
     if sorted(dbs) != directory.manifest.purged:
         await directory.commit(lambda old: replace(old, purged=sorted(dbs)))

@@ -17,7 +17,7 @@ from shardkv_supervisor.persistence.conversion import Conversion
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.manifest import ShardFiles
 from shardkv_supervisor.persistence.progress import LoadPhase, Progress
-from shardkv_supervisor.persistence.purges import list_as_purged, unlogged_dbs
+from shardkv_supervisor.persistence.purges import list_as_purged
 from shardkv_supervisor.persistence.snapshot_set import request_write
 
 _log = logging.getLogger("shardkv")
@@ -122,7 +122,7 @@ class Recovery:
             # There are more dbs than before, or the files beside the manifest have changed.
             await directory.commit(lambda old: replace(old, placement=placement))
         # Before a db that is no longer off can be written to.
-        off = unlogged_dbs(self._fleet.shared.settings)
+        off = self._fleet.shared.settings.unlogged_dbs()
         await list_as_purged(
             directory, off if directory.never_held_data() else off & set(directory.manifest.purged)
         )

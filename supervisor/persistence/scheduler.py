@@ -46,7 +46,7 @@ from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.commits import LogMode
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.jobs import Jobs
-from shardkv_supervisor.persistence.purges import Purge, list_as_purged, unlogged_dbs
+from shardkv_supervisor.persistence.purges import Purge, list_as_purged
 from shardkv_supervisor.persistence.recovery import Recovery
 from shardkv_supervisor.persistence.save_rules import (
     Job,
@@ -62,6 +62,7 @@ from shardkv_supervisor.persistence.shard_rewrites import (
     ShardRewrite,
     is_stuck,
     obstacle_of,
+    obstacle_to_rewrite,
     wait_for_stall,
 )
 from shardkv_supervisor.persistence.snapshot_claims import Result, SnapshotClaims
@@ -267,7 +268,7 @@ class Saves:
             bool(manifest.snapshot) or is_saving or (has_logs and not settings.appendonly)
         )
         logs = set(self._fleet.workers if has_logs else [])
-        self._purge = Purge(unlogged_dbs(settings), logs, needs_snapshot)
+        self._purge = Purge(settings.unlogged_dbs(), logs, needs_snapshot)
         if settings.appendonly:
             self._coordinator.schedule(Job.REWRITE)
         if needs_snapshot:
@@ -287,7 +288,7 @@ class Saves:
             self._purge = None
             with contextlib.suppress(OSError):  # The next start then purges again.
                 await list_as_purged(
-                    self._directory, purge.dbs & unlogged_dbs(self._fleet.shared.settings)
+                    self._directory, purge.dbs & self._fleet.shared.settings.unlogged_dbs()
                 )
 
     def distrust_log(self, shard: int, refusal: bytes) -> None:
@@ -481,6 +482,7 @@ class Saves:
         """Raises if the disk fails for any shard, or if no worker could take part."""
         sync_failures: Counter[int] = Counter()
         names = self._jobs.names_for_rewrite()
+        sizes: dict[int, int] = {}  # As each part ended, which may be long before the job does.
 
         def at_instant(shard: int) -> None:
             run.has_instant = True
@@ -489,6 +491,7 @@ class Saves:
         async def rewrite(part: ShardRewrite) -> None:
             await part.run(self._jobs, self._claims, names, at_instant)
             if part.failure is None:
+                sizes[part.shard] = self._directory.load_size(part.shard)
                 self._left_behind.discard(part.shard)
                 self._forgive_sync_failures(Counter({part.shard: sync_failures[part.shard]}))
 
@@ -508,7 +511,8 @@ class Saves:
             if len(absent) == len(run.parts):
                 raise failures[shard]
             self._note_failure(run, self._rewrites, failures[shard])
-        self._size_after_rewrite = self._directory.log_size()
+        others = [self._directory.load_size(n) for n in self._fleet.workers if n not in sizes]
+        self._size_after_rewrite = sum([*sizes.values(), *others])
 
     async def _give_way_if_stalled(self, run: JobRun) -> None:
         """Abort a job that waits for a stuck worker, once the others' logs need a rewrite."""
@@ -606,7 +610,7 @@ class Saves:
             if rewrite_is_due(size, before, percentage, settings.auto_aof_rewrite_min_size):
                 return list(workers)
             needy |= self._left_behind
-        return [shard for shard in sorted(needy) if not obstacle_of(self._fleet, shard)]
+        return [shard for shard in sorted(needy) if not obstacle_to_rewrite(self._fleet, shard)]
 
     def _due_jobs(self) -> list[Job]:
         jobs = [Job.REWRITE] if self._shards_to_rewrite() else []

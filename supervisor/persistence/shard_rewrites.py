@@ -25,6 +25,12 @@ def obstacle_of(fleet: Fleet, worker: int) -> bytes:
     return BUSY_SCRIPT if fleet.scoreboard.stat(worker, STATE) == BUSY else b""
 
 
+def obstacle_to_rewrite(fleet: Fleet, worker: int) -> bytes:
+    """It also sees at once that a process is stopped, at the cost of reading a file."""
+    obstacle = obstacle_of(fleet, worker)
+    return obstacle or (NOT_ANSWERING if fleet.children[worker].is_suspended() else b"")
+
+
 def is_stuck(fleet: Fleet, worker: int) -> bool:
     """Call it once a second, since it pings the worker and judges by the last ping."""
     if obstacle_of(fleet, worker):
@@ -94,7 +100,7 @@ class ShardRewrite:
 
     def _require_worker(self) -> None:
         """An attempt that is bound to fail would leave one more log behind."""
-        if obstacle := obstacle_of(self._fleet, self.shard):
+        if obstacle := obstacle_to_rewrite(self._fleet, self.shard):
             raise ReplyError(obstacle)
 
     async def _give_up_if_stuck(self) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -123,6 +124,18 @@ def test_a_stalled_snapshot_gives_way_to_a_rewrite_that_gives_up_the_stalled_wor
     wait_until(lambda: bases(server)[1])
     server.kill()
     assert keys(server.start()) == [[b"j"], [b"k"]]
+
+
+def test_a_stopped_worker_is_left_out_of_a_rewrite_from_the_start(server):
+    odd = server.wire(1)
+    pid, logs = int(shard_info(odd, 0)["pid"]), manifest_of(server.directory).shards[0].logs
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T")
+    odd("BGREWRITEAOF")
+    wait_for_jobs(odd)
+    assert bases(server)[1] and manifest_of(server.directory).shards[0].logs == logs
+    os.kill(pid, signal.SIGCONT)
+    wait_until(lambda: bases(server)[0])
 
 
 @pytest.mark.parametrize("cause", ["script", "signal"])

@@ -36,6 +36,9 @@ class Worker:
         self._orders, inbox = trio.open_memory_channel(math.inf)
         nursery.start_soon(self._run, inbox, command_seconds)
 
+    def is_suspended(self):
+        return False
+
     def ping(self):
         pass
 
@@ -102,6 +105,7 @@ async def watch_saves(nursery, monkeypatch, **settings):
     holds.commits.aof_is_authoritative = fleet.shared.settings.appendonly
     directory = SimpleNamespace(
         log_size=lambda: jobs.log_size,
+        load_size=lambda shard: jobs.log_size // 2,
         move_log_size=lambda: 0,
         remove_unused=trio.lowlevel.checkpoint,
     )
