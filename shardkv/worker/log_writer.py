@@ -231,6 +231,7 @@ class LogWriter:
             if log.failure:
                 return
             if not self._log_whole(db):
+                _log.error("%s: %s. Writes to db %d are refused.", log.path, log.failure, db.index)
                 self._unfitting[db.index] = LOG_UNWRITABLE + b": " + log.failure.encode()
                 self._context.conditions.set_db_refusals(self._unfitting.copy())
                 with contextlib.suppress(OSError):  # The log then keeps its failure.

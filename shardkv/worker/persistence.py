@@ -87,7 +87,9 @@ class WorkerPersistence:
         self.abort_snapshot()
         keyspace = self._worker.context.keyspace
         if indexes is None:
-            dbs = [db for db in keyspace.owned if db.index not in self._worker.log_writer.unlogged]
+            off = self._worker.context.shared.settings.unlogged_dbs()
+            left_out = self._worker.log_writer.unlogged & off  # Not a db that has yet to join.
+            dbs = [db for db in keyspace.owned if db.index not in left_out]
         else:
             dbs = [db for db in keyspace.owned if db.index in indexes]
         self._snapshot = SnapshotJob(self._worker, dbs)

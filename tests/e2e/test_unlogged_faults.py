@@ -5,7 +5,9 @@ import os
 import pytest
 
 from support.disks import WatchedDisk, limit_file_size, wait_for_jobs
+from support.listening import worker_pid
 from support.processes import wait_until
+from support.usage import stopped
 
 OFF = ("--db-appendfsync", 2, "off", "--db-appendfsync", 3, "off")
 ROOM = 6 << 20  # More than the log reserves, and less than `fill` takes.
@@ -41,17 +43,40 @@ def test_what_does_not_fit_stays_in_the_unlogged_db(make_server, logged):
     assert [cache("DBSIZE"), kept("KEYS *"), kept("SET more v")] == [101, [b"queue"], "OK"]
 
 
-def test_a_db_that_cannot_join_the_log_is_refused_alone(make_server):
+def test_a_db_that_does_not_fit_in_the_log_stays_off(make_server):
     server = make_server(*OFF).start()
     cache, kept = server.wire(2), server.wire()
     fill(cache)
     limit_file_size(kept, 0, ROOM)
+    assert is_misconf(cache("CONFIG", "SET", "db-appendfsync", "2 always"))
+    assert [cache("MULTI"), cache("CONFIG", "SET", "db-appendfsync", "2 no")] == ["OK", "QUEUED"]
+    assert is_misconf(cache("EXEC")[0])
+    assert [cache("SET early v"), kept("SET k v")] == ["OK", "OK"]
+    limit_file_size(kept, 0)
     assert cache("CONFIG", "SET", "db-appendfsync", "2 always") == "OK"
+    server.kill()
+    assert server.start("--db-appendfsync", 2, "default").wire(2)("DBSIZE") == 101
+
+
+def test_a_db_that_outgrows_the_disk_as_it_joins_is_refused_alone(make_server):
+    server = make_server(*OFF).start()
+    cache, kept = server.wire(2), server.wire()
+    assert cache("MULTI") == "OK"
+    cache("CONFIG", "SET", "db-appendfsync", "2 always")
+    cache("SET", "large", os.urandom(ROOM + 1))
+    limit_file_size(kept, 0, ROOM)
+    cache("EXEC")
     assert is_misconf(cache("SET early v")) and kept("SET k v") == "OK"
     limit_file_size(kept, 0)
     wait_until(lambda: cache("SET late v") == "OK")
     server.kill()
-    assert server.start("--db-appendfsync", 2, "default").wire(2)("DBSIZE") == 101
+    assert server.start("--db-appendfsync", 2, "default").wire(2)("DBSIZE") == 2
+
+
+def test_a_db_stays_off_while_its_worker_is_stopped(make_server):
+    wire = make_server(*OFF).start().wire()
+    with stopped(worker_pid(wire, 1)):
+        assert "not answering" in wire("CONFIG", "SET", "db-appendfsync", "3 always").text
 
 
 def test_config_set_waits_until_the_db_is_logged(make_server):
