@@ -117,8 +117,11 @@ def test_work_across_workers_on_a_full_disk_is_refused_without_reloads(server):
     assert is_misconf(even("MOVE small 1"))
     assert [even("EXISTS small"), odd("EXISTS small")] == [1, 0]
 
-    limit_file_size(even, 1, 200_000)  # too little, which only the attempt can show
-    assert is_misconf(even("MOVE large 1"))
+    limit_file_size(even, 1, 200_000)
+    assert is_misconf(even("MOVE large 1")) and "is ready again" not in server.log()
+    # For a script, only the attempt can show that there is too little room.
+    script = "redis.call('copy', 'large', 'large', 'db', 1) redis.call('del', 'large')"
+    assert is_misconf(even("EVAL", script, 0))
     wait_until(lambda: server.log().count("is ready again") == 2)
     for _ in range(3):
         assert is_misconf(even("MOVE large 1"))

@@ -105,7 +105,8 @@ def test_a_client_that_never_reads_costs_little_more_than_its_input(make_server,
         for _ in range(400):
             deaf.socket.sendall((b"GET big\r\n" * 60 + hop) * 1000)
     assert bystander("STRLEN big") == MB
-    assert peak.growth() < 200 * MB
+    # Its input, and after a hop the 60 replies before it, in the worker and then in the proxy.
+    assert peak.growth() < (80 + (2 * 60 if hop else 0) + 30) * MB
     deaf.close()
     wait_until(lambda: figure(bystander, "connected_clients") == "1")
 

@@ -9,7 +9,7 @@ from shardkv.ipc.framing import Decoder, Encoder
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer, Attach, Closed, Invoke
 
-SHORT = [Closed(7), Answer(1, {b"k": [1, None, "\udcff"]}), Invoke(2, "", [])]
+SHORT = [Closed(7), Answer(1, {b"k": [1, None, "\udcff"]}, events=[]), Invoke(2, "", [])]
 
 
 def encoded(messages):
@@ -26,7 +26,7 @@ def decoded(data, cuts):
 def random_message(rng):
     size = rng.choice([0, 5, 300, 65_500, 65_536, 70_000, 1_200_000]) + rng.randrange(40)
     value = rng.randbytes(size) if rng.random() < 0.7 else [[n, b"x"] for n in range(size // 40)]
-    return Answer(rng.randrange(1 << 40), value)
+    return Answer(rng.randrange(1 << 40), value, events=[])
 
 
 @pytest.fixture

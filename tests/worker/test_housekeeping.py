@@ -26,6 +26,7 @@ class ClockedWorker:
             syncs_in_background=True,
             syncs_every_turn=False,
             review=self.catch_up,
+            review_joining=self.catch_up,
         )
 
     def read_clock(self):
