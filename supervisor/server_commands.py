@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import trio
+
 from shardkv.commands.admin.server import Server, ServerCall, Transfer
 from shardkv.engine.client import client_from
 from shardkv.engine.command import Command
@@ -34,8 +36,19 @@ def answering_failure(asker: Child, request: Any) -> Iterator[None]:
 
 
 async def run_server_command(
-    server: Server, commands: dict[bytes, Command], asker: Child, request: ServerCommand
+    server: Server,
+    commands: dict[bytes, Command],
+    admission: trio.StrictFIFOLock,
+    asker: Child,
+    request: ServerCommand,
 ) -> None:
+    """One command starts in each pass of the scheduler, unless a whole worker waits for it.
+
+    Otherwise each message of a hold would wait behind every client that asks for INFO.
+    """
+    if not request.nested:
+        async with admission:
+            pass
     WAITING_WORKER.set(asker if request.nested else None)
     asker.send(Answer(request.ticket, await _reply_to(server, commands, request, None)))
 

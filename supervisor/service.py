@@ -86,6 +86,7 @@ class Service:
         self._fleet = Fleet(self.shared, for_clients, directory.lock)
         self._broadcasts = Broadcasts(self._fleet)
         self._scripts = ScriptTexts(self.shared)
+        self._admission = trio.StrictFIFOLock()
         self._holds = Holds(self._fleet, Commits(self._fleet, directory, self._reload_soon))
         self._recovery = Recovery(self._fleet, self._holds, directory)
         self._switching_log = trio.Lock()
@@ -240,7 +241,9 @@ class Service:
         with answering_failure(child, message):
             match message:
                 case m.ServerCommand():
-                    in_task(run_server_command, self, self._commands, child, message)
+                    in_task(
+                        run_server_command, self, self._commands, self._admission, child, message
+                    )
                 case m.SocketCommand():
                     arguments = (self._transfers, child, message, child.take_descriptor())
                     in_task(run_socket_command, self, self._commands, *arguments)

@@ -2,6 +2,7 @@
 
 from typing import Any, Final, final
 
+from librt.time import time
 from mypy_extensions import i64
 
 from shardkv.engine.read_ahead import Prefetcher
@@ -15,6 +16,9 @@ from shardkv.store.keyspace import Keyspace
 
 _KILLS_KEPT: Final = 32
 _LARGEST: Final = 1 << 62
+
+_SHORT_TURN: Final = 0.005  # Seconds.
+_SHORT_TURNS: Final = 2000
 
 
 @final
@@ -39,6 +43,7 @@ class ConnectionTable(Clients):
         self._shared = shared
         self._scoreboard = scoreboard
         self._this_turn: list[ConnectionState] = []  # In reverse order.
+        self._short_turns: i64 = 0  # How many are still to come.
         self._kills: list[set[int]] = []
         shared.listen(SETTINGS, self._apply_limits)
         shared.listen(KILLED, self._kill_clients)
@@ -56,10 +61,21 @@ class ConnectionTable(Clients):
             self.runnable = left_over
             left_over.clear()
             self._prefetch(keyspace)
+        is_short = self._short_turns > 0 and len(self._this_turn) > 0
+        began = 0.0
+        if is_short:
+            self._short_turns -= 1
+            began = time()
         while self._this_turn:
             connection = self._this_turn.pop()
             connection.is_runnable = False
             connection.advance()
+            if is_short and time() - began > _SHORT_TURN:
+                self.end_turn_early()
+
+    def keep_turns_short(self) -> None:
+        """For a while. Workers with long turns would never be ready for a hold at the same time."""
+        self._short_turns = _SHORT_TURNS
 
     def end_turn_early(self) -> None:
         """The clients that have yet to run in this turn go first in the next."""

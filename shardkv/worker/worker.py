@@ -21,6 +21,7 @@ from shardkv.ipc.messages import (
     Invoke,
     LentClients,
     Notify,
+    Pause,
     Recall,
     RelayBatch,
     Release,
@@ -128,6 +129,8 @@ class Worker(EventLoop):
         else:
             if isinstance(message, Stage):
                 self.control.add_descriptor(self.supervisor.link.take_descriptor())
+            elif isinstance(message, Pause):
+                self.connections.keep_turns_short()
             self.control.messages.append(message)
 
     def handle_peer(self, link: Link, message: Any) -> None:
