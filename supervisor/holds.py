@@ -2,7 +2,8 @@
 
 A hold first *claims* its workers, which keeps other holds away from them, and then pauses them
 between commands. If one is slow to pause, the hold lets the others go, waits for that one alone,
-and tries again. So a busy worker costs the others a few milliseconds at most.
+and tries again. So a busy worker costs the others a few milliseconds at most. Two that have both
+been slow wait for each other about as long as the quicker took, or they might never coincide.
 
 The worker whose client asked is the *driver*. It runs the command, and has each step on another
 worker's db forwarded there. Then every worker that wrote logs its part, or all take theirs back
@@ -55,6 +56,7 @@ from shardkv_supervisor.persistence.commits import Commits
 
 _FIRST_PATIENCE = 0.004
 _LAST_PATIENCE = 0.1
+_MUTUAL_PATIENCE = 2.0
 _EXTENSION_PATIENCE = 5.0  # the script's own worker serves nobody meanwhile
 _DEADLOCK = b"TRYAGAIN That db's worker runs a script that is waiting for this one"
 _NOT_STOPPING = b"BUSY That db's worker is not answering"
@@ -188,20 +190,30 @@ class Holds:
 
     async def _stop(self, hold: Hold, numbers: list[int]) -> None:
         patience = _FIRST_PATIENCE
+        delays: dict[int, float] = {}  # how long each slow worker has taken to pause, at most
         while True:
             self._fleet.ready_workers(numbers)  # a refusal need not wait its turn
             if not hold.claimed:
                 await hold.claim(numbers)
+            began = trio.current_time()
+            if len(delays) > 1:  # They may take turns at being busy, so they wait for each other.
+                with trio.move_on_after(min(2 * sorted(delays.values())[-2], _MUTUAL_PATIENCE)):
+                    await self._pause(hold, list(delays))
             with trio.move_on_after(patience):
-                await hold.claim(numbers)
-                for stop in [hold.stop(child) for child in self._fleet.ready_workers(numbers)]:
-                    await _wait_until_stopped(stop)
+                await self._pause(hold, numbers)
                 return
             patience = min(patience * 2, _LAST_PATIENCE)
             slow = [child for child, stop in hold.stops.items() if not stop.answered.is_set()][:1]
             hold.release(kept=[child.number for child in slow])
             for child in slow:
                 await _wait_until_stopped(hold.stops[child])
+                delay = trio.current_time() - began
+                delays[child.number] = max(delay, delays.get(child.number, 0))
+
+    async def _pause(self, hold: Hold, numbers: list[int]) -> None:
+        await hold.claim(numbers)
+        for stop in [hold.stop(child) for child in self._fleet.ready_workers(numbers)]:
+            await _wait_until_stopped(stop)
 
     async def _add(self, hold: Hold, number: int, needs_log: bool) -> None:
         if number in hold.claimed:

@@ -87,6 +87,13 @@ async def test_patience_grows_until_two_busy_workers_are_stopped_together(nurser
     assert max(fleet.children[0].stalls + fleet.children[1].stalls) <= 0.1
 
 
+async def test_two_workers_with_long_commands_wait_for_each_other_alone(nursery, autojump_clock):
+    fleet = fleet_of(nursery, 0.7, 0.5, 0)
+    with trio.fail_after(3):
+        await hold_for(Holds(fleet, None), [0, 1, 2])
+    assert sum(fleet.children[2].stalls) < 0.02
+
+
 async def test_a_hold_is_refused_while_a_worker_loads(nursery):
     fleet = fleet_of(nursery, 0, 0)
     fleet.children[1].ready = False
