@@ -66,7 +66,7 @@ def test_a_snapshot_is_one_instant_and_a_killed_save_leaves_it_whole(make_server
         wire("SET unsaved v")
         wire(SLOW)
         wire("BGSAVE")
-        wait_until(lambda: len(stray_files(server.directory)) == 2)
+        wait_until(lambda: sum("/dump-" in name for name in stray_files(server.directory)) == 2)
         server.kill()
     wire = server.start().wire()
     assert wire("EXISTS unsaved") == 0
