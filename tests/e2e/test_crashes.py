@@ -15,6 +15,7 @@ from support.disks import (
     living_processes,
     shard_info,
     stray_files,
+    wait_for_jobs,
     wait_for_worker,
 )
 from support.processes import wait_until
@@ -90,6 +91,7 @@ def test_workers_killed_under_load_come_back_with_everything(server):
             wait_for_worker(bystander, victim, restarts)
             workload.wait_for(2)
         workload.verify(server.wire())
+    wait_for_jobs(bystander)
     assert bystander("SAVE") == "OK"
     server.kill()
     workload.verify(server.start().wire())
