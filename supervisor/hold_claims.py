@@ -39,7 +39,7 @@ class HoldClaims:
                 del self._queues[workers]
 
     async def take_first(self, workers: frozenset[int]) -> None:
-        """For a hold that has other workers paused already, and so goes ahead of the queue."""
+        """Ahead of the queue, for a hold that is urgent or has other workers paused already."""
         await self._wait(_Request(workers), 0)
 
     def share(self, workers: frozenset[int]) -> None:

@@ -65,6 +65,7 @@ _NOT_STOPPING = b"BUSY That db's worker is not answering"
 class Hold:
     def __init__(self, claims: HoldClaims, writes: bool) -> None:
         self.writes = writes
+        self.is_urgent = False  # it goes ahead of those that wait
         self.stops: dict[Child, Pending] = {}
         self.writers: set[Child] = set()
         self.broken = False  # a worker died in the middle of a step
@@ -75,7 +76,8 @@ class Hold:
 
     async def claim(self, numbers: Iterable[int]) -> None:
         if wanted := frozenset(numbers) - self.claimed:
-            await (self._claims.take_first if self.claimed else self._claims.take)(wanted)
+            goes_first = self.claimed or self.is_urgent
+            await (self._claims.take_first if goes_first else self._claims.take)(wanted)
             self.claimed |= wanted
 
     def stop(self, child: Child) -> Pending:
@@ -124,15 +126,20 @@ class Holds:
     async def between(self, numbers: list[int] | None = None) -> AsyncIterator[None]:
         """While no hold has any of these workers; by default, any worker at all."""
         with self._new_hold(False) as hold:
+            hold.is_urgent = True
             await hold.claim(self._fleet.workers if numbers is None else numbers)
             yield
 
     @contextlib.asynccontextmanager
     async def stopped(
-        self, numbers: list[int] | None = None, writes: bool = False
+        self, numbers: list[int] | None = None, writes: bool = False, urgent: bool = False
     ) -> AsyncIterator[Hold]:
-        """Raises ReplyError if a worker is down, loading, or stuck in a script."""
+        """Raises ReplyError if a worker is down, loading, or stuck in a script.
+
+        A job's instant is `urgent`: behind every client's hold, the job would count as stalled.
+        """
         with self._new_hold(writes) as hold:
+            hold.is_urgent = urgent
             await self._stop(hold, list(self._fleet.workers) if numbers is None else numbers)
             yield hold
 

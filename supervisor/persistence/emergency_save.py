@@ -94,7 +94,7 @@ async def _fold_moves(directory: DataDirectory, settings: Settings) -> None:
 async def _begin_snapshot(child: Child, holds: Holds) -> bool:
     try:
         with trio.fail_after(_PATIENCE):
-            async with holds.stopped([child.number]):
+            async with holds.stopped([child.number], urgent=True):
                 await child.request(BeginSnapshot, None).value()
     except (ReplyError, trio.TooSlowError):
         return False

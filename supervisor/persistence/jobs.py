@@ -96,7 +96,7 @@ class Jobs:
         with contextlib.suppress(OSError):
             await directory.sync_logs(shard)
         before_pause()
-        async with self._holds.stopped([shard]) as hold:
+        async with self._holds.stopped([shard], urgent=True) as hold:
             (child,) = hold.stops
             if not commits.aof_is_authoritative:
                 raise ReplyError(b"the log was turned off")
@@ -198,7 +198,7 @@ class Jobs:
             self._claims.release(claim)
 
         try:
-            async with holds.stopped() as hold:
+            async with holds.stopped(urgent=True) as hold:
                 children = sorted(hold.stops, key=lambda child: child.number)
                 claims = [self._claims.take(child.number) for child in children]
                 was_authoritative = holds.commits.aof_is_authoritative

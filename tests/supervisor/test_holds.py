@@ -94,6 +94,16 @@ async def test_two_workers_with_long_commands_wait_for_each_other_alone(nursery,
     assert sum(fleet.children[2].stalls) < 0.02
 
 
+async def test_an_urgent_hold_goes_ahead_of_the_queue(nursery, autojump_clock):
+    holds = Holds(fleet_of(nursery, 0, 0), None)
+    for _ in range(100):
+        nursery.start_soon(hold_for, holds, [0, 1], 0.5)
+    await trio.sleep(0.1)
+    with trio.fail_after(0.5):
+        async with holds.stopped(urgent=True) as hold:
+            assert len(hold.stops) == 2
+
+
 async def test_a_hold_is_refused_while_a_worker_loads(nursery):
     fleet = fleet_of(nursery, 0, 0)
     fleet.children[1].ready = False
