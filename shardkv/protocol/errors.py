@@ -49,3 +49,8 @@ def misused_subcommand(command: bytes, subcommand: bytes) -> ReplyError:
         b"ERR unknown subcommand or wrong number of arguments for '%b'. Try %b HELP."
         % (subcommand[:128], command)
     )
+
+
+def log_refusal(cause: str) -> bytes:
+    """The error for a write that the log cannot take. With no cause there is none."""
+    return LOG_UNWRITABLE + b": " + cause.encode() if cause else b""

@@ -9,7 +9,7 @@ from typing import cast
 from shardkv.ipc.messages import Execute, Pause, Prepare, Release
 from shardkv.persistence.aof_room import LEAST_ROOM
 from shardkv.persistence.files import lack_of_room
-from shardkv.protocol.errors import LOADING, LOG_UNWRITABLE
+from shardkv.protocol.errors import LOADING, log_refusal
 from shardkv.worker.connections import WorkerConnection
 from shardkv.worker.peers import TAKEN_BY_SCRIPT
 from shardkv.worker.worker import Worker
@@ -79,4 +79,4 @@ class HoldParticipant:
         """A part that cannot be logged makes every writer reload, so it is better not begun."""
         log = self._log_writer.log
         cause = "" if log is None else lack_of_room(log.path, log.size, LEAST_ROOM)
-        return LOG_UNWRITABLE + b": " + cause.encode() if cause else b""
+        return log_refusal(cause)

@@ -25,7 +25,7 @@ from shardkv.persistence.aof import AppendLog
 from shardkv.persistence.aof_room import LEAST_ROOM, Shortage
 from shardkv.persistence.files import lack_of_room
 from shardkv.persistence.move_log import MoveLog
-from shardkv.protocol.errors import LOG_UNWRITABLE, ReplyError
+from shardkv.protocol.errors import ReplyError, log_refusal
 from shardkv.store.database import Database
 from shardkv.store.journal import Batch, Journal, Sink
 from shardkv.store.staging import new_staging_db
@@ -109,7 +109,7 @@ class LogWriter:
         if log is not None and not logged:
             log.withdraw_last()
             self.review()
-            raise ReplyError(LOG_UNWRITABLE + b": " + log.failure.encode())
+            raise ReplyError(log_refusal(log.failure))
 
     def unload(self, log_size: int) -> None:
         """Drop the logged dbs and the end of the log, in order to load what is left."""
@@ -135,7 +135,7 @@ class LogWriter:
         """Refuse writes for as long as the log has a failure."""
         log = self.log
         cause = "" if log is None else log.sync_failure or log.failure or self.shortage.cause
-        failure = LOG_UNWRITABLE + b": " + cause.encode() if cause else b""
+        failure = log_refusal(cause)
         if failure != self._context.conditions.log_failure:
             if log is not None and cause:
                 _log.error("%s: %s. Writes are refused until it clears.", log.path, cause)
@@ -148,7 +148,7 @@ class LogWriter:
         self._status.publish()
 
     def report_sync_failure(self, cause: str) -> None:
-        self._connections.supervisor.link.send(SyncFailed(LOG_UNWRITABLE + b": " + cause.encode()))
+        self._connections.supervisor.link.send(SyncFailed(log_refusal(cause)))
         self._wake()
 
     def review_joining(self) -> None:
@@ -193,7 +193,7 @@ class LogWriter:
         if log is None or size <= LEAST_ROOM // 2:  # That much is always reserved.
             return b""
         cause = lack_of_room(log.path, log.size, size + self._context.keyspace.journal.size())
-        return LOG_UNWRITABLE + b": " + cause.encode() if cause else b""
+        return log_refusal(cause)
 
     def _renew_sink(self) -> None:
         keyspace = self._context.keyspace
@@ -232,7 +232,7 @@ class LogWriter:
                 return
             if not self._log_whole(db):
                 _log.error("%s: %s. Writes to db %d are refused.", log.path, log.failure, db.index)
-                self._unfitting[db.index] = LOG_UNWRITABLE + b": " + log.failure.encode()
+                self._unfitting[db.index] = log_refusal(log.failure)
                 self._context.conditions.set_db_refusals(self._unfitting.copy())
                 with contextlib.suppress(OSError):  # The log then keeps its failure.
                     log.cut(size)
