@@ -29,7 +29,7 @@ COMPILED = {
     "net": "client_memory client_socket connection connection_state connection_table event_loop"
     " links output_buffer peer_stats poller supervisor_link",
     "proxy": "acceptor connection event_order load_shedding proxy tls topics worker_links",
-    "worker": "connections control_queue log_writer peers proxy_link status worker",
+    "worker": "connections control_queue log_membership log_writer peers proxy_link status worker",
 }
 # What every command runs through shares a C unit with mypyc's runtime, so that it can be inlined.
 CORE = {

@@ -40,6 +40,7 @@ class Conditions:
         self.waits_for_load = False  # A load has just begun, and may end in a moment.
         self.log_failure = b""
         self.write_refusal = b""
+        self.db_refusals: dict[int, bytes] = {}
         self.busy_refusal = b""
         self.pauses_reads = False
         self._shared = surroundings.shared
@@ -47,7 +48,6 @@ class Conditions:
         self._clients = surroundings.clients
         self._keyspace = keyspace
         self._set_mode = set_mode
-        self._db_refusals: dict[int, bytes] = {}
         self._was_loading = False
         self._pause_timer = 0
         self._load_timer = 0
@@ -67,12 +67,12 @@ class Conditions:
         """Why a write to this db is refused. One that is never on disk needs no disk."""
         if self._shared.settings.db_appendfsync.get(db) == "off":
             return b""
-        return self.write_refusal or self._db_refusals.get(db, b"")
+        return self.write_refusal or self.db_refusals.get(db, b"")
 
     def set_db_refusals(self, refusals: dict[int, bytes]) -> None:
         """The errors for writes to dbs that should be in the log, and do not fit there."""
-        if refusals != self._db_refusals:
-            self._db_refusals = refusals
+        if refusals != self.db_refusals:
+            self.db_refusals = refusals
             self._review()
 
     def set_busy(self, refusal: bytes) -> None:
@@ -91,7 +91,7 @@ class Conditions:
         log_failure: bytes = self.log_failure or conditions.get(b"log-unsound", b"")
         save_failed = stops_on_error and b"save-failed" in conditions
         self.write_refusal = SAVE_FAILED if save_failed else log_failure
-        self._set_mode(WRITES_REFUSED, len(self.write_refusal) + len(self._db_refusals) > 0)
+        self._set_mode(WRITES_REFUSED, len(self.write_refusal) + len(self.db_refusals) > 0)
         self._keyspace.expires_unasked = b"lazy expiry only" not in conditions
         self._review_pause()
         self._clients.retry_postponed()

@@ -8,7 +8,8 @@ from mypy_extensions import i64
 
 from shardkv.formats.aof.batches import header_of_pieces
 from shardkv.net.output_buffer import PIECES_PER_WRITE, OutputBuffer
-from shardkv.persistence.aof_room import reserve
+from shardkv.persistence.aof_room import LEAST_ROOM, reserve
+from shardkv.persistence.files import lack_of_room
 
 
 @final
@@ -60,6 +61,12 @@ class AppendLog:
         if size >= self._reserve_at:
             self._keep_room()
         return True
+
+    def lack_of_room(self, more: int, earlier: int = 0) -> str:
+        """Why `more` bytes would not fit after `earlier` ones that are yet to be appended."""
+        if more <= LEAST_ROOM // 2:  # That much is always reserved, so there is no need to probe.
+            return ""
+        return lack_of_room(self.path, self.size, earlier + more)
 
     def withdraw_last(self) -> None:
         """The batch that has just failed is not to be tried again."""

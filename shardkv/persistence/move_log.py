@@ -9,8 +9,7 @@ The exception is a worker that was absent from the final save, whose file the ma
 import logging
 
 from shardkv.persistence.aof import AppendLog
-from shardkv.persistence.aof_room import LEAST_ROOM
-from shardkv.persistence.files import create_private, lack_of_room
+from shardkv.persistence.files import create_private
 from shardkv.protocol.errors import ReplyError
 from shardkv.store.journal import Batch, CallbackSink
 from shardkv.store.keyspace import Keyspace
@@ -73,10 +72,7 @@ class MoveLog:
         try:
             log = self._open()
             self.retry()
-            cause = log.failure
-            size += self._keyspace.moves.size()
-            if not cause and size > LEAST_ROOM // 2:  # That much is always reserved.
-                cause = lack_of_room(log.path, log.size, size)
+            cause = log.failure or log.lack_of_room(self._keyspace.moves.size() + size)
         except OSError as error:
             cause = str(error.strerror)
         if cause:

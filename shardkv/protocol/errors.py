@@ -17,6 +17,7 @@ BUSY_RUNNING: Final = (
     b"BUSY Redis is busy running a script. You can only call %b KILL or SHUTDOWN NOSAVE."
 )
 BUSY_SCRIPT: Final = BUSY_RUNNING % b"SCRIPT"
+WORKER_NOT_ANSWERING: Final = b"BUSY That db's worker is not answering"
 OUT_OF_MEMORY: Final = b"OOM command not allowed when used memory > 'maxmemory'."
 
 

@@ -1,12 +1,8 @@
 """Writing a worker's effects to its log, and what follows when that fails.
 
-A db with `db-appendfsync off` is *unlogged*: the log, the move log and snapshots all leave it out.
-A change of that setting takes effect between two batches, and is itself logged. A db that leaves
-is logged as flushed, so that no load brings back stale keys. One that joins is logged whole,
-and until that fits on the disk, writes to it are refused.
+log_membership.py decides which dbs the log covers.
 """
 
-import contextlib
 import logging
 from collections.abc import Callable
 from typing import Final, final
@@ -16,24 +12,20 @@ from mypy_extensions import i64
 
 from shardkv.engine.context import ServerContext
 from shardkv.engine.shared_state import AOF_IS_AUTHORITATIVE, CONDITIONS, SETTINGS
-from shardkv.formats.key_transfer import effects_size_of
-from shardkv.formats.rdb.dump import log_entry
 from shardkv.ipc.messages import SyncFailed, Unloaded
 from shardkv.ipc.scoreboard import LOG_FAILING
 from shardkv.net.connection_table import ConnectionTable
 from shardkv.persistence.aof import AppendLog
-from shardkv.persistence.aof_room import LEAST_ROOM, Shortage
-from shardkv.persistence.files import lack_of_room
+from shardkv.persistence.aof_room import Shortage
 from shardkv.persistence.move_log import MoveLog
 from shardkv.protocol.errors import ReplyError, log_refusal
 from shardkv.store.database import Database
-from shardkv.store.journal import Batch, Journal, Sink
+from shardkv.store.journal import Batch, Sink
 from shardkv.store.staging import new_staging_db
+from shardkv.worker.log_membership import LogMembership
 from shardkv.worker.status import WorkerStatus
 
 _log: Final = logging.getLogger("shardkv")
-
-_JOINING_BATCH: Final = 1 << 20  # Bytes of a db that is logged whole.
 
 
 @final
@@ -48,7 +40,7 @@ class LogWriter:
         self.log: AppendLog | None = None
         self.move_log = MoveLog(context.keyspace)
         self.shortage = Shortage()
-        self.unlogged: frozenset[int] = frozenset()  # The dbs that are left out at present.
+        self.membership = LogMembership(context, self.move_log)
         self.syncs_every_turn = False  # For some db.
         self.syncs_in_background = False
         self._context = context
@@ -58,10 +50,8 @@ class LogWriter:
         self._saves_running: i64 = 0
         self._sink: LogSink = LogSink(self, None)
         self._synced_dbs: frozenset[int] | None = None  # Those with `always`, unless all have it.
-        self._to_be_unlogged: frozenset[int] | None = None  # Until the settings have been followed.
         self._sync_override: bool | None = None  # For one batch, in place of the policy.
         self._set_aside: list[tuple[Database, Database]] = []  # Unlogged dbs, during a reload.
-        self._unfitting: dict[int, bytes] = {}  # Why each of these dbs cannot join yet.
         context.keyspace.journal.require_room = self._require_room
         context.shared.listen(SETTINGS, self._apply_sync_policy)
         self._apply_sync_policy(None)
@@ -88,19 +78,19 @@ class LogWriter:
                 if not logged:
                     self._deal_with_failure(log, size)
                 self.review()
-        if self._to_be_unlogged is not None and not self._context.peers.holding:
-            self._follow_settings(may_leave=True)
+        if not self.membership.is_settled and not self._context.peers.holding:
+            self._settle_membership(may_leave=True)
         return logged
 
-    def before_step(self) -> None:
-        """Let dbs join now, or the driver would acknowledge a step that is in no log."""
-        if self._to_be_unlogged is not None and self._context.peers.savepoint is None:
-            self._follow_settings(may_leave=False)
+    def let_dbs_join(self) -> None:
+        """Call it before a command that could write to a db which has just been turned on."""
+        if not self.membership.is_settled and self._context.peers.savepoint is None:
+            self._settle_membership(may_leave=False)
 
     def commit_encoded(self, db: int, commands: bytes, sync: bool) -> None:
         """Publish a batch of a restore, right after `commit`. Raises if it is not logged."""
         context, log = self._context, self.log
-        if context.conditions.log_failure and db not in self.unlogged:
+        if context.conditions.log_failure and db not in self.membership.unlogged:
             raise ReplyError(context.conditions.log_failure)
         context.keyspace.journal.record_encoded(db, commands)
         self._sync_override = sync
@@ -119,7 +109,8 @@ class LogWriter:
         self.log.cut(log_size)
         self.use_log(None)
         for db in keyspace.owned:
-            if db.index in self.unlogged:  # The log may have an earlier history of it to replay.
+            if db.index in self.membership.unlogged:
+                # The load may replay an earlier history of this db, which must not touch its keys.
                 keeper = new_staging_db(keyspace, db)
                 keeper.swap_with(db)
                 self._set_aside.append((db, keeper))
@@ -152,19 +143,11 @@ class LogWriter:
         self._wake()
 
     def review_joining(self) -> None:
-        """Find out which of the dbs that are to join the log have no room there."""
-        keyspace, wanted = self._context.keyspace, self._to_be_unlogged
-        joining = [] if wanted is None else sorted(self.unlogged - wanted)
-        self._unfitting = {}
-        size = 0
-        for index in joining:
-            size += effects_size_of(keyspace.database(index))
-            refusal = self._lack_of_room(size)
-            if refusal:
-                self._unfitting[index] = refusal
-        self._context.conditions.set_db_refusals(self._unfitting.copy())
-        if joining:
-            self._wake()
+        """Probe the disk again for the dbs that wait to join, and let in those that fit."""
+        self.membership.review_room()
+        self.let_dbs_join()
+        if self.membership.joining():
+            self._wake()  # The next commit tries again.
 
     def count_save(self, change: i64) -> None:
         self._saves_running += change
@@ -184,93 +167,28 @@ class LogWriter:
         return logged
 
     def _require_room(self, size: int) -> None:
-        refusal = self._lack_of_room(size)
-        if refusal:
-            raise ReplyError(refusal)
-
-    def _lack_of_room(self, size: int) -> bytes:
-        log = self.log
-        if log is None or size <= LEAST_ROOM // 2:  # That much is always reserved.
-            return b""
-        cause = lack_of_room(log.path, log.size, size + self._context.keyspace.journal.size())
-        return log_refusal(cause)
+        if self.log is not None:
+            cause = self.log.lack_of_room(size, self._context.keyspace.journal.size())
+            if cause:
+                raise ReplyError(log_refusal(cause))
 
     def _renew_sink(self) -> None:
-        keyspace = self._context.keyspace
-        logged = frozenset([db.index for db in keyspace.owned if db.index not in self.unlogged])
-        keyspace.journal.remove_sink(self._sink)
-        self._sink = LogSink(self, logged if self.unlogged else None)
+        journal = self._context.keyspace.journal
+        journal.remove_sink(self._sink)
+        self._sink = LogSink(self, self.membership.logged_dbs())
         if self.log is not None:
-            keyspace.journal.add_sink(self._sink, first=True)
+            journal.add_sink(self._sink, first=True)
 
-    def _follow_settings(self, may_leave: bool) -> None:
-        """Let dbs leave and join the files. It is tried again after each batch until it is done."""
-        context, wanted = self._context, self._to_be_unlogged
-        keyspace = context.keyspace
-        if wanted is None or context.conditions.loading or keyspace.execution.is_suspended:
+    def _settle_membership(self, may_leave: bool) -> None:
+        """What cannot be done now is tried again after each batch."""
+        context = self._context
+        if context.conditions.loading or context.keyspace.execution.is_suspended:
             return
-        before = self.unlogged
-        if may_leave:
-            for index in wanted - before:
-                self._log_as_empty(index)
-            self.unlogged |= wanted
-        for index in before - wanted:
-            if not context.conditions.log_failure and index not in self._unfitting:
-                self._join(keyspace.database(index))
-        if self.unlogged != before:
+        have_left = may_leave and self.membership.leave(self.log)
+        if self.membership.join(self.log, self.syncs_every_turn) or have_left:
             self._renew_sink()
             self.move_log.follow(self._sink.dbs)
             self.review()
-        if self.unlogged == wanted:
-            self._to_be_unlogged = None
-
-    def _join(self, db: Database) -> None:
-        log = self.log
-        if log is not None:
-            size = log.size
-            if log.failure:
-                return
-            if not self._log_whole(db):
-                _log.error("%s: %s. Writes to db %d are refused.", log.path, log.failure, db.index)
-                self._unfitting[db.index] = log_refusal(log.failure)
-                self._context.conditions.set_db_refusals(self._unfitting.copy())
-                with contextlib.suppress(OSError):  # The log then keeps its failure.
-                    log.cut(size)
-                log.retry(False)
-                self.review()
-                return
-        self._context.keyspace.journal.changes += db.size()
-        self.unlogged -= {db.index}
-
-    def _log_as_empty(self, index: int) -> None:
-        keyspace = self._context.keyspace
-        if keyspace.database(index).size():
-            keyspace.moves.record(index, b"FLUSHDB", [])
-            self.move_log.write()
-            effects = Journal()
-            effects.enabled = True
-            effects.record(index, b"FLUSHDB", [])
-            self._append_aside(effects)
-
-    def _log_whole(self, db: Database) -> bool:
-        """A crash half way leaves some of its keys, where before it would have left none."""
-        effects = Journal()
-        effects.enabled = True
-        effects.record(db.index, b"FLUSHDB", [])
-        cursor: i64 = 0
-        while True:
-            entries, cursor = db.some_entries(cursor)
-            for entry in entries:
-                log_entry(effects, db.index, entry)
-            if cursor == 0:
-                break
-            if effects.size() > _JOINING_BATCH and not self._append_aside(effects):
-                return False
-        return self._append_aside(effects, self.syncs_every_turn)
-
-    def _append_aside(self, effects: Journal, sync: bool = False) -> bool:
-        """For the log alone. To any other sink, the db has not changed."""
-        return self.log is None or self.log.append(effects.take_pieces(), sync)
 
     def _deal_with_failure(self, log: AppendLog, size: int) -> None:
         """Memory has changed and the log has not. An error reply must mean that neither has."""
@@ -301,7 +219,7 @@ class LogWriter:
             len(synced) > 0 or "everysec" in policies.values()
         )
         unlogged = frozenset([db for db, policy in policies.items() if policy == "off"])
-        self._to_be_unlogged = None if unlogged == self.unlogged else unlogged
+        self.membership.want_unlogged(unlogged)
         self.review_joining()
 
 

@@ -88,7 +88,8 @@ class WorkerPersistence:
         keyspace = self._worker.context.keyspace
         if indexes is None:
             off = self._worker.context.shared.settings.unlogged_dbs()
-            left_out = self._worker.log_writer.unlogged & off  # Not a db that has yet to join.
+            # A db that has been turned on belongs in the snapshot, even before it joins the log.
+            left_out = self._worker.log_writer.membership.unlogged & off
             dbs = [db for db in keyspace.owned if db.index not in left_out]
         else:
             dbs = [db for db in keyspace.owned if db.index in indexes]

@@ -196,7 +196,7 @@ class Restoration:
 
     def _present_log(self) -> AppendLog | None:
         log_writer = self._worker.log_writer
-        return None if self._db.index in log_writer.unlogged else log_writer.log
+        return None if self._db.index in log_writer.membership.unlogged else log_writer.log
 
     def _publish_progress(self, percent: int) -> None:
         self._worker.scoreboard.publish(self._worker.context.number, RESTORE_PROGRESS, percent)

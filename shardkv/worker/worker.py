@@ -1,10 +1,11 @@
 """A worker's event loop: it takes in clients from the proxy, and ends each turn with the log."""
 
+from collections.abc import Callable
 from typing import Any, cast, final
 
 from mypy_extensions import i64
 
-from shardkv.engine.client import REDIRECT_TARGET, client_from
+from shardkv.engine.client import REDIRECT_TARGET, Client, client_from
 from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import serve_waiters
 from shardkv.engine.shared_state import SharedState
@@ -49,6 +50,20 @@ from shardkv.worker.status import WorkerStatus
 
 
 @final
+class WorkerSupervisorLink(SupervisorLink):
+    """A CONFIG SET in a transaction may turn on a db that the next queued command writes to."""
+
+    def __init__(self, surroundings: Surroundings, links: Links, scoreboard: Scoreboard) -> None:
+        super().__init__(surroundings, links, scoreboard)
+        self.after_command: Callable[[], None] = lambda: None
+
+    def run_command(self, client: Client, name: bytes, args: list[bytes]) -> bytes:
+        encoded = super().run_command(client, name, args)
+        self.after_command()
+        return encoded
+
+
+@final
 class Worker(EventLoop):
     def __init__(
         self,
@@ -61,7 +76,7 @@ class Worker(EventLoop):
         poller = Poller()
         links = Links(poller, supervisor, self.on_message, self.peer_died)
         parts = Surroundings(shared)
-        parts.supervisor = supervisor_link = SupervisorLink(parts, links, scoreboard)
+        parts.supervisor = supervisor_link = WorkerSupervisorLink(parts, links, scoreboard)
         parts.clients = connections = ConnectionTable(shared, poller, supervisor_link, scoreboard)
         parts.events = self._proxy = ProxyLink(shared, number, links, scoreboard)
         parts.peers = self.peers = WorkerPeers(
@@ -73,6 +88,7 @@ class Worker(EventLoop):
         context = ServerContext(parts, owned, number)
         self.status: WorkerStatus = WorkerStatus(context, scoreboard)
         self.log_writer = LogWriter(context, connections, self.status, self.wake)
+        supervisor_link.after_command = self.log_writer.let_dbs_join
         self.control = ControlQueue()
         self._parts = ConnectionParts(
             context, connections, self._proxy, self.peers, self.log_writer
@@ -175,7 +191,7 @@ class Worker(EventLoop):
         """Its events go to the driver, which keeps them in order and may yet take them back."""
         self.read_clock()
         self.context.keyspace.execution.now = step.now
-        self.log_writer.before_step()
+        self.log_writer.let_dbs_join()
         earlier = self._proxy.count_events()
         value, error = self.run_procedure(step.procedure, step.args)
         self.answer(step.ticket, value, error, self._proxy.take_events(earlier))

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from support.disks import WatchedDisk, limit_file_size, wait_for_jobs
+from support.disks import WatchedDisk, limit_file_size, shard_info, wait_for_jobs
 from support.listening import worker_pid
 from support.processes import wait_until
 from support.usage import stopped
@@ -58,14 +58,32 @@ def test_a_db_that_does_not_fit_in_the_log_stays_off(make_server):
     assert server.start("--db-appendfsync", 2, "default").wire(2)("DBSIZE") == 101
 
 
-def test_a_db_that_outgrows_the_disk_as_it_joins_is_refused_alone(make_server):
+def test_a_write_after_config_set_in_one_transaction_is_logged_or_refused(make_server):
     server = make_server(*OFF).start()
     cache, kept = server.wire(2), server.wire()
-    assert cache("MULTI") == "OK"
+    assert [cache("SET old v"), cache("MULTI")] == ["OK", "OK"]
     cache("CONFIG", "SET", "db-appendfsync", "2 always")
     cache("SET", "large", os.urandom(ROOM + 1))
     limit_file_size(kept, 0, ROOM)
-    cache("EXEC")
+    assert is_misconf(cache("EXEC"))
+    wait_until(lambda: cache("KEYS *") == [b"old"])
+    server.kill()
+    assert server.start("--db-appendfsync", 2, "default").wire(2)("KEYS *") == [b"old"]
+
+
+def test_a_db_that_outgrows_the_disk_as_it_joins_is_refused_alone(make_server):
+    server = make_server(*OFF, "--busy-reply-threshold", 10).start()
+    cache, kept, admin = server.wire(2), server.wire(), server.wire(1)
+    limit_file_size(kept, 0, ROOM)
+    # The script keeps the db from joining, and fills it once the setting has been accepted.
+    wait = "while redis.call('pubsub', 'numsub', 'go')[2] == 0 do end"
+    cache.send(
+        "EVAL", wait + " return redis.call('set', 'large', ARGV[1])", 0, os.urandom(ROOM + 1)
+    )
+    wait_until(lambda: shard_info(admin, 0)["state"] == "busy")
+    assert admin("CONFIG", "SET", "db-appendfsync", "2 always") == "OK"
+    admin("SUBSCRIBE go")
+    assert cache.read() == "OK"
     assert is_misconf(cache("SET early v")) and kept("SET k v") == "OK"
     limit_file_size(kept, 0)
     wait_until(lambda: cache("SET late v") == "OK")

@@ -8,16 +8,13 @@ from shardkv.config.live import config_get, config_set
 from shardkv.config.text import to_bytes
 from shardkv.engine.argspec import secrets_after
 from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
-from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import LACK_OF_LOG_ROOM
 from shardkv.engine.registry import Family
-from shardkv.formats.key_transfer import effects_size_of
-from shardkv.protocol.errors import SYNTAX, ReplyError
+from shardkv.protocol.errors import SYNTAX, WORKER_NOT_ANSWERING, ReplyError
 
 command = Family("server", scope=SERVER)
 _FLAGS = ADMIN | NO_SCRIPT | ANY_TIME
 _JOIN_PATIENCE = 2.0
-_NOT_ANSWERING = b"BUSY That db's worker is not answering"
 _SECRET_DIRECTIVES = (
     b"requirepass",
     b"masterauth",
@@ -68,22 +65,8 @@ async def _require_log_room(call: ServerCall, dbs: list[int]) -> None:
     answers = await call.server.broadcast(LACK_OF_LOG_ROOM, dbs, patience=_JOIN_PATIENCE)
     refusals = {db: refusal for answer in answers.values() for db, refusal in answer.items()}
     for db in dbs:
-        if refusal := refusals.get(db, _NOT_ANSWERING):
+        if refusal := refusals.get(db, WORKER_NOT_ANSWERING):
             raise ReplyError(b"ERR CONFIG SET failed: db %d cannot be logged: %s" % (db, refusal))
-
-
-@LACK_OF_LOG_ROOM.implement
-def _lack_of_log_room(context: ServerContext, dbs: list[int]) -> dict[int, bytes]:
-    refusals: dict[int, bytes] = {}
-    size = 0
-    for db in filter(context.owns, dbs):
-        size += effects_size_of(context.keyspace.database(db))
-        refusals[db] = context.conditions.log_failure
-        try:
-            context.keyspace.journal.require_room(size)
-        except ReplyError as error:
-            refusals[db] = error.text
-    return refusals
 
 
 @command("CONFIG|REWRITE", "Writes the settings to the config file.", arity=2, flags=_FLAGS)
