@@ -11,7 +11,7 @@ from typing import BinaryIO
 import trio
 
 from shardkv.formats.rdb.writer import JoinedRdb, join_rdbs
-from shardkv.ipc.messages import BeginSnapshot, Stage, SwapStage, WriteSnapshot
+from shardkv.ipc.messages import Stage, SwapStage
 from shardkv.ipc.scoreboard import RESTORE_PROGRESS
 from shardkv.persistence.loader import open_source
 from shardkv.protocol.errors import ReplyError
@@ -19,6 +19,7 @@ from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.scheduler import Saves
+from shardkv_supervisor.persistence.snapshot_set import begin_part, write_set
 
 _log = logging.getLogger("shardkv")
 
@@ -44,7 +45,7 @@ class Backups:
             return await self._saves.on_worker(worker, partial(self._take_db, db, files))
         async with self._saves.exclusively() as jobs:
             with self._directory.temporary_name() as name:
-                await jobs.write_set(name)
+                await jobs.write_all(name)
                 return _joined(self._directory.files(name), files)
 
     async def spool(self, size: int) -> BinaryIO:
@@ -83,12 +84,11 @@ class Backups:
     async def _take_db(self, db: int, files: contextlib.ExitStack) -> JoinedRdb:
         worker = self._fleet.placement[db]
         with self._directory.temporary_name() as name:
-            path = self._directory.file(worker, name)
             async with self._holds.stopped([worker]) as hold:
                 (child,) = hold.stops
-                await child.request(BeginSnapshot, [db]).value()
-            await child.request(WriteSnapshot, path, False, []).value()
-            return _joined([path], files)
+                part = begin_part(child, dbs=[db])
+            await write_set(self._directory, name, [part], {})
+            return _joined([self._directory.file(worker, name)], files)
 
     async def _swap(self, worker: int) -> tuple[dict[bytes, int], bool]:
         """Gives the worker's counts, and whether its log has made the swap durable."""
@@ -98,7 +98,7 @@ class Backups:
                 with trio.CancelScope(shield=True):  # a stopped worker answers at once
                     counts = await child.request(SwapStage).value()
                 if counts is not None:
-                    return counts, self._holds.commits.aof_is_authoritative
+                    return counts, self._holds.commits.log.is_authoritative
             await trio.sleep(_PAUSE_GLANCE)
 
     def _is_unlogged(self, db: int) -> bool:

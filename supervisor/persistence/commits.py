@@ -7,35 +7,23 @@ the holds that have committed and could still end a log: for each pair of worker
 
 import secrets
 from collections.abc import Callable
-from enum import Enum, auto
 
-from shardkv.engine.shared_state import AOF_IS_AUTHORITATIVE, CONDITIONS
 from shardkv.formats.aof.annotations import hold_annotation, workers_of
 from shardkv.ipc.messages import Prepare, Rollback
 from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.children.child import DIED, Child
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.persistence.directory import DataDirectory
-
-
-class LogMode(Enum):
-    """Where the server is between `appendonly no` and `appendonly yes`.
-
-    OFF -> STARTING -> ON -> STOPPING -> OFF, and back from STARTING to OFF.
-    """
-
-    OFF = auto()
-    STARTING = auto()  # The first rewrite has yet to finish, so the logs promise nothing.
-    ON = auto()
-    STOPPING = auto()  # The logs still count, until no hold is running and they are closed.
+from shardkv_supervisor.persistence.log_state import LogMode as LogMode
+from shardkv_supervisor.persistence.log_state import LogState
 
 
 class Commits:
     def __init__(
         self, fleet: Fleet, directory: DataDirectory, reload: Callable[[Child], None]
     ) -> None:
+        self.log = LogState(fleet)
         self.left_half_done = 0  # How many holds have failed while there was no going back.
-        self._fleet = fleet
         self._directory = directory
         self._reload = reload
         self._last_of_pair: dict[frozenset[int], str] = {}
@@ -50,23 +38,16 @@ class Commits:
 
     @property
     def log_mode(self) -> LogMode:
-        if self._fleet.shared.settings.appendonly:
-            return LogMode.ON if self.aof_is_authoritative else LogMode.STARTING
-        return LogMode.STOPPING if self.aof_is_authoritative else LogMode.OFF
+        return self.log.mode
 
     @property
     def aof_is_authoritative(self) -> bool:
-        """If so, a worker can go back by loading its log."""
-        return AOF_IS_AUTHORITATIVE in self._fleet.shared.topic(CONDITIONS)
-
-    @aof_is_authoritative.setter
-    def aof_is_authoritative(self, value: bool) -> None:
-        self._fleet.share(CONDITIONS, AOF_IS_AUTHORITATIVE, value or None)
+        return self.log.is_authoritative
 
     async def finish(self, paused: list[Child], writers: set[Child], error: bytes) -> bytes:
         """With an error, the command has failed already. Gives the error for its client."""
         error = error or await self._prepare(writers)
-        if error and self.aof_is_authoritative:
+        if error and self.log.is_authoritative:
             await self._roll_back(paused)
         elif error:
             self.left_half_done += 1
@@ -79,7 +60,7 @@ class Commits:
         numbers = [child.number for child in writers]
         annotation = hold_annotation(secrets.token_hex(8), numbers) if len(writers) > 1 else b""
         directory = self._directory
-        can_undo = annotation and self.aof_is_authoritative
+        can_undo = annotation and self.log.is_authoritative
         ends = {number: directory.end_of_logs(number) for number in numbers if can_undo}
         prepares = {child.number: child.request(Prepare, annotation) for child in writers}
         for prepare in prepares.values():

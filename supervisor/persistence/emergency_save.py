@@ -7,17 +7,17 @@ from dataclasses import replace
 import trio
 
 from shardkv.config.settings import Settings
-from shardkv.ipc.messages import BeginSnapshot, SwitchMoveLog
+from shardkv.ipc.messages import SwitchMoveLog
 from shardkv.persistence.files import FileError, describe, sync_path
 from shardkv.protocol.errors import ReplyError
 from shardkv.worker.snapshot_job import write_rdb
-from shardkv_supervisor.children.child import Child, all_values
+from shardkv_supervisor.children.child import Child
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.manifest import ShardFiles
 from shardkv_supervisor.persistence.publishing import publish
-from shardkv_supervisor.persistence.snapshot_set import converter, request_write
+from shardkv_supervisor.persistence.snapshot_set import SetPart, begin_part, converter, write_set
 
 _log = logging.getLogger("shardkv")
 
@@ -39,9 +39,9 @@ async def save_survivors(fleet: Fleet, holds: Holds, directory: DataDirectory) -
     moves = {number: directory.all_move_logs(number) for number in fleet.workers}
     for child in living:
         child.send(SwitchMoveLog(directory.new_move_log(child.number)))
-    survivors = [child for child in living if await _begin_snapshot(child, holds)]
-    libraries = directory.manifest.libraries()
-    await all_values([request_write(child, directory, name, libraries) for child in survivors])
+    parts = [part for child in living if (part := await _begin_if_able(child, holds))]
+    survivors = [part.writer for part in parts]
+    await write_set(directory, name, parts, directory.manifest.libraries())
     await _commit(directory, name, {child.number for child in survivors}, moves)
     _log.warning("the data of the other workers has been saved")
     settings = fleet.shared.settings
@@ -86,16 +86,16 @@ async def _fold_moves(directory: DataDirectory, settings: Settings) -> None:
         paths = [directory.file(shard, each) for each in moves[shard]]
         async with converter(directory, settings) as (child, _):
             await child.ask(directory.load_order(shard, False)._replace(move_logs=paths)).value()
-            await child.request(BeginSnapshot, None).value()
-            await request_write(child, directory, name, manifest.libraries(), shard).value()
+            await write_set(directory, name, [begin_part(child, shard=shard)], manifest.libraries())
     await _commit(directory, name, behind, moves)
 
 
-async def _begin_snapshot(child: Child, holds: Holds) -> bool:
+async def _begin_if_able(child: Child, holds: Holds) -> SetPart | None:
     try:
         with trio.fail_after(_PATIENCE):
             async with holds.stopped([child.number], urgent=True):
-                await child.request(BeginSnapshot, None).value()
+                part = begin_part(child)
+                await part.begun.value()
     except (ReplyError, trio.TooSlowError):
-        return False
-    return True
+        return None
+    return part

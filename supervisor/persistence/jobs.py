@@ -3,22 +3,21 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import trio
 
 from shardkv.engine.scripts.libraries import library_codes
-from shardkv.ipc.messages import BeginSnapshot, SwitchLog, SwitchMoveLog
+from shardkv.ipc.messages import SwitchLog, SwitchMoveLog
 from shardkv.protocol.errors import ReplyError
-from shardkv_supervisor.children.child import DIED, Pending, all_values
+from shardkv_supervisor.children.child import DIED
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.log_state import LogEvent
 from shardkv_supervisor.persistence.manifest import Manifest, ShardFiles
 from shardkv_supervisor.persistence.publishing import publish
 from shardkv_supervisor.persistence.snapshot_claims import Claim, SnapshotClaims
-from shardkv_supervisor.persistence.snapshot_set import request_write
-from shardkv_supervisor.tasks import background_tasks
+from shardkv_supervisor.persistence.snapshot_set import begin_part, write_set
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Jobs:
         directory = self._directory
         await directory.attach()
         name = f"dump-{directory.new_generation()}.rdb"
-        instant = await self.write_set(name, at_instant, replaces_moves=True)
+        instant = await self.write_all(name, at_instant, replaces_moves=True)
 
         def with_snapshot(old: Manifest) -> Manifest:
             new = instant.noted_in(old)
@@ -98,13 +97,11 @@ class Jobs:
         before_pause()
         async with self._holds.stopped([shard], urgent=True) as hold:
             (child,) = hold.stops
-            if not commits.aof_is_authoritative:
+            if not commits.log.is_authoritative:
                 raise ReplyError(b"the log was turned off")
-            switch = child.request(SwitchLog, directory.file(shard, log))
-            begin = child.request(BeginSnapshot, None)
+            part = begin_part(child, log=directory.file(shard, log))
             at_instant()
-        write = request_write(child, directory, base, library_codes(self._fleet.shared))
-        _, changes, _ = await all_values([switch, begin, write])
+        (changes,) = await write_set(directory, base, [part], library_codes(self._fleet.shared))
         await directory.commit(
             lambda old: replace(
                 old.with_shard(shard, lambda _: ShardFiles(base, [log])),
@@ -124,7 +121,7 @@ class Jobs:
         shards = [ShardFiles(base, [log])] * len(children)
         await directory.create_logs(directory.files(log))
         try:
-            instant = await self.write_set(
+            instant = await self.write_all(
                 base, at_instant, log if appendonly else None, replaces_moves=not appendonly
             )
 
@@ -143,18 +140,18 @@ class Jobs:
             self._drop_move_logs(instant)
         finally:
             if appendonly and directory.manifest.shards == shards:
-                holds.commits.aof_is_authoritative = True
+                holds.commits.log.advance(LogEvent.BASED)
                 self._end_move_logs()
-            elif not holds.commits.aof_is_authoritative:
+            elif not holds.commits.log.is_authoritative:
                 with trio.CancelScope(shield=True):
                     await self.close_logs()
 
     async def close_logs(self) -> None:
         """Between holds, so that no log ends in the middle of one."""
         async with self._holds.between():
-            if self._holds.commits.aof_is_authoritative:
+            if self._holds.commits.log.is_authoritative:
                 self._begin_move_logs()
-            self._holds.commits.aof_is_authoritative = False
+            self._holds.commits.log.advance(LogEvent.CLOSED)
             for child in self._fleet.living_workers():
                 child.request(SwitchLog, None)
 
@@ -177,7 +174,7 @@ class Jobs:
             names = self._directory.move_logs[shard]
             names[:] = [name for name in names if name not in needless]
 
-    async def write_set(
+    async def write_all(
         self,
         name: str,
         at_instant: Callable[[], None] = lambda: None,
@@ -190,34 +187,27 @@ class Jobs:
         files are to replace the present ones.
         """
         directory, holds = self._directory, self._holds
-        file = directory.file
         claims: list[Claim] = []
-
-        async def release_after(write: Pending, claim: Claim) -> None:
-            await write.answered.wait()
-            self._claims.release(claim)
-
         try:
             async with holds.stopped(urgent=True) as hold:
                 children = sorted(hold.stops, key=lambda child: child.number)
                 claims = [self._claims.take(child.number) for child in children]
-                was_authoritative = holds.commits.aof_is_authoritative
+                was_authoritative = holds.commits.log.is_authoritative
                 all_logged = was_authoritative and not hold.log_failure()
                 offsets = {n: directory.end_of_logs(n) for n in self._fleet.workers if all_logged}
                 moves = {shard: names.copy() for shard, names in directory.move_logs.items()}
-                # Each obeys these before its Release. If their answers were awaited under the
-                # hold, a worker that stalled now would keep all the others stopped.
-                switches = [c.request(SwitchLog, file(c.number, log)) for c in children if log]
                 if replaces_moves and not was_authoritative:
                     self._begin_move_logs()
-                begins = [child.request(BeginSnapshot, None) for child in children]
+                parts = [
+                    begin_part(child, log=log and directory.file(child.number, log))
+                    for child in children
+                ]
                 at_instant()
             libraries = library_codes(self._fleet.shared)
-            writes = [request_write(child, directory, name, libraries) for child in children]
-            releases = (partial(release_after, *pair) for pair in zip(writes, claims, strict=True))
-            async with background_tasks(*releases):
-                await all_values([*switches, *begins, *writes])
+            changes = await write_set(
+                directory, name, parts, libraries, lambda shard: self._claims.release(claims[shard])
+            )
         finally:
             for claim in claims:
                 self._claims.release(claim)
-        return Instant([begin.answer.value for begin in begins], was_authoritative, offsets, moves)
+        return Instant(changes, was_authoritative, offsets, moves)

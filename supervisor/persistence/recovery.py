@@ -8,17 +8,18 @@ from dataclasses import replace
 import trio
 
 from shardkv.engine.shared_state import CONDITIONS, FUNCTIONS
-from shardkv.ipc.messages import BeginSnapshot, Loaded, Serve, SwitchMoveLog
+from shardkv.ipc.messages import Loaded, Serve, SwitchMoveLog
 from shardkv_supervisor.children.child import Child
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.children.library_trial import describe_stored
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.conversion import Conversion
 from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.log_state import LogEvent
 from shardkv_supervisor.persistence.manifest import ShardFiles
 from shardkv_supervisor.persistence.progress import LoadPhase, Progress
 from shardkv_supervisor.persistence.purges import list_as_purged
-from shardkv_supervisor.persistence.snapshot_set import request_write
+from shardkv_supervisor.persistence.snapshot_set import begin_part, write_set
 
 _log = logging.getLogger("shardkv")
 
@@ -72,7 +73,7 @@ class Recovery:
         """No job that could replace this worker's files may be running."""
         directory = self._directory
         async with self._holds.between([child.number]):  # What was to be undone has then been.
-            logging = self._holds.commits.aof_is_authoritative
+            logging = self._holds.commits.log.is_authoritative
         if not logging:
             self._note_rollback(child)
         # The load may search the others' logs for a hold, while their rewrites go on.
@@ -126,9 +127,10 @@ class Recovery:
         await list_as_purged(
             directory, off if directory.never_held_data() else off & set(directory.manifest.purged)
         )
-        if appendonly and not directory.manifest.has_logs():
-            await self._begin_logs(children)
-        self._holds.commits.aof_is_authoritative = appendonly
+        if appendonly:
+            if not directory.manifest.has_logs():
+                await self._begin_logs(children)
+            self._holds.commits.log.advance(LogEvent.BASED)
         await directory.remove_unused()
 
     async def _begin_logs(self, children: list[Child]) -> None:
@@ -140,8 +142,7 @@ class Recovery:
             base = manifest.snapshot
             if files.moves:
                 base = f"base-{generation}.rdb"
-                await child.request(BeginSnapshot, None).value()
-                await request_write(child, directory, base, manifest.libraries()).value()
+                await write_set(directory, base, [begin_part(child)], manifest.libraries())
             shards.append(ShardFiles(base, [log]))
         await directory.create_logs(directory.files(log))
         await directory.commit(lambda old: replace(old, shards=shards))
@@ -149,7 +150,7 @@ class Recovery:
     async def _serve(self, child: Child, result: Loaded) -> None:
         log = moves = None
         self._holds.commits.note_committed(child.number, result.last_hold)
-        if self._holds.commits.aof_is_authoritative:
+        if self._holds.commits.log.is_authoritative:
             log = self._directory.logs(child.number)[-1]
         elif self._directory.is_attached and self._directory.manifest.has_files():
             # A new one, since the last worker may have left its own unfinished.

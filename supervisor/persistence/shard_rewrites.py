@@ -25,6 +25,13 @@ def obstacle_of(fleet: Fleet, worker: int) -> bytes:
     return BUSY_SCRIPT if fleet.scoreboard.stat(worker, STATE) == BUSY else b""
 
 
+def obstacle_to_snapshot(fleet: Fleet) -> bytes:
+    """Why a job that needs every worker cannot get its instant now, if it cannot."""
+    if not fleet.all_ready():
+        return LOADING
+    return max(obstacle_of(fleet, worker) for worker in fleet.workers)
+
+
 def obstacle_to_rewrite(fleet: Fleet, worker: int) -> bytes:
     """It also sees at once that a process is stopped, at the cost of reading a file."""
     obstacle = obstacle_of(fleet, worker)

@@ -16,6 +16,7 @@ from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence import scheduler
 from shardkv_supervisor.persistence.commits import Commits
+from shardkv_supervisor.persistence.log_state import LogEvent
 
 
 def new_fleet(**settings):
@@ -102,7 +103,8 @@ async def watch_saves(nursery, monkeypatch, **settings):
     jobs = TimedJobs(fleet.scoreboard)
     monkeypatch.setattr(scheduler, "Jobs", lambda *parts: jobs)
     holds = Holds(fleet, Commits(fleet, None, None))
-    holds.commits.aof_is_authoritative = fleet.shared.settings.appendonly
+    if fleet.shared.settings.appendonly:
+        holds.commits.log.advance(LogEvent.BASED)
     directory = SimpleNamespace(
         log_size=lambda: jobs.log_size,
         load_size=lambda shard: jobs.log_size // 2,

@@ -27,7 +27,8 @@ class ShardStatus:
 class Persistence(Protocol):
     """Saves and the log. The methods raise ReplyError with Redis's messages."""
 
-    last_save: int
+    @property
+    def last_save(self) -> int: ...
 
     async def save(self) -> None: ...
 
