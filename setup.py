@@ -27,7 +27,7 @@ COMPILED = {
     "persistence": "aof replay replay_scripts",
     "ipc": "framing link scoreboard",
     "net": "client_memory client_socket connection connection_state connection_table event_loop"
-    " links output_buffer peer_stats poller supervisor_link",
+    " links output_buffer peer_stats poller supervisor_link tenant_buffers",
     "proxy": "acceptor connection event_order load_shedding proxy tls topics worker_links",
     "worker": "connections control_queue log_membership log_writer peers proxy_link status worker",
 }

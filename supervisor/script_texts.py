@@ -1,17 +1,18 @@
 """The text of the cached scripts. It is kept here once, and workers fetch what they run."""
 
-from shardkv.engine.shared_state import LOADED_SCRIPTS, SEEN_SCRIPTS, SharedState
+from shardkv.engine.shared_state import LOADED_SCRIPTS, SEEN_SCRIPTS, SharedState, scoped
 
 
 class ScriptTexts:
-    """A text stays for as long as one of the two topics lists its SHA-1."""
+    """One namespace's. A text stays for as long as one of its two topics lists the SHA-1."""
 
-    def __init__(self, shared: SharedState) -> None:
+    def __init__(self, shared: SharedState, tenant: int) -> None:
         self.size = 0
         self._texts: dict[bytes, bytes] = {}
-        self._listings = [shared.topic(LOADED_SCRIPTS), shared.topic(SEEN_SCRIPTS)]
-        shared.listen(LOADED_SCRIPTS, self._drop_unlisted)
-        shared.listen(SEEN_SCRIPTS, self._drop_unlisted)
+        topics = [scoped(topic, tenant) for topic in (LOADED_SCRIPTS, SEEN_SCRIPTS)]
+        self._listings = [shared.topic(topic) for topic in topics]
+        for topic in topics:
+            shared.listen(topic, self._drop_unlisted)
 
     def get(self, sha: bytes) -> bytes | None:
         return self._texts.get(sha)

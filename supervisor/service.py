@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from typing import Any
@@ -15,18 +16,20 @@ import trio
 from shardkv.commands.admin.acl import initial_users, settings_changed
 from shardkv.commands.admin.server import Result, ShardStatus
 from shardkv.commands.admin.stats_collector import collector_of
+from shardkv.config.layout import Layout
 from shardkv.config.rewrite import rewrite_config
 from shardkv.config.settings import Settings
+from shardkv.config.tenant import HOST, Tenant
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.procedures import Args, Procedure
 from shardkv.engine.registry import commands_by_word
 from shardkv.engine.scripts.libraries import Declaration, library_codes
-from shardkv.engine.shared_state import CONDITIONS, SETTINGS, USERS, SharedState
+from shardkv.engine.shared_state import CONDITIONS, SETTINGS, USERS, SharedState, scoped
 from shardkv.ipc import messages as m
 from shardkv.ipc.scoreboard import MEMORY, SAVED_KEYS
 from shardkv.net.tls_context import server_context, tls_directives
 from shardkv.persistence.files import as_file_error, describe
-from shardkv.protocol.errors import BUSY_SCRIPT, ReplyError
+from shardkv.protocol.errors import BUSY_SCRIPT, TENANT_DELETED, ReplyError
 from shardkv.runtime.log_setup import set_log_level
 from shardkv.scripting.sandbox import LOAD_TIME_LIMIT
 from shardkv_supervisor.children.broadcasts import Broadcasts
@@ -41,11 +44,11 @@ from shardkv_supervisor.persistence.commits import Commits, LogMode
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.emergency_save import save_survivors
 from shardkv_supervisor.persistence.load_errors import own_file_refused
+from shardkv_supervisor.persistence.manifest import Manifest
 from shardkv_supervisor.persistence.purges import list_as_purged
 from shardkv_supervisor.persistence.recovery import Recovery
 from shardkv_supervisor.persistence.save_rules import Job
 from shardkv_supervisor.persistence.scheduler import Saves
-from shardkv_supervisor.script_texts import ScriptTexts
 from shardkv_supervisor.server_commands import (
     answering_failure,
     run_server_command,
@@ -53,6 +56,7 @@ from shardkv_supervisor.server_commands import (
 )
 from shardkv_supervisor.system.listening_sockets import METRICS, Listener
 from shardkv_supervisor.system.systemd import Notifier
+from shardkv_supervisor.tenants import Tenants
 
 _log = logging.getLogger("shardkv")
 
@@ -74,18 +78,22 @@ class Service:
         listeners: list[Listener],
         notifier: Notifier,
     ) -> None:
+        layout = _layout_at_start(settings, directory)
+        settings = layout.applied_to(settings)
         self.shared = SharedState(settings)
         self.started = time.time()
         self.under_systemd = notifier.is_heard
-        self.functions_lock: contextlib.AbstractAsyncContextManager[None] = trio.Lock()
+        self._functions_locks: defaultdict[int, trio.Lock] = defaultdict(trio.Lock)
         self._directory = directory
         self._notifier = notifier
         self._commands = commands_by_word(settings.rename_command)
         self._metrics_listeners = [each for each in listeners if each.purpose == METRICS]
         for_clients = [each for each in listeners if each.purpose != METRICS]
-        self._fleet = Fleet(self.shared, for_clients, directory.lock)
+        self._fleet = Fleet(self.shared, layout, for_clients, directory.lock)
         self._broadcasts = Broadcasts(self._fleet)
-        self._scripts = ScriptTexts(self.shared)
+        self.tenants = Tenants(
+            self, self._fleet, directory, self._follow_layout, self._wait_until_logged
+        )
         self._admission = trio.StrictFIFOLock()
         self._holds = Holds(self._fleet, Commits(self._fleet, directory, self._reload_soon))
         self._recovery = Recovery(self._fleet, self._holds, directory)
@@ -93,12 +101,16 @@ class Service:
         self._stopping = trio.Lock()
         self.share(SETTINGS, b"", asdict(settings))
         self.share(CONDITIONS, b"loading", True)
-        for name, user in initial_users(settings).items():
+        for name, user in initial_users(settings, layout.tenants).items():
             self.share(USERS, name, user)
 
     def run(self, on_ready: Callable[[], None] | None) -> None:
         gc.freeze()  # or a collection would copy the pages that the children share
-        trio.run(self._supervise, on_ready)
+        try:
+            self.tenants.start()
+            trio.run(self._supervise, on_ready)
+        finally:
+            self.tenants.ports.close_all()
 
     async def _supervise(self, on_ready: Callable[[], None] | None) -> None:
         try:
@@ -134,30 +146,26 @@ class Service:
         answers = await self._broadcasts.run(procedure.name, args, patience, on_answer)
         return {number: procedure.result_from(value) for number, value in answers.items()}
 
-    def script_bytes(self) -> int:
-        return self._scripts.size
-
-    async def configure(self, settings: Settings, nested: bool) -> None:
-        if (settings.appendonly or settings.save) and not self._directory.is_attached:
+    async def configure(self, change: Callable[[Settings], Settings], nested: bool) -> None:
+        wanted = change(self.shared.settings)
+        if (wanted.appendonly or wanted.save) and not self._directory.is_attached:
             await self._recovery.finished.wait()
             try:
                 await self._directory.attach()
             except OSError as error:
                 raise _config_failure(error) from None
-        if self.shared.settings.unlogged_dbs() - settings.unlogged_dbs():
-            still_purged = set(self._directory.manifest.purged) & settings.unlogged_dbs()
+        if self.shared.settings.unlogged_dbs() - wanted.unlogged_dbs():
+            still_purged = set(self._directory.manifest.purged) & wanted.unlogged_dbs()
             try:
                 await list_as_purged(self._directory, still_purged)
             except OSError as error:
                 raise _config_failure(error) from None
+        # Another client may have changed the settings during those waits.
         old = self.shared.settings
+        settings = change(old)
         if settings.tls_port and tls_directives(settings) != tls_directives(old):
             server_context(settings)  # or else refuse the change
-        self.share(SETTINGS, b"", asdict(settings))
-        set_log_level(settings)
-        settings_changed(self, old, settings)
-        if settings.unlogged_dbs() - old.unlogged_dbs() and self._directory.is_attached:
-            self.persistence.purge_files()
+        self._share_settings(settings)
         if settings.appendonly != old.appendonly:
             if nested or not self._recovery.finished.is_set():
                 self._nursery.start_soon(self._follow_appendonly)
@@ -169,16 +177,27 @@ class Service:
     async def rewrite_config(self, settings: Settings) -> None:
         await trio.to_thread.run_sync(rewrite_config, settings)
 
-    async def store_functions(self, libraries: dict[bytes, bytes]) -> None:
-        if libraries == self._directory.manifest.libraries():
+    def functions_lock(self, tenant: int) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._functions_locks[tenant]
+
+    async def store_functions(self, libraries: dict[bytes, bytes], tenant: Tenant | None) -> None:
+        name, tenant_id = ("", HOST) if tenant is None else (tenant.name, tenant.id)
+        if libraries == self._directory.manifest.libraries(name):
             return  # many clients load their library again at every start
-        live = library_codes(self.shared)
+        live = library_codes(self.shared, tenant_id)
+
+        def change(old: Manifest) -> Manifest:
+            if name and name not in old.tenants:
+                raise ReplyError(TENANT_DELETED)
+            self.tenants.with_id(tenant_id)  # Another may have taken the name since.
+            return old.with_functions(libraries, name)
+
         try:
-            await self._directory.commit(lambda old: old.with_functions(libraries))
+            await self._directory.commit(change)
         except OSError as error:
-            if self._directory.manifest.libraries() != live:  # only the last sync failed
+            if self._directory.manifest.libraries(name) != live:  # only the last sync failed
                 with contextlib.suppress(OSError):
-                    await self._directory.commit(lambda old: old.with_functions(live))
+                    await self._directory.commit(lambda old: old.with_functions(live, name))
             raise ReplyError(b"MISCONF " + os.fsencode(describe(error))) from None
 
     async def try_libraries(self, codes: list[bytes]) -> list[list[Declaration]]:
@@ -215,12 +234,26 @@ class Service:
 
     # Internals
 
+    def _share_settings(self, settings: Settings) -> None:
+        old = self.shared.settings
+        self.share(SETTINGS, b"", asdict(settings))
+        set_log_level(settings)
+        settings_changed(self, old, settings)
+        turned_off = settings.unlogged_dbs() - old.unlogged_dbs()
+        if turned_off.difference(self._directory.manifest.purged) and self._directory.is_attached:
+            self.persistence.purge_files()
+
+    def _follow_layout(self) -> None:
+        settings = self._fleet.layout.applied_to(self.shared.settings)
+        if settings != self.shared.settings:
+            self._share_settings(settings)
+
     async def _start(self) -> None:
         try:
             async with trio.open_nursery() as starting:
                 for number in (PROXY_NUMBER, *self._fleet.workers):
                     starting.start_soon(self._nursery.start, self._keep, number)
-            dbs_in_files = await self._recovery.load_all()
+            dbs_in_files = await self._recovery.load_all(self.tenants.load_functions)
             purged = set(self._directory.manifest.purged) - dbs_in_files
             if self.shared.settings.unlogged_dbs() - purged and self._directory.is_attached:
                 self.persistence.purge_files()
@@ -251,11 +284,12 @@ class Service:
                     self.share(message.topic, message.key, message.value)
                     child.send(m.Answer(message.ticket))
                 case m.ShareScript():
-                    self._scripts.add(message.sha, message.text)
-                    self.share(message.topic, message.sha, message.listing)
+                    self.tenants.scripts_of(message.tenant).add(message.sha, message.text)
+                    self.share(scoped(message.topic, message.tenant), message.sha, message.listing)
                     child.send(m.Answer(message.ticket))
                 case m.FetchScript():
-                    child.send(m.Answer(message.ticket, self._scripts.get(message.sha)))
+                    text = self.tenants.scripts_of(message.tenant).get(message.sha)
+                    child.send(m.Answer(message.ticket, text))
                 case m.WantHold():
                     in_task(self._holds.run_for, child, message)
                 case m.ExtendHold():
@@ -270,7 +304,8 @@ class Service:
                     in_task(self._after_flush, child, message.ticket)
 
     async def _after_flush(self, child: Child, ticket: int) -> None:
-        await self.persistence.after_flush()
+        if not self._fleet.layout.tenants:
+            await self.persistence.after_flush()
         child.send(m.Answer(ticket))
 
     async def _reload(self, child: Child) -> None:
@@ -376,6 +411,16 @@ class Service:
                     await self._stop(set(words.split()))
                 except ReplyError:
                     pass  # it has been logged
+
+
+def _layout_at_start(settings: Settings, directory: DataDirectory) -> Layout:
+    if directory.is_attached or directory.is_read_only:
+        try:
+            directory.read_manifest()
+        except OSError as error:
+            raise FatalError(f"cannot read {describe(error)}") from None
+    stored = directory.manifest
+    return Layout.at_start(settings, stored.tenants, stored.placement, stored.retired)
 
 
 def _config_failure(error: OSError) -> ReplyError:

@@ -6,8 +6,8 @@ import re
 from typing import Final, final
 
 from shardkv.acl.catalog import Catalog
-from shardkv.acl.errors import RuleError
-from shardkv.acl.selector import Selector
+from shardkv.acl.errors import BAD_SYNTAX, RuleError
+from shardkv.acl.selector import Selector, is_one_word
 
 DEFAULT_USER: Final = b"default"
 
@@ -57,7 +57,8 @@ class User:
         """The rules that rebuild this user when they are applied to a new one."""
         extras = [b"(" + b" ".join(selector.rules()) + b")" for selector in self.selectors[1:]]
         passwords = [b"#" + digest for digest in self.digests]
-        return self.flags() + passwords + self.selectors[0].rules() + extras
+        tenant = [b"tenant=" + self.tenant] if self.tenant else []
+        return self.flags() + passwords + tenant + self.selectors[0].rules() + extras
 
     def apply(self, rules: list[bytes], all_channels: bool = False) -> None:
         """Apply rules in order. After a RuleError the user is half changed, and must be dropped."""
@@ -71,6 +72,7 @@ class User:
     def _reset(self, all_channels: bool) -> None:
         self.enabled: bool = False
         self.no_password: bool = False
+        self.tenant: bytes = b""  # Its name. The user's rules then apply within that tenant.
         self.digests: dict[bytes, None] = {}
         self.selectors: list[Selector] = [Selector(self._catalog, all_channels)]
         # This flag is only reported back: RESTORE payloads are always checked.
@@ -100,6 +102,10 @@ class User:
             for part in rule[1:-1].split():
                 selector.apply(part)
             self.selectors.append(selector)
+        elif word.startswith(b"tenant="):
+            if not is_one_word(rule):
+                raise RuleError(BAD_SYNTAX)
+            self.tenant = rule[len(b"tenant=") :]
         elif word == b"clearselectors":
             del self.selectors[1:]
         elif word == b"reset":

@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 INT_MAX = 2**31 - 1
 LONG_MAX = 2**63 - 1
+MAX_DATABASES = 65536
+MAX_WORKERS = 256
 WRONG_COUNT = "wrong number of arguments"
 
 _UNITS = {"": 1, "b": 1, "k": 10**3, "m": 10**6, "g": 10**9, "kb": 2**10, "mb": 2**20, "gb": 2**30}
@@ -218,3 +220,18 @@ class EventClasses(Word[str]):
         # stored setting, and dropping them would turn those events off.
         letters = "".join(letter for letter in self._ORDER if letter in given)
         return re.sub(f"{re.escape(self._ALL)}a?", "A", letters)
+
+
+DB_FSYNC = Choice("always", "everysec", "no", "off")
+POLICY = Choice(
+    "volatile-lru",
+    "volatile-lfu",
+    "volatile-random",
+    "volatile-ttl",
+    "volatile-lrm",
+    "allkeys-lru",
+    "allkeys-lfu",
+    "allkeys-random",
+    "allkeys-lrm",
+    "noeviction",
+)

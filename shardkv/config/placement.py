@@ -4,7 +4,8 @@ import math
 import os
 from pathlib import Path
 
-from shardkv.config.settings import MAX_WORKERS, Settings
+from shardkv.config.kinds import MAX_WORKERS
+from shardkv.config.settings import Settings
 
 
 def worker_count(settings: Settings) -> int:

@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009 - directive() returns a field with a default factory
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from shardkv.config.compound_kinds import (
@@ -18,7 +19,11 @@ from shardkv.config.compound_kinds import (
 )
 from shardkv.config.directive import Mutability, directive
 from shardkv.config.kinds import (
+    DB_FSYNC,
     INT_MAX,
+    MAX_DATABASES,
+    MAX_WORKERS,
+    POLICY,
     AnyText,
     Choice,
     Directory,
@@ -34,26 +39,13 @@ from shardkv.config.kinds import (
     Size,
     SizeOrPercent,
 )
+from shardkv.config.tenant_options import TenantLines
 
 MB = 2**20
-MAX_DATABASES = 65536
-MAX_WORKERS = 256
 
 STARTUP, PROTECTED, UNLISTED = Mutability.STARTUP, Mutability.PROTECTED, Mutability.UNLISTED
 FLAG, PATH, SIZE = Flag(), FilePath(), Size()
 INT, LONG, PORT = Integer(0, INT_MAX), Integer(), Integer(0, 65535)
-POLICY = Choice(
-    "volatile-lru",
-    "volatile-lfu",
-    "volatile-random",
-    "volatile-ttl",
-    "volatile-lrm",
-    "allkeys-lru",
-    "allkeys-lfu",
-    "allkeys-random",
-    "allkeys-lrm",
-    "noeviction",
-)
 
 
 @dataclass(frozen=True, repr=False)  # a repr would put passwords into logs
@@ -104,6 +96,9 @@ class Settings:
     db_name: dict[int, str] = directive(
         PerDatabase(Label(), "NAME", unset=""), {}, "Labels a db in INFO, metrics and tools."
     )
+    tenant: dict[str, dict[str, str]] = directive(
+        TenantLines(), {}, "Creates a tenant, or sets some of its options.", UNLISTED
+    )
     hz: int = directive(Frequency(0, INT_MAX), 10, "Expiry cycles a second, from 1 to 500.")
 
     # Persistence
@@ -144,7 +139,7 @@ class Settings:
         Choice("everysec", "always", "no"), "everysec", "When the log is synced to disk."
     )
     db_appendfsync: dict[int, str] = directive(
-        PerDatabase(Choice("always", "everysec", "no", "off"), "POLICY", unset="default"),
+        PerDatabase(DB_FSYNC, "POLICY", unset="default"),
         {},
         "The same for one db; off keeps it out of logs and snapshots.",
     )
@@ -309,6 +304,9 @@ class Settings:
     appendonly_given: bool = False  # The file or a flag stated `appendonly`.
     # The values of the directives that have no effect.
     remembered: dict[str, bool | int | str] = field(default_factory=dict)
+    # What follows from the tenants: `appendfsync` by db, and the dbs of deleted tenants.
+    tenant_appendfsync: dict[int, str] = field(default_factory=dict)
+    retired_dbs: list[int] = field(default_factory=list)
     # For each field that `adjusted` has changed, the value that was configured.
     configured: dict[str, Any] = field(default_factory=dict)
 
@@ -317,8 +315,21 @@ class Settings:
         configured = {name: getattr(self, name) for name in values} | self.configured
         return replace(self, **values, configured=configured)
 
+    def appendfsync_of(self, db: int) -> str:
+        return self._appendfsync_by_db.get(db, self.appendfsync)
+
     def unlogged_dbs(self) -> frozenset[int]:
-        return frozenset(db for db, policy in self.db_appendfsync.items() if policy == "off")
+        return self._unlogged_dbs
+
+    @cached_property
+    def _appendfsync_by_db(self) -> dict[int, str]:
+        return (
+            self.db_appendfsync | self.tenant_appendfsync | dict.fromkeys(self.retired_dbs, "off")
+        )
+
+    @cached_property
+    def _unlogged_dbs(self) -> frozenset[int]:
+        return frozenset(db for db, policy in self._appendfsync_by_db.items() if policy == "off")
 
     def as_configured(self) -> "Settings":
         return replace(self, **self.configured, configured={})

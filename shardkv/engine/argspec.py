@@ -7,6 +7,7 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
+from shardkv.engine.db_numbers import NO_SUCH_DB, DbNumbers
 from shardkv.protocol.numbers import as_int
 
 _REDACTED: Final = b"(redacted)"
@@ -39,19 +40,24 @@ class DbSpec:
         places = range(int(self.search_from), len(args))
         return self.positions + [at + 1 for at in places if args[at - 1].upper() == self.keyword]
 
-    def named(self, args: list[bytes], databases: int) -> list[int]:
-        """The dbs that a call names. Invalid numbers are left for its handler to refuse."""
+    def numbers(self, args: list[bytes], databases: int) -> list[int]:
+        """The db numbers in a call. Invalid ones are left for its handler to refuse."""
         numbers = [as_int(args[at - 1]) for at in self.locate(args)]
         return [number for number in numbers if number is not None and 0 <= number < databases]
 
-    def last_named(self, args: list[bytes], databases: int, default: i64) -> i64:
-        named = self.named(args, databases)
+    def named(self, args: list[bytes], numbers: DbNumbers) -> list[int]:
+        """The dbs that those numbers stand for."""
+        dbs = [numbers.find(number) for number in self.numbers(args, numbers.count)]
+        return [db for db in dbs if db != NO_SUCH_DB]
+
+    def last_named(self, args: list[bytes], numbers: DbNumbers, default: i64) -> i64:
+        named = self.named(args, numbers)
         return i64(named[-1]) if named else default
 
-    def reach(self, context: Any, client: Any, db: int, args: list[bytes]) -> list[int]:
+    def reach(self, call: Any, db: int, args: list[bytes]) -> list[int]:
         """Serves as `Command.reach` for a command whose arguments tell which dbs it uses."""
-        databases = len(context.keyspace.by_index)
-        return list(range(databases)) if self.uses_all else self.named(args, databases)
+        numbers: DbNumbers = call.namespace.dbs
+        return numbers.all().copy() if self.uses_all else self.named(args, numbers)
 
 
 USES_NO_DB: Final = DbSpec()

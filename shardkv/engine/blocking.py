@@ -89,14 +89,14 @@ def unblock(call: Call, error: bytes | None) -> None:
     wait = call.waiter
     stop_waiting(call)
     call.reply_start = call.reply.size()
-    stats = call.context.stats
-    stats.by_command[call.command.number].add(0.0)
+    stats = call.namespace.stats
+    stats.of(call.command.number).add(0.0)
     if error is None and isinstance(wait, Wait) and wait.timeout_reply:
         call.reply.raw(wait.timeout_reply)
     elif error is None:
         call.reply.null_array()
     else:
-        stats.by_command[call.command.number].failed += 1
+        stats.of(call.command.number).failed += 1
         stats.count_error(error)
         call.reply.error(error)
     call.resume()

@@ -33,6 +33,7 @@ class Call:
     def __init__(self, context: ServerContext, client: Client, reply: Reply | None = None) -> None:
         self.context = context
         self.client = client
+        self.namespace = context.namespaces.of(client.tenant)
         self.reply = Reply(client.resp3) if reply is None else reply
         self.name = b""
         self.args: list[bytes] = []  # They exclude the command's name, but include a subcommand's.
@@ -67,7 +68,7 @@ class Call:
         dbs: list[int] = [self.client.db]
         reach = self.command.reach
         if reach is not None and len(self.command.keys):
-            dbs += reach(self.context, self.client, self.client.db, self.args)
+            dbs += reach(self, self.client.db, self.args)
         return dbs
 
     def note_write(self) -> None:
@@ -90,7 +91,7 @@ class Call:
             if start < end:
                 self.reply.raw(replies[done:start])
                 self.reply.error(error)
-                self.context.stats.count_error(error)
+                self.namespace.stats.count_error(error)
                 done = end
         self.reply.raw(replies[done:])
         self.forget_writes()

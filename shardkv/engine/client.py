@@ -43,7 +43,9 @@ class Client:
     def __init__(self, client_id: i64 = 0) -> None:
         self.id = client_id
         self.mode: i64 = 0
-        self.db: i64 = 0
+        self.db: i64 = 0  # A server-wide number, also in a tenant.
+        self.tenant: i64 = 0  # Its id, or 0 for the host.
+        self.on_tenants_port = False
         self.resp3 = False
         self.chose_db = False  # It has selected or used a db, so PING reports on that db's worker.
         self.user = b"default"
@@ -74,6 +76,8 @@ class Client:
             self.id,
             self.mode,
             self.db,
+            self.tenant,
+            self.on_tenants_port,
             self.resp3,
             self.chose_db,
             self.user,
@@ -97,6 +101,8 @@ class Client:
             self.id,
             self.mode,
             self.db,
+            self.tenant,
+            self.on_tenants_port,
             self.resp3,
             self.chose_db,
             self.user,

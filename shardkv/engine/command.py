@@ -39,6 +39,14 @@ REACHES_LATE: Final = 1 << 20  # A script, which finds out by running which work
 RUNS_QUEUE: Final = 1 << 21  # EXEC: the gates judge it by the commands that are queued.
 HEALTH_CHECK: Final = 1 << 22  # PING: it fails while writes are refused, so that monitors notice.
 LENDS_EARLY: Final = 1 << 23  # WATCH: the proxy lends the connection without waiting for a streak.
+LOGS_IN: Final = 1 << 24  # It may take the client into a tenant, which only the proxy does.
+HOST_ONLY: Final = 1 << 25  # It follows from `Command.in_tenant`.
+_ALWAYS: Final = 1 << 26  # Every command has it, so that a mask can select them all.
+
+# What a command means to a tenant's client.
+UNDECLARED: Final = 0  # It is refused, and a test fails.
+OWN: Final = 1  # It sees and changes only what is the tenant's.
+REFUSED: Final = 2
 
 ANY_TIME: Final = LOADING_OK | STALE_OK
 
@@ -69,7 +77,8 @@ class Command:
         self.word = name.partition(b"|")[0].upper()
         self.family = family
         self.arity = arity  # It counts the name. A negative arity is a minimum.
-        self.flags = flags
+        self.flags = flags | _ALWAYS
+        self.in_tenant: i64 = UNDECLARED
         self.scope: i64 = DB
         self.keys: list[KeySpec] = []
         self.categories: list[str] = []
@@ -84,16 +93,16 @@ class Command:
         self.every_key = ""  # Access flags as in a KeySpec, if it works on all of a db's keys.
         # Given the arguments, the names of Redis's commands whose work it does.
         self.implies: Callable[[list[bytes]], list[bytes]] | None = None
-        # Given (context, client, db, args), the dbs that it uses besides the selected one. It
+        # Given (call, db, args), the dbs that it uses besides the selected one. It
         # needs a hold if any of them is on another worker.
-        self.reach: Callable[[Any, Any, int, list[bytes]], list[int]] | None = None
-        # Given (context, flags, args), the flags of one call. A script's shebang can change them.
+        self.reach: Callable[[Any, int, list[bytes]], list[int]] | None = None
+        # Given (call, flags, args), the flags of one call. A script's shebang can change them.
         self.adjust_flags: Callable[[Any, int, list[bytes]], int] | None = None
 
-    def flags_for(self, context: Any, args: list[bytes]) -> i64:
+    def flags_for(self, call: Any, args: list[bytes]) -> i64:
         if self.adjust_flags is None:
             return self.flags
-        return self.adjust_flags(context, self.flags, args)
+        return self.adjust_flags(call, self.flags, args)
 
     def accepts(self, args: list[bytes]) -> bool:
         words = i64(len(args)) + 1

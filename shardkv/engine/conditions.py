@@ -14,9 +14,8 @@ IS_LOADING: Final = 1 << 0
 IS_BUSY: Final = 1 << 1  # A script has run past its time limit.
 PAUSED: Final = 1 << 2
 WRITES_REFUSED: Final = 1 << 3
-MONITORED: Final = 1 << 6
 RESTRICTED: Final = 1 << 8  # Some user lacks some right.
-LIMITED: Final = 1 << 9  # The server or a db has a memory limit.
+LIMITED: Final = 1 << 9  # The server, a db or a tenant has a memory limit.
 
 _LOAD_PATIENCE: Final = 500  # Milliseconds for which clients wait before they hear LOADING.
 
@@ -65,7 +64,7 @@ class Conditions:
 
     def refusal_for(self, db: int) -> bytes:
         """Why a write to this db is refused. One that is never on disk needs no disk."""
-        if self._shared.settings.db_appendfsync.get(db) == "off":
+        if db in self._shared.settings.unlogged_dbs():
             return b""
         return self.write_refusal or self.db_refusals.get(db, b"")
 

@@ -8,16 +8,13 @@ from mypy_extensions import i64
 from shardkv.acl.denials import DenialLog
 from shardkv.engine.access.users import UserTable
 from shardkv.engine.command import Command
-from shardkv.engine.conditions import LIMITED, MONITORED, RESTRICTED, Conditions
-from shardkv.engine.events.notifier import KeyspaceNotifier
-from shardkv.engine.events.subscriptions import Subscriptions
-from shardkv.engine.events.trackers import Listeners
+from shardkv.engine.conditions import LIMITED, RESTRICTED, Conditions
+from shardkv.engine.namespace import Namespace
+from shardkv.engine.namespaces import Namespaces
 from shardkv.engine.procedures import IMPLEMENTATIONS, Args, Procedure, Result
-from shardkv.engine.registry import ALL_COMMANDS, commands_by_word
-from shardkv.engine.scripts.libraries import Libraries
-from shardkv.engine.scripts.script_cache import ScriptCache
-from shardkv.engine.shared_state import LISTENERS, SETTINGS, STATS_EPOCH, USERS
-from shardkv.engine.stats.counters import Stats
+from shardkv.engine.registry import commands_by_word
+from shardkv.engine.shared_state import SETTINGS, STATS_EPOCH, TENANTS, USERS
+from shardkv.engine.stats.resident import resident_bytes
 from shardkv.engine.stats.slowlog import SlowLog
 from shardkv.engine.surroundings import OUT_OF_REACH, Surroundings
 from shardkv.protocol.errors import ReplyError
@@ -44,29 +41,24 @@ class ServerContext:
         self.serve_while_busy = surroundings.serve_while_busy
         self.publish_stats = surroundings.publish_stats
 
-        self.subscriptions = Subscriptions(self.supervisor, self.events)
-        self.listeners = Listeners(self.supervisor)
-        self.notifier = KeyspaceNotifier(surroundings, self.subscriptions)
-
+        host = Namespace(surroundings, number)
         databases = shared.settings.databases
-        self.keyspace = Keyspace(databases, owned, self.notifier, surroundings.execution)
-        self.owns_every_db = len(self.keyspace.owned) == databases
+        self.keyspace = Keyspace(databases, owned, host.notifier, surroundings.execution)
         self.eviction = Eviction(self.keyspace)
+        self.namespaces = Namespaces(surroundings, number, host, self.keyspace, self.eviction)
 
         self.commands: dict[bytes, Command] = commands_by_word(shared.settings.rename_command)
         self.user_table = UserTable(shared)
         self.denials = DenialLog()
-        self.stats = Stats(len(ALL_COMMANDS))
         self.slowlog = SlowLog(shared)
-
-        self.scripts = ScriptCache(shared, number, self.supervisor.fetch_script)
-        self.libraries = Libraries(shared)
+        self.resident_at_start = resident_bytes()
+        self.next_refusal_logged = 0  # When a refused connection may next be logged.
         self.script_run: Any = None  # A ScriptRun, made when the first script runs.
 
         shared.listen(SETTINGS, self._apply_settings)
         shared.listen(STATS_EPOCH, self._reset_counts)
         shared.listen(USERS, self._users_changed)
-        shared.listen(LISTENERS, self._listeners_changed)
+        shared.listen(TENANTS, self._users_changed)
         self.conditions = Conditions(surroundings, self.keyspace, self._set_mode)
         self._users_changed(None)
         self._apply_settings(None)
@@ -100,13 +92,10 @@ class ServerContext:
         self.mode = self.mode | mode if on else self.mode & ~mode
 
     def _reset_counts(self, key: bytes | None) -> None:
-        self.stats.reset(len(ALL_COMMANDS))
-        self.scripts.evicted = self.keyspace.lazyfree.freed = 0
+        self.namespaces.reset_stats()
+        self.keyspace.lazyfree.freed = 0
         for db in self.keyspace.owned:
             db.stats = DbStats()
-
-    def _listeners_changed(self, key: bytes | None) -> None:
-        self._set_mode(MONITORED, b"monitors" in self.shared.topic(LISTENERS))
 
     def _users_changed(self, key: bytes | None) -> None:
         self.user_table.refresh(key)
@@ -115,6 +104,4 @@ class ServerContext:
     def _apply_settings(self, key: bytes | None) -> None:
         settings = self.shared.settings
         self.keyspace.limits.configure(settings)
-        self.stats.keep_histograms(settings.latency_tracking)
-        self.eviction.configure(settings)
         self._set_mode(LIMITED, settings.maxmemory > 0 or any(settings.db_maxmemory.values()))

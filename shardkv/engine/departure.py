@@ -1,20 +1,21 @@
 """What is undone when a client goes."""
 
-from shardkv.engine.client import PINNED, TRACKING_MODES, Client
-from shardkv.engine.context import ServerContext
+from shardkv.engine.call import Call
+from shardkv.engine.client import PINNED, TRACKING_MODES
 from shardkv.engine.watches import drop_watches
 
 
-def client_left(context: ServerContext, client: Client) -> None:
+def client_left(call: Call) -> None:
     """Runs where the socket was. For a lent client it runs in the proxy as well."""
-    drop_watches(context, client)
-    stop_listening(context, client)
+    drop_watches(call.context, call.client)
+    stop_listening(call)
 
 
-def stop_listening(context: ServerContext, client: Client) -> None:
+def stop_listening(call: Call) -> None:
     """The proxy's copy of a lent client's modes may be stale, so they are not consulted."""
-    for registry in context.subscriptions.kinds:
+    client, namespace = call.client, call.namespace
+    for registry in namespace.subscriptions.kinds:
         registry.remove_client(client.id)
-    context.listeners.remove_tracker(client.id)
-    context.listeners.remove_monitor(client.id)
+    namespace.listeners.remove_tracker(client.id)
+    namespace.listeners.remove_monitor(client.id)
     client.mode &= ~(PINNED | TRACKING_MODES)

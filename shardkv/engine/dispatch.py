@@ -40,7 +40,6 @@ from shardkv.engine.command import (
     SKIP_SLOWLOG,
     WRITE,
 )
-from shardkv.engine.conditions import MONITORED
 from shardkv.engine.context import ServerContext
 from shardkv.engine.events.invalidations import remember_reads
 from shardkv.engine.events.monitor_feed import show_command
@@ -51,7 +50,7 @@ from shardkv.engine.registry import look_up, resolve
 from shardkv.engine.request_end import hang_up_on_http
 from shardkv.engine.surroundings import RUNNING_DB_BITS
 from shardkv.engine.watches import end_transaction
-from shardkv.protocol.errors import INTERNAL, ReplyError, wrong_arity
+from shardkv.protocol.errors import INTERNAL, LOADING, ReplyError, wrong_arity
 from shardkv.store.database import Database
 from shardkv.store.value import MISSING
 
@@ -73,7 +72,7 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
             client.last_command = call.command.name
         if not call.command.accepts(args):
             raise wrong_arity(call.command.name)
-        if client.mode | context.mode:
+        if client.mode | context.mode | call.command.flags & call.namespace.gated:
             verdict = admit(call)
             if verdict != ADMITTED:
                 return verdict
@@ -87,13 +86,16 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
         db = context.keyspace.by_index[client.db]
         if db is None:
             return ELSEWHERE
+        if db.tenant != client.tenant:
+            _refuse_db(call)
+            return DONE
         call.db = db
         if (
             command.reach is not None
             and not context.peers.holding
             and not command.flags & REACHES_LATE
         ):
-            call.reach = command.reach(context, client, client.db, args)
+            call.reach = command.reach(call, client.db, args)
             for index in call.reach:
                 if not context.owns(index):
                     return NEEDS_HOLD
@@ -112,9 +114,9 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
 
 def reject(call: Call, error: bytes) -> None:
     """Refuse a command without running it."""
-    stats = call.context.stats
+    stats = call.namespace.stats
     if call.command is not NO_COMMAND:
-        stats.by_command[call.command.number].rejected += 1
+        stats.of(call.command.number).rejected += 1
     if call.command.flags & RUNS_QUEUE:
         end_transaction(call.context, call.client)
         show_command(call)
@@ -124,6 +126,12 @@ def reject(call: Call, error: bytes) -> None:
     stats.count_error(error)
     call.failure = error
     call.reply.error(error)
+
+
+def _refuse_db(call: Call) -> None:
+    """The host's client is in a db that a tenant has taken over, or has only just given back."""
+    numbers, db = call.namespace.dbs, call.client.db
+    reject(call, numbers.refusal(db) if db in numbers.given_away else LOADING)
 
 
 def run(call: Call) -> None:
@@ -255,7 +263,7 @@ def accept_answer(call: Call, encoded: bytes, started: float) -> None:
 def account(call: Call, seconds: float) -> None:
     """Update statistics, tracking, MONITOR and SLOWLOG after any command, nested or not."""
     seconds = max(seconds, 0.0)
-    call.context.stats.by_command[call.command.number].add(seconds)
+    call.namespace.stats.of(call.command.number).add(seconds)
     if call.command.scope == DB:
         stats = call.db.stats
         stats.commands += 1
@@ -263,7 +271,7 @@ def account(call: Call, seconds: float) -> None:
     if call.client.mode & TRACKING:
         remember_reads(call)
     # A woken command was shown when it blocked.
-    if call.context.mode & MONITORED and call.waiter is None:
+    if call.namespace.is_monitored and call.waiter is None:
         show_command(call)
     if seconds >= call.context.slowlog.threshold:
         _note_slow(call, seconds)
@@ -304,6 +312,9 @@ def _run_again(call: Call) -> None:
     if len(error):
         call.unserved = False
         reject(call, error)
+    elif call.db.tenant != call.client.tenant:
+        call.unserved = False
+        _refuse_db(call)
     else:
         _run_for_client(call)
 
@@ -344,5 +355,5 @@ def _fail(call: Call, reply_start: i64, error: bytes) -> None:
     call.reply.truncate(reply_start)
     call.reply.error(error)
     call.failure = error
-    call.context.stats.by_command[call.command.number].failed += 1
-    call.context.stats.count_error(error)
+    call.namespace.stats.of(call.command.number).failed += 1
+    call.namespace.stats.count_error(error)

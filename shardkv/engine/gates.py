@@ -1,8 +1,9 @@
 """The gates: the checks that decide whether a command may run now, in Redis's order.
 
 `admit` checks a client's request. Each check depends on a bit in the client's mode or in the
-server's, so the dispatcher skips them all while both are 0. A script's commands pass fewer checks,
-in another order, because the script as a whole has been admitted.
+server's, so the dispatcher skips them all while both are 0, except for the commands that
+`Namespace.gated` selects. A script's commands pass fewer checks, in another order, because the
+script as a whole has been admitted.
 """
 
 from typing import Final
@@ -11,13 +12,16 @@ from mypy_extensions import i64
 
 from shardkv.engine.access.authentication import needs_auth
 from shardkv.engine.access.authorization import IN_SCRIPT, ON_ARRIVAL, denial
-from shardkv.engine.access.reserve import end_trial
-from shardkv.engine.call import ADMITTED, DONE, POSTPONED, Call
-from shardkv.engine.client import IN_MULTI, MONITORING, ON_TRIAL, SUBSCRIBED, Client
+from shardkv.engine.access.confinement import user_of
+from shardkv.engine.access.reserve import check_room
+from shardkv.engine.call import ADMITTED, DONE, ELSEWHERE, POSTPONED, Call
+from shardkv.engine.client import CLOSING, IN_MULTI, MONITORING, ON_TRIAL, SUBSCRIBED, Client
 from shardkv.engine.command import (
     BUSY_OK,
     HEALTH_CHECK,
+    HOST_ONLY,
     LOADING_OK,
+    LOGS_IN,
     MAY_WRITE,
     NO_AUTH,
     NO_MULTI,
@@ -37,7 +41,7 @@ from shardkv.engine.conditions import (
     RESTRICTED,
     WRITES_REFUSED,
 )
-from shardkv.engine.context import PROXY_NUMBER, ServerContext
+from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.memory_limits import is_out_of_memory, make_room
 from shardkv.engine.registry import look_up
 from shardkv.protocol import errors
@@ -51,28 +55,34 @@ _SUBSCRIBERS_ONLY: Final = (
 
 
 def admit(call: Call) -> i64:
-    """Returns ADMITTED, POSTPONED, or DONE if the command was queued. Raises to refuse it."""
+    """Returns a verdict, which is DONE if the command was queued. Raises to refuse it."""
     client = call.client
     context = call.context
     command = call.command
-    flags = command.flags_for(context, call.args) if context.mode else command.flags
-    if needs_auth(context, client) and not flags & NO_AUTH:
+    mode = context.mode | call.namespace.mode
+    flags = command.flags_for(call, call.args) if mode else command.flags
+    if call.namespace.is_deleted:
+        client.mode |= CLOSING
+        raise ReplyError(errors.TENANT_DELETED)
+    if flags & call.namespace.gated & LOGS_IN and _belongs_in_proxy(call):
+        return ELSEWHERE
+    if needs_auth(call) and not flags & NO_AUTH:
         raise ReplyError(b"NOAUTH Authentication required.")
     if client.mode & ON_TRIAL and not flags & NO_AUTH:
-        end_trial(call)
+        check_room(call, call.namespace, client.user, user_of(call) or context.user_table.nobody)
     db = client.db
     if client.mode & IN_MULTI:
         if flags & NO_MULTI:
             raise ReplyError(b"ERR Command not allowed inside a transaction")
         db = client.queue_db
-    if context.mode & RESTRICTED:
+    if mode & RESTRICTED or flags & HOST_ONLY:
         error = denial(call, db, ON_ARRIVAL)
         if len(error):
             raise ReplyError(error)
-    if context.mode & LIMITED:
+    if mode & LIMITED:
         make_room(call, command, flags, call.args, db)
         call.about_to_run()
-    if client.mode & IN_MULTI and context.mode and flags & RUNS_QUEUE:
+    if client.mode & IN_MULTI and mode and flags & RUNS_QUEUE:
         flags |= _review_queue(call)
     if context.mode & WRITES_REFUSED and (flags & WRITE or command.flags & HEALTH_CHECK):
         error = lack_of_disk(call, db)
@@ -115,11 +125,12 @@ def refusal_in_script(step: Call, caller: Client, read_only: bool) -> bytes:
     return error
 
 
-def refusal_to_write(context: ServerContext, db: i64, needs_room: bool, if_full: bytes) -> bytes:
+def refusal_to_write(call: Call, db: i64, needs_room: bool, if_full: bytes) -> bytes:
     """The error if a script may not start to write to this db, or else nothing."""
+    context = call.context
     if context.mode & WRITES_REFUSED and len(context.conditions.refusal_for(db)):
         return context.conditions.refusal_for(db)
-    return if_full if needs_room and is_out_of_memory(context, db) else b""
+    return if_full if needs_room and is_out_of_memory(call, db) else b""
 
 
 def lack_of_disk(call: Call, db: i64) -> bytes:
@@ -129,14 +140,17 @@ def lack_of_disk(call: Call, db: i64) -> bytes:
     dbs: list[int] = [db, client.db]
     reach = call.command.reach
     if reach is not None:
-        dbs += reach(
-            context, client, client.db if call.command.flags & RUNS_QUEUE else db, call.args
-        )
+        dbs += reach(call, client.db if call.command.flags & RUNS_QUEUE else db, call.args)
     for each in dbs:
         error = context.conditions.refusal_for(each)
         if len(error):
             return error
     return b""
+
+
+def _belongs_in_proxy(call: Call) -> bool:
+    """A login does, since the proxy counts each tenant's connections."""
+    return call.context.number != PROXY_NUMBER and not call.client.mode & IN_MULTI
 
 
 def _review_queue(call: Call) -> i64:
@@ -147,8 +161,8 @@ def _review_queue(call: Call) -> i64:
     for words in call.client.queue:
         args = words[1:]
         command = look_up(context.commands, words[0], args)
-        flags = command.flags_for(context, args)
-        if context.mode & LIMITED:
+        flags = command.flags_for(call, args)
+        if (context.mode | call.namespace.mode) & LIMITED:
             make_room(call, command, flags, args, db)
         db = _db_after(call, command, args, db)
         all_flags |= flags
@@ -158,5 +172,5 @@ def _review_queue(call: Call) -> i64:
 def _db_after(call: Call, command: Command, args: list[bytes], db: i64) -> i64:
     """The db that is selected after a command that finds `db` selected."""
     if command.dbs.selects:
-        return command.dbs.last_named(args, len(call.context.keyspace.by_index), db)
+        return command.dbs.last_named(args, call.namespace.dbs, db)
     return db

@@ -1,4 +1,4 @@
-"""Keeps the data within `maxmemory` and `db-maxmemory`.
+"""Keeps the data within `maxmemory`, `db-maxmemory` and each tenant's `maxmemory`.
 
 A write first evicts enough for itself. Any further excess is evicted in short slices between turns
 of the event loop. For `maxmemory`, the worker with the most evictable data does the evicting.
@@ -16,7 +16,7 @@ from shardkv.engine.conditions import IS_BUSY, IS_LOADING, LIMITED, PAUSED
 from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import EVICT_SOON, IS_FULL
 from shardkv.protocol.errors import OUT_OF_MEMORY, ReplyError
-from shardkv.store.eviction import Evictor
+from shardkv.store.eviction import Budget
 from shardkv.store.value import NEVER
 
 _SLICE: Final = 0.001  # seconds
@@ -43,45 +43,52 @@ def make_room(call: Call, command: Command, flags: i64, args: list[bytes], db: i
     for arg in args:
         quota += 2 * len(arg)
     if command.dbs.is_destination:
-        db = command.dbs.last_named(args, len(context.keyspace.by_index), db)
-    evictor = context.eviction.by_index[db]
-    if evictor is not None:
-        _evict(context, evictor, quota)
+        db = command.dbs.last_named(args, call.namespace.dbs, db)
+    if context.owns(db):
+        _evict(context, context.eviction.budget_of(db), quota)
     if flags & GROWS:
-        if is_out_of_memory(context, db):
+        if is_out_of_memory(call, db):
             raise ReplyError(OUT_OF_MEMORY)
-    elif command.dbs.is_destination and _is_full(context, db):
+    elif command.dbs.is_destination and _is_refused_by_budget(call, db):
         raise ReplyError(OUT_OF_MEMORY)  # MOVE adds nothing to the server, but does to that db.
 
 
 def relieve(context: ServerContext) -> bool:
     """Evict for one bounded slice. True if more is needed."""
     context.eviction.limits_changed = False
-    if not context.mode & LIMITED:
+    if not context.eviction.has_limits:
         return False
-    evictor = context.eviction.next_over_limit()
-    if _evict(context, evictor, NEVER):
+    budget = context.eviction.next_over_limit()
+    if _evict(context, budget, NEVER):
         return True
-    if evictor is None or context.mode & _NO_EVICTING or context.eviction.next_over_limit() is None:
+    if budget is None or context.mode & _NO_EVICTING or context.eviction.next_over_limit() is None:
         return False
     _continue_in(context, _SLICE_INTERVAL)
     return True
 
 
-def is_out_of_memory(context: ServerContext, db: int) -> bool:
+def is_out_of_memory(call: Call, db: int) -> bool:
     """Whether a limit is exceeded that no eviction can restore, so that this db must not grow."""
-    if not context.mode & LIMITED:
+    context = call.context
+    if not (context.mode | call.namespace.mode) & LIMITED:
         return False
     excess = _excess(context)
     if excess > 0:
         excess -= context.eviction.evictable()
-    return (excess > 0 and excess > context.peers.evictable()[0]) or _is_full(context, db)
+    return (excess > 0 and excess > context.peers.evictable()[0]) or _is_refused_by_budget(call, db)
+
+
+def _is_refused_by_budget(call: Call, db: int) -> bool:
+    if not _is_full(call.context, db):
+        return False
+    call.namespace.note_refusal(b"maxmemory", "refusing writes, since nothing can be evicted")
+    return True
 
 
 def _is_full(context: ServerContext, db: int) -> bool:
-    evictor = context.eviction.by_index[db]
-    if evictor is not None:
-        return evictor.excess() > 0 and not evictor.can_evict()
+    if context.owns(db):
+        budget = context.eviction.budget_of(db)
+        return budget is not None and budget.is_full()
     # The db is on another worker. Without a hold the command cannot run yet, and it is checked
     # again once it has one.
     limited = context.peers.holding and db in context.shared.settings.db_maxmemory
@@ -98,16 +105,15 @@ def _excess(context: ServerContext) -> i64:
     return context.keyspace.footprint() + context.peers.memory() - limit if limit else i64(0)
 
 
-def _evict(context: ServerContext, evictor: Evictor | None, quota: i64) -> bool:
-    """Evict for one db's limit, then for the server's. True if the quota or the slice ran out."""
+def _evict(context: ServerContext, budget: Budget | None, quota: i64) -> bool:
+    """Evict for a budget, then for the server's. True if the quota or the slice ran out."""
     if context.mode & _NO_EVICTING:
         return False
     deadline = 0.0
     evictions: i64 = 0
     while True:
-        if evictor is not None and evictor.excess() > 0 and evictor.can_evict():
-            evictor.nominate()
-            chosen: Evictor | None = evictor
+        if budget is not None and budget.must_evict():
+            chosen = budget.choose()
         else:
             chosen = context.eviction.choose() if _must_give_way(context) else None
         if chosen is None:
@@ -119,6 +125,7 @@ def _evict(context: ServerContext, evictor: Evictor | None, quota: i64) -> bool:
             _continue_in(context, _SLICE_INTERVAL if quota > 0 else 1)
             return True
         quota -= chosen.evict_nominee()
+        context.keyspace.recount()
 
 
 def _must_give_way(context: ServerContext) -> bool:

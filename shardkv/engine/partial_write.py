@@ -17,7 +17,7 @@ def log_present_state(call: Call) -> None:
     journal = context.keyspace.journal
     indexes: list[int] = [call.db.index]
     if command.reach is not None:
-        indexes += command.reach(context, call.client, call.db.index, call.args)
+        indexes += command.reach(call, call.db.index, call.args)
     keys = _keys_of(call)
     for index in dict.fromkeys(indexes):
         db = context.keyspace.by_index[index]

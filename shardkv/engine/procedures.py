@@ -41,7 +41,7 @@ SWAP_DBS: Final[Procedure[None, int, int]] = Procedure("swap dbs")
 PACK_DB: Final[Procedure[tuple[bytes, int, int], int, int]] = Procedure("pack db", True)
 CLEAR_DB: Final[Procedure[None, int, int, int]] = Procedure("clear db")
 FILL_DB: Final[Procedure[None, int, bytes]] = Procedure("fill db")
-FLUSH_OWNED: Final[Procedure[list[int]]] = Procedure("flush owned dbs")
+FLUSH_OWNED: Final[Procedure[list[int], int]] = Procedure("flush owned dbs")
 IS_FULL: Final[Procedure[bool, int]] = Procedure("db is full")
 SAVE_KEYS: Final[Procedure[bool, int, list[bytes], bool]] = Procedure("save keys")
 RESTORE_KEYS: Final[Procedure[None]] = Procedure("restore keys")
@@ -58,19 +58,19 @@ MORE_REPLY: Final[Procedure[tuple[list[Any], bool]]] = Procedure("more reply", T
 DROP_WATCH: Final[Procedure[None, int, int]] = Procedure("drop watch")
 EVICT_SOON: Final[Procedure[None, int]] = Procedure("evict soon")
 
-# Events, which the proxy delivers as pushes.
-PUBLISH: Final[Procedure[None, bytes, bytes, int]] = Procedure("publish")
-SHARD_PUBLISH: Final[Procedure[None, bytes, bytes]] = Procedure("shard publish")
-MONITOR_LINE: Final[Procedure[None, list[int], bytes]] = Procedure("monitor line")
-INVALIDATE: Final[Procedure[None, int, bytes, list[int], int]] = Procedure("invalidate")
-INVALIDATE_PREFIX: Final[Procedure[None, int, bytes, dict[bytes, int]]] = Procedure("prefix")
-INVALIDATE_ALL: Final[Procedure[None, int]] = Procedure("invalidate all")
+# Events, which the proxy delivers as pushes. The first `int` is the tenant.
+PUBLISH: Final[Procedure[None, int, bytes, bytes, int]] = Procedure("publish")
+SHARD_PUBLISH: Final[Procedure[None, int, bytes, bytes]] = Procedure("shard publish")
+MONITOR_LINE: Final[Procedure[None, int, list[int], bytes]] = Procedure("monitor line")
+INVALIDATE: Final[Procedure[None, int, int, bytes, list[int], int]] = Procedure("invalidate")
+INVALIDATE_PREFIX: Final[Procedure[None, int, int, bytes, dict[bytes, int]]] = Procedure("prefix")
+INVALIDATE_ALL: Final[Procedure[None, int, int]] = Procedure("invalidate all")
 
 # What the supervisor broadcasts to every process, for commands of server scope.
 SAMPLE_STATS: Final[Procedure[dict[str, Any]]] = Procedure("sample stats")
 ClientRows = tuple[list[dict[str, Any]], dict[int, int]]
-DESCRIBE_CLIENTS: Final[Procedure[ClientRows, list[int] | None]] = Procedure("clients", True)
-UNBLOCK_CLIENT: Final[Procedure[bool, int, bytes | None]] = Procedure("unblock client")
+DESCRIBE_CLIENTS: Final[Procedure[ClientRows, int, list[int] | None]] = Procedure("clients", True)
+UNBLOCK_CLIENT: Final[Procedure[bool, int, int, bytes | None]] = Procedure("unblock client")
 CLIENTS_BEYOND_RIGHTS: Final[Procedure[list[int]]] = Procedure("clients beyond their rights")
 TAKE_DENIALS: Final[Procedure[list[list[Any]], float]] = Procedure("take denials")
 FORGET_DENIALS: Final[Procedure[None]] = Procedure("forget denials")
@@ -78,5 +78,9 @@ SLOW_COMMANDS: Final[Procedure[list[Any], dict[int, list[int]]]] = Procedure("sl
 LATENCY_SPIKES: Final[Procedure[list[Any]]] = Procedure("latency spikes")
 RETURN_FREE_MEMORY: Final[Procedure[None]] = Procedure("return free memory")
 LACK_OF_LOG_ROOM: Final[Procedure[dict[int, bytes], list[int]]] = Procedure("lack of log room")
-KILL_SCRIPT: Final[Procedure[bytes, bytes, list[int] | None]] = Procedure("kill script")
-BUSY_SCRIPT_INFO: Final[Procedure[list[Any] | None, list[int] | None]] = Procedure("busy script")
+COUNT_KEYS: Final[Procedure[int, list[int]]] = Procedure("count keys")
+NOTE_REFUSAL: Final[Procedure[None, int, bytes, str]] = Procedure("note refusal")
+KILL_SCRIPT: Final[Procedure[bytes, bytes, int, list[int] | None]] = Procedure("kill script")
+BUSY_SCRIPT_INFO: Final[Procedure[list[Any] | None, int, list[int] | None]] = Procedure(
+    "busy script"
+)

@@ -7,7 +7,19 @@ from typing import Any, Final, TypeVar, final
 
 from shardkv.config.errors import ConfigError
 from shardkv.engine.argspec import SELECTED_DB, USES_NO_DB, ChannelSpec, DbSpec, SecretSpec
-from shardkv.engine.command import ADMIN, BLOCKING, DB, FAST, PUBSUB, READONLY, WRITE, Command
+from shardkv.engine.command import (
+    ADMIN,
+    BLOCKING,
+    DB,
+    FAST,
+    HOST_ONLY,
+    OWN,
+    PUBSUB,
+    READONLY,
+    UNDECLARED,
+    WRITE,
+    Command,
+)
 from shardkv.engine.keyspec import KeySpec
 from shardkv.protocol.errors import ReplyError, wrong_arity
 from shardkv.protocol.parser import known_name
@@ -51,8 +63,9 @@ class Family:
         every_key: str = "",
         implies: Callable[[list[bytes]], list[bytes]] | None = None,
         categories: str = "",
+        in_tenant: int = UNDECLARED,
         scope: int | None = None,
-        reach: Callable[[Any, Any, int, list[bytes]], list[int]] | None = None,
+        reach: Callable[[Any, int, list[bytes]], list[int]] | None = None,
         adjust_flags: Callable[[Any, int, list[bytes]], int] | None = None,
     ) -> Callable[[Handler], Handler]:
         """`usage` is the manual's syntax line, with a subcommand as in "CLIENT|SETNAME name".
@@ -60,6 +73,8 @@ class Family:
         The other arguments set the fields of `Command` that have their names. Without `dbs`, a
         command that has keys, reads or writes is taken to use the selected db. `reach` is only for
         a command whose arguments do not tell which dbs it uses.
+
+        Every command needs `in_tenant`, except an ordinary one that declares its keys.
         """
         name, _, syntax = usage.partition(" ")
         command = self._add(name.lower().encode(), arity, flags)
@@ -80,6 +95,9 @@ class Family:
         named = " ".join([self._category, categories, speed, *implied])
         command.categories = list(dict.fromkeys(named.split()))
         command.dbs = _usual_dbs(command) if dbs is None else dbs
+        command.in_tenant = OWN if in_tenant == UNDECLARED and _is_on_keys(command) else in_tenant
+        if command.in_tenant != OWN:
+            command.flags |= HOST_ONLY
         command.reach = reach
         if command.scope == DB and command.dbs.goes_beyond_selected():
             command.reach = command.dbs.reach
@@ -104,6 +122,10 @@ class Family:
         siblings[own_name or name] = command
         ALL_COMMANDS.append(command)
         return command
+
+
+def _is_on_keys(command: Command) -> bool:
+    return len(command.keys) > 0 and command.scope == DB and "dangerous" not in command.categories
 
 
 def _usual_dbs(command: Command) -> DbSpec:

@@ -23,6 +23,7 @@ LATENCY_RESET: Final = "latency reset"  # under b"": the events last forgotten; 
 LOADED_SCRIPTS: Final = "loaded scripts"  # by SCRIPT LOAD. SHA-1: [its size, its flags]
 SEEN_SCRIPTS: Final = "seen scripts"  # by EVAL. SHA-1: the same, and the worker that may evict it
 STATS_EPOCH: Final = "stats epoch"  # under b"": how often CONFIG RESETSTAT has run
+TENANTS: Final = "tenants"  # a tenant's name: its fields
 USERS: Final = "users"  # ACL user name: its rules
 
 # Topics that the proxy owns start with this. They go when it does, as its clients do.
@@ -33,6 +34,14 @@ PATTERNS: Final = "proxy:patterns"
 SHARD_CHANNELS: Final = "proxy:shard channels"
 PREFIXES: Final = "proxy:prefixes"  # of CLIENT TRACKING's BCAST
 LISTENERS: Final = "proxy:listeners"  # b"trackers" and b"monitors"
+
+_SCOPE: Final = "@"
+
+
+def scoped(topic: str, tenant: int) -> str:
+    """Each tenant has its own functions, scripts, and topics of the proxy."""
+    return f"{topic}{_SCOPE}{tenant}" if tenant else topic
+
 
 # Told which key has changed, or None when the whole topic has been cleared.
 Listener = Callable[[bytes | None], None]
@@ -56,6 +65,12 @@ class SharedState:
 
     def listen(self, topic: str, listener: Listener) -> None:
         self._listeners.setdefault(topic, []).append(listener)
+
+    def forget_topics_of(self, tenant: int) -> None:
+        ending = scoped("", tenant)
+        for name in [name for name in [*self.topics, *self._listeners] if name.endswith(ending)]:
+            self.topics.pop(name, None)
+            self._listeners.pop(name, None)
 
     def apply(self, topic: str, key: bytes | None, value: Any) -> None:
         """Set a key; a value of None deletes it.

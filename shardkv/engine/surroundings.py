@@ -12,7 +12,7 @@ from mypy_extensions import i64
 
 from shardkv.engine.client import Client
 from shardkv.engine.procedures import Args, Procedure, Result
-from shardkv.engine.shared_state import SharedState
+from shardkv.engine.shared_state import SharedState, scoped
 from shardkv.engine.timers import Timers
 from shardkv.protocol.errors import ReplyError
 from shardkv.store.execution_context import ExecutionContext
@@ -27,24 +27,26 @@ class Supervisor:
 
     def __init__(self, shared: SharedState) -> None:
         self.shared = shared
-        self._script_texts: dict[bytes, bytes] = {}
+        self._script_texts: dict[bytes, bytes] = {}  # By SHA-1, which is the same in every tenant.
 
     def share(self, topic: str, key: bytes | None, value: Any) -> None:
         """Change shared state. On return, every later command anywhere sees the change."""
         self.shared.apply(topic, key, value)
 
-    def share_script(self, topic: str, sha: bytes, listing: list[int], text: bytes) -> None:
+    def share_script(
+        self, tenant: int, topic: str, sha: bytes, listing: list[int], text: bytes
+    ) -> None:
         self._script_texts[sha] = text
-        self.share(topic, sha, listing)
+        self.share(scoped(topic, tenant), sha, listing)
 
-    def fetch_script(self, sha: bytes) -> bytes | None:
+    def fetch_script(self, tenant: int, sha: bytes) -> bytes | None:
         return self._script_texts.get(sha)
 
     def run_command(self, client: Client, name: bytes, args: list[bytes]) -> bytes:
         """Run a command of server scope in the middle of another, and return its reply."""
         raise ReplyError(_ALONE)
 
-    def flushed_all(self) -> None:
+    def flushed_all(self, tenant: int) -> None:
         """FLUSHALL has run. On return, no snapshot can bring back what it removed."""
 
 
@@ -61,6 +63,10 @@ class Peers:
         if self.savepoint is not None:
             self.savepoint.close()
             self.savepoint = None
+
+    def place(self, db: int, worker: int) -> bool:
+        """Learn which worker has a tenant's db. True if that is this process."""
+        return True
 
     def is_held(self, db: int) -> bool:
         """Whether the running command has stopped the worker that owns this db."""
@@ -101,7 +107,7 @@ class Events:
 
     def __init__(self) -> None:
         self.emitted: i64 = 0
-        self.deferred: Callable[[], None] | None = None
+        self.deferred: list[Callable[[], None]] = []
 
     def emit(self, procedure: Procedure[Result, *Args], *args: *Args) -> None:
         """Have the proxy run a procedure that delivers pushes, in server-wide order."""
@@ -110,7 +116,7 @@ class Events:
 
     def defer(self, emit_more: Callable[[], None]) -> None:
         """Call this just before the events are next sent, so that it can emit one for many."""
-        self.deferred = emit_more
+        self.deferred.append(emit_more)
 
     def add(self, name: str, args: Any) -> None:
         """Queue one event."""
@@ -136,6 +142,9 @@ class Clients:
     def push(self, client_id: int, resp2: bytes, resp3: bytes) -> None:
         """In the proxy: send a client, wherever it is, the form of a push that suits it."""
 
+    def close_all_of(self, tenant: int) -> None:
+        """Close a tenant's connections."""
+
     def retry_postponed(self) -> None:
         """Give the commands that a pause or a load held back another go."""
 
@@ -158,3 +167,4 @@ class Surroundings:
         self.clients = Clients()
         self.serve_while_busy: Callable[[], None] = _nothing  # Runs one turn inside a script.
         self.publish_stats: Callable[[], None] = _nothing  # Shows others the memory in use here.
+        self.dbs_added: Callable[[list[int]], None] = lambda dbs: None  # They are new and empty.

@@ -49,6 +49,17 @@ class Attach(NamedTuple):
     peer: int
 
 
+class Listen(NamedTuple):
+    """To the proxy: accept a tenant's clients on the socket that comes with this."""
+
+    tenant: int
+    place: str
+
+
+class StopListening(NamedTuple):
+    place: str
+
+
 class Invoke(NamedTuple):
     ticket: int
     procedure: str
@@ -86,6 +97,7 @@ class ShareScript(NamedTuple):
     """Keep a script's text, and list it in a topic."""
 
     ticket: int
+    tenant: int
     topic: str
     sha: bytes
     listing: list[int]
@@ -96,6 +108,7 @@ class FetchScript(NamedTuple):
     """Answered with its text, or with None if it has just been dropped."""
 
     ticket: int
+    tenant: int
     sha: bytes
 
 
@@ -113,6 +126,7 @@ class FlushedAll(NamedTuple):
     """Answered once no snapshot can bring the keys back."""
 
     ticket: int
+    tenant: int
 
 
 class Unloaded(NamedTuple):

@@ -92,7 +92,7 @@ class ClientMemory:
         while self._must_evict():
             connection = by_size.pop()
             _log.warning("closing client %d: over maxmemory-clients", connection.client.id)
-            self._context.stats.evicted_clients += 1
+            connection.namespace.stats.evicted_clients += 1
             connection.kill()
             self._total -= self._sizes.pop(connection)
             self._largest = self._sizes[by_size[-1]] if by_size else 0

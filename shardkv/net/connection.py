@@ -145,7 +145,7 @@ class Connection(ConnectionState):
 
     def forget(self) -> None:
         self.table.by_id.pop(self.client.id, None)
-        client_left(self.context, self.client)
+        client_left(self)
 
     # Running requests
 
@@ -191,7 +191,7 @@ class Connection(ConnectionState):
             self._run_requests()
         except ProtocolError as error:
             _log.debug("%s from client %d", error.text, self.client.id)
-            self.context.stats.count_error(error.text)
+            self.namespace.stats.count_error(error.text)
             self.reply.error(error.text)
             self.client.mode |= CLOSING
         except Exception:
@@ -258,7 +258,7 @@ class Connection(ConnectionState):
 
     def drop_for_output(self) -> None:
         _log.warning("closing client %d: over client-output-buffer-limit", self.client.id)
-        self.context.stats.output_limit_closes += 1
+        self.namespace.stats.output_limit_closes += 1
         self.killed = True
 
     def buffer_sizes(self) -> tuple[int, int]:
@@ -284,7 +284,7 @@ class Connection(ConnectionState):
         parser = self.parser
         execution = context.keyspace.execution
         stop_at = context.instant + _TURN_SECONDS
-        parser.trusted = not client.mode & UNAUTHENTICATED or not needs_auth(context, client)
+        parser.trusted = not client.mode & UNAUTHENTICATED or not needs_auth(self)
         prefetched: i64 = 0
         while self.again or parser.next():
             self.again = False
@@ -300,9 +300,7 @@ class Connection(ConnectionState):
             if verdict != DONE:
                 self.divert(verdict)
             elif client.mode or client.db != db or not parser.trusted:
-                parser.trusted = not client.mode & UNAUTHENTICATED or not needs_auth(
-                    context, client
-                )
+                parser.trusted = not client.mode & UNAUTHENTICATED or not needs_auth(self)
                 end_request(self)
                 self.after_request()
                 if client.mode & CLOSING:
@@ -364,7 +362,7 @@ class Connection(ConnectionState):
         if len(data) == 0:
             self.hang_up()
             return
-        stats = self.context.stats
+        stats = self.namespace.stats
         stats.reads += 1
         stats.bytes_in += len(data)
         if not self.client.mode & CLOSING:
@@ -390,7 +388,7 @@ class Connection(ConnectionState):
             if owed_much or not isinstance(error, ConnectionError):
                 self.killed = True
             self._output = None
-        stats = self.context.stats
+        stats = self.namespace.stats
         stats.writes += 1
         stats.bytes_out += written
 

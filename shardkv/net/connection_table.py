@@ -122,6 +122,11 @@ class ConnectionTable(Clients):
         if connection is not None:
             connection.push(resp2, resp3)
 
+    def close_all_of(self, tenant: int) -> None:
+        for connection in self.by_id.values():
+            if connection.client.tenant == tenant:
+                connection.kill()
+
     def retry_postponed(self) -> None:
         for connection in self.postponed:
             if connection.state == WAITING_FOR_GATE:

@@ -40,6 +40,7 @@ from shardkv.net.connection_table import ConnectionTable
 from shardkv.net.links import Links
 from shardkv.net.peer_stats import ScoreboardPeers
 from shardkv.net.poller import READABLE
+from shardkv.net.tenant_buffers import TenantBuffers
 from shardkv.protocol.errors import INTERNAL, ReplyError
 
 _log: Final = logging.getLogger("shardkv")
@@ -70,6 +71,7 @@ class EventLoop:
         self._last_served: i64 = 0  # In ticks.
         self._wakeups = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._client_memory = ClientMemory(context, connections, self.scoreboard)
+        self._tenant_buffers = TenantBuffers()
         self.poller.register(self._wakeups, READABLE, self._on_wakeup)
         self.read_clock()
         self._check_health()
@@ -122,6 +124,8 @@ class EventLoop:
         flushed = self.connections.send_replies()
         if self._client_memory.limit:
             self._client_memory.review(flushed)
+        if self.context.namespaces.by_name:
+            self._tenant_buffers.review(flushed)
         self.flush_links()
 
     def flush_links(self) -> None:
@@ -234,7 +238,8 @@ class EventLoop:
     def _check_health(self) -> None:
         context = self.context
         context.timers.after(_HEALTH_PERIOD, self._check_health)
-        context.stats.sample(context.timers.clock() / 1000)
+        for namespace in context.namespaces.live.values():
+            namespace.stats.sample(context.timers.clock() / 1000)
         now = context.keyspace.execution.now
         for connection in self.connections.by_id.values():
             if connection.socket is not None:

@@ -2,6 +2,7 @@
 
 from mypy_extensions import i64
 
+from shardkv.config.layout import UNUSED
 from shardkv.engine.surroundings import Peers
 from shardkv.ipc.scoreboard import EVICTABLE, MEMORY, Scoreboard
 
@@ -17,6 +18,11 @@ class ScoreboardPeers(Peers):
         self._is_current = False
         self._memory: i64 = 0
         self._evictable = (0, 0, 0)
+
+    def place(self, db: int, worker: int) -> bool:
+        self.placement += [UNUSED] * (db + 1 - len(self.placement))
+        self.placement[db] = worker
+        return worker == self.number
 
     def forget_stats(self) -> None:
         self._is_current = False

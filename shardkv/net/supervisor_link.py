@@ -69,11 +69,13 @@ class SupervisorLink(Supervisor):
     def share(self, topic: str, key: bytes | None, value: Any) -> None:
         self.ask(lambda ticket: Share(ticket, topic, key, value))
 
-    def share_script(self, topic: str, sha: bytes, listing: list[int], text: bytes) -> None:
-        self.ask(lambda ticket: ShareScript(ticket, topic, sha, listing, text))
+    def share_script(
+        self, tenant: int, topic: str, sha: bytes, listing: list[int], text: bytes
+    ) -> None:
+        self.ask(lambda ticket: ShareScript(ticket, tenant, topic, sha, listing, text))
 
-    def fetch_script(self, sha: bytes) -> bytes | None:
-        text: bytes | None = self.ask(lambda ticket: FetchScript(ticket, sha))
+    def fetch_script(self, tenant: int, sha: bytes) -> bytes | None:
+        text: bytes | None = self.ask(lambda ticket: FetchScript(ticket, tenant, sha))
         return text
 
     def run_command(self, client: Client, name: bytes, args: list[bytes]) -> bytes:
@@ -81,5 +83,5 @@ class SupervisorLink(Supervisor):
         encoded: bytes = self.ask(lambda ticket: ServerCommand(ticket, state, name, args, True))
         return encoded
 
-    def flushed_all(self) -> None:
-        self.ask(lambda ticket: FlushedAll(ticket))
+    def flushed_all(self, tenant: int) -> None:
+        self.ask(lambda ticket: FlushedAll(ticket, tenant))

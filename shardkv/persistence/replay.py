@@ -46,6 +46,7 @@ class Replayer:
         self._parser = RequestParser(_ANY_LENGTH)
         self._prefetcher = Prefetcher()
         self._call = Call(context, Client())
+        self._call.namespace = context.namespaces.for_replay()
         self._libraries: dict[bytes, bytes] = {}
         self._scripts = ScriptReplay(context)
         self._transaction: list[tuple[bytes, list[bytes]]] | None = None

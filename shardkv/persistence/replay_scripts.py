@@ -63,7 +63,7 @@ class ScriptReplay:
     def _run(self, body: bytes, args: list[bytes]) -> None:
         call = self._call
         key_count = parse_int_between(args[1], 0, len(args) - 2)
-        program = self._context.scripts.compile(body)
+        program = self._call.namespace.scripts.compile(body)
         self._bodies[program.name] = body
         call.args = args
         call.failure = None

@@ -18,6 +18,10 @@ BUSY_RUNNING: Final = (
 )
 BUSY_SCRIPT: Final = BUSY_RUNNING % b"SCRIPT"
 WORKER_NOT_ANSWERING: Final = b"BUSY That db's worker is not answering"
+TENANT_DELETED: Final = b"ERR The tenant has been deleted"
+TOO_MUCH_CODE: Final = (
+    b"OOM The tenant's scripts and functions would pass its limit code-size, which is %d bytes"
+)
 OUT_OF_MEMORY: Final = b"OOM command not allowed when used memory > 'maxmemory'."
 
 

@@ -1,6 +1,7 @@
 """Accepting new connections, and turning away those that may not come in."""
 
 import contextlib
+import errno
 import logging
 import os
 import socket
@@ -9,10 +10,12 @@ from typing import Any, Final, cast, final
 
 from mypy_extensions import i64
 
-from shardkv.engine.access.authentication import greet, is_open
-from shardkv.engine.access.reserve import FULL, count_refusal, is_in_reserve
+from shardkv.acl.user import DEFAULT_USER
+from shardkv.config.tenant import HOST
+from shardkv.engine.access.authentication import greet
+from shardkv.engine.access.reserve import FULL, count_refusal, is_in_reserve, refusal_by_tenant
 from shardkv.engine.client import ON_TRIAL, Client, is_local
-from shardkv.engine.shared_state import SETTINGS
+from shardkv.engine.namespace import Namespace
 from shardkv.ipc.scoreboard import LAST_CLIENT_ID
 from shardkv.net.poller import READABLE
 from shardkv.proxy.connection import ProxyConnection
@@ -23,11 +26,14 @@ _log: Final = logging.getLogger("shardkv")
 _REST_AFTER_FAILURE: Final = 100  # milliseconds
 _MOST_ACCEPTED: Final = 64  # in one turn
 _TRIAL_TIME: Final = 1000  # milliseconds for which a client in the reserve keeps its place
-_FULL: Final = b"-" + FULL + b"\r\n"
 _PROTECTED: Final = (
-    b"-DENIED Redis is running in protected mode: the default user has no password, so only"
+    b"DENIED Redis is running in protected mode: the default user has no password, so only"
     b" connections from the loopback interface are accepted. Set requirepass or, on a network"
-    b" that you trust, protected-mode no.\r\n"
+    b" that you trust, protected-mode no."
+)
+_TENANT_PROTECTED: Final = (
+    b"DENIED Redis is running in protected mode: this tenant has no password, so only connections"
+    b" from the loopback interface are accepted. Give it one with TENANT SET."
 )
 
 
@@ -36,31 +42,49 @@ def format_address(address: Any) -> bytes:
     return (f"[{host}]:{address[1]}" if ":" in host else f"{host}:{address[1]}").encode()
 
 
-def admit(proxy: Proxy, fd: int, address: bytes, local_address: bytes) -> None:
-    """Take over a connected, non-blocking socket as a new client's, or turn it away."""
-    settings = proxy.context.shared.settings
-    refusal = b""
-    if len(proxy.connections.by_id) >= settings.maxclients and not _close_one_on_trial(proxy):
-        refusal = _FULL
-        count_refusal(proxy.context, "maxclients is reached")
-    elif not is_local(address) and settings.protected_mode and is_open(proxy.context):
-        refusal = _PROTECTED
-        proxy.context.stats.rejected_connections += 1
+def admit(proxy: Proxy, tenant: int, fd: int, address: bytes, local_address: bytes) -> None:
+    """Take over a connected, non-blocking socket as a new client's, or turn it away.
+
+    `tenant` is the one whose port it came to.
+    """
+    context = proxy.context
+    namespace = context.namespaces.of(tenant)
+    refusal = _refusal(proxy, namespace, address)
     if refusal:
         with contextlib.suppress(OSError):
-            os.write(fd, refusal)
+            os.write(fd, b"-%b\r\n" % refusal)
         os.close(fd)
         return
-    proxy.context.stats.connections += 1
+    namespace.stats.connections += 1
     client = Client(proxy.scoreboard.get(LAST_CLIENT_ID) + 1)
     proxy.scoreboard.set(LAST_CLIENT_ID, client.id)
     client.address = address
     client.local_address = local_address
-    client.created = client.last_active = proxy.context.keyspace.execution.now
-    greet(proxy.context, client)
-    if is_in_reserve(proxy.context, len(proxy.connections.by_id)):
+    client.created = client.last_active = context.keyspace.execution.now
+    client.tenant = tenant
+    client.on_tenants_port = tenant != HOST
+    if tenant == HOST and is_in_reserve(context, len(proxy.connections.by_id)):
         client.mode |= ON_TRIAL
-    proxy.new_connection(client).attach(fd)
+    connection = proxy.new_connection(client)
+    greet(connection)
+    connection.attach(fd)
+
+
+def _refusal(proxy: Proxy, namespace: Namespace, address: bytes) -> bytes:
+    context = proxy.context
+    settings = context.shared.settings
+    clients = len(proxy.connections.by_id)
+    if clients >= settings.maxclients and not _close_one_on_trial(proxy):
+        count_refusal(context, "maxclients is reached")
+        return FULL
+    if not is_local(address) and settings.protected_mode:
+        user = context.user_table.find(namespace.tenant or DEFAULT_USER)
+        if user is not None and user.no_password:
+            namespace.stats.rejected_connections += 1
+            return _TENANT_PROTECTED if namespace.tenant else _PROTECTED
+    if namespace.tenant:
+        return refusal_by_tenant(context, namespace, is_in_reserve(context, clients))
+    return b""
 
 
 def _close_one_on_trial(proxy: Proxy) -> bool:
@@ -98,16 +122,24 @@ class Acceptor:
         self._last_poll: i64 = 0  # The last in which the listener was ready.
         self._listener = listener
         self._is_tcp = listener.family != socket.AF_UNIX
-        proxy.context.shared.listen(SETTINGS, self._configure)
-        self._configure(None)
+        self._timer = 0  # While it rests after a failure.
+        self.configure()
         self._listen()
 
-    def _listen(self) -> None:
-        self._proxy.poller.register(self._listener.fileno(), READABLE, self._accept)
-
-    def _configure(self, key: bytes | None) -> None:
+    def configure(self) -> None:
         if self._is_tcp:
             set_tcp_options(self._listener, self._proxy.context.shared.settings.tcp_keepalive)
+
+    def close(self) -> None:
+        if self._timer:
+            self._proxy.context.timers.cancel(self._timer)
+        else:
+            self._proxy.poller.unregister(self._listener.fileno())
+        self._listener.close()
+
+    def _listen(self) -> None:
+        self._timer = 0
+        self._proxy.poller.register(self._listener.fileno(), READABLE, self._accept)
 
     def _accept(self, ready: i64) -> None:
         """A lone client is spared the call that finds no more. Epoll reports any others."""
@@ -127,9 +159,10 @@ class Acceptor:
         except (BlockingIOError, ConnectionError):
             return False
         except OSError as error:
-            _log.warning("cannot accept a client: %s", error.strerror)
+            if error.errno != errno.EINVAL:  # That is from a tenant's port that is being closed.
+                _log.warning("cannot accept a client: %s", error.strerror)
             proxy.poller.unregister(self._listener.fileno())
-            proxy.context.timers.after(_REST_AFTER_FAILURE, self._listen)
+            self._timer = proxy.context.timers.after(_REST_AFTER_FAILURE, self._listen)
             return False
         if self._is_tcp:
             address, local_address = format_address(peer), format_address(local)

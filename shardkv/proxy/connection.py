@@ -71,6 +71,7 @@ class ProxyConnection(Connection):
         events: EventOrder,
     ) -> None:
         super().__init__(context, table, client)
+        self.namespace.connections += 1
         self._workers = workers
         self._order = events
         self.worker: i64 = _NOWHERE  # The one that has its batch or socket, or had the last batch.
@@ -166,6 +167,8 @@ class ProxyConnection(Connection):
         if self.state == RELAYED:
             self._tell_worker_of_hang_up()
         else:
+            if self.client.id in self.table.by_id:
+                self.namespace.connections -= 1
             super().forget()
 
     def take_chunk(self, chunk: BufferChunk) -> None:

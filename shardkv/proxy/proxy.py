@@ -1,6 +1,6 @@
 """The proxy's event loop: it takes in what the workers send, and delivers events."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import Any, cast, final
 
@@ -11,7 +11,15 @@ from shardkv.engine.procedures import INVALIDATE_ALL
 from shardkv.engine.shared_state import SharedState
 from shardkv.engine.surroundings import Surroundings
 from shardkv.ipc.link import Link
-from shardkv.ipc.messages import BufferChunk, Closed, Handover, LentClients, RelayResults
+from shardkv.ipc.messages import (
+    BufferChunk,
+    Closed,
+    Handover,
+    LentClients,
+    Listen,
+    RelayResults,
+    StopListening,
+)
 from shardkv.ipc.scoreboard import DELIVERY_BEHIND, RESULTS_SENT_AT, Scoreboard
 from shardkv.net.connection_state import LENT, RELAYED
 from shardkv.net.connection_table import ConnectionTable
@@ -38,6 +46,7 @@ class Proxy(EventLoop):
         parts.clients = connections = ConnectionTable(shared, poller, self._topics, scoreboard)
         self._results_sent_at = [0] * scoreboard.workers
         self._published_behind = False
+        self.change_listeners: Callable[[Any], None] = lambda message: None
         scoreboard.set(DELIVERY_BEHIND, 0)  # The last proxy may have died while it was behind.
         super().__init__(ServerContext(parts, [], PROXY_NUMBER), connections, links, self._workers)
 
@@ -78,6 +87,12 @@ class Proxy(EventLoop):
         self._topics.send_changes()
         super().answer(ticket, value, error, events)
 
+    def handle_supervisor(self, message: Any) -> None:
+        if isinstance(message, Listen | StopListening):
+            self.change_listeners(message)
+        else:
+            super().handle_supervisor(message)
+
     def handle_peer(self, link: Link, message: Any) -> None:
         if isinstance(message, RelayResults):
             self._take_results(link, message)
@@ -112,7 +127,11 @@ class Proxy(EventLoop):
     def peer_died(self, link: Link) -> None:
         worker = self._workers.links.index(link)
         self._workers.links[worker] = None
-        self._events.emit(INVALIDATE_ALL, EVERY_DB)  # What was tracked there is lost.
+        for namespace in self.context.namespaces.live.values():
+            if any(self._workers.placement[db] == worker for db in namespace.dbs.all()):
+                self._events.emit(
+                    INVALIDATE_ALL, namespace.id, EVERY_DB
+                )  # What it tracked is lost.
         answered = {args[1][0] for _, name, args in self._events.queued() if name == BATCH_ENDED}
         for each in list(self.connections.by_id.values()):
             connection = cast(ProxyConnection, each)

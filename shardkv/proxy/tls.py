@@ -8,6 +8,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from shardkv.config.tenant import HOST
 from shardkv.net.client_socket import READ_SIZE, ClientSocket
 from shardkv.net.poller import BROKEN, READABLE, WRITABLE
 from shardkv.net.tls_context import CurrentContext
@@ -132,7 +133,7 @@ class Tunnel:
         self._inner = ClientSocket(ours.detach(), proxy.poller, self._on_inner)
         proxy.read_clock()
         proxy.catch_up()
-        admit(proxy, theirs.detach(), self._address, self._local_address)
+        admit(proxy, HOST, theirs.detach(), self._address, self._local_address)
 
     def _decrypt(self) -> None:
         while self._received.pending and not self._client_done:

@@ -101,6 +101,7 @@ class Database:
         changed_dbs: ChangedDbs,
     ) -> None:
         self.index = index
+        self.tenant: i64 = 0  # The id of the tenant whose clients may use it, or 0 for the host.
         self.table = Table()  # Only modules in `store` may use it.
         self.limits = limits
         self.execution = execution
@@ -111,7 +112,7 @@ class Database:
         self.waiters: dict[bytes, dict[Waiter, None]] = {}
         self._journal = journal
         self._lazyfree = lazyfree
-        self._observer = observer
+        self.observer = observer
         self._ready = ready  # The keys that have changed and have blocked clients.
         self._changed_dbs = changed_dbs
         self.is_changed = False
@@ -307,12 +308,12 @@ class Database:
 
     def notify(self, event_class: i64, event: bytes, key: bytes) -> None:
         """Only publish a keyspace event. It is for a change that has more than one."""
-        if self._observer.event_classes & event_class and len(event):
-            self._observer.notify(self.index, event, key)
+        if self.observer.event_classes & event_class and len(event):
+            self.observer.notify(self.index, event, key)
 
     def announce_replacement(self, key: bytes, kind: i64) -> None:
         """Call before a value of this kind is stored over whatever the key holds."""
-        if self._observer.event_classes & _REPLACEMENTS and self.is_live(key):
+        if self.observer.event_classes & _REPLACEMENTS and self.is_live(key):
             changes_type = self.table.kind() != kind
             self.notify(OVERWRITTEN, b"overwritten", key)
             if changes_type:
@@ -422,8 +423,8 @@ class Database:
                 self.watches.spoil(key)
         for key in self.waiters:
             self._ready.append((self, key))
-        if self._observer.tracking:
-            self._observer.invalidate_all(self.index)
+        if self.observer.tracking:
+            self.observer.invalidate_all(self.index)
         return old
 
     def _entries_in(self, first_bucket: i64, stop: i64) -> list[Entry]:
@@ -503,7 +504,7 @@ class Database:
             table.put(key, content, max(deadline, i64(NO_DEADLINE)), kind, self.access.fresh())
             self.notify(NEW_KEY, b"new", key)
             return
-        if self._observer.event_classes & _REPLACEMENTS and event == b"set":
+        if self.observer.event_classes & _REPLACEMENTS and event == b"set":
             self.announce_replacement(key, kind)
         displaced = table.value()
         clock = self._clock_after_write()
@@ -553,9 +554,9 @@ class Database:
             self.watches.spoil(key)
         if len(self.waiters) and key in self.waiters:
             self._ready.append((self, key))
-        if self._observer.tracking:
-            self._observer.invalidate(self.index, key, changes != 0)
-        if self._observer.event_classes & event_class:  # This spares most writes a call.
+        if self.observer.tracking:
+            self.observer.invalidate(self.index, key, changes != 0)
+        if self.observer.event_classes & event_class:  # This spares most writes a call.
             self.notify(event_class, event, key)
 
 

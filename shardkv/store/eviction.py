@@ -49,11 +49,10 @@ class _Candidate:
 
 @final
 class Evictor:
-    """One db's limit and policy, and a pool of the best candidates seen so far."""
+    """One db's policy, and a pool of the best candidates seen so far."""
 
     def __init__(self, db: Database) -> None:
         self.db = db
-        self.limit: i64 = 0
         self.order: i64 = _NO_EVICTION
         self._timed_only = False
         self._samples: i64 = 0
@@ -62,12 +61,13 @@ class Evictor:
         # The fields below are maintained by `Eviction`.
         self.evictable: i64 = 0  # The db's footprint if it has a key to give up, and otherwise 0.
         self.is_candidate = False  # It is among the contenders, or is waiting to be.
-        self.is_listed_as_over = False
+        self.counted: i64 = 0  # The db's footprint, as its budget has it.
+        self.budget: Budget | None = None
+        self.policy = ""
 
-    def configure(self, settings: Settings) -> None:
+    def configure(self, settings: Settings, policy: str) -> None:
         db = self.db
-        policy = settings.db_maxmemory_policy.get(db.index, settings.maxmemory_policy)
-        self.limit = min(settings.db_maxmemory.get(db.index, 0), NEVER)
+        self.policy = policy
         self.order = _ORDERS[policy.rpartition("-")[2]]
         self._timed_only = policy.startswith("volatile")
         # Sampling a whole bucket costs little more than one key, so take twice Redis's samples.
@@ -77,9 +77,6 @@ class Evictor:
         db.access.by_writes = policy.endswith("lrm")
         db.access.log_factor = settings.lfu_log_factor
         db.access.decay_minutes = settings.lfu_decay_time
-
-    def excess(self) -> i64:
-        return self.db.table.footprint() - self.limit if self.limit else i64(0)
 
     def can_evict(self) -> bool:
         table = self.db.table
@@ -171,8 +168,44 @@ class Evictor:
 
 
 @final
+class Budget:
+    """A memory limit over one of the host's dbs, or over a tenant's dbs and code.
+
+    Its sums hold as of the last `Keyspace.recount`.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit: i64 = min(limit, NEVER)
+        self.code: i64 = 0
+        self.data: i64 = 0
+        self.evictable: i64 = 0
+        self.evictors: list[Evictor] = []
+        self.is_listed_as_over = False
+
+    def excess(self) -> i64:
+        return self.data + self.code - self.limit
+
+    def must_evict(self) -> bool:
+        return self.excess() > 0 and self.evictable > 0
+
+    def is_full(self) -> bool:
+        return self.excess() > 0 and self.evictable == 0
+
+    def choose(self) -> Evictor | None:
+        """The db with the best nominee."""
+        chosen: Evictor | None = None
+        best: i64 = _NO_CANDIDATE - 1
+        for evictor in self.evictors:
+            if evictor.evictable:
+                rank = evictor.nominate()
+                if rank > best:
+                    chosen, best = evictor, rank
+        return chosen
+
+
+@final
 class Eviction(SizeObserver):
-    """The evictors of the dbs that one process owns. Only `configure` walks them all."""
+    """The evictors of the dbs that one process owns. Nothing that runs often walks them all."""
 
     def __init__(self, keyspace: Keyspace) -> None:
         self.limit: i64 = 0  # The server's `maxmemory`.
@@ -180,41 +213,88 @@ class Eviction(SizeObserver):
         self.scheduled = False  # A timer is set for the next slice of eviction.
         self.last_request: i64 = 0  # When another worker was last asked to evict.
         self.by_index = [None if db is None else Evictor(db) for db in keyspace.by_index]
+        self.has_limits = False  # Once true it stays true, which only costs a few checks.
         self._keyspace = keyspace
         self._evictable: i64 = 0
         # Removal from these is lazy: an evictor that no longer belongs is dropped when reached. The
         # contenders are the few dbs that are sampled for `maxmemory`; the others wait.
-        self._over_limit: deque[Evictor] = deque()
+        self._over_limit: deque[Budget] = deque()
         self._contenders: list[Evictor] = []
         self._waiting: list[Evictor] = []
         # The largest of the contenders and of the dbs that have changed since `choose`.
         self._largest: Evictor | None = None
         keyspace.size_observer = self
 
-    def configure(self, settings: Settings) -> None:
-        self.limit = min(settings.maxmemory, NEVER)
+    def set_limit(self, limit: int) -> None:
+        self.limit = min(limit, NEVER)
+        self.has_limits |= limit > 0
+
+    def follow_keyspace(self, dbs: list[int]) -> None:
+        """Take in those of these dbs that the keyspace has added."""
+        by_index = self._keyspace.by_index
+        while len(self.by_index) < len(by_index):
+            self.by_index.append(None)
+        for index in dbs:
+            db = by_index[index]
+            if db is not None and self.by_index[index] is None:
+                self.by_index[index] = Evictor(db)
+
+    def configure(
+        self, db: Database, settings: Settings, policy: str, budget: Budget | None
+    ) -> None:
+        """Give a db its policy and its budget."""
+        evictor = self.evictor_of(db)
+        old = evictor.budget
+        if old is not None and old is not budget:
+            old.evictors.remove(evictor)
+            old.data -= evictor.counted
+            old.evictable -= evictor.evictable
+        if budget is not None and budget is not old:
+            budget.evictors.append(evictor)
+            budget.data += evictor.counted
+            budget.evictable += evictor.evictable
+            self.has_limits = True
+        evictor.budget = budget
+        evictor.configure(settings, policy)
         self.limits_changed = True
-        for evictor in self.by_index:
-            if evictor is not None:
-                evictor.configure(settings)
-                self.recounted(evictor.db)
+        self.recounted(db)
 
     def recounted(self, db: Database) -> None:
-        evictor = self.by_index[db.index]
-        assert evictor is not None
+        evictor = self.evictor_of(db)
         evictable = db.counted if evictor.can_evict() else i64(0)
         self._evictable += evictable - evictor.evictable
+        budget = evictor.budget
+        if budget is not None:
+            budget.data += db.counted - evictor.counted
+            budget.evictable += evictable - evictor.evictable
+            self.review(budget)
+        evictor.counted = db.counted
         evictor.evictable = evictable
         if not evictable:
             return
         if not evictor.is_candidate:
             evictor.is_candidate = True
             self._waiting.append(evictor)
-        if 0 < evictor.limit < evictable and not evictor.is_listed_as_over:
-            evictor.is_listed_as_over = True
-            self._over_limit.append(evictor)
         if self._largest is None or evictable > self._largest.evictable:
             self._largest = evictor
+
+    def evictor_of(self, db: Database) -> Evictor:
+        evictor = self.by_index[db.index]
+        assert evictor is not None
+        return evictor
+
+    def review(self, budget: Budget) -> None:
+        if not budget.is_listed_as_over and budget.must_evict():
+            budget.is_listed_as_over = True
+            self._over_limit.append(budget)
+
+    def budget_of(self, db: int) -> Budget | None:
+        """With its sums up to date. None also for another worker's db."""
+        evictor = self.by_index[db]
+        if evictor is None or evictor.budget is None:
+            return None
+        self._keyspace.recount()
+        return evictor.budget
 
     def evictable(self) -> i64:
         """The total footprint of the dbs that have a key which their policy may evict."""
@@ -228,15 +308,15 @@ class Eviction(SizeObserver):
         evictor = self.by_index[db.index]
         return fixed if evictor is None or evictor.evictable else fixed - db.counted
 
-    def next_over_limit(self) -> Evictor | None:
-        """A db that is over its own limit and can evict. Such dbs take turns."""
+    def next_over_limit(self) -> Budget | None:
+        """A budget that is exceeded and can evict. Such budgets take turns."""
         self._keyspace.recount()
         while self._over_limit:
-            evictor = self._over_limit.popleft()
-            if 0 < evictor.limit < evictor.evictable:
-                self._over_limit.append(evictor)
-                return evictor
-            evictor.is_listed_as_over = False
+            budget = self._over_limit.popleft()
+            if budget.must_evict():
+                self._over_limit.append(budget)
+                return budget
+            budget.is_listed_as_over = False
         return None
 
     def choose(self) -> Evictor | None:

@@ -45,25 +45,35 @@ class Keyspace:
         self.ready: list[tuple[Database, bytes]] = []
         self.size_observer = SizeObserver()
         self._changed = ChangedDbs()
-        self.owned = [
-            Database(
-                index,
-                self.execution,
-                self.limits,
-                self.journal,
-                self.lazyfree,
-                observer,
-                self.ready,
-                self._changed,
-            )
-            for index in owned
-        ]
+        self._observer = observer
+        self.owned: list[Database] = []
         self.by_index: list[Database | None] = [None] * databases
-        for db in self.owned:
-            self.by_index[db.index] = db
+        for index in owned:
+            self.add(index)
         self.expires_unasked = True
         self._data_size: i64 = 0
         self._deadlines = DeadlineIndex()  # Here the index's bucket numbers are db numbers.
+
+    def make_known(self, index: int) -> None:
+        """Let `by_index` reach this db, whichever process owns it."""
+        while len(self.by_index) <= index:
+            self.by_index.append(None)
+
+    def add(self, index: int) -> Database:
+        """Own one more db, which is empty."""
+        self.make_known(index)
+        db = self.by_index[index] = Database(
+            index,
+            self.execution,
+            self.limits,
+            self.journal,
+            self.lazyfree,
+            self._observer,
+            self.ready,
+            self._changed,
+        )
+        self.owned.append(db)
+        return db
 
     def database(self, index: int) -> Database:
         """The db of that number, which this process must own."""

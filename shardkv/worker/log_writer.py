@@ -142,6 +142,12 @@ class LogWriter:
         self._connections.supervisor.link.send(SyncFailed(log_refusal(cause)))
         self._wake()
 
+    def add_dbs(self, dbs: list[int]) -> None:
+        """The keyspace has new dbs. They are empty, so the log needs no record of them."""
+        self.membership.add(dbs)
+        self._apply_sync_policy(None)
+        self._renew_sink()
+
     def review_joining(self) -> None:
         """Probe the disk again for the dbs that wait to join, and let in those that fit."""
         self.membership.review_room()
@@ -209,8 +215,7 @@ class LogWriter:
         settings = self._context.shared.settings
         yields = settings.no_appendfsync_on_rewrite and self._saves_running > 0
         policies = {
-            db.index: settings.db_appendfsync.get(db.index, settings.appendfsync)
-            for db in self._context.keyspace.owned
+            db.index: settings.appendfsync_of(db.index) for db in self._context.keyspace.owned
         }
         synced = frozenset([db for db, policy in policies.items() if policy == "always"])
         self._synced_dbs = None if len(synced) == len(policies) else synced

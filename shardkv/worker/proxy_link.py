@@ -111,6 +111,5 @@ class ProxyLink(Events):
                 self._links.wait_for(link)
 
     def _emit_deferred(self) -> None:
-        if self.deferred is not None:
-            emit_more, self.deferred = self.deferred, None
-            emit_more()
+        while self.deferred:
+            self.deferred.pop()()

@@ -44,7 +44,8 @@ class Restoration:
         self._db = worker.context.keyspace.database(order.db)
         self._staging = new_staging_db(worker.context.keyspace, self._db)
         self._evictor = Evictor(self._staging)
-        self._evictor.configure(worker.context.shared.settings)
+        policy = worker.context.eviction.evictor_of(self._db).policy
+        self._evictor.configure(worker.context.shared.settings, policy)
         self._log = self._present_log()
         self._is_streamed = worker.context.keyspace.journal.wants(order.db)
         self._scope = trio.CancelScope()
@@ -153,10 +154,11 @@ class Restoration:
             yield
 
     def _excess(self) -> int:
-        """Over the db's limit, or over what the server's would leave it after all eviction."""
-        worker, index = self._worker, self._db.index
+        """Over the room in the db's budget, or what `maxmemory` leaves it after all eviction."""
+        worker = self._worker
         settings = worker.context.shared.settings
-        limit = settings.db_maxmemory.get(index) or NEVER
+        budget = worker.context.eviction.budget_of(self._db.index)
+        limit = NEVER if budget is None else max(self._db.used_memory() - budget.excess(), 0)
         if settings.maxmemory:
             fixed = worker.peers.memory() - worker.peers.evictable()[0]
             fixed += worker.context.eviction.fixed_beside(self._db)

@@ -84,10 +84,11 @@ class Worker(EventLoop):
         )
         parts.serve_while_busy = self._turn_inside_script
         parts.publish_stats = lambda: self.status.publish()
+        parts.dbs_added = lambda dbs: self.log_writer.add_dbs(dbs)
         owned = [db for db, worker in enumerate(placement) if worker == number]
         context = ServerContext(parts, owned, number)
         self.status: WorkerStatus = WorkerStatus(context, scoreboard)
-        self.log_writer = LogWriter(context, connections, self.status, self.wake)
+        self.log_writer: LogWriter = LogWriter(context, connections, self.status, self.wake)
         supervisor_link.after_command = self.log_writer.let_dbs_join
         self.control = ControlQueue()
         self._parts = ConnectionParts(

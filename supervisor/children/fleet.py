@@ -10,7 +10,7 @@ from typing import Any
 import trio
 
 from shardkv.commands.admin.server import ShardStatus
-from shardkv.config.placement import placement
+from shardkv.config.layout import Layout
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.registry import ALL_COMMANDS
 from shardkv.engine.shared_state import FLEET, SharedState
@@ -31,16 +31,23 @@ _BACK_OFF = (0, 0, 0, 0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1, 2, 2, 2, 5)  # the l
 
 
 class Fleet:
-    def __init__(self, shared: SharedState, listeners: list[Listener], lock: int) -> None:
+    def __init__(
+        self, shared: SharedState, layout: Layout, listeners: list[Listener], lock: int
+    ) -> None:
         self.shared = shared
-        self.placement = placement(shared.settings)
-        self.workers = range(shared.settings.workers)
+        self.layout = layout
+        self.workers = range(layout.workers)
+        self.on_new_proxy: Callable[[Child], None] = lambda proxy: None
         self.children: dict[int, Child] = {}  # by process number, once they have answered Start
         self.scoreboard = Scoreboard(len(self.workers))
         self._listeners = [(listener.socket.fileno(), listener.purpose) for listener in listeners]
         self._lock = lock
         self._restarts = dict.fromkeys([PROXY_NUMBER, *self.workers], 0)
         self._version = 0
+
+    @property
+    def placement(self) -> list[int]:
+        return self.layout.placement
 
     async def keep(
         self,
@@ -123,12 +130,13 @@ class Fleet:
             child.send(Change(self._version, topic, key, value))
 
     def shards(self) -> list[ShardStatus]:
+        hosts_dbs = list(enumerate(self.placement[: self.layout.databases]))
         return [
             ShardStatus(
                 number,
                 self.pid(number),
                 STATE_NAMES[self.scoreboard.stat(number, STATE)],
-                [db for db, worker in enumerate(self.placement) if worker == number],
+                [db for db, worker in hosts_dbs if worker == number],
                 self._restarts[number],
             )
             for number in self.workers
@@ -153,6 +161,8 @@ class Fleet:
         for peer, (one_end, other_end) in zip(peers, pairs, strict=True):
             child.send(Attach(0, peer.number), one_end.detach())
             peer.send(Attach(self._version, child.number), other_end.detach())
+        if child.number == PROXY_NUMBER:
+            self.on_new_proxy(child)
         self.share(FLEET, None, None)  # nobody runs another command before taking the new links
 
     def _what_was_running(self, number: int) -> str:

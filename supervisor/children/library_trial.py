@@ -9,6 +9,7 @@ import logging
 import signal
 import socket
 from functools import partial
+from typing import TypeVar
 
 import setproctitle
 import trio
@@ -26,6 +27,7 @@ _log = logging.getLogger("shardkv")
 _COMPILE_SECONDS = 10.0
 _COMPILE_SECONDS_PER_BYTE = 1e-5
 
+Name = TypeVar("Name")
 Verdict = list[Declaration] | bytes  # A library's functions, or the error that refuses it.
 
 
@@ -39,12 +41,12 @@ async def try_libraries(codes: list[bytes], time_limit: float) -> list[list[Decl
     return declared
 
 
-async def describe_stored(codes: dict[bytes, bytes]) -> dict[bytes, SharedLibrary]:
+async def describe_stored(codes: dict[Name, bytes]) -> dict[Name, SharedLibrary]:
     """The libraries found at a start. One that does not load is kept, with no functions."""
     verdicts: list[Verdict] = []
     while untried := list(codes.values())[len(verdicts) :]:
         verdicts += await _judge_until_refusal(untried, RELOAD_TIME_LIMIT)
-    libraries: dict[bytes, SharedLibrary] = {}
+    libraries: dict[Name, SharedLibrary] = {}
     for (name, code), verdict in zip(codes.items(), verdicts, strict=True):
         if isinstance(verdict, bytes):
             _log.error("function library %r does not load: %r", name, verdict)

@@ -6,10 +6,12 @@ import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
 import trio
 
+from shardkv.config.layout import UNUSED
 from shardkv.ipc.messages import BeginSnapshot, Import, Loaded
 from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.persistence.files import as_file_error
@@ -36,7 +38,10 @@ class Conversion:
         self._settings = fleet.shared.settings
         self._scoreboard = fleet.scoreboard
         self._progress = progress
-        self._wanted = Manifest.empty(len(fleet.workers), fleet.placement)
+        self._wanted = replace(
+            Manifest.empty(len(fleet.workers), []),
+            tenant_functions=directory.manifest.tenant_functions,
+        ).with_layout(fleet.layout)
 
     async def run(self, workers: list[Child]) -> list[Loaded] | None:
         """Afterwards each db's data is in the shard that the settings give it to.
@@ -66,9 +71,7 @@ class Conversion:
             _log.info("not importing %s: this directory has a data set of its own", names)
         if is_new:
             await directory.commit(lambda _: replace(wanted, pristine=True))
-        elif (
-            old.workers != wanted.workers or old.placement != wanted.placement[: len(old.placement)]
-        ):
+        elif not _fits(old, wanted):
             if directory.is_read_only:
                 self.load_in_place = self._pick_from_shards
             else:
@@ -166,10 +169,12 @@ class Conversion:
                 LoadPhase(f"converting shard-{shard}", scoreboard, sizes),
                 [child.ask(directory.load_order(shard, True))],
             )
-            if (highest := max(loaded.keys, default=0)) >= len(placement):
+            homeless = [db for db in loaded.keys if placement[db : db + 1] in ([], [UNUSED])]
+            if homeless:
+                highest = max(homeless)
                 raise FatalError(
                     f"{directory.file(shard, '')} holds data in db {highest},"
-                    f" beyond `databases {len(placement)}`. Nothing was changed."
+                    f" beyond `databases {self._settings.databases}`. Nothing was changed."
                     f" Start with --databases {highest + 1} or more."
                 )
             # The first new shard gets the libraries, even if it gets no key.
@@ -197,3 +202,9 @@ class Conversion:
                 await all_values(writes)
                 writes = []
         await directory.commit(lambda _: replace(manifest, snapshot=name))
+
+
+def _fits(old: Manifest, wanted: Manifest) -> bool:
+    """Whether every db that may have keys stays in its shard."""
+    pairs = zip_longest(old.placement, wanted.placement, fillvalue=UNUSED)
+    return old.workers == wanted.workers and all(was in (UNUSED, now) for was, now in pairs)

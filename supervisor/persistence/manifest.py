@@ -8,8 +8,10 @@ shardkv opens a directory that does not use the feature, and refuses one that do
 import json
 import zlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from shardkv.config.layout import Layout
 
 FORMAT = 2
 
@@ -40,6 +42,9 @@ class Manifest:
     committed: list[str] = field(default_factory=list)
     purged: list[int] = field(default_factory=list)  # Dbs that are off, and known to be in no file.
     functions: dict[str, str] = field(default_factory=dict)  # bytes, as Latin-1
+    tenants: dict[str, dict[str, Any]] = field(default_factory=dict)  # Each one's dbs and options.
+    tenant_functions: dict[str, dict[str, str]] = field(default_factory=dict)  # By tenant.
+    retired: list[int] = field(default_factory=list)  # The dbs of deleted tenants.
     importing: bool = False  # what Redis left is still to be converted
     pristine: bool = False  # no snapshot or base has had anything to keep so far
     # The fingerprints, by name, of the files beside the manifest. Redis's are those that were
@@ -81,14 +86,26 @@ class Manifest:
     def with_only_snapshot(self, name: str | None) -> "Manifest":
         return replace(self, snapshot=name, shards=[ShardFiles()] * self.workers, committed=[])
 
-    def libraries(self) -> dict[bytes, bytes]:
-        return {
-            name.encode("latin-1"): code.encode("latin-1") for name, code in self.functions.items()
-        }
+    def with_layout(self, layout: Layout) -> "Manifest":
+        tenants = layout.stored_tenants()
+        return replace(
+            self,
+            placement=[*layout.placement],
+            tenants=tenants,
+            tenant_functions={n: each for n, each in self.tenant_functions.items() if n in tenants},
+            retired=layout.retired,
+        )
 
-    def with_functions(self, libraries: dict[bytes, bytes]) -> "Manifest":
+    def libraries(self, tenant: str = "") -> dict[bytes, bytes]:
+        texts = self.tenant_functions.get(tenant, {}) if tenant else self.functions
+        return {name.encode("latin-1"): code.encode("latin-1") for name, code in texts.items()}
+
+    def with_functions(self, libraries: dict[bytes, bytes], tenant: str = "") -> "Manifest":
         texts = {name.decode("latin-1"): code.decode("latin-1") for name, code in libraries.items()}
-        return replace(self, functions=texts)
+        if not tenant:
+            return replace(self, functions=texts)
+        by_tenant = self.tenant_functions | {tenant: texts}
+        return replace(self, tenant_functions={n: each for n, each in by_tenant.items() if each})
 
     def with_published(self, name: str, fingerprint: str) -> "Manifest":
         others = {n: known for n, known in (self.redis_files or {}).items() if n != name}
@@ -121,8 +138,7 @@ class Manifest:
 
 
 def _changed_fields(value: Manifest | ShardFiles, blank: Manifest | ShardFiles) -> dict[str, Any]:
-    defaults = asdict(blank)
-    return {name: each for name, each in asdict(value).items() if each != defaults[name]}
+    return {name: each for name, each in vars(value).items() if each != getattr(blank, name)}
 
 
 def _shard_files(log_offset: Any = None, **fields: Any) -> ShardFiles:

@@ -3,15 +3,15 @@
 import contextlib
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 import trio
 
-from shardkv.engine.shared_state import CONDITIONS, FUNCTIONS
+from shardkv.engine.shared_state import CONDITIONS
 from shardkv.ipc.messages import Loaded, Serve, SwitchMoveLog
 from shardkv_supervisor.children.child import Child
 from shardkv_supervisor.children.fleet import Fleet
-from shardkv_supervisor.children.library_trial import describe_stored
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.conversion import Conversion
 from shardkv_supervisor.persistence.directory import DataDirectory
@@ -40,13 +40,12 @@ class Recovery:
         self._expired = 0
         self._rollbacks = 0
 
-    async def load_all(self) -> set[int]:
+    async def load_all(self, load_functions: Callable[[], Awaitable[None]]) -> set[int]:
         """Gives the dbs that have keys. No data file changes until every shard is found sound."""
         fleet, directory = self._fleet, self._directory
         children = await self._roll_call()
         results = await self._conversion.run(children)
-        for name, library in (await describe_stored(directory.manifest.libraries())).items():
-            fleet.share(FUNCTIONS, name, library)
+        await load_functions()
         appendonly = fleet.shared.settings.appendonly
         if results is None:
             children = await self._roll_call()  # one may have died during a conversion
@@ -115,13 +114,13 @@ class Recovery:
         return await self._progress.follow(LoadPhase(what, self._fleet.scoreboard, sizes), requests)
 
     async def _settle_files(self, children: list[Child], appendonly: bool) -> None:
-        directory, placement = self._directory, self._fleet.placement
+        directory, layout = self._directory, self._fleet.layout
         await directory.make_shard_directories(len(self._fleet.workers))
         # What a killed server wrote may be in memory only, and is about to be built upon.
         await directory.sync_logs()
-        if replace(directory.manifest, placement=placement) != directory.stored_manifest:
-            # There are more dbs than before, or the files beside the manifest have changed.
-            await directory.commit(lambda old: replace(old, placement=placement))
+        if directory.manifest.with_layout(layout) != directory.stored_manifest:
+            # The dbs, the tenants or the files beside the manifest have changed.
+            await directory.commit(lambda old: old.with_layout(layout))
         # Before a db that is no longer off can be written to.
         off = self._fleet.shared.settings.unlogged_dbs()
         await list_as_purged(

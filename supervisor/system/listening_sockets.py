@@ -58,11 +58,28 @@ def open_listeners(
         if not any(listener.purpose == purpose for listener in passed):
             listeners += _tcp_listeners(settings, getattr(settings, directive), purpose)
     if settings.unixsocket and not any(each.place == settings.unixsocket for each in passed):
-        listeners.append(_unix_listener(settings))
+        listeners.append(_unix_listener(settings, settings.unixsocket))
         stack.callback(_remove_socket_file, settings.unixsocket)
     if all(listener.purpose == METRICS for listener in listeners):
         raise FatalError("there is nothing to listen on; set port, bind or unixsocket")
     return listeners
+
+
+def open_tenant_listeners(settings: Settings, option: str, value: str) -> list[Listener]:
+    """For a tenant's `port` or `unixsocket`, with the server's `bind` and permissions."""
+    if option == "unixsocket":
+        return [_unix_listener(settings, value)]
+    return _tcp_listeners(settings, int(value), "redis")
+
+
+def close_listener(listener: Listener) -> None:
+    """Free its address at once, though the proxy may still have a copy of the socket."""
+    if listener.socket.family == socket.AF_UNIX:
+        _remove_socket_file(listener.place)
+    else:
+        with contextlib.suppress(OSError):
+            listener.socket.shutdown(socket.SHUT_RD)
+    listener.socket.close()
 
 
 def _tcp_listeners(settings: Settings, port: int, purpose: str) -> list[Listener]:
@@ -87,9 +104,8 @@ def _tcp_listeners(settings: Settings, port: int, purpose: str) -> list[Listener
     return listeners
 
 
-def _unix_listener(settings: Settings) -> Listener:
-    path = settings.unixsocket
-    group = socket_group(settings)
+def _unix_listener(settings: Settings, path: str) -> Listener:
+    group = socket_group(settings, path)
     try:
         listening = socket.socket(socket.AF_UNIX)
         with socket.socket(socket.AF_UNIX) as probe:
@@ -107,8 +123,8 @@ def _unix_listener(settings: Settings) -> Listener:
     return Listener(listening, "redis", path)
 
 
-def socket_group(settings: Settings) -> grp.struct_group | None:
-    if not settings.unixsocket or not settings.unixsocketgroup:
+def socket_group(settings: Settings, path: str) -> grp.struct_group | None:
+    if not path or not settings.unixsocketgroup:
         return None
     try:
         return grp.getgrnam(settings.unixsocketgroup)

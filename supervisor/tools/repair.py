@@ -9,7 +9,8 @@ from pathlib import Path
 
 import trio
 
-from shardkv.config.settings import MAX_DATABASES, Settings
+from shardkv.config.kinds import MAX_DATABASES
+from shardkv.config.settings import Settings
 from shardkv.formats.aof.annotations import workers_of
 from shardkv.formats.errors import Fault
 from shardkv.persistence.files import DamageError, sync_path

@@ -113,7 +113,7 @@ def test_a_script_inside_multi(r):
 @pytest.mark.parametrize("call", ["redis.call", "return redis.pcall"])
 def test_a_commands_error_is_counted_once(r, local, call):
     r("EVAL", call + "('select', 99)", 0)
-    stats = local.context.stats
+    stats = local.context.namespaces.host.stats
     assert stats.errors == {b"ERR": 1}
     for name in (b"eval", b"select"):
         assert stats.by_command[local.context.commands[name].number].failed == 1
@@ -183,7 +183,7 @@ def test_one_change_moves_a_function_between_libraries(r, local):
     local.context.supervisor.share(
         FUNCTIONS, None, {b"lib": None, b"new": shared(LIBRARY.replace(b"=lib", b"=new"))}
     )
-    assert b"=new" in local.context.libraries.find(b"put").code
+    assert b"=new" in local.context.namespaces.host.libraries.find(b"put").code
     assert r("FCALL peek 1 k") == b"v"
 
 
@@ -202,7 +202,7 @@ def test_writes_before_lua_runs_out_of_memory_are_logged(r, local):
     body = b"redis.call('set', 'k', 1) return string.rep('x', 2^30)"
     sandbox = Sandbox(memory_limit=8 * 1024**2)
     program = Program(sandbox, sandbox.compile(body), b"name", body, UNDECLARED, False)
-    local.context.scripts.by_body[body] = program
+    local.context.namespaces.host.scripts.by_body[body] = program
     assert "not enough memory" in r("EVAL", body, 0).text
     assert r("GET k") == b"1"
     logged = [b" ".join(words) for words in local.effects()]

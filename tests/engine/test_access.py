@@ -77,7 +77,7 @@ def test_db_rules_hold_for_select_in_transactions_and_scripts(local, login):
     assert "ACL failure in script" in u("EVAL", "redis.call('select', 0)", 0).text
     assert u("EVAL", "return redis.acl_check_cmd('select', 0)", 0) is None
     assert u("EVAL", "return redis.acl_check_cmd('select', 1)", 0) == 1
-    assert [may_see_db(local.context, b"u", db) for db in (0, 1)] == [False, True]
+    assert [may_see_db(u.call, db) for db in (0, 1)] == [False, True]
 
 
 def test_rules_are_checked_again_at_exec(local, login):

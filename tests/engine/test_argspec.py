@@ -22,7 +22,7 @@ load_commands()
 def test_db_arguments_are_found_by_the_declaration(line, positions, named):
     name, *args = line.encode().split()
     assert COMMANDS[name].dbs.locate(args) == positions
-    assert COMMANDS[name].dbs.named(args, 16) == named
+    assert COMMANDS[name].dbs.numbers(args, 16) == named
 
 
 def test_only_commands_that_can_use_another_workers_db_have_a_reach():

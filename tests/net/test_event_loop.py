@@ -61,7 +61,7 @@ def test_workers_get_only_the_net_change_of_a_turns_subscriptions():
         Link(end.detach()) for _ in range(2) for end in socket.socketpair()
     )
     proxy = Proxy(SharedState(Settings()), [0] * 16, Scoreboard(1), supervisor)
-    channels = proxy.context.subscriptions.channels
+    channels = proxy.context.namespaces.host.subscriptions.channels
     channels.add(1, b"old")
     proxy.peer_started(0, ours)
     for name in (b"brief", b"new"):

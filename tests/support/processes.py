@@ -99,8 +99,14 @@ class ServerProcess:
     def log(self):
         return self.log_path.read_text(errors="replace")
 
-    def wire(self, db=0):
-        wire = Wire(self.port)
+    def login(self, name, password=None):
+        """A wire in a tenant, whose password is its name and "-secret" unless given."""
+        wire = self.wire()
+        assert wire("AUTH", name, password or f"{name}-secret") == "OK"
+        return wire
+
+    def wire(self, db=0, port=None):
+        wire = Wire(port or self.port)
         self._wires.append(wire)
         if db:
             assert wire("SELECT", db) == "OK"

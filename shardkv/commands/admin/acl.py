@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import secrets
 import time
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, Final
 
@@ -22,11 +23,11 @@ from shardkv.engine.access.permissions import refusal_of
 from shardkv.engine.access.users import command_catalog
 from shardkv.engine.argspec import secrets_from
 from shardkv.engine.call import Call
-from shardkv.engine.command import ADMIN, ANY_TIME, CONNECTION, NO_SCRIPT, SERVER
+from shardkv.engine.command import ADMIN, ANY_TIME, CONNECTION, NO_SCRIPT, OWN, REFUSED, SERVER
 from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import CLIENTS_BEYOND_RIGHTS, FORGET_DENIALS, TAKE_DENIALS
 from shardkv.engine.registry import Family, look_up
-from shardkv.engine.shared_state import KILLED, USERS, SharedState
+from shardkv.engine.shared_state import KILLED, TENANTS, USERS, SharedState
 from shardkv.protocol.errors import ReplyError, misused_subcommand, wrong_arity
 from shardkv.protocol.numbers import parse_int
 from shardkv.protocol.reply import Reply
@@ -55,10 +56,10 @@ _NOTHING_CHANGED: Final = (
 # Users and settings
 
 
-def initial_users(settings: Settings) -> dict[bytes, Any]:
+def initial_users(settings: Settings, tenants: Container[str]) -> dict[bytes, Any]:
     """The USERS topic at start-up. Raises ConfigError."""
     try:
-        return _configured_users(settings)
+        return _configured_users(settings, tenants)
     except RuleError as error:
         raise ConfigError(to_text(error.reason)) from None
 
@@ -81,7 +82,7 @@ def settings_with_users(shared: SharedState) -> Settings:
     return dataclasses.replace(settings, user=lines)
 
 
-def _configured_users(settings: Settings) -> dict[bytes, Any]:
+def _configured_users(settings: Settings, tenants: Container[str]) -> dict[bytes, Any]:
     catalog = command_catalog()
     all_channels = _starts_with_all_channels(settings)
     users: dict[bytes, User] = {}
@@ -98,6 +99,10 @@ def _configured_users(settings: Settings) -> dict[bytes, Any]:
             users[name] = declare_user(name, rules, catalog, all_channels)
         except RuleError as error:
             raise RuleError(b"Error in user declaration '%b': %b" % (name, error.reason)) from None
+    for name, user in users.items():
+        _check_against_tenants(name, user, tenants)
+        if user.tenant and to_text(user.tenant) not in tenants:
+            _log.warning("user %r cannot log in: there is no tenant %r", name, user.tenant)
     declared = {name: user.rules() for name, user in users.items()}
     return {DEFAULT_USER: _plain_default_rules(settings)} | declared
 
@@ -114,8 +119,33 @@ def _change_user(server: Server, name: bytes, rules: list[bytes]) -> None:
     all_channels = _starts_with_all_channels(server.shared.settings)
     known = server.shared.topic(USERS).get(name, [])
     user = User(command_catalog(), known, all_channels)
+    tenant = user.tenant
     user.apply(rules, all_channels)
+    _check_against_tenants(name, user, _tenant_names(server))
+    if user.tenant not in (b"", tenant) and user.tenant not in server.shared.topic(TENANTS):
+        raise RuleError(b"There is no such tenant", b"tenant=" + user.tenant)
     server.share(USERS, name, user.rules())
+
+
+def delete_users_of(server: Server, tenant: str) -> None:
+    """Or else they would come back with the next tenant of that name."""
+    for name, rules in list(server.shared.topic(USERS).items()):
+        if b"tenant=" + tenant.encode() in rules:
+            server.share(USERS, name, None)
+
+
+def _tenant_names(server: Server) -> set[str]:
+    return {tenant.name for tenant in server.tenants.all()}
+
+
+def _check_against_tenants(name: bytes, user: User, tenants: Container[str]) -> None:
+    if to_text(name) in tenants:
+        raise RuleError(
+            b"'%b' is a tenant's login, so no ACL user can have that name. Give the user another,"
+            b" with the rule tenant=%b" % (name, name)
+        )
+    if name == DEFAULT_USER and user.tenant:
+        raise RuleError(b"The default user belongs to the host, and cannot join a tenant")
 
 
 async def _enforce(server: Server) -> None:
@@ -134,6 +164,7 @@ async def _enforce(server: Server) -> None:
     arity=-3,
     flags=_ADMINS,
     secrets=secrets_from(2),
+    in_tenant=REFUSED,
 )
 async def setuser(call: ServerCall) -> None:
     _, name, *rules = call.args
@@ -155,6 +186,7 @@ async def setuser(call: ServerCall) -> None:
     arity=-3,
     flags=_ADMINS,
     secrets=secrets_from(2),
+    in_tenant=REFUSED,
 )
 async def deluser(call: ServerCall) -> None:
     if DEFAULT_USER in call.args[1:]:
@@ -166,13 +198,19 @@ async def deluser(call: ServerCall) -> None:
     call.reply.integer(len(names))
 
 
-@command("ACL|LOAD", "Replaces all users with those in the aclfile.", arity=2, flags=_ADMINS)
+@command(
+    "ACL|LOAD",
+    "Replaces all users with those in the aclfile.",
+    arity=2,
+    flags=_ADMINS,
+    in_tenant=REFUSED,
+)
 async def load(call: ServerCall) -> None:
     server = call.server
     if not server.shared.settings.aclfile:
         raise ReplyError(_NO_FILE)
     try:
-        users = _configured_users(server.shared.settings)
+        users = _configured_users(server.shared.settings, _tenant_names(server))
     except RuleError as error:
         raise ReplyError(b"ERR " + error.reason + _NOTHING_CHANGED) from None
     current = server.shared.topic(USERS)
@@ -183,7 +221,7 @@ async def load(call: ServerCall) -> None:
     call.reply.ok()
 
 
-@command("ACL|SAVE", "Writes all users to the aclfile.", arity=2, flags=_ADMINS)
+@command("ACL|SAVE", "Writes all users to the aclfile.", arity=2, flags=_ADMINS, in_tenant=REFUSED)
 async def save(call: ServerCall) -> None:
     shared = call.server.shared
     if not shared.settings.aclfile:
@@ -203,22 +241,35 @@ async def save(call: ServerCall) -> None:
 # Reading users
 
 
-@query("ACL|WHOAMI", "Returns the connection's user name.", arity=2, flags=_ANYONE)
+@query("ACL|WHOAMI", "Returns the connection's user name.", arity=2, flags=_ANYONE, in_tenant=OWN)
 def whoami(call: Call) -> None:
     call.reply.bulk(call.client.user)
 
 
-@query("ACL|USERS", "Lists the users' names.", arity=2, flags=_ADMINS)
+@query("ACL|USERS", "Lists the users' names.", arity=2, flags=_ADMINS, in_tenant=REFUSED)
 def users_(call: Call) -> None:
     call.reply.bulk_array(sorted(call.context.user_table.users))
 
 
-@command("ACL|LIST", "Lists the users, as an aclfile has them.", arity=2, flags=_ADMINS)
+@command(
+    "ACL|LIST",
+    "Lists the users, as an aclfile has them.",
+    arity=2,
+    flags=_ADMINS,
+    in_tenant=REFUSED,
+)
 async def list_(call: ServerCall) -> None:
     call.reply.bulk_array(_user_lines(call.server.shared))
 
 
-@query("ACL|GETUSER username", "Describes a user.", arity=3, flags=_ADMINS, secrets=secrets_from(2))
+@query(
+    "ACL|GETUSER username",
+    "Describes a user.",
+    arity=3,
+    flags=_ADMINS,
+    secrets=secrets_from(2),
+    in_tenant=REFUSED,
+)
 def getuser(call: Call) -> None:
     user = call.context.user_table.users.get(call.args[1])
     reply = call.reply
@@ -227,6 +278,8 @@ def getuser(call: Call) -> None:
         return
     root, *selectors = map(_selector_fields, user.selectors)
     fields = {"passwords": list(user.digests), **root, "selectors": selectors}
+    if user.tenant:
+        fields["tenant"] = user.tenant
     reply.map(1 + len(fields))
     reply.bulk(b"flags")
     reply.set(len(user.flags()))
@@ -241,12 +294,13 @@ def getuser(call: Call) -> None:
     "Tells whether a user could run a command in the selected db.",
     arity=-4,
     flags=_ADMINS,
-    secrets=secrets_from(4),  # The command that is tried may be AUTH.
+    secrets=secrets_from(4),
+    in_tenant=REFUSED,  # The command that is tried may be AUTH.
 )
 def dryrun(call: Call) -> None:
     context = call.context
     _, name, word, *args = call.args
-    user = context.user_table.users.get(name)
+    user = context.user_table.find(name)
     if user is None:
         raise ReplyError(b"ERR User '%b' not found" % name)
     try:
@@ -255,7 +309,9 @@ def dryrun(call: Call) -> None:
         raise ReplyError(b"ERR Command '%b' not found" % word) from None
     if not tried.accepts(args):
         raise wrong_arity(tried.name)
-    refusal = refusal_of(user, tried, args, call.client.db, context.shared.settings.databases)
+    tenant = context.namespaces.by_name.get(user.tenant)
+    databases = context.shared.settings.databases if tenant is None else len(tenant.dbs)
+    refusal = refusal_of(user, tried, args, call.client.db, databases)
     if refusal is None:
         call.reply.ok()
     else:
@@ -280,7 +336,11 @@ def _selector_fields(selector: Selector) -> dict[str, bytes]:
 
 
 @query(
-    "ACL|CAT [category]", "Lists the categories, or the commands in one.", arity=-2, flags=_ANYONE
+    "ACL|CAT [category]",
+    "Lists the categories, or the commands in one.",
+    arity=-2,
+    flags=_ANYONE,
+    in_tenant=OWN,
 )
 def cat(call: Call) -> None:
     category = _optional_argument(call.args)
@@ -294,7 +354,13 @@ def cat(call: Call) -> None:
     call.reply.bulk_array([catalog.names[number] for number in numbers])
 
 
-@query("ACL|GENPASS [bits]", "Makes up a password, in hexadecimal.", arity=-2, flags=_ANYONE)
+@query(
+    "ACL|GENPASS [bits]",
+    "Makes up a password, in hexadecimal.",
+    arity=-2,
+    flags=_ANYONE,
+    in_tenant=OWN,
+)
 def genpass(call: Call) -> None:
     given = _optional_argument(call.args)
     bits = 256 if given is None else parse_int(given)
@@ -308,7 +374,11 @@ def genpass(call: Call) -> None:
 
 
 @command(
-    "ACL|LOG [count | RESET]", "Lists recent refusals, or forgets them.", arity=-2, flags=_ADMINS
+    "ACL|LOG [count | RESET]",
+    "Lists recent refusals, or forgets them.",
+    arity=-2,
+    flags=_ADMINS,
+    in_tenant=REFUSED,
 )
 async def log(call: ServerCall) -> None:
     server = call.server

@@ -11,6 +11,7 @@ from shardkv.engine.command import (
     CONNECTION,
     NO_MULTI,
     NO_SCRIPT,
+    OWN,
     READONLY,
     SERVER,
     TAKES_SOCKET,
@@ -35,6 +36,7 @@ def _transfer_of(call: ServerCall) -> Transfer:
     arity=-1,
     flags=ADMIN | NO_SCRIPT | ANY_TIME | BUSY_OK,
     scope=CONNECTION,
+    in_tenant=OWN,
 )
 def replconf(call: Call) -> None:
     if len(call.args) % 2:

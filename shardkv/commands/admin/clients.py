@@ -4,13 +4,15 @@ import time
 from collections.abc import Callable
 from typing import Final
 
-from shardkv.commands.admin.server import Server, ServerCall
+from shardkv.acl.user import DEFAULT_USER
+from shardkv.commands.admin.server import ServerCall
+from shardkv.config.tenant import HOST
 from shardkv.engine.blocking import unblock
-from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
+from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, OWN, REFUSED, SERVER
 from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.procedures import DESCRIBE_CLIENTS, UNBLOCK_CLIENT
 from shardkv.engine.registry import Family
-from shardkv.engine.shared_state import CONDITIONS, KILLED, USERS
+from shardkv.engine.shared_state import CONDITIONS, KILLED, TENANTS, USERS
 from shardkv.engine.stats.client_rows import FLAG_ORDER, Row
 from shardkv.engine.timers import monotonic_milliseconds
 from shardkv.protocol.errors import BAD_TIMEOUT, SYNTAX, ReplyError, misused_subcommand
@@ -33,9 +35,9 @@ Filter = Callable[[Row], bool]
 # Listing
 
 
-@command("CLIENT|INFO", "Describes the connection.", arity=2, flags=_ANYONE)
+@command("CLIENT|INFO", "Describes the connection.", arity=2, flags=_ANYONE, in_tenant=OWN)
 async def info(call: ServerCall) -> None:
-    rows = await _gather(call.server, [call.client.id])
+    rows = await _gather(call, [call.client.id])
     call.reply.verbatim(b"".join(map(_line, rows)))
 
 
@@ -44,25 +46,28 @@ async def info(call: ServerCall) -> None:
     "Describes the connections.",
     arity=-2,
     flags=_ADMINS,
+    in_tenant=OWN,
 )
 async def list_(call: ServerCall) -> None:
     args = call.args[1:]
     if not args:
-        rows = await _gather(call.server)
+        rows = await _gather(call)
     elif len(args) == 2 and args[0].lower() == b"type":
-        rows = list(filter(_of_type(args[1]), await _gather(call.server)))
+        rows = list(filter(_of_type(args[1]), await _gather(call)))
     elif len(args) >= 2 and args[0].lower() == b"id":
         ids = [parse_int(word, b"ERR Invalid client ID") for word in args[1:]]
-        rows = await _gather(call.server, ids)
+        rows = await _gather(call, ids)
     else:
         raise ReplyError(SYNTAX)
     call.reply.verbatim(b"".join(map(_line, rows)))
 
 
-async def _gather(server: Server, ids: list[int] | None = None) -> list[Row]:
+async def _gather(call: ServerCall, ids: list[int] | None = None) -> list[Row]:
     """The proxy's list of clients, updated with what the workers know about them."""
     for patience in _PATIENCES:
-        views = await server.broadcast(DESCRIBE_CLIENTS, ids, patience=patience)
+        views = await call.server.broadcast(
+            DESCRIBE_CLIENTS, call.client.tenant, ids, patience=patience
+        )
         if PROXY_NUMBER in views:
             break
     else:
@@ -78,6 +83,9 @@ async def _gather(server: Server, ids: list[int] | None = None) -> list[Row]:
     for _, watched in views.values():
         for client_id in watched.keys() & rows.keys():
             rows[client_id]["watch"] += watched[client_id]
+    for row in rows.values():
+        if call.client.tenant != HOST or not row["tenant"]:
+            del row["tenant"]  # Only the host is told, and only of tenants' clients.
     return [rows[each] for each in (sorted(rows) if ids is None else ids) if each in rows]
 
 
@@ -106,12 +114,13 @@ def _of_type(name: bytes) -> Filter:
     "Closes connections.",
     arity=-3,
     flags=_ADMINS,
+    in_tenant=OWN,
 )
 async def kill(call: ServerCall) -> None:
     args = call.args[1:]
     by_address = len(args) == 1
     filters = [_having("addr", args[0])] if by_address else _kill_filters(call, args)
-    rows = await _gather(call.server)
+    rows = await _gather(call)
     ids = [row["id"] for row in rows if all(accepts(row) for accepts in filters)]
     if ids:
         call.server.share(KILLED, b"", ids)
@@ -147,12 +156,21 @@ def _kill_filter(call: ServerCall, option: bytes, value: bytes) -> Filter:
         case b"addr" | b"laddr":
             return _having(option.decode(), value)
         case b"user":
-            if value not in call.server.shared.topic(USERS):
+            if not _is_known_user(call, value):
                 raise ReplyError(b"ERR No such user '%b'" % value[:128])
             return _having("user", value)
         case b"skipme" if value.lower() in (b"yes", b"no"):
             return lambda row: value.lower() == b"no" or row["id"] != call.client.id
     raise ReplyError(SYNTAX)
+
+
+def _is_known_user(call: ServerCall, name: bytes) -> bool:
+    """A tenant must not learn which other users exist."""
+    shared, tenant = call.server.shared, call.tenant
+    if tenant is None:
+        return name in shared.topic(USERS) or name in shared.topic(TENANTS)
+    own = tenant.name.encode()
+    return name in (own, DEFAULT_USER) or b"tenant=" + own in shared.topic(USERS).get(name, [])
 
 
 def _having(field: str, value: bytes | int) -> Filter:
@@ -167,6 +185,7 @@ def _having(field: str, value: bytes | int) -> Filter:
     "Ends a client's wait for a key.",
     arity=-3,
     flags=_ADMINS,
+    in_tenant=OWN,
 )
 async def unblock_(call: ServerCall) -> None:
     reason = _last_option(call, b"timeout")
@@ -174,15 +193,15 @@ async def unblock_(call: ServerCall) -> None:
         raise ReplyError(b"ERR CLIENT UNBLOCK reason should be TIMEOUT or ERROR")
     client_id, error = parse_int(call.args[1]), _UNBLOCKED if reason == b"error" else None
     answers = await call.server.broadcast(
-        UNBLOCK_CLIENT, client_id, error, patience=_UNBLOCK_PATIENCE
+        UNBLOCK_CLIENT, call.client.tenant, client_id, error, patience=_UNBLOCK_PATIENCE
     )
     call.reply.integer(int(any(answers.values())))
 
 
 @UNBLOCK_CLIENT.implement
-def _unblock_here(context: ServerContext, client_id: int, error: bytes | None) -> bool:
+def _unblock_here(context: ServerContext, tenant: int, client_id: int, error: bytes | None) -> bool:
     call = context.clients.find(client_id)
-    if call is None or call.waiter is None:
+    if call is None or call.waiter is None or tenant not in (HOST, call.client.tenant):
         return False
     unblock(call, error)
     return True
@@ -193,6 +212,7 @@ def _unblock_here(context: ServerContext, client_id: int, error: bytes | None) -
     "Holds back all commands, or all writes, for some milliseconds.",
     arity=-3,
     flags=_ADMINS,
+    in_tenant=REFUSED,
 )
 async def pause(call: ServerCall) -> None:
     extent = _last_option(call, b"all")
@@ -211,7 +231,7 @@ async def pause(call: ServerCall) -> None:
     call.reply.ok()
 
 
-@command("CLIENT|UNPAUSE", "Ends a pause.", arity=2, flags=_ADMINS)
+@command("CLIENT|UNPAUSE", "Ends a pause.", arity=2, flags=_ADMINS, in_tenant=REFUSED)
 async def unpause(call: ServerCall) -> None:
     call.server.share(CONDITIONS, b"pause", None)
     call.reply.ok()

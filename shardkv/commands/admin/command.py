@@ -13,6 +13,7 @@ from shardkv.engine.command import (
     CONNECTION,
     FAST,
     FLAG_NAMES,
+    OWN,
     READONLY,
     SERVER,
     Command,
@@ -137,12 +138,15 @@ def _key_spec(spec: KeySpec) -> dict[str, Any]:
     return {"flags": _Words(spec.access.split()), "begin_search": begin, "find_keys": find}
 
 
-@command("COMMAND", "Returns the declaration of every command.", arity=-1, flags=ANY_TIME)
+@command(
+    "COMMAND", "Returns the declaration of every command.", arity=-1, flags=ANY_TIME, in_tenant=OWN
+)
 @command(
     "COMMAND|INFO [command-name [command-name ...]]",
     "Returns the arity, flags, keys and ACL categories of commands.",
     arity=-2,
     flags=ANY_TIME,
+    in_tenant=OWN,
 )
 async def command_info(call: ServerCall) -> None:
     named = _named(call)
@@ -193,6 +197,7 @@ def _argument(argument: Argument, spec_numbers: Iterator[int] | None) -> dict[st
     "Returns the summary and the arguments of commands.",
     arity=-2,
     flags=ANY_TIME,
+    in_tenant=OWN,
 )
 async def command_docs(call: ServerCall) -> None:
     known = [found for found in dict.fromkeys(_named(call)) if found is not None]
@@ -205,7 +210,7 @@ async def command_docs(call: ServerCall) -> None:
 # The rest
 
 
-@command("COMMAND|COUNT", "Counts the commands.", arity=2, flags=ANY_TIME)
+@command("COMMAND|COUNT", "Counts the commands.", arity=2, flags=ANY_TIME, in_tenant=OWN)
 async def command_count(call: ServerCall) -> None:
     call.reply.integer(len(_offered(call)))
 
@@ -215,6 +220,7 @@ async def command_count(call: ServerCall) -> None:
     "Returns the names of commands and subcommands.",
     arity=-2,
     flags=ANY_TIME,
+    in_tenant=OWN,
 )
 async def command_list(call: ServerCall) -> None:
     listed = [each for top in _offered(call) for each in (top, *top.subcommands.values())]
@@ -253,6 +259,7 @@ def _keys_of_request(call: Call) -> list[tuple[bytes, str]]:
     "Returns the keys in a request.",
     arity=-3,
     flags=ANY_TIME,
+    in_tenant=OWN,
 )
 def command_getkeys(call: Call) -> None:
     call.reply.bulk_array([key for key, _ in _keys_of_request(call)])
@@ -263,13 +270,18 @@ def command_getkeys(call: Call) -> None:
     "Returns the keys in a request, with what it does to each.",
     arity=-3,
     flags=ANY_TIME,
+    in_tenant=OWN,
 )
 def command_getkeysandflags(call: Call) -> None:
     _write(call.reply, [[key, _Words(access.split())] for key, access in _keys_of_request(call)])
 
 
 @Family("server", scope=CONNECTION)(
-    "LOLWUT [VERSION version]", "Returns the version.", arity=-1, flags=READONLY | FAST
+    "LOLWUT [VERSION version]",
+    "Returns the version.",
+    arity=-1,
+    flags=READONLY | FAST,
+    in_tenant=OWN,
 )
 def lolwut(call: Call) -> None:
     call.reply.verbatim(f"shardkv {version()}, speaking as Redis ver. {REDIS_VERSION}\n".encode())

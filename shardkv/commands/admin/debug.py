@@ -6,7 +6,7 @@ from shardkv.commands.keys.object import encoding_of
 from shardkv.engine.argspec import SELECTED_DB
 from shardkv.engine.call import Call
 from shardkv.engine.client import is_local
-from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT
+from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, REFUSED
 from shardkv.engine.registry import Family
 from shardkv.engine.shared_state import CONDITIONS
 from shardkv.formats.rdb.dump import dump_value
@@ -42,6 +42,7 @@ _HELP = [
     arity=-2,
     flags=ADMIN | NO_SCRIPT | ANY_TIME,
     dbs=SELECTED_DB,
+    in_tenant=REFUSED,
 )
 def debug(call: Call) -> None:
     allowed = call.context.shared.settings.enable_debug_command

@@ -1,7 +1,7 @@
 """The HELP subcommand of every command that has subcommands."""
 
 from shardkv.engine.call import Call
-from shardkv.engine.command import ANY_TIME, CONNECTION
+from shardkv.engine.command import ANY_TIME, CONNECTION, OWN
 from shardkv.engine.registry import COMMANDS, Family
 
 # The ACL categories that HELP shares with the other subcommands.
@@ -15,7 +15,9 @@ def declare_help() -> None:
             parent.summary = parent.summary or f"Groups the {word} subcommands."
             shared = _SUBJECTS.intersection(*(c.categories for c in parent.subcommands.values()))
             declare = Family(parent.family, " ".join(sorted(shared)), CONNECTION)
-            declare(f"{word}|HELP", "Lists the subcommands.", arity=2, flags=ANY_TIME)(_help)
+            declare(
+                f"{word}|HELP", "Lists the subcommands.", arity=2, flags=ANY_TIME, in_tenant=OWN
+            )(_help)
 
 
 def _help(call: Call) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.admin.stats_collector import PATIENCE, Report, collector_of
-from shardkv.engine.command import SERVER
+from shardkv.engine.command import OWN, REFUSED, SERVER
 from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import RETURN_FREE_MEMORY
 from shardkv.engine.registry import Family
@@ -164,7 +164,7 @@ def _findings(server: Server, report: Report) -> Iterator[str]:
         yield f"Clients' buffers hold {human_size(buffers)}. CLIENT LIST shows whose."
 
 
-@command("MEMORY|PURGE", "Gives free memory back to the system.", arity=2)
+@command("MEMORY|PURGE", "Gives free memory back to the system.", arity=2, in_tenant=REFUSED)
 async def memory_purge(call: ServerCall) -> None:
     await call.server.broadcast(RETURN_FREE_MEMORY, patience=PATIENCE)
     call.reply.ok()
@@ -178,6 +178,6 @@ def _return_free_memory(context: ServerContext) -> None:
         trim(0)
 
 
-@command("MEMORY|MALLOC-STATS", "Says that the allocator keeps no figures.", arity=2)
+@command("MEMORY|MALLOC-STATS", "Says that the allocator keeps no figures.", arity=2, in_tenant=OWN)
 async def memory_malloc_stats(call: ServerCall) -> None:
     call.reply.text("Stats not supported for the current allocator")

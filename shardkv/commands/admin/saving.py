@@ -8,6 +8,8 @@ from shardkv.engine.command import (
     FAST,
     NO_MULTI,
     NO_SCRIPT,
+    OWN,
+    REFUSED,
     SERVER,
 )
 from shardkv.engine.registry import Family
@@ -17,14 +19,20 @@ command = Family("server", scope=SERVER)
 
 
 @command(
-    "SAVE", "Writes a snapshot, and waits for it.", arity=1, flags=ADMIN | NO_SCRIPT | NO_MULTI
+    "SAVE",
+    "Writes a snapshot, and waits for it.",
+    arity=1,
+    flags=ADMIN | NO_SCRIPT | NO_MULTI,
+    in_tenant=REFUSED,
 )
 async def save(call: ServerCall) -> None:
     await call.server.persistence.save()
     call.reply.ok()
 
 
-@command("BGSAVE [SCHEDULE]", "Starts a snapshot.", arity=-1, flags=ADMIN | NO_SCRIPT)
+@command(
+    "BGSAVE [SCHEDULE]", "Starts a snapshot.", arity=-1, flags=ADMIN | NO_SCRIPT, in_tenant=REFUSED
+)
 async def bgsave(call: ServerCall) -> None:
     options = [arg.upper() for arg in call.args]
     if options not in ([], [b"SCHEDULE"]):
@@ -34,7 +42,13 @@ async def bgsave(call: ServerCall) -> None:
     call.reply.simple(b"Background saving " + (b"started" if started else b"scheduled"))
 
 
-@command("BGREWRITEAOF", "Starts to compact the logs.", arity=1, flags=ADMIN | NO_SCRIPT)
+@command(
+    "BGREWRITEAOF",
+    "Starts to compact the logs.",
+    arity=1,
+    flags=ADMIN | NO_SCRIPT,
+    in_tenant=REFUSED,
+)
 async def bgrewriteaof(call: ServerCall) -> None:
     started = await call.server.persistence.rewrite_log(defer=call.nested)
     outcome = b"started" if started else b"scheduled"
@@ -47,6 +61,7 @@ async def bgrewriteaof(call: ServerCall) -> None:
     arity=1,
     flags=ANY_TIME | FAST,
     categories="admin dangerous",
+    in_tenant=OWN,
 )
 async def lastsave(call: ServerCall) -> None:
     call.reply.integer(call.server.persistence.last_save)
@@ -57,6 +72,7 @@ async def lastsave(call: ServerCall) -> None:
     "Saves and stops the server.",
     arity=-1,
     flags=ADMIN | NO_SCRIPT | ANY_TIME | NO_MULTI | BUSY_OK,
+    in_tenant=REFUSED,
 )
 async def shutdown(call: ServerCall) -> None:
     options = {arg.lower().decode(errors="replace") for arg in call.args}

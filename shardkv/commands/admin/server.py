@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from shardkv.config.settings import Settings
+from shardkv.config.tenant import HOST, Tenant
+from shardkv.config.tenant_options import Options
 from shardkv.engine.client import Client
 from shardkv.engine.procedures import Args, Procedure
 from shardkv.engine.scripts.libraries import Declaration
@@ -55,14 +57,33 @@ class Transfer(Protocol):
         """Receive an RDB file. Returns how many keys were loaded, expired and evicted."""
 
 
+class TenantTable(Protocol):
+    def all(self) -> list[Tenant]: ...
+
+    def named(self, name: str) -> Tenant | None: ...
+
+    def with_id(self, tenant_id: int) -> Tenant | None:
+        """None for the host. Raises ReplyError if the tenant has been deleted."""
+
+    def script_bytes(self) -> int:
+        """The size of all cached scripts' text."""
+
+    async def set(self, name: str, changes: Options, by_tenant: int = HOST) -> None:
+        """Raises ConfigError or ReplyError, and then nothing has changed."""
+
+    async def delete(self, name: str, force: bool) -> None: ...
+
+
 class Server(Hashable, Protocol):
     shared: SharedState
     started: float  # seconds since the epoch
     under_systemd: bool
-    functions_lock: AbstractAsyncContextManager[None]  # It is held while the libraries are changed.
 
     @property
     def persistence(self) -> Persistence: ...
+
+    @property
+    def tenants(self) -> TenantTable: ...
 
     def share(self, topic: str, key: bytes | None, value: Any) -> None:
         """Change shared state. Every later command, in any process, sees the change."""
@@ -79,15 +100,15 @@ class Server(Hashable, Protocol):
         `on_answer` is given each process's number and answer, however late that comes.
         """
 
-    def script_bytes(self) -> int:
-        """The size of the cached scripts' text."""
-
-    async def configure(self, settings: Settings, nested: bool) -> None:
-        """Put new settings into effect."""
+    async def configure(self, change: Callable[[Settings], Settings], nested: bool) -> None:
+        """Put new settings into effect. `change` may be called several times."""
 
     async def rewrite_config(self, settings: Settings) -> None: ...
 
-    async def store_functions(self, libraries: dict[bytes, bytes]) -> None:
+    def functions_lock(self, tenant: int) -> AbstractAsyncContextManager[None]:
+        """It is held while that namespace's libraries are changed."""
+
+    async def store_functions(self, libraries: dict[bytes, bytes], tenant: Tenant | None) -> None:
         """Make these the libraries that the next start loads, or else raise ReplyError."""
 
     async def try_libraries(self, codes: list[bytes]) -> list[list[Declaration]]:
@@ -117,3 +138,8 @@ class ServerCall:
     reply: Reply
     nested: bool
     transfer: Transfer | None = None
+
+    @property
+    def tenant(self) -> Tenant | None:
+        """The client's. None for the host."""
+        return self.server.tenants.with_id(self.client.tenant)

@@ -85,7 +85,9 @@ class StatsCollector:
         pids = {PROXY_NUMBER: server.proxy_pid(), **{shard.number: shard.pid for shard in shards}}
         supervisor = StatsSample(
             cpu=Counter(cpu_microseconds()),
-            levels=Counter(used_memory=server.script_bytes(), used_memory_rss=resident_bytes()),
+            levels=Counter(
+                used_memory=server.tenants.script_bytes(), used_memory_rss=resident_bytes()
+            ),
         )
         total = StatsSample()
         total.add(vars(supervisor))

@@ -14,6 +14,8 @@ from shardkv.engine.command import (
     GROWS,
     NO_MULTI,
     NO_SCRIPT,
+    OWN,
+    REFUSED,
     SERVER,
     STALE_OK,
     WRITE,
@@ -43,6 +45,7 @@ _NO_LOG = b"ERR WAITAOF cannot be used when numlocal is set but appendonly is di
     arity=1,
     flags=NO_SCRIPT | ANY_TIME | FAST,
     categories="admin dangerous",
+    in_tenant=OWN,
 )
 def role(call: Call) -> None:
     call.reply.tree(["master", 0, []])
@@ -54,6 +57,7 @@ def role(call: Call) -> None:
     arity=3,
     flags=BLOCKING,
     scope=DB,
+    in_tenant=OWN,
 )
 def wait(call: Call) -> None:
     replicas = parse_int(call.args[0])
@@ -71,6 +75,7 @@ def wait(call: Call) -> None:
     arity=4,
     flags=BLOCKING,
     scope=SERVER,
+    in_tenant=OWN,
 )
 async def waitaof(call: ServerCall) -> None:
     local = parse_int_between(call.args[0], 0, 1)
@@ -102,10 +107,11 @@ for _name in ("REPLICAOF", "SLAVEOF"):
         "Accepts only NO ONE, which changes nothing.",
         arity=3,
         flags=ADMIN | NO_SCRIPT | STALE_OK,
+        in_tenant=REFUSED,
     )(replicaof)
 
 
-@command("MODULE|LIST", "Returns no modules.", arity=2, flags=ADMIN | NO_SCRIPT)
+@command("MODULE|LIST", "Returns no modules.", arity=2, flags=ADMIN | NO_SCRIPT, in_tenant=OWN)
 def module_list(call: Call) -> None:
     call.reply.array(0)
 
@@ -124,9 +130,18 @@ def _refuse(
     def refuse(call: Call) -> None:
         raise ReplyError(error)
 
+    in_tenant = REFUSED if flags & ADMIN else OWN
     for name, arity in arities.items():
         declare = Family(group, categories, CONNECTION)
-        declare(name, UNSUPPORTED, arity=arity, flags=flags, keys=keys, secrets=secrets)(refuse)
+        declare(
+            name,
+            UNSUPPORTED,
+            arity=arity,
+            flags=flags,
+            keys=keys,
+            secrets=secrets,
+            in_tenant=in_tenant,
+        )(refuse)
 
 
 def _refuse_cluster(flags: int, subcommands: str) -> None:

@@ -7,14 +7,12 @@ from librt.time import time
 
 from shardkv.acl.user import DEFAULT_USER
 from shardkv.engine.access.authentication import authenticate, greet, is_open
-from shardkv.engine.access.reserve import end_trial
 from shardkv.engine.argspec import secrets_after, secrets_from, selects_db
 from shardkv.engine.call import Call
 from shardkv.engine.client import (
     CLOSING,
     NO_EVICT,
     NO_TOUCH,
-    ON_TRIAL,
     REPLY_OFF,
     REPLY_SKIP,
     REPLY_SKIP_NEXT,
@@ -27,8 +25,10 @@ from shardkv.engine.command import (
     CONNECTION,
     FAST,
     HEALTH_CHECK,
+    LOGS_IN,
     NO_AUTH,
     NO_SCRIPT,
+    OWN,
     PROXY,
     SUBSCRIBED_OK,
     UNQUEUED,
@@ -36,7 +36,7 @@ from shardkv.engine.command import (
 from shardkv.engine.departure import stop_listening
 from shardkv.engine.registry import Family
 from shardkv.engine.watches import end_transaction
-from shardkv.protocol.errors import DB_OUT_OF_RANGE, SYNTAX, ReplyError, wrong_arity
+from shardkv.protocol.errors import SYNTAX, ReplyError, wrong_arity
 from shardkv.protocol.numbers import format_int, parse_int, parse_int_between
 from shardkv.version import REDIS_VERSION
 
@@ -62,26 +62,21 @@ def checked_label(label: bytes, what: bytes = b"Client names") -> bytes:
     return label
 
 
-def _log_in(call: Call, name: bytes, password: bytes) -> None:
-    authenticate(call, name, password)
-    if call.client.mode & ON_TRIAL:
-        end_trial(call)
-
-
 @command(
     "AUTH [username] password",
     "Logs in as a user.",
     arity=-2,
-    flags=_HANDSHAKE,
+    flags=_HANDSHAKE | LOGS_IN,
     secrets=secrets_from(1),
+    in_tenant=OWN,
 )
 def auth(call: Call) -> None:
     args = call.args
     if len(args) > 2:
         raise ReplyError(SYNTAX)
-    if len(args) == 1 and is_open(call.context):
+    if len(args) == 1 and is_open(call):
         raise ReplyError(_NO_PASSWORD)
-    _log_in(call, args[0] if len(args) == 2 else DEFAULT_USER, args[-1])
+    authenticate(call, args[0] if len(args) == 2 else DEFAULT_USER, args[-1])
     call.reply.ok()
 
 
@@ -89,8 +84,9 @@ def auth(call: Call) -> None:
     "HELLO [protover [AUTH username password] [SETNAME clientname]]",
     "Chooses the protocol version, and describes the server.",
     arity=-1,
-    flags=_HANDSHAKE,
+    flags=_HANDSHAKE | LOGS_IN,
     secrets=secrets_after({b"auth": 2}),
+    in_tenant=OWN,
 )
 def hello(call: Call) -> None:
     client = call.client
@@ -114,7 +110,7 @@ def hello(call: Call) -> None:
         else:
             raise ReplyError(b"ERR Syntax error in HELLO option '%b'" % args[at][:128])
     if credentials:
-        _log_in(call, credentials[0], credentials[1])
+        authenticate(call, credentials[0], credentials[1])
     if client.mode & UNAUTHENTICATED:
         raise ReplyError(_HELLO_NEEDS_AUTH)
     client.name = name
@@ -136,6 +132,7 @@ def hello(call: Call) -> None:
     "Checks that the server answers.",
     arity=-1,
     flags=FAST | SUBSCRIBED_OK | HEALTH_CHECK,
+    in_tenant=OWN,
 )
 def ping(call: Call) -> None:
     client = call.client
@@ -153,12 +150,18 @@ def ping(call: Call) -> None:
         call.reply.simple(b"PONG")
 
 
-@command("ECHO message", "Returns the message.", arity=2, flags=ANY_TIME | FAST)
+@command("ECHO message", "Returns the message.", arity=2, flags=ANY_TIME | FAST, in_tenant=OWN)
 def echo(call: Call) -> None:
     call.reply.bulk(call.args[0])
 
 
-@command("QUIT", "Closes the connection.", arity=-1, flags=_HANDSHAKE | UNQUEUED | SUBSCRIBED_OK)
+@command(
+    "QUIT",
+    "Closes the connection.",
+    arity=-1,
+    flags=_HANDSHAKE | UNQUEUED | SUBSCRIBED_OK,
+    in_tenant=OWN,
+)
 def quit_(call: Call) -> None:
     call.client.mode |= CLOSING
     call.reply.ok()
@@ -170,16 +173,16 @@ def quit_(call: Call) -> None:
     arity=1,
     flags=_HANDSHAKE | UNQUEUED | SUBSCRIBED_OK,
     scope=PROXY,
+    in_tenant=OWN,
 )
 def reset(call: Call) -> None:
     client = call.client
-    stop_listening(call.context, client)
+    stop_listening(call)
     end_transaction(call.context, client)
     client.mode &= ~(NO_TOUCH | NO_EVICT | REPLY_OFF | REPLY_SKIP | REPLY_SKIP_NEXT)
-    client.db = 0
     client.chose_db = client.resp3 = call.reply.resp3 = False
     client.name = b""
-    greet(call.context, client)
+    greet(call)
     call.reply.simple(b"RESET")
 
 
@@ -189,17 +192,18 @@ def reset(call: Call) -> None:
     arity=2,
     flags=ANY_TIME | FAST,
     dbs=selects_db(1),
+    in_tenant=OWN,
 )
 def select(call: Call) -> None:
     index = parse_int_between(call.args[0], -(2**31), 2**31 - 1)
-    if not 0 <= index < len(call.context.keyspace.by_index):
-        raise ReplyError(DB_OUT_OF_RANGE)
-    call.client.db = index
+    call.client.db = call.namespace.dbs.db_at(index)
     call.client.chose_db = True
     call.reply.ok()
 
 
-@server_command("TIME", "Returns the server's clock.", arity=1, flags=ANY_TIME | FAST)
+@server_command(
+    "TIME", "Returns the server's clock.", arity=1, flags=ANY_TIME | FAST, in_tenant=OWN
+)
 def time_(call: Call) -> None:
     seconds, microseconds = divmod(int(time() * 1e6), 1_000_000)
     call.reply.bulk_array([format_int(seconds), format_int(microseconds)])

@@ -13,7 +13,7 @@ from shardkv.engine.client import (
     REPLY_SKIP,
     REPLY_SKIP_NEXT,
 )
-from shardkv.engine.command import ADMIN, ANY_TIME, CONNECTION, NO_SCRIPT
+from shardkv.engine.command import ADMIN, ANY_TIME, CONNECTION, NO_SCRIPT, OWN
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import SYNTAX, ReplyError
 
@@ -22,18 +22,20 @@ command: Final = Family("connection", "connection", CONNECTION)
 _FLAGS: Final = NO_SCRIPT | ANY_TIME
 
 
-@command("CLIENT|ID", "Returns the connection's id.", arity=2, flags=_FLAGS)
+@command("CLIENT|ID", "Returns the connection's id.", arity=2, flags=_FLAGS, in_tenant=OWN)
 def client_id(call: Call) -> None:
     call.reply.integer(call.client.id)
 
 
-@command("CLIENT|SETNAME connection-name", "Names the connection.", arity=3, flags=_FLAGS)
+@command(
+    "CLIENT|SETNAME connection-name", "Names the connection.", arity=3, flags=_FLAGS, in_tenant=OWN
+)
 def setname(call: Call) -> None:
     call.client.name = checked_label(call.args[1])
     call.reply.ok()
 
 
-@command("CLIENT|GETNAME", "Returns the connection's name.", arity=2, flags=_FLAGS)
+@command("CLIENT|GETNAME", "Returns the connection's name.", arity=2, flags=_FLAGS, in_tenant=OWN)
 def getname(call: Call) -> None:
     call.reply.bulk_or_null(call.client.name or None)
 
@@ -43,6 +45,7 @@ def getname(call: Call) -> None:
     "Records which library the client uses.",
     arity=4,
     flags=_FLAGS,
+    in_tenant=OWN,
 )
 def setinfo(call: Call) -> None:
     _, attribute, value = call.args
@@ -60,6 +63,7 @@ def setinfo(call: Call) -> None:
     "Keeps maxmemory-clients from closing the connection.",
     arity=3,
     flags=ADMIN | _FLAGS,
+    in_tenant=OWN,
 )
 def no_evict(call: Call) -> None:
     _switch(call, NO_EVICT)
@@ -70,6 +74,7 @@ def no_evict(call: Call) -> None:
     "Keeps the client's commands from counting as uses of keys.",
     arity=3,
     flags=_FLAGS,
+    in_tenant=OWN,
 )
 def no_touch(call: Call) -> None:
     _switch(call, NO_TOUCH)
@@ -91,6 +96,7 @@ def _switch(call: Call, mode: i64) -> None:
     "Turns replies on or off, or drops the next one.",
     arity=3,
     flags=_FLAGS,
+    in_tenant=OWN,
 )
 def reply(call: Call) -> None:
     client = call.client

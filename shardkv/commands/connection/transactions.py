@@ -4,7 +4,7 @@ from typing import Final
 
 from shardkv.engine.access.authorization import AT_EXEC, denial
 from shardkv.engine.call import Call
-from shardkv.engine.client import IN_MULTI, MULTI_FAILED, Client
+from shardkv.engine.client import IN_MULTI, MULTI_FAILED
 from shardkv.engine.command import (
     ANY_TIME,
     BUSY_OK,
@@ -12,11 +12,11 @@ from shardkv.engine.command import (
     FAST,
     LENDS_EARLY,
     NO_SCRIPT,
+    OWN,
     RUNS_QUEUE,
     SKIP_SLOWLOG,
     UNQUEUED,
 )
-from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import run_nested
 from shardkv.engine.keyspec import key_range
 from shardkv.engine.registry import Family, look_up
@@ -27,7 +27,14 @@ command: Final = Family("transactions", "transaction")
 _CONTROL: Final = NO_SCRIPT | ANY_TIME | FAST | BUSY_OK
 
 
-@command("MULTI", "Starts a transaction.", arity=1, flags=_CONTROL | UNQUEUED, scope=CONNECTION)
+@command(
+    "MULTI",
+    "Starts a transaction.",
+    arity=1,
+    flags=_CONTROL | UNQUEUED,
+    scope=CONNECTION,
+    in_tenant=OWN,
+)
 def multi(call: Call) -> None:
     if call.client.mode & IN_MULTI:
         raise ReplyError(b"ERR MULTI calls can not be nested")
@@ -36,7 +43,14 @@ def multi(call: Call) -> None:
     call.reply.ok()
 
 
-@command("DISCARD", "Drops a transaction.", arity=1, flags=_CONTROL | UNQUEUED, scope=CONNECTION)
+@command(
+    "DISCARD",
+    "Drops a transaction.",
+    arity=1,
+    flags=_CONTROL | UNQUEUED,
+    scope=CONNECTION,
+    in_tenant=OWN,
+)
 def discard(call: Call) -> None:
     if not call.client.mode & IN_MULTI:
         raise ReplyError(b"ERR DISCARD without MULTI")
@@ -44,18 +58,17 @@ def discard(call: Call) -> None:
     call.reply.ok()
 
 
-def _transaction_reach(
-    context: ServerContext, client: Client, db: int, args: list[bytes]
-) -> list[int]:
+def _transaction_reach(call: Call, db: int, args: list[bytes]) -> list[int]:
+    context, client = call.context, call.client
     if not client.mode & IN_MULTI or client.mode & MULTI_FAILED:
         return []
     reached = client.watched_dbs.copy()
     for words in client.queue:
         queued = context.commands.get(words[0]) or look_up(context.commands, words[0], [])
         if queued.reach is not None:
-            reached += queued.reach(context, client, db, words[1:])
+            reached += queued.reach(call, db, words[1:])
         elif queued.dbs.selects:
-            for selected in queued.dbs.named(words[1:], len(context.keyspace.by_index)):
+            for selected in queued.dbs.named(words[1:], call.namespace.dbs):
                 db = selected
                 reached.append(db)
     return reached
@@ -67,6 +80,7 @@ def _transaction_reach(
     arity=1,
     flags=NO_SCRIPT | ANY_TIME | SKIP_SLOWLOG | UNQUEUED | RUNS_QUEUE,
     reach=_transaction_reach,
+    in_tenant=OWN,
 )
 def exec_(call: Call) -> None:
     context = call.context
@@ -94,7 +108,7 @@ def exec_(call: Call) -> None:
             step.command = look_up(context.commands, step.name, step.args)
             refusal = denial(step, client.db, AT_EXEC)
             if refusal:
-                context.stats.count_error(refusal)
+                call.namespace.stats.count_error(refusal)
                 call.reply.error(refusal)
             else:
                 run_nested(step)
@@ -126,7 +140,9 @@ def watch(call: Call) -> None:
     call.reply.ok()
 
 
-@command("UNWATCH", "Forgets all watched keys.", arity=1, flags=_CONTROL, scope=CONNECTION)
+@command(
+    "UNWATCH", "Forgets all watched keys.", arity=1, flags=_CONTROL, scope=CONNECTION, in_tenant=OWN
+)
 def unwatch(call: Call) -> None:
     drop_watches(call.context, call.client)
     call.reply.ok()

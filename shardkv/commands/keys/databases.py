@@ -4,7 +4,7 @@ from typing import Final
 
 from shardkv.engine.argspec import ALL_DBS, dbs_at, destination_db, destination_db_after
 from shardkv.engine.call import Call
-from shardkv.engine.command import FAST, GROWS, WRITE
+from shardkv.engine.command import FAST, GROWS, OWN, WRITE
 from shardkv.engine.context import ServerContext
 from shardkv.engine.events.tracked_keys import EVERY_DB
 from shardkv.engine.keyspec import key
@@ -26,7 +26,7 @@ from shardkv.formats.key_transfer import (
     unpack_keys,
 )
 from shardkv.formats.rdb.dump import log_entry
-from shardkv.protocol.errors import DB_OUT_OF_RANGE, SYNTAX, ReplyError
+from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import format_int, parse_int_between
 from shardkv.store.database import Database
 from shardkv.store.journal import Journal
@@ -39,14 +39,8 @@ _SAME: Final = b"ERR source and destination objects are the same"
 _INT32: Final = 1 << 31
 
 
-def _parse_db(context: ServerContext, text: bytes, error: bytes = b"") -> int:
-    return _checked(context, parse_int_between(text, -_INT32, _INT32 - 1, error))
-
-
-def _checked(context: ServerContext, index: int) -> int:
-    if not 0 <= index < len(context.keyspace.by_index):
-        raise ReplyError(DB_OUT_OF_RANGE)
-    return index
+def _parse_db(call: Call, text: bytes, error: bytes = b"") -> int:
+    return call.namespace.dbs.db_at(parse_int_between(text, -_INT32, _INT32 - 1, error))
 
 
 @command(
@@ -60,7 +54,7 @@ def _checked(context: ServerContext, index: int) -> int:
 def move(call: Call) -> None:
     name = call.args[0]
     context = call.context
-    target = _parse_db(context, call.args[1])
+    target = _parse_db(call, call.args[1])
     if target == call.db.index:
         raise ReplyError(_SAME)
     movable = call.db.exists(name) and not context.invoke(target, EXISTS, target, name)
@@ -83,7 +77,7 @@ def move(call: Call) -> None:
     if context.owns(target) and moves.can_join(call.db.index, target):
         # In the snapshot, the target may still have a key of this name that was deleted since.
         moves.record(target, b"DEL", [name])
-        moves.record(call.db.index, b"MOVE", call.args)
+        moves.record(call.db.index, b"MOVE", [name, format_int(target)])
     else:
         moves.record(call.db.index, b"DEL", [name])
         if context.owns(target):
@@ -111,7 +105,7 @@ def copy(call: Call) -> None:
             replace = True
         elif option == b"DB" and at + 1 < len(args):
             at += 1
-            target = _parse_db(context, args[at])
+            target = _parse_db(call, args[at])
         else:
             raise ReplyError(SYNTAX)
         at += 1
@@ -127,6 +121,9 @@ def copy(call: Call) -> None:
     entry = Entry(args[1], source.kind, content, source.deadline)
     if target == call.db.index:
         call.db.place(entry.key, entry, b"copy_to")
+        call.log(
+            b"COPY", args[:2] + ([b"REPLACE"] if replace else [])
+        )  # Without the client's db number.
     else:
         _deliver(context, target, entry, b"copy_to")
         call.logged = True
@@ -165,12 +162,14 @@ def _place(context: ServerContext, index: int, packed_keys: bytes, event: bytes)
     flags=WRITE | FAST,
     categories="dangerous",
     dbs=dbs_at(1, 2),
+    in_tenant=OWN,
 )
 def swapdb(call: Call) -> None:
     context = call.context
     first = parse_int_between(call.args[0], -_INT32, _INT32 - 1, b"ERR invalid first DB index")
-    second = _parse_db(context, call.args[1], b"ERR invalid second DB index")
-    if _checked(context, first) != second:
+    second = _parse_db(call, call.args[1], b"ERR invalid second DB index")
+    first = call.namespace.dbs.db_at(first)
+    if first != second:
         context.invoke(first, SWAP_DBS, first, second)
     call.logged = True
     call.reply.ok()
@@ -278,6 +277,7 @@ def _check_flush_options(args: list[bytes]) -> None:
     arity=-1,
     flags=WRITE,
     categories="dangerous",
+    in_tenant=OWN,
 )
 def flushdb(call: Call) -> None:
     _check_flush_options(call.args)
@@ -287,37 +287,42 @@ def flushdb(call: Call) -> None:
 
 @server_command(
     "FLUSHALL [ASYNC | SYNC]",
-    "Empties every db.",
+    "Empties every db of the tenant, or of the host.",
     arity=-1,
     flags=WRITE,
     categories="dangerous",
     dbs=ALL_DBS,
+    in_tenant=OWN,
 )
 def flushall(call: Call) -> None:
     _check_flush_options(call.args)
     context = call.context
+    namespace = call.namespace
     flushed: set[int] = set()
     # The other workers go first, so that a script which cannot reach them changes nothing.
-    for index in range(len(context.keyspace.by_index)):
+    for index in namespace.dbs.all():
         if index not in flushed and not context.owns(index):
-            flushed.update(context.invoke(index, FLUSH_OWNED))
-    _flush_owned(context)
-    if context.notifier.tracking:
-        context.notifier.invalidate_all(EVERY_DB)
+            flushed.update(context.invoke(index, FLUSH_OWNED, namespace.id))
+    _flush_owned(context, namespace.id)
+    if namespace.notifier.tracking:
+        namespace.notifier.invalidate_all(EVERY_DB)
     if not context.keyspace.execution.loading:
-        context.supervisor.flushed_all()
+        context.supervisor.flushed_all(namespace.id)
     call.logged = True
     call.reply.ok()
 
 
 @FLUSH_OWNED.implement
-def _flush_owned(context: ServerContext) -> list[int]:
+def _flush_owned(context: ServerContext, tenant: int) -> list[int]:
     """A shard's log names each db, so that it means the same when shards are merged."""
     keyspace = context.keyspace
-    context.notifier.tracked.flushing_all = True
-    for db in keyspace.owned:
+    namespace = context.namespaces.of(tenant)
+    owned = [index for index in namespace.dbs.all() if context.owns(index)]
+    namespace.notifier.tracked.flushing_all = True
+    for index in owned:
+        db = keyspace.database(index)
         if db.size():
-            keyspace.journal.record(db.index, b"FLUSHDB", [])
+            keyspace.journal.record(index, b"FLUSHDB", [])
         db.flush()
-    context.notifier.tracked.flushing_all = False
-    return [db.index for db in keyspace.owned]
+    namespace.notifier.tracked.flushing_all = False
+    return owned

@@ -5,7 +5,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from shardkv.engine.call import Call
-from shardkv.engine.command import GROWS, READONLY, WRITE
+from shardkv.engine.command import GROWS, OWN, READONLY, WRITE
 from shardkv.engine.keyspec import key
 from shardkv.engine.registry import Family
 from shardkv.formats.errors import FormatError
@@ -66,6 +66,7 @@ class _RestoreOptions:
     flags=WRITE | GROWS,
     keys=key("OW update"),
     categories="dangerous",
+    in_tenant=OWN,
 )
 def restore(call: Call) -> None:
     db = call.db

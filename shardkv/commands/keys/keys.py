@@ -6,7 +6,7 @@ from mypy_extensions import i64
 
 from shardkv.commands.common.scanning import ScanOptions, parse_cursor, reply_scan
 from shardkv.engine.call import Call
-from shardkv.engine.command import FAST, READONLY, WRITE
+from shardkv.engine.command import FAST, OWN, READONLY, WRITE
 from shardkv.engine.keyspec import key, key_range
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import NO_SUCH_KEY, ReplyError
@@ -121,6 +121,7 @@ def _rename(call: Call, replace: bool) -> bool:
     arity=2,
     flags=READONLY,
     categories="dangerous",
+    in_tenant=OWN,
 )
 def keys(call: Call) -> None:
     call.reply.bulk_array(matching_keys(call.db, call.args[0]))
@@ -131,6 +132,7 @@ def keys(call: Call) -> None:
     "Lists the keys a few at a time.",
     arity=-2,
     flags=READONLY,
+    in_tenant=OWN,
 )
 def scan(call: Call) -> None:
     cursor = parse_cursor(call.args[0])
@@ -145,11 +147,11 @@ def scan(call: Call) -> None:
     reply_scan(call.reply, cursor, found)
 
 
-@command("RANDOMKEY", "Returns a key chosen by chance.", arity=1, flags=READONLY)
+@command("RANDOMKEY", "Returns a key chosen by chance.", arity=1, flags=READONLY, in_tenant=OWN)
 def randomkey(call: Call) -> None:
     call.reply.bulk_or_null(random_key(call.db))
 
 
-@command("DBSIZE", "Counts the keys in the db.", arity=1, flags=READONLY | FAST)
+@command("DBSIZE", "Counts the keys in the db.", arity=1, flags=READONLY | FAST, in_tenant=OWN)
 def dbsize(call: Call) -> None:
     call.reply.integer(call.db.size())

@@ -7,7 +7,7 @@ from mypy_extensions import i64
 from shardkv.commands.strings.strings import string_or_none
 from shardkv.engine.access.authorization import may_read_any_key
 from shardkv.engine.call import Call
-from shardkv.engine.command import ALSO_READS, GROWS, READONLY, WRITE
+from shardkv.engine.command import ALSO_READS, GROWS, OWN, READONLY, WRITE
 from shardkv.engine.keyspec import key, keys_found_by
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import SYNTAX, WRONG_TYPE, ReplyError
@@ -136,6 +136,7 @@ _SOURCE_KEYS: Final = key("RO access") + keys_found_by("RO access", _patterned_k
     f"SORT key {_OPTIONS} [STORE destination]",
     "Sorts a list, a set or a sorted set, and returns or stores the result.",
     arity=-2,
+    in_tenant=OWN,
     flags=WRITE | GROWS | ALSO_READS,
     keys=_SOURCE_KEYS + keys_found_by("OW update", _destination_key),
 )
@@ -163,6 +164,7 @@ def sort(call: Call) -> None:
     f"SORT_RO key {_OPTIONS}",
     "Sorts a list, a set or a sorted set, and returns the result.",
     arity=-2,
+    in_tenant=OWN,
     flags=READONLY,
     keys=_SOURCE_KEYS,
 )

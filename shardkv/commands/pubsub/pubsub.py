@@ -1,4 +1,4 @@
-"""Channels, patterns and shard channels. All of them are server-wide."""
+"""Channels, patterns and shard channels. Each namespace has its own, whatever db is selected."""
 
 import re
 from typing import Final
@@ -6,7 +6,7 @@ from typing import Final
 from librt.strings import BytesWriter
 from mypy_extensions import i64
 
-from shardkv.engine.access.confinement import may_hear_of_db, may_see_db
+from shardkv.engine.access.confinement import may_hear_of_db, user_of
 from shardkv.engine.argspec import CHANNELS, ONE_CHANNEL, PATTERNS
 from shardkv.engine.call import Call
 from shardkv.engine.client import SUBSCRIBED
@@ -16,6 +16,7 @@ from shardkv.engine.command import (
     FAST,
     MAY_WRITE,
     NO_SCRIPT,
+    OWN,
     PROXY,
     PUBSUB,
     SUBSCRIBED_OK,
@@ -46,9 +47,10 @@ _NAMES_A_KEY: Final = re.compile(rb"__keyspace@(\d{1,9})__:")
     arity=-2,
     flags=_LISTENING,
     channels=CHANNELS,
+    in_tenant=OWN,
 )
 def subscribe(call: Call) -> None:
-    _join(call, call.context.subscriptions.channels)
+    _join(call, call.namespace.subscriptions.channels)
 
 
 @listener_command(
@@ -57,9 +59,10 @@ def subscribe(call: Call) -> None:
     arity=-2,
     flags=_LISTENING,
     channels=PATTERNS,
+    in_tenant=OWN,
 )
 def psubscribe(call: Call) -> None:
-    _join(call, call.context.subscriptions.patterns)
+    _join(call, call.namespace.subscriptions.patterns)
 
 
 @listener_command(
@@ -69,11 +72,12 @@ def psubscribe(call: Call) -> None:
     flags=_LISTENING,
     keys=key_range("not_key"),
     channels=CHANNELS,
+    in_tenant=OWN,
 )
 def ssubscribe(call: Call) -> None:
     if not call.may_block:
         raise ReplyError(b"ERR SSUBSCRIBE isn't allowed for a DENY BLOCKING client")
-    _join(call, call.context.subscriptions.shard_channels)
+    _join(call, call.namespace.subscriptions.shard_channels)
 
 
 @listener_command(
@@ -81,9 +85,10 @@ def ssubscribe(call: Call) -> None:
     "Stops listening to some channels, or to all.",
     arity=-1,
     flags=_LISTENING,
+    in_tenant=OWN,
 )
 def unsubscribe(call: Call) -> None:
-    _leave(call, call.context.subscriptions.channels)
+    _leave(call, call.namespace.subscriptions.channels)
 
 
 @listener_command(
@@ -91,9 +96,10 @@ def unsubscribe(call: Call) -> None:
     "Stops listening to some patterns, or to all.",
     arity=-1,
     flags=_LISTENING,
+    in_tenant=OWN,
 )
 def punsubscribe(call: Call) -> None:
-    _leave(call, call.context.subscriptions.patterns)
+    _leave(call, call.namespace.subscriptions.patterns)
 
 
 @listener_command(
@@ -102,9 +108,10 @@ def punsubscribe(call: Call) -> None:
     arity=-1,
     flags=_LISTENING,
     keys=key_range("not_key"),
+    in_tenant=OWN,
 )
 def sunsubscribe(call: Call) -> None:
-    _leave(call, call.context.subscriptions.shard_channels)
+    _leave(call, call.namespace.subscriptions.shard_channels)
 
 
 def _join(call: Call, registry: Registry) -> None:
@@ -122,12 +129,12 @@ def _leave(call: Call, registry: Registry) -> None:
         _confirm(call, registry, name)
     if not names:
         _confirm(call, registry, None)
-    if not call.context.subscriptions.includes(client.id):
+    if not call.namespace.subscriptions.includes(client.id):
         client.mode &= ~SUBSCRIBED
 
 
 def _confirm(call: Call, registry: Registry, name: bytes | None) -> None:
-    subscriptions = call.context.subscriptions
+    subscriptions = call.namespace.subscriptions
     client_id = call.client.id
     if registry is subscriptions.shard_channels:
         count = registry.count_of(client_id)
@@ -149,10 +156,11 @@ def _confirm(call: Call, registry: Registry, name: bytes | None) -> None:
     arity=3,
     flags=_PUBLISHING,
     channels=ONE_CHANNEL,
+    in_tenant=OWN,
 )
 def publish(call: Call) -> None:
     channel, message = call.args
-    call.reply.integer(call.context.subscriptions.publish(channel, message))
+    call.reply.integer(call.namespace.subscriptions.publish(channel, message))
 
 
 @command(
@@ -162,21 +170,23 @@ def publish(call: Call) -> None:
     flags=_PUBLISHING,
     keys=key("not_key"),
     channels=ONE_CHANNEL,
+    in_tenant=OWN,
 )
 def spublish(call: Call) -> None:
     channel, message = call.args
-    receivers: int = call.context.subscriptions.shard_channels.counts.get(channel, 0)
+    receivers: int = call.namespace.subscriptions.shard_channels.counts.get(channel, 0)
     if receivers:
-        call.context.events.emit(SHARD_PUBLISH, channel, message)
+        call.context.events.emit(SHARD_PUBLISH, call.namespace.id, channel, message)
     call.reply.integer(receivers)
 
 
 @PUBLISH.implement
-def _deliver(context: ServerContext, channel: bytes, message: bytes, db: int) -> None:
-    clients = context.subscriptions.channels.by_name.get(channel)
+def _deliver(context: ServerContext, tenant: int, channel: bytes, message: bytes, db: int) -> None:
+    subscriptions = context.namespaces.of(tenant).subscriptions
+    clients = subscriptions.channels.by_name.get(channel)
     if clients is not None:
         _send(context, clients, b"message", [channel, message], db)
-    by_pattern = context.subscriptions.patterns.by_name
+    by_pattern = subscriptions.patterns.by_name
     if by_pattern:
         for pattern, clients in by_pattern.items():
             if matches(pattern, channel):
@@ -184,8 +194,8 @@ def _deliver(context: ServerContext, channel: bytes, message: bytes, db: int) ->
 
 
 @SHARD_PUBLISH.implement
-def _deliver_to_shard(context: ServerContext, channel: bytes, message: bytes) -> None:
-    clients = context.subscriptions.shard_channels.by_name.get(channel)
+def _deliver_to_shard(context: ServerContext, tenant: int, channel: bytes, message: bytes) -> None:
+    clients = context.namespaces.of(tenant).subscriptions.shard_channels.by_name.get(channel)
     if clients is not None:
         _send(context, clients, b"smessage", [channel, message], NO_DB)
 
@@ -207,10 +217,14 @@ def _send(
 
 
 @command(
-    "PUBSUB|CHANNELS [pattern]", "Lists the channels with subscribers.", arity=-2, flags=_QUERY
+    "PUBSUB|CHANNELS [pattern]",
+    "Lists the channels with subscribers.",
+    arity=-2,
+    flags=_QUERY,
+    in_tenant=OWN,
 )
 def channels(call: Call) -> None:
-    _list_names(call, call.context.subscriptions.channels)
+    _list_names(call, call.namespace.subscriptions.channels)
 
 
 @command(
@@ -218,9 +232,10 @@ def channels(call: Call) -> None:
     "Lists the shard channels with subscribers.",
     arity=-2,
     flags=_QUERY,
+    in_tenant=OWN,
 )
 def shard_channels(call: Call) -> None:
-    _list_names(call, call.context.subscriptions.shard_channels)
+    _list_names(call, call.namespace.subscriptions.shard_channels)
 
 
 @command(
@@ -228,9 +243,10 @@ def shard_channels(call: Call) -> None:
     "Counts each channel's subscribers.",
     arity=-2,
     flags=_QUERY,
+    in_tenant=OWN,
 )
 def numsub(call: Call) -> None:
-    _list_counts(call, call.context.subscriptions.channels)
+    _list_counts(call, call.namespace.subscriptions.channels)
 
 
 @command(
@@ -238,14 +254,17 @@ def numsub(call: Call) -> None:
     "Counts each shard channel's subscribers.",
     arity=-2,
     flags=_QUERY,
+    in_tenant=OWN,
 )
 def shard_numsub(call: Call) -> None:
-    _list_counts(call, call.context.subscriptions.shard_channels)
+    _list_counts(call, call.namespace.subscriptions.shard_channels)
 
 
-@command("PUBSUB|NUMPAT", "Counts the patterns with subscribers.", arity=2, flags=_QUERY)
+@command(
+    "PUBSUB|NUMPAT", "Counts the patterns with subscribers.", arity=2, flags=_QUERY, in_tenant=OWN
+)
 def numpat(call: Call) -> None:
-    call.reply.integer(len(call.context.subscriptions.patterns.counts))
+    call.reply.integer(len(call.namespace.subscriptions.patterns.counts))
 
 
 def _list_names(call: Call, registry: Registry) -> None:
@@ -258,7 +277,8 @@ def _list_names(call: Call, registry: Registry) -> None:
 
 def _names_a_hidden_key(call: Call, channel: bytes) -> bool:
     found = _NAMES_A_KEY.match(channel)
-    return found is not None and not may_see_db(call.context, call.client.user, int(found[1]))
+    user = None if found is None else user_of(call)
+    return found is not None and (user is None or not user.allows_db(int(found[1])))
 
 
 def _list_counts(call: Call, registry: Registry) -> None:

@@ -5,6 +5,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from shardkv.engine.access.confinement import find_client
 from shardkv.engine.call import Call
 from shardkv.engine.client import (
     BROADCAST,
@@ -14,7 +15,7 @@ from shardkv.engine.client import (
     TRACKING,
     TRACKING_MODES,
 )
-from shardkv.engine.command import ANY_TIME, CONNECTION, NO_SCRIPT, PROXY
+from shardkv.engine.command import ANY_TIME, CONNECTION, NO_SCRIPT, OWN, PROXY
 from shardkv.engine.events.trackers import Tracker
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import SYNTAX, ReplyError
@@ -56,7 +57,7 @@ class _Options:
                 if self.redirect:
                     raise ReplyError(b"ERR A client can only redirect to a single other client")
                 self.redirect = parse_int(args[at])
-                if call.context.clients.find(self.redirect) is None:
+                if find_client(call.context, call.namespace, self.redirect) is None:
                     raise ReplyError(b"ERR The client ID you want redirect to does not exist")
                 at += 1
             else:
@@ -69,6 +70,7 @@ class _Options:
     "Has the server say when keys that the client may have cached change.",
     arity=-3,
     flags=_FLAGS,
+    in_tenant=OWN,
 )
 def tracking(call: Call) -> None:
     options = _Options(call)
@@ -76,7 +78,7 @@ def tracking(call: Call) -> None:
     if switch == b"on":
         _start(call, options)
     elif switch == b"off":
-        call.context.listeners.remove_tracker(call.client.id)
+        call.namespace.listeners.remove_tracker(call.client.id)
         call.client.mode &= ~TRACKING_MODES
     else:
         raise ReplyError(SYNTAX)
@@ -85,7 +87,7 @@ def tracking(call: Call) -> None:
 
 def _start(call: Call, options: _Options) -> None:
     client = call.client
-    listeners = call.context.listeners
+    listeners = call.namespace.listeners
     _check_modes(client.mode, options)
     _check_overlaps(listeners.prefixes.names_of(client.id), options.prefixes)
     broadcast = options.mode & BROADCAST != 0
@@ -130,6 +132,7 @@ def _check_overlaps(existing: list[bytes], given: list[bytes]) -> None:
     arity=3,
     flags=_FLAGS,
     scope=CONNECTION,
+    in_tenant=OWN,
 )
 def caching(call: Call) -> None:
     client = call.client
@@ -152,16 +155,22 @@ def caching(call: Call) -> None:
 
 
 @command(
-    "CLIENT|GETREDIR", "Returns the client that gets the invalidations.", arity=2, flags=_FLAGS
+    "CLIENT|GETREDIR",
+    "Returns the client that gets the invalidations.",
+    arity=2,
+    flags=_FLAGS,
+    in_tenant=OWN,
 )
 def getredir(call: Call) -> None:
-    call.reply.integer(call.context.listeners.redirect_of(call.client.id))
+    call.reply.integer(call.namespace.listeners.redirect_of(call.client.id))
 
 
-@command("CLIENT|TRACKINGINFO", "Describes the client's tracking.", arity=2, flags=_FLAGS)
+@command(
+    "CLIENT|TRACKINGINFO", "Describes the client's tracking.", arity=2, flags=_FLAGS, in_tenant=OWN
+)
 def tracking_info(call: Call) -> None:
     client = call.client
-    listeners = call.context.listeners
+    listeners = call.namespace.listeners
     tracker = listeners.trackers.get(client.id)
     flags = [b"off" if tracker is None else b"on"]
     flags += [name for name, mode in _MODES.items() if client.mode & mode]
@@ -177,6 +186,6 @@ def tracking_info(call: Call) -> None:
     reply.set(len(flags))
     reply.bulks(flags)
     reply.bulk(b"redirect")
-    reply.integer(call.context.listeners.redirect_of(call.client.id))
+    reply.integer(call.namespace.listeners.redirect_of(call.client.id))
     reply.bulk(b"prefixes")
     reply.bulk_array(sorted(listeners.prefixes.names_of(client.id)))

@@ -3,19 +3,20 @@
 from typing import Final
 
 from shardkv.acl.ownership import Library, parse_library
-from shardkv.acl.user import User
-from shardkv.commands.admin.server import Server, ServerCall
-from shardkv.engine.access.users import command_catalog
-from shardkv.engine.command import BUSY_OK, GROWS, NO_SCRIPT, SERVER, WRITE
-from shardkv.engine.procedures import BUSY_SCRIPT_INFO, KILL_SCRIPT
+from shardkv.commands.admin.server import ServerCall
+from shardkv.engine.access.users import UserTable
+from shardkv.engine.command import BUSY_OK, GROWS, NO_SCRIPT, OWN, SERVER, WRITE
+from shardkv.engine.context import PROXY_NUMBER, ServerContext
+from shardkv.engine.procedures import BUSY_SCRIPT_INFO, KILL_SCRIPT, NOTE_REFUSAL
 from shardkv.engine.registry import COMMANDS, Family
-from shardkv.engine.scripts.libraries import Declaration, SharedLibrary, library_codes
+from shardkv.engine.scripts.libraries import Declaration, SharedLibrary, code_size, library_codes
+from shardkv.engine.scripts.script_cache import CODE_OVERHEAD, SIZE
 from shardkv.engine.scripts.script_run import NOT_BUSY, NOT_YOURS
-from shardkv.engine.shared_state import FUNCTIONS, USERS
+from shardkv.engine.shared_state import FUNCTIONS, LOADED_SCRIPTS, scoped
 from shardkv.formats.errors import FormatError
 from shardkv.formats.rdb.dump import dump_functions, restore_functions
 from shardkv.protocol import glob
-from shardkv.protocol.errors import ReplyError, misused_subcommand
+from shardkv.protocol.errors import TOO_MUCH_CODE, ReplyError, misused_subcommand
 from shardkv.protocol.reply import Reply
 from shardkv.scripting.source import FLAGS, library_name
 
@@ -27,29 +28,57 @@ Changes = dict[bytes, bytes | None]  # Each library as it is to be stored. None 
 _NOT_OWNED: Final = b"NOPERM Library '%b' has another owner, so changing it needs alldbs"
 
 
-def _declared(server: Server) -> dict[bytes, list[Declaration]]:
+def _topic(call: ServerCall) -> str:
+    return scoped(FUNCTIONS, call.client.tenant)
+
+
+def _codes(call: ServerCall) -> dict[bytes, bytes]:
+    return library_codes(call.server.shared, call.client.tenant)
+
+
+def _declared(call: ServerCall) -> dict[bytes, list[Declaration]]:
     """Each library's functions."""
-    return {name: library[1] for name, library in server.shared.topic(FUNCTIONS).items()}
+    return {name: library[1] for name, library in call.server.shared.topic(_topic(call)).items()}
 
 
 async def _change(
-    server: Server, changes: Changes, declared: dict[bytes, list[Declaration]]
+    call: ServerCall, changes: Changes, declared: dict[bytes, list[Declaration]]
 ) -> None:
     """Set or delete libraries: on disk first, and then on every worker in one step.
 
     `declared` has the functions of each library that is set.
     """
-    merged = library_codes(server.shared) | changes
-    await server.store_functions({name: code for name, code in merged.items() if code is not None})
+    merged = {name: code for name, code in (_codes(call) | changes).items() if code is not None}
+    await call.server.store_functions(merged, call.tenant)
     entries: dict[bytes, SharedLibrary | None] = {
         name: None if code is None else (code, declared[name]) for name, code in changes.items()
     }
-    server.share(FUNCTIONS, None, entries)
+    call.server.share(_topic(call), None, entries)
+
+
+async def _require_room(call: ServerCall, libraries: dict[bytes, bytes]) -> None:
+    """Refuse to give a tenant these libraries if its code would grow past its limit."""
+    tenant = call.tenant
+    if tenant is None or code_size(libraries.values()) <= code_size(_codes(call).values()):
+        return
+    scripts = call.server.shared.topic(scoped(LOADED_SCRIPTS, tenant.id)).values()
+    size = code_size(libraries.values()) + sum(each[SIZE] + CODE_OVERHEAD for each in scripts)
+    if size > tenant.code_limit():
+        await call.server.broadcast(NOTE_REFUSAL, tenant.id, b"code-size", "refusing a library")
+        raise ReplyError(TOO_MUCH_CODE % tenant.code_limit())
+
+
+@NOTE_REFUSAL.implement
+def _note_refusal(context: ServerContext, tenant: int, limit: bytes, what: str) -> None:
+    if context.number == PROXY_NUMBER:
+        context.namespaces.of(tenant).note_refusal(limit, what)
 
 
 def _dbs_of(call: ServerCall, parent: bytes = b"function") -> Dbs:
     """The dbs on which the client's user may run this command."""
-    user = User(command_catalog(), call.server.shared.topic(USERS).get(call.client.user, []))
+    user_table = UserTable(call.server.shared)
+    user_table.refresh(call.client.user)
+    user = user_table.find(call.client.user) or user_table.nobody
     return user.dbs_for(COMMANDS[parent].subcommands[call.args[0].lower()].number, call.args)
 
 
@@ -58,8 +87,8 @@ def _listed(dbs: Dbs) -> list[int] | None:
     return None if dbs is None else list(dbs)
 
 
-def _stored(server: Server) -> dict[bytes, Library]:
-    return {name: parse_library(code) for name, code in library_codes(server.shared).items()}
+def _stored(call: ServerCall) -> dict[bytes, Library]:
+    return {name: parse_library(code) for name, code in _codes(call).items()}
 
 
 def _given_up(libraries: dict[bytes, Library], dbs: Dbs) -> Changes:
@@ -75,8 +104,8 @@ def _given_up(libraries: dict[bytes, Library], dbs: Dbs) -> Changes:
 async def _install(call: ServerCall, codes: list[bytes], policy: bytes, exists: bytes) -> None:
     """Add libraries, all or none. `exists` is the error for a name that is taken."""
     server, dbs = call.server, _dbs_of(call)
-    async with server.functions_lock:
-        stored, declared = _stored(server), _declared(server)
+    async with server.functions_lock(call.client.tenant):
+        stored, declared = _stored(call), _declared(call)
         incoming: dict[bytes, Library] = {}
         untried: dict[bytes, bytes] = {}
         for library in map(parse_library, codes):
@@ -87,12 +116,13 @@ async def _install(call: ServerCall, codes: list[bytes], policy: bytes, exists: 
             incoming[name] = library if dbs is None else _claimed(name, library.code, old, dbs)
             if old is None or old.code != library.code or not declared[name]:
                 untried[name] = library.code
-        declared.update(zip(untried, await server.try_libraries([*untried.values()]), strict=True))
         changes = _given_up(stored, dbs) if policy == b"FLUSH" else {}
         changes |= {name: library.stored() for name, library in incoming.items()}
+        await _require_room(call, {n: code for n, code in (_codes(call) | changes).items() if code})
+        declared.update(zip(untried, await server.try_libraries([*untried.values()]), strict=True))
         kept = [name for name in stored if name not in incoming and changes.get(name, True)]
         _refuse_taken_names([declared[name] for name in kept], [declared[n] for n in incoming])
-        await _change(server, changes, declared)
+        await _change(call, changes, declared)
 
 
 def _claimed(name: bytes, code: bytes, old: Library | None, dbs: frozenset[int]) -> Library:
@@ -134,6 +164,7 @@ def _optional_word(call: ServerCall, position: int, default: bytes) -> bytes:
     "Adds a library of functions, and returns its name.",
     arity=-3,
     flags=NO_SCRIPT | WRITE | GROWS,
+    in_tenant=OWN,
 )
 async def function_load(call: ServerCall) -> None:
     _, *options, code = call.args
@@ -145,38 +176,54 @@ async def function_load(call: ServerCall) -> None:
     call.reply.bulk(library_name(code))
 
 
-@command("FUNCTION|DELETE library-name", "Deletes a library.", arity=3, flags=NO_SCRIPT | WRITE)
+@command(
+    "FUNCTION|DELETE library-name",
+    "Deletes a library.",
+    arity=3,
+    flags=NO_SCRIPT | WRITE,
+    in_tenant=OWN,
+)
 async def function_delete(call: ServerCall) -> None:
-    async with call.server.functions_lock:
+    async with call.server.functions_lock(call.client.tenant):
         name, dbs = call.args[1], _dbs_of(call)
-        library = _stored(call.server).get(name)
+        library = _stored(call).get(name)
         if library is None:
             raise ReplyError(b"ERR Library not found")
         if not library.is_owned_by(dbs):
             raise ReplyError(_NOT_OWNED % name)
-        await _change(call.server, _given_up({name: library}, dbs), _declared(call.server))
+        await _change(call, _given_up({name: library}, dbs), _declared(call))
     call.reply.ok()
 
 
 @command(
-    "FUNCTION|FLUSH [ASYNC | SYNC]", "Deletes every library.", arity=-2, flags=NO_SCRIPT | WRITE
+    "FUNCTION|FLUSH [ASYNC | SYNC]",
+    "Deletes every library.",
+    arity=-2,
+    flags=NO_SCRIPT | WRITE,
+    in_tenant=OWN,
 )
 async def function_flush(call: ServerCall) -> None:
     if _optional_word(call, 1, b"SYNC") not in (b"SYNC", b"ASYNC"):
         raise ReplyError(b"ERR FUNCTION FLUSH only supports SYNC|ASYNC option")
-    async with call.server.functions_lock:
+    async with call.server.functions_lock(call.client.tenant):
         if (dbs := _dbs_of(call)) is None:
-            await call.server.store_functions({})
-            call.server.share(FUNCTIONS, None, None)
+            await call.server.store_functions({}, call.tenant)
+            call.server.share(_topic(call), None, None)
         else:
-            await _change(call.server, _given_up(_stored(call.server), dbs), _declared(call.server))
+            await _change(call, _given_up(_stored(call), dbs), _declared(call))
     call.reply.ok()
 
 
-@command("FUNCTION|DUMP", "Returns every library, for FUNCTION RESTORE.", arity=2, flags=NO_SCRIPT)
+@command(
+    "FUNCTION|DUMP",
+    "Returns every library, for FUNCTION RESTORE.",
+    arity=2,
+    flags=NO_SCRIPT,
+    in_tenant=OWN,
+)
 async def function_dump(call: ServerCall) -> None:
     dbs = _dbs_of(call)
-    owned = [library for library in _stored(call.server).values() if library.is_owned_by(dbs)]
+    owned = [library for library in _stored(call).values() if library.is_owned_by(dbs)]
     call.reply.bulk(dump_functions([each.stored() if dbs is None else each.code for each in owned]))
 
 
@@ -185,6 +232,7 @@ async def function_dump(call: ServerCall) -> None:
     "Adds the libraries in a dump, all or none.",
     arity=-3,
     flags=NO_SCRIPT | WRITE | GROWS,
+    in_tenant=OWN,
 )
 async def function_restore(call: ServerCall) -> None:
     policy = _optional_word(call, 2, b"APPEND")
@@ -205,6 +253,7 @@ async def function_restore(call: ServerCall) -> None:
     "Describes the libraries and their functions.",
     arity=-2,
     flags=NO_SCRIPT,
+    in_tenant=OWN,
 )
 async def function_list(call: ServerCall) -> None:
     with_code = False
@@ -220,7 +269,7 @@ async def function_list(call: ServerCall) -> None:
         else:
             raise ReplyError(b"ERR Unknown argument " + option)
     dbs, reply = _dbs_of(call), call.reply
-    stored, declared = _stored(call.server), _declared(call.server)
+    stored, declared = _stored(call), _declared(call)
     is_shown = Library.is_owned_by if with_code else Library.is_callable_by
     names = [name for name in stored if pattern is None or glob.matches(pattern, name, True)]
     names = [name for name in names if is_shown(stored[name], dbs)]
@@ -252,14 +301,17 @@ def _describe(function: Declaration, reply: Reply) -> None:
     "Describes the function that keeps a worker busy, and counts the libraries.",
     arity=2,
     flags=NO_SCRIPT | BUSY_OK,
+    in_tenant=OWN,
 )
 async def function_stats(call: ServerCall) -> None:
     dbs = _dbs_of(call)
     running = None
-    for busy in (await call.server.broadcast(BUSY_SCRIPT_INFO, _listed(dbs))).values():
+    for busy in (
+        await call.server.broadcast(BUSY_SCRIPT_INFO, call.client.tenant, _listed(dbs))
+    ).values():
         if busy is not None and busy[0] == b"FUNCTION":
             running = dict(zip(("name", "command", "duration_ms"), busy[1:], strict=True))
-    stored, declared = _stored(call.server), _declared(call.server)
+    stored, declared = _stored(call), _declared(call)
     sizes = [len(declared[name]) for name in stored if stored[name].is_callable_by(dbs)]
     counts = {"libraries_count": len(sizes), "functions_count": sum(sizes)}
     call.reply.tree({"running_script": running, "engines": {"LUA": counts}})
@@ -269,7 +321,9 @@ async def _kill(call: ServerCall, kind: bytes) -> None:
     # A worker that is in a script answers only once the script has passed its time limit.
     patience = call.server.shared.settings.busy_reply_threshold / 1000 + 1
     dbs = _listed(_dbs_of(call, kind.lower()))
-    refusals = (await call.server.broadcast(KILL_SCRIPT, kind, dbs, patience=patience)).values()
+    refusals = (
+        await call.server.broadcast(KILL_SCRIPT, kind, call.client.tenant, dbs, patience=patience)
+    ).values()
     if all(refusals):
         least_useful = {NOT_YOURS: 1, NOT_BUSY: 2}
         raise ReplyError(min(refusals, key=lambda why: least_useful.get(why, 0), default=NOT_BUSY))
@@ -281,6 +335,7 @@ async def _kill(call: ServerCall, kind: bytes) -> None:
     "Ends every busy function that has not written.",
     arity=2,
     flags=NO_SCRIPT | BUSY_OK,
+    in_tenant=OWN,
 )
 async def function_kill(call: ServerCall) -> None:
     await _kill(call, b"FUNCTION")
@@ -291,6 +346,7 @@ async def function_kill(call: ServerCall) -> None:
     "Ends every busy script that has not written.",
     arity=2,
     flags=NO_SCRIPT | BUSY_OK,
+    in_tenant=OWN,
 )
 async def script_kill(call: ServerCall) -> None:
     await _kill(call, b"SCRIPT")

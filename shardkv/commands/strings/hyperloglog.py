@@ -3,7 +3,7 @@
 from typing import Final
 
 from shardkv.engine.call import Call
-from shardkv.engine.command import ADMIN, FAST, GROWS, MAY_WRITE, READONLY, WRITE
+from shardkv.engine.command import ADMIN, FAST, GROWS, MAY_WRITE, OWN, READONLY, WRITE
 from shardkv.engine.keyspec import key, key_range
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import ReplyError
@@ -96,6 +96,7 @@ def pfmerge(call: Call) -> None:
     arity=3,
     flags=WRITE | GROWS | ADMIN,
     keys=key("RW access", 2),
+    in_tenant=OWN,
 )
 def pfdebug(call: Call) -> None:
     word, name = call.args
@@ -129,6 +130,7 @@ def pfdebug(call: Call) -> None:
     "Checks that both HyperLogLog encodings agree, and count within their margin of error.",
     arity=1,
     flags=ADMIN,
+    in_tenant=OWN,
 )
 def pfselftest(call: Call) -> None:
     growing = HyperLogLog()

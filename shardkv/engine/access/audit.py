@@ -3,8 +3,8 @@
 from librt.time import time
 
 from shardkv.acl.denials import Denial
+from shardkv.engine.call import Call
 from shardkv.engine.client import IN_MULTI, Client
-from shardkv.engine.context import ServerContext
 
 
 def request_context(client: Client) -> bytes:
@@ -12,12 +12,15 @@ def request_context(client: Client) -> bytes:
     return b"multi" if client.mode & IN_MULTI else b"toplevel"
 
 
-def record_denial(context: ServerContext, client: Client, subject: list[bytes]) -> None:
+def record_denial(call: Call, client: Client, subject: list[bytes]) -> None:
     """`subject` is the entry's reason, context, object and user name."""
-    counts = context.stats.access_denied
+    namespace = call.namespace
+    counts = namespace.stats.access_denied
     counts[subject[0]] = counts.get(subject[0], 0) + 1
+    db = namespace.dbs.number_of(client.db)
     who = b"id=%d addr=%b laddr=%b " % (client.id, client.address, client.local_address)
-    what = b"name=%b db=%d cmd=%b " % (client.name, client.db, client.last_command)
+    what = b"name=%b db=%d cmd=%b " % (client.name, db, client.last_command)
+    tenant = b" tenant=" + namespace.tenant if namespace.tenant else b""
     now = time() * 1000
-    denial = Denial(subject, who + what + b"user=" + client.user, now, now)
-    context.denials.add(denial, context.shared.settings.acllog_max_len)
+    denial = Denial(subject, who + what + b"user=" + client.user + tenant, now, now)
+    call.context.denials.add(denial, call.context.shared.settings.acllog_max_len)

@@ -6,10 +6,11 @@ from mypy_extensions import i64
 
 from shardkv.acl.selector import READ
 from shardkv.engine.access.audit import record_denial, request_context
+from shardkv.engine.access.confinement import user_of
 from shardkv.engine.access.permissions import REASONS, refusal_of, selector_refusal
 from shardkv.engine.call import Call
-from shardkv.engine.client import CLOSING, SUBSCRIBED, Client
-from shardkv.engine.command import Command
+from shardkv.engine.client import CLOSING, SUBSCRIBED, UNAUTHENTICATED, Client
+from shardkv.engine.command import HOST_ONLY, NO_AUTH, Command
 from shardkv.engine.conditions import RESTRICTED
 from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import CLIENTS_BEYOND_RIGHTS
@@ -37,14 +38,17 @@ def denial(call: Call, db: i64, when: i64, sender: Client | None = None) -> byte
     A denial is recorded in ACL LOG. For a script's command, `sender` is the script's caller.
     """
     context = call.context
-    if not context.mode & RESTRICTED:
+    if not context.mode & RESTRICTED and not call.command.flags & call.namespace.gated & HOST_ONLY:
         return b""
     client = call.client
-    user = context.user_table.users.get(client.user)
+    user = user_of(call)
     if user is None:
+        if call.command.flags & NO_AUTH and client.mode & UNAUTHENTICATED:
+            return b""
         client.mode |= CLOSING  # The user was deleted, and the order to close is on its way.
         user = context.user_table.nobody
-    refusal = refusal_of(user, call.command, call.args, db, len(context.keyspace.by_index))
+    numbers = call.namespace.dbs
+    refusal = refusal_of(user, call.command, call.args, numbers.number_of(db), numbers.count)
     if refusal is None:
         return b""
     if sender is None:
@@ -56,15 +60,15 @@ def denial(call: Call, db: i64, when: i64, sender: Client | None = None) -> byte
         where, error = b"lua", b"ERR ACL failure in script: " + refusal.message(sender.user)
     else:
         where, error = request_context(sender), b"NOPERM " + refusal.message(sender.user)
-    record_denial(context, sender, [reason, where, refusal.target, sender.user])
+    record_denial(call, sender, [reason, where, refusal.target, sender.user])
     return error
 
 
-def may_run(context: ServerContext, client: Client, command: Command, args: list[bytes]) -> bool:
+def may_run(call: Call, command: Command, args: list[bytes]) -> bool:
     """Only asks, as `redis.acl_check_cmd` does: nothing is recorded."""
-    user = context.user_table.users.get(client.user)
-    databases = len(context.keyspace.by_index)
-    return user is not None and refusal_of(user, command, args, client.db, databases) is None
+    user, numbers = user_of(call), call.namespace.dbs
+    db = numbers.number_of(call.client.db)
+    return user is not None and refusal_of(user, command, args, db, numbers.count) is None
 
 
 def may_read_any_key(call: Call) -> bool:
@@ -72,27 +76,28 @@ def may_read_any_key(call: Call) -> bool:
     context = call.context
     if not context.mode & RESTRICTED or context.keyspace.execution.loading:
         return True
-    user = context.user_table.users.get(call.client.user)
-    databases = len(context.keyspace.by_index)
+    user, numbers = user_of(call), call.namespace.dbs
+    db = numbers.number_of(call.client.db)
     return user is not None and any(
         selector.grants_all(READ)
-        and selector_refusal(selector, call.command, call.args, call.client.db, databases) is None
+        and selector_refusal(selector, call.command, call.args, db, numbers.count) is None
         for selector in user.selectors
     )
 
 
 @CLIENTS_BEYOND_RIGHTS.implement
 def _clients_beyond_their_rights(context: ServerContext) -> list[int]:
-    clients: list[Client] = [call.client for call in context.clients.calls()]
-    return [client.id for client in clients if not _is_within_rights(context, client)]
+    calls: list[Call] = context.clients.calls()
+    return [call.client.id for call in calls if not _is_within_rights(call)]
 
 
-def _is_within_rights(context: ServerContext, client: Client) -> bool:
-    user = context.user_table.users.get(client.user)
+def _is_within_rights(call: Call) -> bool:
+    client, subscriptions = call.client, call.namespace.subscriptions
+    user = user_of(call)
     if user is None or not client.mode & SUBSCRIBED:
-        return user is not None
-    for registry in context.subscriptions.kinds:
+        return user is not None or client.mode & UNAUTHENTICATED != 0
+    for registry in subscriptions.kinds:
         for channel in registry.names_of(client.id):
-            if not user.allows_channel(channel, registry is context.subscriptions.patterns):
+            if not user.allows_channel(channel, registry is subscriptions.patterns):
                 return False
     return True

@@ -7,7 +7,7 @@ from mypy_extensions import i64
 from shardkv.acl.selector import READ, WRITE, Selector
 from shardkv.acl.user import User
 from shardkv.engine.argspec import ChannelSpec
-from shardkv.engine.command import NO_AUTH, PUBSUB, Command
+from shardkv.engine.command import HOST_ONLY, NO_AUTH, PUBSUB, Command
 from shardkv.engine.registry import implied_commands
 from shardkv.protocol.numbers import format_int
 
@@ -42,7 +42,9 @@ class Refusal:
 def refusal_of(
     user: User, command: Command, args: list[bytes], db: i64, databases: i64
 ) -> Refusal | None:
-    """None if the user may run this with `db` selected, on a server with that many dbs."""
+    """None if the user may run this with `db` selected, of that many. Both are in its numbers."""
+    if command.flags & HOST_ONLY and len(user.tenant):
+        return Refusal(_BY_COMMAND, command.name)
     if user.unrestricted:
         return None
     furthest: Refusal | None = None
@@ -61,7 +63,7 @@ def selector_refusal(
     if not selector.all_dbs:
         dbs = command.dbs
         if dbs.names_dbs():
-            for named in dbs.named(args, databases):
+            for named in dbs.numbers(args, databases):
                 if not selector.allows_db(named):
                     return Refusal(_BY_DB, format_int(named))
         if dbs.needs_all or (dbs.uses_selected and not selector.allows_db(db)):

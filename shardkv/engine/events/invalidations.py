@@ -2,13 +2,14 @@
 
 from typing import Final
 
-from shardkv.engine.access.confinement import may_hear_of_db
+from shardkv.engine.access.confinement import find_client, may_hear_of_db
 from shardkv.engine.call import Call
 from shardkv.engine.client import BROADCAST, CACHING_GIVEN, OPT_IN, OPT_OUT
 from shardkv.engine.command import DB, READONLY
 from shardkv.engine.context import ServerContext
 from shardkv.engine.events.tracked_keys import EVERY_DB
 from shardkv.engine.events.trackers import Tracker
+from shardkv.engine.namespace import Namespace
 from shardkv.engine.procedures import INVALIDATE, INVALIDATE_ALL, INVALIDATE_PREFIX
 from shardkv.protocol.reply import Reply
 
@@ -26,42 +27,45 @@ def remember_reads(call: Call) -> None:
     if mode & BROADCAST or mode & (OPT_OUT if mode & CACHING_GIVEN else OPT_IN):
         return
     for key, _ in command.locate_keys(call.args):
-        call.context.notifier.tracked.remember(call.db.index, key, call.client.id)
+        call.namespace.notifier.tracked.remember(call.db.index, key, call.client.id)
 
 
 @INVALIDATE.implement
 def _invalidate(
-    context: ServerContext, db: int, key: bytes, readers: list[int], writer: int
+    context: ServerContext, tenant: int, db: int, key: bytes, readers: list[int], writer: int
 ) -> None:
+    namespace = context.namespaces.of(tenant)
     encoded = _encode([key])
     for client_id in readers:
-        tracker = context.listeners.trackers.get(client_id)
+        tracker = namespace.listeners.trackers.get(client_id)
         if tracker is None or tracker.broadcast or (tracker.no_loop and client_id == writer):
             continue
-        _send(context, client_id, tracker, db, encoded, encoded)
+        _send(context, namespace, client_id, tracker, db, encoded, encoded)
 
 
 @INVALIDATE_PREFIX.implement
 def _invalidate_prefix(
-    context: ServerContext, db: int, prefix: bytes, writers: dict[bytes, int]
+    context: ServerContext, tenant: int, db: int, prefix: bytes, writers: dict[bytes, int]
 ) -> None:
+    namespace = context.namespaces.of(tenant)
     keys = sorted(writers)
     all_encoded = _encode(keys)
-    for client_id in context.listeners.prefixes.by_name.get(prefix, {}):
-        tracker = context.listeners.trackers[client_id]
+    for client_id in namespace.listeners.prefixes.by_name.get(prefix, {}):
+        tracker = namespace.listeners.trackers[client_id]
         encoded = all_encoded
         if tracker.no_loop:
             others = [key for key in keys if writers[key] != client_id]
             if not others:
                 continue
             encoded = _encode(others)
-        _send(context, client_id, tracker, db, encoded, encoded)
+        _send(context, namespace, client_id, tracker, db, encoded, encoded)
 
 
 @INVALIDATE_ALL.implement
-def _invalidate_all(context: ServerContext, db: int) -> None:
-    for client_id, tracker in context.listeners.trackers.items():
-        _send(context, client_id, tracker, db, b"$-1\r\n", b"_\r\n")
+def _invalidate_all(context: ServerContext, tenant: int, db: int) -> None:
+    namespace = context.namespaces.of(tenant)
+    for client_id, tracker in namespace.listeners.trackers.items():
+        _send(context, namespace, client_id, tracker, db, b"$-1\r\n", b"_\r\n")
 
 
 def _encode(keys: list[bytes]) -> bytes:
@@ -72,6 +76,7 @@ def _encode(keys: list[bytes]) -> bytes:
 
 def _send(
     context: ServerContext,
+    namespace: Namespace,
     client_id: int,
     tracker: Tracker,
     db: int,
@@ -83,9 +88,9 @@ def _send(
     target = tracker.redirect
     if not target:
         context.clients.push(client_id, b"", _AS_PUSH + resp3_keys)
-    elif context.clients.find(target) is None:
+    elif find_client(context, namespace, target) is None:
         tracker.redirect_is_broken = True
         context.clients.push(client_id, b"", _REDIRECT_BROKEN % target)
     elif db == EVERY_DB or may_hear_of_db(context, target, db):
-        as_message = _AS_MESSAGE + resp2_keys if context.subscriptions.includes(target) else b""
+        as_message = _AS_MESSAGE + resp2_keys if namespace.subscriptions.includes(target) else b""
         context.clients.push(target, as_message, _AS_PUSH + resp3_keys)

@@ -5,7 +5,6 @@ from librt.time import time
 from shardkv.engine.access.confinement import may_hear_of_db
 from shardkv.engine.call import Call
 from shardkv.engine.command import ADMIN, SKIP_MONITOR
-from shardkv.engine.conditions import MONITORED
 from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import MONITOR_LINE
 from shardkv.protocol.words import quote
@@ -13,13 +12,13 @@ from shardkv.protocol.words import quote
 
 def show_command(call: Call) -> None:
     """Tell the monitors of a command that has run, or has begun to wait."""
-    if call.context.mode & MONITORED and not call.command.flags & (ADMIN | SKIP_MONITOR):
+    if call.namespace.is_monitored and not call.command.flags & (ADMIN | SKIP_MONITOR):
         _show(call)
 
 
 def show_script(call: Call) -> None:
     """Tell the monitors of a script before it runs, so that it precedes its commands."""
-    if call.context.mode & MONITORED:
+    if call.namespace.is_monitored:
         _show(call)
 
 
@@ -29,12 +28,17 @@ def _show(call: Call) -> None:
     if client.is_on_unix_socket():
         source = b"unix:" + source.removesuffix(b":0")
     words = b" ".join([quote(word) for word in [call.name] + call.command.redacted(call.args)])
-    line = b"+%.6f [%d %b] %b\r\n" % (time(), client.db, source, words)
-    call.context.events.emit(MONITOR_LINE, call.dbs_told_of(), line)
+    line = b"+%.6f [%d %b] %b\r\n" % (
+        time(),
+        call.namespace.dbs.number_of(client.db),
+        source,
+        words,
+    )
+    call.context.events.emit(MONITOR_LINE, call.namespace.id, call.dbs_told_of(), line)
 
 
 @MONITOR_LINE.implement
-def _deliver(context: ServerContext, dbs: list[int], line: bytes) -> None:
-    for client_id in context.listeners.monitors:
+def _deliver(context: ServerContext, tenant: int, dbs: list[int], line: bytes) -> None:
+    for client_id in context.namespaces.of(tenant).listeners.monitors:
         if all(may_hear_of_db(context, client_id, db) for db in dbs):
             context.clients.push(client_id, line, line)

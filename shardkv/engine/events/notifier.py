@@ -4,9 +4,10 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from shardkv.engine.db_numbers import DbNumbers
 from shardkv.engine.events.subscriptions import Subscriptions
 from shardkv.engine.events.tracked_keys import TrackedKeys
-from shardkv.engine.shared_state import CHANNELS, LISTENERS, PATTERNS, SETTINGS
+from shardkv.engine.shared_state import CHANNELS, LISTENERS, PATTERNS, scoped
 from shardkv.engine.surroundings import Surroundings
 from shardkv.protocol.numbers import format_int
 from shardkv.store.observers import (
@@ -43,27 +44,29 @@ _IN_A: Final = "g$lshztxe"
 class KeyspaceNotifier(KeyspaceObserver):
     """While nobody listens, it sets flags that make the store skip these calls altogether."""
 
-    def __init__(self, surroundings: Surroundings, subscriptions: Subscriptions) -> None:
+    def __init__(
+        self, surroundings: Surroundings, subscriptions: Subscriptions, dbs: DbNumbers
+    ) -> None:
         super().__init__()
-        self.tracked = TrackedKeys(surroundings)
-        self._shared = surroundings.shared
+        shared, tenant = surroundings.shared, subscriptions.tenant
+        self.tracked = TrackedKeys(surroundings, tenant)
+        self._listeners = shared.topic(scoped(LISTENERS, tenant))
+        self._dbs = dbs
         self._execution = surroundings.execution
         self._subscriptions = subscriptions
         self._wanted_classes: i64 = 0
         self._by_key = False
         self._by_event = False
-        self._shared.listen(SETTINGS, self._settings_changed)
-        self._shared.listen(CHANNELS, self._subscriptions_changed)
-        self._shared.listen(PATTERNS, self._subscriptions_changed)
-        self._shared.listen(LISTENERS, self._listeners_changed)
-        self._settings_changed(None)
+        shared.listen(scoped(CHANNELS, tenant), self._subscriptions_changed)
+        shared.listen(scoped(PATTERNS, tenant), self._subscriptions_changed)
+        shared.listen(scoped(LISTENERS, tenant), self._listeners_changed)
         self._listeners_changed(None)
 
     def notify(self, db: i64, event: bytes, key: bytes) -> None:
         if self._execution.loading:
             return
         subscriptions = self._subscriptions
-        place = format_int(db) + b"__:"
+        place = format_int(self._dbs.number_of(db)) + b"__:"
         if self._by_key:
             subscriptions.publish(b"__keyspace@" + place + key, event, db)
         if self._by_event:
@@ -77,8 +80,9 @@ class KeyspaceNotifier(KeyspaceObserver):
     def invalidate_all(self, db: i64) -> None:
         self.tracked.flushed(db)
 
-    def _settings_changed(self, key: bytes | None) -> None:
-        letters = self._shared.settings.notify_keyspace_events.replace("A", _IN_A)
+    def configure(self, notify_keyspace_events: str) -> None:
+        self.tracked.trim_soon()
+        letters = notify_keyspace_events.replace("A", _IN_A)
         self._by_key = "K" in letters
         self._by_event = "E" in letters
         self._wanted_classes = 0
@@ -93,6 +97,6 @@ class KeyspaceNotifier(KeyspaceObserver):
         self.event_classes = self._wanted_classes if heard else i64(0)
 
     def _listeners_changed(self, key: bytes | None) -> None:
-        self.tracking = b"trackers" in self._shared.topic(LISTENERS)
+        self.tracking = b"trackers" in self._listeners
         if not self.tracking:
             self.tracked.clear()

@@ -5,8 +5,8 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from shardkv.engine.procedures import PUBLISH
-from shardkv.engine.shared_state import CHANNELS, PATTERNS, SHARD_CHANNELS
-from shardkv.engine.surroundings import Events, Supervisor
+from shardkv.engine.shared_state import CHANNELS, PATTERNS, SHARD_CHANNELS, scoped
+from shardkv.engine.surroundings import Supervisor, Surroundings
 from shardkv.protocol.glob import matches
 from shardkv.store.value import BYTES_OVERHEAD
 
@@ -78,12 +78,16 @@ class Registry:
 
 @final
 class Subscriptions:
-    def __init__(self, supervisor: Supervisor, events: Events) -> None:
-        self.channels = Registry(supervisor, CHANNELS)
-        self.patterns = Registry(supervisor, PATTERNS)
-        self.shard_channels = Registry(supervisor, SHARD_CHANNELS)
+    """Those of one namespace."""
+
+    def __init__(self, surroundings: Surroundings, tenant: int) -> None:
+        supervisor = surroundings.supervisor
+        self.tenant = tenant
+        self.channels = Registry(supervisor, scoped(CHANNELS, tenant))
+        self.patterns = Registry(supervisor, scoped(PATTERNS, tenant))
+        self.shard_channels = Registry(supervisor, scoped(SHARD_CHANNELS, tenant))
         self.kinds = [self.channels, self.patterns, self.shard_channels]
-        self._events = events
+        self._events = surroundings.events
 
     def includes(self, client_id: int) -> bool:
         return any(kind.count_of(client_id) for kind in self.kinds)
@@ -96,5 +100,5 @@ class Subscriptions:
                 if matches(pattern, channel):
                     receivers += count
         if receivers:
-            self._events.emit(PUBLISH, channel, message, db)
+            self._events.emit(PUBLISH, self.tenant, channel, message, db)
         return receivers

@@ -6,7 +6,7 @@ from typing import Final, final
 from mypy_extensions import i64
 
 from shardkv.engine.procedures import INVALIDATE, INVALIDATE_ALL, INVALIDATE_PREFIX
-from shardkv.engine.shared_state import PREFIXES, SETTINGS
+from shardkv.engine.shared_state import PREFIXES, scoped
 from shardkv.engine.surroundings import Surroundings
 
 EVERY_DB: Final = -1
@@ -16,17 +16,17 @@ _TRIMMED_AT_ONCE: Final = 1000
 
 @final
 class TrackedKeys:
-    def __init__(self, surroundings: Surroundings) -> None:
+    def __init__(self, surroundings: Surroundings, tenant: int) -> None:
+        self._tenant = tenant
         self.key_count: i64 = 0
         self.item_count: i64 = 0  # pairs of a key and a client
         self.flushing_all = False  # one notice will cover every db
         self._shared = surroundings.shared
         self._events = surroundings.events
         self._timers = surroundings.timers
-        self._prefixes = self._shared.topic(PREFIXES)
+        self._prefixes = self._shared.topic(scoped(PREFIXES, tenant))
         self._readers: dict[int, OrderedDict[bytes, set[int]]] = {}  # by db, oldest key first
         self._broadcasts: dict[tuple[int, bytes], dict[bytes, int]] = {}  # each key's writer
-        self._shared.listen(SETTINGS, self._settings_changed)
 
     def remember(self, db: int, key: bytes, client_id: int) -> None:
         table = self._readers.get(db)
@@ -60,7 +60,12 @@ class TrackedKeys:
             self.key_count -= len(table)
             self.item_count -= sum(len(readers) for readers in table.values())
         if not self.flushing_all:
-            self._events.emit(INVALIDATE_ALL, db)
+            self._events.emit(INVALIDATE_ALL, self._tenant, db)
+
+    def trim_soon(self) -> None:
+        """Call it when the limit may have been lowered."""
+        if self._is_over_limit():
+            self._timers.after(1, self._trim)
 
     def clear(self) -> None:
         self._readers.clear()
@@ -70,13 +75,14 @@ class TrackedKeys:
         """Emit one event for each prefix under which keys have changed."""
         if self._broadcasts:
             for db, prefix in sorted(self._broadcasts):
-                self._events.emit(INVALIDATE_PREFIX, db, prefix, self._broadcasts[db, prefix])
+                writers = self._broadcasts[db, prefix]
+                self._events.emit(INVALIDATE_PREFIX, self._tenant, db, prefix, writers)
             self._broadcasts = {}
 
     def _invalidate(self, db: int, key: bytes, readers: set[int], writer: int) -> None:
         self.key_count -= 1
         self.item_count -= len(readers)
-        self._events.emit(INVALIDATE, db, key, list(readers), writer)
+        self._events.emit(INVALIDATE, self._tenant, db, key, list(readers), writer)
 
     def _is_over_limit(self) -> bool:
         return 0 < self._shared.settings.tracking_table_max_keys < int(self.key_count)
@@ -86,16 +92,9 @@ class TrackedKeys:
         key, readers = self._readers[db].popitem(last=False)
         self._invalidate(db, key, readers, _NOBODY)
 
-    def _settings_changed(self, key: bytes | None) -> None:
-        self._trim_soon()
-
-    def _trim_soon(self) -> None:
-        if self._is_over_limit():
-            self._timers.after(1, self._trim)
-
     def _trim(self) -> None:
         for _ in range(_TRIMMED_AT_ONCE):
             if not self._is_over_limit():
                 return
             self._drop_oldest()
-        self._trim_soon()
+        self.trim_soon()

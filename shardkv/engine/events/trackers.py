@@ -3,7 +3,7 @@
 from typing import final
 
 from shardkv.engine.events.subscriptions import Registry
-from shardkv.engine.shared_state import LISTENERS, PREFIXES
+from shardkv.engine.shared_state import LISTENERS, PREFIXES, scoped
 from shardkv.engine.surroundings import Supervisor
 
 
@@ -18,11 +18,12 @@ class Tracker:
 
 @final
 class Listeners:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Supervisor, tenant: int) -> None:
         self.trackers: dict[int, Tracker] = {}
-        self.prefixes = Registry(supervisor, PREFIXES)
+        self.prefixes = Registry(supervisor, scoped(PREFIXES, tenant))
         self.monitors: set[int] = set()
         self._supervisor = supervisor
+        self._topic = scoped(LISTENERS, tenant)
 
     def add_tracker(self, client_id: int, tracker: Tracker) -> None:
         self.trackers[client_id] = tracker
@@ -48,4 +49,4 @@ class Listeners:
             self._share(b"monitors", len(self.monitors))
 
     def _share(self, kind: bytes, count: int) -> None:
-        self._supervisor.share(LISTENERS, kind, count or None)
+        self._supervisor.share(self._topic, kind, count or None)

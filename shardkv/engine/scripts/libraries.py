@@ -6,12 +6,14 @@ load delays nobody who does not use it.
 """
 
 import logging
+from collections.abc import Iterable
 from typing import Final, final
 
-from shardkv.engine.scripts.script_cache import Program, names_other_dbs
-from shardkv.engine.shared_state import FUNCTIONS, SharedState
+from shardkv.config.tenant import HOST
+from shardkv.engine.scripts.script_cache import CODE_OVERHEAD, Program, names_other_dbs
+from shardkv.engine.shared_state import FUNCTIONS, SharedState, scoped
 from shardkv.protocol.errors import ReplyError
-from shardkv.scripting.sandbox import Sandbox
+from shardkv.scripting.sandbox import MEMORY_LIMIT, Sandbox
 
 Declaration = tuple[bytes, bytes | None, int]  # A function's name, description and flags.
 SharedLibrary = tuple[bytes, list[Declaration]]  # The code as it is stored, and its functions.
@@ -21,44 +23,68 @@ RELOAD_TIME_LIMIT: Final = 10.0
 _log: Final = logging.getLogger("shardkv")
 
 
-def library_codes(shared: SharedState) -> dict[bytes, bytes]:
+def library_codes(shared: SharedState, tenant: int = HOST) -> dict[bytes, bytes]:
     """Each library's code as it is stored, by the library's name."""
-    return {name: library[0] for name, library in shared.topic(FUNCTIONS).items()}
+    return {name: library[0] for name, library in shared.topic(scoped(FUNCTIONS, tenant)).items()}
+
+
+def code_size(codes: Iterable[bytes]) -> int:
+    return sum([len(code) + CODE_OVERHEAD for code in codes])
 
 
 @final
 class Libraries:
-    def __init__(self, shared: SharedState) -> None:
-        self._shared = shared.topic(FUNCTIONS)
+    def __init__(self, shared: SharedState, tenant: int) -> None:
+        self._shared = shared.topic(scoped(FUNCTIONS, tenant))
+        self.lua_limit = MEMORY_LIMIT // 2
+        self.text_size = self._measure()
         self._sandbox: Sandbox | None = None
         self._loaded: dict[bytes, list[Program]] = {}  # by library
         # These two are by function name in lower case. The second is rebuilt after a change.
         self._functions: dict[bytes, Program] = {}
-        self._library_of: dict[bytes, bytes] | None = None
-        shared.listen(FUNCTIONS, self._changed)
+        self._library_of: dict[bytes, tuple[bytes, int]] | None = None
+        shared.listen(scoped(FUNCTIONS, tenant), self._changed)
 
     def find(self, name: bytes) -> Program | None:
         """The function of that name, in any case. Its library is loaded if need be."""
         return self._functions.get(name) or self._find_or_load(name.lower())
 
+    def flags_of(self, name: bytes) -> int | None:
+        """Those of a function, without running its library, which the proxy must never do."""
+        found = self._index().get(name.lower())
+        return None if found is None else found[1]
+
     def used_memory(self) -> int:
         return 0 if self._sandbox is None else self._sandbox.used_memory()
 
-    def _find_or_load(self, name: bytes) -> Program | None:
+    def clear(self) -> None:
+        """Drop the Lua state. A running function keeps it until it ends."""
+        self._sandbox = None
+        self._loaded.clear()
+        self._functions.clear()
+
+    def _measure(self) -> int:
+        return code_size([entry[0] for entry in self._shared.values()])
+
+    def _index(self) -> dict[bytes, tuple[bytes, int]]:
+        """Each function's library and flags."""
         if self._library_of is None:
             self._library_of = {
-                function[0].lower(): library
+                function[0].lower(): (library, function[2])
                 for library, entry in self._shared.items()
                 for function in entry[1]
             }
-        library = self._library_of.get(name)
-        if library is not None and library not in self._loaded:
-            self._load(library)
+        return self._library_of
+
+    def _find_or_load(self, name: bytes) -> Program | None:
+        found = self._index().get(name)
+        if found is not None and found[0] not in self._loaded:
+            self._load(found[0])
         return self._functions.get(name)
 
     def _load(self, library: bytes) -> None:
         if self._sandbox is None:
-            self._sandbox = Sandbox(for_functions=True)
+            self._sandbox = Sandbox(for_functions=True, memory_limit=2 * self.lua_limit)
         sandbox = self._sandbox
         if sandbox.is_running():
             return  # Lua is in use, and the client that asks is about to get BUSY anyway.
@@ -76,10 +102,9 @@ class Libraries:
 
     def _changed(self, library: bytes | None) -> None:
         self._library_of = None
+        self.text_size = self._measure()
         if library is None:
-            self._sandbox = None
-            self._loaded.clear()
-            self._functions.clear()
+            self.clear()
             return
         for function in self._loaded.pop(library, []):
             self._functions.pop(function.name.lower(), None)

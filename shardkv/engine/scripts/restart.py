@@ -19,7 +19,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from shardkv.engine.access.confinement import may_see_db
+from shardkv.engine.access.confinement import dbs_of_user
 from shardkv.engine.call import Call
 from shardkv.engine.command import DB, MAY_WRITE, WRITE
 from shardkv.engine.context import ServerContext
@@ -47,7 +47,7 @@ class Restarter:
         self._is_possible = caller.may_block
         if context.peers.holding and self._is_possible:
             # With all of them held, it will never need to start again.
-            self._is_possible = not self._has_all(self._dbs_of_user(caller))
+            self._is_possible = not self._has_all(dbs_of_user(caller))
         self._events_mark = -1
 
     def give_up(self) -> None:
@@ -62,7 +62,7 @@ class Restarter:
             if context.keyspace.by_index[step.client.db] is None:
                 self._reach(step.client.db, caller, program, writes)
             if command.reach is not None:
-                dbs = command.reach(context, step.client, step.client.db, step.args)
+                dbs = command.reach(step, step.client.db, step.args)
                 for db in dbs:
                     self._reach(db, caller, program, writes)
         if not self._is_possible:
@@ -75,7 +75,7 @@ class Restarter:
                 self._events_mark = context.events.emitted
             if command.flags & WRITE and not self._save(step, dbs, program):
                 if program.has_crossed:
-                    caller.reach = self._dbs_of_user(caller)
+                    caller.reach = dbs_of_user(caller)
                     if not self._has_all(caller.reach):
                         raise AbortScript
                 self._is_possible = False
@@ -100,11 +100,6 @@ class Restarter:
 
     def _has_all(self, dbs: list[int]) -> bool:
         return all(self._has(db) for db in dbs)
-
-    def _dbs_of_user(self, caller: Call) -> list[int]:
-        context = self._context
-        every_db = range(len(context.keyspace.by_index))
-        return [db for db in every_db if may_see_db(context, caller.client.user, db)]
 
     def _reach(self, db: int, caller: Call, program: Program, writes: bool) -> None:
         if self._has(db):

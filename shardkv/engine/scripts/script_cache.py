@@ -5,7 +5,6 @@ compiles the ones that it runs, and keeps the most recently used compiled.
 """
 
 import re
-from collections.abc import Callable
 from functools import cache
 from typing import Final, final
 
@@ -13,12 +12,14 @@ from mypy_extensions import i64
 
 from shardkv.engine.command import SERVER
 from shardkv.engine.registry import COMMANDS
-from shardkv.engine.shared_state import LOADED_SCRIPTS, SEEN_SCRIPTS, SharedState
-from shardkv.scripting.sandbox import Sandbox
+from shardkv.engine.shared_state import LOADED_SCRIPTS, SEEN_SCRIPTS, scoped
+from shardkv.engine.surroundings import Supervisor
+from shardkv.scripting.sandbox import MEMORY_LIMIT, Sandbox
 from shardkv.scripting.source import script_flags, sha1hex
 
 # Each worker keeps this many of the scripts that came by EVAL and not SCRIPT LOAD, as Redis does.
 MOST_SEEN: Final = 500
+CODE_OVERHEAD: Final = 512  # What keeping a script or a library costs besides its text.
 _MOST_COMPILED: Final = 16 << 20  # Bytes of source text.
 
 # The fields of a script's entry in shared state.
@@ -72,13 +73,18 @@ class Program:
 
 @final
 class ScriptCache:
-    def __init__(
-        self, shared: SharedState, process_number: i64, fetch: Callable[[bytes], bytes | None]
-    ) -> None:
+    """One namespace's. It makes a Lua state only when it first compiles a script."""
+
+    def __init__(self, supervisor: Supervisor, process_number: i64, tenant: int) -> None:
+        shared = supervisor.shared
         self._process_number = process_number
-        self._fetch = fetch
-        self._loaded = shared.topic(LOADED_SCRIPTS)
-        self._seen = shared.topic(SEEN_SCRIPTS)
+        self._supervisor = supervisor
+        self._tenant = tenant
+        self.lua_limit = MEMORY_LIMIT // 2
+        self.loaded = shared.topic(scoped(LOADED_SCRIPTS, tenant))
+        self._seen = shared.topic(scoped(SEEN_SCRIPTS, tenant))
+        self.text_size: i64 = 0  # Of all its scripts, wherever they are kept.
+        self._sizes: dict[bytes, int] = {}
         self._sandbox: Sandbox | None = None
         self._by_sha: dict[bytes, Program] = {}
         self.by_body: dict[bytes, Program] = {}
@@ -86,12 +92,13 @@ class ScriptCache:
         self._last_found: Program | None = None
         self.uses: i64 = 0
         self.evicted: i64 = 0
-        shared.listen(LOADED_SCRIPTS, self._changed)
-        shared.listen(SEEN_SCRIPTS, self._changed)
+        shared.listen(scoped(LOADED_SCRIPTS, tenant), self._changed)
+        shared.listen(scoped(SEEN_SCRIPTS, tenant), self._changed)
+        self._changed(None)
 
     def listing_of(self, sha: bytes) -> list[int] | None:
         """A script's entry in shared state, if it has one. `sha` must be in lower case."""
-        listing: list[int] | None = self._seen.get(sha) or self._loaded.get(sha)
+        listing: list[int] | None = self._seen.get(sha) or self.loaded.get(sha)
         return listing
 
     def find(self, sha: bytes) -> Program | None:
@@ -101,7 +108,7 @@ class ScriptCache:
         program = self._last_found = self._by_sha.get(sha) or self._by_sha.get(sha.lower())
         if program is not None or self.listing_of(sha.lower()) is None:
             return program
-        body = self._fetch(sha.lower())
+        body = self._supervisor.fetch_script(self._tenant, sha.lower())
         return None if body is None else self.compile(body)
 
     def compile(self, body: bytes) -> Program:
@@ -112,7 +119,7 @@ class ScriptCache:
             if self.compiled_size + len(body) > _MOST_COMPILED:
                 self._drop_least_used()
             if self._sandbox is None:
-                self._sandbox = Sandbox()
+                self._sandbox = Sandbox(memory_limit=2 * self.lua_limit)
             number = self._sandbox.compile(body)
             crosses = names_other_dbs(body)
             program = Program(self._sandbox, number, sha1hex(body), body, flags, crosses)
@@ -120,8 +127,8 @@ class ScriptCache:
             self.compiled_size += len(body)
         return program
 
-    def next_to_evict(self) -> bytes | None:
-        """If this worker has cached MOST_SEEN scripts for EVAL, the least recently used of them."""
+    def next_to_evict(self, most: i64 = MOST_SEEN) -> bytes | None:
+        """If this worker has cached so many scripts for EVAL, the least recently used of them."""
         count: i64 = 0
         oldest = b""
         oldest_use = self.uses + 1
@@ -132,10 +139,17 @@ class ScriptCache:
                 last_use: i64 = i64(0) if program is None else program.last_use
                 if last_use < oldest_use:
                     oldest, oldest_use = sha, last_use
-        return oldest if count >= MOST_SEEN else None
+        return oldest if count >= most else None
 
     def used_memory(self) -> int:
         return 0 if self._sandbox is None else self._sandbox.used_memory()
+
+    def clear(self) -> None:
+        """A new sandbox also forgets cjson's settings. A running script keeps the old one."""
+        self._sandbox = self._last_found = None
+        self._by_sha.clear()
+        self.by_body.clear()
+        self.compiled_size = 0
 
     def _drop(self, sha: bytes) -> None:
         self._last_found = None
@@ -153,13 +167,15 @@ class ScriptCache:
 
     def _changed(self, sha: bytes | None) -> None:
         if sha is None:
-            # A new sandbox also forgets cjson's settings. A running script keeps the old one.
-            self._sandbox = self._last_found = None
-            self._by_sha.clear()
-            self.by_body.clear()
-            self.compiled_size = 0
-        elif self.listing_of(sha) is None:
-            self._drop(sha)
+            self.clear()
+        for each in [*self._sizes, *self._seen, *self.loaded] if sha is None else [sha]:
+            self.text_size -= self._sizes.pop(each, 0)
+            listing = self.listing_of(each)
+            if listing is None:
+                self._drop(each)
+            else:
+                self._sizes[each] = listing[SIZE] + CODE_OVERHEAD
+                self.text_size += self._sizes[each]
 
 
 def _last_use_of(program: Program) -> int:

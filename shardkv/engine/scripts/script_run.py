@@ -35,6 +35,7 @@ _UNKILLABLE: Final = (
 _NOT_WHEN_FULL: Final = (
     b"OOM allow-oom flag is not set on the script, can not run it when used memory > 'maxmemory'"
 )
+_NO_MEMORY: Final = b"not enough memory"
 _log: Final = logging.getLogger("shardkv")
 
 
@@ -67,7 +68,9 @@ class ScriptRun(ScriptHost):
         client = self._step.client
         client.id = call.client.id
         client.db = call.client.db
+        client.tenant = call.client.tenant
         client.user = call.client.user
+        self._step.namespace = call.namespace
         client.mode = call.client.mode & ~(IN_MULTI | SUBSCRIBED)
         self._caller = call
         self._name = program.name
@@ -92,9 +95,11 @@ class ScriptRun(ScriptHost):
             call.unserved = True
         except RunError as error:
             program.has_run = True
+            if _NO_MEMORY in error.text and call.namespace.definition is not None:
+                error.text = _at_lua_limit(call, error.text)
             if not error.counted:
                 raise
-            context.stats.by_command[call.command.number].failed += 1
+            call.namespace.stats.of(call.command.number).failed += 1
             call.failure = error.text
             call.reply.error(error.text)
         finally:
@@ -121,7 +126,7 @@ class ScriptRun(ScriptHost):
             command = look_up(self._context.commands, name, args)
         except ReplyError:
             return None
-        return may_run(self._context, self._step.client, command, args)
+        return may_run(self._step, command, args)
 
     def time_limit(self) -> float:
         threshold = self._context.shared.settings.busy_reply_threshold
@@ -137,10 +142,10 @@ class ScriptRun(ScriptHost):
         context.serve_while_busy()
         return self._killed
 
-    def kill(self, kind: bytes, dbs: list[int] | None) -> bytes:
+    def kill(self, kind: bytes, tenant: int, dbs: list[int] | None) -> bytes:
         """Kill the busy script for a user with these dbs. Returns the error if that is refused."""
-        if not is_confined_to(self._caller, dbs):
-            return NOT_YOURS
+        if not is_confined_to(self._caller, tenant, dbs):
+            return NOT_YOURS if tenant == self._caller.client.tenant else NOT_BUSY
         if self._wrote:
             return _UNKILLABLE
         if kind != self._kind:
@@ -148,9 +153,9 @@ class ScriptRun(ScriptHost):
         self._killed = True
         return b""
 
-    def describe(self, dbs: list[int] | None) -> list[Any] | None:
+    def describe(self, tenant: int, dbs: list[int] | None) -> list[Any] | None:
         """The busy script's kind, name, command and age in milliseconds, for a user's dbs."""
-        if not is_confined_to(self._caller, dbs):
+        if not is_confined_to(self._caller, tenant, dbs):
             return None
         words = [self._caller.name] + self._caller.args
         return [self._kind, self._name, words, int((time() - self._started) * 1000)]
@@ -160,7 +165,7 @@ class ScriptRun(ScriptHost):
         if self._flags & (UNDECLARED | NO_WRITES):
             return
         needs_room = not read_only and self._flags & ALLOW_OOM == 0
-        refusal = refusal_to_write(self._context, self._step.client.db, needs_room, _NOT_WHEN_FULL)
+        refusal = refusal_to_write(self._step, self._step.client.db, needs_room, _NOT_WHEN_FULL)
         if len(refusal):
             raise ReplyError(refusal)
         if read_only:
@@ -180,7 +185,7 @@ class ScriptRun(ScriptHost):
         refusal = refusal_in_script(step, self._caller.client, self._read_only)
         if len(refusal):
             return refusal
-        if not context.owns_every_db and self._program is not None:
+        if not step.namespace.is_all_here and self._program is not None:
             try:
                 self._restarter.prepare_for(step, self._caller, self._program, not self._read_only)
             except ReplyError as error:
@@ -195,9 +200,15 @@ class ScriptRun(ScriptHost):
             refusal = lack_of_disk(step, step.client.db)
         if not self._wrote and not len(refusal):
             needs_room = command.flags & GROWS != 0 and self._flags & ALLOW_OOM == 0
-            refusal = refusal_to_write(context, step.client.db, needs_room, OUT_OF_MEMORY)
+            refusal = refusal_to_write(step, step.client.db, needs_room, OUT_OF_MEMORY)
             self._wrote = len(refusal) == 0
         return refusal
+
+
+def _at_lua_limit(call: Call, error: bytes) -> bytes:
+    call.namespace.note_refusal(b"lua-memory", "a script was ended")
+    limit = call.namespace.scripts.lua_limit
+    return error + b" (the tenant's limit lua-memory is %d bytes)" % limit
 
 
 def script_run(context: ServerContext) -> ScriptRun:
@@ -208,10 +219,10 @@ def script_run(context: ServerContext) -> ScriptRun:
 
 
 @KILL_SCRIPT.implement
-def _kill(context: ServerContext, kind: bytes, dbs: list[int] | None) -> bytes:
-    return script_run(context).kill(kind, dbs) if context.mode & IS_BUSY else NOT_BUSY
+def _kill(context: ServerContext, kind: bytes, tenant: int, dbs: list[int] | None) -> bytes:
+    return script_run(context).kill(kind, tenant, dbs) if context.mode & IS_BUSY else NOT_BUSY
 
 
 @BUSY_SCRIPT_INFO.implement
-def _describe(context: ServerContext, dbs: list[int] | None) -> list[Any] | None:
-    return script_run(context).describe(dbs) if context.mode & IS_BUSY else None
+def _describe(context: ServerContext, tenant: int, dbs: list[int] | None) -> list[Any] | None:
+    return script_run(context).describe(tenant, dbs) if context.mode & IS_BUSY else None

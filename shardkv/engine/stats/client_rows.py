@@ -4,6 +4,7 @@ from typing import Any, Final
 
 from mypy_extensions import i64
 
+from shardkv.config.tenant import HOST
 from shardkv.engine.call import Call
 from shardkv.engine.client import (
     BROADCAST,
@@ -40,17 +41,22 @@ def client_footprint(call: Call) -> int:
     unread, unsent = call.buffer_sizes()
     total = unread + unsent + int(client.queue_size)
     if client.mode & (SUBSCRIBED | BROADCAST):
-        for registry in [*call.context.subscriptions.kinds, call.context.listeners.prefixes]:
+        for registry in [*call.namespace.subscriptions.kinds, call.namespace.listeners.prefixes]:
             total += registry.footprint_of(client.id)
     return total
 
 
 @DESCRIBE_CLIENTS.implement
 def _describe_clients(
-    context: ServerContext, ids: list[int] | None
+    context: ServerContext, tenant: int, ids: list[int] | None
 ) -> tuple[list[Row], dict[int, int]]:
-    """The rows of some or all clients, and how many keys each client watches here."""
+    """The rows of some or all clients, and how many keys each client watches here.
+
+    A tenant is shown its own clients, and the host everyone's.
+    """
     calls: list[Call] = context.clients.calls()
+    if tenant != HOST:
+        calls = [call for call in calls if call.client.tenant == tenant]
     wanted = set(ids or [])
     watched: dict[int, int] = {}
     for db in context.keyspace.owned:
@@ -61,7 +67,7 @@ def _describe_clients(
 
 def _row(call: Call) -> Row:
     client = call.client
-    subscriptions = call.context.subscriptions
+    subscriptions = call.namespace.subscriptions
     now: i64 = call.context.keyspace.execution.now
     unread, unsent = call.buffer_sizes()
     backlog = unsent - int(call.reply.size())
@@ -74,7 +80,7 @@ def _row(call: Call) -> Row:
         "age": max(now - client.created, i64(0)) // 1000,
         "idle": max(now - client.last_active, i64(0)) // 1000,
         "flags": _flags(call),
-        "db": client.db,
+        "db": call.namespace.dbs.number_of(client.db),
         "sub": subscriptions.channels.count_of(client.id),
         "psub": subscriptions.patterns.count_of(client.id),
         "ssub": subscriptions.shard_channels.count_of(client.id),
@@ -93,10 +99,11 @@ def _row(call: Call) -> Row:
         "events": b"rw" if backlog else b"r",
         "cmd": client.last_command,
         "user": client.user,
-        "redir": call.context.listeners.redirect_of(call.client.id),
+        "redir": call.namespace.listeners.redirect_of(call.client.id),
         "resp": 3 if client.resp3 else 2,
         "lib-name": client.library,
         "lib-ver": client.library_version,
+        "tenant": call.namespace.tenant,
     }
 
 
@@ -104,7 +111,7 @@ def _flags(call: Call) -> bytes:
     """In no particular order."""
     client = call.client
     flags = [letter for mode, letter in _MODE_FLAGS.items() if client.mode & mode]
-    tracker = call.context.listeners.trackers.get(client.id)
+    tracker = call.namespace.listeners.trackers.get(client.id)
     if tracker is not None and tracker.redirect_is_broken:
         flags.append(b"R")
     if call.is_blocked():

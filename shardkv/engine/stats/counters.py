@@ -6,7 +6,6 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from shardkv.engine.stats.histogram import bucket_of
-from shardkv.engine.stats.resident import resident_bytes
 
 _ERROR_KINDS_LIMIT: Final = 128
 
@@ -30,25 +29,38 @@ class CommandStats:
                 self.histogram = append(self.histogram, 0)
             self.histogram[bucket] += 1
 
+    def merge(self, other: "CommandStats") -> None:
+        self.calls += other.calls
+        self.seconds += other.seconds
+        self.rejected += other.rejected
+        self.failed += other.failed
+        for bucket in range(len(other.histogram)):
+            if bucket == len(self.histogram):
+                self.histogram = append(self.histogram, 0)
+            self.histogram[bucket] += other.histogram[bucket]
+
     def filled_buckets(self) -> dict[int, int]:
         return {at: self.histogram[at] for at in range(len(self.histogram)) if self.histogram[at]}
 
 
 @final
 class Stats:
-    def __init__(self, commands: int) -> None:
-        self.resident_at_start = resident_bytes()
-        self.next_refusal_logged = 0  # When a refused connection may next be logged.
-        self._timed = False
-        self.reset(commands)
+    """One namespace's. A command gets its counters when it is first used."""
 
-    def reset(self, commands: int) -> None:
-        self.by_command = [CommandStats(self._timed) for _ in range(commands)]
+    def __init__(self) -> None:
+        self._timed = False
+        self.reset()
+
+    def reset(self) -> None:
+        self._by_number: list[CommandStats | None] = []
+        self.by_command: dict[int, CommandStats] = {}
         self._samples: list[tuple[float, int, int, int]] = []
         self.errors: dict[bytes, int] = {}
         self.error_replies: i64 = 0
         self.access_denied: dict[bytes, int] = {}  # by the reason that ACL LOG gives
-        self.connections: i64 = 0
+        self.refusals: dict[bytes, int] = {}  # by the name of the tenant's limit
+        self.connections: i64 = 0  # That were accepted on the namespace's ports.
+        self.logins: i64 = 0  # Connections that a login brought in from another namespace.
         self.rejected_connections: i64 = 0
         self.bytes_in: i64 = 0
         self.bytes_out: i64 = 0
@@ -58,14 +70,43 @@ class Stats:
         self.output_limit_closes: i64 = 0
         self.evicted_clients: i64 = 0
 
+    def of(self, command: i64) -> CommandStats:
+        if command < len(self._by_number):
+            stats = self._by_number[command]
+            if stats is not None:
+                return stats
+        return self._begin(command)
+
+    def add(self, other: "Stats") -> None:
+        for number, command in other.by_command.items():
+            self.of(number).merge(command)
+        for own, others in (
+            (self.errors, other.errors),
+            (self.access_denied, other.access_denied),
+            (self.refusals, other.refusals),
+        ):
+            for name, count in others.items():
+                own[name] = own.get(name, 0) + count
+        self.error_replies += other.error_replies
+        self.connections += other.connections
+        self.logins += other.logins
+        self.rejected_connections += other.rejected_connections
+        self.bytes_in += other.bytes_in
+        self.bytes_out += other.bytes_out
+        self.reads += other.reads
+        self.writes += other.writes
+        self.input_limit_closes += other.input_limit_closes
+        self.output_limit_closes += other.output_limit_closes
+        self.evicted_clients += other.evicted_clients
+
     def keep_histograms(self, timed: bool) -> None:
         self._timed = timed
-        for command in self.by_command:
+        for command in self.by_command.values():
             command.timed = timed
 
     def commands(self) -> int:
         total: i64 = 0
-        for command in self.by_command:
+        for command in self.by_command.values():
             total += command.calls
         return total
 
@@ -93,3 +134,9 @@ class Stats:
             code = b"ERR"
         if code in self.errors or len(self.errors) < _ERROR_KINDS_LIMIT:
             self.errors[code] = self.errors.get(code, 0) + 1
+
+    def _begin(self, command: i64) -> CommandStats:
+        while len(self._by_number) <= command:
+            self._by_number.append(None)
+        stats = self._by_number[command] = self.by_command[command] = CommandStats(self._timed)
+        return stats

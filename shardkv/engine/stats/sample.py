@@ -7,10 +7,12 @@ from typing import Any, cast
 from shardkv.engine.blocking import Wait
 from shardkv.engine.call import Call
 from shardkv.engine.context import PROXY_NUMBER, ServerContext
+from shardkv.engine.namespace import Namespace
 from shardkv.engine.procedures import SAMPLE_STATS
 from shardkv.engine.registry import ALL_COMMANDS
 from shardkv.engine.shared_state import STATS_EPOCH
 from shardkv.engine.stats.client_rows import client_footprint
+from shardkv.engine.stats.counters import Stats
 from shardkv.engine.stats.resident import resident_bytes as resident_bytes
 from shardkv.store.database import Database
 
@@ -19,7 +21,8 @@ from shardkv.store.database import Database
 def _reading(context: ServerContext) -> dict[str, Any]:
     # The proxy also lists the clients whose sockets it has lent, but does not know their state.
     held: list[Call] = [call for call in context.clients.calls() if call.descriptor() >= 0]
-    commands, histograms = _command_figures(context)
+    stats = context.namespaces.total_stats()
+    commands, histograms = _command_figures(stats)
     dbs = context.keyspace.owned
     db_levels = {int(db.index): _db_levels(db) for db in dbs if db.size()}
     for call in held:
@@ -29,8 +32,8 @@ def _reading(context: ServerContext) -> dict[str, Any]:
         "pid": os.getpid(),
         "epoch": context.shared.topic(STATS_EPOCH).get(b"", 0),
         "cpu": cpu_microseconds(),
-        "counts": _counts(context),
-        "errors": context.stats.errors.copy(),
+        "counts": _counts(context, stats),
+        "errors": stats.errors,
         "commands": commands,
         "histograms": histograms,
         "db_counts": {int(db.index): _db_counts(db) for db in dbs if db.stats.is_used()},
@@ -44,8 +47,7 @@ def cpu_microseconds() -> dict[str, int]:
     return {"sys": round(usage.ru_stime * 1e6), "user": round(usage.ru_utime * 1e6)}
 
 
-def _counts(context: ServerContext) -> dict[str, int]:
-    stats = context.stats
+def _counts(context: ServerContext, stats: Stats) -> dict[str, int]:
     counts: dict[str, int] = {
         "total_connections_received": stats.connections,
         "total_commands_processed": stats.commands(),
@@ -53,7 +55,7 @@ def _counts(context: ServerContext) -> dict[str, int]:
         "total_net_output_bytes": stats.bytes_out,
         "rejected_connections": stats.rejected_connections,
         "evicted_clients": stats.evicted_clients,
-        "evicted_scripts": context.scripts.evicted,
+        "evicted_scripts": sum([each.scripts.evicted for each in context.namespaces.live.values()]),
         "total_error_replies": stats.error_replies,
         "total_reads_processed": stats.reads,
         "total_writes_processed": stats.writes,
@@ -68,16 +70,18 @@ def _counts(context: ServerContext) -> dict[str, int]:
 
 def _levels(context: ServerContext) -> dict[str, int]:
     dbs = context.keyspace.owned
-    commands, bytes_in, bytes_out = context.stats.rates(context.timers.clock() / 1000)
+    namespaces = context.namespaces.live.values()
+    rates = [each.stats.rates(context.timers.clock() / 1000) for each in namespaces]
+    commands, bytes_in, bytes_out = map(sum, zip(*rates, strict=True))
     return {
         "commands_per_second": commands,
         "input_per_second": bytes_in,
         "output_per_second": bytes_out,
         "used_memory": context.keyspace.footprint(),
         "used_memory_rss": resident_bytes(),
-        "empty_process": context.stats.resident_at_start - context.keyspace.overhead(),
-        "used_memory_vm_eval": context.scripts.used_memory(),
-        "used_memory_vm_functions": context.libraries.used_memory(),
+        "empty_process": context.resident_at_start - context.keyspace.overhead(),
+        "used_memory_vm_eval": sum([each.scripts.used_memory() for each in namespaces]),
+        "used_memory_vm_functions": sum([each.libraries.used_memory() for each in namespaces]),
         "lazyfree_pending_objects": context.keyspace.lazyfree.pending(),
         "total_watched_keys": sum([len(db.watches.by_key) for db in dbs]),
         "total_blocking_keys": sum([len(db.waiters) for db in dbs]),
@@ -102,24 +106,32 @@ def _client_levels(context: ServerContext, held: list[Call]) -> dict[str, int]:
 
 
 def _listener_levels(context: ServerContext) -> dict[str, int]:
-    subscriptions = context.subscriptions
+    total: dict[str, int] = {}
+    for namespace in context.namespaces.live.values():
+        for name, level in _listeners_of(namespace).items():
+            total[name] = total.get(name, 0) + level
+    return total
+
+
+def _listeners_of(namespace: Namespace) -> dict[str, int]:
+    subscriptions = namespace.subscriptions
     subscribers = {client_id for kind in subscriptions.kinds for client_id in kind.by_client}
     return {
         "pubsub_clients": len(subscribers),
         "pubsub_channels": len(subscriptions.channels.by_name),
         "pubsub_patterns": len(subscriptions.patterns.by_name),
         "pubsubshard_channels": len(subscriptions.shard_channels.by_name),
-        "tracking_clients": len(context.listeners.trackers),
-        "tracking_total_keys": context.notifier.tracked.key_count,
-        "tracking_total_items": context.notifier.tracked.item_count,
-        "tracking_total_prefixes": len(context.listeners.prefixes.by_name),
+        "tracking_clients": len(namespace.listeners.trackers),
+        "tracking_total_keys": namespace.notifier.tracked.key_count,
+        "tracking_total_items": namespace.notifier.tracked.item_count,
+        "tracking_total_prefixes": len(namespace.listeners.prefixes.by_name),
     }
 
 
-def _command_figures(context: ServerContext) -> tuple[dict[bytes, Any], dict[bytes, Any]]:
+def _command_figures(total: Stats) -> tuple[dict[bytes, Any], dict[bytes, Any]]:
     commands: dict[bytes, Any] = {}
     histograms: dict[bytes, Any] = {}
-    for number, stats in enumerate(context.stats.by_command):
+    for number, stats in sorted(total.by_command.items()):
         if stats.calls or stats.rejected or stats.failed:
             name = ALL_COMMANDS[number].name
             commands[name] = {

@@ -1,0 +1,195 @@
+"""One process's namespaces, and how it follows the tenants in shared state.
+
+A tenant's namespace is made when it is first needed: on its own worker at once, and elsewhere for
+its first client. So a process pays almost nothing for the tenants that it does not serve.
+"""
+
+from typing import Final, final
+
+from mypy_extensions import i64
+
+from shardkv.config.tenant import HOST, Tenant
+from shardkv.engine.command import LOGS_IN
+from shardkv.engine.namespace import Namespace
+from shardkv.engine.shared_state import SETTINGS, TENANTS
+from shardkv.engine.stats.counters import Stats
+from shardkv.engine.surroundings import Surroundings
+from shardkv.store.database import Database, DbStats
+from shardkv.store.eviction import Budget, Eviction
+from shardkv.store.keyspace import Keyspace
+
+NOBODY: Final = -1  # The tenant of a db whose tenant has been deleted.
+_RETRY_PERIOD: Final = 10  # milliseconds
+
+
+@final
+class Namespaces:
+    def __init__(
+        self,
+        surroundings: Surroundings,
+        process: i64,
+        host: Namespace,
+        keyspace: Keyspace,
+        eviction: Eviction,
+    ) -> None:
+        self.host = host
+        self.live: dict[int, Namespace] = {HOST: host}  # Those that have been made, by id.
+        self.by_name: dict[bytes, Tenant] = {}
+        self.stats_of_deleted = Stats()
+        self._by_id: dict[int, Tenant] = {}
+        self._surroundings = surroundings
+        self._shared = surroundings.shared
+        self._process = process
+        self._keyspace = keyspace
+        self._eviction = eviction
+        self._to_empty: dict[Database, None] = {}
+        self._deleted: Namespace | None = None
+        self._replay: Namespace | None = None
+        for db in keyspace.owned:
+            if db.index >= host.dbs.count:
+                db.tenant = NOBODY  # Until its tenant has come from shared state.
+        self._abandon(self._owned_of(self._shared.settings.retired_dbs))
+        host.is_all_here = None not in keyspace.by_index[: host.dbs.count]
+        self._shared.listen(TENANTS, self._tenant_changed)
+        self._shared.listen(SETTINGS, self._settings_changed)
+        self._settings_changed(None)
+
+    def of(self, tenant_id: i64) -> Namespace:
+        if tenant_id == HOST:
+            return self.host
+        namespace = self.live.get(tenant_id)
+        if namespace is not None:
+            return namespace
+        tenant = self._by_id.get(tenant_id)
+        if tenant is None:
+            return self._for_deleted()
+        namespace = self.live[tenant_id] = Namespace(self._surroundings, self._process, tenant_id)
+        namespace.define(tenant)
+        return namespace
+
+    def for_replay(self) -> Namespace:
+        """A log has server-wide db numbers."""
+        if self._replay is None:
+            self._replay = Namespace(self._surroundings, self._process)
+        self._replay.dbs.count = len(self._keyspace.by_index)
+        return self._replay
+
+    def total_stats(self) -> Stats:
+        total = Stats()
+        total.add(self.stats_of_deleted)
+        for namespace in self.live.values():
+            total.add(namespace.stats)
+        return total
+
+    def reset_stats(self) -> None:
+        self.stats_of_deleted.reset()
+        for namespace in self.live.values():
+            namespace.stats.reset()
+            namespace.scripts.evicted = 0
+            namespace.usage.seconds = 0.0
+
+    def _for_deleted(self) -> Namespace:
+        """For a client that was on its way here while its tenant was deleted."""
+        if self._deleted is None:
+            self._deleted = Namespace(self._surroundings, self._process, NOBODY)
+            self._deleted.delete()
+        return self._deleted
+
+    def _tenant_changed(self, name: bytes | None) -> None:
+        assert name is not None
+        fields = self._shared.topic(TENANTS).get(name)
+        if fields is None:
+            self._delete(self.by_name.pop(name))
+        else:
+            self._define(Tenant(*fields))
+        self.host.gated = LOGS_IN if self.by_name else 0
+
+    def _define(self, tenant: Tenant) -> None:
+        keyspace = self._keyspace
+        name = tenant.name.encode()
+        self.by_name[name] = self._by_id[tenant.id] = tenant
+        keyspace.make_known(max(tenant.dbs))
+        added: list[int] = []
+        for index, worker in zip(tenant.dbs, tenant.workers, strict=True):
+            if index < self.host.dbs.count:
+                self.host.dbs.given_away[index] = name
+            if self._surroundings.peers.place(index, worker) and keyspace.by_index[index] is None:
+                keyspace.add(index)
+                added.append(index)
+        self._eviction.follow_keyspace(added)
+        if tenant.id in self.live:
+            self.live[tenant.id].define(tenant)
+        owned = self._owned_of(tenant.dbs)
+        if owned:
+            self.of(tenant.id).is_all_here = len(owned) == len(tenant.dbs)
+        for db in owned:
+            if db in self._to_empty:
+                del self._to_empty[db]
+                self._empty(db)
+            db.tenant = tenant.id
+            db.observer = self.of(tenant.id).notifier
+            self._configure(db)
+        if added:
+            self._surroundings.dbs_added(added)
+
+    def _delete(self, tenant: Tenant) -> None:
+        del self._by_id[tenant.id]
+        for index in tenant.dbs:
+            self.host.dbs.given_away.pop(index, None)
+        self._abandon(self._owned_of(tenant.dbs))
+        namespace = self.live.pop(tenant.id, None)
+        if namespace is not None:
+            namespace.delete()
+            self.stats_of_deleted.add(namespace.stats)
+            self._surroundings.clients.close_all_of(tenant.id)
+        self._shared.forget_topics_of(tenant.id)
+
+    def _abandon(self, dbs: list[Database]) -> None:
+        for db in dbs:
+            db.tenant = NOBODY
+            self._to_empty[db] = None
+        if self._to_empty:
+            self._surroundings.timers.after(0, self._empty_abandoned)
+
+    def _empty_abandoned(self) -> None:
+        """Only between commands, and after a load, which may bring their keys back."""
+        execution = self._keyspace.execution
+        if execution.loading or execution.is_suspended:
+            self._surroundings.timers.after(_RETRY_PERIOD, self._empty_abandoned)
+            return
+        while self._to_empty:
+            self._empty(self._to_empty.popitem()[0])
+
+    def _empty(self, db: Database) -> None:
+        if db.size():
+            self._keyspace.journal.record(db.index, b"FLUSHDB", [])
+            db.flush()
+        db.stats = DbStats()
+        db.observer = self.host.notifier
+        if db.index < self.host.dbs.count:
+            db.tenant = HOST
+        self._configure(db)
+
+    def _owned_of(self, indexes: list[int]) -> list[Database]:
+        by_index = self._keyspace.by_index
+        dbs = [by_index[index] for index in indexes if index < len(by_index)]
+        return [db for db in dbs if db is not None]
+
+    def _settings_changed(self, key: bytes | None) -> None:
+        self._eviction.set_limit(self._shared.settings.maxmemory)
+        for namespace in self.live.values():
+            namespace.follow_settings()
+        for db in self._keyspace.owned:
+            self._configure(db)
+
+    def _configure(self, db: Database) -> None:
+        """A tenant's option comes before a `db-` directive, and that before the server's."""
+        settings = self._shared.settings
+        namespace = self.live.get(db.tenant, self.host)
+        policy = settings.db_maxmemory_policy.get(db.index, settings.maxmemory_policy)
+        if namespace.definition is not None:
+            policy = namespace.definition.options.get("maxmemory-policy", policy)
+        budget = namespace.budget
+        if budget is None and settings.db_maxmemory.get(db.index):
+            budget = Budget(settings.db_maxmemory[db.index])
+        self._eviction.configure(db, settings, policy, budget)

@@ -1,0 +1,194 @@
+"""Creating, changing and deleting tenants on a running server.
+
+A change is planned on a copy of the layout, and everything that can fail is tried first. Replacing
+the manifest commits it. Only then do the children hear of it, through shared state.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Awaitable, Callable, Set
+from dataclasses import replace
+
+import trio
+
+from shardkv.commands.admin.acl import delete_users_of
+from shardkv.commands.admin.config import require_log_room
+from shardkv.commands.admin.server import Server
+from shardkv.config.errors import ConfigError
+from shardkv.config.layout import Layout
+from shardkv.config.tenant import HOST, Tenant
+from shardkv.config.tenant_options import Options
+from shardkv.engine.procedures import COUNT_KEYS
+from shardkv.engine.scripts.libraries import library_codes
+from shardkv.engine.shared_state import FUNCTIONS, TENANTS, USERS, scoped
+from shardkv.ipc.scoreboard import MEMORY
+from shardkv.persistence.files import describe
+from shardkv.protocol.errors import TENANT_DELETED, WORKER_NOT_ANSWERING, ReplyError
+from shardkv_supervisor.children.fleet import Fleet
+from shardkv_supervisor.children.library_trial import describe_stored
+from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.manifest import Manifest
+from shardkv_supervisor.script_texts import ScriptTexts
+from shardkv_supervisor.tenant_ports import TenantPorts
+
+_log = logging.getLogger("shardkv")
+
+_COUNT_PATIENCE = 2.0  # seconds
+
+
+class Tenants:
+    """The methods that change something raise ConfigError or ReplyError, and then nothing has."""
+
+    def __init__(
+        self,
+        server: Server,
+        fleet: Fleet,
+        directory: DataDirectory,
+        follow_layout: Callable[[], None],
+        wait_until_logged: Callable[[frozenset[int]], Awaitable[None]],
+    ) -> None:
+        self.ports = TenantPorts(fleet)
+        self._server = server
+        self._fleet = fleet
+        self._directory = directory
+        self._follow_layout = follow_layout
+        self._wait_until_logged = wait_until_logged
+        self._by_id: dict[int, Tenant] = {}
+        self._scripts: dict[int, ScriptTexts] = {}
+        self._changing = trio.StrictFIFOLock()
+
+    def start(self) -> None:
+        for tenant in self.all():
+            with self.ports.changing(tenant):
+                self._share(tenant)
+            hidden = [db for db in tenant.dbs if db < self._fleet.layout.databases]
+            if len(hidden) > len(tenant.text("dbs").replace(",", " ").split()):
+                _log.warning(
+                    "`databases` covers tenant %s's dbs up to %d, so the host cannot use those",
+                    *(tenant.name, max(hidden)),
+                )
+
+    async def load_functions(self) -> None:
+        manifest = self._directory.manifest
+        owners = [(HOST, ""), *((tenant.id, tenant.name) for tenant in self.all())]
+        codes = {
+            (owner, library): code
+            for owner, name in owners
+            for library, code in manifest.libraries(name).items()
+        }
+        for (owner, library), described in (await describe_stored(codes)).items():
+            self._fleet.share(scoped(FUNCTIONS, owner), library, described)
+
+    # Reading
+
+    def all(self) -> list[Tenant]:
+        return list(self._fleet.layout.tenants.values())
+
+    def named(self, name: str) -> Tenant | None:
+        return self._fleet.layout.tenants.get(name)
+
+    def with_id(self, tenant_id: int) -> Tenant | None:
+        """None for the host."""
+        if tenant_id != HOST and tenant_id not in self._by_id:
+            raise ReplyError(TENANT_DELETED)
+        return self._by_id.get(tenant_id)
+
+    def scripts_of(self, tenant_id: int) -> ScriptTexts:
+        if tenant_id not in self._scripts:
+            self.with_id(tenant_id)
+            self._scripts[tenant_id] = ScriptTexts(self._fleet.shared, tenant_id)
+        return self._scripts[tenant_id]
+
+    def script_bytes(self) -> int:
+        return sum(texts.size for texts in self._scripts.values())
+
+    # Changing
+
+    async def set(self, name: str, changes: Options, by_tenant: int = HOST) -> None:
+        """A tenant's own change is a CONFIG SET, so it does not make the server keep files."""
+        shared = self._fleet.shared
+        async with self._changing:
+            self.with_id(by_tenant)
+            if name.encode() in shared.topic(USERS):
+                raise ConfigError(
+                    f"tenant {name}: an ACL user has that name, which the tenant's login needs."
+                    " Delete the user, or choose another name"
+                )
+            layout, old = self._fleet.layout.copy(), self.named(name)
+            purged = set(self._directory.manifest.purged)
+            tenant = layout.set(name, changes, purged, self._fleet.scoreboard.stats(MEMORY))
+            if tenant == old and (by_tenant != HOST or self._directory.is_attached):
+                return
+            if layout.workers > len(self._fleet.workers):
+                raise ConfigError(f"tenant {name}: worker: a new worker needs a restart")
+            unlogged = layout.applied_to(shared.settings).unlogged_dbs()
+            joining = shared.settings.unlogged_dbs() - unlogged
+            await require_log_room(self._server, joining.difference(self._fleet.layout.retired))
+            # New dbs are in no file, so turning them off takes no rewrite.
+            new = {db for db in tenant.dbs if db >= len(self._fleet.placement)}
+            with self.ports.changing(tenant):
+                await self._commit(layout, unlogged, new, attach=by_tenant == HOST)
+                self._follow_layout()
+                self._share(tenant)
+            if by_tenant == HOST:
+                _log.info("tenant %s was %s", name, "changed" if old else "created")
+        await self._wait_until_logged(joining)
+
+    async def delete(self, name: str, force: bool) -> None:
+        shared = self._fleet.shared
+        async with self._changing:
+            tenant = self.named(name)
+            if tenant is None:
+                raise ConfigError(f"there is no tenant {name}")
+            keys, libraries = await self._count_keys(tenant), len(library_codes(shared, tenant.id))
+            if (keys or libraries) and not force:
+                raise ConfigError(
+                    f"tenant {name} has {keys} keys and {libraries} function libraries."
+                    " Add FORCE to delete them too"
+                )
+            layout = self._fleet.layout.copy()
+            layout.delete(name)
+            unlogged = layout.applied_to(shared.settings).unlogged_dbs()
+            await self._commit(layout, unlogged, set(), attach=False)
+            del self._by_id[tenant.id]
+            self._scripts.pop(tenant.id, None)
+            self.ports.close(tenant.id)
+            self._fleet.share(TENANTS, name.encode(), None)
+            shared.forget_topics_of(tenant.id)
+            delete_users_of(self._server, name)
+            self._follow_layout()
+            _log.info("tenant %s was deleted, with %d keys", name, keys)
+        # Dbs that go back to the host must have been logged as empty.
+        await self._wait_until_logged(frozenset(tenant.dbs).difference(layout.retired))
+
+    async def _count_keys(self, tenant: Tenant) -> int:
+        self._fleet.ready_workers(sorted(set(tenant.workers)))
+        counts = await self._server.broadcast(COUNT_KEYS, tenant.dbs, patience=_COUNT_PATIENCE)
+        if not counts.keys() >= set(tenant.workers):
+            raise ReplyError(WORKER_NOT_ANSWERING)
+        return sum(counts.values())
+
+    async def _commit(
+        self, layout: Layout, unlogged: frozenset[int], new: Set[int], attach: bool
+    ) -> None:
+        directory = self._directory
+        before = self._fleet.layout
+
+        def change(old: Manifest) -> Manifest:
+            return replace(old.with_layout(layout), purged=sorted(unlogged & {*old.purged, *new}))
+
+        try:
+            if attach:
+                await directory.attach()
+            await directory.commit(change)
+        except OSError as error:
+            if directory.manifest.tenants != before.stored_tenants():  # Only the last sync failed.
+                with contextlib.suppress(OSError):
+                    await directory.commit(lambda old: old.with_layout(before))
+            raise ReplyError(b"MISCONF " + os.fsencode(describe(error))) from None
+        self._fleet.layout = layout
+
+    def _share(self, tenant: Tenant) -> None:
+        self._by_id[tenant.id] = tenant
+        self._fleet.share(TENANTS, tenant.name.encode(), tenant.fields())
