@@ -40,10 +40,11 @@ from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.backup_socket import Transfers
 from shardkv_supervisor.persistence.backups import Backups
-from shardkv_supervisor.persistence.commits import Commits, LogMode
+from shardkv_supervisor.persistence.commits import Commits
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.emergency_save import save_survivors
 from shardkv_supervisor.persistence.load_errors import own_file_refused
+from shardkv_supervisor.persistence.log_state import LogMode
 from shardkv_supervisor.persistence.manifest import Manifest
 from shardkv_supervisor.persistence.purges import list_as_purged
 from shardkv_supervisor.persistence.recovery import Recovery
@@ -89,7 +90,7 @@ class Service:
         self._commands = commands_by_word(settings.rename_command)
         self._metrics_listeners = [each for each in listeners if each.purpose == METRICS]
         for_clients = [each for each in listeners if each.purpose != METRICS]
-        self._fleet = Fleet(self.shared, layout, for_clients, directory.lock)
+        self._fleet = Fleet(self.shared, for_clients, directory.lock, layout)
         self._broadcasts = Broadcasts(self._fleet)
         self.tenants = Tenants(
             self, self._fleet, directory, self._follow_layout, self._wait_until_logged
@@ -204,7 +205,7 @@ class Service:
         return await try_libraries(codes, LOAD_TIME_LIMIT)
 
     async def sync_logs(self) -> bool:
-        if not self._holds.commits.aof_is_authoritative or self.persistence.log_is_failing():
+        if not self._holds.commits.log.is_authoritative or self.persistence.log_is_failing():
             return False
         try:
             await self._directory.sync_logs()
@@ -354,7 +355,7 @@ class Service:
         saves = self.persistence
         settings = self.shared.settings
         # A log that has no base yet is no record, so then only a snapshot keeps the data.
-        unlogged = self._holds.commits.log_mode is LogMode.STARTING
+        unlogged = self._holds.commits.log.mode is LogMode.STARTING
         wanted = "save" in options or ("nosave" not in options and (settings.save or unlogged))
         saves.suspended = True
         self.share(CONDITIONS, b"stopping", True)
@@ -378,7 +379,7 @@ class Service:
         """A worker that is down or stuck must not cost the others their data."""
         stuck: list[Child] = []
         while not await self.persistence.save_finally(_STOP_PATIENCE):
-            if self._holds.commits.aof_is_authoritative:
+            if self._holds.commits.log.is_authoritative:
                 if must_be_whole:
                     raise ReplyError(b"a worker is down or stuck")
                 _log.warning("a worker is down or stuck, so the logs stand in for the final save")

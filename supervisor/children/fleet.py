@@ -32,11 +32,15 @@ _BACK_OFF = (0, 0, 0, 0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1, 2, 2, 2, 5)  # the l
 
 class Fleet:
     def __init__(
-        self, shared: SharedState, layout: Layout, listeners: list[Listener], lock: int
+        self,
+        shared: SharedState,
+        listeners: list[Listener],
+        lock: int,
+        layout: Layout | None = None,
     ) -> None:
         self.shared = shared
-        self.layout = layout
-        self.workers = range(layout.workers)
+        self.layout = layout or Layout.at_start(shared.settings, {})
+        self.workers = range(self.layout.workers)
         self.on_new_proxy: Callable[[Child], None] = lambda proxy: None
         self.children: dict[int, Child] = {}  # by process number, once they have answered Start
         self.scoreboard = Scoreboard(len(self.workers))

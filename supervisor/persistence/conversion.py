@@ -12,12 +12,12 @@ from pathlib import Path
 import trio
 
 from shardkv.config.layout import UNUSED
-from shardkv.ipc.messages import BeginSnapshot, Import, Loaded
+from shardkv.ipc.messages import Import, Loaded
 from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.persistence.files import as_file_error
 from shardkv.protocol.errors import ReplyError
 from shardkv.scripting.source import library_name
-from shardkv_supervisor.children.child import DIED, Child, all_values
+from shardkv_supervisor.children.child import DIED, Child
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.persistence.directory import DataDirectory
@@ -25,7 +25,7 @@ from shardkv_supervisor.persistence.load_errors import redis_file_refused
 from shardkv_supervisor.persistence.manifest import Manifest
 from shardkv_supervisor.persistence.progress import LoadPhase, Progress
 from shardkv_supervisor.persistence.redis_files import RedisFiles, files_of
-from shardkv_supervisor.persistence.snapshot_set import converter, join_files, request_write
+from shardkv_supervisor.persistence.snapshot_set import begin_part, converter, join_files, write_set
 
 _log = logging.getLogger("shardkv")
 
@@ -182,8 +182,8 @@ class Conversion:
             for target in targets:
                 dbs = [db for db in loaded.keys if placement[db] == target]
                 libraries = {} if target else directory.manifest.libraries()
-                await child.request(BeginSnapshot, dbs).value()
-                await request_write(child, directory, names[target], libraries, shard).value()
+                part = begin_part(child, shard=shard, dbs=dbs)
+                await write_set(directory, names[target], [part], libraries)
         return targets
 
     async def _write_shards(self, writers: list[Child], manifest: Manifest) -> None:
@@ -191,16 +191,14 @@ class Conversion:
         directory = self._directory
         name = f"dump-{directory.new_generation()}.rdb"
         await directory.make_shard_directories(manifest.workers)
-        writes = []
+        parts = []
         for shard in range(manifest.workers):
             _log.info("writing %s", directory.file(shard, name))
             dbs = [db for db, worker in enumerate(manifest.placement) if worker == shard]
-            writer = writers[shard % len(writers)]
-            await writer.request(BeginSnapshot, dbs).value()
-            writes.append(request_write(writer, directory, name, manifest.libraries(), shard))
-            if len(writes) == len(writers):
-                await all_values(writes)
-                writes = []
+            parts.append(begin_part(writers[shard % len(writers)], shard=shard, dbs=dbs))
+            if len(parts) == len(writers):
+                await write_set(directory, name, parts, manifest.libraries())
+                parts = []
         await directory.commit(lambda _: replace(manifest, snapshot=name))
 
 

@@ -152,7 +152,7 @@ def run_busy(body, meanwhile):
     context = local.context
     other = local.client()
     context.serve_while_busy = lambda: meanwhile(
-        other, lambda kind: IMPLEMENTATIONS[KILL_SCRIPT.name](context, kind, None)
+        other, lambda kind: IMPLEMENTATIONS[KILL_SCRIPT.name](context, kind, 0, None)
     )
     reply = local.client()("EVAL", body, 0)
     assert other("PING") == "PONG"

@@ -25,7 +25,7 @@ def test_logs_win_over_the_snapshot():
 
 
 def test_a_field_from_a_later_version_is_not_taken_for_damage():
-    fields = {"format": 2, "placement": [0], "shards": [{}], "tenants": {"shop": {}}}
+    fields = {"format": 2, "placement": [0], "shards": [{}], "unheard_of": 1}
     fields["checksum"] = zlib.crc32(json.dumps(fields, sort_keys=True).encode())
     with pytest.raises(NewerFormatError):
         Manifest.decode(json.dumps(fields).encode())

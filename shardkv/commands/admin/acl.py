@@ -56,7 +56,7 @@ _NOTHING_CHANGED: Final = (
 # Users and settings
 
 
-def initial_users(settings: Settings, tenants: Container[str]) -> dict[bytes, Any]:
+def initial_users(settings: Settings, tenants: Container[str] = ()) -> dict[bytes, Any]:
     """The USERS topic at start-up. Raises ConfigError."""
     try:
         return _configured_users(settings, tenants)

@@ -16,6 +16,7 @@ from shardkv.engine.command import (
     RUNS_QUEUE,
     SKIP_SLOWLOG,
     UNQUEUED,
+    WRITE,
 )
 from shardkv.engine.dispatch import run_nested
 from shardkv.engine.keyspec import key_range
@@ -107,6 +108,9 @@ def exec_(call: Call) -> None:
             step.args = words[1:]
             step.command = look_up(context.commands, step.name, step.args)
             refusal = denial(step, client.db, AT_EXEC)
+            if not refusal and step.command.flags & WRITE:
+                # A CONFIG SET earlier in the queue may have turned on a db that does not fit.
+                refusal = context.conditions.db_refusals.get(client.db, b"")
             if refusal:
                 call.namespace.stats.count_error(refusal)
                 call.reply.error(refusal)
