@@ -7,10 +7,12 @@ import pytest
 
 from support import incidents
 from support.local import LocalServer
-from support.processes import SHARDKV, ServerProcess, real_redis
+from support.processes import REDIS, SHARDKV, ServerProcess, real_redis
 
-# The reason for a skip names Redis or one of its programs as the thing that is missing or too old.
-_LACK_OF_REDIS = re.compile(r"(?<![\w-])redis(-server|-cli|-benchmark|-check-\w+)? ", re.IGNORECASE)
+# The reason for a skip names Redis, Valkey or one of their programs as missing or too old.
+_LACK_OF_REDIS = re.compile(
+    r"(?<![\w-])(redis|valkey)(-server(-7\.2)?|-cli|-benchmark|-check-\w+)? ", re.IGNORECASE
+)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -52,14 +54,17 @@ def r(local):
 
 @pytest.fixture
 def make_server(tmp_path):
-    """Makes servers that are not yet started, and kills them afterwards."""
+    """Makes servers that are not yet started, and kills them afterwards.
+
+    `real` is True for Redis 8.8, or the program of another server: REDIS_7_2 or VALKEY.
+    """
     servers = []
     numbers = itertools.count()
 
     def make(*flags, real=False):
         directory = tmp_path / f"data-{next(numbers)}"
         if real:
-            servers.append(real_redis(directory, *flags))
+            servers.append(real_redis(directory, *flags, name=REDIS if real is True else real))
         else:
             servers.append(ServerProcess(SHARDKV, directory, "--workers", 2, *flags))
         return servers[-1]

@@ -17,6 +17,10 @@ from support.resp import Error, encode, read_reply
 
 HOST = "127.0.0.1"
 SHARDKV = [sys.executable, "-P", "-m", "shardkv_supervisor"]
+# The names under which .ci/run puts the real servers on PATH.
+REDIS = "redis-server"
+REDIS_7_2 = "redis-server-7.2"
+VALKEY = "valkey-server"
 
 
 def free_port():
@@ -144,8 +148,8 @@ class ServerProcess:
         return not (isinstance(reply, Error) and reply.text.startswith("LOADING"))
 
 
-def real_redis(directory, *flags):
-    program = shutil.which("redis-server")
+def real_redis(directory, *flags, name=REDIS):
+    program = shutil.which(name)
     if program is None:
-        pytest.skip("redis-server is not on PATH")
+        pytest.skip(f"{name} is not on PATH")
     return ServerProcess([program], directory, "--save", "", *flags)
