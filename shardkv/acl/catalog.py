@@ -6,17 +6,27 @@ CATEGORIES: Final = (
     b"keyspace read write set sortedset list hash string bitmap hyperloglog geo stream pubsub"
     b" admin fast slow blocking dangerous connection transaction scripting"
 ).split()
-# Redis 8.8 or Valkey 9.1 has these and shardkv does not. A rule may name them, to no effect.
+# Redis 8.8, its modules or Valkey 9.1 have these, and shardkv does not. A rule may name them, to no
+# effect.
 FOREIGN_NAMES: Final = frozenset(
-    b"@array arcount ardel ardelrange arget argetrange argrep arinfo arinsert arlastitems arlen"
+    b"@array @bloom @cms @cuckoo @json @search @tdigest @timeseries @topk"
+    b" arcount ardel ardelrange arget argetrange argrep arinfo arinsert arlastitems arlen"
     b" armget armset arnext arop arring arscan arseek arset client|capa client|import-source"
     b" clusterscan cluster|cancelslotmigrations cluster|flushslot cluster|getslotmigrations"
     b" cluster|migrateslots cluster|migration cluster|slot-stats cluster|syncslots commandlog"
-    b" commandlog|get commandlog|help commandlog|len commandlog|reset delex delifeq digest hotkeys"
-    b" hotkeys|get hotkeys|help hotkeys|reset hotkeys|start hotkeys|stop increx msetex script|show"
+    b" commandlog|get commandlog|help commandlog|len commandlog|reset hotkeys"
+    b" hotkeys|get hotkeys|help hotkeys|reset hotkeys|start hotkeys|stop script|show"
     b" trimslots vadd vcard vdim vemb vgetattr vinfo vismember vlinks vrandmember vrange vrem"
     b" vsetattr vsim".split()
 )
+# The commands of those modules are named like "json.get".
+_MODULES: Final = frozenset(b"_ft bf cf cms ft json search tdigest timeseries topk ts".split())
+
+
+def is_foreign(name: bytes) -> bool:
+    """Whether a lower-case command or "@category" is one that only other servers have."""
+    module, _, own_name = name.partition(b".")
+    return name in FOREIGN_NAMES or (module in _MODULES and len(own_name) > 0)
 
 
 @final
