@@ -1,4 +1,4 @@
-"""The x87 80-bit arithmetic of INCRBYFLOAT, done with integers so that every machine agrees."""
+"""The x87 80-bit arithmetic of float counters, done with integers so that all machines agree."""
 
 from typing import Final
 
@@ -34,27 +34,43 @@ Number = tuple[int, i64]
 
 def add_long_doubles(current: bytes, increment: bytes, bad_current: bytes) -> bytes:
     """The sum as Redis prints it. `bad_current` is the error if `current` is no number."""
-    left = _parse(current, bad_current)
-    right = _parse(increment, NOT_FLOAT)
-    fine, coarse = (left, right) if left[1] < right[1] else (right, left)
-    total = _rounded(fine[0] + (coarse[0] << int(coarse[1] - fine[1])), fine[1])
-    if _is_infinite(left) or _is_infinite(right) or _is_infinite(total):
+    left = parse_long_double(current, bad_current)
+    right = parse_long_double(increment, NOT_FLOAT)
+    total = sum_of(left, right)
+    if is_infinite(left) or is_infinite(right) or is_infinite(total):
         raise ReplyError(b"ERR increment would produce NaN or Infinity")
-    return _format(total)
+    return format_long_double(total)
+
+
+def sum_of(left: Number, right: Number) -> Number:
+    fine, coarse = (left, right) if left[1] < right[1] else (right, left)
+    return _rounded(fine[0] + (coarse[0] << int(coarse[1] - fine[1])), fine[1])
+
+
+def difference(left: Number, right: Number) -> Number:
+    return sum_of(left, (-right[0], right[1]))
+
+
+def is_below(left: Number, right: Number) -> bool:
+    return difference(left, right)[0] < 0
+
+
+def largest_finite(sign: int) -> Number:
+    return sign * ((1 << _PRECISION) - 1), _RANGE_BITS - _PRECISION
 
 
 def check_finite(increment: bytes) -> None:
     """Raise unless the increment is a finite number. HINCRBYFLOAT checks this before the key."""
     is_plain = split_decimal(increment)[2] >= 0
-    if not is_plain and _is_infinite(_parse(increment, NOT_FLOAT)):
+    if not is_plain and is_infinite(parse_long_double(increment, NOT_FLOAT)):
         raise ReplyError(b"ERR value is NaN or Infinity")
 
 
-def _is_infinite(number: Number) -> bool:
+def is_infinite(number: Number) -> bool:
     return i64(number[0].bit_length()) + number[1] > _RANGE_BITS
 
 
-def _parse(text: bytes, error: bytes) -> Number:
+def parse_long_double(text: bytes, error: bytes) -> Number:
     whole, fraction, places = split_decimal(text)
     if places >= 0:
         unit = power_of_ten(places)
@@ -66,7 +82,7 @@ def _parse(text: bytes, error: bytes) -> Number:
     match = decimal or HEXADECIMAL.fullmatch(text)
     if match is None:
         if INFINITY.fullmatch(text):
-            return 1, _RANGE_BITS
+            return -1 if text.startswith(b"-") else 1, _RANGE_BITS
         raise ReplyError(error)
     before, _, after = match[1].partition(b".")
     digits = _read_digits(before + after) if decimal else int(before + after, 16)
@@ -85,7 +101,7 @@ def _parse(text: bytes, error: bytes) -> Number:
         number = _nearest(digits * 5 ** max(power, 0), 5 ** max(-power, 0), power)
     else:
         number = _rounded(digits, power - 4 * len(after))
-    if number[0] == 0 or _is_infinite(number):
+    if number[0] == 0 or is_infinite(number):
         raise ReplyError(error)
     return number
 
@@ -119,7 +135,7 @@ def _drop_bits(number: int, bits: int) -> int:
     return kept + 1 if rounds_up else kept
 
 
-def _format(number: Number) -> bytes:
+def format_long_double(number: Number) -> bytes:
     significand, exponent = number
     size = abs(significand)
     fraction: i64 = 0

@@ -1,7 +1,8 @@
 import pytest
 
-from support.differential import FAMILIES, MIXED, Workload, compare, contents
+from support.differential import FAMILIES, MIXED, VALKEY_ONLY, Workload, compare, contents
 from support.local import LocalServer
+from support.processes import REDIS_7_2, VALKEY
 from support.resp import Error
 
 COMMANDS = 3000
@@ -19,7 +20,39 @@ def test_replies_are_those_of_redis(reference, family, protocol):
     compare(ours, theirs, workload, seed=protocol, count=COMMANDS)
 
 
-@every_workload
+@pytest.mark.parametrize("protocol", [2, 3], ids="resp{}".format)
+def test_valkeys_own_commands_reply_as_there(make_server, protocol):
+    theirs = make_server(real=VALKEY).start().wire()
+    theirs("HELLO", protocol)
+    ours = LocalServer().client(resp3=protocol == 3)
+    compare(ours, theirs, Workload(VALKEY_ONLY), seed=protocol, count=COMMANDS)
+
+
+@pytest.mark.parametrize("program", [REDIS_7_2, VALKEY])
+@pytest.mark.parametrize("family", ["bitmaps", "streams", "strings", "zsets", VALKEY_ONLY])
+def test_servers_that_lack_the_commands_can_replay_the_journal(make_server, program, family):
+    workload = Workload(family)
+    original = LocalServer(**workload.settings())
+    client, theirs = original.client(), make_server(real=program).start().wire()
+    for number, command in enumerate(workload.commands(seed=4, count=COMMANDS // 2), 1):
+        if program == REDIS_7_2 and command[0] == b"HSETEX" and b"EXAT" in command:
+            continue  # It has no deadlines on fields.
+        client(*command)
+        for effect in original.effects():
+            assert not isinstance(theirs(*effect), Error), (command, effect)
+        if number % 100 == 0:
+            assert _by_value(contents(theirs)) == _by_value(contents(client)), f"by {number}"
+
+
+def _by_value(data):
+    """Servers print some scores differently."""
+    return {
+        key: (value[::2], [*map(float, value[1::2])]) if kind == "zset" else (value, timed)
+        for key, (kind, value, timed) in data.items()
+    }
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, MIXED, VALKEY_ONLY])
 def test_replaying_the_journal_gives_the_same_data(family):
     workload = Workload(family)
     original, replica = LocalServer(**workload.settings()), LocalServer(**workload.settings())

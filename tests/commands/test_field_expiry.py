@@ -124,8 +124,8 @@ def test_hsetex_sets_all_or_nothing(r):
     [
         ("HEXPIRE h -1 FIELDS 1 a", "invalid expire time, must be >= 0"),
         (f"HEXPIRE h {2**63 - 1} FIELDS 1 a", "invalid expire time in 'hexpire' command"),
-        ("HEXPIRE h 1 NX FIELDS 0", "Parameter `numFields` should be greater than 0"),
-        ("HEXPIRE h 1 FIELDS 2 a", "The `numfields` parameter must match the number of arguments"),
+        ("HEXPIRE h 1 NX FIELDS 0 a", "Parameter `numFields` should be greater than 0"),
+        ("HPERSIST h FIELDS 2 a", "The `numfields` parameter must match the number of arguments"),
         (f"HSETEX h FIELDS {2**63 - 1} a b", "wrong number of arguments"),
         ("HGETEX h FIELDS 1 a EX", "missing expire time"),
     ],

@@ -177,11 +177,10 @@ def test_a_replay_gives_the_same_groups():
         ("xidmprecord s p i 1-0", [1, 2, 3, 4, 5], [1, 3]),
     ],
 )
-def test_what_redis_8_logs_is_replayed_but_refused_to_clients(r, local, logged, left, pending):
+def test_what_redis_8_logs_is_replayed(r, local, logged, left, pending):
     fill(r, 5)
     r("XREADGROUP GROUP g a COUNT 3 STREAMS s >")
     r("XACK s g 2")
-    assert isinstance(r(logged), Error)
     local.keyspace.execution.loading = True
     assert not isinstance(r(logged), Error)
     assert r("XRANGE s - +") == [entry(number) for number in left]

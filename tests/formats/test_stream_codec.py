@@ -10,6 +10,7 @@ from shardkv.formats.errors import FormatError
 from shardkv.formats.rdb.encoding import write_length, write_string
 from shardkv.formats.rdb.listpack import ListpackWriter
 from shardkv.formats.rdb.stream_codec import read_stream, write_stream
+from shardkv.formats.rdb.value_writer import type_of
 from shardkv.formats.source import source_of
 from shardkv.store.limits import DEFAULT_LIMITS
 from shardkv.store.types.stream.stream import Stream, find_stream
@@ -148,7 +149,7 @@ def test_damage_is_refused_or_gives_a_sound_stream():
             accepted.append(read(bytes(body), 27)[0])
     assert 0 < len(accepted) < 1500
     for stream in accepted:
-        assert written(read(written(stream))[0]) == written(stream)
+        assert written(read(written(stream), type_of(STREAM, stream))[0]) == written(stream)
 
 
 def test_a_long_pending_list_is_read_in_slices(local, r):

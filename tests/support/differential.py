@@ -12,7 +12,8 @@ from support import generators
 from support.processes import Wire
 from support.resp import read_reply, word
 
-FAMILIES = sorted(module.name for module in pkgutil.iter_modules(generators.__path__))
+VALKEY_ONLY = "valkey"  # The family of the commands and options that Redis lacks.
+FAMILIES = sorted({each.name for each in pkgutil.iter_modules(generators.__path__)} - {VALKEY_ONLY})
 MIXED = "mixed"
 
 _READERS = {

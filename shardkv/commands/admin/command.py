@@ -134,7 +134,7 @@ def _key_spec(spec: KeySpec) -> dict[str, Any]:
     elif not spec.first:
         begin = find = method("unknown")
     elif spec.counted:
-        find = method("keynum", keynumidx=0, firstkey=1, keystep=1)
+        find = method("keynum", keynumidx=0, firstkey=1, keystep=spec.step)
     return {"flags": _Words(spec.access.split()), "begin_search": begin, "find_keys": find}
 
 

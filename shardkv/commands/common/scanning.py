@@ -32,22 +32,20 @@ def parse_cursor(text: bytes) -> i64:
 
 @final
 class ScanOptions:
-    def __init__(
-        self, args: list[bytes], allow_type: bool = False, allow_novalues: bool = False
-    ) -> None:
-        """`args` are those after the cursor."""
+    def __init__(self, args: list[bytes], own_option: bytes = b"") -> None:
+        """`args` are those after the cursor. `own_option` is TYPE, NOVALUES or NOSCORES."""
         self.count: i64 = 10
-        self.novalues = False
+        self.names_only = False
         self.type_name: bytes | None = None  # in lower case
         self.pattern: bytes | None = None
         at: i64 = 0
         while at < len(args):
             option = args[at].upper()
             at += 1
-            if option == b"NOVALUES":
-                if not allow_novalues:
+            if option == b"NOVALUES" or option == own_option == b"NOSCORES":
+                if option != own_option:
                     raise ReplyError(b"ERR NOVALUES option can only be used in HSCAN")
-                self.novalues = True
+                self.names_only = True
                 continue
             if at == len(args):
                 raise ReplyError(SYNTAX)
@@ -58,7 +56,7 @@ class ScanOptions:
                 self.count = min(count, _MOST_COUNT)
             elif option == b"MATCH":
                 self.pattern = None if args[at] == b"*" else args[at]
-            elif option == b"TYPE" and allow_type:
+            elif option == own_option == b"TYPE":
                 self.type_name = args[at].lower()
             else:
                 raise ReplyError(SYNTAX)

@@ -6,10 +6,12 @@ from mypy_extensions import i64
 
 from shardkv.commands.hashes.field_arguments import (
     FieldOptions,
+    parse_expiry_options,
     parse_field_deadline,
     parse_fields,
 )
 from shardkv.commands.hashes.hashes import command, log_deadline, reply_values
+from shardkv.commands.keys.expiry import TIMES
 from shardkv.engine.call import Call
 from shardkv.engine.command import FAST, GROWS, READONLY, WRITE
 from shardkv.engine.keyspec import key
@@ -28,9 +30,6 @@ _DELETED: Final = 2
 
 _FIELDS: Final = " FIELDS numfields field [field ...]"
 _CONDITION_AND_FIELDS: Final = " [NX | XX | GT | LT]" + _FIELDS
-_TIMES: Final = (
-    "EX seconds | PX milliseconds | EXAT unix-time-seconds | PXAT unix-time-milliseconds"
-)
 
 
 @command(
@@ -146,7 +145,7 @@ def hgetdel(call: Call) -> None:
 
 
 @command(
-    "HGETEX key [" + _TIMES + " | PERSIST]" + _FIELDS,
+    f"HGETEX key [{TIMES} | PERSIST]" + _FIELDS,
     "Returns the values of fields and changes their deadlines.",
     arity=-5,
     flags=WRITE | FAST,
@@ -167,9 +166,8 @@ def hgetex(call: Call) -> None:
 
 
 @command(
-    "HSETEX key [FNX | FXX] ["
-    + _TIMES
-    + " | KEEPTTL] FIELDS numfields field value [field value ...]",
+    f"HSETEX key [NX | XX] [FNX | FXX] [{TIMES} | KEEPTTL]"
+    " FIELDS numfields field value [field value ...]",
     "Stores fields together with a deadline.",
     arity=-6,
     flags=WRITE | GROWS | FAST,
@@ -180,11 +178,9 @@ def hsetex(call: Call) -> None:
     options = FieldOptions(call, setting=True)
     fields = hash_or_new(call.db, name)
     names = options.items[::2]
-    if options.condition:
-        wanted = options.condition == b"FXX"
-        if any((value is not None) != wanted for value in fields.get_all(names)):
-            call.reply.integer(0)
-            return
+    if not _may_set(options, fields, names):
+        call.reply.integer(0)
+        return
     deadline = i64(KEEP_DEADLINE) if options.timing == b"KEEPTTL" else options.deadline
     fields.put_all(options.items, 0, deadline)
     call.db.changed(name, fields, b"hset", len(names))
@@ -194,18 +190,27 @@ def hsetex(call: Call) -> None:
         call.db.notify(1 << HASH, b"hexpire", name)
         head = [name, b"PXAT", format_int(deadline), b"FIELDS", format_int(len(names))]
         call.log(b"HSETEX", head + options.items)
+    elif deadline == KEEP_DEADLINE and fields.has_deadlines():
+        call.log(b"HSETEX", [name, b"KEEPTTL", b"FIELDS", format_int(len(names))] + options.items)
+    else:
+        call.log(b"HSET", [name] + options.items)
     call.reply.integer(1)
+
+
+def _may_set(options: FieldOptions, fields: Hash, names: list[bytes]) -> bool:
+    if len(options.key_condition) and (fields.size() > 0) != (options.key_condition == b"XX"):
+        return False
+    if len(options.condition) == 0:
+        return True
+    wanted = options.condition == b"FXX"
+    return all((value is not None) == wanted for value in fields.get_all(names))
 
 
 def _expire(call: Call, unit: int, relative: bool) -> None:
     args = call.args
     fields = hash_or_new(call.db, args[0])
     deadline = parse_field_deadline(call, args[1], unit, relative)
-    condition = args[2].upper() if len(args[2]) == 2 else b""
-    if len(condition) and condition not in (b"NX", b"XX", b"GT", b"LT"):
-        condition = b""
-    bad_count = b"ERR Parameter `numFields` should be greater than 0"
-    names = parse_fields(args, 3 if len(condition) else 2, bad_count)
+    names, condition = parse_expiry_options(args)
     _reply_outcomes(call.reply, _set_deadlines(call, fields, names, deadline, condition))
 
 

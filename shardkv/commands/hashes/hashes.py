@@ -271,13 +271,13 @@ def hscan(call: Call) -> None:
     if fields is None:
         reply_scan(call.reply, 0, [])
         return
-    options = ScanOptions(call.args[2:], allow_novalues=True)
+    options = ScanOptions(call.args[2:], b"NOVALUES")
     pairs: list[bytes] = []
     cursor = fields.scan(cursor, options.count, pairs)
     items: list[bytes] = []
     for at in range(0, len(pairs), 2):
         if options.accepts(pairs[at]):
             items.append(pairs[at])
-            if not options.novalues:
+            if not options.names_only:
                 items.append(pairs[at + 1])
     reply_scan(call.reply, cursor, items)

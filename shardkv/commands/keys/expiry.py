@@ -16,6 +16,7 @@ command: Final = Family("generic", "keyspace")
 
 SECONDS: Final = 1000
 MILLISECONDS: Final = 1
+TIMES: Final = "EX seconds | PX milliseconds | EXAT unix-time-seconds | PXAT unix-time-milliseconds"
 
 _NX: Final = 1
 _XX: Final = 2

@@ -136,7 +136,7 @@ def keys(call: Call) -> None:
 )
 def scan(call: Call) -> None:
     cursor = parse_cursor(call.args[0])
-    options = ScanOptions(call.args[1:], allow_type=True)
+    options = ScanOptions(call.args[1:], b"TYPE")
     kind: i64 | None = None
     if options.type_name is not None:
         kind = KIND_NAMES.index(options.type_name) if options.type_name in KIND_NAMES else MISSING

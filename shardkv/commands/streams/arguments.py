@@ -5,7 +5,7 @@ from typing import Final
 from mypy_extensions import i64, u64
 
 from shardkv.engine.call import Call
-from shardkv.protocol.errors import ReplyError, misused_subcommand
+from shardkv.protocol.errors import NO_SUCH_KEY, ReplyError, misused_subcommand
 from shardkv.protocol.reply import Reply
 from shardkv.store.types.stream.entries import EntryCursor
 from shardkv.store.types.stream.groups import Group
@@ -63,6 +63,13 @@ def _parse(text: bytes, missing_sequence: u64) -> StreamId:
     return entry_id
 
 
+def require_stream(call: Call, key: bytes) -> Stream:
+    stream = find_stream(call.db, key)
+    if stream is None:
+        raise ReplyError(NO_SUCH_KEY)
+    return stream
+
+
 def require_group(
     call: Call, key: bytes, name: bytes, context: bytes = b""
 ) -> tuple[Stream, Group]:
@@ -84,8 +91,9 @@ def subcommand_syntax(call: Call) -> ReplyError:
     return misused_subcommand(call.command.word, call.args[0])
 
 
-def reply_entry(reply: Reply, cursor: EntryCursor) -> None:
-    reply.array(2)
+def reply_entry(reply: Reply, cursor: EntryCursor, extras: i64 = 0) -> None:
+    """The caller adds `extras` more elements."""
+    reply.array(2 + extras)
     reply.bulk(format_id(cursor.id))
     reply.bulk_array(cursor.items())
 

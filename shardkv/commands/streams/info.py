@@ -4,17 +4,17 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from shardkv.commands.streams.arguments import group_of, subcommand_syntax
+from shardkv.commands.streams.arguments import group_of, require_stream, subcommand_syntax
 from shardkv.engine.call import Call
 from shardkv.engine.command import READONLY
 from shardkv.engine.keyspec import key
 from shardkv.engine.registry import Family
-from shardkv.protocol.errors import NO_SUCH_KEY, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_int
 from shardkv.store.types.stream.entries import EntryCursor
 from shardkv.store.types.stream.groups import NEVER_ACTIVE, UNKNOWN, Consumer, Group
 from shardkv.store.types.stream.id import format_id, zero_id
-from shardkv.store.types.stream.stream import Stream, find_stream
+from shardkv.store.types.stream.producers import Producers
+from shardkv.store.types.stream.stream import Stream
 
 command: Final = Family("stream", "stream")
 
@@ -29,7 +29,7 @@ _DEFAULT_COUNT: Final = 10
     keys=key("RO access", 2),
 )
 def xinfo_stream(call: Call) -> None:
-    stream = _require_stream(call)
+    stream = require_stream(call, call.args[1])
     entries = stream.entries
     info: dict[str, object] = {
         "length": stream.size(),
@@ -41,6 +41,9 @@ def xinfo_stream(call: Call) -> None:
         "entries-added": stream.entries_added,
         "recorded-first-entry-id": format_id(entries.first_id()),
     }
+    # Redis 8's fields appear only where they are in use, as some clients refuse unknown fields.
+    if stream.producers is not None:
+        info.update(_idempotence(stream.producers, call.db.execution.now))
     if len(call.args) == 2:
         info["groups"] = len(stream.groups)
         info["first-entry"] = _next_entry(entries.walk())
@@ -61,7 +64,7 @@ def xinfo_stream(call: Call) -> None:
     keys=key("RO access", 2),
 )
 def xinfo_groups(call: Call) -> None:
-    stream = _require_stream(call)
+    stream = require_stream(call, call.args[1])
     call.reply.array(len(stream.groups))
     for group in stream.sorted_groups():
         info: dict[str, object] = {
@@ -80,7 +83,7 @@ def xinfo_groups(call: Call) -> None:
     keys=key("RO access", 2),
 )
 def xinfo_consumers(call: Call) -> None:
-    group = group_of(_require_stream(call), call.args[1], call.args[2])
+    group = group_of(require_stream(call, call.args[1]), call.args[1], call.args[2])
     now = call.db.execution.now
     call.reply.array(len(group.consumers))
     for consumer in group.sorted_consumers():
@@ -94,11 +97,16 @@ def xinfo_consumers(call: Call) -> None:
         call.reply.tree(info)
 
 
-def _require_stream(call: Call) -> Stream:
-    stream = find_stream(call.db, call.args[1])
-    if stream is None:
-        raise ReplyError(NO_SUCH_KEY)
-    return stream
+def _idempotence(producers: Producers, now: i64) -> dict[str, object]:
+    live_producers, live_records = producers.count_live(now)
+    return {
+        "idmp-duration": producers.duration,
+        "idmp-maxsize": producers.capacity,
+        "pids-tracked": live_producers,
+        "iids-tracked": live_records,
+        "iids-added": producers.added,
+        "iids-duplicates": producers.duplicates,
+    }
 
 
 def _parse_full(call: Call) -> i64:
@@ -147,6 +155,9 @@ def _pending(group: Group, consumer: Consumer | None, most: i64) -> dict[str, ob
     pending = group.first_pending(zero_id(), consumer)
     while pending is not None and len(rows) < most:
         owner = [pending.consumer.name] if consumer is None else []
-        rows.append([format_id(pending.id), *owner, pending.time, pending.deliveries])
+        rows.append([format_id(pending.id), *owner, pending.delivery_time(), pending.deliveries])
         pending = group.pending_after(pending.id, consumer)
-    return {"pel-count": group.pending_count(consumer), "pending": rows}
+    counts: dict[str, object] = {"pel-count": group.pending_count(consumer)}
+    if consumer is None and group.released_count():
+        counts["nacked-count"] = group.released_count()
+    return counts | {"pending": rows}

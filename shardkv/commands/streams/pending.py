@@ -1,4 +1,4 @@
-"""Acknowledging, listing and claiming the entries that a group has delivered."""
+"""Acknowledging, listing, releasing and claiming the entries that a group has delivered."""
 
 from typing import Final, final
 
@@ -14,6 +14,7 @@ from shardkv.commands.streams.arguments import (
     require_group,
 )
 from shardkv.commands.streams.groups import log_deliveries, log_position, meet_consumer
+from shardkv.commands.streams.waking import wake_readers
 from shardkv.engine.call import Call
 from shardkv.engine.command import ALSO_READS, FAST, READONLY, WRITE
 from shardkv.engine.keyspec import key
@@ -84,17 +85,17 @@ def xpending(call: Call) -> None:
     if consumer is None and at + 3 < len(args):
         most = 0
 
+    now = call.db.execution.now
     body = Reply()
     count: i64 = 0
     pending = group.first_pending(low, consumer)
     while pending is not None and count < most and not before(high, pending.id):
-        idle = _idle(pending, call.db.execution.now)
-        if idle >= least_idle:
+        if pending.has_idled(least_idle, now):
             count += 1
             body.array(4)
             body.bulk(format_id(pending.id))
             body.bulk(pending.consumer.name)
-            body.integer(idle)
+            body.integer(i64(-1) if pending.is_released() else pending.idle(now))
             body.integer(pending.deliveries)
         pending = group.pending_after(pending.id, consumer)
     reply_counted(call.reply, count, body)
@@ -117,8 +118,66 @@ def _summarise(reply: Reply, group: Group) -> None:
         reply.bulk_array([consumer.name, format_int(group.pending_count(consumer))])
 
 
-def _idle(pending: PendingEntry, now: i64) -> i64:
-    return max(now - pending.time, i64(0))
+@command(
+    "XNACK key group <SILENT | FAIL | FATAL> IDS numids id [id ...] [RETRYCOUNT count] [FORCE]",
+    "Takes pending entries from their consumers, so that any other can claim them at once.",
+    arity=-7,
+    flags=WRITE | FAST,
+    keys=key("RW update"),
+)
+def xnack(call: Call) -> None:
+    args = call.args
+    stream, group = require_group(call, args[0], args[1])
+    mode = upper_case(args[2])
+    if mode not in (b"SILENT", b"FAIL", b"FATAL"):
+        raise ReplyError(b"ERR mode must be SILENT, FAIL, or FATAL")
+    texts, fixed, forced = _parse_release_options(args)
+    if fixed < 0 and mode == b"FATAL":
+        fixed = INT64_MAX
+    count: i64 = 0
+    for entry_id in parse_ids(texts):
+        pending = group.pending(entry_id)
+        if pending is None and not (forced and stream.entries.contains(entry_id)):
+            continue
+        deliveries = i64(0) if pending is None else pending.deliveries
+        if mode == b"SILENT" and deliveries:
+            deliveries -= 1
+        group.release(entry_id, deliveries if fixed < 0 else fixed)
+        count += 1
+    if count:
+        call.db.annotated(args[0], stream, b"", count)
+        wake_readers(call, args[0])
+    call.reply.integer(count)
+
+
+def _parse_release_options(args: list[bytes]) -> tuple[list[bytes], i64, bool]:
+    """The ids, RETRYCOUNT or else -1, and whether FORCE is given."""
+    texts: list[bytes] = []
+    deliveries: i64 = -1
+    forced = False
+    at: i64 = 3
+    while at < len(args):
+        option = upper_case(args[at])
+        at += 1
+        if option == b"IDS" and at < len(args):
+            error = b"ERR numids must be a positive integer"
+            count = parse_int_between(args[at], 1, INT64_MAX, error)
+            if count >= len(args) - int(at):
+                raise ReplyError(b"ERR number of IDs doesn't match numids")
+            texts = args[at + 1 : at + 1 + count]
+            at += 1 + count
+        elif option == b"RETRYCOUNT" and at < len(args):
+            deliveries = parse_int(args[at])
+            if deliveries < 0:
+                raise ReplyError(b"ERR Invalid RETRYCOUNT value, must be >= 0")
+            at += 1
+        elif option == b"FORCE":
+            forced = True
+        else:
+            raise ReplyError(b"ERR Unrecognized XNACK option '%b'" % args[at - 1])
+    if not texts:
+        raise ReplyError(SYNTAX + b", expected IDS keyword")
+    return texts, deliveries, forced
 
 
 @final
@@ -160,7 +219,7 @@ class _Claim:
             if self._group.acknowledge(entry_id):
                 self.dropped.append(format_id(entry_id))
             return
-        if not (terms.forced if pending is None else _idle(pending, now) >= terms.least_idle):
+        if not (terms.forced if pending is None else pending.has_idled(terms.least_idle, now)):
             return
         deliveries = terms.deliveries
         if deliveries < 0:
@@ -216,6 +275,8 @@ def xclaim(call: Call) -> None:
     for entry_id in ids:
         claim.attempt(entry_id, group.pending(entry_id))
     claim.finish()
+    if claim.taken and (terms.forced or terms.time < call.db.execution.now):
+        wake_readers(call, args[0])
 
 
 def _parse_claim_options(call: Call, at: i64, terms: _Terms) -> None:

@@ -12,6 +12,7 @@ from shardkv.commands.streams.arguments import (
     require_group,
 )
 from shardkv.commands.streams.groups import log_deliveries, log_position, meet_consumer
+from shardkv.commands.streams.waking import wake_readers_after
 from shardkv.engine.blocking import block, deadline_after
 from shardkv.engine.call import Call
 from shardkv.engine.command import ALSO_READS, BLOCKING, READONLY, WRITE
@@ -21,7 +22,7 @@ from shardkv.protocol.errors import BAD_TIMEOUT, SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_int
 from shardkv.protocol.reply import Reply
 from shardkv.store.types.stream.entries import EntryCursor
-from shardkv.store.types.stream.groups import Consumer, Group
+from shardkv.store.types.stream.groups import Consumer, Group, PendingEntry
 from shardkv.store.types.stream.id import (
     StreamId,
     before,
@@ -36,8 +37,11 @@ from shardkv.store.value import STREAM
 command: Final = Family("stream", "stream")
 
 _NO_WAIT: Final = -1
+_NO_CLAIM: Final = -1
 _IDS_PER_EFFECT: Final = 128
-_OPTION_VALUES: Final = {b"COUNT": 1, b"BLOCK": 1, b"GROUP": 2}
+_CLAIMS_AT_ONCE: Final = 64
+_LONGEST_SLEEP: Final = 60_000  # This bounds the life of a timer whose readers have gone.
+_OPTION_VALUES: Final = {b"COUNT": 1, b"BLOCK": 1, b"CLAIM": 1, b"GROUP": 2}
 
 
 @final
@@ -48,6 +52,7 @@ class _ReadRequest:
         self.group = b""
         self.consumer = b""
         self.tracks = True
+        self.least_idle: i64 = _NO_CLAIM
         self.keys: list[bytes] = []
         self.ids: list[bytes] = []
         self._parse(call, grouped)
@@ -76,7 +81,11 @@ class _ReadRequest:
                 wait = parse_int(args[at], BAD_TIMEOUT)
                 self.deadline = deadline_after(call, wait)
                 at += 1
-            elif not (option == b"NOACK" or (option == b"GROUP" and left >= 2)):
+            elif not (
+                option == b"NOACK"
+                or (option == b"GROUP" and left >= 2)
+                or (option == b"CLAIM" and left > 0)
+            ):
                 raise ReplyError(SYNTAX)
             elif not grouped:
                 raise ReplyError(
@@ -85,6 +94,9 @@ class _ReadRequest:
                 )
             elif option == b"NOACK":
                 self.tracks = False
+            elif option == b"CLAIM":
+                self.least_idle = _parse_least_idle(args[at])
+                at += 1
             else:
                 has_group = True
                 self.group = args[at]
@@ -94,6 +106,13 @@ class _ReadRequest:
             raise ReplyError(SYNTAX)
         if grouped and not has_group:
             raise ReplyError(b"ERR Missing GROUP option for XREADGROUP")
+
+
+def _parse_least_idle(text: bytes) -> i64:
+    least = parse_int(text, b"ERR min-idle-time is not an integer or out of range")
+    if least < 0:
+        raise ReplyError(b"ERR min-idle-time must be a positive integer")
+    return least
 
 
 @final
@@ -178,9 +197,9 @@ def _group_keys() -> list[KeySpec]:
 
 
 @command(
-    "XREADGROUP GROUP group consumer [COUNT count] [BLOCK milliseconds] [NOACK]"
-    " STREAMS key [key ...] id [id ...]",
-    "Gives a consumer entries that are new to its group, or its own pending ones again.",
+    "XREADGROUP GROUP group consumer [COUNT count] [BLOCK milliseconds] [CLAIM min-idle-time]"
+    " [NOACK] STREAMS key [key ...] id [id ...]",
+    "Gives a consumer entries that are new or long idle, or its own pending ones again.",
     arity=-7,
     flags=WRITE | BLOCKING | ALSO_READS,
     keys=_group_keys(),
@@ -198,9 +217,23 @@ def xreadgroup(call: Call) -> None:
         reader = _Reader(call, name, stream, group, consumer)
         if after != max_id():
             reader.repeat(answer.begin(name), after, request.most)
-        elif before(group.last_id, stream.entries.top_id()):
-            reader.deliver(answer.begin(name), request.most, request.tracks)
+            continue
+        body = Reply()
+        count = i64(0) if request.least_idle == _NO_CLAIM else reader.claim(body, request)
+        if count < request.most and before(group.last_id, stream.entries.top_id()):
+            count += reader.deliver(body, request.most - count, request)
+        if count:
+            reply_counted(answer.begin(name), count, body)
     answer.send_or_wait(call, request, True)
+    if call.unserved and request.least_idle != _NO_CLAIM:
+        for name, _, group, _ in reads:
+            _wake_when_idle(call, name, group, request.least_idle)
+
+
+def _wake_when_idle(call: Call, name: bytes, group: Group, least_idle: i64) -> None:
+    for pending in group.longest_idle(1):
+        delay = min(least_idle - pending.idle(call.db.execution.now), i64(_LONGEST_SLEEP))
+        wake_readers_after(call.context, call.db, name, delay)
 
 
 def _parse_group_position(text: bytes) -> StreamId:
@@ -229,16 +262,49 @@ class _Reader:
         self._consumer = consumer
         self._now = call.db.execution.now
 
-    def deliver(self, reply: Reply, most: i64, tracks: bool) -> None:
+    def claim(self, body: Reply, request: _ReadRequest) -> i64:
+        """Take over the entries that have been idle long enough, and return how many."""
+        group = self._group
+        chosen: list[tuple[PendingEntry, EntryCursor]] = []
+        wants_more = True
+        while wants_more:
+            oldest = group.longest_idle(min(request.most - len(chosen), i64(_CLAIMS_AT_ONCE)))
+            wants_more = len(oldest) > 0
+            for pending in oldest:
+                if not pending.has_idled(request.least_idle, self._now):
+                    wants_more = False
+                    break
+                # A deleted entry stays out of the index. The others come back when they are
+                # assigned, which must wait until all are chosen, or CLAIM 0 would never end.
+                group.pass_over(pending.id)
+                cursor = EntryCursor(self._stream.entries, pending.id, pending.id)
+                if cursor.next():
+                    chosen.append((pending, cursor))
+        for pending, cursor in chosen:
+            reply_entry(body, cursor, 2)
+            body.integer(pending.idle(self._now))
+            body.integer(pending.deliveries)
+            self._deliver_again(pending)
+        if chosen:
+            self._consumer.active_time = self._now
+        # Even with no claim, the index of times may have changed the stream's size in memory.
+        self._call.db.annotated(self._name, self._stream, b"", len(chosen))
+        return len(chosen)
+
+    def deliver(self, body: Reply, most: i64, request: _ReadRequest) -> i64:
+        """Deliver new entries, and return how many."""
+        tracks = request.tracks
+        extras: i64 = 0 if request.least_idle == _NO_CLAIM else 2
         stream = self._stream
         group = self._group
         cursor = stream.entries.after(group.last_id)
-        body = Reply()
         count: i64 = 0
         unlogged: list[bytes] = []
         while count < most and cursor.next():
             count += 1
-            reply_entry(body, cursor)
+            reply_entry(body, cursor, extras)
+            if extras:
+                body.raw(b":0\r\n:0\r\n")  # It has not been idle, nor delivered before.
             stream.advance(group, cursor.id)
             if tracks:
                 if len(unlogged) == _IDS_PER_EFFECT:
@@ -251,7 +317,7 @@ class _Reader:
             self._log(unlogged, 1)
         log_position(self._call, self._name, group)
         self._call.db.annotated(self._name, stream)
-        reply_counted(reply, count, body)
+        return count
 
     def repeat(self, reply: Reply, after: StreamId, most: i64) -> None:
         """Deliver pending entries again. As in Redis it counts as no change, but it is logged."""
@@ -264,15 +330,18 @@ class _Reader:
             cursor = EntryCursor(self._stream.entries, pending.id, pending.id)
             if cursor.next():
                 reply_entry(body, cursor)
-                deliveries = one_more(pending.deliveries)
-                group.assign(pending.id, self._consumer, self._now, deliveries)
-                self._log([format_id(pending.id)], deliveries)
+                self._deliver_again(pending)
             else:
                 body.array(2)
                 body.bulk(format_id(pending.id))
                 body.null_array()
             pending = group.pending_after(pending.id, self._consumer)
         reply_counted(reply, count, body)
+
+    def _deliver_again(self, pending: PendingEntry) -> None:
+        deliveries = one_more(pending.deliveries)
+        self._group.assign(pending.id, self._consumer, self._now, deliveries)
+        self._log([format_id(pending.id)], deliveries)
 
     def _log(self, ids: list[bytes], deliveries: i64) -> None:
         who = self._consumer.name

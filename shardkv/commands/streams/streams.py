@@ -11,14 +11,17 @@ from shardkv.commands.streams.arguments import (
     parse_ids,
     parse_low,
     reply_entries,
+    require_stream,
 )
+from shardkv.commands.streams.deletion import POLICY_SYNTAX
+from shardkv.commands.streams.idempotence import answer_duplicate, content_id, remember
 from shardkv.commands.streams.trimming import TrimOptions, exact_trim, is_option
 from shardkv.engine.call import Call
 from shardkv.engine.command import FAST, GROWS, READONLY, WRITE
 from shardkv.engine.keyspec import key
 from shardkv.engine.registry import Family
 from shardkv.protocol.compare import upper_case
-from shardkv.protocol.errors import NO_SUCH_KEY, SYNTAX, ReplyError, wrong_arity
+from shardkv.protocol.errors import SYNTAX, ReplyError, wrong_arity
 from shardkv.protocol.numbers import INT64_MAX, parse_int
 from shardkv.store.types.stream.entries import EntryCursor, payload_size
 from shardkv.store.types.stream.id import (
@@ -44,8 +47,8 @@ _LARGEST_ENTRY: Final = 1 << 30  # An entry has to fit in a listpack in an RDB f
 
 
 @command(
-    "XADD key [NOMKSTREAM] [<MAXLEN | MINID> [= | ~] threshold [LIMIT count]] <* | id>"
-    " field value [field value ...]",
+    f"XADD key [NOMKSTREAM] {POLICY_SYNTAX} [IDMPAUTO producer-id | IDMP producer-id message-id]"
+    " [<MAXLEN | MINID> [= | ~] threshold [LIMIT count]] <* | id> field value [field value ...]",
     "Adds an entry to the end of a stream, and may trim its start.",
     arity=-5,
     flags=WRITE | GROWS | FAST,
@@ -55,9 +58,12 @@ def xadd(call: Call) -> None:
     args = call.args
     db = call.db
     name = args[0]
-    options = TrimOptions(args, True, db.execution.loading) if is_option(args[1]) else None
+    options = TrimOptions(args, True) if is_option(args[1]) else None
     id_at: i64 = i64(1) if options is None else options.end
     given, wanted = _parse_new_id(args[id_at] if id_at < len(args) else b"*")
+    producer = None if options is None else options.producer
+    if producer is not None and given != _NOTHING and not db.execution.loading:
+        raise ReplyError(SYNTAX + b", IDMP/IDMPAUTO can be used only with auto-generated IDs")
     if options is not None:
         options.check(True, db.execution.loading)
     items = len(args) - id_at - 1
@@ -71,11 +77,23 @@ def xadd(call: Call) -> None:
             call.reply.null()
             return
         stream = Stream(call.db.limits)
+    message = b""
+    if options is not None and producer is not None:
+        message = options.message or content_id(args, id_at + 1)
+        if given == _NOTHING and answer_duplicate(call, stream, producer, message):
+            return
+        if given == _NOTHING and db.execution.loading:
+            call.reply.null()  # Redis logs the "*" only for a duplicate, whose record has expired.
+            return
 
     entry_id = _next_id(stream.last_id, given, wanted, db.execution.now)
     if payload_size(args, id_at + 1) > _LARGEST_ENTRY:
         raise ReplyError(b"ERR Elements are too large to be stored")
     stream.add(entry_id, args, id_at + 1)
+    if producer is not None:
+        remember(stream, producer, message, entry_id)
+    if stream.producers is not None:
+        stream.producers.expire_some(db.execution.now)
     trimmed = options is not None and options.trim(stream) > 0
     db.changed(name, stream, b"xadd")
     if trimmed:
@@ -83,8 +101,13 @@ def xadd(call: Call) -> None:
     text = format_id(entry_id)
     call.reply.bulk(text)
     if call.context.keyspace.journal.enabled:
-        head = [name] + exact_trim(stream) + [text] if trimmed else [name, text]
+        head = [name] if producer is None else [name, b"IDMP", producer, message]
+        if options is not None and trimmed and options.is_plain():
+            head += exact_trim(stream)
+        head.append(text)
         call.log(b"XADD", head + args[id_at + 1 :])
+        if options is not None and trimmed and not options.is_plain():
+            options.log_trim(call, stream)
 
 
 def _parse_new_id(text: bytes) -> tuple[i64, StreamId]:
@@ -115,7 +138,7 @@ def _next_id(last: StreamId, given: i64, wanted: StreamId, now: i64) -> StreamId
 
 
 @command(
-    "XTRIM key <MAXLEN | MINID> [= | ~] threshold [LIMIT count]",
+    f"XTRIM key <MAXLEN | MINID> [= | ~] threshold [LIMIT count] {POLICY_SYNTAX}",
     "Removes a stream's oldest entries.",
     arity=-4,
     flags=WRITE,
@@ -123,13 +146,13 @@ def _next_id(last: StreamId, given: i64, wanted: StreamId, now: i64) -> StreamId
 )
 def xtrim(call: Call) -> None:
     name = call.args[0]
-    options = TrimOptions(call.args, False, call.db.execution.loading)
+    options = TrimOptions(call.args, False)
     options.check(False, call.db.execution.loading)
     stream = find_stream(call.db, name)
     removed: i64 = i64(0) if stream is None else options.trim(stream)
     if stream is not None and removed:
         call.db.changed(name, stream, b"xtrim", removed)
-        call.log(b"XTRIM", [name] + exact_trim(stream))
+        options.log_trim(call, stream)
     call.reply.integer(removed)
 
 
@@ -221,9 +244,7 @@ def xsetid(call: Call) -> None:
                 raise _too_small(b"ID", b"the provided max_deleted_entry_id")
         else:
             raise ReplyError(SYNTAX)
-    stream = find_stream(call.db, args[0])
-    if stream is None:
-        raise ReplyError(NO_SUCH_KEY)
+    stream = require_stream(call, args[0])
     if before(last_id, stream.max_deleted_id):
         raise _too_small(b"ID", b"current max_deleted_entry_id")
     if before(last_id, stream.entries.top_id()):

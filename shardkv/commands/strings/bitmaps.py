@@ -6,6 +6,7 @@ from typing import Final
 from mypy_extensions import i64
 
 from shardkv.commands.common.arguments import parse_end
+from shardkv.commands.common.effects import log_result
 from shardkv.commands.strings.substrings import clamp_span, is_too_long, string_or_empty
 from shardkv.engine.call import Call
 from shardkv.engine.command import ALSO_READS, FAST, GROWS, READONLY, WRITE
@@ -20,6 +21,8 @@ from shardkv.store.types.string.bits import (
     combine,
     count_bits,
     find_bit,
+    first_against_rest,
+    in_exactly_one,
     invert,
     set_bit,
 )
@@ -34,6 +37,8 @@ _OPERATIONS: Final[dict[bytes, Operation]] = {
     b"OR": operator.ior,
     b"XOR": operator.ixor,
 }
+# Whether a bit of the result must be set in the first source, and whether in any of the rest.
+_AGAINST_REST: Final = {b"DIFF": (True, False), b"DIFF1": (False, True), b"ANDOR": (True, True)}
 
 
 def parse_offset(call: Call, text: bytes, unit: int = 1) -> i64:
@@ -125,7 +130,7 @@ def _bit_span(string: String, first: int, last: int, in_bits: bool) -> tuple[i64
 
 
 @command(
-    "BITOP <AND | OR | XOR | NOT> destkey key [key ...]",
+    "BITOP <AND | OR | XOR | NOT | DIFF | DIFF1 | ANDOR | ONE> destkey key [key ...]",
     "Combines strings bit by bit, and stores the result.",
     arity=-4,
     flags=WRITE | GROWS | ALSO_READS,
@@ -135,14 +140,33 @@ def bitop(call: Call) -> None:
     args = call.args
     word = upper_case(args[0])
     operation = _OPERATIONS.get(word)
-    if operation is None and word != b"NOT":
-        raise ReplyError(SYNTAX)
-    if operation is None and len(args) != 3:
-        raise ReplyError(b"ERR BITOP NOT must be called with a single source key.")
+    if operation is None:
+        _check_sources(word, len(args) - 2)
     sources = [string_or_empty(call, args[at]) for at in range(2, len(args))]
-    result = invert(sources[0]) if operation is None else combine(sources, operation)
+    if operation is not None:
+        result = combine(sources, operation)
+    elif word == b"NOT":
+        result = invert(sources[0])
+    elif word == b"ONE":
+        result = in_exactly_one(sources)
+    else:
+        in_first, in_rest = _AGAINST_REST[word]
+        result = first_against_rest(sources, in_first, in_rest)
     if result.size():
         call.db.replace(args[1], result, b"set")
     else:
         call.db.delete(args[1])
+    if operation is None and word != b"NOT":
+        log_result(call, args[1])
     call.reply.integer(result.size())
+
+
+def _check_sources(word: bytes, count: int) -> None:
+    if word == b"NOT":
+        if count != 1:
+            raise ReplyError(b"ERR BITOP NOT must be called with a single source key.")
+    elif word in _AGAINST_REST:
+        if count < 2:
+            raise ReplyError(b"ERR BITOP %b must be called with at least two source keys." % word)
+    elif word != b"ONE":
+        raise ReplyError(SYNTAX)

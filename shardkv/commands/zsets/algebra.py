@@ -5,6 +5,7 @@ from typing import Final, final
 from librt.vecs import append, vec
 from mypy_extensions import i64
 
+from shardkv.commands.common.effects import log_result
 from shardkv.commands.zsets.replies import range_form, reply_records
 from shardkv.engine.call import Call
 from shardkv.engine.command import ALSO_READS, GROWS, READONLY, WRITE
@@ -30,10 +31,11 @@ _CARDINALITY: Final = 3  # The size of the intersection, for ZINTERCARD.
 _SUM: Final = 0
 _MIN: Final = 1
 _MAX: Final = 2
-_AGGREGATES: Final = {b"SUM": _SUM, b"MIN": _MIN, b"MAX": _MAX}
+# COUNT is a sum in which every score is taken to be 1.
+_AGGREGATES: Final = {b"SUM": _SUM, b"MIN": _MIN, b"MAX": _MAX, b"COUNT": _SUM}
 
 _KEYS: Final = "numkeys key [key ...]"
-_SCORING: Final = "[WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX>]"
+_SCORING: Final = "[WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX | COUNT>]"
 
 
 @final
@@ -120,6 +122,8 @@ class _Operation:
         if count >= len(args):
             raise ReplyError(SYNTAX)
         self.with_scores = False
+        self.counts = False
+        self.names_count = False  # Even a COUNT that a later AGGREGATE overrides needs Redis 8.8.
         self._kind = kind
         self._aggregate: i64 = _SUM
         self._limit: i64 = 0
@@ -149,6 +153,8 @@ class _Operation:
                 option == b"AGGREGATE" and scoring and left and upper_case(args[at]) in _AGGREGATES
             ):
                 self._aggregate = _AGGREGATES[upper_case(args[at])]
+                self.counts = upper_case(args[at]) == b"COUNT"
+                self.names_count = self.names_count or self.counts
                 at += 1
             elif option == b"LIMIT" and counting and left:
                 self._limit = parse_int_between(
@@ -159,6 +165,9 @@ class _Operation:
                 self.with_scores = True
             else:
                 raise ReplyError(SYNTAX)
+
+    def _weighted(self, score: float, source: _Source) -> float:
+        return source.weight if self.counts else score * source.weight
 
     def _combine(self, total: float, score: float) -> float:
         if self._aggregate == _SUM:
@@ -172,7 +181,7 @@ class _Operation:
         for source in self._sources:
             reader = _SourceReader(source)
             while reader.advance():
-                score = _zero_if_nan(reader.score * source.weight)
+                score = _zero_if_nan(self._weighted(reader.score, source))
                 place = seen.add_or_find(reader.member)
                 if place == len(totals):
                     totals = append(totals, score)
@@ -189,12 +198,12 @@ class _Operation:
         out = RangeBuilder()
         reader = _SourceReader(smallest)
         while reader.advance():
-            total = _zero_if_nan(reader.score * smallest.weight)
+            total = _zero_if_nan(self._weighted(reader.score, smallest))
             for source in others:
                 score = source.score(reader.member)
                 if score is None:
                     break
-                total = self._combine(total, score * source.weight)
+                total = self._combine(total, self._weighted(score, source))
             else:
                 out.add(total, reader.member)
                 if out.size == self._limit:
@@ -231,8 +240,11 @@ def _reply_result(call: Call, kind: i64) -> None:
 
 
 def _store_result(call: Call, kind: i64) -> None:
-    result = zset_of(call.db.limits, _Operation(call, kind, True).result().in_order())
+    operation = _Operation(call, kind, True)
+    result = zset_of(call.db.limits, operation.result().in_order())
     call.db.replace(call.args[0], result, call.command.name)
+    if operation.names_count:
+        log_result(call, call.args[0])
     call.reply.integer(result.size())
 
 

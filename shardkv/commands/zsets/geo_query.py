@@ -9,10 +9,11 @@ from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import parse_float, parse_int
 from shardkv.store.types.zset.geohash import Area, position_of
+from shardkv.store.types.zset.polygon import Polygon
 from shardkv.store.types.zset.zset import SortedSet
 
 # Which options a command takes, besides those that all do.
-AREA_OPTIONS: Final = 1  # FROMMEMBER, FROMLONLAT, BYRADIUS, BYBOX
+AREA_OPTIONS: Final = 1  # FROMMEMBER, FROMLONLAT, BYRADIUS, BYBOX, BYPOLYGON
 STORE_KEY: Final = 2  # STORE key, STOREDIST key
 STOREDIST_FLAG: Final = 4
 
@@ -102,6 +103,8 @@ class GeoQuery:
             if self.count <= 0:
                 raise ReplyError(b"ERR COUNT must be > 0")
             return 1
+        elif option == b"BYPOLYGON" and accepted & AREA_OPTIONS and at + 2 < len(args):
+            return self._parse_polygon(args, at + 1)
         elif accepted & AREA_OPTIONS:
             return self._parse_area_option(option, args[at + 1 : at + 4])
         else:
@@ -129,6 +132,19 @@ class GeoQuery:
             self._set_box(values[0], values[1], values[2])
             return 3
         raise ReplyError(SYNTAX)
+
+    def _parse_polygon(self, args: list[bytes], at: i64) -> i64:
+        """A polygon gives both the shape and the centre. `at` is the position of its count."""
+        if self.area.polygon is None and (self._centre_option or self._shape_option):
+            raise ReplyError(SYNTAX)
+        count = parse_int(args[at], b"ERR invalid number of vertices")
+        end = int(at) + 1 + 2 * count
+        if count < 3 or end > len(args):
+            raise ReplyError(b"ERR GEOSEARCH BYPOLYGON must have at least 3 vertices")
+        vertices = [parse_position(args[n], args[n + 1]) for n in range(int(at) + 1, end, 2)]
+        self.area.set_polygon(Polygon(vertices))
+        self._centre_option = self._shape_option = b"BYPOLYGON"
+        return end - at
 
     def _set_box(self, width_text: bytes, height_text: bytes, unit: bytes) -> None:
         width = parse_float(width_text, b"ERR need numeric width")

@@ -1,4 +1,4 @@
-"""Geo: finding the places within a circle or a box."""
+"""Geo: finding the places within a circle, a box or a polygon."""
 
 from functools import partial
 from typing import Final
@@ -6,6 +6,7 @@ from typing import Final
 from librt.vecs import vec
 from mypy_extensions import i64
 
+from shardkv.commands.common.effects import log_result
 from shardkv.commands.zsets.geo import reply_distance, reply_position
 from shardkv.commands.zsets.geo_query import AREA_OPTIONS, STORE_KEY, STOREDIST_FLAG, GeoQuery
 from shardkv.engine.call import Call
@@ -25,8 +26,10 @@ _WITH: Final = "[WITHCOORD] [WITHDIST] [WITHHASH]"
 _RADIUS: Final = f"radius {_UNIT} {_WITH} [COUNT count [ANY]] [ASC | DESC]"
 _STORE: Final = "[STORE key | STOREDIST key]"
 _SEARCH: Final = (
-    "<FROMMEMBER member | FROMLONLAT longitude latitude> "
-    f"<BYRADIUS radius {_UNIT} | BYBOX width height {_UNIT}> [ASC | DESC] [COUNT count [ANY]]"
+    "<<FROMMEMBER member | FROMLONLAT longitude latitude>"
+    f" <BYRADIUS radius {_UNIT} | BYBOX width height {_UNIT}>"
+    " | BYPOLYGON num-vertices lon1 lat1 lon2 lat2 lon3 lat3 [lon lat ...]>"
+    " [ASC | DESC] [COUNT count [ANY]]"
 )
 
 
@@ -58,6 +61,8 @@ def _search(call: Call, query: GeoQuery, event: bytes) -> None:
             score = query.area.metres_to(score) / query.area.unit
         out.add(score, member)
     call.db.replace(query.destination, zset_of(call.db.limits, out.build().in_order()), event)
+    if query.area.polygon is not None:
+        log_result(call, query.destination)
     call.reply.integer(len(chosen))
 
 
@@ -116,7 +121,7 @@ def _radius_keys(options_from: int) -> list[KeySpec]:
 
 @command(
     f"GEOSEARCH key {_SEARCH} {_WITH}",
-    "Returns the places within a circle or a box.",
+    "Returns the places within a circle, a box or a polygon.",
     arity=-7,
     flags=READONLY,
     keys=key("RO access"),
@@ -129,7 +134,7 @@ def geosearch(call: Call) -> None:
 
 @command(
     f"GEOSEARCHSTORE destination source {_SEARCH} [STOREDIST]",
-    "Stores the places within a circle or a box under another key.",
+    "Stores the places within a circle, a box or a polygon under another key.",
     arity=-8,
     flags=WRITE | GROWS | ALSO_READS,
     keys=key("OW update") + key("RO access", 2),

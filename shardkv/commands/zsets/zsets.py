@@ -260,7 +260,7 @@ def zrandmember(call: Call) -> None:
 
 
 @command(
-    "ZSCAN key cursor [MATCH pattern] [COUNT count]",
+    "ZSCAN key cursor [MATCH pattern] [COUNT count] [NOSCORES]",
     "Returns some members with their scores, and a cursor for the next call.",
     arity=-3,
     flags=READONLY,
@@ -273,12 +273,13 @@ def zscan(call: Call) -> None:
     if zset is None:
         reply_scan(call.reply, 0, items)
         return
-    options = ScanOptions(call.args[2:])
+    options = ScanOptions(call.args[2:], b"NOSCORES")
     members: list[bytes] = []
     scores: list[float] = []
     cursor = zset.scan(cursor, options.count, members, scores)
     for at in range(len(members)):
         if options.accepts(members[at]):
             items.append(members[at])
-            items.append(format_double(scores[at]))
+            if not options.names_only:
+                items.append(format_double(scores[at]))
     reply_scan(call.reply, cursor, items)

@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from mypy_extensions import i64
+
 HEADER_SIZE: Final = 9
 REDIS_MAGIC: Final = b"REDIS"
 VALKEY_MAGIC: Final = b"VALKEY"
@@ -9,6 +11,7 @@ VALKEY_MAGIC: Final = b"VALKEY"
 FIRST_CHECKSUM_VERSION: Final = 5
 USUAL_VERSION: Final = 11  # Redis 7.2 and later read it, and so does Valkey
 FIELD_DEADLINE_VERSION: Final = 12
+REDIS_8_STREAM_VERSION: Final = 14
 NEWEST_REDIS_VERSION: Final = 14
 VALKEY_VERSION: Final = 80
 
@@ -34,8 +37,9 @@ TYPE_STREAM: Final = 21
 TYPE_VALKEY_HASH_DEADLINES: Final = 22
 TYPE_HASH_DEADLINES: Final = 24
 TYPE_HASH_LISTPACK_DEADLINES: Final = 25
+TYPE_REDIS_8_STREAM: Final = 27
 TYPE_ARRAY: Final = 28
-STREAM_TYPES: Final = (15, 19, TYPE_STREAM, 26, 27)
+STREAM_TYPES: Final = (15, 19, TYPE_STREAM, 26, TYPE_REDIS_8_STREAM)
 
 FIRST_OPCODE: Final = 0xF3
 OP_KEY_METADATA: Final = 0xF3  # in Redis
@@ -55,6 +59,13 @@ OP_END: Final = 0xFF
 
 def is_known_version(version: int) -> bool:
     return version <= NEWEST_REDIS_VERSION or version == VALKEY_VERSION
+
+
+def version_for(rdb_type: i64) -> i64:
+    """The oldest version that shardkv can write a value of this type in."""
+    if rdb_type == TYPE_HASH_DEADLINES:
+        return FIELD_DEADLINE_VERSION
+    return REDIS_8_STREAM_VERSION if rdb_type == TYPE_REDIS_8_STREAM else USUAL_VERSION
 
 
 def header_for(version: int) -> bytes:

@@ -13,7 +13,7 @@ from shardkv.formats.rdb.value_reader import ValueReader
 from shardkv.formats.rdb.value_writer import type_of, write_value
 from shardkv.formats.rdb.writer import write_functions
 from shardkv.formats.source import Source, source_of
-from shardkv.formats.value_chunks import has_field_deadlines, string_data
+from shardkv.formats.value_chunks import string_data
 from shardkv.protocol.numbers import format_int
 from shardkv.store.journal import Journal
 from shardkv.store.limits import Limits
@@ -28,13 +28,13 @@ class FooterError(FormatError):
 
 def dump_value(kind: i64, content: bytes | Value) -> bytes:
     out = BytesWriter()
-    out.append(u8(type_of(kind, content)))
+    rdb_type = type_of(kind, content)
+    out.append(u8(rdb_type))
     rest = write_value(out, kind, content, True)
     if rest is not None:
         for _ in rest:
             pass
-    timed = has_field_deadlines(content)
-    return _with_footer(out, rdb.FIELD_DEADLINE_VERSION if timed else rdb.USUAL_VERSION)
+    return _with_footer(out, rdb.version_for(rdb_type))
 
 
 def restore_value(payload: bytes, limits: Limits) -> tuple[i64, bytes | Value]:

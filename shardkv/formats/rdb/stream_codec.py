@@ -1,4 +1,4 @@
-"""A stream in RDB form: its nodes, its counters, then its groups."""
+"""A stream in RDB form: its nodes, its counters, its groups, then its producers."""
 
 from collections.abc import Iterator
 from typing import Final
@@ -19,7 +19,8 @@ from shardkv.formats.rdb.encoding import (
 from shardkv.formats.rdb.stream_nodes import pack_node, read_node
 from shardkv.formats.source import Source
 from shardkv.protocol.numbers import INT64_MAX
-from shardkv.store.types.stream.groups import NEVER_ACTIVE, NOBODY, UNKNOWN, Consumer, Group
+from shardkv.store.types.stream.chunks import Meter
+from shardkv.store.types.stream.groups import NEVER_ACTIVE, UNKNOWN, Consumer, Group
 from shardkv.store.types.stream.id import (
     RAW_ID_SIZE,
     U64_MAX,
@@ -29,13 +30,14 @@ from shardkv.store.types.stream.id import (
     write_raw_id,
     zero_id,
 )
+from shardkv.store.types.stream.producers import GREATEST_CAPACITY, LONGEST_DURATION, Producers
 from shardkv.store.types.stream.stream import Stream
 
 # The first RDB type that has each addition to the format.
 _WITH_COUNTERS: Final = 19
 _WITH_ACTIVE_TIMES: Final = rdb.TYPE_STREAM
 _WITH_PRODUCERS: Final = 26
-_WITH_RELEASED: Final = 27
+_WITH_RELEASED: Final = rdb.TYPE_REDIS_8_STREAM
 
 _PENDING_PER_SLICE: Final = 512
 
@@ -54,7 +56,7 @@ def read_stream(source: Source, rdb_type: i64, stream: Stream, wanted: bool) -> 
     for _group in range(read_count(source)):
         yield from _read_group(source, rdb_type, stream)
     if rdb_type >= _WITH_PRODUCERS:
-        _skip_producers(source)
+        yield from _read_producers(source, stream)
 
 
 def _read_counters(source: Source, rdb_type: i64, stream: Stream) -> None:
@@ -93,10 +95,9 @@ def _read_group(source: Source, rdb_type: i64, stream: Stream) -> Iterator[None]
             yield
     for _consumer in range(read_count(source)):
         consumer = _read_consumer(source, rdb_type, group)
-        yield from _read_owned(source, group, consumer, read_count(source), unowned)
-    released = read_count(source) if rdb_type >= _WITH_RELEASED else i64(0)
-    if released:
-        yield from _read_owned(source, group, group.consumer_or_new(NOBODY, 0), released, unowned)
+        yield from _read_owned(source, group, consumer, unowned)
+    if rdb_type >= _WITH_RELEASED:
+        yield from _read_owned(source, group, None, unowned)
     if unowned:
         raise source.corrupt("a stream's pending entry has no consumer")
     yield
@@ -113,33 +114,40 @@ def _read_consumer(source: Source, rdb_type: i64, group: Group) -> Consumer:
 
 
 def _read_owned(
-    source: Source,
-    group: Group,
-    consumer: Consumer,
-    count: i64,
-    unowned: dict[bytes, tuple[i64, i64]],
+    source: Source, group: Group, consumer: Consumer | None, unowned: dict[bytes, tuple[i64, i64]]
 ) -> Iterator[None]:
-    for index in range(count):
+    """Read the ids of a consumer's entries or, for None, of those that were released."""
+    for index in range(read_count(source)):
         raw_id = source.take(RAW_ID_SIZE)
         if raw_id not in unowned:
             raise source.corrupt("a consumer has an entry that is not pending, or is another's")
         time, deliveries = unowned.pop(raw_id)
-        group.assign(raw_id_at(raw_id, 0), consumer, time, deliveries)
+        if consumer is None:
+            group.release(raw_id_at(raw_id, 0), deliveries)
+        else:
+            group.assign(raw_id_at(raw_id, 0), consumer, time, deliveries)
         if index % _PENDING_PER_SLICE == 0:
             yield
 
 
-def _skip_producers(source: Source) -> None:
-    """Skip what Redis 8 keeps so that XADD ... IDMP can detect a duplicate."""
-    read_unsigned(source)  # for how long
-    read_unsigned(source)  # and how many
+def _read_producers(source: Source, stream: Stream) -> Iterator[None]:
+    duration = _read_counter(source)
+    capacity = _read_counter(source)
+    if not (1 <= duration <= LONGEST_DURATION and 1 <= capacity <= GREATEST_CAPACITY):
+        raise source.corrupt("a stream's IDMP-DURATION or IDMP-MAXSIZE is out of range")
+    producers = stream.producers_or_new()
+    producers.configure(duration, capacity)
     for _producer in range(read_count(source)):
-        read_string(source)
-        for _entry in range(read_count(source)):
-            read_string(source)
-            _read_id(source)
-    read_unsigned(source)  # how many it has recorded
-    read_unsigned(source)  # and how many repeats it has seen
+        producer = read_string(source)
+        for index in range(read_count(source)):
+            message = read_string(source)
+            producers.record(producer, message, _read_id(source))
+            if index % _PENDING_PER_SLICE == 0:
+                yield
+    producers.added = _read_counter(source)
+    producers.duplicates = _read_counter(source)
+    if not (producers.has_state() or producers.added or producers.duplicates):
+        stream.producers = None
 
 
 def _read_id(source: Source) -> StreamId:
@@ -160,7 +168,11 @@ def _read_time(source: Source, least: i64) -> i64:
 
 
 def write_stream(out: BytesWriter, stream: Stream, compress: bool) -> Iterator[None]:
-    """Write a stream as RDB type 21. The caller may empty `out` at each pause."""
+    """Write a stream as RDB type 21, or as 27 if it has state that only that type holds.
+
+    The caller may empty `out` at each pause.
+    """
+    extended = stream.has_redis_8_state()
     chunks = stream.entries.chunks
     write_length(out, chunks.count())
     cursor = stream.entries.walk()
@@ -186,6 +198,27 @@ def write_stream(out: BytesWriter, stream: Stream, compress: bool) -> Iterator[N
             write_i64_le(out, consumer.seen_time)
             write_i64_le(out, consumer.active_time)
             yield from _write_pending(out, group, consumer)
+        if extended:
+            write_length(out, group.released_count())
+            for pending in group.released():
+                write_raw_id(out, pending.id)
+    if extended:
+        yield from _write_producers(out, stream.producers or Producers(Meter()))
+
+
+def _write_producers(out: BytesWriter, producers: Producers) -> Iterator[None]:
+    write_length(out, producers.duration)
+    write_length(out, producers.capacity)
+    write_length(out, len(producers.records))
+    for producer, records in producers.records.items():
+        write_string(out, producer)
+        write_length(out, len(records))
+        for message, raw_id in records.items():
+            write_string(out, message)
+            _write_id(out, raw_id_at(raw_id, 0))
+        yield
+    write_length(out, producers.added)
+    write_length(out, producers.duplicates)
 
 
 def _write_pending(out: BytesWriter, group: Group, consumer: Consumer | None) -> Iterator[None]:
@@ -196,7 +229,7 @@ def _write_pending(out: BytesWriter, group: Group, consumer: Consumer | None) ->
     while pending is not None:
         write_raw_id(out, pending.id)
         if consumer is None:
-            write_i64_le(out, pending.time)
+            write_i64_le(out, pending.delivery_time())
             write_length(out, pending.deliveries)
         written += 1
         if written % _PENDING_PER_SLICE == 0:

@@ -19,7 +19,7 @@ from shardkv.store.types.packed import bounds, write_span
 from shardkv.store.types.set.intset import is_intset
 from shardkv.store.types.stream.stream import Stream
 from shardkv.store.types.unpack import as_collection
-from shardkv.store.value import SET, STRING, ZSET, Value
+from shardkv.store.value import SET, STREAM, STRING, ZSET, Value
 
 _SHORT: Final = 64  # A length below this is one byte in RDB.
 _NINE: Final = 57
@@ -29,6 +29,8 @@ _TYPE_OF_KIND: Final = bytes(
 
 
 def type_of(kind: i64, content: bytes | Value) -> i64:
+    if kind == STREAM and cast(Stream, content).has_redis_8_state():
+        return rdb.TYPE_REDIS_8_STREAM
     return i64(rdb.TYPE_HASH_DEADLINES if has_field_deadlines(content) else _TYPE_OF_KIND[kind])
 
 

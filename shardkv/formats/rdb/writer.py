@@ -31,7 +31,7 @@ def write_functions(out: BytesWriter, functions: list[bytes]) -> None:
 class RdbWriter(SnapshotWriter):
     """Once all the output is written, the caller writes `header_patch` over the start of the file.
 
-    The patch is empty unless a field deadline was found, which needs a later version of the format.
+    The patch is empty unless a value was found that needs a later version of the format.
     """
 
     def __init__(
@@ -63,8 +63,9 @@ class RdbWriter(SnapshotWriter):
             out.append(rdb.OP_DEADLINE)
             write_i64_le(out, entry.deadline)
         rdb_type = type_of(entry.kind, entry.content)
-        if rdb_type == rdb.TYPE_HASH_DEADLINES and not len(self.header_patch):
-            self.header_patch = rdb.header_for(rdb.FIELD_DEADLINE_VERSION)
+        if rdb_type > rdb.TYPE_STREAM:
+            # Headers compare as their versions do.
+            self.header_patch = max(self.header_patch, rdb.header_for(rdb.version_for(rdb_type)))
         out.append(u8(rdb_type))
         write_string(out, entry.key)
         return write_value(out, entry.kind, entry.content, self._compress)

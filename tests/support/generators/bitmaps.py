@@ -6,6 +6,7 @@ def command(rng):
     runs = [rng.choice([b"\0", b"\xff", b"\x18"]) * rng.choice([0, 1, 3, 90]) for _ in range(3)]
     span = [_index(rng), _index(rng), rng.choice(["BIT", "bit", "BYTE", "WORD"])]
     bit = rng.choice([0, 1] * 9 + [2, "x"])
+    more = [f"k{rng.randrange(6)}" for _ in range(rng.randrange(3))]
     steps = [part for _ in range(rng.randrange(4)) for part in _step(rng)]
     return rng.choice(
         [
@@ -16,7 +17,8 @@ def command(rng):
             ["BITCOUNT", key, *span[: rng.randrange(4)]],
             ["BITPOS", key, bit, *span[: rng.randrange(4)]],
             ["BITOP", rng.choice(["AND", "or", "XOR", "NOT", "NAND"]), key, other, third],
-            ["BITOP", rng.choice(["AND", "NOT"]), key, other],
+            ["BITOP", rng.choice(["AND", "NOT", "DIFF", "ONE"]), key, other],
+            ["BITOP", rng.choice(["DIFF", "diff1", "ANDOR", "ONE"]), key, other, third, *more],
             ["BITFIELD", key, *steps],
             ["BITFIELD", key, "OVERFLOW", rng.choice(["SAT", "fail", "WRAP", "NO"]), *steps],
             ["BITFIELD_RO", key, *_step(rng)],

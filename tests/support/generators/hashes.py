@@ -34,7 +34,8 @@ def _expire(rng):
     name, unit = rng.choice([("HEXPIREAT", 1), ("HPEXPIREAT", 1000)])
     time = rng.choice([0, 1, -1, "x", 2**46, *[FUTURE * unit + step for step in range(6)]])
     condition = rng.choice([[], [], ["NX"], ["xx"], ["GT"], ["LT"]])
-    return [name, time, *condition, *_block(rng)]
+    after = rng.choice([[]] * 9 + [["NX"], ["gt"], ["x"], ["FIELDS"]])
+    return [name, time, *condition, *rng.choice([_block] * 9 + [_bad_block])(rng), *after]
 
 
 def command(rng):

@@ -26,10 +26,20 @@ def _fields(rng):
     return rng.choice([usual] * 9 + [["a", "", "b", "v" * 300], [*usual, "", 1], ["odd"]])
 
 
+def _policy(rng):
+    return rng.choice([[], [], ["KEEPREF"], ["delref"], ["ACKED"], ["ACKED"]])
+
+
+def counted_ids(rng):
+    ids = _ids(rng)
+    return ["IDS", rng.choice([len(ids)] * 20 + [0, 1, 9, "x"]), *ids]
+
+
 def _trim(rng):
     strategy = rng.choice([["MAXLEN", rng.randrange(-1, 25)], ["minid", _id(rng)]])
     # With MINID ~, Redis keeps a node for the sake of an entry that was deleted from its end.
     strategy[1:1] = rng.choice([[], ["="], ["~"] if strategy[0] == "MAXLEN" else []])
+    strategy += _policy(rng)
     return strategy + rng.choice([[]] * 6 + [["LIMIT", rng.randrange(-1, 9)], ["MAXLEN", 1]])
 
 
@@ -65,6 +75,8 @@ def command(rng):
             rng.choice(rare),
             rng.choice(rare),
             ["XDEL", key, *_ids(rng)],
+            ["XDELEX", key, *_policy(rng), *counted_ids(rng), *rng.choice([[]] * 9 + [["ACKED"]])],
+            ["XACKDEL", key, group, *_policy(rng), *counted_ids(rng)],
             ["XLEN", key],
             ["XRANGE", key, low, high, *count],
             ["XREVRANGE", key, high, low, *count],

@@ -1,5 +1,7 @@
 """Whole strings, parts of them, counters and LCS."""
 
+from xxhash import xxh3_64_hexdigest
+
 from support.generators.keys import FAR_AHEAD
 
 EDGES = [2**63 - 1, -(2**63), 2**63, "", " 1", "01", "+1", "1.5", "x"]
@@ -7,7 +9,7 @@ EDGES = [2**63 - 1, -(2**63), 2**63, "", " 1", "01", "+1", "1.5", "x"]
 
 def command(rng):
     key, other = (f"k{rng.randrange(6)}" for _ in range(2))
-    return rng.choice([_whole, _part, _counter])(rng, key, other)
+    return rng.choice([_whole, _part, _counter, _conditional, _bounded])(rng, key, other)
 
 
 def _value(rng):
@@ -82,3 +84,37 @@ def _counter(rng, key, other):
             ["INCRBYFLOAT", key, _decimal(rng)],
         ]
     )
+
+
+def _conditional(rng, key, other):
+    value, old = (rng.choice([b"a", b"b", b"", b"7"]) for _ in range(2))
+    digest = rng.choice([str.lower, str.upper])(xxh3_64_hexdigest(old))
+    comparison = rng.choice([["IFEQ", old], ["ifne", old], ["IFDEQ", digest], ["IFDNE", digest]])
+    odd = rng.choice([["IFDEQ", "abc"], ["IFDNE", ""], ["IFEQ"], ["NX", "IFEQ", old], ["x", "y"]])
+    options = rng.sample(["NX", "xx", "GET", "KEEPTTL"], rng.choice([0, 1, 1, 2]))
+    pairs = [rng.choice([2] * 6 + [0, 1, 3, "x"]), key, value, other, old]
+    return rng.choice(
+        [
+            ["SET", key, value],
+            ["SET", key, value, *comparison, *rng.choice([[], ["GET"], ["KEEPTTL"]])],
+            ["SET", key, value, *_lifetime(rng), *comparison],
+            [*rng.choice([["SET", key, value], ["DELEX", key]]), *odd],
+            ["DELEX", key, *rng.choice([[], comparison, comparison])],
+            ["DIGEST", key],
+            ["MSETEX", *pairs, *options, *_lifetime(rng)],
+        ]
+    )
+
+
+def _bounded(rng, key, other):
+    by, number = rng.choice([("BYINT", _integer), ("byint", _integer), ("BYFLOAT", _decimal)])
+    choices = [
+        [by, number(rng)],
+        ["LBOUND", number(rng)],
+        ["ubound", number(rng)],
+        ["SATURATE"],
+        rng.choice([_lifetime(rng), _lifetime(rng), ["PERSIST"], ["PXAT", rng.randrange(2)]]),
+        rng.choice([[], [], ["ENX"], ["ENX"], ["SATURATE"], ["BYINT", 1]]),
+    ]
+    options = [word for option in rng.sample(choices, rng.randrange(7)) for word in option]
+    return rng.choice([["SET", key, _integer(rng)], *[["INCREX", key, *options]] * 4])

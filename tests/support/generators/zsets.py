@@ -116,7 +116,7 @@ def _algebra(rng):
     keys = [_key(rng) for _ in range(rng.randint(1, 3))]
     inputs = [rng.choice([len(keys)] * 20 + [0, 9]), *keys]
     weights = ["WEIGHTS", *(rng.choice([1, 2, 0.5, 3, 0.25]) for _ in keys)]
-    aggregate = ["AGGREGATE", rng.choice(["SUM", "min", "MAX", "avg"])]
+    aggregate = ["AGGREGATE", rng.choice(["SUM", "min", "MAX", "count", "avg"])]
     options = [word for option in _some(rng, [weights, aggregate]) for word in option]
     name = rng.choice(["ZUNION", "ZINTER", "ZDIFF"])
     return rng.choice(

@@ -51,6 +51,12 @@ def write_raw_id(out: BytesWriter, entry_id: StreamId) -> None:
     write_u64_be(out, entry_id[1])
 
 
+def pack_id(entry_id: StreamId) -> bytes:
+    _scratch.truncate(0)
+    write_raw_id(_scratch, entry_id)
+    return _scratch.getvalue()
+
+
 def raw_id_at(data: bytes, at: i64) -> StreamId:
     return read_u64_be(data, at), read_u64_be(data, at + 8)
 

@@ -11,6 +11,7 @@ from shardkv.store.types.stream.chunks import Meter
 from shardkv.store.types.stream.entries import Entries
 from shardkv.store.types.stream.groups import UNKNOWN, Group
 from shardkv.store.types.stream.id import StreamId, before, zero_id
+from shardkv.store.types.stream.producers import Producers
 from shardkv.store.value import STREAM, Value
 
 _OVERHEAD: Final = 720
@@ -31,6 +32,7 @@ class Stream(Value):
         self.last_id = zero_id()  # New entries must have greater ids.
         self.max_deleted_id = zero_id()  # Trimming does not change it.
         self.entries_added: i64 = 0
+        self.producers: Producers | None = None
 
     def size(self) -> i64:
         return self.entries.length
@@ -52,10 +54,14 @@ class Stream(Value):
         twin.last_id = self.last_id
         twin.max_deleted_id = self.max_deleted_id
         twin.entries_added = self.entries_added
+        if self.producers is not None:
+            twin.producers = self.producers.copy(twin._meter)
         return twin
 
     def free_part(self) -> bool:
         if not self.entries.chunks.free_part():
+            return False
+        if self.producers is not None and not self.producers.free_part():
             return False
         if self.groups:
             name, group = self.groups.popitem()
@@ -75,6 +81,17 @@ class Stream(Value):
         if before(self.max_deleted_id, entry_id):
             self.max_deleted_id = entry_id
         return True
+
+    def producers_or_new(self) -> Producers:
+        if self.producers is None:
+            self.producers = Producers(self._meter)
+        return self.producers
+
+    def has_redis_8_state(self) -> bool:
+        """Whether it has producers' records or settings, or entries that XNACK released."""
+        if self.producers is not None and self.producers.has_state():
+            return True
+        return any(group.released_count() for group in self.groups.values())
 
     def add_group(self, name: bytes, last_id: StreamId, entries_read: i64) -> Group:
         group = self.groups[name] = Group(name, last_id, entries_read, self._meter)

@@ -1,5 +1,6 @@
 """A string as an array of bits. Bit 0 is the highest of the first byte."""
 
+import operator
 from collections.abc import Callable
 from typing import Final
 
@@ -91,9 +92,42 @@ def invert(string: String) -> Text:
 
 def combine(strings: list[String], operation: Operation) -> Text:
     """Apply a bitwise operation to strings. The shorter ones are padded with zeros."""
+    return _fold(strings, operation, _longest(strings))
+
+
+def first_against_rest(strings: list[String], in_first: bool, in_rest: bool) -> Text:
+    """The bits that are set, or not, in the first string, and set, or not, in any of the others."""
+    size = _longest(strings)
+    result = _fold(strings[1:], operator.ior, size)
+    bits = _view(result.data)
+    first = _view(_padded(strings[0], size))
+    if not in_rest:
+        bits.invert()
+    bits &= first if in_first else ~first
+    return result
+
+
+def in_exactly_one(strings: list[String]) -> Text:
+    size = _longest(strings)
+    data = bytearray(_padded(strings[0], size))
+    seen = _view(data)
+    repeated = _view(bytearray(size))
+    for at in range(i64(1), i64(len(strings))):
+        bits = _view(_padded(strings[at], size))
+        repeated |= seen & bits
+        seen |= bits
+    seen ^= repeated
+    return Text(data)
+
+
+def _longest(strings: list[String]) -> i64:
     size: i64 = 0
     for string in strings:
         size = max(size, length_of(string))
+    return size
+
+
+def _fold(strings: list[String], operation: Operation, size: i64) -> Text:
     data = bytearray(_padded(strings[0], size))
     result = _view(data)
     for at in range(i64(1), i64(len(strings))):

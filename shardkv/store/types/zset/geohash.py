@@ -11,6 +11,8 @@ from typing import Final, final
 from librt.strings import BytesWriter
 from mypy_extensions import i64, mypyc_attr, u8
 
+from shardkv.store.types.zset.polygon import Polygon
+
 MAX_LONGITUDE: Final = 180.0
 MAX_LATITUDE: Final = 85.05112878  # where the Web Mercator map ends
 
@@ -123,7 +125,11 @@ def distance(longitude: float, latitude: float, to_longitude: float, to_latitude
 @final
 @mypyc_attr(acyclic=True, free_list_len=1)
 class Area:
-    """A circle or a box around a place. A circle's half width and half height are its radius."""
+    """A circle, a box or a polygon around a place.
+
+    A circle's half width and half height are its radius. A polygon's are those of a circle that
+    reaches the corners of its bounding box.
+    """
 
     def __init__(self) -> None:
         self.longitude = 0.0
@@ -132,12 +138,26 @@ class Area:
         self.half_width = 0.0
         self.half_height = 0.0
         self.unit = 1.0  # Metres in the unit of the half width and half height.
+        self.polygon: Polygon | None = None
+
+    def set_polygon(self, polygon: Polygon) -> None:
+        self.polygon = polygon
+        self.longitude, self.latitude = polygon.centre()
+        self.half_width = self.half_height = max(
+            [
+                distance(self.longitude, self.latitude, longitude, latitude)
+                for longitude in (polygon.west, polygon.east)
+                for latitude in (polygon.south, polygon.north)
+            ]
+        )
 
     def metres_to(self, score: float) -> float:
         longitude, latitude = position_of(score)
         return distance(self.longitude, self.latitude, longitude, latitude)
 
     def holds(self, longitude: float, latitude: float) -> bool:
+        if self.polygon is not None:
+            return self.polygon.holds(longitude, latitude)
         reach = self.half_width * self.unit
         if not self.is_box:
             return distance(self.longitude, self.latitude, longitude, latitude) <= reach
@@ -191,6 +211,9 @@ class Area:
 
     def _bounds(self) -> tuple[float, float, float, float]:
         """West, south, east and north, in degrees."""
+        polygon = self.polygon
+        if polygon is not None:
+            return polygon.west, polygon.south, polygon.east, polygon.north
         rise = self.half_height * self.unit / _EARTH_RADIUS / _DEGREE
         poleward = self.latitude - rise if self.latitude < 0 else self.latitude + rise
         span = self.half_width * self.unit / _EARTH_RADIUS / math.cos(poleward * _DEGREE) / _DEGREE
@@ -224,7 +247,7 @@ class Sieve:
         self._area = area
         self._cosine = math.cos(area.latitude * _DEGREE)
         shortest = min(area.half_width, area.half_height) * area.unit - _ROUNDING_MARGIN
-        self._sure_arc = max(shortest / _EARTH_RADIUS, 0.0)
+        self._sure_arc = max(shortest / _EARTH_RADIUS, 0.0) if area.polygon is None else 0.0
         self._south_west, self._north_east = _frame(area)
 
     def narrow(self, low: float, high: float) -> tuple[float, float]:
@@ -253,6 +276,10 @@ class Sieve:
 
 def _frame(area: Area) -> tuple[i64, i64]:
     """The south-west and north-east corners of a box that surely holds the area."""
+    polygon = area.polygon
+    if polygon is not None:
+        south_west = _code(polygon.west, polygon.south, MAX_LATITUDE)
+        return south_west, _code(polygon.east, polygon.north, MAX_LATITUDE)
     rise = (area.half_height * area.unit + _ROUNDING_MARGIN) / _EARTH_RADIUS / _DEGREE
     poleward = abs(area.latitude) + rise
     if poleward >= MAX_LATITUDE:
