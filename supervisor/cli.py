@@ -21,12 +21,12 @@ Examples:
   shardkv /etc/redis/redis.conf           Use the file that Redis used.
   shardkv --bind '*' --requirepass WORD   Serve other machines too.
   shardkv --save "" --appendonly no       Keep nothing on disk.
-  shardkv --db-maxmemory 1 64mb --db-maxmemory-policy 1 allkeys-lru
-                                          Make db 1 a cache.
+  shardkv tenant add shop --maxmemory 1gb Give an application its own Redis.
 
 Usage:
   shardkv [FILE] [--directive value ...]  Run the server. Flags override FILE.
   shardkv --check-config [FILE] [...]     Check the settings, and exit.
+  shardkv tenant add|set|list|remove      Manage a running server's tenants.
   shardkv top                             Show what workers and dbs are doing.
   shardkv backup [--db N] FILE            Save a running server to an RDB file.
   shardkv restore --db N FILE             Load one db from an RDB file.
@@ -38,7 +38,7 @@ Usage:
 Common directives:"""
 _COMMON = "port bind requirepass dir appendonly maxmemory workers metrics-port logfile"
 # Modules of tools/, each with a main(arguments).
-_TOOLS = ("backup", "check", "restore", "top")
+_TOOLS = ("backup", "check", "restore", "tenant", "top")
 _OWN_WORDS = (*_TOOLS, "--check-config", "--help", "--version")
 
 
