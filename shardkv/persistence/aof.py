@@ -14,35 +14,51 @@ from shardkv.persistence.files import lack_of_room
 
 @final
 class AppendLog:
-    """It only ever ends on a whole batch. What cannot be written is kept for another try."""
+    """The file only ever ends on a whole batch. What cannot be written is kept for another try."""
 
     def __init__(self, path: str, opening: bytes = b"") -> None:
-        """What it holds must be synced. `opening` is a note to precede an empty log's batches."""
+        """The file must be synced. If it is empty, the note `opening` precedes the first batch."""
         self.path = path
         self.fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC)
         self.size: i64 = os.fstat(self.fd).st_size
         self.synced_size: i64 = self.size
         self.opening = b"" if self.size else opening
-        self.failure = ""  # why the last write failed, or why the next would
-        self.sync_failure = ""  # for good: a later sync proves nothing about dropped pages
-        self._pending: list[list[bytes]] = []  # batches, each in pieces
+        self.failure = ""  # Why the last write failed, or why the next one would.
+        # This is never cleared. The kernel may have dropped pages, and a later sync would not say.
+        self.sync_failure = ""
+        self._pending: list[list[bytes]] = []  # The batches that are not written yet, in pieces.
         self._users = 1
-        self._reserve_at: i64 = 0  # the size at which half of the reserved room is used
+        self._reserve_at: i64 = 0  # At this size, half of the reserved room has been used.
         self._keep_room()
 
-    def append(self, effects: list[bytes], sync: bool, annotation: bytes = b"") -> bool:
+    def append(
+        self,
+        effects: list[bytes],
+        sync: bool,
+        annotation: bytes = b"",
+        sequence: i64 = 0,
+        time: i64 = 0,
+    ) -> bool:
+        """Write a batch. If that fails it returns False, and the batch waits for `retry`."""
         if self.opening:
             self._pending.append([header_of_pieces([], self.opening)])
             self.opening = b""
-        self._pending.append([header_of_pieces(effects, annotation)] + effects)
+        self._pending.append([header_of_pieces(effects, annotation, sequence, time)] + effects)
         return not self.failure and self.retry(sync)
 
+    def append_notes(self, annotations: list[bytes]) -> bool:
+        """Durably write an empty batch for each note."""
+        for annotation in annotations:
+            self.append([], False, annotation)
+        return not annotations or self.retry(True)
+
     def retry(self, sync: bool) -> bool:
+        """Write the batches that are waiting, all or none."""
         size = self.size
         try:
             if self.failure:
                 os.ftruncate(self.fd, self.size)
-                self._reserve_at = 0  # that has given up the reserved room
+                self._reserve_at = 0  # Truncating has given up the reserved room.
             for batch in self._pending:
                 size += self._write(batch)
             if sync:
@@ -53,7 +69,7 @@ class AppendLog:
             try:
                 os.ftruncate(self.fd, self.size)
             except OSError:
-                pass  # the next try starts with it, and a load takes the rest as a torn tail
+                pass  # The next try truncates again, and a load would drop the torn tail.
             return False
         self.size = size
         self.failure = ""
@@ -69,7 +85,7 @@ class AppendLog:
         return lack_of_room(self.path, self.size, earlier + more)
 
     def withdraw_last(self) -> None:
-        """The batch that has just failed is not to be tried again."""
+        """Give up the batch that has just failed, so that `retry` does not write it."""
         del self._pending[-1:]
 
     def cut(self, size: i64) -> None:
@@ -80,13 +96,13 @@ class AppendLog:
         self.size = self.synced_size = size
 
     def keep_open(self) -> None:
-        """Until one more `close`. Unlike a `dup`, this cannot run out of descriptors."""
+        """Keep the file open until one more `close`. Unlike `dup`, this needs no descriptor."""
         self._users += 1
 
     def close(self) -> None:
         self._users -= 1
         if not self._users:
-            with contextlib.suppress(OSError):  # it is closed all the same, and syncs tell more
+            with contextlib.suppress(OSError):  # Syncs report errors, and it closes regardless.
                 os.close(self.fd)
 
     def _keep_room(self) -> None:
@@ -99,7 +115,8 @@ class AppendLog:
         try:
             os.fdatasync(self.fd)
         except OSError as error:
-            if self.synced_size != self.size:  # only what is pending can be written again
+            # Pending batches can be written again, but earlier unsynced ones may now be lost.
+            if self.synced_size != self.size:
                 self.sync_failure = error.strerror or "sync error"
             raise
 

@@ -10,13 +10,14 @@ from dataclasses import replace
 from shardkv.engine.context import ServerContext
 from shardkv.engine.shared_state import SharedState
 from shardkv.engine.surroundings import Surroundings
-from shardkv.formats.aof.annotations import END_OF_BASE, predecessor_of, workers_of
-from shardkv.formats.aof.batches import BatchReader, Run, read_runs
+from shardkv.formats.aof.annotations import END_OF_BASE, hold_shown_by, predecessor_of, workers_of
+from shardkv.formats.aof.batches import BatchReader, Run, read_runs, read_stamp
 from shardkv.formats.errors import Fault, FormatError
 from shardkv.formats.rdb.reader import RdbReader, starts_rdb
 from shardkv.formats.source import Source
 from shardkv.ipc.messages import Import, Load, Loaded
 from shardkv.persistence.files import DamageError, FileError, fault_of
+from shardkv.persistence.last_holds import LastHolds
 from shardkv.persistence.replay import Replayer, replay_redis_log
 from shardkv.store.database import Database
 
@@ -71,6 +72,8 @@ class Loader:
 
     def __init__(self, context: ServerContext) -> None:
         self.commands = 0
+        self.last_time = 0  # That of the last batch that was replayed, if it had a stamp.
+        self.last_holds = LastHolds()
         self.salvaging = False  # damage in another shard's log is no reason to give up
         self._owner = context
         self._context = context  # what is being filled
@@ -78,11 +81,10 @@ class Loader:
         self._expired = 0
         self._truncate_to: dict[str, int] = {}
         self._functions: list[bytes] = []
-        self._last_hold = b""
 
     def result(self) -> Loaded:
         keys = {db.index: db.size() for db in self._context.keyspace.owned if db.size()}
-        return Loaded(keys, self._expired, self._truncate_to, self._functions, self._last_hold)
+        return Loaded(keys, self._expired, self._truncate_to, self._functions)
 
     def discard(self) -> None:
         """Free what has been loaded, at once."""
@@ -195,9 +197,9 @@ class Loader:
                     _log.warning("%s: undoing work across workers that did not finish", path)
                     self._truncate_to[path] = run.start
                     break
-                if workers_of(run.annotation):
-                    self._last_hold = run.annotation  # It ends the log if what follows is cut.
+                self.last_holds.see(run.annotation)
                 yield from self._apply(replayer, run)
+                self.last_time = read_stamp(run.last_stamp)[1] or self.last_time
             if reader.torn:
                 sound = reader.sound_size
                 if not is_last:
@@ -229,9 +231,8 @@ class Loader:
             self.commands += replayer.commands - before
 
     def _took_place(self, run: Run, order: Load) -> Generator[int, None, bool]:
-        """A hold did if it is recorded as committed, or if every part is in its worker's log."""
-        workers = workers_of(run.annotation)
-        for worker in [] if run.annotation.decode() in order.committed else workers:
+        """Whether the run counts. A hold's part does only if each of its workers' logs shows it."""
+        for worker in workers_of(run.annotation):
             try:
                 if not (yield from self._find(run, order.logs_by_shard[worker])):
                     return False
@@ -243,7 +244,7 @@ class Loader:
     def _find(self, run: Run, logs: list[str]) -> Generator[int, None, bool]:
         for path in reversed(logs):
             for annotation in annotations_in(path):
-                if annotation == run.annotation:
+                if hold_shown_by(annotation) == run.annotation:
                     return True
                 yield self._done + run.start
         return False

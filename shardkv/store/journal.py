@@ -109,7 +109,7 @@ class Journal:
         self.require_room: Callable[[int], None] = lambda size: None
         self._sinks: list[Sink] = []
         self._wanted: frozenset[int] | None = None  # By any sink. None is every db.
-        self._sequence: i64 = 0
+        self.sequence: i64 = 0  # That of the last batch.
         self._effects = Reply(False, _KEPT_CAPACITY)  # It copies no large value.
         self._first_db: i64 = _NO_DB
         self._sections: list[int] = []  # Those after the first, as in a Batch.
@@ -144,9 +144,9 @@ class Journal:
 
     def publish(self, time: i64, hold: bytes = b"") -> bool:
         """Hand the effects so far to each sink as a batch. False if one could not keep it."""
-        self._sequence += 1
+        self.sequence += 1
         later = self._sections if len(self._sections) else _ONE_SECTION
-        batch = Batch(self._sequence, time, hold, self.take_pieces(), self._first_db, later)
+        batch = Batch(self.sequence, time, hold, self.take_pieces(), self._first_db, later)
         kept = True
         for sink in self._sinks:
             dbs = sink.dbs

@@ -79,7 +79,7 @@ class LogMembership:
                 continue
             tried = True
             db = keyspace.database(index)
-            failure = "" if log is None else _try_to_log_whole(log, db, sync)
+            failure = "" if log is None else self._try_to_log_whole(log, db, sync)
             if failure:
                 conditions.set_db_refusals(conditions.db_refusals | {index: log_refusal(failure)})
             else:
@@ -97,7 +97,41 @@ class LogMembership:
             keyspace.moves.record(index, b"FLUSHDB", [])
             self._move_log.write()
             if log is not None:
-                log.append(_journal_that_flushes(index).take_pieces(), False)
+                self._append(log, _journal_that_flushes(index), False)
+
+    def _try_to_log_whole(self, log: AppendLog, db: Database, sync: bool) -> str:
+        """Returns the cause if it fails. The log is then cut back, so that other dbs can use it."""
+        if log.failure:
+            return log.failure
+        size = log.size
+        if self._log_whole(log, db, sync):
+            return ""
+        failure = log.failure
+        _log.error("%s: %s. Writes to db %d are refused.", log.path, failure, db.index)
+        with contextlib.suppress(OSError):  # If even this fails, the log keeps its failure.
+            log.cut(size)
+        log.retry(False)
+        return failure
+
+    def _log_whole(self, log: AppendLog, db: Database, sync: bool) -> bool:
+        """A crash half-way leaves some of the db's keys, which is harmless as it was off."""
+        effects = _journal_that_flushes(db.index)
+        cursor: i64 = 0
+        while True:
+            entries, cursor = db.some_entries(cursor)
+            for entry in entries:
+                log_entry(effects, db.index, entry)
+            if cursor == 0:
+                break
+            if effects.size() > _JOINING_BATCH and not self._append(log, effects, False):
+                return False
+        return self._append(log, effects, sync)
+
+    def _append(self, log: AppendLog, effects: Journal, sync: bool) -> bool:
+        """This is no batch of the change stream, so it repeats the number of the last one."""
+        keyspace = self._context.keyspace
+        sequence, now = keyspace.journal.sequence, keyspace.execution.now
+        return log.append(effects.take_pieces(), sync, b"", sequence, now)
 
 
 @LACK_OF_LOG_ROOM.implement
@@ -117,36 +151,6 @@ def _lack_of_room(context: ServerContext, dbs: list[int]) -> dict[int, bytes]:
         except ReplyError as error:
             refusals[db] = error.text
     return refusals
-
-
-def _try_to_log_whole(log: AppendLog, db: Database, sync: bool) -> str:
-    """Returns the cause if it fails. The log is then cut back, so that other dbs can use it."""
-    if log.failure:
-        return log.failure
-    size = log.size
-    if _log_whole(log, db, sync):
-        return ""
-    failure = log.failure
-    _log.error("%s: %s. Writes to db %d are refused.", log.path, failure, db.index)
-    with contextlib.suppress(OSError):  # If even this fails, the log keeps its failure.
-        log.cut(size)
-    log.retry(False)
-    return failure
-
-
-def _log_whole(log: AppendLog, db: Database, sync: bool) -> bool:
-    """A crash half-way leaves some of the db's keys. That is harmless, as it was still off."""
-    effects = _journal_that_flushes(db.index)
-    cursor: i64 = 0
-    while True:
-        entries, cursor = db.some_entries(cursor)
-        for entry in entries:
-            log_entry(effects, db.index, entry)
-        if cursor == 0:
-            break
-        if effects.size() > _JOINING_BATCH and not log.append(effects.take_pieces(), False):
-            return False
-    return log.append(effects.take_pieces(), sync)
 
 
 def _journal_that_flushes(index: int) -> Journal:

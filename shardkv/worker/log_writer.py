@@ -17,6 +17,7 @@ from shardkv.ipc.scoreboard import LOG_FAILING
 from shardkv.net.connection_table import ConnectionTable
 from shardkv.persistence.aof import AppendLog
 from shardkv.persistence.aof_room import Shortage
+from shardkv.persistence.last_holds import LastHolds
 from shardkv.persistence.move_log import MoveLog
 from shardkv.protocol.errors import ReplyError, log_refusal
 from shardkv.store.database import Database
@@ -39,6 +40,7 @@ class LogWriter:
     ) -> None:
         self.log: AppendLog | None = None
         self.move_log = MoveLog(context.keyspace)
+        self.last_holds = LastHolds()
         self.shortage = Shortage()
         self.membership = LogMembership(context, self.move_log)
         self.syncs_every_turn = False  # For some db.
@@ -167,8 +169,11 @@ class LogWriter:
             syncs = not self._synced_dbs.isdisjoint(batch.dbs())
         if self._sync_override is not None:
             syncs = self._sync_override
+        if len(batch.hold):
+            syncs = True
+            self.last_holds.see(batch.hold)
         began = time()
-        logged = log.append(batch.pieces, syncs or len(batch.hold) > 0, batch.hold)
+        logged = log.append(batch.pieces, syncs, batch.hold, batch.sequence, batch.time)
         self._context.slowlog.add_spike(b"aof-write", time() - began)
         return logged
 

@@ -1,5 +1,6 @@
 """A worker's side of persistence: loading, switching logs, and writing snapshots."""
 
+import contextlib
 import gc
 import os
 from collections.abc import Awaitable, Callable
@@ -12,6 +13,7 @@ from shardkv.ipc.scoreboard import LOADED_BYTES
 from shardkv.net.loop_driver import LoopDriver
 from shardkv.persistence.aof import AppendLog
 from shardkv.persistence.files import OUT_OF_MEMORY, FileError, sync_path
+from shardkv.persistence.last_holds import LastHolds
 from shardkv.persistence.loader import Loader
 from shardkv.runtime.bootstrap import process_name
 from shardkv.runtime.slices import in_slices
@@ -50,6 +52,7 @@ class WorkerPersistence:
                 f"{process_name(worker.context.number)} {OUT_OF_MEMORY} while loading", Fault.MEMORY
             ) from None
         worker.context.keyspace.ready.clear()
+        worker.log_writer.last_holds = loader.last_holds
         gc.freeze()
         return loader.result()
 
@@ -71,17 +74,25 @@ class WorkerPersistence:
         return self._worker.context.keyspace.journal.changes
 
     def switch_log(self, path: str | None) -> None:
-        worker = self._worker
-        old, opening = worker.log_writer.log, b""
-        if old is not None:
-            worker.log_writer.commit()
-            # One whose sync has failed is past saving; writes wait until a new base replaces it.
+        """Go on in a new log, or without one. If this raises, the old log is still in use."""
+        writer = self._worker.log_writer
+        old, opening = writer.log, b""
+        if old is None:
+            writer.last_holds = LastHolds()  # Every shard starts afresh when the log is turned on.
+        else:
+            writer.commit()
+            # Once a sync has failed another proves nothing, and writes wait for the new base.
             finished = old.retry(not old.sync_failure)
-            worker.log_writer.review()
+            writer.review()
             if not finished and path is not None:
                 raise FileError(f"{old.path}: {old.failure}", path=old.path)
             opening = _continuation_of(old.path, old.size) or old.opening
-        worker.log_writer.use_log(None if path is None else AppendLog(path, opening))
+        new = None if path is None else AppendLog(path, opening)
+        if new is not None and not new.append_notes(writer.last_holds.annotations()):
+            with contextlib.closing(new):
+                new.cut(0)  # A load accepts a torn tail only in the last log that is not empty.
+            raise FileError(f"{new.path}: {new.failure}", path=new.path)
+        writer.use_log(new)
 
     def begin_snapshot(self, indexes: list[int] | None) -> int:
         self.abort_snapshot()

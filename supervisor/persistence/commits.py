@@ -1,14 +1,13 @@
 """The end of a hold that has written: every part is logged, or every part is taken back.
 
-A hold whose part ends a log is in doubt at the next load, which looks for the other parts in their
-workers' logs. A rewrite may have dropped one of those. So each rewrite also puts in the manifest
-the holds that have committed and could still end a log: for each pair of workers, their last.
+Each part's batch has the same note, which names the workers that wrote. After a crash, a load
+counts the hold only if all their logs show it (shardkv/persistence/last_holds.py).
 """
 
 import secrets
 from collections.abc import Callable
 
-from shardkv.formats.aof.annotations import hold_annotation, workers_of
+from shardkv.formats.aof.annotations import hold_annotation
 from shardkv.ipc.messages import Prepare, Rollback
 from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.children.child import DIED, Child
@@ -26,15 +25,6 @@ class Commits:
         self.left_half_done = 0  # How many holds have failed while there was no going back.
         self._directory = directory
         self._reload = reload
-        self._last_of_pair: dict[frozenset[int], str] = {}
-
-    def committed(self) -> list[str]:
-        return sorted(set(self._last_of_pair.values()))
-
-    def note_committed(self, worker: int, annotation: bytes) -> None:
-        """This hold has committed, and is the last one in the worker's log."""
-        for peer in set(workers_of(annotation)) - {worker}:
-            self._last_of_pair[frozenset([worker, peer])] = annotation.decode()
 
     @property
     def log_mode(self) -> LogMode:
@@ -73,8 +63,6 @@ class Commits:
                 in_doubt and await directory.secure_batch(number, ends[number], annotation)
             ):
                 return error
-        for number in numbers:
-            self.note_committed(number, annotation)
         return b""
 
     async def _roll_back(self, paused: list[Child]) -> None:

@@ -126,8 +126,8 @@ class DataDirectory:
         logs_are_empty = all(path.is_file() and not path.stat().st_size for path in logs)
         return manifest.pristine and logs_are_empty and not manifest.functions
 
-    def load_order(self, shard: int, logging: bool, committed: Iterable[str] = ()) -> Load:
-        """It has no ticket yet. `committed` adds to the holds that the manifest lists."""
+    def load_order(self, shard: int, logging: bool) -> Load:
+        """The message that has a worker load this shard. `Child.ask` fills in the ticket."""
         manifest = self.manifest
         start = manifest.start(shard)
         return Load(
@@ -137,7 +137,6 @@ class DataDirectory:
             [self.logs(number) for number in range(manifest.workers)],
             logging,
             move_logs=[self.file(shard, name) for name in self.all_move_logs(shard)],
-            committed=[*manifest.committed, *committed],
         )
 
     def all_move_logs(self, shard: int) -> list[str]:

@@ -105,7 +105,6 @@ class Jobs:
         await directory.commit(
             lambda old: replace(
                 old.with_shard(shard, lambda _: ShardFiles(base, [log])),
-                committed=commits.committed(),
                 pristine=old.pristine and not changes,
             )
         )
@@ -126,7 +125,7 @@ class Jobs:
             )
 
             def with_base(old: Manifest) -> Manifest:
-                return replace(instant.noted_in(old), shards=shards, committed=[])
+                return replace(instant.noted_in(old), shards=shards)
 
             if not appendonly:
                 await directory.commit(with_base)

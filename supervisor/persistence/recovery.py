@@ -109,8 +109,7 @@ class Recovery:
             return await self._conversion.load_in_place(children)
         directory = self._directory
         sizes = {child.number: directory.load_size(child.number) for child in children}
-        committed = self._holds.commits.committed()
-        requests = [c.ask(directory.load_order(c.number, logging, committed)) for c in children]
+        requests = [c.ask(directory.load_order(c.number, logging)) for c in children]
         return await self._progress.follow(LoadPhase(what, self._fleet.scoreboard, sizes), requests)
 
     async def _settle_files(self, children: list[Child], appendonly: bool) -> None:
@@ -148,7 +147,6 @@ class Recovery:
 
     async def _serve(self, child: Child, result: Loaded) -> None:
         log = moves = None
-        self._holds.commits.note_committed(child.number, result.last_hold)
         if self._holds.commits.log.is_authoritative:
             log = self._directory.logs(child.number)[-1]
         elif self._directory.is_attached and self._directory.manifest.has_files():

@@ -22,6 +22,7 @@ class Finding:
     context: ServerContext  # with what could be loaded
     loaded: Loaded
     commands: int
+    last_time: int  # That of the last batch, in Unix milliseconds, or 0 if it is not known.
     damage: DamageError | None
 
 
@@ -55,7 +56,7 @@ class Examiner:
         except MemoryError:
             loader.discard()
             raise
-        return Finding(context, loader.result(), loader.commands, damage)
+        return Finding(context, loader.result(), loader.commands, loader.last_time, damage)
 
     def empty_context(self, shard: int) -> ServerContext:
         gc.collect()  # an earlier context is a cycle, and may hold a whole shard

@@ -1,8 +1,8 @@
 """Making a new data set of what is sound in a damaged one."""
 
-import contextlib
 import os
 import shutil
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +10,9 @@ from pathlib import Path
 import trio
 
 from shardkv.config.kinds import MAX_DATABASES
-from shardkv.config.settings import Settings
-from shardkv.formats.aof.annotations import workers_of
+from shardkv.config.settings import MAX_DATABASES, Settings
 from shardkv.formats.errors import Fault
-from shardkv.persistence.files import DamageError, sync_path
-from shardkv.persistence.loader import annotations_in
+from shardkv.persistence.files import sync_path
 from shardkv.scripting.source import library_name
 from shardkv.worker.snapshot_job import write_rdb
 from shardkv_supervisor.errors import FatalError
@@ -95,12 +93,18 @@ def _best_of(examiner: Examiner, shard: int) -> tuple[Finding, str]:
         if later is not None:
             return later
     if start_is_sound:
-        return finding, f"as of the first {finding.commands:,} commands of the log"
+        return finding, f"as of the first {finding.commands:,} commands of the log{_until(finding)}"
     if finding.damage.kind is Fault.CHECKSUM and str(start).endswith(".rdb"):
         nothing = replace(finding, context=examiner.empty_context(shard))
         nothing.loaded.keys.clear()
         return nothing, f"since any key in {start} may be the damaged one"
     return finding, f"those that come before the damage in {start}"
+
+
+def _until(finding: Finding) -> str:
+    if not finding.last_time:
+        return ""
+    return time.strftime(", up to %Y-%m-%dT%H:%M:%SZ", time.gmtime(finding.last_time // 1000))
 
 
 def _from_snapshot(
@@ -160,22 +164,3 @@ def _guess_manifest(examiner: Examiner) -> None:
         snapshot=latest_whole(named("dump"), shards),
         shards=[entry_of(shard) for shard in shards],
     )
-    directory.manifest = replace(
-        directory.manifest, committed=_guess_commits(directory, generations)
-    )
-
-
-def _guess_commits(directory: DataDirectory, generations: dict[str, int]) -> list[str]:
-    """A hold counts if another of its workers has since dropped the log that would show it."""
-    shards = directory.manifest.shards
-    oldest = {n: generations[files.logs[0]] for n, files in enumerate(shards) if files.logs}
-    committed = []
-    for shard in oldest:
-        last, generation = b"", 0
-        with contextlib.suppress(DamageError):
-            for name in shards[shard].logs:
-                for annotation in annotations_in(directory.file(shard, name)):
-                    last, generation = annotation, generations[name]
-        if any(oldest.get(peer, 0) > generation for peer in workers_of(last)):
-            committed.append(last.decode())
-    return committed

@@ -4,7 +4,13 @@ import subprocess
 
 import pytest
 
-from shardkv.formats.aof.batches import BatchReader, batch_header, read_runs
+from shardkv.formats.aof.batches import (
+    BatchReader,
+    batch_header,
+    header_of_pieces,
+    read_runs,
+    read_stamp,
+)
 from shardkv.formats.aof.redis_manifest import manifest_files
 from shardkv.formats.aof.writer import CommandWriter
 from shardkv.formats.errors import FormatError
@@ -17,7 +23,11 @@ from support.local import LocalServer
 from support.resp import encode
 
 BATCHES = [(encode("SET", "a", "1"), b""), (b"", b"keep 7"), (encode("DEL", "a"), b"part 8 of 2")]
-FRAMED = [batch_header(body, annotation) + body for body, annotation in BATCHES]
+STAMPS = [(1, 1_800_000_000_000), (0, 0), (2, 1_800_000_000_001)]
+FRAMED = [
+    header_of_pieces([body], note, *stamp) + body
+    for (body, note), stamp in zip(BATCHES, STAMPS, strict=True)
+]
 LOG = b"".join(FRAMED)
 
 
@@ -47,6 +57,12 @@ def test_no_changed_byte_passes_for_a_torn_tail():
                 read_all(LOG[:at] + bytes([byte]) + LOG[at + 1 :])
 
 
+def test_stamps_are_read_back_and_later_fields_are_ignored():
+    reader = BatchReader(source_of(LOG))
+    assert [read_stamp(reader.stamp) for _ in iter(reader.next, None)] == STAMPS
+    assert read_stamp(b"7,8,9") == (7, 8)
+
+
 def test_padding_in_the_middle_is_damage():
     with pytest.raises(FormatError, match=f"at byte {len(FRAMED[0])}"):
         read_all(FRAMED[0] + bytes(5000) + FRAMED[2])
@@ -57,7 +73,7 @@ def test_small_batches_come_together_unless_they_have_a_note():
     first, noted, *rest = read_runs(BatchReader(source_of(log)))
     assert (first.start, first.annotation, first.bodies) == (0, b"", [BATCHES[0][0]] * 3)
     assert (noted.start, (*noted.bodies, noted.annotation)) == (3 * len(FRAMED[0]), BATCHES[2])
-    assert [run.is_last for run in rest] == [False, True]
+    assert [run.is_last for run in rest] == [False, False, True]
     assert sum(len(run.bodies) for run in rest) == 1000
 
 
@@ -69,7 +85,7 @@ def test_the_batches_before_damage_are_given_first():
         next(runs)
 
 
-@pytest.mark.parametrize("annotation", [b"two\nlines", b"x" * 1000])
+@pytest.mark.parametrize("annotation", [b"two\nlines", b"x" * 1000, b"=1,2"])
 def test_a_note_must_fit_its_line(annotation):
     with pytest.raises(ValueError, match="note"):
         batch_header(b"", annotation)
@@ -99,7 +115,9 @@ def test_redis_takes_our_log(make_server, local, r):
     local.keyspace.execution.now = 1000  # Redis's XCLAIM takes no delivery time from the future
     populate(r, random.Random(2))
     path = server.directory / "appendonly.aof"
-    path.write_bytes(base_of(local) + FRAMED[0] + batch_header(b"", b"n" * 960) + FRAMED[2])
+    path.write_bytes(
+        base_of(local) + FRAMED[0] + header_of_pieces([], b"n" * 900, 1 << 62, 1 << 62) + FRAMED[2]
+    )
     if checker := shutil.which("redis-check-aof"):
         subprocess.run([checker, path], check=True, capture_output=True)
     assert dataset(server.start().wire()) == dataset(r)

@@ -1,23 +1,36 @@
-"""What the notes on batches say. Each lets a load see that something is missing elsewhere."""
+"""The notes that a batch's header can have. Each lets a load check the log against other files."""
 
 from typing import Final
 
-END_OF_BASE: Final = b"end"
+END_OF_BASE: Final = b"end"  # It marks the last batch of a base that is made of commands.
+_COMMITTED: Final = b"committed "
 
 
 def hold_annotation(hold_id: str, workers: list[int]) -> bytes:
-    """What marks the batches of one hold, in the logs of the workers that wrote."""
+    """The note on each part of one hold, in the logs of the workers that wrote."""
     return f"{hold_id}@{sum(1 << worker for worker in workers):x}".encode()
 
 
 def workers_of(annotation: bytes) -> list[int]:
-    """None unless it is a hold's note."""
+    """The workers that have a part in a hold, if this is the note on one of the parts."""
+    if annotation.startswith(_COMMITTED):
+        return []
     mask = int(annotation.partition(b"@")[2] or b"0", 16)
     return [worker for worker in range(mask.bit_length()) if mask >> worker & 1]
 
 
+def commit_annotation(hold: bytes) -> bytes:
+    """The note that stands in for a hold's part, once the log that had the part may be dropped."""
+    return _COMMITTED + hold
+
+
+def hold_shown_by(annotation: bytes) -> bytes:
+    """For a part and for its stand-in alike, the hold's own note."""
+    return annotation.removeprefix(_COMMITTED)
+
+
 def continuation_annotation(log_name: str, size: int) -> bytes:
-    """What opens a log that goes on where another ended."""
+    """The first note of a log that goes on where another ended."""
     return f"after {log_name} {size}".encode()
 
 
