@@ -15,7 +15,8 @@ LEAST_ROOM = 64 << 10
 _WANTED_ROOM = 4 << 20
 _KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 _FIRST_REST = 0.25
-_MEMORY_SECONDS = 60  # then writes that need less room than the one that failed get their chance
+# After so long, writes that need less room than the failed one are let in again.
+_MEMORY_SECONDS = 60
 
 _fallocate = ctypes.CDLL(None, use_errno=True).fallocate
 _fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
@@ -28,12 +29,13 @@ def reserve(fd: int, size: int) -> int:
             return room
         code = ctypes.get_errno()
         if code not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return _WANTED_ROOM  # this file system cannot reserve, so the writes will tell
+            # This file system cannot reserve, so only a write can find it full.
+            return _WANTED_ROOM
     raise OSError(code, os.strerror(code))
 
 
 class Shortage:
-    """What is known after a batch could not be logged. Writes are refused while it has a cause."""
+    """The state after a batch could not be logged. Writes are refused while `cause` is set."""
 
     def __init__(self) -> None:
         self.cause = ""
@@ -42,7 +44,11 @@ class Shortage:
         self._rest = 0.0
 
     def begin(self, cause: str, size: int) -> None:
-        """The rest doubles, in case the disk fails for a reason that no probe shows."""
+        """Refuse writes for a while, even if probes find room.
+
+        That time doubles with each relapse, in case the disk fails for a reason that no probe
+        shows.
+        """
         now = time.monotonic()
         is_relapse = now - self._since < 2 * _MEMORY_SECONDS
         self._rest = min(max(2 * self._rest * is_relapse, _FIRST_REST), _MEMORY_SECONDS)

@@ -12,7 +12,9 @@ from shardkv.formats.errors import Fault
 from shardkv.protocol.errors import FileReplyError, ReplyError
 
 OUT_OF_MEMORY = "ran out of memory"
-SYNC_SIZE = 32 << 20  # syncing a long file as it grows spares the logs one long wait at its end
+# A long file is synced after this many bytes, since one large sync at its end would delay the logs'
+# syncs.
+SYNC_SIZE = 32 << 20
 _FAULTS: dict[int | None, Fault] = {
     errno.ENOMEM: Fault.MEMORY,
     errno.EMFILE: Fault.DESCRIPTORS,
@@ -32,7 +34,7 @@ class FileError(Exception):
         self.offset = offset
 
     def details(self) -> tuple[str, bytes, int]:
-        """What goes with its text across a link."""
+        """The fields that are sent with its text from a worker to the supervisor."""
         return self.kind.value, os.fsencode(self.path), self.offset
 
 
@@ -76,7 +78,7 @@ def create_private(path: str | os.PathLike[str], mode: Literal["wb", "ab"] = "wb
 
 
 def lack_of_room(path: str, size: int, more: int) -> str:
-    """Why a file could not grow by so much, as a nameless file beside it finds out."""
+    """Why a file of `size` could not grow by `more`, if so. A nameless file beside it tries."""
     try:
         with tempfile.TemporaryFile(buffering=0, dir=os.path.dirname(path)) as probe:
             os.posix_fallocate(probe.fileno(), size, more)
@@ -87,7 +89,7 @@ def lack_of_room(path: str, size: int, more: int) -> str:
 
 
 def sync_path(path: str | os.PathLike[str]) -> None:
-    """Of a file or a directory."""
+    """Sync a file or a directory."""
     fd = os.open(path, os.O_RDONLY)
     try:
         with naming(path):

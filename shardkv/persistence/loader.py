@@ -1,4 +1,4 @@
-"""Reading a shard's files, or Redis's, into a host's dbs a step at a time."""
+"""Reading a shard's files, or Redis's, into a process's dbs a step at a time."""
 
 import errno
 import logging
@@ -43,14 +43,14 @@ def open_source(path: str, offset: int = 0) -> Iterator[Source]:
         raise DamageError(f"{path}: the file is missing", Fault.MISSING, path) from None
     except OSError as error:
         if error.filename not in (None, path):
-            raise  # it concerns a file that the caller is writing
+            raise  # It concerns a file that the caller is writing.
         error_class = DamageError if error.errno in _DAMAGE_ERRORS else FileError
         raise error_class(f"{path}: {error.strerror}", fault_of(error), path) from None
 
 
 @contextmanager
 def _open_own(path: str, offset: int = 0) -> Iterator[Source]:
-    """shardkv can load all that it writes, so here whatever it cannot load is damage."""
+    """Open one of shardkv's own files, in which anything that cannot be loaded is damage."""
     with open_source(path, offset) as source:
         try:
             yield source
@@ -61,7 +61,7 @@ def _open_own(path: str, offset: int = 0) -> Iterator[Source]:
 
 
 def annotations_in(path: str, offset: int = 0) -> Iterator[bytes]:
-    """Those of the sound batches, with an empty one now and then."""
+    """The notes of the log's sound batches. Each run of batches with none gives an empty one."""
     with _open_own(path, offset) as source:
         for run in read_runs(BatchReader(source)):
             yield run.annotation
@@ -74,10 +74,10 @@ class Loader:
         self.commands = 0
         self.last_time = 0  # That of the last batch that was replayed, if it had a stamp.
         self.last_holds = LastHolds()
-        self.salvaging = False  # damage in another shard's log is no reason to give up
+        self.salvaging = False  # In a repair, damage in another shard's log does not stop the load.
         self._owner = context
-        self._context = context  # what is being filled
-        self._done = 0  # bytes, in the files before the one that is open
+        self._context = context  # The context whose dbs are being filled.
+        self._done = 0  # The size of the files before the one that is open.
         self._expired = 0
         self._truncate_to: dict[str, int] = {}
         self._functions: list[bytes] = []
@@ -92,7 +92,7 @@ class Loader:
             db.clear(at_once=True)
 
     def load_shard(self, order: Load, log_offset: int = 0) -> Iterator[int]:
-        """`log_offset` is how much of the first log the base already has."""
+        """Load a shard's files. The base already has the first log's writes up to `log_offset`."""
         steps = self._load_shard(order, log_offset)
         return self._with_every_db(steps) if order.is_foreign else steps
 
@@ -101,7 +101,7 @@ class Loader:
         return steps if order.is_snapshot else self._with_every_db(steps)
 
     def _with_every_db(self, steps: Iterator[int]) -> Iterator[int]:
-        """Replay another server's log apart from the owner's dbs, which then take their share.
+        """Replay a log into a separate set of dbs, and then give the owner those that it owns.
 
         Its commands may span all dbs, and today's limits must not refuse those of its scripts.
         """
@@ -127,7 +127,7 @@ class Loader:
 
     def _load_shard(self, order: Load, log_offset: int) -> Iterator[int]:
         if order.base is not None and order.base.endswith(".rdb"):
-            # A log may give a key of the base more time, so with one nothing is dropped as due.
+            # A log may extend a key's deadline, so with one no key is dropped as expired.
             has_log = order.logging or bool(order.logs)
             with _open_own(order.base) as source:
                 yield from self._read_rdb(source, Replayer(self._context).database, not has_log)
@@ -185,7 +185,7 @@ class Loader:
             self._done += source.position
 
     def _replay_log(self, path: str, offset: int, order: Load, is_last: bool) -> Iterator[int]:
-        """Only the last log that has anything in it may have an unfinished tail."""
+        """Replay one log. Only the last that is not empty may have an unfinished tail."""
         replayer = Replayer(self._context)
         with _open_own(path, offset) as source:
             reader = BatchReader(source)
@@ -214,7 +214,7 @@ class Loader:
             self._done += source.position
 
     def _replay_moves(self, path: str) -> Iterator[int]:
-        """The worker may have died in the middle of its last batch, which then never happened."""
+        """Replay a move log. A last batch that the worker's death left torn is ignored."""
         replayer = Replayer(self._context)
         with _open_own(path) as source:
             for run in read_runs(BatchReader(source)):
@@ -251,7 +251,7 @@ class Loader:
 
 
 def _check_predecessor(annotation: bytes, path: str, logs: list[str]) -> None:
-    """A log that lost whole batches looks sound in itself, but its sequel knows its size."""
+    """Check the size of the log that this one continues, since lost batches leave no trace."""
     name, size = predecessor_of(annotation) or ("", 0)
     earlier = os.path.join(os.path.dirname(path), name)
     if earlier in logs and (found := os.stat(earlier).st_size) != size:

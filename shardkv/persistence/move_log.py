@@ -16,7 +16,8 @@ from shardkv.store.keyspace import Keyspace
 
 _log = logging.getLogger("shardkv")
 
-_LEAST_LIMIT = 1 << 30  # bytes; with save points, a snapshot replaces it long before
+# The file may always grow to this size. With save points, a snapshot replaces it long before.
+_LEAST_LIMIT = 1 << 30
 _UNWRITABLE = b"MISCONF Keys cannot be moved while the record of moves cannot be written: "
 
 
@@ -31,7 +32,7 @@ class MoveLog:
         keyspace.moves.require_room = self._require_room
 
     def switch(self, path: str | None) -> None:
-        """The file is made by the first move."""
+        """Go on in a new file, or in none. The first move creates the file."""
         self.write()
         if self._log is not None:
             self.retry()
@@ -52,7 +53,7 @@ class MoveLog:
             self._keyspace.moves.publish(self._keyspace.execution.now)
 
     def _append(self, batch: Batch) -> bool:
-        """A batch that fails all the same is kept, and moves are refused until it is written."""
+        """Write a batch. One that fails is kept, and moves are refused until it is written."""
         try:
             log = self._open()
         except OSError as error:

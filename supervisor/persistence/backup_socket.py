@@ -15,7 +15,7 @@ from shardkv.protocol.errors import FileReplyError, ReplyError
 from shardkv_supervisor.persistence.backups import Backups
 from shardkv_supervisor.tasks import background_tasks
 
-MOST_PER_USER = 4  # each may keep a copy of its data on the disk
+MOST_PER_USER = 4  # Each transfer may keep a copy of its data on the disk.
 _STALL_SECONDS = 60
 _PULSE_SECONDS = 0.2
 _READ_SIZE = 1 << 20
@@ -26,16 +26,20 @@ class Transfers:
     def __init__(self, shared: SharedState, backups: Backups) -> None:
         self._shared = shared
         self._backups = backups
-        self._running: dict[int, tuple[bytes, trio.CancelScope]] = {}  # by client id
+        # Each transfer's user and scope, by client id.
+        self._running: dict[int, tuple[bytes, trio.CancelScope]] = {}
         shared.listen(KILLED, self._kill_clients)
 
     async def serve(
         self, client_id: int, user: bytes, fd: int, run: Callable[[Transfer], Awaitable[bytes]]
     ) -> bytes:
-        """`run` gives the last reply. This sends it, closes the socket, and gives it too."""
+        """Run a transfer, send the final reply that `run` returns, and close the socket.
+
+        That reply is also returned, so that the caller can count an error.
+        """
         reply = b"-ERR This user has too many backups and restores under way\r\n"
         if fd < 0:
-            return reply  # there was no room for another descriptor
+            return reply  # The supervisor had no free descriptor for the socket.
         allowed = sum(user == other for other, _ in self._running.values()) < MOST_PER_USER
         peer = trio.socket.from_stdlib_socket(socket.socket(fileno=fd))
         with peer, trio.CancelScope() as scope:
@@ -56,7 +60,7 @@ class Transfers:
 
 
 class _SocketTransfer:
-    """A client that leaves or stalls cancels `scope`."""
+    """One client's socket. If the client leaves or stalls, `scope` is cancelled."""
 
     def __init__(
         self, peer: trio.socket.SocketType, backups: Backups, scope: trio.CancelScope
@@ -77,7 +81,8 @@ class _SocketTransfer:
                     await self.send(b"$%d\r\n%b\r\n" % (len(piece), piece) if framed else piece)
             except Exception:
                 if not framed:
-                    self._scope.cancel()  # an error reply would be taken for more of the file
+                    # The client would take an error reply for more of the file.
+                    self._scope.cancel()
                 raise
 
     async def restore(
@@ -108,7 +113,7 @@ class _SocketTransfer:
         await trio.to_thread.run_sync(file.seek, 0)
 
     async def _pulse(self, frame: Callable[[], bytes]) -> None:
-        """It keeps the client's timeout off, and finds out if the client has gone."""
+        """Send a frame now and then, so that the client does not time out and we see it leave."""
         while True:
             await trio.sleep(_PULSE_SECONDS)
             await self.send(frame())

@@ -23,7 +23,7 @@ from shardkv_supervisor.persistence.snapshot_set import begin_part, write_set
 
 _log = logging.getLogger("shardkv")
 
-_PAUSE_GLANCE = 0.05  # seconds
+_PAUSE_GLANCE = 0.05  # A swap that CLIENT PAUSE delays is tried again after so many seconds.
 
 
 class Backups:
@@ -36,7 +36,10 @@ class Backups:
         self._saves = saves
 
     async def take(self, db: int | None, files: contextlib.ExitStack) -> JoinedRdb:
-        """The files are unlinked on return, and stay readable through what `files` holds open."""
+        """Back up one db, or with None all of them.
+
+        The files are unlinked, and stay readable through the descriptors that `files` keeps open.
+        """
         if db is not None and self._is_unlogged(db):
             raise ReplyError(b"ERR The db has db-appendfsync off, and a backup is made on disk")
         await self._directory.attach()
@@ -49,7 +52,7 @@ class Backups:
                 return _joined(self._directory.files(name), files)
 
     async def spool(self, size: int) -> BinaryIO:
-        """A nameless file, which no crash can leave behind."""
+        """Make a file for an upload. It has no name, so no crash can leave it behind."""
         await self._directory.attach()
         if size > shutil.disk_usage(self._directory.path).free // 2:
             raise ReplyError(b"ERR The file would take over half of the server's free disk space")
@@ -64,7 +67,7 @@ class Backups:
             (child,) = self._fleet.ready_workers([worker])
             copy = os.dup(file.fileno())
             await child.request(Stage, db, from_db, replace, descriptor=copy).value()
-            await self._directory.sync_logs(worker)  # so that the swap has little left to sync
+            await self._directory.sync_logs(worker)  # The swap then has little left to sync.
             return await self._swap(worker)
 
         counts, logged = await self._saves.on_worker(worker, stage_and_swap)
@@ -78,7 +81,7 @@ class Backups:
         return counts
 
     def progress(self, db: int) -> int:
-        """Of the restore that is running, in percent."""
+        """How far the db's running restore has come, in percent."""
         return self._fleet.scoreboard.stat(self._fleet.placement[db], RESTORE_PROGRESS)
 
     async def _take_db(self, db: int, files: contextlib.ExitStack) -> JoinedRdb:
@@ -91,11 +94,11 @@ class Backups:
             return _joined([self._directory.file(worker, name)], files)
 
     async def _swap(self, worker: int) -> tuple[dict[bytes, int], bool]:
-        """Gives the worker's counts, and whether its log has made the swap durable."""
+        """Swap in the staged db. Returns its counts, and whether the log made that durable."""
         while True:
             async with self._holds.stopped([worker]) as hold:
                 (child,) = hold.stops
-                with trio.CancelScope(shield=True):  # a stopped worker answers at once
+                with trio.CancelScope(shield=True):  # A paused worker answers at once.
                     counts = await child.request(SwapStage).value()
                 if counts is not None:
                     return counts, self._holds.commits.log.is_authoritative

@@ -22,7 +22,8 @@ class Commits:
         self, fleet: Fleet, directory: DataDirectory, reload: Callable[[Child], None]
     ) -> None:
         self.log = LogState(fleet)
-        self.left_half_done = 0  # How many holds have failed while there was no going back.
+        # How many holds have failed with no authoritative log, and so could not be undone.
+        self.left_half_done = 0
         self._directory = directory
         self._reload = reload
 
@@ -35,7 +36,10 @@ class Commits:
         return self.log.is_authoritative
 
     async def finish(self, paused: list[Child], writers: set[Child], error: bytes) -> bytes:
-        """With an error, the command has failed already. Gives the error for its client."""
+        """Commit the hold, or roll it back. Returns the error for its client, if any.
+
+        `error` is set if the command has failed already.
+        """
         error = error or await self._prepare(writers)
         if error and self.log.is_authoritative:
             await self._roll_back(paused)
@@ -46,7 +50,7 @@ class Commits:
         return error
 
     async def _prepare(self, writers: set[Child]) -> bytes:
-        """Have every part logged. Gives the error, if one is not."""
+        """Have every part logged. Returns the error if one is not."""
         numbers = [child.number for child in writers]
         annotation = hold_annotation(secrets.token_hex(8), numbers) if len(writers) > 1 else b""
         directory = self._directory
@@ -57,7 +61,8 @@ class Commits:
             await prepare.answered.wait()
         for number, prepare in prepares.items():
             error = prepare.answer.error
-            # One that died may have logged its part first, which spares the others a reload.
+            # A worker that died may have logged its part first. The hold then commits, which spares
+            # the others a reload.
             in_doubt = error == DIED and number in ends
             if error and not (
                 in_doubt and await directory.secure_batch(number, ends[number], annotation)

@@ -25,20 +25,24 @@ _SHARD = re.compile(r"shard-\d+")
 
 
 class DataDirectory:
-    """Until it is attached, nothing is written there and a commit changes only `manifest`."""
+    """A directory is *attached* once this server has locked it and may write there.
+
+    Until then nothing is written, and a commit changes only the `manifest` attribute.
+    """
 
     def __init__(self, path: Path, lock: DirectoryLock) -> None:
         self.path = path
         self.lock = lock.fd
         self.is_attached = False
-        self.is_read_only = False  # it has data to load, and can never be attached
+        self.is_read_only = False  # It has data to load, but can never be attached.
         self._lock = lock
         self.manifest_path = path / "manifest"
         self.manifest = Manifest([], [])
-        self.stored_manifest: Manifest | None = None  # what the file has
+        self.stored_manifest: Manifest | None = None  # The manifest as it is on disk.
         self.snapshot_draft_path = path / "snapshot.new"
         self._draft_path = path / "manifest.new"
-        # By shard, those begun since its files in the manifest. The first move creates the file.
+        # Each shard's move logs since its files in the manifest were written. A name is listed
+        # before its file exists, since the first move creates the file.
         self.move_logs: dict[int, list[str]] = defaultdict(list)
         self._kept: list[str] = []  # Paths in use, which stay whatever the manifest says.
         self._committing = trio.Lock()
@@ -47,7 +51,7 @@ class DataDirectory:
     @staticmethod
     @contextlib.contextmanager
     def locked(path: Path, *, as_found: bool = False) -> Iterator["DataDirectory"]:
-        """Unless it is taken as found, it is made if need be, and must be writable."""
+        """Lock the directory. Unless `as_found`, it is created if need be and must be writable."""
         with contextlib.closing(DirectoryLock(path)) as lock:
             directory = DataDirectory(path, lock)
             with _refusing_to_start(path):
@@ -58,7 +62,7 @@ class DataDirectory:
     @staticmethod
     @contextlib.contextmanager
     def optional(path: Path, redis_files: Callable[[], list[Path]]) -> Iterator["DataDirectory"]:
-        """For a server that keeps no files. It takes the directory only if there is data in it."""
+        """Like `locked`, for a server that keeps no files. It locks only a directory with data."""
         with contextlib.closing(DirectoryLock(path)) as lock:
             directory = DataDirectory(path, lock)
             with _refusing_to_start(path):
@@ -104,7 +108,7 @@ class DataDirectory:
         return any(self.data_files()) or self.manifest_path.exists()
 
     def read_manifest(self) -> bool:
-        """False for a directory that is new to shardkv."""
+        """Read the manifest. Returns False if shardkv has never used this directory."""
         try:
             self.manifest = self.stored_manifest = Manifest.decode(self.manifest_path.read_bytes())
         except FileNotFoundError:
@@ -146,7 +150,7 @@ class DataDirectory:
         return self.size_of(shard, self.manifest.load_names(shard))
 
     def log_size(self) -> int:
-        """Of every shard's base and logs."""
+        """The total size of all shards' bases and logs."""
         shards = enumerate(self.manifest.shards)
         return sum(self.load_size(shard) for shard, files in shards if files.logs)
 
@@ -159,9 +163,13 @@ class DataDirectory:
         return next((end for end in reversed(sizes) if end[1]), sizes[0])
 
     async def secure_batch(self, shard: int, after: tuple[str, int], annotation: bytes) -> bool:
-        """Whether a dead worker logged this after an earlier `end_of_logs`. If so, it is synced."""
+        """Look for a hold's part in a dead worker's logs, and sync it if it is there.
+
+        The search starts at `after`, which `end_of_logs` returned before the worker was asked to
+        log it.
+        """
         first, offset = after
-        logs = self.manifest.shards[shard].logs  # a rewrite may have dropped the first meanwhile
+        logs = self.manifest.shards[shard].logs  # A rewrite may have dropped `first` meanwhile.
         names = logs[logs.index(first) :] if first in logs else logs
 
         def search() -> bool:
@@ -195,7 +203,7 @@ class DataDirectory:
         return total
 
     def total_size(self) -> int:
-        """Of the data files, those that are being written included."""
+        """The size of all data files, including those that are being written."""
         total = 0
         with contextlib.suppress(OSError):
             for path in [*(path for path, _ in self.data_files()), self.snapshot_draft_path]:
@@ -207,7 +215,7 @@ class DataDirectory:
         return self._generation
 
     def new_move_log(self, shard: int) -> str:
-        """Gives its path."""
+        """Name the shard's next move log, and return its path."""
         self.move_logs[shard].append(f"moves-{self.new_generation()}.aof")
         return self.file(shard, self.move_logs[shard][-1])
 
@@ -233,7 +241,7 @@ class DataDirectory:
                 yield name
         finally:
             for path in paths:
-                with contextlib.suppress(OSError):  # it was never made, or goes after the next job
+                with contextlib.suppress(OSError):  # It was never made, or the next job removes it.
                     os.unlink(path)
 
     async def make_shard_directories(self, workers: int) -> None:
@@ -249,18 +257,18 @@ class DataDirectory:
         await trio.to_thread.run_sync(create)
 
     async def sync_logs(self, shard: int | None = None) -> None:
-        """This needs no worker's help, so a busy one cannot hold it up."""
+        """Sync one shard's logs, or all. No worker takes part, so a busy one cannot delay it."""
         shards = range(self.manifest.workers) if shard is None else [shard]
         for number in shards if self.is_attached else []:
             for path in self.logs(number):
                 try:
                     await trio.to_thread.run_sync(sync_path, path)
                 except FileNotFoundError:
-                    if path in self.logs(number):  # otherwise a rewrite has just replaced it
+                    if path in self.logs(number):  # If it is not, a rewrite has just replaced it.
                         raise
 
     async def commit(self, change: Callable[[Manifest], Manifest]) -> None:
-        """Once begun, it is seen through."""
+        """Durably replace the manifest. Cancellation does not interrupt the write."""
         async with self._committing:
             if self.is_attached:
                 await trio.to_thread.run_sync(self._replace_manifest, change(self.manifest))
@@ -268,10 +276,13 @@ class DataDirectory:
                 self.manifest = change(self.manifest)
 
     async def remove_unused(self) -> None:
-        """Not while a job is writing files that the manifest does not name yet."""
+        """Delete the data files that the manifest does not name.
+
+        Do not call it while a job is writing its files, which are not named yet.
+        """
 
         def remove() -> None:
-            sync_path(self.path)  # a commit may have failed at this last step
+            sync_path(self.path)  # The last commit may have failed before this sync.
             self._draft_path.unlink(missing_ok=True)
             self.snapshot_draft_path.unlink(missing_ok=True)
             shards = {f"shard-{shard}": shard for shard in range(self.manifest.workers)}
@@ -283,7 +294,7 @@ class DataDirectory:
                 if folder.name not in shards and not any(folder.iterdir()):
                     folder.rmdir()
 
-        with contextlib.suppress(OSError):  # what stays does no harm, and goes next time
+        with contextlib.suppress(OSError):  # A file that stays does no harm, and goes next time.
             async with self._committing:
                 if self.is_attached:
                     await trio.to_thread.run_sync(remove)
@@ -310,7 +321,7 @@ class DataDirectory:
         return [path for path in self.path.iterdir() if _SHARD.fullmatch(path.name)]
 
     def data_files(self) -> Iterator[tuple[Path, int]]:
-        """Each with its generation, whether or not the manifest names it."""
+        """Every data file and its generation, whether or not the manifest names it."""
         for folder in self._shard_directories():
             for path in folder.iterdir():
                 if match := _DATA_FILE.fullmatch(path.name):

@@ -21,14 +21,14 @@ from shardkv_supervisor.persistence.snapshot_set import SetPart, begin_part, con
 
 _log = logging.getLogger("shardkv")
 
-_PATIENCE = 1.0  # seconds
+_PATIENCE = 1.0  # A worker that takes more seconds than this to pause counts as stuck.
 
 
 async def save_survivors(fleet: Fleet, holds: Holds, directory: DataDirectory) -> list[Child]:
-    """A snapshot in which each worker that is down or stuck has its part of the last one.
+    """Take a snapshot in which each absent worker's file is that of the last snapshot.
 
-    Gives the stuck ones, whose memory may hold more. Writes must be paused, and no job running.
-    Raises ReplyError or OSError, and then the old files stand.
+    Returns the workers that are stuck but alive, whose memory may hold more. Writes must be paused,
+    and no job may be running. If it raises ReplyError or OSError, the old files stand.
     """
     await directory.attach()
     if directory.manifest.has_logs():
@@ -57,7 +57,7 @@ async def save_survivors(fleet: Fleet, holds: Holds, directory: DataDirectory) -
 async def _commit(
     directory: DataDirectory, name: str, written: set[int], moves: dict[int, list[str]]
 ) -> None:
-    """The shards that were not written keep their last snapshot, and add `moves` to it."""
+    """Commit the snapshot. A shard that was not written keeps its last file, plus `moves`."""
     manifest = directory.manifest
     shards = [ShardFiles()] * manifest.workers
     for shard in set(range(manifest.workers)) - written:
@@ -67,7 +67,7 @@ async def _commit(
         else:
             os.link(directory.file(shard, manifest.snapshot), path)
         shards[shard] = ShardFiles(moves=[m for m in moves[shard] if directory.size_of(shard, [m])])
-        for each in [*shards[shard].moves, ""]:  # The last is the shard's directory.
+        for each in [*shards[shard].moves, ""]:  # The empty name gives the shard's directory.
             sync_path(directory.file(shard, each))
     await directory.commit(lambda old: replace(old, snapshot=name, shards=shards, pristine=False))
     for shard, names in directory.move_logs.items():
@@ -75,7 +75,7 @@ async def _commit(
 
 
 async def _fold_moves(directory: DataDirectory, settings: Settings) -> None:
-    """Replace each snapshot that needs move logs by one that does not, so that it can be joined."""
+    """Apply the move logs to the files that need them, so that the set can be published."""
     manifest = directory.manifest
     moves = {shard: files.moves for shard, files in enumerate(manifest.shards)}
     behind = {shard for shard in moves if moves[shard]}

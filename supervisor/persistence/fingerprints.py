@@ -25,7 +25,7 @@ class Fingerprint:
 
 
 async def fingerprint_of(path: Path) -> str:
-    """Of a file, or of the names and contents of the files in a directory."""
+    """The fingerprint of a file, or of the names and contents of a directory's files."""
     fingerprint = Fingerprint()
 
     def add_file(path: Path) -> None:

@@ -22,19 +22,20 @@ from shardkv_supervisor.persistence.snapshot_set import begin_part, write_set
 
 @dataclass(frozen=True)
 class Instant:
-    """How things stood while every worker was stopped."""
+    """How things stood while every worker was paused for a job."""
 
-    changes: list[int]  # each worker's count
+    changes: list[int]  # Each worker's count of changes.
     aof_was_authoritative: bool
-    log_offsets: dict[int, tuple[str, int]]  # by shard, if its log had every write
-    move_logs: dict[int, list[str]]  # by shard, those that the files make needless
+    # Where each shard's log ended, if the logs had every write.
+    log_offsets: dict[int, tuple[str, int]]
+    move_logs: dict[int, list[str]]  # Each shard's move logs, which the new files replace.
 
     def noted_in(self, manifest: Manifest) -> Manifest:
         return replace(manifest, pristine=manifest.pristine and not any(self.changes))
 
 
 class Jobs:
-    """One at a time. They raise ReplyError or OSError, and then the old files stand."""
+    """Run only one job at a time. If it raises ReplyError or OSError, the old files stand."""
 
     def __init__(
         self, fleet: Fleet, holds: Holds, directory: DataDirectory, claims: SnapshotClaims
@@ -45,7 +46,7 @@ class Jobs:
         self._directory = directory
 
     async def snapshot(self, at_instant: Callable[[], None]) -> list[int]:
-        """Gives each worker's count of changes at the instant."""
+        """Write and commit a snapshot. Returns each worker's count of changes at the instant."""
         directory = self._directory
         await directory.attach()
         name = f"dump-{directory.new_generation()}.rdb"
@@ -60,19 +61,20 @@ class Jobs:
             return replace(new, snapshot=name, shards=shards)
 
         if instant.aof_was_authoritative:
-            await directory.sync_logs()  # they win at the next start, so they must have as much
+            # A start loads the logs and not the snapshot, so they must hold at least as much.
+            await directory.sync_logs()
         await directory.commit(with_snapshot)
         self._drop_move_logs(instant)
         return instant.changes
 
     async def publish(self) -> None:
-        """Follows a snapshot. It may also raise FileError."""
+        """Copy the last snapshot to `dbfilename`, if that is wanted. It may raise FileError."""
         settings = self._fleet.shared.settings
         if settings.publish_snapshot:
             await publish(self._directory, settings.dbfilename)
 
     def names_for_rewrite(self) -> tuple[str, str]:
-        """Of a new base and of the log that follows it."""
+        """The names of a new base and of the log that follows it."""
         generation = self._directory.new_generation()
         form = "rdb" if self._fleet.shared.settings.aof_use_rdb_preamble else "aof"
         return f"base-{generation}.{form}", f"log-{generation}.aof"
@@ -85,13 +87,14 @@ class Jobs:
         before_pause: Callable[[], None],
         at_instant: Callable[[], None],
     ) -> None:
-        """While the log is authoritative, this needs only the shard's worker. Claim it first."""
+        """Rewrite one shard's authoritative log. The caller must have claimed its worker."""
         directory, commits = self._directory, self._holds.commits
         await directory.create_logs([directory.file(shard, log)])
         await directory.commit(
             lambda old: old.with_shard(shard, lambda files: replace(files, logs=[*files.logs, log]))
         )
-        # So that little is left to sync while the worker is stopped, which is when it counts.
+        # The worker syncs its log while it is paused, so leave it little to sync. If this sync
+        # fails, that one reports it.
         with contextlib.suppress(OSError):
             await directory.sync_logs(shard)
         before_pause()
@@ -110,7 +113,7 @@ class Jobs:
         )
 
     async def rewrite_all(self, at_instant: Callable[[], None]) -> None:
-        """While the log is off or being turned on, the bases have to be of one instant."""
+        """Write every shard's base at one instant, for a log that is off or starting."""
         directory, holds = self._directory, self._holds
         appendonly = self._fleet.shared.settings.appendonly
         await directory.attach()
@@ -131,7 +134,8 @@ class Jobs:
                 await directory.commit(with_base)
             else:
                 async with holds.between():
-                    # Until now nothing could be undone, and the dead came back without a log.
+                    # Until this commit a failed hold could not be undone, and a worker that died
+                    # came back without its log. After either, the new logs do not match memory.
                     died = children != self._fleet.ready_workers()
                     if died or holds.commits.left_half_done != left_half_done:
                         raise ReplyError(DIED)
@@ -146,7 +150,7 @@ class Jobs:
                     await self.close_logs()
 
     async def close_logs(self) -> None:
-        """Between holds, so that no log ends in the middle of one."""
+        """Close every log. This waits for holds, so that no log ends in the middle of one."""
         async with self._holds.between():
             if self._holds.commits.log.is_authoritative:
                 self._begin_move_logs()
@@ -155,7 +159,7 @@ class Jobs:
                 child.request(SwitchLog, None)
 
     async def forget_data(self) -> None:
-        """FLUSHALL has run without the log, so the files that there are must not be loaded."""
+        """Drop every file from the manifest, because FLUSHALL has run and no log records it."""
         self._end_move_logs()
         await self._directory.commit(lambda old: old.with_only_snapshot(None))
 

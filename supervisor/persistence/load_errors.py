@@ -1,4 +1,4 @@
-"""The way out, for each reason that a file cannot be loaded."""
+"""What to tell the operator to do, for each reason that a file cannot be loaded."""
 
 from pathlib import Path
 

@@ -6,12 +6,12 @@ import os
 import time
 from pathlib import Path
 
-_PATIENCE = 2.0  # the children of a server that was just killed take a moment to go
+_PATIENCE = 2.0  # The children of a server that was just killed take a moment to exit.
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EBADF)
 
 
 class DirectoryLock:
-    """Two locks. Other NFS clients see only that on a file, and 0.2.0 only that on the directory.
+    """It locks both the file `lock`, for other NFS clients, and the directory, for 0.2.0.
 
     Children inherit `fd`, so that no writer of an earlier server is left once the lock is free.
     Its number stays the same whether or not the lock is held.
@@ -24,9 +24,10 @@ class DirectoryLock:
         self._directory_fd = os.dup(self._unlocked)
 
     def acquire(self, as_found: bool) -> None:
-        """Raises BlockingIOError if another has it. `as_found`, no file is made."""
+        """Raises BlockingIOError if another server has it. With `as_found`, no file is created."""
         folder, file = self._path, self._path / "lock"
-        # Those who cannot write share the directory. NFS wants a writable descriptor for more.
+        # A server that cannot write takes a shared lock. On NFS, an exclusive one needs a writable
+        # descriptor.
         shared = as_found and not os.access(folder, os.W_OK)
         kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
         locked = _lock(self._directory_fd, folder, os.O_RDONLY | os.O_DIRECTORY, kind)
@@ -48,7 +49,7 @@ class DirectoryLock:
 
 
 def _lock(fd: int, path: Path, flags: int, kind: int) -> bool:
-    """Open `path` as `fd`, and lock it. False if its file system cannot."""
+    """Open `path` as `fd`, and lock it. Returns False if its file system has no locks."""
     opened = os.open(path, flags, 0o644)
     os.dup2(opened, fd, inheritable=False)
     os.close(opened)

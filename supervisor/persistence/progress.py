@@ -22,8 +22,8 @@ class LoadPhase:
 
     what: str
     scoreboard: Scoreboard
-    sizes: dict[int, int]  # by worker
-    readers: int = 1  # of each file
+    sizes: dict[int, int]  # How many bytes each worker is to read.
+    readers: int = 1  # How many workers read each file, which still counts only once.
     began: float = field(default_factory=time.time)
 
     def total(self) -> int:

@@ -55,7 +55,7 @@ async def publish(directory: DataDirectory, name: str) -> None:
 
 
 def _join(parts: list[str], draft: Path) -> str:
-    """Gives the new file's fingerprint."""
+    """Write the joined file, and return its fingerprint."""
     fingerprint, synced = Fingerprint(), 0
     with contextlib.ExitStack() as files:
         sources = [files.enter_context(open_source(part)) for part in parts]
@@ -86,7 +86,7 @@ def _changed_by_another(path: Path) -> FileError:
 
 def _inherit_access(draft: Path, old: os.stat_result) -> None:
     """A backup job that could read the old file must be able to read the new one."""
-    with contextlib.suppress(OSError):  # the file then stays private
+    with contextlib.suppress(OSError):  # If this fails, the file stays private.
         if draft.stat().st_gid != old.st_gid:
             os.chown(draft, -1, old.st_gid)
         draft.chmod(stat.S_IMODE(old.st_mode) | stat.S_IRUSR | stat.S_IWUSR)
@@ -96,12 +96,13 @@ def _keep_original(path: Path) -> None:
     for number in itertools.count(1):
         kept = path.with_name(f"{path.name}.original" + (f"-{number}" if number > 1 else ""))
         if _identity(kept) == _identity(path):
-            return  # an earlier attempt came this far
+            return  # An earlier attempt has already made this link.
         if not os.path.lexists(kept):
             break
     try:
-        os.link(path, kept, follow_symlinks=False)  # so that the name is never absent
+        # Unlike a rename, this never leaves the name absent.
+        os.link(path, kept, follow_symlinks=False)
     except OSError:
-        path.rename(kept)  # the file is another user's, or the file system has no links
+        path.rename(kept)  # The file is another user's, or the file system has no links.
     sync_path(path.parent)
     _log.info("the earlier %s is kept as %s", path, kept.name)

@@ -28,7 +28,8 @@ _ROLL_CALL_PERIOD = 0.05
 
 class Recovery:
     def __init__(self, fleet: Fleet, holds: Holds, directory: DataDirectory) -> None:
-        self.saved_changes = [0 for _ in fleet.workers]  # each worker's count when it was saved
+        # Each worker's count of changes at its last save or load.
+        self.saved_changes = [0 for _ in fleet.workers]
         self.finished = trio.Event()
         self._fleet = fleet
         self._holds = holds
@@ -41,14 +42,17 @@ class Recovery:
         self._rollbacks = 0
 
     async def load_all(self, load_functions: Callable[[], Awaitable[None]]) -> set[int]:
-        """Gives the dbs that have keys. No data file changes until every shard is found sound."""
+        """Have every worker load its shard, and return the dbs that have keys.
+
+        No data file changes until every shard has been found sound.
+        """
         fleet, directory = self._fleet, self._directory
         children = await self._roll_call()
         results = await self._conversion.run(children)
         await load_functions()
         appendonly = fleet.shared.settings.appendonly
         if results is None:
-            children = await self._roll_call()  # one may have died during a conversion
+            children = await self._roll_call()  # A worker may have died during a conversion.
             results = await self._load("loading", children, appendonly)
         names = (name for n in fleet.workers for name in self._names_loaded_by(n))
         source = " + ".join(dict.fromkeys(names))
@@ -69,9 +73,10 @@ class Recovery:
         return {db for result in results for db in result.keys}
 
     async def load_again(self, child: Child) -> None:
-        """No job that could replace this worker's files may be running."""
+        """Reload one worker. First end any job that could replace its files."""
         directory = self._directory
-        async with self._holds.between([child.number]):  # What was to be undone has then been.
+        # By then, a hold that this worker broke has been rolled back.
+        async with self._holds.between([child.number]):
             logging = self._holds.commits.log.is_authoritative
         if not logging:
             self._note_rollback(child)
@@ -79,7 +84,7 @@ class Recovery:
         shards = range(directory.manifest.workers)
         with directory.keeping([path for shard in shards for path in directory.logs(shard)]):
             (result,) = await self._load(f"loading {child.name}", [child], logging)
-        with contextlib.suppress(OSError):  # a worker whose own log cannot be synced will say so
+        with contextlib.suppress(OSError):  # A worker reports it if its own log cannot be synced.
             await self._directory.sync_logs()
         await self._serve(child, result)
         _log.info("%s is ready again, with %d keys", child.name, sum(result.keys.values()))
@@ -96,7 +101,7 @@ class Recovery:
         }
 
     def _names_loaded_by(self, worker: int) -> list[str]:
-        manifest = self._directory.manifest  # A read-only one may be of fewer workers.
+        manifest = self._directory.manifest  # A read-only directory may have fewer shards.
         return manifest.load_names(worker) if worker < manifest.workers else []
 
     async def _roll_call(self) -> list[Child]:
@@ -115,12 +120,12 @@ class Recovery:
     async def _settle_files(self, children: list[Child], appendonly: bool) -> None:
         directory, layout = self._directory, self._fleet.layout
         await directory.make_shard_directories(len(self._fleet.workers))
-        # What a killed server wrote may be in memory only, and is about to be built upon.
+        # What a killed server wrote may not be on the disk yet, and new writes will depend on it.
         await directory.sync_logs()
         if directory.manifest.with_layout(layout) != directory.stored_manifest:
             # The dbs, the tenants or the files beside the manifest have changed.
             await directory.commit(lambda old: old.with_layout(layout))
-        # Before a db that is no longer off can be written to.
+        # A db that is no longer off must leave the list before anything is written to it.
         off = self._fleet.shared.settings.unlogged_dbs()
         await list_as_purged(
             directory, off if directory.never_held_data() else off & set(directory.manifest.purged)
@@ -132,7 +137,7 @@ class Recovery:
         await directory.remove_unused()
 
     async def _begin_logs(self, children: list[Child]) -> None:
-        """The snapshot serves as each shard's base, unless moves were replayed on top of it."""
+        """Start each shard's first log. Its base is the snapshot, unless moves were added to it."""
         directory, manifest = self._directory, self._directory.manifest
         generation = directory.new_generation()
         log, shards = f"log-{generation}.aof", []
@@ -150,7 +155,7 @@ class Recovery:
         if self._holds.commits.log.is_authoritative:
             log = self._directory.logs(child.number)[-1]
         elif self._directory.is_attached and self._directory.manifest.has_files():
-            # A new one, since the last worker may have left its own unfinished.
+            # It gets a new file, since its predecessor may have died in the middle of a batch.
             moves = self._directory.new_move_log(child.number)
         truncate_to = result.truncate_to if self._directory.is_attached else {}
         child.send(SwitchMoveLog(moves))

@@ -1,4 +1,4 @@
-"""Redis's files in the data directory: which to import, and which are news to the data set."""
+"""Redis's files in the data directory: which to import, and which have changed since."""
 
 import itertools
 import os
@@ -17,7 +17,7 @@ from shardkv_supervisor.persistence.manifest import Manifest
 
 
 def redis_paths(settings: Settings) -> list[Path]:
-    """Those that are there, in the order that Redis prefers them under this `appendonly`."""
+    """Redis's files that exist, in the order that Redis prefers under this `appendonly`."""
     folder = Path(settings.dir)
     snapshot = folder / settings.dbfilename
     logs = [folder / settings.appenddirname, folder / settings.appendfilename]
@@ -39,12 +39,12 @@ class RedisFiles:
         return RedisFiles(settings, found)
 
     def foreign(self, manifest: Manifest) -> list[Path]:
-        """All but the snapshot that shardkv has published."""
+        """The files that were found, except a snapshot that shardkv itself has published."""
         found = self.fingerprints.items()
         return [path for path, seen in found if seen not in manifest.published.get(path.name, [])]
 
     def recorded_in(self, manifest: Manifest) -> Manifest:
-        """The manifest, knowing these files and no others of the same names."""
+        """The manifest with these files' fingerprints, in place of earlier ones of such names."""
         settings, foreign = self.settings, self.foreign(manifest)
         names = (settings.dbfilename, settings.appenddirname, settings.appendfilename)
         known = {n: seen for n, seen in (manifest.redis_files or {}).items() if n not in names}
@@ -57,7 +57,7 @@ class RedisFiles:
         return replace(manifest, redis_files=known, published=published)
 
     def choose(self, candidates: list[Path]) -> Path:
-        """Nothing in the files says whether Redis was using its log, so the operator must."""
+        """Pick the file to import. Only the operator can know whether Redis was using its log."""
         if choice := self._open_choice(candidates):
             names = " and ".join(map(str, candidates))
             raise FatalError(
@@ -67,7 +67,7 @@ class RedisFiles:
         return candidates[0]
 
     def refuse_news(self, manifest: Manifest) -> None:
-        """Serving the data set would hide a file that has appeared or changed since its making."""
+        """Refuse to start if a file of Redis's is new or changed, as its data would be hidden."""
         known = manifest.redis_files
         if known is None:
             return

@@ -7,17 +7,17 @@ class Job(Enum):
     SAVE = auto()
     BGSAVE = auto()
     REWRITE = auto()
-    TRANSFER = auto()  # a backup of every db
+    TRANSFER = auto()  # A backup of every db.
 
 
 class Verdict(Enum):
     START = auto()
     REFUSED = auto()
     SCHEDULED = auto()
-    WAIT = auto()  # ask again when the running job has ended
+    WAIT = auto()  # Ask again when the running job has ended.
 
 
-# What is running, and what is asked for: the verdict, and the verdict with SCHEDULE.
+# For the running job and the requested one: the verdict, and the verdict with SCHEDULE.
 _RULES = {
     (Job.BGSAVE, Job.SAVE): (Verdict.REFUSED, Verdict.REFUSED),
     (Job.BGSAVE, Job.BGSAVE): (Verdict.REFUSED, Verdict.REFUSED),
@@ -38,7 +38,7 @@ class SaveCoordinator:
         if self.running is None:
             verdict = Verdict.START
         elif self.running is Job.SAVE:
-            verdict = Verdict.WAIT  # in Redis, nobody is heard during a SAVE
+            verdict = Verdict.WAIT  # Redis, too, reads no request until a SAVE has ended.
         elif Job.TRANSFER in (self.running, job):
             verdict = Verdict.SCHEDULED if schedule or job is Job.REWRITE else Verdict.WAIT
         else:
@@ -61,7 +61,7 @@ class SaveCoordinator:
             self.scheduled.remove(job)
 
     def finish(self) -> Job | None:
-        """Gives the job to request next."""
+        """Note that the running job has ended, and return the next one that is scheduled."""
         self.running = None
         return self.scheduled[0] if self.scheduled else None
 
@@ -71,7 +71,7 @@ def save_is_due(points: list[list[int]], changes: int, seconds_since_save: float
 
 
 def rewrite_back_off(failures_in_a_row: int) -> float:
-    """Each failed rewrite leaves one more log, so a log that has merely grown can wait."""
+    """Seconds until a log that has merely grown is tried again. Each failure leaves a file."""
     return min(5 << min(failures_in_a_row - 1, 10), 3600) if failures_in_a_row else 0
 
 

@@ -21,7 +21,7 @@ def obstacle_of(fleet: Fleet, worker: int) -> bytes:
     if worker not in fleet.children or not fleet.children[worker].ready:
         return LOADING
     if fleet.children[worker].silent_seconds() >= STALL_SECONDS:
-        return NOT_ANSWERING  # It has stalled a job, so no other waits for it.
+        return NOT_ANSWERING  # It has stalled one job already, so no other job should wait for it.
     return BUSY_SCRIPT if fleet.scoreboard.stat(worker, STATE) == BUSY else b""
 
 
@@ -33,13 +33,13 @@ def obstacle_to_snapshot(fleet: Fleet) -> bytes:
 
 
 def obstacle_to_rewrite(fleet: Fleet, worker: int) -> bytes:
-    """It also sees at once that a process is stopped, at the cost of reading a file."""
+    """Like `obstacle_of`, but it reads /proc to see at once if the process is suspended."""
     obstacle = obstacle_of(fleet, worker)
     return obstacle or (NOT_ANSWERING if fleet.children[worker].is_suspended() else b"")
 
 
 def is_stuck(fleet: Fleet, worker: int) -> bool:
-    """Call it once a second, since it pings the worker and judges by the last ping."""
+    """Whether the worker is absent or has not answered the last ping. Call it once a second."""
     if obstacle_of(fleet, worker):
         return True
     child = fleet.children[worker]
@@ -51,7 +51,7 @@ def is_stuck(fleet: Fleet, worker: int) -> bool:
 async def wait_for_stall(
     is_stalled: Callable[[], bool], matters: Callable[[], bool] = lambda: True
 ) -> None:
-    """Returns once it has been stalled for STALL_SECONDS without a break, and that matters."""
+    """Return once `is_stalled` has held for STALL_SECONDS without a break, and `matters` holds."""
     seconds = 0
     while seconds < STALL_SECONDS or not matters():
         await trio.sleep(1)
@@ -101,12 +101,12 @@ class ShardRewrite:
             self._ended.set()
 
     async def abort(self) -> None:
-        """Afterwards the shard's entry in the manifest does not change."""
+        """End this part. Afterwards it no longer changes the shard's entry in the manifest."""
         self._scope.cancel()
         await self._ended.wait()
 
     def _require_worker(self) -> None:
-        """An attempt that is bound to fail would leave one more log behind."""
+        """Fail early if the worker is absent, since each attempt leaves one more log behind."""
         if obstacle := obstacle_to_rewrite(self._fleet, self.shard):
             raise ReplyError(obstacle)
 

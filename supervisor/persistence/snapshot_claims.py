@@ -35,7 +35,7 @@ class Claim:
 class SnapshotClaims:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._claims: dict[int, Claim] = {}  # by worker
+        self._claims: dict[int, Claim] = {}  # By worker.
         self._queues: dict[int, trio.StrictFIFOLock] = defaultdict(trio.StrictFIFOLock)
 
     def any(self) -> bool:
@@ -73,7 +73,7 @@ class SnapshotClaims:
             self._interrupt(claim)
 
     def release(self, claim: Claim) -> None:
-        """The worker drops what was left unfinished. Releasing a claim again does nothing."""
+        """Release the claim, and have the worker drop unfinished work. It may be called twice."""
         if claim.released.is_set():
             return
         claim.released.set()
