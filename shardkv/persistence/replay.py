@@ -24,9 +24,10 @@ from shardkv.scripting.source import library_name
 from shardkv.store.database import Database
 from shardkv.store.staging import STAGING_INDEX, new_staging_db, swap_in
 
-_ANY_LENGTH: Final = 1 << 62  # what was accepted once must load, whatever the limit is now
+_ANY_LENGTH: Final = 1 << 62  # What was accepted once must load, whatever the limit is now.
 _BYTES_PER_STEP: Final = 32 * 1024
 _SCRIPT_COMMANDS: Final = (b"EVAL", b"EVALSHA", b"SCRIPT")
+# A *direction* is a command that the replayer carries out itself, and not through its handler.
 _DIRECTIONS: Final = frozenset(
     [b"SELECT", b"MULTI", b"EXEC", b"FUNCTION", b"RESTOREDB", b"FCALL", *_SCRIPT_COMMANDS]
 )
@@ -42,7 +43,7 @@ class Replayer:
     def __init__(self, context: ServerContext) -> None:
         self.commands: i64 = 0
         self._context = context
-        self._table = commands_by_word({})  # a log has the names that rename-command hides
+        self._table = commands_by_word({})  # A log uses the real names, not renamed ones.
         self._parser = RequestParser(_ANY_LENGTH)
         self._prefetcher = Prefetcher()
         self._call = Call(context, Client())
@@ -51,8 +52,8 @@ class Replayer:
         self._scripts = ScriptReplay(context)
         self._transaction: list[tuple[bytes, list[bytes]]] | None = None
         self._db: Database | None = None
-        self._staging: Database | None = None  # of a restore that has begun
-        # Names as they were spelled, in upper case if the replayer obeys them itself.
+        self._staging: Database | None = None  # The staging db of a restore that has begun.
+        # For each name as it was spelled, its direction, or nothing if it is an ordinary command.
         self._directions: dict[bytes, bytes] = {}
 
     @property
@@ -81,7 +82,7 @@ class Replayer:
 
     def apply(self, name: bytes, args: list[bytes]) -> None:
         transaction = self._transaction
-        # A name that has just run as a command is no direction.
+        # The name that has just run as an ordinary command need not be looked up again.
         direction = b"" if name == self._call.name else self._direction(name)
         if direction == b"MULTI" or direction == b"EXEC":
             if (transaction is None) != (direction == b"MULTI"):
@@ -164,7 +165,8 @@ class Replayer:
         handler = call.command.handler
         assert handler is not None
         try:
-            handler(call)  # the dispatcher would turn a MemoryError into the command's failure
+            # This skips the dispatcher, which would turn a MemoryError into an error reply.
+            handler(call)
         except ReplyError as error:
             raise _failure(name, args, error.text) from None
         call.reply.truncate(0)
@@ -193,7 +195,7 @@ class Replayer:
                 raise _failure(direction, args, error.text) from None
 
     def _restore(self, args: list[bytes]) -> None:
-        """A stage that is never committed is simply dropped."""
+        """Begin or commit a restore. One that is never committed changes nothing."""
         index = as_int(args[1]) if len(args) == 2 else None
         if index is not None and args[0] == b"BEGIN":
             if self._staging is not None:

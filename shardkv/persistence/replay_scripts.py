@@ -22,18 +22,18 @@ _log: Final = logging.getLogger("shardkv")
 _SORTED: Final = (b"hkeys", b"hvals", b"keys", b"sdiff", b"sinter", b"smembers", b"sunion")
 _RESEED: Final = b"math.randomseed(0)"
 _ANY_LENGTH: Final = 1 << 62
-# The errors that the script cannot have met in Redis.
+# The script cannot have met these errors in Redis, so they mean that the replay has gone wrong.
 _OUR_FAULTS: Final = (INTERNAL, b"Unknown Redis command")
 
 
 @final
 class ScriptReplay:
-    """It changes the host's commands, so that host must serve no client."""
+    """It replaces some of the context's commands, so that context must serve no client."""
 
     def __init__(self, context: ServerContext) -> None:
         self._context = context
         self._call = Call(context, Client())
-        self._bodies: dict[bytes, bytes] = {}  # by SHA-1
+        self._bodies: dict[bytes, bytes] = {}  # Each script's text, by its SHA-1.
         self._failed: set[bytes] = set()
 
     def apply(self, name: bytes, args: list[bytes], db: Database) -> None:
@@ -96,7 +96,7 @@ def _sorting(command: Command) -> Command:
     def handle(call: Any) -> None:
         assert command.handler is not None
         command.handler(call)
-        parser = RequestParser(_ANY_LENGTH)  # an array of strings has the form of a request
+        parser = RequestParser(_ANY_LENGTH)  # An array of strings can be parsed as a request.
         parser.feed(call.reply.take())
         call.reply.bulk_array(sorted([parser.name] + parser.args) if parser.next() else [])
 

@@ -35,7 +35,7 @@ class Transfers:
     ) -> bytes:
         """Run a transfer, send the final reply that `run` returns, and close the socket.
 
-        That reply is also returned, so that the caller can count an error.
+        That reply is also returned, for the statistics of the process that had the client.
         """
         reply = b"-ERR This user has too many backups and restores under way\r\n"
         if fd < 0:

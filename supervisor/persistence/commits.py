@@ -13,7 +13,6 @@ from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.children.child import DIED, Child
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.persistence.directory import DataDirectory
-from shardkv_supervisor.persistence.log_state import LogMode as LogMode
 from shardkv_supervisor.persistence.log_state import LogState
 
 
@@ -26,14 +25,6 @@ class Commits:
         self.left_half_done = 0
         self._directory = directory
         self._reload = reload
-
-    @property
-    def log_mode(self) -> LogMode:
-        return self.log.mode
-
-    @property
-    def aof_is_authoritative(self) -> bool:
-        return self.log.is_authoritative
 
     async def finish(self, paused: list[Child], writers: set[Child], error: bytes) -> bytes:
         """Commit the hold, or roll it back. Returns the error for its client, if any.

@@ -77,11 +77,15 @@ class Conversion:
             else:
                 await self._reshard(old)
         else:
-            directory.manifest = recorded  # it is committed once every shard has been found sound
+            directory.manifest = recorded  # Recovery commits it once every shard is found sound.
         return None
 
     async def _import(self, source: Path, workers: list[Child]) -> list[Loaded] | None:
-        """Each worker can pick its dbs out of a snapshot. A log's commands may span them."""
+        """Import Redis's files.
+
+        Each worker can pick its own dbs out of a snapshot. A log's commands may span the workers'
+        dbs, so one extra process replays it.
+        """
         is_snapshot = source.is_file() and source.name == self._settings.dbfilename
         if self._directory.is_read_only:
             self.load_in_place = partial(self._read, self._scoreboard, source, is_snapshot)
@@ -116,7 +120,7 @@ class Conversion:
             raise redis_file_refused(as_file_error(error), directory.path) from None
 
     async def _write_import(self, writers: list[Child], results: list[Loaded]) -> None:
-        # Shard files without a manifest would refuse the next start.
+        # If the import is killed, shard files without a manifest would refuse the next start.
         await self._directory.commit(lambda _: replace(self._wanted, importing=True))
         await self._write_shards(writers, self._imported(results))
 
@@ -187,7 +191,7 @@ class Conversion:
         return targets
 
     async def _write_shards(self, writers: list[Child], manifest: Manifest) -> None:
-        """By their own workers together, or by one converter in turn."""
+        """Write every shard: all at once by their own workers, or in turn by one converter."""
         directory = self._directory
         name = f"dump-{directory.new_generation()}.rdb"
         await directory.make_shard_directories(manifest.workers)

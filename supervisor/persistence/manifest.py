@@ -38,19 +38,20 @@ class Manifest:
     placement: list[int]
     shards: list[ShardFiles]
     snapshot: str | None = None  # Every shard's directory has a file of this name.
-    # Holds that have committed and may end a log, though another part's log has been dropped.
-    committed: list[str] = field(default_factory=list)
     purged: list[int] = field(default_factory=list)  # Dbs that are off, and known to be in no file.
-    functions: dict[str, str] = field(default_factory=dict)  # bytes, as Latin-1
+    # Each library's code by name. The bytes are kept as Latin-1 text.
+    functions: dict[str, str] = field(default_factory=dict)
     tenants: dict[str, dict[str, Any]] = field(default_factory=dict)  # Each one's dbs and options.
     tenant_functions: dict[str, dict[str, str]] = field(default_factory=dict)  # By tenant.
     retired: list[int] = field(default_factory=list)  # The dbs of deleted tenants.
-    importing: bool = False  # what Redis left is still to be converted
-    pristine: bool = False  # no snapshot or base has had anything to keep so far
+    importing: bool = False  # An import of Redis's files has begun and not finished.
+    pristine: bool = False  # No snapshot or base has had any data so far.
     # The fingerprints, by name, of the files beside the manifest. Redis's are those that were
     # imported or passed over. None means that no record was kept, as in format 1.
     redis_files: dict[str, str] | None = None
-    published: dict[str, list[str]] = field(default_factory=dict)  # two while one is replaced
+    # The fingerprints of the snapshots that shardkv has published. A name has two while its file is
+    # being replaced.
+    published: dict[str, list[str]] = field(default_factory=dict)
 
     @staticmethod
     def empty(workers: int, placement: list[int]) -> "Manifest":
@@ -84,7 +85,7 @@ class Manifest:
         return replace(self, shards=shards)
 
     def with_only_snapshot(self, name: str | None) -> "Manifest":
-        return replace(self, snapshot=name, shards=[ShardFiles()] * self.workers, committed=[])
+        return replace(self, snapshot=name, shards=[ShardFiles()] * self.workers)
 
     def with_layout(self, layout: Layout) -> "Manifest":
         tenants = layout.stored_tenants()

@@ -57,23 +57,20 @@ async def write_set(
     hears of each part as soon as its writer is free again. Raises ReplyError if a part fails.
     """
 
+    def request_write(part: SetPart) -> Pending:
+        functions = [] if part.shard else list(libraries.values())
+        path = directory.file(part.shard, name)
+        return part.writer.request(WriteSnapshot, path, name.endswith(".aof"), functions)
+
     async def report(shard: int, write: Pending) -> None:
         await write.answered.wait()
         on_finished(shard)
 
-    writes = {p.shard: request_write(p.writer, directory, name, libraries, p.shard) for p in parts}
+    writes = {part.shard: request_write(part) for part in parts}
     beginnings = [request for part in parts for request in (*part.switches, part.begun)]
     async with background_tasks(*(partial(report, *each) for each in writes.items())):
         await all_values([*beginnings, *writes.values()])
     return [part.begun.answer.value for part in parts]
-
-
-def request_write(
-    writer: Child, directory: DataDirectory, name: str, libraries: dict[bytes, bytes], shard: int
-) -> Pending:
-    functions = [] if shard else list(libraries.values())
-    path = directory.file(shard, name)
-    return writer.request(WriteSnapshot, path, name.endswith(".aof"), functions)
 
 
 def join_files(parts: list[str], path: str) -> None:
