@@ -10,6 +10,7 @@ from pathlib import Path
 import trio
 
 from shardkv.config.kinds import MAX_DATABASES
+from shardkv.config.settings import Settings
 from shardkv.formats.errors import Fault
 from shardkv.persistence.files import sync_path
 from shardkv.scripting.source import library_name
