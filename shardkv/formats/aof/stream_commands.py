@@ -6,7 +6,8 @@ from typing import Final
 
 from shardkv.protocol.numbers import format_int
 from shardkv.store.types.stream.groups import Group
-from shardkv.store.types.stream.id import StreamId, before, format_id, zero_id
+from shardkv.store.types.stream.id import StreamId, before, format_id, raw_id_at, zero_id
+from shardkv.store.types.stream.producers import Producers
 from shardkv.store.types.stream.stream import Stream
 
 _PLACEHOLDER: Final = [b"x", b"y"]
@@ -15,8 +16,8 @@ _PLACEHOLDER: Final = [b"x", b"y"]
 def stream_commands(key: bytes, stream: Stream) -> Iterator[list[bytes]]:
     """Each is a name and its arguments. Consumers count as seen when they are replayed.
 
-    XCLAIM makes only an entry that exists pending. So those that are pending but were deleted
-    get a placeholder, which goes again once the groups are built.
+    XCLAIM, XNACK and XIDMPRECORD take only an entry that exists. So a deleted entry that one of
+    them names gets a placeholder, which goes again at the end.
     """
     if stream.size() == 0:
         yield [b"XGROUP", b"CREATE", key, b"", b"0", b"MKSTREAM"]
@@ -25,7 +26,10 @@ def stream_commands(key: bytes, stream: Stream) -> Iterator[list[bytes]]:
     cursor = stream.entries.walk()
     has_entry = cursor.next()
     previous = zero_id()
-    for pending_id in heapq.merge(*[_pending_ids(group) for group in stream.groups.values()]):
+    named = [_pending_ids(group) for group in stream.groups.values()]
+    if stream.producers is not None:
+        named.append(iter(sorted([raw_id_at(record[2], 0) for record in stream.producers.walk()])))
+    for pending_id in heapq.merge(*named):
         while has_entry and not before(pending_id, cursor.id):
             yield [b"XADD", key, format_id(cursor.id)] + cursor.items()
             previous = cursor.id
@@ -40,6 +44,8 @@ def stream_commands(key: bytes, stream: Stream) -> Iterator[list[bytes]]:
 
     for group in stream.sorted_groups():
         yield from _group_commands(key, group)
+    if stream.producers is not None:
+        yield from _producer_commands(key, stream.producers)
 
     # Trimming where that is possible, because XDEL raises the greatest deleted id.
     first_id = stream.entries.first_id()
@@ -69,10 +75,23 @@ def _group_commands(key: bytes, group: Group) -> Iterator[list[bytes]]:
         yield [b"XGROUP", b"CREATECONSUMER", key, group.name, consumer.name]
     pending = group.first_pending(zero_id())
     while pending is not None:
-        ids = [format_id(pending.id)]
-        who = pending.consumer.name
-        yield [b"XCLAIM"] + claim_arguments(key, group, who, ids, pending.time, pending.deliveries)
+        if not pending.is_released():
+            ids = [format_id(pending.id)]
+            who = pending.consumer.name
+            claim = claim_arguments(key, group, who, ids, pending.time, pending.deliveries)
+            yield [b"XCLAIM"] + claim
         pending = group.pending_after(pending.id)
+    for released in group.released():
+        state = [b"RETRYCOUNT", format_int(released.deliveries), b"FORCE"]
+        yield [b"XNACK", key, group.name, b"FAIL", b"IDS", b"1", format_id(released.id)] + state
+
+
+def _producer_commands(key: bytes, producers: Producers) -> Iterator[list[bytes]]:
+    if producers.is_configured():
+        duration = [b"IDMP-DURATION", format_int(producers.duration)]
+        yield [b"XCFGSET", key] + duration + [b"IDMP-MAXSIZE", format_int(producers.capacity)]
+    for producer, message, raw_id in producers.walk():
+        yield [b"XIDMPRECORD", key, producer, message, format_id(raw_id_at(raw_id, 0))]
 
 
 def claim_arguments(
