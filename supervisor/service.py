@@ -302,12 +302,17 @@ class Service:
                 case m.SyncFailed():
                     self.persistence.distrust_log(child.number, message.refusal)
                 case m.FlushedAll():
-                    in_task(self._after_flush, child, message.ticket)
+                    in_task(self._after_flush, child, message)
 
-    async def _after_flush(self, child: Child, ticket: int) -> None:
-        if not self._fleet.layout.tenants:
-            await self.persistence.after_flush()
-        child.send(m.Answer(ticket))
+    async def _after_flush(self, child: Child, message: m.FlushedAll) -> None:
+        layout, tenant = self._fleet.layout, self.tenants.with_id(message.tenant)
+        if tenant is None:
+            adopted = {db for each in layout.tenants.values() for db in each.dbs}
+            dbs = [db for db in range(layout.databases) if db not in adopted]
+        else:
+            dbs = tenant.dbs
+        await self.persistence.after_flush(dbs, is_host=tenant is None)
+        child.send(m.Answer(message.ticket))
 
     async def _reload(self, child: Child) -> None:
         await self._recovery.finished.wait()

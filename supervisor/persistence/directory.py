@@ -44,6 +44,8 @@ class DataDirectory:
         # Each shard's move logs since its files in the manifest were written. A name is listed
         # before its file exists, since the first move creates the file.
         self.move_logs: dict[int, list[str]] = defaultdict(list)
+        # The dbs whose FLUSHALL the manifest has recorded since the last job's instant.
+        self.flushed_dbs: set[int] = set()
         self._kept: list[str] = []  # Paths in use, which stay whatever the manifest says.
         self._committing = trio.Lock()
         self._generation = 0

@@ -37,6 +37,7 @@ async def save_survivors(fleet: Fleet, holds: Holds, directory: DataDirectory) -
     living = [child for child in fleet.living_workers() if child.ready]
     # The survivors' files will have the results of their moves, so the others must repeat theirs.
     moves = {number: directory.all_move_logs(number) for number in fleet.workers}
+    directory.flushed_dbs.clear()
     for child in living:
         child.send(SwitchMoveLog(directory.new_move_log(child.number)))
     parts = [part for child in living if (part := await _begin_if_able(child, holds))]

@@ -20,7 +20,6 @@ class JobRun:
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)  # Cancel it to abort the job.
     instant_due: float = math.inf  # If it has no instant by this time, it counts as stalled.
     has_instant: bool = False
-    is_superseded: bool = False  # A FLUSHALL has aborted it.
     parts: dict[int, ShardRewrite] = field(default_factory=dict)  # Only if it goes shard by shard.
     under_way: trio.Event = field(default_factory=trio.Event)  # It has its instant, or has ended.
     ended: trio.Event = field(default_factory=trio.Event)

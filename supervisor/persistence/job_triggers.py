@@ -2,8 +2,8 @@
 
 | job     | is due when                                                                 |
 |---------|-----------------------------------------------------------------------------|
-| BGSAVE  | a save point is reached, the last one failed, FLUSHALL has run, or the move |
-|         | logs have grown large; but never without save points                        |
+| BGSAVE  | a save point is reached, the last one failed, the host has run FLUSHALL, or |
+|         | the move logs have grown large; but never without save points               |
 | REWRITE | the log is being turned on, or the logs have grown by the set percentage;   |
 |         | for one shard, if its sync has failed or its worker missed the last rewrite |
 """

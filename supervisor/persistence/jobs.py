@@ -13,6 +13,7 @@ from shardkv_supervisor.children.child import DIED
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.flush_logs import keeping_later_flushes, record_flush
 from shardkv_supervisor.persistence.log_state import LogEvent
 from shardkv_supervisor.persistence.manifest import Manifest, ShardFiles
 from shardkv_supervisor.persistence.publishing import publish
@@ -29,6 +30,7 @@ class Instant:
     # Where each shard's log ended, if the logs had every write.
     log_offsets: dict[int, tuple[str, int]]
     move_logs: dict[int, list[str]]  # Each shard's move logs, which the new files replace.
+    manifest: Manifest
 
     def noted_in(self, manifest: Manifest) -> Manifest:
         return replace(manifest, pristine=manifest.pristine and not any(self.changes))
@@ -41,6 +43,8 @@ class Jobs:
         self, fleet: Fleet, holds: Holds, directory: DataDirectory, claims: SnapshotClaims
     ) -> None:
         self._claims = claims
+        # A flush that was recorded on top of authoritative logs would undo their later writes.
+        self._becoming_authoritative = trio.Lock()
         self._fleet = fleet
         self._holds = holds
         self._directory = directory
@@ -55,7 +59,7 @@ class Jobs:
         def with_snapshot(old: Manifest) -> Manifest:
             new = instant.noted_in(old)
             if not instant.aof_was_authoritative:
-                return new.with_only_snapshot(name)
+                return keeping_later_flushes(new.with_only_snapshot(name), old, instant.manifest)
             offsets = instant.log_offsets
             shards = [replace(each, log_offset=offsets.get(n)) for n, each in enumerate(old.shards)]
             return replace(new, snapshot=name, shards=shards)
@@ -131,21 +135,27 @@ class Jobs:
                 return replace(instant.noted_in(old), shards=shards)
 
             if not appendonly:
-                await directory.commit(with_base)
-            else:
-                async with holds.between():
-                    # Until this commit a failed hold could not be undone, and a worker that died
-                    # came back without its log. After either, the new logs do not match memory.
-                    died = children != self._fleet.ready_workers()
-                    if died or holds.commits.left_half_done != left_half_done:
-                        raise ReplyError(DIED)
+                await directory.commit(
+                    lambda old: keeping_later_flushes(with_base(old), old, instant.manifest)
+                )
+                self._drop_move_logs(instant)
+                return
+            async with holds.between(), self._becoming_authoritative:
+                # Until this commit a failed hold could not be undone, and a worker that died came
+                # back without its log. After either, the new logs do not match memory.
+                died = children != self._fleet.ready_workers()
+                if died or holds.commits.left_half_done != left_half_done:
+                    raise ReplyError(DIED)
+                try:
                     await directory.commit(with_base)
-            self._drop_move_logs(instant)
+                finally:
+                    if (
+                        directory.manifest.shards == shards
+                    ):  # Even if the commit's last sync failed.
+                        holds.commits.log.advance(LogEvent.BASED)
+                        self._end_move_logs()
         finally:
-            if appendonly and directory.manifest.shards == shards:
-                holds.commits.log.advance(LogEvent.BASED)
-                self._end_move_logs()
-            elif not holds.commits.log.is_authoritative:
+            if not holds.commits.log.is_authoritative:
                 with trio.CancelScope(shield=True):
                     await self.close_logs()
 
@@ -158,10 +168,11 @@ class Jobs:
             for child in self._fleet.living_workers():
                 child.request(SwitchLog, None)
 
-    async def forget_data(self) -> None:
-        """Drop every file from the manifest, because FLUSHALL has run and no log records it."""
-        self._end_move_logs()
-        await self._directory.commit(lambda old: old.with_only_snapshot(None))
+    async def record_flush(self, dbs: list[int]) -> None:
+        """Make sure that no load brings back the keys that FLUSHALL has removed from these dbs."""
+        async with self._becoming_authoritative:
+            if not self._holds.commits.log.is_authoritative:
+                await record_flush(self._directory, dbs)
 
     def _begin_move_logs(self) -> None:
         for child in self._fleet.living_workers():
@@ -199,6 +210,8 @@ class Jobs:
                 all_logged = was_authoritative and not hold.log_failure()
                 offsets = {n: directory.end_of_logs(n) for n in self._fleet.workers if all_logged}
                 moves = {shard: names.copy() for shard, names in directory.move_logs.items()}
+                manifest = directory.manifest
+                directory.flushed_dbs.clear()
                 if replaces_moves and not was_authoritative:
                     self._begin_move_logs()
                 parts = [
@@ -213,4 +226,4 @@ class Jobs:
         finally:
             for claim in claims:
                 self._claims.release(claim)
-        return Instant(changes, was_authoritative, offsets, moves)
+        return Instant(changes, was_authoritative, offsets, moves, manifest)

@@ -29,7 +29,8 @@ class ShardFiles:
     logs: list[str] = field(default_factory=list)
     # The log and its size at the snapshot's instant, from where a repair can replay it.
     log_offset: tuple[str, int] | None = None
-    # Move logs to replay after the snapshot. The worker was absent when the others were saved.
+    # Move logs to replay last. Either the worker was absent when the others were saved, or they
+    # record a FLUSHALL that ran while the log was off.
     moves: list[str] = field(default_factory=list)
 
 
@@ -84,7 +85,7 @@ class Manifest:
         shards = [change(files) if n == shard else files for n, files in enumerate(self.shards)]
         return replace(self, shards=shards)
 
-    def with_only_snapshot(self, name: str | None) -> "Manifest":
+    def with_only_snapshot(self, name: str) -> "Manifest":
         return replace(self, snapshot=name, shards=[ShardFiles()] * self.workers)
 
     def with_layout(self, layout: Layout) -> "Manifest":

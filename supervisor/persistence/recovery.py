@@ -62,6 +62,7 @@ class Recovery:
             await self._serve(child, result)
             dbs = " ".join(map(str, shard.dbs[:16])) + (" ..." if len(shard.dbs) > 16 else "")
             _log.info("%s has dbs %s, with %d keys", child.name, dbs, sum(result.keys.values()))
+        await directory.remove_unused()
         self._keys = sum(sum(result.keys.values()) for result in results)
         self._expired = sum(result.expired for result in results)
         fleet.share(CONDITIONS, b"loading", None)
@@ -131,19 +132,19 @@ class Recovery:
             directory, off if directory.never_held_data() else off & set(directory.manifest.purged)
         )
         if appendonly:
-            if not directory.manifest.has_logs():
+            manifest = directory.manifest
+            if not manifest.has_logs() or any(files.moves for files in manifest.shards):
                 await self._begin_logs(children)
             self._holds.commits.log.advance(LogEvent.BASED)
-        await directory.remove_unused()
 
     async def _begin_logs(self, children: list[Child]) -> None:
-        """Start each shard's first log. Its base is the snapshot, unless moves were added to it."""
+        """Start a new log for each shard. Its base is the snapshot, if only that was loaded."""
         directory, manifest = self._directory, self._directory.manifest
         generation = directory.new_generation()
         log, shards = f"log-{generation}.aof", []
         for child, files in zip(children, manifest.shards, strict=True):
             base = manifest.snapshot
-            if files.moves:
+            if files.moves or files.logs:
                 base = f"base-{generation}.rdb"
                 await write_set(directory, base, [begin_part(child)], manifest.libraries())
             shards.append(ShardFiles(base, [log]))

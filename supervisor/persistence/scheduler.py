@@ -183,23 +183,24 @@ class Saves:
         elif worker in run.parts:
             await run.parts[worker].abort()
 
-    async def after_flush(self) -> None:
-        """Make sure that no snapshot brings back what FLUSHALL has removed."""
+    async def after_flush(self, dbs: list[int], is_host: bool) -> None:
+        """Make a FLUSHALL durable, if there are save points.
+
+        As in Redis, the host's also aborts a BGSAVE and is followed by a snapshot. A tenant's
+        leaves the jobs alone, since they are its neighbours' too.
+        """
         has_save_points = bool(self._fleet.shared.settings.save)
-        files_are_stale = has_save_points and not self._log_state.is_authoritative
-        run = self._run
-        if run is not None and (run.job is Job.BGSAVE or (files_are_stale and run.has_instant)):
-            run.is_superseded = True
-            run.scope.cancel()
+        if is_host and self._run is not None and self._run.job is Job.BGSAVE:
+            self._run.scope.cancel()
         if has_save_points:
+            try:
+                await self._jobs.record_flush(dbs)
+            except OSError as error:
+                _log.error("FLUSHALL is not on disk until the next save: %s", describe(error))
+        if is_host and has_save_points:
             self._triggers.unsaved_flushes += 1
             # This is a SAVE so that, as in Redis, a BGSAVE right after FLUSHALL is accepted.
             self._coordinator.schedule(Job.SAVE)
-        if files_are_stale:
-            try:
-                await self._jobs.forget_data()
-            except OSError as error:
-                _log.error("FLUSHALL is not on disk until the next save: %s", describe(error))
         self._start_what_is_due()
 
     def purge_files(self) -> None:
@@ -271,8 +272,6 @@ class Saves:
         run = await self._request(Job.SAVE)
         assert run is not None
         await run.ended.wait()
-        if run.error and run.is_superseded:
-            return await self._save()
         if run.error:
             raise ReplyError(run.error)
         return run

@@ -91,7 +91,8 @@ class TimedJobs:
         if shard == 0:
             await self.snapshot(at_instant)
 
-    forget_data = staticmethod(trio.lowlevel.checkpoint)
+    async def record_flush(self, dbs):
+        pass
 
     async def publish(self):
         pass
@@ -154,7 +155,7 @@ async def test_the_save_after_flushall_is_tried_until_it_works(
 ):
     _, jobs, saves = await watch_saves(nursery, monkeypatch, save=[[3600, 1]])
     jobs.disk_is_full = True
-    await saves.after_flush()
+    await saves.after_flush([0], is_host=True)
     await trio.sleep(1)
     jobs.disk_is_full = False
     await trio.sleep(20)

@@ -323,6 +323,7 @@ def _flush_owned(context: ServerContext, tenant: int) -> list[int]:
         db = keyspace.database(index)
         if db.size():
             keyspace.journal.record(index, b"FLUSHDB", [])
+        keyspace.moves.record(index, b"FLUSHDB", [])  # Or a reload would repeat earlier moves.
         db.flush()
     namespace.notifier.tracked.flushing_all = False
     return owned
