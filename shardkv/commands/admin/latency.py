@@ -3,14 +3,14 @@
 import statistics
 import time
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
-from shardkv.commands.admin.server import Server, ServerCall
-from shardkv.commands.admin.stats_collector import PATIENCE, collector_of
-from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, SERVER
+from shardkv.commands.admin.per_namespace import PerNamespace
+from shardkv.commands.admin.server import ServerCall
+from shardkv.commands.admin.stats_collector import PATIENCE, report_for
+from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, OWN, SERVER
 from shardkv.engine.context import ServerContext
-from shardkv.engine.procedures import LATENCY_SPIKES
+from shardkv.engine.procedures import Procedure
 from shardkv.engine.registry import Family
 from shardkv.engine.shared_state import LATENCY_RESET
 from shardkv.engine.stats.histogram import count_within
@@ -18,6 +18,8 @@ from shardkv.engine.stats.slowlog import SPIKES_KEPT
 from shardkv.protocol.errors import ReplyError
 
 command = Family("server", scope=SERVER)
+
+LATENCY_SPIKES: Procedure[list[Any], int] = Procedure("latency spikes")
 
 _FLAGS = ADMIN | NO_SCRIPT | ANY_TIME
 _BAR_WIDTH = 50
@@ -43,34 +45,42 @@ class _Event:
         self.worst = max(self.worst, worst)
 
 
-@cache
-def _events_of(server: Server) -> dict[bytes, _Event]:
-    return {}
+_events_of = PerNamespace[dict[bytes, _Event]](lambda server: {})
 
 
 @LATENCY_SPIKES.implement
-def _spikes(context: ServerContext) -> list[Any]:
-    slowlog = context.slowlog
-    return [[event, dict(at), slowlog.worst[event]] for event, at in slowlog.spikes.items()]
+def _spikes(context: ServerContext, tenant: int) -> list[Any]:
+    record = context.slowlog.of(tenant)
+    return [[event, dict(at), record.worst[event]] for event, at in record.spikes.items()]
 
 
-async def _gather(server: Server) -> dict[bytes, _Event]:
-    events = _events_of(server)
-    for answer in (await server.broadcast(LATENCY_SPIKES, patience=PATIENCE)).values():
+async def _gather(call: ServerCall) -> dict[bytes, _Event]:
+    """A tenant has only the spikes of its own commands."""
+    events = _events_of(call.server, call.tenant)
+    answers = await call.server.broadcast(LATENCY_SPIKES, call.client.tenant, patience=PATIENCE)
+    for answer in answers.values():
         for name, spikes, worst in answer:
             events.setdefault(name, _Event()).merge(spikes, worst)
     return events
 
 
-@command("LATENCY|LATEST", "Returns each event's last and worst spike.", arity=2, flags=_FLAGS)
+@command(
+    "LATENCY|LATEST",
+    "Returns each event's last and worst spike.",
+    arity=2,
+    flags=_FLAGS,
+    in_tenant=OWN,
+)
 async def latest(call: ServerCall) -> None:
-    events = await _gather(call.server)
+    events = await _gather(call)
     call.reply.tree([[name, *max(e.spikes.items()), e.worst] for name, e in events.items()])
 
 
-@command("LATENCY|HISTORY event", "Returns an event's spikes.", arity=3, flags=_FLAGS)
+@command(
+    "LATENCY|HISTORY event", "Returns an event's spikes.", arity=3, flags=_FLAGS, in_tenant=OWN
+)
 async def history(call: ServerCall) -> None:
-    event = (await _gather(call.server)).get(call.args[1], _Event())
+    event = (await _gather(call)).get(call.args[1], _Event())
     call.reply.tree(list(event.spikes.items()))
 
 
@@ -79,18 +89,21 @@ async def history(call: ServerCall) -> None:
     "Forgets the spikes of some events, or of all.",
     arity=-2,
     flags=_FLAGS,
+    in_tenant=OWN,
 )
 async def reset(call: ServerCall) -> None:
-    events = await _gather(call.server)
+    events = await _gather(call)
     forgotten = [events.pop(name) for name in call.args[1:] or list(events) if name in events]
-    call.server.share(LATENCY_RESET, b"", call.args[1:])
+    call.server.share(LATENCY_RESET, b"", [call.client.tenant, call.args[1:]])
     call.reply.integer(len(forgotten))
 
 
-@command("LATENCY|GRAPH event", "Draws an event's spikes as text.", arity=3, flags=_FLAGS)
+@command(
+    "LATENCY|GRAPH event", "Draws an event's spikes as text.", arity=3, flags=_FLAGS, in_tenant=OWN
+)
 async def graph(call: ServerCall) -> None:
     name = call.args[1]
-    event = (await _gather(call.server)).get(name)
+    event = (await _gather(call)).get(name)
     if event is None:
         raise ReplyError(b"ERR No samples available for event '%b'" % name)
     high, low = max(event.spikes.values()), min(event.spikes.values())
@@ -102,16 +115,19 @@ async def graph(call: ServerCall) -> None:
     call.reply.verbatim("\n".join([*lines, ""]).encode())
 
 
-@command("LATENCY|DOCTOR", "Explains the spikes.", arity=2, flags=_FLAGS)
+@command("LATENCY|DOCTOR", "Explains the spikes.", arity=2, flags=_FLAGS, in_tenant=OWN)
 async def doctor(call: ServerCall) -> None:
     lines = [
         f"{name.decode()}: {len(event.spikes)} spikes, {statistics.mean(event.spikes.values()):.0f}"
         f" ms on average and {event.worst} ms at worst. {_ADVICE[name]}"
-        for name, event in (await _gather(call.server)).items()
+        for name, event in (await _gather(call)).items()
     ]
     threshold = call.server.shared.settings.latency_monitor_threshold
     if not threshold:
-        lines.append("Spikes are recorded only after CONFIG SET latency-monitor-threshold MS.")
+        who = "" if call.tenant is None else "the host's "
+        lines.append(
+            f"Spikes are recorded only after {who}CONFIG SET latency-monitor-threshold MS."
+        )
     elif not lines:
         lines.append(f"Nothing has taken {threshold} ms or longer.")
     call.reply.verbatim("\n".join([*lines, ""]).encode())
@@ -122,10 +138,11 @@ async def doctor(call: ServerCall) -> None:
     "Returns how many calls of each command took at most each power of two microseconds.",
     arity=-2,
     flags=_FLAGS,
+    in_tenant=OWN,
 )
 async def histogram(call: ServerCall) -> None:
     asked = {name.lower() for name in call.args[1:]}
-    histograms = (await collector_of(call.server).take()).total.histograms
+    histograms = (await report_for(call.server, call.tenant)).total.histograms
     call.reply.tree(
         {
             name: {"calls": counts.total(), "histogram_usec": _cumulative(counts)}

@@ -4,14 +4,15 @@ import ctypes
 import os
 from collections.abc import Iterator
 
-from shardkv.commands.admin.server import Server, ServerCall
-from shardkv.commands.admin.stats_collector import PATIENCE, Report, collector_of
+from shardkv.commands.admin.config import settings_seen_by
+from shardkv.commands.admin.server import ServerCall
+from shardkv.commands.admin.stats_collector import PATIENCE, Report, report_for
 from shardkv.engine.command import OWN, REFUSED, SERVER
 from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import RETURN_FREE_MEMORY
 from shardkv.engine.registry import Family
 from shardkv.engine.scripts.libraries import library_codes
-from shardkv.engine.shared_state import FUNCTIONS, LOADED_SCRIPTS, SEEN_SCRIPTS
+from shardkv.engine.shared_state import FUNCTIONS, LOADED_SCRIPTS, SEEN_SCRIPTS, scoped
 
 command = Family("server", scope=SERVER)
 
@@ -29,14 +30,14 @@ def human_size(size: float) -> str:
     return f"{size:.2f}{unit}"
 
 
-def memory_fields(server: Server, report: Report, db: int) -> dict[str, object]:
-    settings = server.shared.settings
+def memory_fields(call: ServerCall, report: Report) -> dict[str, object]:
+    settings, db = settings_seen_by(call), call.client.db
     levels = report.total.levels
     used, resident = levels["used_memory"], levels["used_memory_rss"]
-    needed = _needed(report)
-    dataset = report.total.over_dbs("used_memory")
-    scripts = _script_sizes(server)
-    libraries = _library_bytes(server)
+    needed = _needed(call, report)
+    dataset = levels["dataset"]
+    scripts = _script_sizes(call)
+    libraries = _library_bytes(call)
     lua, function_lua = levels["used_memory_vm_eval"], levels["used_memory_vm_functions"]
 
     def sized(name: str, size: int) -> dict[str, object]:
@@ -55,7 +56,7 @@ def memory_fields(server: Server, report: Report, db: int) -> dict[str, object]:
         "used_memory_vm_eval": lua,
         "used_memory_scripts_eval": sum(scripts),
         "number_of_cached_scripts": len(scripts),
-        "number_of_libraries": len(server.shared.topic(FUNCTIONS)),
+        "number_of_libraries": len(call.server.shared.topic(scoped(FUNCTIONS, call.client.tenant))),
         "used_memory_vm_functions": function_lua,
         **sized("used_memory_vm_total", lua + function_lua),
         "used_memory_functions": libraries,
@@ -82,34 +83,38 @@ def _process_overhead(report: Report) -> int:
     return report.total.levels["empty_process"] + report.supervisor.levels["used_memory_rss"]
 
 
-def _needed(report: Report) -> int:
+def _needed(call: ServerCall, report: Report) -> int:
     """The resident memory that is accounted for. The rest is fragmentation.
 
     Redis divides by `used_memory`, which there includes start-up memory, buffers and Lua.
+    Fragmentation belongs to a process, so a tenant is shown none.
     """
+    if call.tenant is not None:
+        return report.total.levels["used_memory_rss"]
     parts = ("used_memory", "mem_clients_normal", "used_memory_vm_eval", "used_memory_vm_functions")
     return _process_overhead(report) + sum(report.total.levels[name] for name in parts)
 
 
-def _script_sizes(server: Server) -> list[int]:
-    listings = server.shared.topic(SEEN_SCRIPTS) | server.shared.topic(LOADED_SCRIPTS)
-    return [size for size, *_ in listings.values()]
+def _script_sizes(call: ServerCall) -> list[int]:
+    shared, tenant = call.server.shared, call.client.tenant
+    seen, loaded = (shared.topic(scoped(name, tenant)) for name in (SEEN_SCRIPTS, LOADED_SCRIPTS))
+    return [size for size, *_ in (seen | loaded).values()]
 
 
-def _library_bytes(server: Server) -> int:
-    return sum(map(len, library_codes(server.shared).values()))
+def _library_bytes(call: ServerCall) -> int:
+    return sum(map(len, library_codes(call.server.shared, call.client.tenant).values()))
 
 
 def _percent(part: int, whole: int) -> float:
     return 100 * part / max(whole, 1)
 
 
-@command("MEMORY|STATS", "Returns what the memory is used for.", arity=2)
+@command("MEMORY|STATS", "Returns what the memory is used for.", arity=2, in_tenant=OWN)
 async def memory_stats(call: ServerCall) -> None:
-    report = await collector_of(call.server).take()
+    report = await report_for(call.server, call.tenant)
     levels = report.total.levels
     used, resident = levels["used_memory"], levels["used_memory_rss"]
-    dataset, keys = report.total.over_dbs("used_memory"), report.total.over_dbs("keys")
+    dataset, keys = levels["dataset"], levels["keys"]
     call.reply.tree(
         {
             "peak.allocated": report.peak_memory,
@@ -117,8 +122,8 @@ async def memory_stats(call: ServerCall) -> None:
             "replication.backlog": 0,
             "clients.slaves": 0,
             "clients.normal": levels["mem_clients_normal"],
-            "lua.caches": sum(_script_sizes(call.server)),
-            "functions.caches": _library_bytes(call.server),
+            "lua.caches": sum(_script_sizes(call)),
+            "functions.caches": _library_bytes(call),
             **{
                 f"db.{db}": {"keys.count": row["keys"], "dataset.bytes": row["used_memory"]}
                 for db, row in sorted(report.total.db_levels.items())
@@ -130,20 +135,20 @@ async def memory_stats(call: ServerCall) -> None:
             "dataset.bytes": dataset,
             "dataset.percentage": _percent(dataset, used),
             "peak.percentage": _percent(used, report.peak_memory),
-            "fragmentation": resident / _needed(report),
-            "fragmentation.bytes": resident - _needed(report),
+            "fragmentation": resident / _needed(call, report),
+            "fragmentation.bytes": resident - _needed(call, report),
         }
     )
 
 
-@command("MEMORY|DOCTOR", "Points out what looks wrong with the memory.", arity=2)
+@command("MEMORY|DOCTOR", "Points out what looks wrong with the memory.", arity=2, in_tenant=OWN)
 async def memory_doctor(call: ServerCall) -> None:
-    findings = list(_findings(call.server, await collector_of(call.server).take()))
+    findings = list(_findings(call, await report_for(call.server, call.tenant)))
     call.reply.verbatim("\n".join([*(findings or ["Nothing looks wrong."]), ""]).encode())
 
 
-def _findings(server: Server, report: Report) -> Iterator[str]:
-    settings = server.shared.settings
+def _findings(call: ServerCall, report: Report) -> Iterator[str]:
+    settings = settings_seen_by(call)
     total = report.total
     limits = [("The server", total.levels["used_memory"], settings.maxmemory)] + [
         (f"Db {db}", total.db_levels[db]["used_memory"], limit)
@@ -152,7 +157,7 @@ def _findings(server: Server, report: Report) -> Iterator[str]:
     for subject, used, limit in limits:
         if limit and used > _NEARLY_FULL * limit:
             yield f"{subject} uses {human_size(used)} of its limit of {human_size(limit)}."
-    for shard in report.shards:
+    for shard in report.shards if call.tenant is None else []:
         levels = report.processes[shard.number].levels
         used, resident = levels["used_memory"], levels["used_memory_rss"]
         if resident > 2 * used + _NOTABLE:

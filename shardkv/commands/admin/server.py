@@ -24,6 +24,7 @@ class ShardStatus:
     state: str  # loading, ready, busy or down
     dbs: list[int]
     restarts: int
+    running: int = 0  # As in `Peers.running`.
 
 
 class Persistence(Protocol):

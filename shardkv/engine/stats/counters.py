@@ -43,6 +43,9 @@ class CommandStats:
         return {at: self.histogram[at] for at in range(len(self.histogram)) if self.histogram[at]}
 
 
+_UNUSED: Final = CommandStats(False)
+
+
 @final
 class Stats:
     """One namespace's. A command gets its counters when it is first used."""
@@ -54,6 +57,10 @@ class Stats:
     def reset(self) -> None:
         self._by_number: list[CommandStats | None] = []
         self.by_command: dict[int, CommandStats] = {}
+        # Commands that need no db, such as PUBLISH, by the db that their client had selected.
+        self.keyless: dict[int, CommandStats] = {}
+        self._last_db: i64 = -1
+        self._last_keyless = _UNUSED
         self._samples: list[tuple[float, int, int, int]] = []
         self.errors: dict[bytes, int] = {}
         self.error_replies: i64 = 0
@@ -76,6 +83,16 @@ class Stats:
             if stats is not None:
                 return stats
         return self._begin(command)
+
+    def add_keyless(self, db: i64, seconds: float) -> None:
+        if db != self._last_db:
+            stats = self.keyless.get(db)
+            if stats is None:
+                stats = self.keyless[db] = CommandStats(False)
+            self._last_db = db
+            self._last_keyless = stats
+        self._last_keyless.calls += 1
+        self._last_keyless.seconds += seconds
 
     def add(self, other: "Stats") -> None:
         for number, command in other.by_command.items():
