@@ -48,6 +48,7 @@ from shardkv.engine.partial_write import log_present_state
 from shardkv.engine.procedures import MORE_REPLY, RUN, RunResult
 from shardkv.engine.registry import look_up, resolve
 from shardkv.engine.request_end import hang_up_on_http
+from shardkv.engine.stats.origin import client_label
 from shardkv.engine.surroundings import RUNNING_DB_BITS
 from shardkv.engine.watches import end_transaction
 from shardkv.protocol.errors import INTERNAL, LOADING, ReplyError, wrong_arity
@@ -154,7 +155,7 @@ def run(call: Call) -> None:
         if keyspace.journal.changes != changes and not call.logged:
             _log_half_done(call)  # Logging the command itself would make the replay fail.
     except Exception:
-        _log.exception("%s failed unexpectedly", command.name.decode())
+        _log.exception("%s failed unexpectedly for %s", command.name.decode(), client_label(call))
         _fail(call, start, INTERNAL)
         _log_half_done(call)
     if command.flags & WRITE and keyspace.journal.changes != changes:
@@ -268,6 +269,8 @@ def account(call: Call, seconds: float) -> None:
         stats = call.db.stats
         stats.commands += 1
         stats.seconds += seconds
+    elif call.command.scope == CONNECTION:
+        call.namespace.stats.add_keyless(call.client.db, seconds)
     if call.client.mode & TRACKING:
         remember_reads(call)
     # A woken command was shown when it blocked.
@@ -344,7 +347,8 @@ def _run_for_client(call: Call) -> None:
 def _note_slow(call: Call, seconds: float) -> None:
     command = call.command
     slowlog = call.context.slowlog
-    slowlog.add_spike(b"fast-command" if command.flags & FAST else b"command", seconds)
+    event = b"fast-command" if command.flags & FAST else b"command"
+    slowlog.add_spike(event, seconds, call.client.tenant)
     if seconds >= slowlog.slowlog_threshold and not command.flags & SKIP_SLOWLOG:
         caller: Call = (call.in_script and call.context.clients.find(call.client.id)) or call
         words = [call.name] + command.redacted(call.args)

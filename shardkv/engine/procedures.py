@@ -67,15 +67,15 @@ INVALIDATE_PREFIX: Final[Procedure[None, int, int, bytes, dict[bytes, int]]] = P
 INVALIDATE_ALL: Final[Procedure[None, int, int]] = Procedure("invalidate all")
 
 # What the supervisor broadcasts to every process, for commands of server scope.
-SAMPLE_STATS: Final[Procedure[dict[str, Any]]] = Procedure("sample stats")
+SAMPLE_STATS: Final[Procedure[dict[str, Any], int, bool]] = Procedure("sample stats")
 ClientRows = tuple[list[dict[str, Any]], dict[int, int]]
 DESCRIBE_CLIENTS: Final[Procedure[ClientRows, int, list[int] | None]] = Procedure("clients", True)
 UNBLOCK_CLIENT: Final[Procedure[bool, int, int, bytes | None]] = Procedure("unblock client")
 CLIENTS_BEYOND_RIGHTS: Final[Procedure[list[int]]] = Procedure("clients beyond their rights")
 TAKE_DENIALS: Final[Procedure[list[list[Any]], float]] = Procedure("take denials")
 FORGET_DENIALS: Final[Procedure[None]] = Procedure("forget denials")
-SLOW_COMMANDS: Final[Procedure[list[Any], dict[int, list[int]]]] = Procedure("slow commands")
-LATENCY_SPIKES: Final[Procedure[list[Any]]] = Procedure("latency spikes")
+SLOW_COMMANDS: Final[Procedure[list[Any], int, dict[int, list[int]]]] = Procedure("slow commands")
+LATENCY_SPIKES: Final[Procedure[list[Any], int]] = Procedure("latency spikes")
 RETURN_FREE_MEMORY: Final[Procedure[None]] = Procedure("return free memory")
 LACK_OF_LOG_ROOM: Final[Procedure[dict[int, bytes], list[int]]] = Procedure("lack of log room")
 COUNT_KEYS: Final[Procedure[int, list[int]]] = Procedure("count keys")

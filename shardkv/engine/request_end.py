@@ -13,6 +13,7 @@ from shardkv.engine.client import (
     REPLY_SKIP_NEXT,
 )
 from shardkv.engine.command import PROXY, PUBSUB
+from shardkv.engine.stats.origin import client_label
 
 _log: Final = logging.getLogger("shardkv")
 _PER_REQUEST: Final = REPLY_OFF | REPLY_SKIP | REPLY_SKIP_NEXT | CACHING_GIVEN
@@ -40,8 +41,9 @@ def hang_up_on_http(call: Call, name: bytes) -> bool:
         return False
     _log.warning(
         "Possible SECURITY ATTACK: %s sent a line of HTTP (POST or Host:), as a web page that"
-        " aims a browser at this port would. The connection was closed.",
+        " aims a browser at this port would. Closing %s.",
         call.client.address.decode(errors="replace"),
+        client_label(call),
     )
     call.client.mode |= CLOSING
     return True

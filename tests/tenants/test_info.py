@@ -10,6 +10,11 @@ from support.processes import wait_until
 from support.resp import Error
 
 LIBRARY = "#!lua name=lib\nredis.register_function('f', function() return 1 end)"
+SPIN = """
+local function now() local t = redis.call("time") return t[1] * 1e6 + t[2] end
+local began = now()
+while now() - began < tonumber(ARGV[1]) do end
+"""
 
 
 def info(wire, *sections):
@@ -186,3 +191,18 @@ class TestSlowLog:
 def test_histograms_cover_the_tenant_alone(shop, blog):
     blog("SET k v"), shop("GET k")
     assert shop("LATENCY HISTOGRAM get set")[::2] == [b"get"]
+
+
+def test_spikes_belong_to_the_tenant_whose_command_was_slow(host, shop, blog):
+    def has_spike(wire):
+        return any(worst >= 300 for *_, worst in wire("LATENCY LATEST"))
+
+    host("CONFIG SET latency-monitor-threshold 300")
+    shop("EVAL", SPIN, 0, 310_000)
+    assert [has_spike(wire) for wire in (shop, blog, host)] == [True, False, True]
+    blog("LATENCY RESET"), host("LATENCY RESET")
+    assert [has_spike(wire) for wire in (shop, host)] == [True, False]
+    assert shop("LATENCY GRAPH command").startswith(b"command - high ")
+    shop("EVAL", SPIN, 0, 310_000)
+    assert shop("LATENCY RESET command") == 1
+    assert [has_spike(wire) for wire in (shop, host)] == [False, True]

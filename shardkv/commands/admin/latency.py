@@ -10,7 +10,7 @@ from shardkv.commands.admin.server import ServerCall
 from shardkv.commands.admin.stats_collector import PATIENCE, report_for
 from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, OWN, SERVER
 from shardkv.engine.context import ServerContext
-from shardkv.engine.procedures import Procedure
+from shardkv.engine.procedures import LATENCY_SPIKES
 from shardkv.engine.registry import Family
 from shardkv.engine.shared_state import LATENCY_RESET
 from shardkv.engine.stats.histogram import count_within
@@ -18,8 +18,6 @@ from shardkv.engine.stats.slowlog import SPIKES_KEPT
 from shardkv.protocol.errors import ReplyError
 
 command = Family("server", scope=SERVER)
-
-LATENCY_SPIKES: Procedure[list[Any], int] = Procedure("latency spikes")
 
 _FLAGS = ADMIN | NO_SCRIPT | ANY_TIME
 _BAR_WIDTH = 50

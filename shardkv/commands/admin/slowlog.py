@@ -13,7 +13,7 @@ from shardkv.config.tenant import HOST, Tenant
 from shardkv.engine.access.users import UserTable
 from shardkv.engine.command import ADMIN, ANY_TIME, OWN, SERVER
 from shardkv.engine.context import ServerContext
-from shardkv.engine.procedures import Procedure
+from shardkv.engine.procedures import SLOW_COMMANDS
 from shardkv.engine.registry import Family
 from shardkv.engine.shared_state import TENANTS
 from shardkv.engine.stats.origin import origin
@@ -21,8 +21,6 @@ from shardkv.protocol.errors import ReplyError, misused_subcommand
 from shardkv.protocol.numbers import INT64_MAX, parse_int_between
 
 command = Family("server", scope=SERVER)
-
-SLOW_COMMANDS: Procedure[list[Any], int, dict[int, list[int]]] = Procedure("slow commands")
 
 _FLAGS = ADMIN | ANY_TIME
 

@@ -11,8 +11,9 @@ from shardkv.commands.admin.per_namespace import PerNamespace, processes_of
 from shardkv.commands.admin.server import Server, ShardStatus
 from shardkv.config.tenant import HOST, Tenant
 from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.procedures import SAMPLE_STATS
 from shardkv.engine.shared_state import STATS_EPOCH
-from shardkv.engine.stats.sample import SAMPLE_STATS, cpu_microseconds, resident_bytes, running_db
+from shardkv.engine.stats.sample import cpu_microseconds, resident_bytes, running_db
 
 PATIENCE = 0.2  # Seconds, after which a worker that has not answered counts as busy.
 # With no earlier sample to fall back on, a tenant would look empty. So its first waits longer.

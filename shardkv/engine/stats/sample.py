@@ -6,7 +6,7 @@ of dbs leave out the tenants' dbs, so that its size does not grow with the numbe
 
 import os
 import resource
-from typing import Any, Final, cast
+from typing import Any, cast
 
 from librt.time import time
 from mypy_extensions import i64
@@ -17,7 +17,7 @@ from shardkv.engine.call import Call
 from shardkv.engine.conditions import IS_BUSY
 from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.namespace import Namespace
-from shardkv.engine.procedures import Procedure
+from shardkv.engine.procedures import SAMPLE_STATS
 from shardkv.engine.registry import ALL_COMMANDS
 from shardkv.engine.shared_state import STATS_EPOCH
 from shardkv.engine.stats.client_rows import client_footprint
@@ -27,8 +27,6 @@ from shardkv.engine.surroundings import RUNNING_DB_BITS
 from shardkv.store.database import Database
 
 Row = dict[str, int]
-
-SAMPLE_STATS: Final[Procedure[dict[str, Any], int, bool]] = Procedure("sample stats")
 
 
 @SAMPLE_STATS.implement
