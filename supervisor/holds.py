@@ -3,7 +3,12 @@
 A hold first *claims* its workers, which keeps other holds away from them, and then pauses them
 between commands. If one is slow to pause, the hold lets the others go, waits for that one alone,
 and tries again. So a busy worker costs the others a few milliseconds at most. Two that have both
-been slow wait for each other about as long as the quicker took, or they might never coincide.
+been slow of late wait for each other about as long as the quicker took, or they might never meet.
+A hold keeps its place at the head of the queue through all its attempts.
+
+The next hold's Pause is sent just before this one's Release. So a worker whose clients have kept
+the holds waiting can serve several in a row, and need not be caught again for each
+(worker/control.py).
 
 The worker whose client asked is the *driver*. It runs the command, and has each step on another
 worker's db forwarded there. Then every worker that wrote logs its part, or all take theirs back
@@ -31,7 +36,7 @@ the second of the two is refused.
 """
 
 import contextlib
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 import trio
 
@@ -57,6 +62,7 @@ from shardkv_supervisor.persistence.commits import Commits
 _FIRST_PATIENCE = 0.004
 _LAST_PATIENCE = 0.1
 _MUTUAL_PATIENCE = 2.0
+_FORGETTING = 0.1  # A worker's delay counts for this much less with each second that passes.
 _EXTENSION_PATIENCE = 5.0  # the script's own worker serves nobody meanwhile
 _DEADLOCK = b"TRYAGAIN That db's worker runs a script that is waiting for this one"
 _NOT_STOPPING = b"BUSY That db's worker is not answering"
@@ -65,30 +71,34 @@ _NOT_STOPPING = b"BUSY That db's worker is not answering"
 class Hold:
     def __init__(self, claims: HoldClaims, writes: bool) -> None:
         self.writes = writes
-        self.is_urgent = False  # it goes ahead of those that wait
+        self.goes_first = False  # It is urgent, or it has been through the queue already.
         self.stops: dict[Child, Pending] = {}
         self.writers: set[Child] = set()
         self.broken = False  # a worker died in the middle of a step
         self.error = b""
+        self.began: float | None = None  # when all its workers had paused
         self.awaited: int | None = None  # the worker to which it is being extended
         self.claimed: frozenset[int] = frozenset()
         self._claims = claims
 
-    async def claim(self, numbers: Iterable[int]) -> None:
-        if wanted := frozenset(numbers) - self.claimed:
-            goes_first = self.claimed or self.is_urgent
-            await (self._claims.take_first if goes_first else self._claims.take)(wanted)
-            self.claimed |= wanted
+    async def claim(self, numbers: Iterable[int], then: Callable[[], None] | None = None) -> None:
+        """`then` is called at the moment of the grant, before the last holder's Release is sent."""
 
-    def stop(self, child: Child) -> Pending:
-        if child not in self.stops:
-            self.stops[child] = child.request(Pause, self.writes)
-        return self.stops[child]
+        def on_grant() -> None:
+            self.claimed |= wanted
+            self.goes_first = True
+            if then is not None:
+                then()
+
+        if wanted := frozenset(numbers) - self.claimed:
+            take = self._claims.take_first if self.goes_first else self._claims.take
+            await take(wanted, on_grant)
 
     def share_claim(self, number: int) -> None:
         """For a worker that waits in the middle of a script, and so can pause for no other hold."""
         self._claims.share(frozenset([number]))
         self.claimed |= {number}
+        self.goes_first = True
 
     def count_as_paused(self, driver: Child) -> None:
         self.stops[driver] = Pending()
@@ -98,9 +108,10 @@ class Hold:
         """Let go of all its workers but these."""
         released = self.claimed.difference(kept)
         self.claimed -= released
+        self._claims.release(released)  # First, so that the next hold's Pause precedes the Release.
+        seconds = 0.0 if self.began is None else trio.current_time() - self.began
         for child in [child for child in self.stops if child.number in released]:
-            child.send(Release(self.stops.pop(child).ticket, self.error))
-        self._claims.release(released)
+            child.send(Release(self.stops.pop(child).ticket, self.error, seconds))
 
     def log_failure(self) -> bytes:
         return next((stop.answer.value for stop in self.stops.values() if stop.answer.value), b"")
@@ -115,18 +126,36 @@ class Hold:
         return request.answer
 
 
+class _RecentDelays:
+    """How long each worker has taken to pause of late, so that not every hold must find it out."""
+
+    def __init__(self) -> None:
+        self._forgotten_at: dict[int, float] = {}
+
+    def note(self, number: int, asked_at: float) -> None:
+        now = trio.current_time()
+        forgotten_at = now + min(now - asked_at, _MUTUAL_PATIENCE) / _FORGETTING
+        self._forgotten_at[number] = max(forgotten_at, self._forgotten_at.get(number, now))
+
+    def of_slow(self, numbers: list[int]) -> dict[int, float]:
+        now = trio.current_time()
+        delays = {each: (self._forgotten_at.get(each, now) - now) * _FORGETTING for each in numbers}
+        return {number: delay for number, delay in delays.items() if delay > _FIRST_PATIENCE}
+
+
 class Holds:
     def __init__(self, fleet: Fleet, commits: Commits) -> None:
         self.commits = commits
         self._fleet = fleet
         self._claims = HoldClaims()
+        self._delays = _RecentDelays()
         self._driving: dict[Child, Hold] = {}  # the workers of each hold that runs a command
 
     @contextlib.asynccontextmanager
     async def between(self, numbers: list[int] | None = None) -> AsyncIterator[None]:
         """While no hold has any of these workers; by default, any worker at all."""
         with self._new_hold(False) as hold:
-            hold.is_urgent = True
+            hold.goes_first = True
             await hold.claim(self._fleet.workers if numbers is None else numbers)
             yield
 
@@ -139,8 +168,9 @@ class Holds:
         A job's instant is `urgent`: behind every client's hold, the job would count as stalled.
         """
         with self._new_hold(writes) as hold:
-            hold.is_urgent = urgent
+            hold.goes_first = urgent
             await self._stop(hold, list(self._fleet.workers) if numbers is None else numbers)
+            hold.began = trio.current_time()
             yield hold
 
     async def run_for(self, driver: Child, wanted: WantHold) -> None:
@@ -198,10 +228,17 @@ class Holds:
     async def _stop(self, hold: Hold, numbers: list[int]) -> None:
         patience = _FIRST_PATIENCE
         delays: dict[int, float] = {}  # how long each slow worker has taken to pause, at most
+
+        def ask_the_first() -> None:
+            delays.update(self._delays.of_slow(numbers) | delays)
+            for child in self._fleet.living_workers():
+                if child.ready and child.number in (delays if len(delays) > 1 else numbers):
+                    self._ask_to_pause(hold, child)
+
         while True:
             self._fleet.ready_workers(numbers)  # a refusal need not wait its turn
             if not hold.claimed:
-                await hold.claim(numbers)
+                await hold.claim(numbers, ask_the_first)
             began = trio.current_time()
             if len(delays) > 1:  # They may take turns at being busy, so they wait for each other.
                 with trio.move_on_after(min(2 * sorted(delays.values())[-2], _MUTUAL_PATIENCE)):
@@ -211,16 +248,26 @@ class Holds:
                 return
             patience = min(patience * 2, _LAST_PATIENCE)
             slow = [child for child, stop in hold.stops.items() if not stop.answered.is_set()][:1]
+            if not slow and len(hold.stops) == len(numbers):
+                continue  # They have all paused, and it was this process that was slow.
             hold.release(kept=[child.number for child in slow])
             for child in slow:
                 await _wait_until_stopped(hold.stops[child])
                 delay = trio.current_time() - began
                 delays[child.number] = max(delay, delays.get(child.number, 0))
+            delays.update(self._delays.of_slow(numbers) | delays)
 
     async def _pause(self, hold: Hold, numbers: list[int]) -> None:
         await hold.claim(numbers)
-        for stop in [hold.stop(child) for child in self._fleet.ready_workers(numbers)]:
+        for stop in [self._ask_to_pause(hold, each) for each in self._fleet.ready_workers(numbers)]:
             await _wait_until_stopped(stop)
+
+    def _ask_to_pause(self, hold: Hold, child: Child) -> Pending:
+        if child not in hold.stops:
+            asked_at = trio.current_time()
+            hold.stops[child] = stop = child.request(Pause, hold.writes)
+            stop.on_answer = lambda _: self._delays.note(child.number, asked_at)
+        return hold.stops[child]
 
     async def _add(self, hold: Hold, number: int, needs_log: bool) -> None:
         if number in hold.claimed:
@@ -233,7 +280,7 @@ class Holds:
             with trio.fail_after(_EXTENSION_PATIENCE):
                 await hold.claim([number])
                 (child,) = self._fleet.ready_workers([number])
-                await _wait_until_stopped(hold.stop(child))
+                await _wait_until_stopped(self._ask_to_pause(hold, child))
             if hold.writes and needs_log and hold.log_failure():
                 raise ReplyError(hold.log_failure())
         except (ReplyError, trio.TooSlowError) as error:
@@ -253,10 +300,12 @@ class Holds:
     async def _drive(self, hold: Hold, driver: Child, ticket: int) -> None:
         self._driving |= dict.fromkeys(hold.stops, hold)
         try:
-            await hold.step(driver, driver.request(Execute, ticket))
-            hold.error = DIED if hold.broken else b""
-            if hold.writes:  # If not, keys may have expired, and each worker logs that by itself.
-                hold.error = await self.commits.finish(list(hold.stops), hold.writers, hold.error)
+            with self._fleet.admission.urgent_work():
+                await hold.step(driver, driver.request(Execute, ticket))
+                hold.error = DIED if hold.broken else b""
+                if hold.writes:  # If not, keys may have expired, and each worker logs that itself.
+                    paused = list(hold.stops)
+                    hold.error = await self.commits.finish(paused, hold.writers, hold.error)
         except BaseException:
             # Released now, each would log its part alone. Their logs settle it at the next load.
             for child in hold.stops:

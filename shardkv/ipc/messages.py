@@ -197,6 +197,7 @@ class Rollback(NamedTuple):
 class Release(NamedTuple):
     pause: int  # The ticket of the Pause, or 0 for the driver of a hold that began as an extension
     error: bytes  # replaces the reply of the command that was driven
+    seconds: float = 0.0  # since all the workers had paused, or 0 if the hold has given up
 
 
 # A worker's files. Paths are absolute.

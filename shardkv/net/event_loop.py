@@ -65,6 +65,7 @@ class EventLoop:
         self.supervisor = connections.supervisor
         self.scoreboard = peers.scoreboard
         self.turns_served: i64 = 0  # Those that ran a client.
+        self.turn_began = 0.0  # By the clock of `context.instant`.
         self._peer_stats = peers
         self._ticks: i64 = 0  # The timers' clock, as of the last `read_clock`.
         self._wall_at_ticks: i64 = 0
@@ -94,6 +95,7 @@ class EventLoop:
         try:
             was_busy = self.poller.poll(0.0 if self.has_work() else timeout)
             self.read_clock()
+            self.turn_began = self.context.instant
             self.catch_up()
             if self.context.timers.next_due <= self._ticks:
                 self.context.timers.run_due()

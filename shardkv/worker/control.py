@@ -1,6 +1,7 @@
 """Carrying out the supervisor's control messages, between commands."""
 
 import os
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,8 @@ from shardkv.worker.hold import HoldParticipant
 from shardkv.worker.persistence import WorkerPersistence
 from shardkv.worker.worker import Worker
 
+_LONGEST_SHARE = 0.5  # Seconds for which one hold after another may keep the clients waiting.
+
 
 class ControlHandler:
     def __init__(self, worker: Worker, files: WorkerPersistence, nursery: trio.Nursery) -> None:
@@ -21,14 +24,22 @@ class ControlHandler:
         self._files = files
         self._nursery = nursery
         self._hold = HoldParticipant(worker)
+        self._owed_to_holds = 0.0  # Seconds for which clients have kept holds waiting.
         worker.control.set_handler(self._handle)
 
     def _handle(self) -> None:
-        """Returns when there is nothing more to do, and never in the middle of a hold."""
+        """Returns when there is nothing more to do, and never in the middle of a hold.
+
+        Holds that follow each other get as much time as the turns for which they had to wait. With
+        one hold a turn, a queue of them would hardly move beside clients that send slow commands.
+        """
         worker = self._worker
         if worker.context.keyspace.execution.is_suspended:
             self._refuse_holds()
             return
+        if worker.control.has_pause():
+            waited = max(time.time() - worker.turn_began, 0.0)
+            self._owed_to_holds = min(self._owed_to_holds + waited, _LONGEST_SHARE)
         while worker.control.messages or worker.peers.holding:
             # A script that took its own hold may have kept another hold's Pause waiting.
             message = worker.control.take(skips_pauses=worker.peers.holding)
@@ -37,7 +48,10 @@ class ControlHandler:
                 continue
             self._carry_out(message)
             if isinstance(message, m.Release) and not worker.peers.holding:
-                return  # The clients get a turn between two holds.
+                left = self._owed_to_holds - message.seconds
+                self._owed_to_holds = max(left, 0.0) if worker.control.has_pause() else 0.0
+                if not self._owed_to_holds or not message.seconds:
+                    return
 
     def _refuse_holds(self) -> None:
         """A script has run past its time. Holds are refused, and other messages have to wait."""

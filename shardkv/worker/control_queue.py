@@ -26,6 +26,9 @@ class ControlQueue:
     def take_descriptor(self) -> int:
         return self._descriptors.pop(0)
 
+    def has_pause(self) -> bool:
+        return any(isinstance(message, Pause) for message in self.messages)
+
     def take(self, skips_pauses: bool) -> Any:
         """The next message, or None."""
         for at, message in enumerate(self.messages):

@@ -1,6 +1,7 @@
 """Running a procedure in every child, without waiting long for one that does not answer."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -40,9 +41,14 @@ class Broadcasts:
         }
         # A child that has been silent for long already is not waited for again.
         deadlines = {child: self._silent_since[child] + patience for child in asked}
-        for child, request in asked.items():
-            with trio.move_on_at(deadlines[child]):
-                await self._wait(child, request)
+        admission = self._fleet.admission
+        is_urgent = WAITING_WORKER.get() is not None
+        with admission.urgent_work() if is_urgent else nullcontext():
+            for child, request in asked.items():
+                with trio.move_on_at(deadlines[child]):
+                    await self._wait(child, request)
+        if not is_urgent:
+            await admission.wait()
         answers = {child.number: request.answer for child, request in asked.items()}
         return {number: answer.value for number, answer in answers.items() if not answer.error}
 

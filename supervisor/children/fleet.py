@@ -20,6 +20,7 @@ from shardkv.ipc.scoreboard import RUNNING, STATE, STATE_NAMES, SUPERVISOR_VERSI
 from shardkv.persistence.files import describe
 from shardkv.protocol.errors import LOADING, ReplyError
 from shardkv.runtime.bootstrap import process_name
+from shardkv_supervisor.children.admission import Admission
 from shardkv_supervisor.children.child import Child
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.system.listening_sockets import Listener
@@ -44,6 +45,7 @@ class Fleet:
         self.on_new_proxy: Callable[[Child], None] = lambda proxy: None
         self.children: dict[int, Child] = {}  # by process number, once they have answered Start
         self.scoreboard = Scoreboard(len(self.workers))
+        self.admission = Admission()
         self._listeners = [(listener.socket.fileno(), listener.purpose) for listener in listeners]
         self._lock = lock
         self._restarts = dict.fromkeys([PROXY_NUMBER, *self.workers], 0)

@@ -4,10 +4,12 @@ import pytest
 
 from support import crowd
 
+STARVED = 10  # rounds that the average client plays while another waits for one reply
+
 
 @pytest.mark.parametrize("workers", [2, 3])
-def test_a_crowd_gets_the_right_replies_and_ends_no_process(make_server, workers):
+def test_a_crowd_gets_the_right_replies_and_starves_nobody(make_server, workers):
     assert sum(crowd.ROLES.values()) >= 500
     server = make_server("--workers", workers).start()
-    rounds = crowd.run(server.port, seconds=5, seed=workers)
-    assert all(rounds[role.__name__] >= count for role, count in crowd.ROLES.items())
+    by_role = crowd.run(server.port, seconds=5, seed=workers)
+    assert {name: each for name, each in by_role.items() if each.most_missed > STARVED} == {}

@@ -10,7 +10,9 @@ import asyncio
 import contextlib
 import itertools
 import random
+import time
 from collections import Counter
+from dataclasses import dataclass
 
 import hiredis
 
@@ -32,20 +34,54 @@ def role(count):
     return register
 
 
-class Client:
-    def __init__(self, port, name, seed):
+@dataclass
+class Progress:
+    """How the clients of one role have fared. A wait ends when the server next sends something."""
+
+    rounds: int = 0
+    longest_wait: float = 0.0  # seconds
+    # The most rounds that the crowd played during one wait, for each of its clients. Unlike the
+    # seconds, this does not grow on a slow machine, and so it tells starvation from slowness.
+    most_missed: float = 0.0
+
+
+class Crowd:
+    def __init__(self, port, seconds):
         self.port = port
+        self.size = sum(ROLES.values())
+        self.rounds = 0
+        self._until = time.monotonic() + seconds
+        self._early_waits = 0  # those that began before that time, and still last
+
+    def is_done(self):
+        """The load outlasts those waits, since its end would rescue a client that is starving."""
+        return time.monotonic() > self._until and not self._early_waits
+
+    @contextlib.contextmanager
+    def waiting(self, progress):
+        began, rounds = time.monotonic(), self.rounds
+        self._early_waits += began < self._until
+        yield
+        self._early_waits -= began < self._until
+        progress.longest_wait = max(progress.longest_wait, time.monotonic() - began)
+        progress.most_missed = max(progress.most_missed, (self.rounds - rounds) / self.size)
+
+
+class Client:
+    def __init__(self, crowd, progress, name, seed):
+        self.crowd = crowd
+        self.progress = progress
         self.name = name
         self.rng = random.Random(f"{seed} {name}")
         self.memory = Counter()
 
     async def connect(self):
-        self._incoming, self._outgoing = await asyncio.open_connection(HOST, self.port)
+        self._incoming, self._outgoing = await asyncio.open_connection(HOST, self.crowd.port)
         self._parser = hiredis.Reader(notEnoughData=...)
         return self
 
     def another(self):
-        return Client(self.port, self.name, self.rng.random()).connect()
+        return Client(self.crowd, self.progress, self.name, self.rng.random()).connect()
 
     def send(self, *commands):
         self._outgoing.write(b"".join(encode(*words) for words in commands))
@@ -56,8 +92,9 @@ class Client:
         return reply
 
     async def receive(self):
-        async with asyncio.timeout(PATIENCE):
-            data = await self._incoming.read(1 << 18)
+        with self.crowd.waiting(self.progress):
+            async with asyncio.timeout(PATIENCE):
+                data = await self._incoming.read(1 << 18)
         assert data, f"{self.name} was disconnected"
         return data
 
@@ -260,12 +297,13 @@ async def takes_backups(client, number):
     await asyncio.sleep(2)
 
 
-async def _play(function, client, until, rounds):
+async def _play(function, client):
     with contextlib.closing(await client.connect()):
         for number in itertools.count():
             await function(client, number)
-            rounds[function.__name__] += 1
-            if asyncio.get_running_loop().time() > until:
+            client.progress.rounds += 1
+            client.crowd.rounds += 1
+            if client.crowd.is_done():
                 return
 
 
@@ -275,22 +313,23 @@ async def _processes(admin):
 
 
 async def _run(port, seconds, seed):
-    rounds = Counter()
-    with contextlib.closing(await Client(port, "admin", seed).connect()) as admin:
+    crowd = Crowd(port, seconds)
+    by_role = {function.__name__: Progress() for function in ROLES}
+    with contextlib.closing(await Client(crowd, Progress(), "admin", seed).connect()) as admin:
         await admin.pipeline(("FLUSHALL",), ("CONFIG", "SET", "notify-keyspace-events", "KEA"))
         before = await _processes(admin)
-        until = asyncio.get_running_loop().time() + seconds
         async with asyncio.TaskGroup() as tasks:
             for function, count in ROLES.items():
+                name = function.__name__
                 for number in range(count):
-                    client = Client(port, f"{function.__name__}-{number}", seed)
-                    tasks.create_task(_play(function, client, until, rounds))
+                    client = Client(crowd, by_role[name], f"{name}-{number}", seed)
+                    tasks.create_task(_play(function, client))
         assert await _processes(admin) == before, "a process was restarted"
-    return rounds
+    return by_role
 
 
 def run(port, seconds, seed):
-    """Gives the number of rounds that each role has played."""
+    """Gives each role's Progress, by its name."""
     return asyncio.run(_run(port, seconds, seed))
 
 
@@ -300,5 +339,7 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    for name, count in run(options.port, options.seconds, options.seed).items():
-        print(f"{count:8} {name}")
+    by_role = run(options.port, options.seconds, options.seed)
+    print("  rounds  longest wait  rounds missed")
+    for name, each in by_role.items():
+        print(f"{each.rounds:8} {each.longest_wait:11.1f} s {each.most_missed:14.1f}  {name}")
