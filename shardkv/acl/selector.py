@@ -8,7 +8,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from shardkv.acl.catalog import FOREIGN_NAMES, Catalog
+from shardkv.acl.catalog import Catalog, is_foreign
 from shardkv.acl.errors import BAD_SYNTAX, UNKNOWN_NAME, RuleError
 from shardkv.protocol.glob import matches
 
@@ -160,7 +160,7 @@ class Selector:
         catalog = self._catalog
         is_category = name.startswith(b"@")
         numbers = catalog.by_category.get(name[1:]) if is_category else catalog.by_name.get(name)
-        if numbers is None and name in FOREIGN_NAMES:
+        if numbers is None and is_foreign(name):
             numbers = []
         if numbers is None:
             if not allow:

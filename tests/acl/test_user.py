@@ -26,6 +26,7 @@ def catalog():
         (b"+select|0 -select", b"resetchannels -@all -select"),
         (b"db=3 DB=2,1,1", b"resetchannels db=1,2 -@all"),
         (b"+@all -@array -delex", b"resetchannels +@all -@array -delex"),
+        (b"+@json +json.get -FT.SEARCH", b"resetchannels -@all +@json +json.get -ft.search"),
         (b"+client|capa", b"resetchannels -@all +client|capa"),
         (b"db=1 alldbs", b"resetchannels -@all"),
         (b"resetdbs (db=1 +get)", b"resetchannels resetdbs -@all (resetchannels db=1 -@all +get)"),
