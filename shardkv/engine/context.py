@@ -38,6 +38,7 @@ class ServerContext:
         self.peers = surroundings.peers
         self.events = surroundings.events
         self.clients = surroundings.clients
+        self.outbound = surroundings.outbound
         self.serve_while_busy = surroundings.serve_while_busy
         self.publish_stats = surroundings.publish_stats
 

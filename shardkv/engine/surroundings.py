@@ -11,6 +11,7 @@ from typing import Any, Final, final
 from mypy_extensions import i64
 
 from shardkv.engine.client import Client
+from shardkv.engine.outbound import Outbound
 from shardkv.engine.procedures import Args, Procedure, Result
 from shardkv.engine.shared_state import SharedState, scoped
 from shardkv.engine.timers import Timers
@@ -165,6 +166,7 @@ class Surroundings:
         self.peers = Peers()
         self.events = Events()
         self.clients = Clients()
+        self.outbound = Outbound()
         self.serve_while_busy: Callable[[], None] = _nothing  # Runs one turn inside a script.
         self.publish_stats: Callable[[], None] = _nothing  # Shows others the memory in use here.
         self.dbs_added: Callable[[list[int]], None] = lambda dbs: None  # They are new and empty.

@@ -44,6 +44,7 @@ from shardkv.worker.connections import (
 )
 from shardkv.worker.control_queue import ControlQueue
 from shardkv.worker.log_writer import LogWriter
+from shardkv.worker.outbound import SocketOutbound
 from shardkv.worker.peers import WorkerPeers
 from shardkv.worker.proxy_link import ProxyLink
 from shardkv.worker.status import WorkerStatus
@@ -82,6 +83,7 @@ class Worker(EventLoop):
         parts.peers = self.peers = WorkerPeers(
             shared, number, placement, scoreboard, connections, self._proxy, parts.execution
         )
+        parts.outbound = SocketOutbound(parts.timers)
         parts.serve_while_busy = self._turn_inside_script
         parts.publish_stats = lambda: self.status.publish()
         parts.dbs_added = lambda dbs: self.log_writer.add_dbs(dbs)

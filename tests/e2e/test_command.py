@@ -8,7 +8,7 @@ from support.resp import Error
 
 # Redis has these for its clusters and replicas.
 FLAGS_WITHOUT_MEANING = {"no_async_loading", "no_mandatory_keys", "asking"}
-# Redis finds its keys by searching backwards. Here it only ever fails.
+# Redis finds its keys by searching backwards. Here they follow the options.
 KEYS_DIFFER = {b"migrate"}
 
 

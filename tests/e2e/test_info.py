@@ -182,7 +182,6 @@ def test_waitaof_counts_the_log_only_when_it_holds_the_writes(server):
         ("FAILOVER", "Replication is not supported"),
         ("CLUSTER SLOTS", "cluster support disabled"),
         ("MODULE LOAD x.so", "Modules are not supported"),
-        ("MIGRATE 127.0.0.1 1 k 0 1", "MIGRATE is not supported"),
     ],
 )
 def test_what_is_not_supported_says_so(fresh, words, complaint):

@@ -1,7 +1,6 @@
 """The commands of replication, clusters and modules, answered as a server that has none."""
 
 from shardkv.commands.admin.server import ServerCall
-from shardkv.engine.argspec import SecretSpec, secrets_after
 from shardkv.engine.blocking import FOREVER, Wait, block, deadline_after
 from shardkv.engine.call import Call
 from shardkv.engine.command import (
@@ -20,7 +19,7 @@ from shardkv.engine.command import (
     STALE_OK,
     WRITE,
 )
-from shardkv.engine.keyspec import KeySpec, key, keys_after
+from shardkv.engine.keyspec import KeySpec, key
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import BAD_TIMEOUT, NOT_POSITIVE, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_int, parse_int_between
@@ -33,7 +32,6 @@ UNSUPPORTED = "Not supported."  # The summary of a command that only returns an 
 
 _NO_REPLICATION = b"ERR Replication is not supported by shardkv"
 _NO_MODULES = b"ERR Modules are not supported by shardkv"
-_NO_MIGRATE = b"ERR MIGRATE is not supported by shardkv; use DUMP and RESTORE"
 # Client libraries look for these exact words.
 _NO_CLUSTER = b"ERR This instance has cluster support disabled"
 _NO_LOG = b"ERR WAITAOF cannot be used when numlocal is set but appendonly is disabled."
@@ -123,7 +121,6 @@ def _refuse(
     arities: dict[str, int],
     categories: str = "",
     keys: list[KeySpec] | None = None,
-    secrets: SecretSpec | None = None,
 ) -> None:
     """Declare commands that only fail, so that existing ACL rules that name them still load."""
 
@@ -133,15 +130,7 @@ def _refuse(
     in_tenant = REFUSED if flags & ADMIN else OWN
     for name, arity in arities.items():
         declare = Family(group, categories, CONNECTION)
-        declare(
-            name,
-            UNSUPPORTED,
-            arity=arity,
-            flags=flags,
-            keys=keys,
-            secrets=secrets,
-            in_tenant=in_tenant,
-        )(refuse)
+        declare(name, UNSUPPORTED, arity=arity, flags=flags, keys=keys, in_tenant=in_tenant)(refuse)
 
 
 def _refuse_cluster(flags: int, subcommands: str) -> None:
@@ -156,15 +145,6 @@ _refuse(
     _NO_MODULES,
     ADMIN | NO_SCRIPT,
     {"MODULE|LOAD": -3, "MODULE|LOADEX": -3, "MODULE|UNLOAD": 3},
-)
-_refuse(
-    "generic",
-    _NO_MIGRATE,
-    WRITE,
-    {"MIGRATE": -6},
-    "keyspace dangerous",
-    key("RW access delete", 3) + keys_after("RW access delete", b"KEYS", 6, 1),
-    secrets_after({b"auth": 1, b"auth2": 2}, search_from=6),
 )
 _refuse(
     "server",
