@@ -8,7 +8,7 @@ CATEGORIES: Final = (
 ).split()
 # Redis 8.8, its modules or Valkey 9.1 have these, and shardkv does not. A rule may name them, to no
 # effect.
-FOREIGN_NAMES: Final = frozenset(
+_FOREIGN_NAMES: Final = frozenset(
     b"@array @bloom @cms @cuckoo @json @search @tdigest @timeseries @topk"
     b" arcount ardel ardelrange arget argetrange argrep arinfo arinsert arlastitems arlen"
     b" armget armset arnext arop arring arscan arseek arset client|capa client|import-source"
@@ -26,7 +26,7 @@ _MODULES: Final = frozenset(b"_ft bf cf cms ft json search tdigest timeseries to
 def is_foreign(name: bytes) -> bool:
     """Whether a lower-case command or "@category" is one that only other servers have."""
     module, _, own_name = name.partition(b".")
-    return name in FOREIGN_NAMES or (module in _MODULES and len(own_name) > 0)
+    return name in _FOREIGN_NAMES or (module in _MODULES and len(own_name) > 0)
 
 
 @final

@@ -52,7 +52,17 @@ def difference(left: Number, right: Number) -> Number:
 
 
 def is_below(left: Number, right: Number) -> bool:
+    if left[0] == 0 or right[0] == 0:
+        return left[0] < right[0]
+    # Aligning numbers whose sizes are far apart is slow, and then the larger one's sign decides.
+    gap = _magnitude(left) - _magnitude(right)
+    if gap:
+        return left[0] < 0 if gap > 0 else right[0] > 0
     return difference(left, right)[0] < 0
+
+
+def _magnitude(number: Number) -> i64:
+    return i64(number[0].bit_length()) + number[1]
 
 
 def largest_finite(sign: int) -> Number:
@@ -67,7 +77,7 @@ def check_finite(increment: bytes) -> None:
 
 
 def is_infinite(number: Number) -> bool:
-    return i64(number[0].bit_length()) + number[1] > _RANGE_BITS
+    return _magnitude(number) > _RANGE_BITS
 
 
 def parse_long_double(text: bytes, error: bytes) -> Number:

@@ -166,3 +166,19 @@ def test_set_needs_read_access_only_with_get(r):
     locate = COMMANDS[b"set"].locate_keys
     assert locate([b"k", b"get"]) == [(b"k", "OW update")]
     assert locate([b"k", b"v", b"get"]) == [(b"k", "RW access update")]
+
+
+def test_a_rate_limit_keeps_its_window_and_stops_at_its_bound(r, local):
+    limit = "INCREX n UBOUND 2 EX 60 ENX"
+    assert r(limit) == [1, 1]
+    local.advance(20_000)
+    assert [r(limit), r(limit), r("TTL n")] == [[2, 1], [2, 0], 40]
+    local.advance(40_001)
+    assert [r(limit), r("TTL n")] == [[1, 1], 60]
+
+
+def test_msetex_gives_every_key_its_lifetime(r):
+    assert r("MSETEX 2 a 1 b 2 PX 1500") == 1
+    assert [r("PTTL a"), r("PTTL b")] == [1500, 1500]
+    keys = COMMANDS[b"msetex"].locate_keys(b"2 a 1 b 2 PX 1500".split())
+    assert keys == [(b"a", "OW update"), (b"b", "OW update")]

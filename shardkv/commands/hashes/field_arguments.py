@@ -32,8 +32,10 @@ def parse_expiry_options(args: list[bytes]) -> tuple[list[bytes], bytes]:
     condition = b""
     at: i64 = 2
     while at < len(args):
-        option = upper_case(args[at])
+        option = args[at]
         at += 1
+        if option != b"FIELDS":
+            option = upper_case(option)
         if option == b"FIELDS":
             if names is not None:
                 raise ReplyError(_FIELDS_TWICE)
@@ -52,12 +54,12 @@ def parse_expiry_options(args: list[bytes]) -> tuple[list[bytes], bytes]:
     return names, condition
 
 
-def _counted(args: list[bytes], at: i64, width: int, bad_count: bytes) -> list[bytes]:
+def _counted(args: list[bytes], at: i64, width: i64, bad_count: bytes) -> list[bytes]:
     """The words after the count at `at`, which counts groups of `width` words."""
-    end = int(at) + 1 + parse_int_between(args[at], 1, INT64_MAX, bad_count) * width
-    if end > len(args):
+    count: i64 = parse_int_between(args[at], 1, INT64_MAX, bad_count)
+    if count > (len(args) - at - 1) // width:
         raise ReplyError(b"ERR wrong number of arguments")
-    return args[at + 1 : end]
+    return args[at + 1 : at + 1 + count * width]
 
 
 def _unknown(word: bytes) -> ReplyError:
@@ -90,7 +92,7 @@ class FieldOptions:
         args = call.args
         at: i64 = 1
         while at < len(args):
-            option = args[at].upper()
+            option = upper_case(args[at])
             if option == b"FIELDS":
                 at = self._read_fields(call, at + 1, 2 if setting else 1)
             elif option in (b"EX", b"PX", b"EXAT", b"PXAT", self._untimed):
@@ -108,7 +110,7 @@ class FieldOptions:
             else:
                 raise _unknown(args[at])
 
-    def _read_fields(self, call: Call, at: i64, width: int) -> i64:
+    def _read_fields(self, call: Call, at: i64, width: i64) -> i64:
         args = call.args
         if self.items:
             raise ReplyError(_FIELDS_TWICE)

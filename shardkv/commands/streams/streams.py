@@ -101,12 +101,12 @@ def xadd(call: Call) -> None:
     text = format_id(entry_id)
     call.reply.bulk(text)
     if call.context.keyspace.journal.enabled:
-        head = [name] if producer is None else [name, b"IDMP", producer, message]
-        if options is not None and trimmed and options.is_plain():
-            head += exact_trim(stream)
-        head.append(text)
+        is_plain = options is not None and trimmed and options.is_plain()
+        head = [name] + exact_trim(stream) + [text] if is_plain else [name, text]
+        if producer is not None:
+            head[1:1] = [b"IDMP", producer, message]
         call.log(b"XADD", head + args[id_at + 1 :])
-        if options is not None and trimmed and not options.is_plain():
+        if options is not None and trimmed and not is_plain:
             options.log_trim(call, stream)
 
 
