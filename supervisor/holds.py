@@ -53,7 +53,7 @@ from shardkv.ipc.messages import (
     Step,
     WantHold,
 )
-from shardkv.protocol.errors import LOADING, ReplyError
+from shardkv.protocol.errors import LOADING, WORKER_NOT_ANSWERING, ReplyError
 from shardkv_supervisor.children.child import DIED, Child, Pending
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.hold_claims import HoldClaims
@@ -65,7 +65,6 @@ _MUTUAL_PATIENCE = 2.0
 _FORGETTING = 0.1  # A worker's delay counts for this much less with each second that passes.
 _EXTENSION_PATIENCE = 5.0  # the script's own worker serves nobody meanwhile
 _DEADLOCK = b"TRYAGAIN That db's worker runs a script that is waiting for this one"
-_NOT_STOPPING = b"BUSY That db's worker is not answering"
 
 
 class Hold:
@@ -285,7 +284,9 @@ class Holds:
                 raise ReplyError(hold.log_failure())
         except (ReplyError, trio.TooSlowError) as error:
             hold.release(kept)
-            raise (error if isinstance(error, ReplyError) else ReplyError(_NOT_STOPPING)) from None
+            if isinstance(error, ReplyError):
+                raise
+            raise ReplyError(WORKER_NOT_ANSWERING) from None
         finally:
             hold.awaited = None
         self._driving[child] = hold

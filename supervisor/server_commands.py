@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import trio
-
 from shardkv.commands.admin.server import Server, ServerCall, Transfer
 from shardkv.engine.client import client_from
 from shardkv.engine.command import Command
@@ -15,6 +13,7 @@ from shardkv.engine.registry import resolve
 from shardkv.ipc.messages import Answer, ServerCommand, SocketCommand
 from shardkv.protocol.errors import INTERNAL, ReplyError
 from shardkv.protocol.reply import Reply
+from shardkv_supervisor.children.admission import Admission
 from shardkv_supervisor.children.broadcasts import WAITING_WORKER
 from shardkv_supervisor.children.child import Child
 from shardkv_supervisor.persistence.backup_socket import Transfers
@@ -38,17 +37,12 @@ def answering_failure(asker: Child, request: Any) -> Iterator[None]:
 async def run_server_command(
     server: Server,
     commands: dict[bytes, Command],
-    admission: trio.StrictFIFOLock,
+    admission: Admission,
     asker: Child,
     request: ServerCommand,
 ) -> None:
-    """One command starts in each pass of the scheduler, unless a whole worker waits for it.
-
-    Otherwise each message of a hold would wait behind every client that asks for INFO.
-    """
     if not request.nested:
-        async with admission:
-            pass
+        await admission.wait()
     WAITING_WORKER.set(asker if request.nested else None)
     asker.send(Answer(request.ticket, await _reply_to(server, commands, request, None)))
 

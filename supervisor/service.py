@@ -95,7 +95,6 @@ class Service:
         self.tenants = Tenants(
             self, self._fleet, directory, self._follow_layout, self._wait_until_logged
         )
-        self._admission = trio.StrictFIFOLock()
         self._holds = Holds(self._fleet, Commits(self._fleet, directory, self._reload_soon))
         self._recovery = Recovery(self._fleet, self._holds, directory)
         self._switching_log = trio.Lock()
@@ -275,9 +274,8 @@ class Service:
         with answering_failure(child, message):
             match message:
                 case m.ServerCommand():
-                    in_task(
-                        run_server_command, self, self._commands, self._admission, child, message
-                    )
+                    admission = self._fleet.admission
+                    in_task(run_server_command, self, self._commands, admission, child, message)
                 case m.SocketCommand():
                     arguments = (self._transfers, child, message, child.take_descriptor())
                     in_task(run_socket_command, self, self._commands, *arguments)
