@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from shardkv.commands.admin.server import Server, ServerCall, Transfer
-from shardkv.engine.client import client_from
+from shardkv.engine.client import Client, client_from
 from shardkv.engine.command import Command
 from shardkv.engine.registry import resolve
+from shardkv.engine.stats.origin import origin
 from shardkv.ipc.messages import Answer, ServerCommand, SocketCommand
 from shardkv.protocol.errors import INTERNAL, ReplyError
 from shardkv.protocol.reply import Reply
@@ -76,7 +77,16 @@ async def _reply_to(
         )
     except Exception as error:
         if not isinstance(error, ReplyError):
-            _log.exception("%s failed unexpectedly", client.last_command.decode())
+            name = client.last_command.decode()
+            _log.exception("%s failed unexpectedly for %s", name, _label_of(server, client))
         reply.take()
         reply.error(error.text if isinstance(error, ReplyError) else INTERNAL)
     return reply.take()
+
+
+def _label_of(server: Server, client: Client) -> str:
+    name, db = "", int(client.db)
+    for tenant in server.tenants.all():
+        if tenant.id == client.tenant:
+            name, db = tenant.name, tenant.dbs.index(db)
+    return f"client {client.id} ({origin(name.encode(), db, client.user)})"

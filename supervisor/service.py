@@ -142,8 +142,9 @@ class Service:
         *args: *Args,
         patience: float = 0.05,
         on_answer: Callable[[int, Result], None] | None = None,
+        among: set[int] | None = None,
     ) -> dict[int, Result]:
-        answers = await self._broadcasts.run(procedure.name, args, patience, on_answer)
+        answers = await self._broadcasts.run(procedure.name, args, patience, on_answer, among)
         return {number: procedure.result_from(value) for number, value in answers.items()}
 
     async def configure(self, change: Callable[[Settings], Settings], nested: bool) -> None:

@@ -11,6 +11,7 @@ from shardkv.engine.client import NO_EVICT
 from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.shared_state import SETTINGS
 from shardkv.engine.stats.client_rows import client_footprint
+from shardkv.engine.stats.origin import client_label
 from shardkv.ipc.scoreboard import CLIENT_MEMORY, LARGEST_CLIENT, Scoreboard
 from shardkv.net.connection_state import ConnectionState
 from shardkv.net.connection_table import ConnectionTable
@@ -91,7 +92,7 @@ class ClientMemory:
         by_size = sorted(self._sizes, key=self._sizes.__getitem__)
         while self._must_evict():
             connection = by_size.pop()
-            _log.warning("closing client %d: over maxmemory-clients", connection.client.id)
+            _log.warning("closing %s: over maxmemory-clients", client_label(connection))
             connection.namespace.stats.evicted_clients += 1
             connection.kill()
             self._total -= self._sizes.pop(connection)

@@ -19,6 +19,7 @@ from shardkv.engine.departure import client_left
 from shardkv.engine.dispatch import accept_answer, execute, reject
 from shardkv.engine.events.monitor_feed import show_command
 from shardkv.engine.request_end import end_request
+from shardkv.engine.stats.origin import client_label
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer, Handover, ServerCommand, SocketCommand
 from shardkv.net.client_socket import READ_SIZE, ClientSocket
@@ -75,7 +76,7 @@ class Connection(ConnectionState):
         try:
             self.socket = ClientSocket(fd, self.table.poller, self.on_ready)
         except OSError as error:
-            _log.warning("closing client %d: cannot watch it: %s", self.client.id, error.strerror)
+            _log.warning("closing %s: cannot watch it: %s", client_label(self), error.strerror)
             self.close()
             return
         self.reply.resp3 = self.client.resp3
@@ -124,7 +125,7 @@ class Connection(ConnectionState):
 
     def fail(self) -> None:
         """Called while handling an unexpected failure, which must end nothing but this client."""
-        _log.exception("closing client %d after an unexpected failure", self.client.id)
+        _log.exception("closing %s after an unexpected failure", client_label(self))
         self.reply.truncate(0)
         self._output = None
         if self.state == LEAVING:
@@ -190,12 +191,12 @@ class Connection(ConnectionState):
         try:
             self._run_requests()
         except ProtocolError as error:
-            _log.debug("%s from client %d", error.text, self.client.id)
+            _log.debug("%s from %s", error.text, client_label(self))
             self.namespace.stats.count_error(error.text)
             self.reply.error(error.text)
             self.client.mode |= CLOSING
         except Exception:
-            _log.exception("closing client %d after an unexpected failure", self.client.id)
+            _log.exception("closing %s after an unexpected failure", client_label(self))
             self.killed = True
         self._events += context.events.emitted - emitted
         self.running = False
@@ -257,7 +258,7 @@ class Connection(ConnectionState):
         return self._output is not None
 
     def drop_for_output(self) -> None:
-        _log.warning("closing client %d: over client-output-buffer-limit", self.client.id)
+        _log.warning("closing %s: over client-output-buffer-limit", client_label(self))
         self.namespace.stats.output_limit_closes += 1
         self.killed = True
 
@@ -369,7 +370,7 @@ class Connection(ConnectionState):
             self.parser.feed(data)
         limit = self.table.input_limit if self.parser.trusted else i64(_UNAUTHENTICATED_BUFFER)
         if self.parser.held_size() + self.client.queue_size > limit:
-            _log.warning("closing client %d: over client-query-buffer-limit", self.client.id)
+            _log.warning("closing %s: over client-query-buffer-limit", client_label(self))
             stats.input_limit_closes += 1
             self.killed = True
         self.wake()

@@ -10,6 +10,7 @@ from mypy_extensions import i64
 
 from shardkv.engine.namespace import Namespace
 from shardkv.engine.stats.client_rows import client_footprint
+from shardkv.engine.stats.origin import client_label
 from shardkv.net.connection_state import READY, ConnectionState
 
 _NOTABLE: Final = 4096  # Bytes. Smaller clients are bounded by `maxclients`.
@@ -48,7 +49,7 @@ class TenantBuffers:
             size = sizes.pop(connection)
             namespace.buffered -= size
             namespace.stats.evicted_clients += 1
-            what = f"closing client {connection.client.id}, which holds {size} bytes"
+            what = f"closing {client_label(connection)}, which holds {size} bytes"
             namespace.note_refusal(b"client-buffers", what)
             if connection.state == READY:  # Otherwise it would pass for a running command's reply.
                 connection.reply.error(_CLOSED % namespace.buffer_limit)

@@ -1,6 +1,6 @@
 """Running a procedure in every child, without waiting long for one that does not answer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -32,11 +32,13 @@ class Broadcasts:
         args: Sequence[Any],
         patience: float,
         on_answer: Callable[[int, Any], None] | None,
+        among: Collection[int] | None = None,
     ) -> dict[int, Any]:
         """Gives the answers that come in time. `on_answer` gets the late ones too."""
         asked = {
             child: self._ask(child, procedure, args, on_answer)
             for _, child in sorted(self._fleet.children.items())
+            if among is None or child.number in among
             if self._unanswered.get(child, 0) < _MOST_UNANSWERED
         }
         # A child that has been silent for long already is not waited for again.

@@ -144,6 +144,7 @@ class Fleet:
                 STATE_NAMES[self.scoreboard.stat(number, STATE)],
                 [db for db, worker in hosts_dbs if worker == number],
                 self._restarts[number],
+                self.scoreboard.stat(number, RUNNING),
             )
             for number in self.workers
         ]
@@ -177,7 +178,11 @@ class Fleet:
             return ""
         command, db = divmod(running, 1 << RUNNING_DB_BITS)
         name = ALL_COMMANDS[command].name.decode().upper()
-        return f" while running {name} on db {db - 1}, or a fast command just after it"
+        place = f"db {db - 1}"
+        for tenant in self.layout.tenants.values():
+            if db - 1 in tenant.dbs:
+                place = f"db {tenant.dbs.index(db - 1)} of tenant {tenant.name}"
+        return f" while running {name} on {place}, or a fast command just after it"
 
     def _strike_off(self, child: Child) -> None:
         self.children.pop(child.number, None)

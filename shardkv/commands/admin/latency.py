@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardkv.commands.admin.per_namespace import PerNamespace
+from shardkv.commands.admin.per_namespace import PerNamespace, processes_of
 from shardkv.commands.admin.server import ServerCall
 from shardkv.commands.admin.stats_collector import PATIENCE, report_for
 from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, OWN, SERVER
@@ -55,7 +55,9 @@ def _spikes(context: ServerContext, tenant: int) -> list[Any]:
 async def _gather(call: ServerCall) -> dict[bytes, _Event]:
     """A tenant has only the spikes of its own commands."""
     events = _events_of(call.server, call.tenant)
-    answers = await call.server.broadcast(LATENCY_SPIKES, call.client.tenant, patience=PATIENCE)
+    answers = await call.server.broadcast(
+        LATENCY_SPIKES, call.client.tenant, patience=PATIENCE, among=processes_of(call.tenant)
+    )
     for answer in answers.values():
         for name, spikes, worst in answer:
             events.setdefault(name, _Event()).merge(spikes, worst)

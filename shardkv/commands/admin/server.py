@@ -95,10 +95,12 @@ class Server(Hashable, Protocol):
         *args: *Args,
         patience: float = 0.05,
         on_answer: Callable[[int, Result], None] | None = None,
+        among: set[int] | None = None,
     ) -> dict[int, Result]:
         """Run a procedure in every process. Returns the timely answers, by process number.
 
         `on_answer` is given each process's number and answer, however late that comes.
+        With `among`, only the processes that have those numbers are asked.
         """
 
     async def configure(self, change: Callable[[Settings], Settings], nested: bool) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkv.acl.user import User
-from shardkv.commands.admin.per_namespace import PerNamespace
+from shardkv.commands.admin.per_namespace import PerNamespace, processes_of
 from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.admin.stats_collector import PATIENCE
 from shardkv.config.tenant import HOST, Tenant
@@ -51,6 +51,7 @@ class _SlowLog:
             HOST if tenant is None else tenant.id,
             self._gathered,
             patience=PATIENCE,
+            among=processes_of(tenant),
         )
         arrivals = []
         for number, (pid, commands) in answers.items():

@@ -128,6 +128,7 @@ class StatsCollector:
             by_tenant,
             patience=_FIRST_PATIENCE if is_first else PATIENCE,
             on_answer=self._take_in,
+            among=processes_of(tenant),
         )
         self._follow_epoch()
         shards = [
