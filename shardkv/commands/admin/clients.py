@@ -1,10 +1,9 @@
 """The CLIENT subcommands that concern every client, wherever it is."""
 
 import time
-from collections.abc import Callable
 from typing import Final
 
-from shardkv.acl.user import DEFAULT_USER
+from shardkv.commands.admin.client_filters import FILTER_NAMES, FILTER_SYNTAX, parse_filters
 from shardkv.commands.admin.server import ServerCall
 from shardkv.config.tenant import HOST
 from shardkv.engine.blocking import unblock
@@ -12,11 +11,11 @@ from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, OWN, REFUSED, SER
 from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.procedures import DESCRIBE_CLIENTS, UNBLOCK_CLIENT
 from shardkv.engine.registry import Family
-from shardkv.engine.shared_state import CONDITIONS, KILLED, TENANTS, USERS
+from shardkv.engine.shared_state import CONDITIONS, KILLED
 from shardkv.engine.stats.client_rows import FLAG_ORDER, Row
 from shardkv.engine.timers import monotonic_milliseconds
-from shardkv.protocol.errors import BAD_TIMEOUT, SYNTAX, ReplyError, misused_subcommand
-from shardkv.protocol.numbers import INT64_MAX, parse_int, parse_int_between
+from shardkv.protocol.errors import BAD_TIMEOUT, ReplyError, misused_subcommand
+from shardkv.protocol.numbers import INT64_MAX, parse_int
 
 command: Final = Family("connection", "connection", SERVER)
 
@@ -26,10 +25,7 @@ _ADMINS: Final = ADMIN | _ANYONE
 # all, because only it has the whole list.
 _PATIENCES: Final = (0.1, 0.5, 5.0)
 _UNBLOCK_PATIENCE: Final = 0.5
-_TYPES: Final = (b"normal", b"pubsub", b"master", b"slave", b"replica")
 _UNBLOCKED: Final = b"UNBLOCKED client unblocked via CLIENT UNBLOCK"
-
-Filter = Callable[[Row], bool]
 
 
 # Listing
@@ -42,7 +38,7 @@ async def info(call: ServerCall) -> None:
 
 
 @command(
-    "CLIENT|LIST [TYPE <NORMAL | MASTER | REPLICA | PUBSUB>] [ID client-id [client-id ...]]",
+    f"CLIENT|LIST [<{FILTER_SYNTAX}> ...]",
     "Describes the connections.",
     arity=-2,
     flags=_ADMINS,
@@ -50,15 +46,13 @@ async def info(call: ServerCall) -> None:
 )
 async def list_(call: ServerCall) -> None:
     args = call.args[1:]
-    if not args:
-        rows = await _gather(call)
-    elif len(args) == 2 and args[0].lower() == b"type":
-        rows = list(filter(_of_type(args[1]), await _gather(call)))
-    elif len(args) >= 2 and args[0].lower() == b"id":
+    words = [word.upper() for word in args]
+    if len(words) >= 2 and words[0] == b"ID" and FILTER_NAMES.isdisjoint(words[1:]):
+        # In Redis's form, the clients come in the order in which they are named.
         ids = [parse_int(word, b"ERR Invalid client ID") for word in args[1:]]
         rows = await _gather(call, ids)
     else:
-        raise ReplyError(SYNTAX)
+        rows = list(filter(parse_filters(call, args), await _gather(call)))
     call.reply.verbatim(b"".join(map(_line, rows)))
 
 
@@ -98,19 +92,11 @@ def _line(row: Row) -> bytes:
     return b" ".join(fields) + b"\n"
 
 
-def _of_type(name: bytes) -> Filter:
-    wanted = name.lower()
-    if wanted not in _TYPES:
-        raise ReplyError(b"ERR Unknown client type '%b'" % name[:128])
-    return lambda row: wanted == (b"pubsub" if b"P" in row["flags"] else b"normal")
-
-
 # Killing
 
 
 @command(
-    "CLIENT|KILL <ip:port | <ID client-id | TYPE <NORMAL | MASTER | REPLICA | PUBSUB>"
-    " | USER username | ADDR ip:port | LADDR ip:port | SKIPME <YES | NO> | MAXAGE seconds ...>>",
+    f"CLIENT|KILL <ip:port | <{FILTER_SYNTAX}> ...>",
     "Closes connections.",
     arity=-3,
     flags=_ADMINS,
@@ -119,9 +105,8 @@ def _of_type(name: bytes) -> Filter:
 async def kill(call: ServerCall) -> None:
     args = call.args[1:]
     by_address = len(args) == 1
-    filters = [_having("addr", args[0])] if by_address else _kill_filters(call, args)
-    rows = await _gather(call)
-    ids = [row["id"] for row in rows if all(accepts(row) for accepts in filters)]
+    accepts = parse_filters(call, [b"ADDR", *args] if by_address else [b"SKIPME", b"yes", *args])
+    ids = [row["id"] for row in await _gather(call) if accepts(row)]
     if ids:
         call.server.share(KILLED, b"", ids)
     if not by_address:
@@ -130,51 +115,6 @@ async def kill(call: ServerCall) -> None:
         call.reply.ok()
     else:
         raise ReplyError(b"ERR No such client")
-
-
-def _kill_filters(call: ServerCall, args: list[bytes]) -> list[Filter]:
-    filters = {b"skipme": _kill_filter(call, b"skipme", b"yes")}
-    for option, value in zip(args[::2], args[1::2], strict=False):
-        filters[option.lower()] = _kill_filter(call, option.lower(), value)
-    if len(args) % 2:
-        raise ReplyError(SYNTAX)
-    return list(filters.values())
-
-
-def _kill_filter(call: ServerCall, option: bytes, value: bytes) -> Filter:
-    match option:
-        case b"id":
-            error = b"ERR client-id should be greater than 0"
-            return _having("id", parse_int_between(value, 1, INT64_MAX, error))
-        case b"maxage":
-            age = parse_int(value, b"ERR maxage is not an integer or out of range")
-            if age <= 0:
-                raise ReplyError(b"ERR maxage should be greater than 0")
-            return lambda row: row["age"] >= age
-        case b"type":
-            return _of_type(value)
-        case b"addr" | b"laddr":
-            return _having(option.decode(), value)
-        case b"user":
-            if not _is_known_user(call, value):
-                raise ReplyError(b"ERR No such user '%b'" % value[:128])
-            return _having("user", value)
-        case b"skipme" if value.lower() in (b"yes", b"no"):
-            return lambda row: value.lower() == b"no" or row["id"] != call.client.id
-    raise ReplyError(SYNTAX)
-
-
-def _is_known_user(call: ServerCall, name: bytes) -> bool:
-    """A tenant must not learn which other users exist."""
-    shared, tenant = call.server.shared, call.tenant
-    if tenant is None:
-        return name in shared.topic(USERS) or name in shared.topic(TENANTS)
-    own = tenant.name.encode()
-    return name in (own, DEFAULT_USER) or b"tenant=" + own in shared.topic(USERS).get(name, [])
-
-
-def _having(field: str, value: bytes | int) -> Filter:
-    return lambda row: row[field] == value
 
 
 # Waking and pausing
