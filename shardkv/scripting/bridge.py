@@ -49,7 +49,8 @@ class Bridge:
 
     def log(self, level: int, message: bytes) -> None:
         if _log.isEnabledFor(_LOG_LEVELS[level]):
-            _log.log(_LOG_LEVELS[level], "script says %s", quote(message).decode())
+            words = (quote(message).decode(), self._watchdog.host.caller())
+            _log.log(_LOG_LEVELS[level], "script says %s for %s", *words)
 
     def _run(self, name: bytes, args: list[bytes]) -> object:
         watchdog = self._watchdog

@@ -24,6 +24,10 @@ class ScriptHost:
         """Whether the caller may run a command, or None if there is no such command."""
         raise NotImplementedError
 
+    def caller(self) -> str:
+        """Whose script this is, for the log. One that is being loaded or replayed is nobody's."""
+        return "no client"
+
     def time_limit(self) -> float:
         """The seconds after which `pulse` starts to be called. Short scripts never ask for it."""
         raise NotImplementedError

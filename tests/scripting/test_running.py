@@ -163,7 +163,7 @@ def test_sha1hex(lua):
 def test_log_cannot_forge_a_line(lua, caplog):
     lua(r"redis.log(redis.LOG_WARNING, 'a\nb', 2)")
     assert [(entry.levelno, entry.message) for entry in caplog.records] == [
-        (logging.WARNING, r'script says "a\nb 2"')
+        (logging.WARNING, r'script says "a\nb 2" for no client')
     ]
 
 

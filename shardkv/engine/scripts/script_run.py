@@ -20,6 +20,7 @@ from shardkv.engine.procedures import BUSY_SCRIPT_INFO, KILL_SCRIPT
 from shardkv.engine.registry import look_up
 from shardkv.engine.scripts.restart import Restarter
 from shardkv.engine.scripts.script_cache import Program
+from shardkv.engine.stats.origin import client_label
 from shardkv.protocol.errors import BUSY_RUNNING, OUT_OF_MEMORY, ReplyError
 from shardkv.scripting.runner import AbortScript, RunError
 from shardkv.scripting.source import ALLOW_OOM, NO_WRITES, UNDECLARED
@@ -128,6 +129,9 @@ class ScriptRun(ScriptHost):
             return None
         return may_run(self._step, command, args)
 
+    def caller(self) -> str:
+        return client_label(self._caller)
+
     def time_limit(self) -> float:
         threshold = self._context.shared.settings.busy_reply_threshold
         return threshold / 1000.0 if threshold else math.inf
@@ -135,8 +139,8 @@ class ScriptRun(ScriptHost):
     def pulse(self) -> bool:
         context = self._context
         if not context.mode & IS_BUSY:
-            words = (self._name.decode(), self._kind.decode())
-            _log.warning("script %s is slow; %s KILL ends it unless it has written", *words)
+            words = (self._name.decode(), self.caller(), self._kind.decode())
+            _log.warning("script %s of %s is slow; %s KILL ends it unless it has written", *words)
             self._restarter.give_up()  # Its events are about to be sent, and cannot be taken back.
             context.conditions.set_busy(BUSY_RUNNING % self._kind)
         context.serve_while_busy()
@@ -206,7 +210,7 @@ class ScriptRun(ScriptHost):
 
 
 def _at_lua_limit(call: Call, error: bytes) -> bytes:
-    call.namespace.note_refusal(b"lua-memory", "a script was ended")
+    call.namespace.note_refusal(b"lua-memory", f"a script of {client_label(call)} was ended")
     limit = call.namespace.scripts.lua_limit
     return error + b" (the tenant's limit lua-memory is %d bytes)" % limit
 
