@@ -56,6 +56,8 @@ class Peers:
 
     def __init__(self) -> None:
         self.holding = False  # This process is in a hold, so it may call the hold's other workers.
+        # If this is set, the hold that this process drives is rolled back with this error.
+        self.hold_error = b""
         self.running: i64 = 0
         self.unsent_reply: deque[Any] = deque()  # The rest of a large reply to a hold's driver.
         self.savepoint: Any = None  # Of the script that may yet need another worker.
