@@ -43,6 +43,8 @@ class Namespaces:
         self._keyspace = keyspace
         self._eviction = eviction
         self._to_empty: dict[Database, None] = {}
+        self._awaited: dict[int, Namespace] = {}
+        self._highest_id: i64 = HOST
         self._deleted: Namespace | None = None
         self._replay: Namespace | None = None
         for db in keyspace.owned:
@@ -62,7 +64,11 @@ class Namespaces:
             return namespace
         tenant = self._by_id.get(tenant_id)
         if tenant is None:
-            return self._for_deleted()
+            return (
+                self._for_awaited(tenant_id)
+                if tenant_id > self._highest_id
+                else self._for_deleted()
+            )
         namespace = self.live[tenant_id] = Namespace(self._surroundings, self._process, tenant_id)
         namespace.define(tenant)
         return namespace
@@ -87,6 +93,17 @@ class Namespaces:
             namespace.stats.reset()
             namespace.scripts.evicted = 0
             namespace.usage.seconds = 0.0
+
+    def _for_awaited(self, tenant_id: i64) -> Namespace:
+        """A client can arrive before the news of its tenant, which comes on another link.
+
+        The news is read before any request runs. If none comes, the tenant was deleted before
+        this process started.
+        """
+        if tenant_id not in self._awaited:
+            self._awaited[tenant_id] = Namespace(self._surroundings, self._process, tenant_id)
+            self._awaited[tenant_id].delete()
+        return self._awaited[tenant_id]
 
     def _for_deleted(self) -> Namespace:
         """For a client that was on its way here while its tenant was deleted."""
@@ -117,6 +134,10 @@ class Namespaces:
                 keyspace.add(index)
                 added.append(index)
         self._eviction.follow_keyspace(added)
+        self._highest_id = max(self._highest_id, tenant.id)
+        if tenant.id in self._awaited:
+            self.live[tenant.id] = self._awaited.pop(tenant.id)
+            self.live[tenant.id].is_deleted = False
         if tenant.id in self.live:
             self.live[tenant.id].define(tenant)
         owned = self._owned_of(tenant.dbs)
