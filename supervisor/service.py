@@ -43,6 +43,7 @@ from shardkv_supervisor.persistence.backups import Backups
 from shardkv_supervisor.persistence.commits import Commits
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.emergency_save import save_survivors
+from shardkv_supervisor.persistence.growth import Growth
 from shardkv_supervisor.persistence.load_errors import own_file_refused
 from shardkv_supervisor.persistence.log_state import LogMode
 from shardkv_supervisor.persistence.manifest import Manifest
@@ -93,10 +94,16 @@ class Service:
         self._fleet = Fleet(self.shared, for_clients, directory.lock, layout)
         self._broadcasts = Broadcasts(self._fleet)
         self.tenants = Tenants(
-            self, self._fleet, directory, self._follow_layout, self._wait_until_logged
+            self,
+            self._fleet,
+            directory,
+            self._follow_layout,
+            self._wait_until_logged,
+            self._add_worker,
         )
         self._holds = Holds(self._fleet, Commits(self._fleet, directory, self._reload_soon))
         self._recovery = Recovery(self._fleet, self._holds, directory)
+        self._growth = Growth(self._fleet, directory, self._recovery)
         self._switching_log = trio.Lock()
         self._stopping = trio.Lock()
         self.share(SETTINGS, b"", asdict(settings))
@@ -264,6 +271,9 @@ class Service:
     async def _keep(self, number: int, task_status: trio.TaskStatus[None]) -> None:
         await self._fleet.keep(number, self._on_message, self._reload, task_status)
 
+    async def _add_worker(self, change: Callable[[Manifest], Manifest]) -> None:
+        await self._growth.add_worker(self._nursery, self._keep, change)
+
     def _on_message(self, child: Child, message: Any) -> None:
         def in_task(serve: Callable[..., Awaitable[None]], *arguments: Any) -> None:
             async def run() -> None:
@@ -315,6 +325,8 @@ class Service:
 
     async def _reload(self, child: Child) -> None:
         await self._recovery.finished.wait()
+        if child.number not in self._fleet.workers:
+            await self._growth.wait_until_idle()  # It replaces one that died while being added.
         if child.ready:
             return  # it came in time to load with the others
         await self.persistence.before_reload(child.number)
@@ -364,6 +376,7 @@ class Service:
         saves.suspended = True
         self.share(CONDITIONS, b"stopping", True)
         try:
+            await self._growth.wait_until_idle()
             await saves.abort(*Job)
             await self._directory.sync_logs()
             if wanted:

@@ -47,6 +47,7 @@ class Tenants:
         directory: DataDirectory,
         follow_layout: Callable[[], None],
         wait_until_logged: Callable[[frozenset[int]], Awaitable[None]],
+        add_worker: Callable[[Callable[[Manifest], Manifest]], Awaitable[None]],
     ) -> None:
         self.ports = TenantPorts(fleet)
         self._server = server
@@ -54,6 +55,7 @@ class Tenants:
         self._directory = directory
         self._follow_layout = follow_layout
         self._wait_until_logged = wait_until_logged
+        self._add_worker = add_worker
         self._by_id: dict[int, Tenant] = {}
         self._scripts: dict[int, ScriptTexts] = {}
         self._changing = trio.StrictFIFOLock()
@@ -120,8 +122,6 @@ class Tenants:
             tenant = layout.set(name, changes, purged, self._fleet.scoreboard.stats(MEMORY))
             if tenant == old and (by_tenant != HOST or self._directory.is_attached):
                 return
-            if layout.workers > len(self._fleet.workers):
-                raise ConfigError(f"tenant {name}: worker: a new worker needs a restart")
             unlogged = layout.applied_to(shared.settings).unlogged_dbs()
             joining = shared.settings.unlogged_dbs() - unlogged
             await require_log_room(self._server, joining.difference(self._fleet.layout.retired))
@@ -176,12 +176,15 @@ class Tenants:
         before = self._fleet.layout
 
         def change(old: Manifest) -> Manifest:
-            return replace(old.with_layout(layout), purged=sorted(unlogged & {*old.purged, *new}))
+            # A purge that ended while a db was being turned on may have left it in the list.
+            purged = self._fleet.shared.settings.unlogged_dbs().intersection(old.purged) | new
+            return replace(old.with_layout(layout), purged=sorted(unlogged & purged))
 
         try:
             if attach:
                 await directory.attach()
-            await directory.commit(change)
+            needs_worker = layout.workers > len(self._fleet.workers)
+            await (self._add_worker if needs_worker else directory.commit)(change)
         except OSError as error:
             if directory.manifest.tenants != before.stored_tenants():  # Only the last sync failed.
                 with contextlib.suppress(OSError):

@@ -59,7 +59,9 @@ class Layout:
         free = iter(db for db in range(settings.databases, MOST_DBS) if db not in taken)
         owners = {db: name for name, entry in stored.items() for db in entry["dbs"]}
         load: Counter[int] = Counter()
-        next_own = layout.shared_workers
+        kept = layout._own_workers_to_keep(settings, stored, stored_placement)
+        in_use = set(kept.values())
+        idle = (n for n in range(layout.shared_workers, MAX_WORKERS + 1) if n not in in_use)
         for name in stored | settings.tenant:
             entry = stored.get(name, {"dbs": [], "options": {}})
             options = _merged(name, entry["options"], settings.tenant.get(name, {}), name in stored)
@@ -70,7 +72,7 @@ class Layout:
                 raise _refusal(name, f"databases: the server cannot have over {MOST_DBS} dbs")
             owners |= dict.fromkeys(dbs, name)
             if options.get("worker") == OWN:
-                worker, next_own = _checked_own(name, next_own), next_own + 1
+                worker = kept[name] if name in kept else _checked_own(name, next(idle))
             elif "worker" in options:
                 worker = layout._pinned(name, options)
             elif first is not None and name not in stored:
@@ -83,8 +85,9 @@ class Layout:
             layout._place(dbs, worker)
             layout.last_id += 1
             layout.tenants[name] = Tenant(layout.last_id, name, dbs, [worker] * len(dbs), options)
+        workers = layout.workers
         for db in retired:
-            layout._place([db], stored_placement[db] if stored_placement[db] < next_own else 0)
+            layout._place([db], stored_placement[db] if stored_placement[db] < workers else 0)
         layout.retired = list(retired)
         return layout
 
@@ -133,6 +136,24 @@ class Layout:
         """Dbs within the host's range go back to the host."""
         gone = self.tenants.pop(name)
         self.retired = sorted([*self.retired, *(db for db in gone.dbs if db >= self.databases)])
+
+    def _own_workers_to_keep(
+        self, settings: Settings, stored: StoredTenants, stored_placement: Sequence[int]
+    ) -> dict[str, int]:
+        """An own worker keeps its number, since another number would take a conversion of all the
+        files. That can leave an idle worker before it, unless they are being converted anyway.
+        """
+        tenants_dbs = {db for entry in stored.values() for db in entry["dbs"]}
+        pairs = enumerate(zip(stored_placement, self.placement, strict=False))
+        if any(was not in (UNUSED, now) and db not in tenants_dbs for db, (was, now) in pairs):
+            return {}
+        return {
+            name: worker
+            for name, entry in stored.items()
+            if entry["options"].get("worker") == OWN
+            and settings.tenant.get(name, {}).get("worker", OWN) == OWN
+            and (worker := stored_placement[entry["dbs"][0]]) >= self.shared_workers
+        }
 
     def _worker_for(
         self, name: str, options: Options, dbs: list[int], old: Tenant | None, memory: Sequence[int]

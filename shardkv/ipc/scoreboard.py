@@ -5,10 +5,13 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
+from shardkv.config.kinds import MAX_WORKERS
+
 SUPERVISOR_VERSION: Final = 0
 PROXY_VERSION: Final = 1
 LAST_CLIENT_ID: Final = 2
 DELIVERY_BEHIND: Final = 3  # 1 while the proxy has more events than it can deliver in a turn
+WORKER_COUNT: Final = 4
 
 # Each worker's figures.
 STATE: Final = 0
@@ -38,11 +41,16 @@ _ROW: Final = 16  # a whole number of cache lines, so that writers do not share 
 
 @final
 class Scoreboard:
-    """The processes that are forked after it is made share it."""
+    """The processes that are forked after it is made share it, so it has room for every worker."""
 
     def __init__(self, workers: int) -> None:
-        self._cells: Any = memoryview(mmap.mmap(-1, 8 * _ROW * (workers + 1))).cast("q")
-        self.workers: i64 = workers
+        self._cells: Any = memoryview(mmap.mmap(-1, 8 * _ROW * (MAX_WORKERS + 1))).cast("q")
+        self.set(WORKER_COUNT, workers)
+
+    @property
+    def workers(self) -> i64:
+        """It can grow at any time."""
+        return self.get(WORKER_COUNT)
 
     def get(self, cell: i64) -> i64:
         value: i64 = self._cells[cell]

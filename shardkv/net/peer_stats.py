@@ -15,6 +15,7 @@ class ScoreboardPeers(Peers):
         self.number = number
         self.placement = placement
         self.scoreboard = scoreboard
+        self._db_of_worker = {worker: db for db, worker in enumerate(placement)}  # Any one will do.
         self._is_current = False
         self._memory: i64 = 0
         self._evictable = (0, 0, 0)
@@ -22,6 +23,7 @@ class ScoreboardPeers(Peers):
     def place(self, db: int, worker: int) -> bool:
         self.placement += [UNUSED] * (db + 1 - len(self.placement))
         self.placement[db] = worker
+        self._db_of_worker.setdefault(worker, db)
         return worker == self.number
 
     def forget_stats(self) -> None:
@@ -40,7 +42,9 @@ class ScoreboardPeers(Peers):
             self._is_current = True
             self._memory = self._sum_and_largest(MEMORY)[0]
             total, largest, worker = self._sum_and_largest(EVICTABLE)
-            self._evictable = total, largest, self.placement.index(worker) if largest else 0
+            # A process that is in a long command may not have heard of a new worker's dbs.
+            db = self._db_of_worker.get(worker)
+            self._evictable = (total, 0, 0) if db is None else (total, largest, db)
 
     def _sum_and_largest(self, stat: i64) -> tuple[i64, i64, i64]:
         """The third is the worker that has the largest."""

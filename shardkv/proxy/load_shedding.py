@@ -17,9 +17,12 @@ class AbandonedRequests:
     and reconnect again and again would otherwise take the places of the other workers' clients.
     """
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self) -> None:
         self.count: i64 = 0
-        self._since: list[dict[int, int]] = [{} for _ in range(workers)]  # by worker, by client id
+        self._since: list[dict[int, int]] = []  # by worker, by client id
+
+    def add_worker(self) -> None:
+        self._since.append({})
 
     def add(self, worker: i64, client_id: int, now: int) -> None:
         if client_id not in self._since[worker]:

@@ -44,7 +44,6 @@ class Proxy(EventLoop):
         parts.supervisor = self._topics = ProxyTopics(parts, links, self._workers)
         parts.events = self._events = EventOrder(self._collect, self._run_event, monotonic_ns)
         parts.clients = connections = ConnectionTable(shared, poller, self._topics, scoreboard)
-        self._results_sent_at = [0] * scoreboard.workers
         self._published_behind = False
         self.change_listeners: Callable[[Any], None] = lambda message: None
         scoreboard.set(DELIVERY_BEHIND, 0)  # The last proxy may have died while it was behind.
@@ -116,6 +115,7 @@ class Proxy(EventLoop):
             self._workers.notify(message.db, message.procedure, message.args)
 
     def peer_started(self, peer: int, link: Link) -> None:
+        self._workers.make_room_for(peer)
         old = self._workers.links[peer]
         if old is not None:
             self.links.retire(old)
@@ -142,7 +142,7 @@ class Proxy(EventLoop):
     # Internals
 
     def _take_results(self, link: Link, results: RelayResults) -> None:
-        self._results_sent_at[self._workers.links.index(link)] = results.sent
+        self._workers.results_sent_at[self._workers.links.index(link)] = results.sent
         for batch in cast(list[Any], results.batches):
             if batch[0]:
                 self._events.add_stamped(batch[0], BATCH_ENDED, batch)
@@ -155,7 +155,7 @@ class Proxy(EventLoop):
         """Read every link on which the scoreboard shows that results have been sent."""
         for worker, link in enumerate(self._workers.links):
             sent_at = self.scoreboard.stat(worker, RESULTS_SENT_AT)
-            if link is not None and sent_at != self._results_sent_at[worker]:
+            if link is not None and sent_at != self._workers.results_sent_at[worker]:
                 self.links.read(link)
 
     def _run_event(self, name: str, args: Any) -> None:

@@ -17,8 +17,21 @@ from shardkv.proxy.load_shedding import AbandonedRequests
 class WorkerLinks(ScoreboardPeers):
     def __init__(self, placement: list[int], scoreboard: Scoreboard) -> None:
         super().__init__(PROXY_NUMBER, placement, scoreboard)
-        self.links: list[Link | None] = [None] * scoreboard.workers
-        self.abandoned = AbandonedRequests(scoreboard.workers)
+        self.links: list[Link | None] = []
+        self.results_sent_at: list[int] = []  # Each worker's stamp on the last results to arrive.
+        self.abandoned = AbandonedRequests()
+        self.make_room_for(scoreboard.workers - 1)
+
+    def make_room_for(self, worker: int) -> None:
+        """The proxy hears of a new worker through its link or, if it is down, through its dbs."""
+        while len(self.links) <= worker:
+            self.links.append(None)
+            self.results_sent_at.append(0)
+            self.abandoned.add_worker()
+
+    def place(self, db: int, worker: int) -> bool:
+        self.make_room_for(worker)
+        return super().place(db, worker)
 
     def notify(self, db: int, name: str, args: Any) -> None:
         link = self.links[self.placement[db]]

@@ -3,6 +3,7 @@
 import logging
 import math
 import socket
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from typing import Any
@@ -16,7 +17,14 @@ from shardkv.engine.registry import ALL_COMMANDS
 from shardkv.engine.shared_state import FLEET, SharedState
 from shardkv.engine.surroundings import RUNNING_DB_BITS
 from shardkv.ipc.messages import Attach, Change, Start
-from shardkv.ipc.scoreboard import RUNNING, STATE, STATE_NAMES, SUPERVISOR_VERSION, Scoreboard
+from shardkv.ipc.scoreboard import (
+    RUNNING,
+    STATE,
+    STATE_NAMES,
+    SUPERVISOR_VERSION,
+    WORKER_COUNT,
+    Scoreboard,
+)
 from shardkv.persistence.files import describe
 from shardkv.protocol.errors import LOADING, ReplyError
 from shardkv.runtime.bootstrap import process_name
@@ -48,7 +56,7 @@ class Fleet:
         self.admission = Admission()
         self._listeners = [(listener.socket.fileno(), listener.purpose) for listener in listeners]
         self._lock = lock
-        self._restarts = dict.fromkeys([PROXY_NUMBER, *self.workers], 0)
+        self._restarts: Counter[int] = Counter()
         self._version = 0
 
     @property
@@ -111,8 +119,18 @@ class Fleet:
                     child.process.kill()
         death = f"{child.name} (pid {child.process.pid}) died of {child.cause_of_death()}"
         death += self._what_was_running(number)
-        self._strike_off(child)
+        self._strike_off(number)
         return death, trio.current_time() - serving_since
+
+    def add_worker(self) -> None:
+        """Count the child that has the next number as a worker."""
+        self.workers = range(len(self.workers) + 1)
+        self.scoreboard.set(WORKER_COUNT, len(self.workers))
+
+    def forget(self, number: int) -> None:
+        """For a child that is no longer kept, and never became a worker."""
+        self._restarts.pop(number, None)
+        self._strike_off(number)
 
     def ready_workers(self, numbers: list[int] | None = None) -> list[Child]:
         """All of them unless told which. Raises LOADING if one is not ready."""
@@ -136,13 +154,15 @@ class Fleet:
             child.send(Change(self._version, topic, key, value))
 
     def shards(self) -> list[ShardStatus]:
-        hosts_dbs = list(enumerate(self.placement[: self.layout.databases]))
+        hosts_dbs: list[list[int]] = [[] for _ in self.workers]
+        for db in range(self.layout.databases):
+            hosts_dbs[self.placement[db]].append(db)
         return [
             ShardStatus(
                 number,
                 self.pid(number),
                 STATE_NAMES[self.scoreboard.stat(number, STATE)],
-                [db for db, worker in hosts_dbs if worker == number],
+                hosts_dbs[number],
                 self._restarts[number],
                 self.scoreboard.stat(number, RUNNING),
             )
@@ -184,8 +204,8 @@ class Fleet:
                 place = f"db {tenant.dbs.index(db - 1)} of tenant {tenant.name}"
         return f" while running {name} on {place}, or a fast command just after it"
 
-    def _strike_off(self, child: Child) -> None:
-        self.children.pop(child.number, None)
-        if child.number != PROXY_NUMBER:
-            self.scoreboard.clear(child.number)
+    def _strike_off(self, number: int) -> None:
+        self.children.pop(number, None)
+        if number != PROXY_NUMBER:
+            self.scoreboard.clear(number)
         self.share(FLEET, None, None)

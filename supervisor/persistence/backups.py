@@ -48,8 +48,9 @@ class Backups:
             return await self._saves.on_worker(worker, partial(self._take_db, db, files))
         async with self._saves.exclusively() as jobs:
             with self._directory.temporary_name() as name:
-                await jobs.write_all(name)
-                return _joined(self._directory.files(name), files)
+                instant = await jobs.write_all(name)
+                # A worker that is newer than the instant has written no file.
+                return _joined(self._directory.files(name)[: len(instant.changes)], files)
 
     async def spool(self, size: int) -> BinaryIO:
         """Make a file for an upload. It has no name, so no crash can leave it behind."""

@@ -77,7 +77,8 @@ class Conversion:
             else:
                 await self._reshard(old)
         else:
-            directory.manifest = recorded  # Recovery commits it once every shard is found sound.
+            # Recovery commits it, with any new shards, once every shard is found sound.
+            directory.manifest = replace(recorded, shards=recorded.shards[: wanted.workers])
         return None
 
     async def _import(self, source: Path, workers: list[Child]) -> list[Loaded] | None:
@@ -207,6 +208,13 @@ class Conversion:
 
 
 def _fits(old: Manifest, wanted: Manifest) -> bool:
-    """Whether every db that may have keys stays in its shard."""
-    pairs = zip_longest(old.placement, wanted.placement, fillvalue=UNUSED)
-    return old.workers == wanted.workers and all(was in (UNUSED, now) for was, now in pairs)
+    """Whether every db that may have keys stays in its shard.
+
+    The last shards may be dropped if they have only the dbs of deleted tenants.
+    """
+    retired = set(old.retired)
+    pairs = enumerate(zip_longest(old.placement, wanted.placement, fillvalue=UNUSED))
+    dropped = set(range(wanted.workers, old.workers))
+    return dropped <= {old.placement[db] for db in retired} and all(
+        was in (UNUSED, now) or (was in dropped and db in retired) for db, (was, now) in pairs
+    )

@@ -6,6 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import trio
@@ -14,10 +15,11 @@ from shardkv.formats.errors import Fault
 from shardkv.ipc.messages import Load
 from shardkv.persistence.files import FileError, create_private, describe, naming, sync_path
 from shardkv.persistence.loader import annotations_in
+from shardkv.worker.snapshot_job import write_rdb
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.persistence.load_errors import own_file_refused
 from shardkv_supervisor.persistence.locking import DirectoryLock
-from shardkv_supervisor.persistence.manifest import Manifest, NewerFormatError
+from shardkv_supervisor.persistence.manifest import Manifest, NewerFormatError, ShardFiles
 
 OWN_NAMES = {"lock", "manifest", "manifest.new", "snapshot.new"}
 _DATA_FILE = re.compile(r"(?:dump|base|log|moves|part)-(\d+)\.(?:rdb|aof)")
@@ -135,6 +137,8 @@ class DataDirectory:
     def load_order(self, shard: int, logging: bool) -> Load:
         """The message that has a worker load this shard. `Child.ask` fills in the ticket."""
         manifest = self.manifest
+        if shard >= manifest.workers:  # It is added once the others have been found sound.
+            return Load(0, None, [], [], logging)
         start = manifest.start(shard)
         return Load(
             0,
@@ -250,13 +254,27 @@ class DataDirectory:
         await trio.to_thread.run_sync(self._make_shard_directories, workers)
 
     async def create_logs(self, paths: list[str]) -> None:
-        def create() -> None:
-            for path in paths:
-                with naming(path), create_private(path) as file:
-                    os.fsync(file.fileno())
-                sync_path(os.path.dirname(path))
+        await trio.to_thread.run_sync(_create_logs, paths)
 
-        await trio.to_thread.run_sync(create)
+    async def add_shards(self, workers: int, change: Callable[[Manifest], Manifest]) -> None:
+        """Commit a change, together with as many empty shards as it takes to have so many."""
+        async with self._committing:
+            old = self.manifest
+            new = range(old.workers, workers)
+            logs = [f"log-{self.new_generation()}.aof"] if new and old.has_logs() else []
+            shards = [*old.shards, *(ShardFiles(logs=logs) for _ in new)]
+            manifest = change(replace(old, shards=shards))
+
+            def write() -> None:
+                self._make_shard_directories(workers)
+                _create_logs([self.file(shard, log) for shard in new for log in logs])
+                self._write_empty_parts(manifest.snapshot, new)
+                self._replace_manifest(manifest)
+
+            if self.is_attached:
+                await trio.to_thread.run_sync(write)
+            else:
+                self.manifest = manifest
 
     async def sync_logs(self, shard: int | None = None) -> None:
         """Sync one shard's logs, or all. No worker takes part, so a busy one cannot delay it."""
@@ -276,6 +294,15 @@ class DataDirectory:
                 await trio.to_thread.run_sync(self._replace_manifest, change(self.manifest))
             else:
                 self.manifest = change(self.manifest)
+
+    async def commit_snapshot(self, written: int, change: Callable[[Manifest], Manifest]) -> None:
+        """Commit a snapshot of the first so many shards. Any others are newer than its instant."""
+        async with self._committing:
+            manifest = change(self.manifest)
+            if manifest.workers > written:
+                newer = range(written, manifest.workers)
+                await trio.to_thread.run_sync(self._write_empty_parts, manifest.snapshot, newer)
+            await trio.to_thread.run_sync(self._replace_manifest, manifest)
 
     async def remove_unused(self) -> None:
         """Delete the data files that the manifest does not name.
@@ -310,6 +337,12 @@ class DataDirectory:
             (self.path / f"shard-{shard}").mkdir(0o700, exist_ok=True)
         sync_path(self.path)
 
+    def _write_empty_parts(self, snapshot: str | None, shards: range) -> None:
+        if snapshot is not None:
+            for shard in shards:
+                with naming(path := self.file(shard, snapshot)):
+                    write_rdb(path, [], [])
+
     def _replace_manifest(self, manifest: Manifest) -> None:
         with naming(self._draft_path), create_private(self._draft_path) as file:
             file.write(manifest.encode())
@@ -328,6 +361,13 @@ class DataDirectory:
             for path in folder.iterdir():
                 if match := _DATA_FILE.fullmatch(path.name):
                     yield path, int(match[1])
+
+
+def _create_logs(paths: list[str]) -> None:
+    for path in paths:
+        with naming(path), create_private(path) as file:
+            os.fsync(file.fileno())
+        sync_path(os.path.dirname(path))
 
 
 @contextlib.contextmanager

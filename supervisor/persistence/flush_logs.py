@@ -16,7 +16,7 @@ from shardkv.formats.aof.batches import batch_header
 from shardkv.persistence.files import create_private, naming, sync_path
 from shardkv.store.journal import Journal
 from shardkv_supervisor.persistence.directory import DataDirectory
-from shardkv_supervisor.persistence.manifest import Manifest
+from shardkv_supervisor.persistence.manifest import Manifest, ShardFiles
 
 
 async def record_flush(directory: DataDirectory, dbs: Iterable[int]) -> None:
@@ -44,9 +44,10 @@ async def record_flush(directory: DataDirectory, dbs: Iterable[int]) -> None:
 
 def keeping_later_flushes(new: Manifest, old: Manifest, at_instant: Manifest) -> Manifest:
     """Add to a job's `new` manifest the move logs that `old` has gained since the job's instant."""
+    earlier = at_instant.shards + [ShardFiles()] * (old.workers - at_instant.workers)
     shards = [
         replace(files, moves=[name for name in now.moves if name not in before.moves])
-        for files, now, before in zip(new.shards, old.shards, at_instant.shards, strict=True)
+        for files, now, before in zip(new.shards, old.shards, earlier, strict=True)
     ]
     return replace(new, shards=shards)
 

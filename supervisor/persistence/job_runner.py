@@ -79,9 +79,9 @@ class JobRunner:
         flushes = 0
 
         def at_instant() -> None:
-            nonlocal flushes
+            nonlocal flushes, sync_failures
             run.has_instant = True
-            sync_failures.update(triggers.sync_failures)
+            sync_failures = triggers.sync_failures.copy()
             flushes = triggers.unsaved_flushes
             run.under_way.set()
 

@@ -81,7 +81,7 @@ class JobTriggers:
 
     def note_saved(self, changes: list[int], flushes: int) -> None:
         """The counts are those at the snapshot's instant."""
-        self._recovery.saved_changes = changes
+        self._recovery.saved_changes[: len(changes)] = changes  # A worker may be newer than that.
         self.unsaved_flushes -= flushes
         self._saved_at = trio.current_time()
 

@@ -36,6 +36,10 @@ class Instant:
         return replace(manifest, pristine=manifest.pristine and not any(self.changes))
 
 
+class _WorkerAddedError(Exception):
+    """The server has a worker that a rewrite of all shards does not cover."""
+
+
 class Jobs:
     """Run only one job at a time. If it raises ReplyError or OSError, the old files stand."""
 
@@ -67,7 +71,7 @@ class Jobs:
         if instant.aof_was_authoritative:
             # A start loads the logs and not the snapshot, so they must hold at least as much.
             await directory.sync_logs()
-        await directory.commit(with_snapshot)
+        await directory.commit_snapshot(len(instant.changes), with_snapshot)
         self._drop_move_logs(instant)
         return instant.changes
 
@@ -118,6 +122,11 @@ class Jobs:
 
     async def rewrite_all(self, at_instant: Callable[[], None]) -> None:
         """Write every shard's base at one instant, for a log that is off or starting."""
+        while True:
+            with contextlib.suppress(_WorkerAddedError):
+                return await self._try_rewrite_all(at_instant)
+
+    async def _try_rewrite_all(self, at_instant: Callable[[], None]) -> None:
         directory, holds = self._directory, self._holds
         appendonly = self._fleet.shared.settings.appendonly
         await directory.attach()
@@ -125,13 +134,20 @@ class Jobs:
         children = self._fleet.ready_workers()
         left_half_done = holds.commits.left_half_done
         shards = [ShardFiles(base, [log])] * len(children)
+
+        def require_same_workers() -> None:
+            if len(self._fleet.workers) != len(children):
+                raise _WorkerAddedError
+
         await directory.create_logs(directory.files(log))
+        require_same_workers()
         try:
             instant = await self.write_all(
                 base, at_instant, log if appendonly else None, replaces_moves=not appendonly
             )
 
             def with_base(old: Manifest) -> Manifest:
+                require_same_workers()
                 return replace(instant.noted_in(old), shards=shards)
 
             if not appendonly:
@@ -141,6 +157,7 @@ class Jobs:
                 self._drop_move_logs(instant)
                 return
             async with holds.between(), self._becoming_authoritative:
+                require_same_workers()
                 # Until this commit a failed hold could not be undone, and a worker that died came
                 # back without its log. After either, the new logs do not match memory.
                 died = children != self._fleet.ready_workers()
@@ -149,9 +166,8 @@ class Jobs:
                 try:
                     await directory.commit(with_base)
                 finally:
-                    if (
-                        directory.manifest.shards == shards
-                    ):  # Even if the commit's last sync failed.
+                    # This holds even if the commit's last sync has failed.
+                    if directory.manifest.shards == shards:
                         holds.commits.log.advance(LogEvent.BASED)
                         self._end_move_logs()
         finally:
@@ -208,7 +224,7 @@ class Jobs:
                 claims = [self._claims.take(child.number) for child in children]
                 was_authoritative = holds.commits.log.is_authoritative
                 all_logged = was_authoritative and not hold.log_failure()
-                offsets = {n: directory.end_of_logs(n) for n in self._fleet.workers if all_logged}
+                offsets = {n: directory.end_of_logs(n) for n in range(len(children)) if all_logged}
                 moves = {shard: names.copy() for shard, names in directory.move_logs.items()}
                 manifest = directory.manifest
                 directory.flushed_dbs.clear()

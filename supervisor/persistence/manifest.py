@@ -68,7 +68,9 @@ class Manifest:
         return files.base if files.logs else self.snapshot
 
     def load_names(self, shard: int) -> list[str]:
-        """The files that a load reads, in order."""
+        """The files that a load reads, in order. A shard that is yet to be added has none."""
+        if shard >= self.workers:
+            return []
         files = self.shards[shard]
         return [name for name in (self.start(shard), *files.logs, *files.moves) if name]
 

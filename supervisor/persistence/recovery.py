@@ -9,7 +9,7 @@ from dataclasses import replace
 import trio
 
 from shardkv.engine.shared_state import CONDITIONS
-from shardkv.ipc.messages import Loaded, Serve, SwitchMoveLog
+from shardkv.ipc.messages import Loaded, Serve, SwitchLog, SwitchMoveLog
 from shardkv_supervisor.children.child import Child
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
@@ -54,7 +54,7 @@ class Recovery:
         if results is None:
             children = await self._roll_call()  # A worker may have died during a conversion.
             results = await self._load("loading", children, appendonly)
-        names = (name for n in fleet.workers for name in self._names_loaded_by(n))
+        names = (name for n in fleet.workers for name in directory.manifest.load_names(n))
         source = " + ".join(dict.fromkeys(names))
         if directory.is_attached:
             await self._settle_files(children, appendonly)
@@ -90,6 +90,12 @@ class Recovery:
         await self._serve(child, result)
         _log.info("%s is ready again, with %d keys", child.name, sum(result.keys.values()))
 
+    async def take_in(self, child: Child) -> None:
+        """For a worker that has just been added. It is ready at once, having nothing to load."""
+        self.saved_changes.append(0)
+        child.ready = not child.dead.is_set()
+        await child.request(SwitchLog, self._begin_logging(child)).value()
+
     def report(self) -> dict[str, int | str]:
         loading = not self._fleet.all_ready()
         return {
@@ -100,10 +106,6 @@ class Recovery:
             "shard_rollbacks": self._rollbacks,
             **(self._progress.report() if loading else {}),
         }
-
-    def _names_loaded_by(self, worker: int) -> list[str]:
-        manifest = self._directory.manifest  # A read-only directory may have fewer shards.
-        return manifest.load_names(worker) if worker < manifest.workers else []
 
     async def _roll_call(self) -> list[Child]:
         while len(children := self._fleet.living_workers()) < len(self._fleet.workers):
@@ -123,9 +125,10 @@ class Recovery:
         await directory.make_shard_directories(len(self._fleet.workers))
         # What a killed server wrote may not be on the disk yet, and new writes will depend on it.
         await directory.sync_logs()
-        if directory.manifest.with_layout(layout) != directory.stored_manifest:
-            # The dbs, the tenants or the files beside the manifest have changed.
-            await directory.commit(lambda old: old.with_layout(layout))
+        is_current = directory.manifest.with_layout(layout) == directory.stored_manifest
+        if not is_current or directory.manifest.workers < layout.workers:
+            # The dbs, the tenants, the workers or the files beside the manifest have changed.
+            await directory.add_shards(layout.workers, lambda old: old.with_layout(layout))
         # A db that is no longer off must leave the list before anything is written to it.
         off = self._fleet.shared.settings.unlogged_dbs()
         await list_as_purged(
@@ -152,16 +155,21 @@ class Recovery:
         await directory.commit(lambda old: replace(old, shards=shards))
 
     async def _serve(self, child: Child, result: Loaded) -> None:
+        log = self._begin_logging(child)
+        truncate_to = result.truncate_to if self._directory.is_attached else {}
+        self.saved_changes[child.number] = await child.request(Serve, truncate_to, log).value()
+        child.ready = True
+
+    def _begin_logging(self, child: Child) -> str | None:
+        """Returns the log that the worker is to write. Without one, it may get a move log."""
         log = moves = None
         if self._holds.commits.log.is_authoritative:
             log = self._directory.logs(child.number)[-1]
         elif self._directory.is_attached and self._directory.manifest.has_files():
             # It gets a new file, since its predecessor may have died in the middle of a batch.
             moves = self._directory.new_move_log(child.number)
-        truncate_to = result.truncate_to if self._directory.is_attached else {}
         child.send(SwitchMoveLog(moves))
-        self.saved_changes[child.number] = await child.request(Serve, truncate_to, log).value()
-        child.ready = True
+        return log
 
     def _note_rollback(self, child: Child) -> None:
         self._rollbacks += 1
