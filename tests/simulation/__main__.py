@@ -23,7 +23,8 @@ def main():
     stand_ins.install()
     from simulation import faults, internals, operations, scenario
 
-    options = _parse_arguments(faults.FAULTS, operations.topics(), internals.BUGS)
+    topics = [*operations.topics(), scenario.TENANTS]
+    options = _parse_arguments(faults.FAULTS, topics, internals.BUGS)
     internals.prepare()
     if options.bug:
         internals.BUGS[options.bug]()

@@ -1,7 +1,8 @@
 """The promises, checked at the end of each round. Mark a function `@check` to add one.
 
-Three more are checked as things happen: `Server` fails at any death or traceback that no fault
-asked for, `Connection` at a hang, and `faults.stick_a_worker` when a bystander is delayed.
+Others are checked as things happen: `Server` fails at any death or traceback that no fault asked
+for, `Connection` at a hang, `faults.stick_a_worker` when a bystander is delayed, and
+`tenants.Operator` when a tenant is lost or has the wrong keys.
 """
 
 import itertools
@@ -16,6 +17,7 @@ CHECKS = []
 _IN_DOUBT = "may or may not have taken effect"
 _FROM_A_SCRIPT = "on @user_script"
 _REFUSALS_AFTER_A_DEATH = ("LOADING", "EXECABORT", "ERR A worker died", "ERR Aborted")
+_REFUSALS_OF_A_NEW_WORKER = ("ERR The new worker did not start", "ERR The server is shutting down")
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Round:
     model_after: dict  # as read from the server, once it had settled
     settled: float
     deaths: list  # the times at which the whole server was gone
+    tenants_errors: list
 
 
 def check(function):
@@ -41,6 +44,16 @@ def only_faults_cause_errors(round):
         allowed = request.operation.refusals + round.fault.refusals
         allowed += _REFUSALS_AFTER_A_DEATH if is_deadly else ()
         assert not request.error or request.error.startswith(allowed), f"wrong error: {request}"
+
+
+@check
+def only_faults_cause_errors_for_tenants(round):
+    """TENANT DELETE counts the keys first, so it is refused while their worker is stuck."""
+    allowed = ("BUSY That db's worker is not answering", *round.fault.refusals)
+    if round.fault.is_deadly:
+        allowed += (*_REFUSALS_AFTER_A_DEATH, *_REFUSALS_OF_A_NEW_WORKER, "closed")
+    for error in round.tenants_errors:
+        assert error.startswith(allowed), f"wrong error for a tenant: {error}"
 
 
 @check

@@ -6,13 +6,16 @@ import sys
 
 import trio
 
+from shardkv.config.layout import Layout
 from shardkv.config.reader import read_settings
 from shardkv.engine.registry import load_commands
 from shardkv.ipc.framing import Decoder
+from shardkv.ipc.messages import SwitchLog
 from shardkv.ipc.scoreboard import SUPERVISOR_VERSION, Scoreboard
 from shardkv.proxy.event_order import EventOrder
 from shardkv_supervisor.children.forking import Fork
 from shardkv_supervisor.launch import serve
+from shardkv_supervisor.persistence.recovery import Recovery
 from simulation.kernel import kernel
 from simulation.stand_ins import hash_in_order_of_use
 
@@ -108,6 +111,25 @@ def ignore_news_of_shared_state():
     """A process then runs commands while a change that was acknowledged is still on its link."""
     get = Scoreboard.get
     Scoreboard.get = lambda self, cell: 0 if cell == SUPERVISOR_VERSION else get(self, cell)
+
+
+@bug
+def reuse_dbs_before_their_purge():
+    """A new tenant gets a deleted one's dbs while the files still have their keys."""
+    allocate = Layout._allocate
+    Layout._allocate = lambda self, *wanted: allocate(self, *wanted[:-1], set(self.retired))
+
+
+@bug
+def forget_new_shards_logs():
+    """A worker that is added serves without being told of its log."""
+    take_in = Recovery.take_in
+
+    async def take_in_and_close_log(self, child):
+        await take_in(self, child)
+        await child.request(SwitchLog, None).value()
+
+    Recovery.take_in = take_in_and_close_log
 
 
 @bug

@@ -397,9 +397,13 @@ def save(session):
         keys_of,
         writes=False,
         refusals=_JOB_REFUSALS,
-        interpret=lambda reply: snapshots.values_in(session.server.snapshot_path),
+        interpret=lambda reply: _of_the_host(snapshots.values_in(session.server.snapshot_path)),
         ends_pipeline=True,
     )
+
+
+def _of_the_host(values):
+    return {(db, key): value for (db, key), value in values.items() if db < DATABASES}
 
 
 @operation(0.7, "files")

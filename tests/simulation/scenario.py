@@ -14,7 +14,9 @@ from simulation.operations import (
     read_everything,
 )
 from simulation.server import Server
+from simulation.tenants import NAMES, Operator
 
+TENANTS = "tenants"  # As a topic, it gives every seed tenants.
 random = kernel.random
 
 
@@ -26,6 +28,9 @@ def play(directory, rounds, fault_names, topic):
     # These are drawn before the server runs, so that a change to its code does not change them.
     names = fault_names or list(FAULTS)
     plan = random.choices(names, [FAULTS[name].weight for name in names], k=rounds)
+    has_tenants = topic == TENANTS or (topic is None and random.random() < 0.5)
+    used_dbs = set()
+    operators = [Operator(name, used_dbs) for name in NAMES if has_tenants]
     server = Server(directory, _draw_settings())
     server.start()
     server.wait_until_settled()
@@ -34,7 +39,7 @@ def play(directory, rounds, fault_names, topic):
     model = INITIAL_MODEL
     for name in plan:
         kernel.note(f"begins a round with the fault {name}")
-        model = _play_round(server, FAULTS[name], topic, model)
+        model = _play_round(server, FAULTS[name], topic, model, operators)
         kernel.seen[name] += 1
 
 
@@ -48,16 +53,18 @@ def _draw_settings():
     }
 
 
-def _play_round(server, fault, topic, model):
+def _play_round(server, fault, topic, model, operators):
     history = History(subscribers=[Subscriber() for _ in range(random.randint(1, 2))])
     workload = Workload(largest_value=min(Stream.capacity * 16, 600_000), topic=topic)
     clients = []
     clients += [Client(server, history, workload, clients) for _ in range(random.randint(3, 4))]
     kernel.wait(lambda: all(client.has_connected for client in clients))
+    for operator in operators:
+        operator.begin_round(steps=random.randint(2, 8))
     slow = random.choice([kernel.tester, *server.processes()])
     slow.stall_chance = 0.2  # its messages pile up, and others overtake them
     fault.strike(server)
-    all_done = kernel.wait(lambda: all(client.is_done for client in clients), 2 * PATIENCE)
+    all_done = kernel.wait(lambda: all(each.is_done for each in clients + operators), 2 * PATIENCE)
     assert all_done, "the clients cannot finish"
     slow.stall_chance = 0.0
     server.wait_until_settled()
@@ -65,7 +72,10 @@ def _play_round(server, fault, topic, model):
     for subscriber in history.subscribers:
         subscriber.finish()
     found = _read_model(Session(server, workload))
-    round = Round(fault, history, model, found, settled, server.deaths)
+    errors = [error for operator in operators for error in operator.errors]
+    for operator in operators:
+        operator.audit()
+    round = Round(fault, history, model, found, settled, server.deaths, errors)
     for check in CHECKS:
         check(round)
     return found

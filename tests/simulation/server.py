@@ -1,5 +1,6 @@
 """The server under test: its settings, its starts, and what must never happen to it."""
 
+import json
 import logging
 
 from simulation import internals
@@ -19,6 +20,7 @@ class Server:
         self.supervisor = None
         self.may_exit = False
         self.is_starting = False
+        self.has_had_full_disk = False  # Since it last settled.
         self.deaths = []  # the times at which all its processes were gone
         directory.mkdir()
         kernel.on_exit = self._check_exit
@@ -65,7 +67,7 @@ class Server:
         while not (self._is_quiet() and self._serves_every_db()):
             assert kernel.now < deadline, "the server does not recover"
             kernel.sleep(_QUIET / 3)
-        self.is_starting = False
+        self.is_starting = self.has_had_full_disk = False
 
     def _children(self):
         return [p for p in kernel.processes if p.parent is self.supervisor and p.is_alive]
@@ -93,9 +95,15 @@ class Server:
             or (self.may_exit and self.supervisor in (process, process.killer))
             # A change of placement ends with the replacement of a worker.
             or (self.is_starting and process.killer is self.supervisor and process.name != "proxy")
+            # A new worker whose shard cannot be written is ended.
+            or (self.has_had_full_disk and self._is_dismissed_newcomer(process))
         )
         if not is_expected:
             kernel.fail(f"{process.name} died though no fault killed it")
+
+    def _is_dismissed_newcomer(self, process):
+        shards = json.loads((self.directory / "manifest").read_bytes())["shards"]
+        return process.killer is self.supervisor and process.name == f"worker-{len(shards)}"
 
     def _check_log_record(self, record):
         text = logging.Formatter().format(record).replace(str(self.directory), "DIR")
