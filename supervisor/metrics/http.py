@@ -2,13 +2,15 @@
 
 import contextlib
 import logging
+from dataclasses import dataclass
 from http import HTTPStatus
 
 import trio
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.registry import Collector
 
 from shardkv.commands.admin.server import Server
-from shardkv.commands.admin.stats_collector import collector_of
+from shardkv.commands.admin.stats_collector import report_for
 from shardkv.engine.shared_state import CONDITIONS
 from shardkv_supervisor.metrics.series import Series
 from shardkv_supervisor.system.listening_sockets import Listener
@@ -19,6 +21,14 @@ _LARGEST_REQUEST = 8192  # bytes
 _LONGEST_EXCHANGE = 5  # seconds
 _MOST_CONNECTIONS = 16
 _TEXT = "text/plain; charset=utf-8"
+
+
+@dataclass
+class _OneFamily(Collector):
+    family: Metric
+
+    def collect(self) -> list[Metric]:
+        return [self.family]
 
 
 class MetricsPort:
@@ -59,12 +69,20 @@ class MetricsPort:
 
     async def _get(self, path: bytes) -> bytes:
         if path == b"/metrics":
-            page = generate_latest(Series(self._server, await collector_of(self._server).take()))
-            return _message(HTTPStatus.OK, page, CONTENT_TYPE_LATEST)
+            return _message(HTTPStatus.OK, await self._page(), CONTENT_TYPE_LATEST)
         if path != b"/healthz":
             return _message(HTTPStatus.NOT_FOUND)
         faults = "".join(f"{fault}\n" for fault in self._faults()).encode()
         return _message(HTTPStatus.SERVICE_UNAVAILABLE if faults else HTTPStatus.OK, faults)
+
+    async def _page(self) -> bytes:
+        """With many tenants it takes a while, so other work runs between its families."""
+        report = await report_for(self._server, None, by_tenant=True)
+        parts = []
+        for family in Series(self._server, report).collect():
+            parts.append(generate_latest(_OneFamily(family)))
+            await trio.lowlevel.checkpoint()
+        return b"".join(parts)
 
     def _faults(self) -> list[str]:
         """The reasons why the server is unhealthy.

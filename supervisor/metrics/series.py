@@ -7,7 +7,6 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import HistogramMetricFamily
-from prometheus_client.registry import Collector
 
 from shardkv.commands.admin.server import Server
 from shardkv.commands.admin.stats_collector import Report
@@ -34,11 +33,27 @@ _DB = [
     ("db_expiring_keys", "expires", "Keys with a deadline."),
     ("db_memory_used_bytes", "used_memory", "The figure that db-maxmemory limits."),
     ("db_clients", "clients", "Clients that have the db selected."),
-    ("db_commands_total", "commands", "Commands run on the db."),
+    ("db_commands_total", "commands", "Commands run with the db selected."),
     ("db_hits_total", "hits", "Reads that found their key."),
     ("db_misses_total", "misses", "Reads that did not."),
     ("db_expired_keys_total", "expired", "Keys deleted at their deadline."),
     ("db_evicted_keys_total", "evicted", "Keys deleted to make room."),
+]
+_TENANT = [
+    ("tenant_commands_total", "commands", "Commands run."),
+    ("tenant_errors_total", "errors", "Error replies."),
+    ("tenant_keys", "keys", "Keys."),
+    ("tenant_memory_used_bytes", "used_memory", "The figure that its maxmemory limits."),
+    ("tenant_memory_limit_bytes", "maxmemory", "Its maxmemory; 0 is none."),
+    ("tenant_lua_memory_bytes", "lua_memory", "Memory of its Lua states."),
+    ("tenant_client_memory_bytes", "client_memory", "Memory of its clients' buffers."),
+    ("tenant_clients", "clients", "Client connections."),
+    ("tenant_net_input_bytes_total", "net_input_bytes", "Bytes read from its clients."),
+    ("tenant_net_output_bytes_total", "net_output_bytes", "Bytes written to its clients."),
+    ("tenant_hits_total", "hits", "Reads that found their key."),
+    ("tenant_misses_total", "misses", "Reads that did not."),
+    ("tenant_evicted_keys_total", "evicted", "Keys deleted to make room."),
+    ("tenant_refusals_total", "refusals", "Times that one of its limits refused something."),
 ]
 _PERSISTENCE = [
     ("loading", "loading", "1 while a worker is loading or down."),
@@ -72,8 +87,8 @@ def _single(name: str, meaning: str, amount: float) -> Metric:
 
 
 @dataclass
-class Series(Collector):
-    """All the series for one report of statistics."""
+class Series:
+    """All the series for one report of statistics, which must have been taken by tenant."""
 
     server: Server
     report: Report
@@ -83,6 +98,7 @@ class Series(Collector):
         yield from _of_persistence(self.server.persistence.report())
         yield from self._of_processes()
         yield from self._of_dbs()
+        yield from self._of_tenants()
         yield from self._of_commands()
 
     def _of_server(self) -> Iterator[Metric]:
@@ -130,6 +146,26 @@ class Series(Collector):
         yield _family("db_command_seconds_total", "Time spent on its commands.", labels, seconds)
         limits = [(db, settings.db_maxmemory.get(db[0], 0)) for db, _ in rows]
         yield _family("db_memory_limit_bytes", "db-maxmemory; 0 is none.", labels, limits)
+
+    def _of_tenants(self) -> Iterator[Metric]:
+        """A tenant has one set of series, however many dbs it has."""
+        tenants = self.server.tenants.all()
+        if not tenants:
+            return
+        placed = [((tenant.name, tenant.workers[0]), 1) for tenant in tenants]
+        yield _family("tenant_info", "Always 1.", ["tenant", "worker"], placed)
+        rows = [([tenant.name], self.report.tenant_row(tenant)) for tenant in tenants]
+        seconds = [(name, row["cpu_usec"] / 1e6) for name, row in rows]
+        yield _family("tenant_cpu_seconds_total", "Time spent on its clients.", ["tenant"], seconds)
+        for series, source, meaning in _TENANT:
+            yield _family(series, meaning, ["tenant"], [(name, row[source]) for name, row in rows])
+        refusals = [
+            ((tenant.name, limit.decode()), count)
+            for tenant in tenants
+            for limit, count in self.report.total.refusals[tenant.id].items()
+        ]
+        meaning = "Refusals by each limit that has made any."
+        yield _family("tenant_limit_refusals_total", meaning, ["tenant", "limit"], refusals)
 
     def _of_commands(self) -> Iterator[Metric]:
         total = self.report.total

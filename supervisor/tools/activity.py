@@ -1,6 +1,7 @@
 """What a server did between two INFO replies, as plain data."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 # The fields of each section, by its name in lower case.
@@ -21,68 +22,124 @@ def parse_info(text: str) -> Info:
 
 
 def activity(before: Info, after: Info) -> dict[str, Any]:
+    """A tenant's replies have no workers, proxy or tenants."""
     micros = int(after["server"]["server_time_usec"]) - int(before["server"]["server_time_usec"])
     seconds = max(micros, 1) / 1e6
-    earlier = _numbered(before["databases"], "db")
-    dbs = [
-        _db(number, earlier.get(number, {}), row, seconds)
-        for number, row in _numbered(after["databases"], "db").items()
-    ]
-    workers = [
-        _worker(number, row, [db for db in dbs if db["worker"] == number])
-        for number, row in _numbered(after["shards"], "shard").items()
-    ]
-    commands = _rise(before["stats"], after["stats"], "total_commands_processed")
+
+    def changes(section: str, name_pattern: str) -> dict[str, _Change]:
+        old, new = (_rows(info.get(section, {}), name_pattern) for info in (before, after))
+        return {name: _Change(old.get(name, {}), row, seconds) for name, row in new.items()}
+
+    stats = _Change(before["stats"], after["stats"], seconds)
+    cpu = _Change(before["cpu"], after["cpu"], seconds)
+    proxy = changes("shards", "(proxy)_stats").get("proxy")
     return {
         "version": after["server"]["shardkv_version"],
         "uptime_seconds": int(after["server"]["uptime_in_seconds"]),
         "clients": int(after["clients"]["connected_clients"]),
-        "ops_per_second": round(commands / seconds, 1),
+        "ops_per_second": stats.rate("total_commands_processed"),
+        "load": round((cpu.rise("used_cpu_user") + cpu.rise("used_cpu_sys")) / seconds, 3),
+        "input_per_second": stats.rate("total_net_input_bytes"),
+        "output_per_second": stats.rate("total_net_output_bytes"),
+        "refusals_per_second": _refusals(stats),
         "used_memory": int(after["memory"]["used_memory"]),
         "maxmemory": int(after["memory"]["maxmemory"]),
         "persistence": _persistence(after["persistence"]),
-        "workers": workers,
-        "dbs": dbs,
+        "proxy": proxy and {"pid": int(after["shards"]["proxy_pid"]), **_process(proxy)},
+        "workers": [_worker(*each) for each in changes("shards", r"shard(\d+)").items()],
+        "tenants": [_tenant(*each) for each in changes("tenants", "tenant_(.+)").items()],
+        "dbs": [_db(*each) for each in changes("databases", r"db(\d+)").items()],
     }
 
 
-def _numbered(section: dict[str, str], prefix: str) -> dict[int, dict[str, str]]:
-    """Lines such as `db1:keys=2,expires=0`, by their numbers."""
+def _rows(section: dict[str, str], name_pattern: str) -> dict[str, dict[str, str]]:
+    """Lines such as `db1:keys=2,expires=0`, by what the pattern's group finds in their names."""
     return {
-        int(name.removeprefix(prefix)): dict(re.findall(r"([^,=]+)=([^,]*)", line))
+        found[1]: dict(re.findall(r"([^,=]+)=([^,]*)", line))
         for name, line in section.items()
-        if re.fullmatch(prefix + r"\d+", name)
+        if (found := re.fullmatch(name_pattern, name))
     }
 
 
-def _rise(before: dict[str, str], after: dict[str, str], counter: str) -> int:
-    """How much a counter has grown. One that has fallen was reset, so its whole value counts."""
-    old, new = int(before.get(counter, 0)), int(after[counter])
-    return new - old if new >= old else new
+@dataclass(frozen=True)
+class _Change:
+    """The same fields in two replies. A field that is missing reads as 0."""
+
+    before: dict[str, str]
+    after: dict[str, str]
+    seconds: float
+
+    def levels(self, *names: str) -> dict[str, int]:
+        return {name: int(self.after.get(name, 0)) for name in names}
+
+    def rise(self, counter: str) -> float:
+        """A counter that has fallen was reset, so its whole value counts."""
+        old, new = float(self.before.get(counter, 0)), float(self.after.get(counter, 0))
+        return new - old if new >= old else new
+
+    def rate(self, counter: str) -> float:
+        return round(self.rise(counter) / self.seconds, 1)
+
+    def load(self, microseconds: str) -> float:
+        return round(self.rise(microseconds) / 1e6 / self.seconds, 3)
 
 
-def _db(number: int, before: dict[str, str], after: dict[str, str], seconds: float) -> Any:
-    hits, misses = _rise(before, after, "hits"), _rise(before, after, "misses")
+def _key_activity(row: _Change) -> dict[str, Any]:
+    hits, misses = row.rise("hits"), row.rise("misses")
     return {
-        "db": number,
-        "name": after["name"],
-        "worker": int(after["shard"]),
-        **{name: int(after[name]) for name in ("keys", "clients", "used_memory", "maxmemory")},
-        "ops_per_second": round(_rise(before, after, "commands") / seconds, 1),
-        "load": round(_rise(before, after, "usec") / 1e6 / seconds, 3),
+        "worker": int(row.after["shard"]) if "shard" in row.after else None,
+        **row.levels("keys", "clients", "used_memory", "maxmemory"),
+        "ops_per_second": row.rate("commands"),
         "hit_rate": round(hits / (hits + misses), 3) if hits + misses else None,
-        "evicted_per_second": round(_rise(before, after, "evicted") / seconds, 1),
-        "expired_per_second": round(_rise(before, after, "expired") / seconds, 1),
+        "evicted_per_second": row.rate("evicted"),
+        "expired_per_second": row.rate("expired"),
     }
 
 
-def _worker(number: int, row: dict[str, str], dbs: list[dict[str, Any]]) -> Any:
-    sums = ("ops_per_second", "load", "used_memory")
+def _db(number: str, row: _Change) -> Any:
     return {
-        "worker": number,
-        "state": row["state"],
-        **{name: int(row[name]) for name in ("pid", "keys", "restarts")},
-        **{name: round(sum(db[name] for db in dbs), 3) for name in sums},
+        "db": int(number),
+        "name": row.after["name"],
+        **_key_activity(row),
+        "load": row.load("usec"),
+    }
+
+
+def _tenant(name: str, row: _Change) -> Any:
+    return {
+        "tenant": name,
+        **_key_activity(row),
+        "load": row.load("cpu_usec"),
+        "input_per_second": row.rate("net_input_bytes"),
+        "output_per_second": row.rate("net_output_bytes"),
+        "refusals_per_second": _refusals(row),
+    }
+
+
+def _refusals(row: _Change) -> dict[str, float]:
+    """By limit, for those that have refused something in the interval."""
+    return {
+        name.removeprefix("refused_").replace("_", "-"): row.rate(name)
+        for name in row.after
+        if name.startswith("refused_") and row.rise(name)
+    }
+
+
+def _process(row: _Change) -> dict[str, Any]:
+    """A busy worker's figures are old, and come all at once when it answers again."""
+    is_busy = row.after.get("state") == "busy"
+    return {
+        "ops_per_second": row.rate("commands"),
+        "load": 1.0 if is_busy else min(row.load("cpu_usec"), 1.0),
+    }
+
+
+def _worker(number: str, row: _Change) -> Any:
+    return {
+        "worker": int(number),
+        "state": row.after["state"],
+        **row.levels("pid", "keys", "restarts", "used_memory"),
+        **_process(row),
     }
 
 

@@ -1,8 +1,9 @@
-"""`shardkv top`: a live view of workers and dbs."""
+"""`shardkv top`: a live view of workers, tenants and dbs."""
 
 import argparse
 import itertools
 import json
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -18,9 +19,14 @@ from rich.text import Text
 
 from shardkv.commands.admin.memory_report import human_size
 from shardkv_supervisor.tools.activity import Info, activity, parse_info
+from shardkv_supervisor.tools.selection import db_number, db_number_or_name, tenant_name
 from shardkv_supervisor.tools.server_client import add_connection_options, connect
 
-_SECTIONS = ("server", "clients", "memory", "persistence", "stats", "shards", "databases")
+_SECTIONS = (
+    *("server", "clients", "memory", "persistence", "stats", "cpu"),
+    *("shards", "tenants", "databases"),
+)
+_MOST_TENANTS = 10  # Of the busiest, and as many again of the others that are being refused.
 _PATIENCE = 10  # seconds
 _STATE_STYLES = {"ready": "green", "busy": "yellow", "loading": "yellow"}
 _BAR = 5  # characters
@@ -28,18 +34,20 @@ _BAR = 5  # characters
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
-        "shardkv top", description="Shows what workers and dbs are doing.", add_help=False
+        "shardkv top", description="Shows what workers, tenants and dbs are doing.", add_help=False
     )
     parser.add_argument("--once", action="store_true", help="print one interval, and exit")
     parser.add_argument("--json", action="store_true", help="the same, as JSON")
     parser.add_argument(
         "-i", "--interval", type=_interval, default=1.0, help="seconds (default: %(default)s)"
     )
+    parser.add_argument("--tenant", type=tenant_name, help="show one tenant, as it sees itself")
+    parser.add_argument("--db", type=db_number_or_name, help="list only this db: a number or name")
     add_connection_options(parser)
     options = parser.parse_args(arguments)
     client = connect(options, socket_timeout=_PATIENCE)
     client.set_response_callback("INFO", lambda reply, **_: reply.decode(errors="replace"))
-    frames = itertools.starmap(activity, itertools.pairwise(_samples(client, options.interval)))
+    frames = _frames(client, options)
     console = Console()
     try:
         first = next(frames)
@@ -64,10 +72,18 @@ def _interval(text: str) -> float:
     return float(text)
 
 
-def _samples(client: redis.Redis, interval: float) -> Iterator[Info]:
+def _frames(client: redis.Redis, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    only = None if options.db is None else db_number(client, options.db, options.tenant)
+    sections = (*_SECTIONS, f"tenant={options.tenant}") if options.tenant else _SECTIONS
+    for before, after in itertools.pairwise(_samples(client, sections, options.interval)):
+        frame = activity(before, after)
+        yield frame | {"dbs": [db for db in frame["dbs"] if only in (None, db["db"])]}
+
+
+def _samples(client: redis.Redis, sections: tuple[str, ...], interval: float) -> Iterator[Info]:
     while True:
-        info = parse_info(str(client.info(*_SECTIONS)))
-        if "shards" not in info:
+        info = parse_info(str(client.info(*sections)))
+        if "shardkv_version" not in info.get("server", {}):
             sys.exit("shardkv top: that server is not shardkv")
         yield info
         time.sleep(interval)
@@ -81,7 +97,25 @@ def render(frame: dict[str, Any]) -> Group:
         f"  {frame['ops_per_second']:,.0f} ops/s  memory ",
         _memory(frame),
     )
-    return Group(headline, _saving(frame), Text(), _workers(frame), Text(), _dbs(frame))
+    if not frame["workers"]:
+        return Group(headline, _own_share(frame), Text(), _dbs(frame))
+    tenants: list[Table | Text] = [_tenants(frame), Text()] if frame["tenants"] else []
+    return Group(headline, _saving(frame), Text(), _workers(frame), Text(), *tenants, _dbs(frame))
+
+
+def _own_share(frame: dict[str, Any]) -> Text:
+    """For one tenant, what its line in the host's table has beyond the headline."""
+    line = Text.assemble(
+        "load ",
+        _load(frame["load"]),
+        f"  in {human_size(frame['input_per_second'])}/s",
+        f"  out {human_size(frame['output_per_second'])}/s",
+    )
+    for limit, rate in frame["refusals_per_second"].items():
+        line.append(f"  {limit} refuses {rate:,g}/s", "bold red")
+    for part in frame["persistence"]["failing"]:
+        line.append(f"  {part} failing", "bold red")
+    return line
 
 
 def _saving(frame: dict[str, Any]) -> Text:
@@ -100,6 +134,9 @@ def _saving(frame: dict[str, Any]) -> Text:
 
 def _workers(frame: dict[str, Any]) -> Table:
     table = _table("worker", "state", "pid", "ops/s", "load", "keys", "memory", "restarts")
+    if proxy := frame["proxy"]:
+        cells = (Text(str(proxy["pid"])), _count(proxy["ops_per_second"]), _load(proxy["load"]))
+        table.add_row(Text("proxy"), Text(), *cells)
     for worker in frame["workers"]:
         table.add_row(
             _count(worker["worker"]),
@@ -114,16 +151,38 @@ def _workers(frame: dict[str, Any]) -> Table:
     return table
 
 
+def _tenants(frame: dict[str, Any]) -> Table:
+    """The table of tenants, with the busiest first."""
+    headings = ("wk", "tenant", "ops/s", "load", "memory", "clients", "in/s", "out/s", "refused/s")
+    table = _table(*headings)
+    tenants = sorted(frame["tenants"], key=lambda each: (-each["load"], -each["ops_per_second"]))
+    refused = [each for each in tenants[_MOST_TENANTS:] if each["refusals_per_second"]]
+    shown = tenants[:_MOST_TENANTS] + refused[:_MOST_TENANTS]
+    for tenant in shown:
+        table.add_row(
+            _count(tenant["worker"]),
+            _name(tenant["tenant"]),
+            _count(tenant["ops_per_second"]),
+            _load(tenant["load"]),
+            _memory(tenant),
+            _count(tenant["clients"]),
+            Text(human_size(tenant["input_per_second"])),
+            Text(human_size(tenant["output_per_second"])),
+            _count(math.ceil(sum(tenant["refusals_per_second"].values())), "bold red"),
+        )
+    if len(shown) < len(tenants):
+        table.caption = f"and {len(tenants) - len(shown):,} quieter tenants"
+    return table
+
+
 def _dbs(frame: dict[str, Any]) -> Table:
     """The table of dbs, with the busiest first."""
     table = _table("db", "name", "wk", "ops/s", "load", "keys", "memory", "hits", "evict/s")
     for db in sorted(frame["dbs"], key=lambda db: -db["load"]):
-        name = Text(db["name"], "bold")
-        name.truncate(24, overflow="ellipsis")
         table.add_row(
             Text(str(db["db"])),
-            name,
-            _count(db["worker"]),
+            _name(db["name"]),
+            Text("-") if db["worker"] is None else _count(db["worker"]),
             _count(db["ops_per_second"]),
             _load(db["load"]),
             _count(db["keys"]),
@@ -140,6 +199,12 @@ def _table(*headings: str) -> Table:
         is_words = position == 1
         table.add_column(heading, justify="left" if is_words else "right", no_wrap=not is_words)
     return table
+
+
+def _name(name: str) -> Text:
+    text = Text(name, "bold")
+    text.truncate(24, overflow="ellipsis")
+    return text
 
 
 def _count(amount: float, style_unless_zero: str = "") -> Text:

@@ -1,42 +1,18 @@
 import json
 import os
-import shutil
 import signal
 import socket
-import subprocess
-from http.client import HTTPConnection
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
+from support.monitoring import EXPORTER, get, running, scrape, value
 from support.processes import HOST, free_port, wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 AWKWARD_NAME = 'a"} 1 \\n {b'
-
-
-def get(port, path):
-    connection = HTTPConnection(HOST, port, timeout=30)
-    try:
-        connection.request("GET", path)
-        response = connection.getresponse()
-        return response.status, response.read().decode()
-    except ConnectionError:
-        return None, ""
-    finally:
-        connection.close()
-
-
-def scrape(port):
-    families = text_string_to_metric_families(get(port, "/metrics")[1])
-    return [sample for family in families for sample in family.samples]
-
-
-def value(samples, series, **labels):
-    (found,) = [s for s in samples if s.name == series and labels.items() <= s.labels.items()]
-    return found.value
 
 
 @pytest.fixture
@@ -53,18 +29,8 @@ def server(make_server, port):
 @pytest.fixture
 def run_program(tmp_path):
     """Starts a program if it is installed, and ends it after the test."""
-    started = []
-
-    def run(names, *flags):
-        program = next(filter(None, map(shutil.which, names)), None)
-        if program is None:
-            pytest.skip(f"{names[0]} is not on PATH")
-        started.append(subprocess.Popen([program, *flags], cwd=tmp_path))
-
-    yield run
-    for process in started:
-        process.kill()
-        process.wait()
+    with ExitStack() as stack:
+        yield lambda names, *flags: stack.enter_context(running(names, *flags, cwd=tmp_path))
 
 
 def test_the_series_are_infos_figures(server, port):
@@ -127,9 +93,12 @@ def test_prometheus_answers_every_query_of_the_dashboard(server, port, run_progr
         f"--web.listen-address={HOST}:{web_port}",
     )
     wire = server.wire(1)
+    wire("TENANT SET shop password=shop-secret maxmemory=100kb")
+    shop = server.login("shop")
+    shop("EVAL", "redis.call('setrange', 'k', 200000, 'x')", 0)
 
     def has_numbers(query):
-        wire("SET k v"), wire("GET k"), wire("LPOP k")
+        wire("SET k v"), wire("GET k"), wire("LPOP k"), shop("SET refused v")
         query = query.replace("$instance", f"{HOST}:{port}").replace("$__rate_interval", "1m")
         status, body = get(web_port, "/api/v1/query?" + urlencode({"query": query}))
         assert status != 400, body
@@ -146,7 +115,7 @@ def test_prometheus_answers_every_query_of_the_dashboard(server, port, run_progr
 def test_redis_exporter_notices_nothing(server, run_program):
     web_port = free_port()
     run_program(
-        ["redis_exporter", "prometheus-redis-exporter"],
+        EXPORTER,
         f"-redis.addr=redis://{HOST}:{server.port}",
         f"-web.listen-address={HOST}:{web_port}",
         "-check-keys=db1=list",

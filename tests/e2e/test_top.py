@@ -1,19 +1,12 @@
 import json
-import os
-import subprocess
 
 import pytest
 
 from shardkv_supervisor.tools.activity import activity, parse_info
-from support.processes import HOST, SHARDKV, free_port
+from support.monitoring import top
+from support.processes import HOST, free_port
 
 NAME = "[bold]:smile:[/x]"
-
-
-def top(*arguments, **environment):
-    argv = [*SHARDKV, "top", "-i", "0.05", *map(str, arguments)]
-    environment = {**os.environ, "COLUMNS": "100", **environment}
-    return subprocess.run(argv, capture_output=True, text=True, env=environment, timeout=60)
 
 
 def test_rates_come_from_the_difference_between_two_replies(shared_server):
@@ -30,9 +23,24 @@ def test_rates_come_from_the_difference_between_two_replies(shared_server):
     frame = activity(before, sample(2_000_000))
     (db,) = [db for db in frame["dbs"] if db["db"] == 3]
     assert (db["ops_per_second"], db["hit_rate"], db["worker"]) == (2, 0.75, 1)
-    assert [worker["ops_per_second"] for worker in frame["workers"]] == [0, 2]
+    processes = [frame["proxy"], *frame["workers"]]
+    assert sum(each["ops_per_second"] for each in processes) == frame["ops_per_second"] == 2.5
+    assert frame["workers"][0]["ops_per_second"] == 0
     wire("CONFIG RESETSTAT"), wire("GET k")
-    assert activity(before, sample(1_000_000))["workers"][1]["ops_per_second"] == 1
+    (db,) = [db for db in activity(before, sample(1_000_000))["dbs"] if db["db"] == 3]
+    assert db["ops_per_second"] == 1
+
+
+def test_messages_count_for_the_publishers_db(shared_server):
+    wire = shared_server.wire(5)
+    before = parse_info(wire("INFO everything").decode())
+    for _ in range(100):
+        wire("PUBLISH news hello")
+    after = parse_info(wire("INFO everything").decode())
+    before["server"]["server_time_usec"], after["server"]["server_time_usec"] = "0", "1000"
+    (db,) = [db for db in activity(before, after)["dbs"] if db["db"] == 5]
+    assert db["ops_per_second"] == 100_000
+    assert db["load"] > 0
 
 
 def test_names_stay_plain_text(shared_server):
