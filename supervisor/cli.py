@@ -28,8 +28,8 @@ Usage:
   shardkv --check-config [FILE] [...]     Check the settings, and exit.
   shardkv tenant add|set|list|remove      Manage a running server's tenants.
   shardkv top                             Show what workers and dbs are doing.
-  shardkv backup [--db N] FILE            Save a running server to an RDB file.
-  shardkv restore --db N FILE             Load one db from an RDB file.
+  shardkv backup [OPTIONS] FILE           Save the server, a --tenant or a --db.
+  shardkv restore OPTIONS FILE            Load a --tenant or --db from RDB.
   shardkv check [--repair] DIR            Verify a data directory.
   shardkv COMMAND --help                  List a command's options.
   shardkv --help all                      List every directive.

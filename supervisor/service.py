@@ -16,7 +16,6 @@ import trio
 from shardkv.commands.admin.acl import initial_users, settings_changed
 from shardkv.commands.admin.server import Result, ShardStatus
 from shardkv.commands.admin.stats_collector import collector_of
-from shardkv.config.layout import Layout
 from shardkv.config.rewrite import rewrite_config
 from shardkv.config.settings import Settings
 from shardkv.config.tenant import HOST, Tenant
@@ -51,6 +50,7 @@ from shardkv_supervisor.persistence.purges import list_as_purged
 from shardkv_supervisor.persistence.recovery import Recovery
 from shardkv_supervisor.persistence.save_rules import Job
 from shardkv_supervisor.persistence.scheduler import Saves
+from shardkv_supervisor.persistence.stored_layout import layout_at_start
 from shardkv_supervisor.server_commands import (
     answering_failure,
     run_server_command,
@@ -80,7 +80,7 @@ class Service:
         listeners: list[Listener],
         notifier: Notifier,
     ) -> None:
-        layout = _layout_at_start(settings, directory)
+        layout = layout_at_start(settings, directory)
         settings = layout.applied_to(settings)
         self.shared = SharedState(settings)
         self.started = time.time()
@@ -429,16 +429,6 @@ class Service:
                     await self._stop(set(words.split()))
                 except ReplyError:
                     pass  # it has been logged
-
-
-def _layout_at_start(settings: Settings, directory: DataDirectory) -> Layout:
-    if directory.is_attached or directory.is_read_only:
-        try:
-            directory.read_manifest()
-        except OSError as error:
-            raise FatalError(f"cannot read {describe(error)}") from None
-    stored = directory.manifest
-    return Layout.at_start(settings, stored.tenants, stored.placement, stored.retired)
 
 
 def _config_failure(error: OSError) -> ReplyError:

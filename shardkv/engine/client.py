@@ -23,6 +23,7 @@ OPT_IN: Final = 1 << 14
 OPT_OUT: Final = 1 << 15
 CACHING_GIVEN: Final = 1 << 16
 ON_TRIAL: Final = 1 << 17  # see reserve.py
+FUNCTIONS_ONLY: Final = 1 << 18  # Its SYNC leaves out the keys.
 
 TRACKING_MODES: Final = TRACKING | BROADCAST | OPT_IN | OPT_OUT | CACHING_GIVEN
 

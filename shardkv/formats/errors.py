@@ -12,6 +12,7 @@ class Fault(Enum):
     TORN_TAIL = "torn tail"  # A log's last write is unfinished, and may not be dropped.
     NEWER = "newer"
     TOO_FEW_DATABASES = "too few databases"
+    TENANTS_DB = "tenant's db"  # An import would give a tenant keys that are not its own.
     UNSUPPORTED = "unsupported"
     UNREPEATABLE = "unrepeatable"  # A logged command cannot be run again.
     REFUSED_LIBRARY = "refused library"

@@ -213,7 +213,6 @@ class Load(NamedTuple):
     logging: bool
     is_foreign: bool = False  # the files are of another placement, so some dbs are not wanted
     move_logs: Sequence[str] = ()  # to replay last, if they exist
-    committed: Sequence[str] = ()  # holds that are not in doubt, by their annotations
 
 
 class Import(NamedTuple):
@@ -222,6 +221,7 @@ class Import(NamedTuple):
     ticket: int
     paths: list[str]
     is_snapshot: bool  # so the dbs of other workers can be passed over
+    dbs: list[int]  # Keys in any other db are refused, since they could reach the wrong tenant.
 
 
 class Loaded(NamedTuple):
@@ -229,7 +229,6 @@ class Loaded(NamedTuple):
     expired: int
     truncate_to: dict[str, int]  # the sizes to which logs with unfinished tails must be cut
     functions: list[bytes]
-    last_hold: bytes = b""  # the annotation of the last hold in the logs that has committed
 
 
 class Serve(NamedTuple):
@@ -263,6 +262,9 @@ class WriteSnapshot(NamedTuple):
     path: str
     as_commands: bool
     functions: list[bytes]
+    # For a backup there is no path, and a nameless file comes as a descriptor.
+    numbers: dict[int, int] | None = None  # Each db's number in that file.
+    room: int = 0  # The bytes that it may take.
 
 
 class AbortSnapshot(NamedTuple):
@@ -270,12 +272,15 @@ class AbortSnapshot(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Build a db's next content from an RDB file, which comes as a descriptor."""
+    """Build the next content of some dbs from an RDB file, which comes as a descriptor."""
 
     ticket: int
-    db: int
-    from_db: int | None
+    tenant: int  # The dbs must still be this tenant's, or the host's, when they are swapped.
+    sources: dict[int, int]  # For each db that is replaced, the file's db that fills it.
+    numbers: dict[int, int] | None  # If the file has several tenants: the own numbers of one's dbs.
+    is_whole: bool  # The dbs are all the tenant's, so keys that none of them takes are an error.
     replace: bool
+    code_growth: int  # How many more bytes the tenant's libraries will take.
 
 
 class SwapStage(NamedTuple):

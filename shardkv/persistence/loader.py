@@ -142,21 +142,40 @@ class Loader:
 
     def _load_redis(self, order: Import) -> Iterator[int]:
         replayer = Replayer(self._context)
+        allowed = frozenset(order.dbs)
         for path in order.paths:
             with open_source(path) as source:
                 # Otherwise an emptied snapshot would pass for a log with no commands.
                 if (order.is_snapshot or path.endswith(".rdb")) and not starts_rdb(source):
                     raise FormatError("corrupt at byte 0: it does not start as an RDB file does")
                 if order.is_snapshot:
-                    yield from self._import_snapshot(source, replayer)
+                    yield from self._import_snapshot(source, replayer, allowed)
                 else:
                     for _ in replay_redis_log(source, replayer, path == order.paths[-1]):
                         yield self._done + source.position
                     self._done += source.position
+                    for db in self._context.keyspace.in_use if path == order.paths[-1] else []:
+                        self._require_allowed(db.index, allowed)
         self._functions = replayer.functions
 
-    def _import_snapshot(self, source: Source, replayer: Replayer) -> Iterator[int]:
-        yield from self._read_rdb(source, replayer.database_if_owned, drops_due=True)
+    def _require_allowed(self, index: int, allowed: frozenset[int]) -> None:
+        if index in allowed:
+            return
+        databases = self._context.shared.settings.databases
+        if index >= databases:
+            text = f"holds data for db {index}, but `databases` is {databases}"
+            raise FormatError(text, Fault.TOO_FEW_DATABASES)
+        text = f"holds data for db {index}, which in this directory is a tenant's"
+        raise FormatError(text, Fault.TENANTS_DB)
+
+    def _import_snapshot(
+        self, source: Source, replayer: Replayer, allowed: frozenset[int]
+    ) -> Iterator[int]:
+        def database_if_owned(index: int) -> Database | None:
+            self._require_allowed(index, allowed)
+            return self._context.keyspace.by_index[index]
+
+        yield from self._read_rdb(source, database_if_owned, drops_due=True)
         replayer.add_libraries(self._functions)
         end = source.position
         if not source.only_padding_left():

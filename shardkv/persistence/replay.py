@@ -52,7 +52,8 @@ class Replayer:
         self._scripts = ScriptReplay(context)
         self._transaction: list[tuple[bytes, list[bytes]]] | None = None
         self._db: Database | None = None
-        self._staging: Database | None = None  # The staging db of a restore that has begun.
+        self._stages: dict[int, Database] = {}  # Those of the restore that has begun, by db.
+        self._staging: Database | None = None  # The one that is being filled.
         # For each name as it was spelled, its direction, or nothing if it is an ordinary command.
         self._directions: dict[bytes, bytes] = {}
 
@@ -120,10 +121,6 @@ class Replayer:
                 Fault.TOO_FEW_DATABASES if beyond else Fault.UNSUPPORTED,
             )
         return db
-
-    def database_if_owned(self, index: int) -> Database | None:
-        dbs = self._context.keyspace.by_index
-        return dbs[index] if index < len(dbs) else self.database(index)
 
     def add_libraries(self, codes: list[bytes]) -> None:
         for code in codes:
@@ -195,14 +192,18 @@ class Replayer:
                 raise _failure(direction, args, error.text) from None
 
     def _restore(self, args: list[bytes]) -> None:
-        """Begin or commit a restore. One that is never committed changes nothing."""
+        """BEGIN starts a restore's first db, NEXT another, and COMMIT swaps one in.
+
+        A restore that is never committed changes nothing. Its COMMITs are all in one batch.
+        """
+        keyspace = self._context.keyspace
         index = as_int(args[1]) if len(args) == 2 else None
-        if index is not None and args[0] == b"BEGIN":
-            if self._staging is not None:
-                self._staging.flush()
-            self._staging = new_staging_db(self._context.keyspace, self.database(index))
-        elif index is not None and args[0] == b"COMMIT" and self._staging is not None:
-            swap_in(self._context.keyspace, self._staging, self.database(index))
+        if index is not None and args[0] in (b"BEGIN", b"NEXT"):
+            while args[0] == b"BEGIN" and self._stages:
+                self._stages.popitem()[1].flush()
+            self._staging = self._stages[index] = new_staging_db(keyspace, self.database(index))
+        elif index is not None and args[0] == b"COMMIT" and index in self._stages:
+            swap_in(keyspace, self._stages.pop(index), self.database(index))
             self._staging = None
         else:
             raise _failure(b"RESTOREDB", args, b"ERR no restore has begun")

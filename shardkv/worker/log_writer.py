@@ -89,12 +89,13 @@ class LogWriter:
         if not self.membership.is_settled and self._context.peers.savepoint is None:
             self._settle_membership(may_leave=False)
 
-    def commit_encoded(self, db: int, commands: bytes, sync: bool) -> None:
-        """Publish a batch of a restore, right after `commit`. Raises if it is not logged."""
+    def commit_encoded(self, commands: dict[int, bytes], sync: bool) -> None:
+        """Publish a restore's batch, by db, right after `commit`. Raises if it is not logged."""
         context, log = self._context, self.log
-        if context.conditions.log_failure and db not in self.membership.unlogged:
+        if context.conditions.log_failure and not self.membership.unlogged.issuperset(commands):
             raise ReplyError(context.conditions.log_failure)
-        context.keyspace.journal.record_encoded(db, commands)
+        for db, encoded in commands.items():
+            context.keyspace.journal.record_encoded(db, encoded)
         self._sync_override = sync
         logged = context.keyspace.journal.publish(context.keyspace.execution.now)
         self._sync_override = None

@@ -111,12 +111,13 @@ class WorkerPersistence:
         """The task for the snapshot that was begun last, even if another begins before it runs."""
         job = self._snapshot
         assert job is not None
+        fd = -1 if order.path else self._worker.control.take_descriptor()
 
         async def write() -> None:
             self._worker.log_writer.count_save(1)
             try:
                 with self._loop_driver.background_work():
-                    await job.write(order)
+                    await (job.write(order) if order.path else job.write_backup(order, fd))
             finally:
                 self._worker.log_writer.count_save(-1)
 

@@ -1,4 +1,7 @@
-"""Restoring one db: stage it in slices, log the stage in slices, then swap it in at once."""
+"""Restoring a db or a tenant: stage the dbs in slices, log them in slices, then swap them in.
+
+The swap of all the dbs is one batch of the log, so a crash leaves all of them or none.
+"""
 
 import logging
 import os
@@ -8,6 +11,7 @@ from typing import BinaryIO
 import trio
 from librt.strings import BytesWriter
 
+from shardkv.config.tenant import HOST
 from shardkv.formats.aof.writer import CommandWriter
 from shardkv.formats.errors import FormatError
 from shardkv.formats.rdb.reader import RdbReader
@@ -17,37 +21,39 @@ from shardkv.ipc.scoreboard import RESTORE_PROGRESS
 from shardkv.net.loop_driver import LoopDriver
 from shardkv.persistence.aof import AppendLog
 from shardkv.persistence.files import lack_of_room
-from shardkv.protocol.errors import INTERNAL, ReplyError
+from shardkv.protocol.errors import INTERNAL, LOADING, TENANT_DELETED, ReplyError
 from shardkv.protocol.reply import write_command
 from shardkv.runtime.slices import in_slices
 from shardkv.store.database import Database
-from shardkv.store.eviction import Evictor
+from shardkv.store.eviction import Budget, Evictor
 from shardkv.store.snapshot import Snapshot
 from shardkv.store.staging import STAGING_INDEX, new_staging_db, swap_in
-from shardkv.store.value import NEVER
 from shardkv.worker.worker import Worker
 
 _log = logging.getLogger("shardkv")
 
-_NOT_EMPTY = b"BUSYKEY The db is not empty."
 _SLICE_SECONDS = 0.001
 _MOST_DBS_NAMED = 16
 
 
 class Restoration:
-    """Its methods raise ReplyError. Until `swap` has returned, the db is as it was."""
+    """Its methods raise ReplyError. Until `swap` has returned, the dbs are as they were."""
 
     def __init__(self, worker: Worker, order: Stage, fd: int) -> None:
+        keyspace = worker.context.keyspace
         self._worker = worker
         self._order = order
         self._fd = fd
-        self._db = worker.context.keyspace.database(order.db)
-        self._staging = new_staging_db(worker.context.keyspace, self._db)
-        self._evictor = Evictor(self._staging)
-        policy = worker.context.eviction.evictor_of(self._db).policy
-        self._evictor.configure(worker.context.shared.settings, policy)
-        self._log = self._present_log()
-        self._is_streamed = worker.context.keyspace.journal.wants(order.db)
+        self._namespace = worker.context.namespaces.of(order.tenant)
+        self._what = b"tenant" if order.is_whole else b"db"
+        self._dbs = [keyspace.database(index) for index in order.sources]
+        self._filled_by = {order.sources[db.index]: db for db in self._dbs}
+        # By db, for those that have keys in the file. Each evictor's db is the staging db.
+        self._stages: dict[int, Evictor] = {}
+        # The dbs whose stages go to the change stream, each with the log that it had at first.
+        self._streamed = {
+            index: self._log_of(index) for index in order.sources if keyspace.journal.wants(index)
+        }
         self._scope = trio.CancelScope()
         self._dbs_in_file: set[int] = set()
         self._expired = 0
@@ -63,11 +69,13 @@ class Restoration:
                     self._require_vacancy()
                     file.seek(0)  # an interrupted attempt has moved the shared offset
                     await in_slices(self._load(file), _SLICE_SECONDS)
-                if self._log is not None:
-                    room = (self._log.path, self._log.size, 2 * self._staging.used_memory() + 1)
+                if log := next(filter(None, self._streamed.values()), None):
+                    size = sum(stage.db.used_memory() for stage in self._stages.values())
+                    room = (log.path, log.size, 2 * size + 1)
                     if cause := await trio.to_thread.run_sync(lack_of_room, *room):
-                        raise ReplyError(b"ERR The log has no room for the db: " + cause.encode())
-                if self._is_streamed:
+                        lack = b"ERR The log has no room for the %b: %b"
+                        raise ReplyError(lack % (self._what, cause.encode()))
+                if self._streamed:
                     # A restore that was dropped meanwhile must not log among its successor's.
                     await trio.lowlevel.checkpoint()
                     await in_slices(self._write_to_log(), _SLICE_SECONDS)
@@ -77,9 +85,10 @@ class Restoration:
             except OSError as error:
                 raise ReplyError(f"ERR Cannot read the upload: {error.strerror}".encode()) from None
             except MemoryError:
-                self._staging.clear(at_once=True)  # Clients need the room.
+                for stage in self._stages.values():
+                    stage.db.clear(at_once=True)  # Clients need the room.
                 raise ReplyError(
-                    b"OOM The worker ran out of memory. The db is as it was."
+                    b"OOM The worker ran out of memory. The %b is as it was." % self._what
                 ) from None
             except ReplyError:
                 raise
@@ -95,19 +104,27 @@ class Restoration:
         if worker.context.keyspace.execution.paused:
             return None
         self._require_vacancy()
-        if self._excess() > 0 and not self._evictor.can_evict():
-            raise self._too_large()
-        if refusal := worker.context.conditions.refusal_for(self._db.index):
-            raise ReplyError(refusal)
-        self._append(_encoded(b"RESTOREDB", b"COMMIT", b"%d" % self._db.index), sync=True)
-        swap_in(worker.context.keyspace, self._staging, self._db)
+        for stages, room in self._limits():
+            if _excess(stages, room) > 0 and not any(stage.can_evict() for stage in stages):
+                raise self._too_large()
+        for db in self._dbs:
+            if refusal := worker.context.conditions.refusal_for(db.index):
+                raise ReplyError(refusal)
+        changed = [db for db in self._dbs if db.index in self._stages or db.size()]
+        self._append({db.index: self._commit_of(db.index) for db in changed}, sync=True)
+        for db in changed:
+            swap_in(worker.context.keyspace, self._stage_of(db).db, db)
         worker.status.publish()
-        evicted = self._staging.stats.evicted
-        return {b"keys": self._db.size(), b"expired": self._expired, b"evicted": evicted}
+        return {
+            b"keys": sum(db.size() for db in changed),
+            b"expired": self._expired,
+            b"evicted": sum(stage.db.stats.evicted for stage in self._stages.values()),
+        }
 
     def drop(self) -> None:
         self._scope.cancel()
-        self._staging.flush()
+        for stage in self._stages.values():
+            stage.db.flush()
 
     # Loading
 
@@ -118,90 +135,148 @@ class Restoration:
         more = True
         while more:
             more = reader.step()
-            self._publish_progress(
-                source.position * (50 if self._is_streamed else 100) // source.size
-            )
+            self._publish_progress(source.position * (50 if self._streamed else 100) // source.size)
             yield
             yield from self._make_room()
         self._expired = reader.expired
-        wanted = self._wanted_db()
         # A file with no keys at all is the backup of an empty db.
-        if self._dbs_in_file and wanted not in self._dbs_in_file:
+        if self._dbs_in_file and not self._stages:
+            (wanted,) = self._filled_by
             others = b", ".join(b"%d" % db for db in sorted(self._dbs_in_file))
             raise ReplyError(b"NODB The file has no db %d; it has db %b." % (wanted, others))
 
-    def _wanted_db(self) -> int:
-        return self._order.db if self._order.from_db is None else self._order.from_db
-
     def _stage_for(self, index: int) -> Database | None:
-        wanted = index == self._wanted_db()
-        if wanted or len(self._dbs_in_file) < _MOST_DBS_NAMED:
-            self._dbs_in_file.add(index)
-        return self._staging if wanted else None
+        numbers = self._order.numbers
+        number = index if numbers is None else numbers.get(index)
+        if number is None:
+            return None  # It is the host's, or another tenant's.
+        db = self._filled_by.get(number)
+        if db is not None:
+            return self._stage_of(db).db
+        if self._order.is_whole:
+            beyond = b"ERR The file has db %d, but the tenant's `databases` is %d."
+            raise ReplyError(beyond % (number, len(self._dbs)))
+        if len(self._dbs_in_file) < _MOST_DBS_NAMED:
+            self._dbs_in_file.add(number)
+        return None
+
+    def _stage_of(self, db: Database) -> Evictor:
+        if db.index not in self._stages:
+            context = self._worker.context
+            stage = self._stages[db.index] = Evictor(new_staging_db(context.keyspace, db))
+            stage.configure(context.shared.settings, context.eviction.evictor_of(db).policy)
+        return self._stages[db.index]
 
     def _require_vacancy(self) -> None:
-        if self._db.size() and not self._order.replace:
-            raise ReplyError(_NOT_EMPTY)
+        """The dbs may also have changed hands since the restore was asked for."""
+        numbers = self._namespace.dbs
+        for db in self._dbs:
+            if db.tenant != self._order.tenant:
+                refusal = numbers.refusal(db.index) if db.index in numbers.given_away else LOADING
+                raise ReplyError(refusal if self._order.tenant == HOST else TENANT_DELETED)
+            if db.size() and not self._order.replace:
+                raise ReplyError(b"BUSYKEY The %b is not empty." % self._what)
 
     # Memory
 
     def _make_room(self) -> Iterator[None]:
-        while self._excess() > 0:
-            if not self._evictor.can_evict():
-                raise self._too_large()
-            self._evictor.nominate()
-            self._evictor.evict_nominee()
-            yield
+        for stages, room in self._limits():
+            while _excess(stages, room) > 0:
+                able = [stage for stage in stages if stage.can_evict()]
+                if not able:
+                    raise self._too_large()
+                # Keys that have just been loaded rank alike, so the dbs shrink evenly instead.
+                largest = max(able, key=lambda stage: stage.db.used_memory())
+                largest.nominate()
+                largest.evict_nominee()
+                yield
 
-    def _excess(self) -> int:
-        """Over the room in the db's budget, or what `maxmemory` leaves it after all eviction."""
+    def _limits(self) -> Iterator[tuple[list[Evictor], int]]:
+        """The stages under each budget, and those under `maxmemory`, with the bytes left to them.
+
+        What the dbs hold now counts as free, and so does all that `maxmemory` could evict.
+        """
         worker = self._worker
-        settings = worker.context.shared.settings
-        budget = worker.context.eviction.budget_of(self._db.index)
-        limit = NEVER if budget is None else max(self._db.used_memory() - budget.excess(), 0)
-        if settings.maxmemory:
+        eviction = worker.context.eviction
+        groups: dict[Budget | None, list[Database]] = {}
+        for db in self._dbs:
+            groups.setdefault(eviction.budget_of(db.index), []).append(db)
+        for budget, dbs in groups.items():
+            if budget is not None:
+                room = sum(db.used_memory() for db in dbs) - budget.excess()
+                if budget is self._namespace.budget:
+                    room -= self._order.code_growth
+                yield [self._stages[db.index] for db in dbs if db.index in self._stages], room
+        if limit := worker.context.shared.settings.maxmemory:
+            first, *others = self._dbs
             fixed = worker.peers.memory() - worker.peers.evictable()[0]
-            fixed += worker.context.eviction.fixed_beside(self._db)
-            limit = min(limit, max(settings.maxmemory - fixed, 0))
-        return self._staging.used_memory() - limit
+            fixed += eviction.fixed_beside(first)
+            fixed -= sum(db.counted for db in others if not eviction.evictor_of(db).evictable)
+            yield list(self._stages.values()), limit - fixed
 
     def _too_large(self) -> ReplyError:
-        words = b"OOM The data does not fit in db %d under db-maxmemory and maxmemory."
-        return ReplyError(words % self._db.index)
+        if self._order.tenant == HOST:
+            words = b"OOM The data does not fit in db %d under db-maxmemory and maxmemory."
+            return ReplyError(words % self._dbs[0].index)
+        self._namespace.note_refusal(b"maxmemory", "refusing a restore")
+        return ReplyError(
+            b"OOM The data does not fit under the tenant's or the server's maxmemory."
+        )
 
     # The log
 
     def _write_to_log(self) -> Iterator[None]:
-        self._append(_encoded(b"RESTOREDB", b"BEGIN", b"%d" % self._db.index), sync=False)
-        self._staging.index = STAGING_INDEX
+        stages = {index: each.db for index, each in self._stages.items() if index in self._streamed}
         select = _encoded(b"SELECT", b"%d" % STAGING_INDEX)
-        snapshot = Snapshot([self._staging])
-        try:
-            writer = CommandWriter(snapshot)
-            while (batch := writer.step()) is not None:
-                if batch:
-                    self._append(select + batch.partition(b"\n")[2], sync=False)
-                self._publish_progress(50 + 50 * writer.keys // max(self._staging.size(), 1))
-                yield
-        finally:
-            snapshot.close()
+        total, done = max(sum(stage.size() for stage in stages.values()), 1), 0
+        for position, (index, stage) in enumerate(stages.items()):
+            opening = _encoded(b"RESTOREDB", b"NEXT" if position else b"BEGIN", b"%d" % index)
+            self._append({index: opening}, sync=False)
+            stage.index = STAGING_INDEX
+            snapshot = Snapshot([stage])
+            try:
+                writer = CommandWriter(snapshot)
+                while (batch := writer.step()) is not None:
+                    if batch:
+                        self._append({index: select + batch.partition(b"\n")[2]}, sync=False)
+                    self._publish_progress(50 + 50 * (done + writer.keys) // total)
+                    yield
+            finally:
+                snapshot.close()
+            done += stage.size()
 
-    def _append(self, commands: bytes, sync: bool) -> None:
-        worker, index = self._worker, self._db.index
-        worker.log_writer.commit()  # The db may be about to join or leave the log.
-        if not worker.context.keyspace.journal.wants(index):
-            self._is_streamed = False  # The stream now lacks a part.
-            return  # The supervisor takes a snapshot instead, unless the db is never on disk.
-        if not self._is_streamed or self._present_log() is not self._log:
-            raise ReplyError(b"ERR The log was replaced during the restore")
-        worker.log_writer.commit_encoded(index, commands, sync)
+    def _commit_of(self, index: int) -> bytes:
+        if index in self._stages:
+            return _encoded(b"RESTOREDB", b"COMMIT", b"%d" % index)
+        return _encoded(b"SELECT", b"%d" % index) + _encoded(b"FLUSHDB")
 
-    def _present_log(self) -> AppendLog | None:
+    def _append(self, commands: dict[int, bytes], sync: bool) -> None:
+        """Publish each db's commands, as one batch."""
+        worker = self._worker
+        worker.log_writer.commit()  # A db may be about to join or leave the log.
+        wanted = {}
+        for index, encoded in commands.items():
+            if not worker.context.keyspace.journal.wants(index):
+                # The stream now lacks a part. The supervisor takes a snapshot instead, unless the
+                # db is never on disk.
+                self._streamed.pop(index, None)
+            elif index not in self._streamed or self._streamed[index] is not self._log_of(index):
+                raise ReplyError(b"ERR The log was replaced during the restore")
+            else:
+                wanted[index] = encoded
+        if wanted:
+            worker.log_writer.commit_encoded(wanted, sync)
+
+    def _log_of(self, index: int) -> AppendLog | None:
         log_writer = self._worker.log_writer
-        return None if self._db.index in log_writer.membership.unlogged else log_writer.log
+        return None if index in log_writer.membership.unlogged else log_writer.log
 
     def _publish_progress(self, percent: int) -> None:
         self._worker.scoreboard.publish(self._worker.context.number, RESTORE_PROGRESS, percent)
+
+
+def _excess(stages: list[Evictor], room: int) -> int:
+    return sum(stage.db.used_memory() for stage in stages) - max(room, 0)
 
 
 def _encoded(name: bytes, *args: bytes) -> bytes:

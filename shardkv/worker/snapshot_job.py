@@ -23,8 +23,10 @@ Invariants:
 """
 
 import contextlib
+import errno
 import os
 import time
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import trio
@@ -78,13 +80,35 @@ class SnapshotJob:
         self._snapshot.close()
 
     async def write(self, order: WriteSnapshot) -> None:
+        try:
+            with self._failing_as(order.path):
+                await trio.lowlevel.checkpoint()
+                with create_private(order.path) as file:
+                    await self._fill(file, order)
+                await trio.to_thread.run_sync(sync_path, os.path.dirname(order.path))
+        except FileError:
+            with contextlib.suppress(OSError):
+                await trio.to_thread.run_sync(os.unlink, order.path)
+            raise
+
+    async def write_backup(self, order: WriteSnapshot, fd: int) -> None:
+        """Write to a nameless file, with each db under the number that the order gives it."""
+        assert order.numbers is not None
+        for part in self._snapshot.parts:
+            part.db = order.numbers[part.db]
+        with self._failing_as("the backup's file"):
+            if fd < 0:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            with open(fd, "wb") as file:
+                await self._fill(file, order)
+
+    @contextlib.contextmanager
+    def _failing_as(self, path: str) -> Iterator[None]:
+        """Close the snapshot afterwards, and turn a failure or an abort into a FileError."""
         cause, kind = "aborted", Fault.SYSTEM
         try:
             with self._scope:
-                await trio.lowlevel.checkpoint()
-                with create_private(order.path) as file:
-                    await self._fill(file, self._writer_for(order))
-                await trio.to_thread.run_sync(sync_path, os.path.dirname(order.path))
+                yield
                 return
         except OSError as error:
             cause, kind = str(error.strerror), fault_of(error)
@@ -92,9 +116,7 @@ class SnapshotJob:
             cause, kind = OUT_OF_MEMORY, Fault.MEMORY
         finally:
             self._snapshot.close()
-        with contextlib.suppress(OSError):
-            await trio.to_thread.run_sync(os.unlink, order.path)
-        raise FileError(f"{order.path}: {cause}", kind, order.path)
+        raise FileError(f"{path}: {cause}", kind, path)
 
     def _writer_for(self, order: WriteSnapshot) -> RdbWriter | CommandWriter:
         if order.as_commands:
@@ -103,12 +125,15 @@ class SnapshotJob:
         compress, checksum = settings.rdbcompression, settings.rdbchecksum
         return RdbWriter(self._snapshot, order.functions, compress, checksum)
 
-    async def _fill(self, file: BinaryIO, writer: RdbWriter | CommandWriter) -> None:
+    async def _fill(self, file: BinaryIO, order: WriteSnapshot) -> None:
+        writer = self._writer_for(order)
         unsynced, finished = 0, False
         while not finished:
             pieces, finished = await self._encode_some(writer)
             if finished and isinstance(writer, CommandWriter):
                 pieces.append(batch_header(b"", END_OF_BASE))
+            if order.room and file.tell() + sum(map(len, pieces)) > order.room:
+                raise OSError(errno.ENOSPC, "it would take over half of the server's free space")
             unsynced += await trio.to_thread.run_sync(file.write, b"".join(pieces))
             if unsynced > SYNC_SIZE:
                 unsynced = 0

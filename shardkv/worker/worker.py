@@ -28,6 +28,7 @@ from shardkv.ipc.messages import (
     Release,
     Stage,
     Step,
+    WriteSnapshot,
 )
 from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.net.connection_state import LEAVING
@@ -146,7 +147,9 @@ class Worker(EventLoop):
         elif isinstance(message, Release) and self.control.take_pauses(message.pause):
             self.answer(message.pause)  # The hold has given up before this worker could pause.
         else:
-            if isinstance(message, Stage):
+            if isinstance(message, Stage) or (
+                isinstance(message, WriteSnapshot) and not message.path
+            ):
                 self.control.add_descriptor(self.supervisor.link.take_descriptor())
             elif isinstance(message, Pause):
                 self.connections.keep_turns_short()

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import socket
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import BinaryIO
 
 import trio
 
-from shardkv.commands.admin.server import Transfer
+from shardkv.commands.admin.server import PrepareLibraries, Selection, Transfer, Upload
 from shardkv.engine.shared_state import KILLED, SharedState
 from shardkv.persistence.files import FileError, describe
 from shardkv.protocol.errors import FileReplyError, ReplyError
@@ -16,6 +17,7 @@ from shardkv_supervisor.persistence.backups import Backups
 from shardkv_supervisor.tasks import background_tasks
 
 MOST_PER_USER = 4  # Each transfer may keep a copy of its data on the disk.
+MOST_PER_TENANT = 2  # Each may also be ahead of a neighbour in the queue for their worker.
 _STALL_SECONDS = 60
 _PULSE_SECONDS = 0.2
 _READ_SIZE = 1 << 20
@@ -28,6 +30,7 @@ class Transfers:
         self._backups = backups
         # Each transfer's user and scope, by client id.
         self._running: dict[int, tuple[bytes, trio.CancelScope]] = {}
+        self._by_tenant: Counter[int] = Counter()
         shared.listen(KILLED, self._kill_clients)
 
     async def serve(
@@ -44,7 +47,7 @@ class Transfers:
         peer = trio.socket.from_stdlib_socket(socket.socket(fileno=fd))
         with peer, trio.CancelScope() as scope:
             self._running[client_id] = user, scope
-            transfer = _SocketTransfer(peer, self._backups, scope)
+            transfer = _SocketTransfer(peer, self._backups, scope, self._by_tenant)
             try:
                 if allowed:
                     reply = b"-" + _GONE + b"\r\n"
@@ -63,18 +66,23 @@ class _SocketTransfer:
     """One client's socket. If the client leaves or stalls, `scope` is cancelled."""
 
     def __init__(
-        self, peer: trio.socket.SocketType, backups: Backups, scope: trio.CancelScope
+        self,
+        peer: trio.socket.SocketType,
+        backups: Backups,
+        scope: trio.CancelScope,
+        by_tenant: Counter[int],
     ) -> None:
+        self._by_tenant = by_tenant  # How many transfers each tenant's clients have under way.
         self._peer = peer
         self._backups = backups
         self._scope = scope
 
-    async def send_rdb(self, db: int | None, framed: bool) -> None:
-        with _as_replies(), contextlib.ExitStack() as files:
+    async def send_rdb(self, selection: Selection, framed: bool, with_keys: bool = True) -> None:
+        with self._counted(selection), _as_replies(selection), contextlib.ExitStack() as files:
             async with background_tasks(
                 lambda: self._pulse(lambda: b"+WAIT\r\n" if framed else b"\n")
             ):
-                rdb = await self._backups.take(db, files)
+                rdb = await self._backups.take(selection, with_keys, files)
             await self.send((b":%d\r\n" if framed else b"$%d\r\n") % rdb.size)
             try:
                 while piece := await trio.to_thread.run_sync(next, rdb, b""):
@@ -86,22 +94,36 @@ class _SocketTransfer:
                 raise
 
     async def restore(
-        self, db: int, size: int, from_db: int | None, replace: bool
+        self, selection: Selection, upload: Upload, prepare_libraries: PrepareLibraries
     ) -> dict[bytes, int]:
         def progress() -> bytes:
-            return b":%d\r\n" % self._backups.progress(db)
+            return b":%d\r\n" % self._backups.progress(selection)
 
-        with _as_replies(), await self._backups.spool(size) as file:
-            await self.send(b"+CONTINUE\r\n")
-            await self._receive_into(file, size)
-            async with background_tasks(self._watch_for_end, lambda: self._pulse(progress)):
-                return await self._backups.restore(db, file, from_db, replace)
+        with self._counted(selection), _as_replies(selection):
+            async with self._backups.spool(selection, upload.size) as file:
+                await self.send(b"+CONTINUE\r\n")
+                await self._receive_into(file, upload.size)
+                async with background_tasks(self._watch_for_end, lambda: self._pulse(progress)):
+                    return await self._backups.restore(selection, file, upload, prepare_libraries)
 
     async def send(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
             async with self._patiently():
                 rest = rest[await self._peer.send(rest) :]
+
+    @contextlib.contextmanager
+    def _counted(self, selection: Selection) -> Iterator[None]:
+        """The host's transfers do not count, so that a tenant cannot prevent its own backup."""
+        own = Counter([selection.tenant.id] if selection.tenant and selection.by_tenant else [])
+        if any(self._by_tenant[tenant] >= MOST_PER_TENANT for tenant in own):
+            limit = b"ERR A tenant may have only %d backups and restores under way"
+            raise ReplyError(limit % MOST_PER_TENANT)
+        self._by_tenant += own
+        try:
+            yield
+        finally:
+            self._by_tenant -= own
 
     async def _receive_into(self, file: BinaryIO, size: int) -> None:
         while size:
@@ -135,8 +157,11 @@ class _SocketTransfer:
 
 
 @contextlib.contextmanager
-def _as_replies() -> Iterator[None]:
+def _as_replies(selection: Selection) -> Iterator[None]:
     try:
         yield
     except (OSError, FileError, FileReplyError) as error:
-        raise ReplyError(b"ERR " + os.fsencode(describe(error))) from None
+        cause = describe(error)
+        if selection.by_tenant and isinstance(error, OSError):
+            cause = f"The server's disk: {error.strerror}"  # Its paths are the host's business.
+        raise ReplyError(b"ERR " + os.fsencode(cause)) from None

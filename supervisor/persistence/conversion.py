@@ -14,7 +14,7 @@ import trio
 from shardkv.config.layout import UNUSED
 from shardkv.ipc.messages import Import, Loaded
 from shardkv.ipc.scoreboard import Scoreboard
-from shardkv.persistence.files import as_file_error
+from shardkv.persistence.files import FileError, as_file_error
 from shardkv.protocol.errors import ReplyError
 from shardkv.scripting.source import library_name
 from shardkv_supervisor.children.child import DIED, Child
@@ -26,6 +26,7 @@ from shardkv_supervisor.persistence.manifest import Manifest
 from shardkv_supervisor.persistence.progress import LoadPhase, Progress
 from shardkv_supervisor.persistence.redis_files import RedisFiles, files_of
 from shardkv_supervisor.persistence.snapshot_set import begin_part, converter, join_files, write_set
+from shardkv_supervisor.persistence.tenant_records import TenantRecord, records_in
 
 _log = logging.getLogger("shardkv")
 
@@ -38,6 +39,8 @@ class Conversion:
         self._settings = fleet.shared.settings
         self._scoreboard = fleet.scoreboard
         self._progress = progress
+        self._layout = fleet.layout
+        self._records: dict[str, TenantRecord] = {}  # The tenants in the file that is imported.
         self._wanted = replace(
             Manifest.empty(len(fleet.workers), []),
             tenant_functions=directory.manifest.tenant_functions,
@@ -60,7 +63,7 @@ class Conversion:
         wanted = self._wanted = replace(
             self._wanted, redis_files=recorded.redis_files, published=recorded.published
         )
-        if foreign and (is_new or directory.never_held_data()):
+        if foreign and directory.may_import():
             source = found.choose(foreign)
             for other in foreign[1:]:
                 _log.warning("%s is not imported, since %s comes first", other, source)
@@ -88,6 +91,8 @@ class Conversion:
         dbs, so one extra process replays it.
         """
         is_snapshot = source.is_file() and source.name == self._settings.dbfilename
+        if is_snapshot:
+            self._records = self._tenants_in(source)
         if self._directory.is_read_only:
             self.load_in_place = partial(self._read, self._scoreboard, source, is_snapshot)
             results = await self.load_in_place(workers)
@@ -102,6 +107,25 @@ class Conversion:
             await self._write_import([child], results)
         return None
 
+    def _tenants_in(self, snapshot: Path) -> dict[str, TenantRecord]:
+        try:
+            records = records_in(snapshot)
+        except FileError as error:
+            raise redis_file_refused(error, self._directory.path) from None
+        for name, record in records.items():
+            tenant = self._layout.tenants.get(name)
+            if tenant is None or tenant.dbs[: len(record.dbs)] != record.dbs:
+                raise FatalError(f"{snapshot} changed during the start. Start again.")
+        return records
+
+    def _dbs_to_fill(self) -> list[int]:
+        """A tenant gets the dbs that the file records as its own, or that it has taken over."""
+        tenants = self._layout.tenants.values()
+        taken_over = {int(db) for each in tenants for db in each.text("dbs").split(",") if db}
+        allotted = {db for each in tenants for db in each.dbs} - taken_over
+        recorded = {db for record in self._records.values() for db in record.dbs}
+        return sorted(set(range(self._settings.databases)) - allotted | taken_over | recorded)
+
     async def _read(
         self, scoreboard: Scoreboard, source: Path, is_snapshot: bool, readers: list[Child]
     ) -> list[Loaded]:
@@ -110,10 +134,11 @@ class Conversion:
         _log.info("importing %s", ", ".join(paths))
         size = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
         sizes = {reader.number: size for reader in readers}
+        dbs = self._dbs_to_fill()
         try:
             return await self._progress.follow(
                 LoadPhase(f"importing {source.name}", scoreboard, sizes, len(readers)),
-                [reader.request(Import, paths, is_snapshot) for reader in readers],
+                [reader.request(Import, paths, is_snapshot, dbs) for reader in readers],
             )
         except ReplyError as error:
             if error.text == DIED:
@@ -126,8 +151,11 @@ class Conversion:
         await self._write_shards(writers, self._imported(results))
 
     def _imported(self, results: list[Loaded]) -> Manifest:
-        libraries = {library_name(code): code for code in results[0].functions}
-        return self._wanted.with_functions(libraries)
+        manifest = self._wanted
+        codes = {name: record.libraries for name, record in self._records.items()}
+        for tenant, each in (codes | {"": results[0].functions}).items():
+            manifest = manifest.with_functions({library_name(code): code for code in each}, tenant)
+        return manifest
 
     async def _pick_from_shards(self, workers: list[Child]) -> list[Loaded]:
         directory = self._directory

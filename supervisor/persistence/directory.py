@@ -132,7 +132,12 @@ class DataDirectory:
         manifest = self.manifest
         logs = [Path(path) for shard in range(manifest.workers) for path in self.logs(shard)]
         logs_are_empty = all(path.is_file() and not path.stat().st_size for path in logs)
-        return manifest.pristine and logs_are_empty and not manifest.functions
+        has_libraries = bool(manifest.functions or manifest.tenant_functions)
+        return manifest.pristine and logs_are_empty and not has_libraries
+
+    def may_import(self) -> bool:
+        """Whether the directory has no data of its own. Call `read_manifest` first."""
+        return self.stored_manifest is None or self.manifest.importing or self.never_held_data()
 
     def load_order(self, shard: int, logging: bool) -> Load:
         """The message that has a worker load this shard. `Child.ask` fills in the ticket."""

@@ -18,6 +18,7 @@ from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.manifest import ShardFiles
 from shardkv_supervisor.persistence.publishing import publish
 from shardkv_supervisor.persistence.snapshot_set import SetPart, begin_part, converter, write_set
+from shardkv_supervisor.persistence.tenant_records import records_of
 
 _log = logging.getLogger("shardkv")
 
@@ -49,7 +50,8 @@ async def save_survivors(fleet: Fleet, holds: Holds, directory: DataDirectory) -
     if settings.publish_snapshot:
         try:
             await _fold_moves(directory, settings)
-            await publish(directory, settings.dbfilename)
+            tenants = records_of(fleet.layout.tenants.values(), fleet.shared)
+            await publish(directory, settings.dbfilename, tenants)
         except (ReplyError, OSError, FileError) as error:
             _log.error("the snapshot is saved, but not published: %s", describe(error))
     return [child for child in living if child not in survivors]

@@ -19,6 +19,7 @@ from shardkv_supervisor.persistence.manifest import Manifest, ShardFiles
 from shardkv_supervisor.persistence.publishing import publish
 from shardkv_supervisor.persistence.snapshot_claims import Claim, SnapshotClaims
 from shardkv_supervisor.persistence.snapshot_set import begin_part, write_set
+from shardkv_supervisor.persistence.tenant_records import TenantRecord, records_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Instant:
     log_offsets: dict[int, tuple[str, int]]
     move_logs: dict[int, list[str]]  # Each shard's move logs, which the new files replace.
     manifest: Manifest
+    tenants: list[TenantRecord]
 
     def noted_in(self, manifest: Manifest) -> Manifest:
         return replace(manifest, pristine=manifest.pristine and not any(self.changes))
@@ -52,6 +54,7 @@ class Jobs:
         self._fleet = fleet
         self._holds = holds
         self._directory = directory
+        self._saved_tenants: list[TenantRecord] = []  # As of the last snapshot's instant.
 
     async def snapshot(self, at_instant: Callable[[], None]) -> list[int]:
         """Write and commit a snapshot. Returns each worker's count of changes at the instant."""
@@ -72,6 +75,7 @@ class Jobs:
             # A start loads the logs and not the snapshot, so they must hold at least as much.
             await directory.sync_logs()
         await directory.commit_snapshot(len(instant.changes), with_snapshot)
+        self._saved_tenants = instant.tenants
         self._drop_move_logs(instant)
         return instant.changes
 
@@ -79,7 +83,7 @@ class Jobs:
         """Copy the last snapshot to `dbfilename`, if that is wanted. It may raise FileError."""
         settings = self._fleet.shared.settings
         if settings.publish_snapshot:
-            await publish(self._directory, settings.dbfilename)
+            await publish(self._directory, settings.dbfilename, self._saved_tenants)
 
     def names_for_rewrite(self) -> tuple[str, str]:
         """The names of a new base and of the log that follows it."""
@@ -234,6 +238,7 @@ class Jobs:
                     begin_part(child, log=log and directory.file(child.number, log))
                     for child in children
                 ]
+                tenants = records_of(self._fleet.layout.tenants.values(), self._fleet.shared)
                 at_instant()
             libraries = library_codes(self._fleet.shared)
             changes = await write_set(
@@ -242,4 +247,4 @@ class Jobs:
         finally:
             for claim in claims:
                 self._claims.release(claim)
-        return Instant(changes, was_authoritative, offsets, moves, manifest)
+        return Instant(changes, was_authoritative, offsets, moves, manifest, tenants)

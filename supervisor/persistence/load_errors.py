@@ -19,6 +19,7 @@ _OWN_FILE = _ANY_FILE | dict.fromkeys(_DAMAGE, _REPAIR)
 _REDIS_FILE = {
     **_ANY_FILE,
     Fault.TOO_FEW_DATABASES: "Start with a larger --databases.",
+    Fault.TENANTS_DB: "Import it into a new directory.",
     Fault.UNSUPPORTED: "Remove that data in Redis, have it save again, and start again.",
     Fault.UNREPEATABLE: "Have Redis compact its log with BGREWRITEAOF, and start again.",
     Fault.REFUSED_LIBRARY: "Delete that library in Redis, have it save again, and start again.",

@@ -20,11 +20,12 @@ from shardkv.persistence.files import SYNC_SIZE, FileError, create_private, nami
 from shardkv.persistence.loader import open_source
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.fingerprints import Fingerprint, fingerprint_of
+from shardkv_supervisor.persistence.tenant_records import TenantRecord, as_fields
 
 _log = logging.getLogger("shardkv")
 
 
-async def publish(directory: DataDirectory, name: str) -> None:
+async def publish(directory: DataDirectory, name: str, tenants: list[TenantRecord]) -> None:
     """Publish the manifest's snapshot. Raises OSError or FileError, and then the old file stays."""
     manifest = directory.manifest
     assert manifest.snapshot is not None
@@ -35,7 +36,7 @@ async def publish(directory: DataDirectory, name: str) -> None:
     is_original = old is not None and old == (manifest.redis_files or {}).get(name)
     if examined is not None and not is_ours and not is_original:
         raise _changed_by_another(path)
-    new = await trio.to_thread.run_sync(_join, directory.files(manifest.snapshot), draft)
+    new = await trio.to_thread.run_sync(_join, directory.files(manifest.snapshot), tenants, draft)
 
     def move_into_place() -> None:
         if _identity(path) != examined:
@@ -54,13 +55,13 @@ async def publish(directory: DataDirectory, name: str) -> None:
         await directory.commit(lambda now: now.with_published(name, new))
 
 
-def _join(parts: list[str], draft: Path) -> str:
+def _join(parts: list[str], tenants: list[TenantRecord], draft: Path) -> str:
     """Write the joined file, and return its fingerprint."""
     fingerprint, synced = Fingerprint(), 0
     with contextlib.ExitStack() as files:
         sources = [files.enter_context(open_source(part)) for part in parts]
         with naming(draft), create_private(draft) as file:
-            for piece in join_rdbs(sources):
+            for piece in join_rdbs(sources, as_fields(tenants)):
                 trio.from_thread.check_cancelled()
                 file.write(piece)
                 fingerprint.add(piece)

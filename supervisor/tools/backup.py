@@ -1,4 +1,4 @@
-"""`shardkv backup`: takes an RDB file of one db, or of all, from a running server."""
+"""`shardkv backup`: takes an RDB file of a db, a tenant or a whole running server."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from typing import IO
 
 from shardkv.persistence.files import sync_path
 from shardkv_supervisor.tools.server_client import add_connection_options
-from shardkv_supervisor.tools.transferring import chosen_db, conversation, db_index
+from shardkv_supervisor.tools.transferring import add_selection_options, conversation
 
 
 def main(arguments: list[str]) -> None:
@@ -18,13 +18,16 @@ def main(arguments: list[str]) -> None:
         "shardkv backup", description="Writes an RDB file of one instant.", add_help=False
     )
     parser.add_argument("file", type=Path, metavar="FILE")
-    parser.add_argument("--db", type=db_index, help="this db alone (default: the URL's, or all)")
+    add_selection_options(parser, "this db alone, by number or name (default: the URL's, or all)")
     add_connection_options(parser)
     options = parser.parse_args(arguments)
-    db = chosen_db(options)
-    with conversation(options, db or 0) as (server, bars), _replacing(options.file) as file:
+    with conversation(options) as talk, _replacing(options.file) as file:
+        server, bars = talk.server, talk.bars
         bar = bars.add_task("Taking a snapshot", total=None)
-        server.send_command("DUMPALL" if db is None else "DUMPDB")
+        if talk.tenant is None:
+            server.send_command("DUMPALL" if talk.db is None else "DUMPDB")
+        else:
+            server.send_command("TENANT", "DUMP", talk.tenant, *talk.tenant_db())
         while not isinstance(size := server.read_response(), int):
             pass
         bars.update(bar, description="Downloading", total=size)
@@ -32,7 +35,7 @@ def main(arguments: list[str]) -> None:
         while left:
             left -= file.write(server.read_response())
             bars.update(bar, completed=size - left)
-    print(f"Backed up {'every db' if db is None else f'db {db}'}: {size} bytes in {options.file}")
+    print(f"Backed up {talk.subject(options)}: {size} bytes in {options.file}")
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Making a new data set of what is sound in a damaged one."""
 
+import contextlib
 import os
 import shutil
 import time
@@ -12,12 +13,13 @@ import trio
 from shardkv.config.kinds import MAX_DATABASES
 from shardkv.config.settings import Settings
 from shardkv.formats.errors import Fault
-from shardkv.persistence.files import sync_path
+from shardkv.persistence.files import FileError, sync_path
 from shardkv.scripting.source import library_name
 from shardkv.worker.snapshot_job import write_rdb
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.manifest import Manifest, ShardFiles
+from shardkv_supervisor.persistence.tenant_records import TenantRecord, records_in
 from shardkv_supervisor.tools.offline_load import UNKNOWN, Examiner, Finding
 
 
@@ -49,15 +51,38 @@ def repair(examiner: Examiner, has_manifest: bool) -> None:
         databases = max(Settings().databases, max(owners, default=0) + 1)
         placement = [owners.get(db, db % old.workers) for db in range(databases)]
         print(f"The manifest is rebuilt, with {old.workers} shards and {len(libraries)} libraries.")
+        _explain_lost_tenants(directory, databases)
     repaired = replace(
         Manifest.empty(old.workers, placement),
         snapshot=name,
         redis_files=old.redis_files,
         published=old.published,
+        tenants=old.tenants,
+        tenant_functions=old.tenant_functions,
+        retired=old.retired,
     ).with_functions(libraries)
     trio.run(directory.commit, lambda _: repaired)
     trio.run(directory.remove_unused)
     print(f"The old files are in {aside}. Delete that folder once you no longer need it.")
+
+
+def _explain_lost_tenants(directory: DataDirectory, databases: int) -> None:
+    """Only the manifest knew whose each db is now, so no tenant is made from an older record."""
+    records: dict[str, TenantRecord] = {}
+    snapshot = directory.path / Settings().dbfilename
+    with contextlib.suppress(FileError):
+        records = records_in(snapshot)
+    if not records and databases == Settings().databases:
+        return
+    needed = max([databases, *(db + 1 for record in records.values() for db in record.dbs)])
+    print(
+        "Any tenants were lost with the manifest, and every db is now the host's. Start with"
+        f" --databases {needed}, and give each tenant its dbs with `tenant NAME dbs=DB,DB...`."
+    )
+    if records:
+        print(f"When {snapshot.name} was saved, which may be out of date, they were:")
+    for name, record in records.items():
+        print(f"  tenant {name} dbs={','.join(map(str, record.dbs))}")
 
 
 def _set_aside(directory: DataDirectory, generation: int) -> Path:

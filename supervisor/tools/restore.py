@@ -1,34 +1,48 @@
-"""`shardkv restore`: loads one db of an RDB file into a running server."""
+"""`shardkv restore`: loads a db or a tenant from an RDB file into a running server."""
 
 import argparse
 import os
 from pathlib import Path
 
+from shardkv_supervisor.tools.selection import db_number_or_name, map_of, tenant_name
 from shardkv_supervisor.tools.server_client import add_connection_options
-from shardkv_supervisor.tools.transferring import chosen_db, conversation, db_index
+from shardkv_supervisor.tools.transferring import add_selection_options, conversation
 
 _PIECE_SIZE = 1 << 20
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
-        "shardkv restore", description="Replaces one db, all at once.", add_help=False
+        "shardkv restore", description="Replaces a db or a tenant, all at once.", add_help=False
     )
     parser.add_argument("file", type=Path, metavar="FILE", help="an RDB file, ours or Redis's")
-    parser.add_argument("--db", type=db_index, help="the server's db (default: the URL's)")
-    parser.add_argument("--from-db", type=db_index, help="the file's db (default: the same)")
-    parser.add_argument("--replace", action="store_true", help="even if the db is not empty")
+    add_selection_options(parser, "the server's db (default: the URL's, or all of a tenant's)")
+    parser.add_argument(
+        "--from-db", type=db_number_or_name, help="the file's db (default: the same)"
+    )
+    parser.add_argument(
+        "--from-tenant",
+        type=tenant_name,
+        metavar="NAME",
+        help="the tenant in a whole server's file (default: the same)",
+    )
+    parser.add_argument("--replace", action="store_true", help="even if it is not empty")
     add_connection_options(parser)
     options = parser.parse_args(arguments)
-    db = chosen_db(options)
-    if db is None:
-        parser.error("say which db to restore, with --db")
-    words = [] if options.from_db is None else ["FROM", options.from_db]
-    if options.replace:
-        words.append("REPLACE")
-    with conversation(options, db) as (server, bars), options.file.open("rb") as file:
+    if options.from_db is not None and options.db is None and "db" not in (options.url or {}):
+        parser.error("--from-db needs --db")
+    with conversation(options) as talk, options.file.open("rb") as file:
+        server, bars = talk.server, talk.bars
         size = os.fstat(file.fileno()).st_size
-        server.send_command("RESTOREDB", size, *words)
+        if talk.tenant is None:
+            words = ["RESTOREALL" if talk.db is None else "RESTOREDB", size]
+        else:
+            words = ["TENANT", "RESTORE", talk.tenant, size, *talk.tenant_db()]
+        if talk.from_db is not None:
+            words += ["FROM", talk.from_db]
+        if options.from_tenant is not None:
+            words += ["FROMTENANT", options.from_tenant]
+        server.send_command(*words, *(["REPLACE"] if options.replace else []))
         server.read_response()
         bar = bars.add_task("Uploading", total=size)
         while piece := file.read(min(_PIECE_SIZE, size - file.tell())):
@@ -37,6 +51,7 @@ def main(arguments: list[str]) -> None:
         bars.reset(bar, description="Loading", total=100)
         while isinstance(reply := server.read_response(), int):
             bars.update(bar, completed=reply)
-    counts = reply if isinstance(reply, dict) else dict(zip(reply[::2], reply[1::2], strict=True))
-    left_out = [f"{counts[why]} {why.decode()}" for why in (b"expired", b"evicted") if counts[why]]
-    print(f"Restored db {db}: {counts[b'keys']} keys", *left_out, sep=", ")
+    counts = map_of(reply)
+    whats = (b"libraries", b"expired", b"evicted")
+    more = [f"{counts[what]} {what.decode()}" for what in whats if counts.get(what)]
+    print(f"Restored {talk.subject(options)}: {counts[b'keys']} keys", *more, sep=", ")

@@ -1,7 +1,9 @@
 """One worker's trouble shows in INFO, and keeps no other worker's db from being backed up."""
 
+import contextlib
 import os
 import signal
+from pathlib import Path
 
 from support.datasets import load_rdb
 from support.disks import info, kill_worker, shard_info, wait_for_jobs, wait_for_worker
@@ -17,6 +19,15 @@ def begin_backup(server, db):
     wire = server.wire(db)
     wire.send("DUMPDB")
     return wire
+
+
+def backup_files(wire, worker):
+    """A backup's file has no name, so it shows only among its worker's descriptors."""
+    names = set()
+    for descriptor in Path(f"/proc/{shard_info(wire, worker)['pid']}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            names.add(os.readlink(descriptor))
+    return {name for name in names if name.endswith("(deleted)") and "memfd:" not in name}
 
 
 def download(wire):
@@ -87,7 +98,7 @@ def test_a_backup_outlives_another_worker(server):
     wire = server.wire(1)
     assert [wire("SET odd v"), wire(SLOW)] == ["OK", "OK"]
     backup = begin_backup(server, 1)
-    wait_until(lambda: list(server.directory.glob("shard-1/dump-*")))
+    wait_until(lambda: backup_files(wire, 1))
     wait_for_worker(wire, 0, kill_worker(wire, 0))
     wire(FAST)
     assert keys_in(download(backup)) == {b"odd"}
@@ -97,12 +108,12 @@ def test_a_backup_that_a_save_interrupts_starts_again(server):
     wire = server.wire(1)
     assert [server.wire()("SET even v"), wire("SET odd v"), wire(SLOW)] == ["OK"] * 3
     earlier = begin_backup(server, 0)
-    wait_until(lambda: list(server.directory.glob("shard-0/dump-*")))
+    wait_until(lambda: backup_files(wire, 0))
     assert wire("BGSAVE SCHEDULE") == "Background saving scheduled"
     later = begin_backup(server, 1)
-    (first_try,) = wait_until(lambda: list(server.directory.glob("shard-1/dump-*")))
+    wait_until(lambda: backup_files(wire, 1))
     earlier.close()
-    wait_until(lambda: not first_try.exists())
+    wait_until(lambda: list(server.directory.glob("shard-1/dump-*")))
     assert [wire("SET meanwhile v"), wire(FAST)] == ["OK", "OK"]
     assert keys_in(download(later)) == {b"odd", b"meanwhile"}
     wait_for_jobs(wire)

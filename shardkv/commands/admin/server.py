@@ -1,6 +1,6 @@
 """The supervisor, as a command of server scope sees it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -46,14 +46,37 @@ class Persistence(Protocol):
     def reset_counts(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class Selection:
+    """What a backup or a restore covers."""
+
+    tenant: Tenant | None  # None for the host.
+    db: int | None  # A server-wide number. None for the whole tenant, or else the whole server.
+    by_tenant: bool  # The client is the tenant's own, so the tenant's bounds apply.
+
+
+@dataclass(frozen=True)
+class Upload:
+    """The file of a restore, and what to take from it."""
+
+    size: int
+    from_db: int | None = None
+    from_tenant: str | None = None
+    replace: bool = False
+
+
+# Checks a file's libraries, and gives the function that installs them.
+PrepareLibraries = Callable[[list[bytes]], Awaitable[Callable[[], Awaitable[None]]]]
+
+
 class Transfer(Protocol):
     """The socket of a client whose command has the flag TAKES_SOCKET."""
 
-    async def send_rdb(self, db: int | None, framed: bool) -> None:
-        """Send one db, or all. It goes as a series of replies if `framed`, or else as in SYNC."""
+    async def send_rdb(self, selection: Selection, framed: bool, with_keys: bool = True) -> None:
+        """The file goes as a series of replies if `framed`, or else as in SYNC."""
 
     async def restore(
-        self, db: int, size: int, from_db: int | None, replace: bool
+        self, selection: Selection, upload: Upload, prepare_libraries: PrepareLibraries
     ) -> dict[bytes, int]:
         """Receive an RDB file. Returns how many keys were loaded, expired and evicted."""
 

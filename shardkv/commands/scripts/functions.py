@@ -1,5 +1,6 @@
 """FUNCTION's subcommands and SCRIPT KILL, which all run in the supervisor."""
 
+from collections.abc import Awaitable, Callable
 from typing import Final
 
 from shardkv.acl.ownership import Library, parse_library
@@ -123,6 +124,24 @@ async def _install(call: ServerCall, codes: list[bytes], policy: bytes, exists: 
         kept = [name for name in stored if name not in incoming and changes.get(name, True)]
         _refuse_taken_names([declared[name] for name in kept], [declared[n] for n in incoming])
         await _change(call, changes, declared)
+
+
+async def prepare_libraries(call: ServerCall, codes: list[bytes]) -> Callable[[], Awaitable[None]]:
+    """Check these libraries, and return the function that makes them the only ones.
+
+    The lock is not held in between, since the caller may need a worker that is waiting for it.
+    """
+    incoming = {library_name(code): code for code in codes}
+    await _require_room(call, incoming)
+    declared = await call.server.try_libraries([*incoming.values()])
+    _refuse_taken_names([], declared)
+
+    async def install() -> None:
+        async with call.server.functions_lock(call.client.tenant):
+            changes: Changes = {**dict.fromkeys(_codes(call)), **incoming}
+            await _change(call, changes, dict(zip(incoming, declared, strict=True)))
+
+    return install
 
 
 def _claimed(name: bytes, code: bytes, old: Library | None, dbs: frozenset[int]) -> Library:

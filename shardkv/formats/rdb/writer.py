@@ -1,6 +1,6 @@
 """Writing RDB files, and joining those of several shards into one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Final, final
 
 from librt.strings import BytesWriter, write_i64_le
@@ -101,10 +101,17 @@ class JoinedRdb:
         return next(self._pieces)
 
 
-def join_rdbs(sources: list[Source]) -> JoinedRdb:
-    """Join files that RdbWriter wrote, verifying each. Each function library appears once."""
+def join_rdbs(
+    sources: list[Source],
+    fields: Sequence[tuple[bytes, bytes]] = (),
+    functions: Sequence[bytes] = (),
+) -> JoinedRdb:
+    """Join files that RdbWriter wrote, verifying each, and add auxiliary fields and libraries.
+
+    Each library appears once.
+    """
     version: i64 = rdb.USUAL_VERSION
-    codes: list[bytes] = []
+    codes = list(functions)
     size = _TRAILER_SIZE
     for source in sources:
         version = max(version, read_version(source))
@@ -114,6 +121,10 @@ def join_rdbs(sources: list[Source]) -> JoinedRdb:
         size += source.remaining() - _TRAILER_SIZE
     start = BytesWriter()
     start.write(rdb.header_for(version))
+    for name, value in fields:
+        start.append(rdb.OP_AUXILIARY)
+        write_string(start, name)
+        write_string(start, value, True)
     write_functions(start, list(dict.fromkeys(codes)))
     return JoinedRdb(size + len(start), _joined_pieces(start.getvalue(), sources))
 
