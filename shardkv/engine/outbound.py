@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import final
 
+from mypy_extensions import mypyc_attr
+
 from shardkv.protocol.errors import ReplyError
 
 
@@ -15,6 +17,7 @@ class Target:
         self.seconds = seconds  # The longest wait for any progress.
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)  # A worker's is not compiled.
 class Outbound:
     def exchange(self, target: Target, requests: Iterator[bytes], answers: list[bytes]) -> None:
         """Send requests that each get one line in reply, and add those lines to `answers`.
