@@ -1,7 +1,8 @@
 """Every command and subcommand, run by a tenant with `+@all`, beside a neighbour and the host.
 
 The arguments come from each command's syntax line. They name the keys, channels, libraries, clients
-and dbs that the others have, so a command that could reach those would.
+and dbs that the others have, so a command that could reach those would. Each command is sent by
+itself, in a transaction and from a script.
 """
 
 import contextlib
@@ -15,13 +16,18 @@ from shardkv.commands.admin.syntax import parse_syntax
 from shardkv.engine.command import REFUSED, UNDECLARED
 from shardkv.engine.registry import ALL_COMMANDS, load_commands
 from support.processes import free_port
-from support.resp import encode
+from support.resp import Error, encode
 
 load_commands()
 COMMANDS = [command for command in ALL_COMMANDS if command.handler is not None]
 MARKER = b"hush"  # It is in everything that only the others have.
-VARIANTS = 6
+VARIANTS = 4
 KEYS = ["string", "list", "set", "hash", "zset", "stream"]
+KEY_OF_FAMILY = {key: key for key in KEYS} | {
+    "sorted-set": "zset",
+    "geo": "zset",
+    "bitmap": "string",
+}
 SCRIPT = "return 'hush'"
 LIBRARY = "#!lua name=lib\nredis.register_function('f', function() return '%s' end)"
 READ_ALL = """
@@ -58,6 +64,14 @@ class Other:
         self.id = self.listener("CLIENT ID")
         for line in ("SUBSCRIBE hush-channel", "SSUBSCRIBE channel", "PSUBSCRIBE *"):
             self.listener(line)
+
+    def make_noise(self):
+        """Cause a message, an event and an invalidation, and leave the state as it was."""
+        for line in ("PUBLISH channel hush", "SPUBLISH channel hush", "SET hush-key 1"):
+            self.wire(line)
+        self.listener.send("PING")
+        while self.listener.read() != "PONG":
+            pass
 
     def state(self):
         wire, found = self.wire, []
@@ -104,9 +118,24 @@ def words_for(argument, rng, choices):
     return words + [word for part in parts for word in words_for(part, rng, choices)]
 
 
-def everything_sent_back(wire, words):
+def alone(words):
+    return encode(*words)
+
+
+def in_transaction(words):
+    return encode("MULTI") + encode(*words) + encode("EXEC")
+
+
+def in_script(words):
+    return encode("EVAL", "return redis.call(unpack(ARGV))", 0, *words)
+
+
+REFUSALS = {alone: b"-NOPERM", in_transaction: b"+OK\r\n-", in_script: b"-"}
+
+
+def everything_sent_back(wire, request):
     """The end of its input ends whatever the command waits for or listens to."""
-    wire.socket.sendall(encode(*words))
+    wire.socket.sendall(request)
     wire.socket.shutdown(socket.SHUT_WR)
     received = b""
     with contextlib.suppress(ConnectionError):
@@ -115,49 +144,74 @@ def everything_sent_back(wire, words):
     return received
 
 
-@pytest.mark.parametrize("way", ["login", "port"])
-def test_no_command_shows_or_changes_anything_of_the_others(make_server, add_tenant, way):
-    flags = ("--slowlog-log-slower-than", 0, "--slowlog-max-len", 100_000, "--rdbcompression", "no")
-    server = make_server(*flags, "--enable-debug-command", "yes", "--db-name", "1 hush").start()
-    port = free_port()
-    add_tenant(server, "hush-neighbour", "worker=1", "notify-keyspace-events=KEA")
-    own = add_tenant(server, "shop", "worker=1", f"port={port}", "notify-keyspace-events=KEA")
-    host = server.wire()
-    assert host("ACL SETUSER hush-user on >hush ~hush +get") == "OK"
-    assert host("CONFIG SET notify-keyspace-events KEA masterauth hush") == "OK"
-    others = [Other(server.wire), Other(lambda: server.login("hush-neighbour"))]
+def counts(wire):
+    """Replies that could tell of the others without holding the marker."""
+    lines = ["DBSIZE", "PUBSUB NUMPAT", "PUBSUB NUMSUB channel", "PUBSUB SHARDNUMSUB channel"]
+    lines += ["INFO keyspace", "FUNCTION LIST", "FUNCTION STATS", f"SCRIPT EXISTS {sha(SCRIPT)}"]
+    return [wire(line) for line in lines]
 
-    def state():
-        jobs = [
-            line
-            for line in host("INFO persistence").split()
-            if b"saves" in line or b"rewrites" in line
-        ]
-        return [
-            *(other.state() for other in others),
-            host("ACL LIST"),
-            host("TENANT LIST")[0],
-            jobs,
-        ]
 
-    def connect():
-        if way == "login":
-            return server.login("shop")
-        wire = server.wire(port=port)
+def assert_nothing_shows(server, received, context):
+    assert MARKER not in received.lower(), context
+    assert str(server.directory).encode() not in received, context
+
+
+class Scene:
+    """A tenant on the same worker as a neighbour and as the host's db 1."""
+
+    def __init__(self, server, add_tenant, way):
+        self.server, self._way, self._port = server, way, free_port()
+        events = "notify-keyspace-events=KEA"
+        add_tenant(server, "hush-neighbour", "worker=1", events)
+        own = add_tenant(server, "shop", "worker=1", f"port={self._port}", events)
+        self.counts_when_alone = counts(own)
+        host = self._host = server.wire()
+        assert host("ACL SETUSER hush-user on >hush ~hush +get") == "OK"
+        assert host("CONFIG SET notify-keyspace-events KEA masterauth hush") == "OK"
+        self.others = [Other(server.wire), Other(lambda: server.login("hush-neighbour"))]
+
+    def connect(self):
+        if self._way == "login":
+            return self.server.login("shop")
+        wire = self.server.wire(port=self._port)
         assert wire("AUTH shop-secret") == "OK"
         return wire
 
-    before = state()
+    def state(self):
+        """All that the tenant must not change."""
+        host = self._host
+        lines = host("INFO persistence").split()
+        return [
+            *(other.state() for other in self.others),
+            host("ACL LIST"),
+            host("TENANT LIST")[0],
+            [line for line in lines if b"saves" in line or b"rewrites" in line],
+        ]
+
+
+@pytest.fixture(params=["login", "port"])
+def scene(make_server, add_tenant, request):
+    flags = ("--slowlog-log-slower-than", 0, "--slowlog-max-len", 100_000, "--rdbcompression", "no")
+    server = make_server(*flags, "--enable-debug-command", "yes", "--db-name", "1 hush").start()
+    return Scene(server, add_tenant, request.param)
+
+
+def test_no_command_shows_or_changes_anything_of_the_others(scene, request):
+    before = scene.state()
     assert before[0][-4:] == before[1][-4:] == [True, True, True, "PONG"]
-    clients = [each for other in others for each in (other.id, other.blocked_id)]
+    own = scene.connect()
+    assert counts(own) == scene.counts_when_alone
+    fill(own, "ours")
+    assert own("FUNCTION", "LOAD", LIBRARY % "ours") == b"lib"
+    dumps = [own("DUMP string"), own("FUNCTION DUMP")]
+    # An argument gets the values of the first entry that is part of its name.
     choices = {
-        "client-id": clients,
+        "client-id": [each for other in scene.others for each in (other.id, other.blocked_id)],
         "numkeys": [1],
+        "numfields": [1],
+        "numids": [1],
         "db": [0, 1, 16, 17],
         "index": [0, 1, 16, 17],
-        "key": [*KEYS, "list-to-come"],
-        "source": KEYS,
-        "destination": [*KEYS, "list-to-come"],
         "channel": ["channel"],
         "pattern": ["*"],
         "parameter": ["*", "maxmemory", "notify-keyspace-events"],
@@ -170,21 +224,46 @@ def test_no_command_shows_or_changes_anything_of_the_others(make_server, add_ten
         "username": ["default"],
         "timeout": [0, 1000],
     }
-    rng = random.Random(way)
+    rng = random.Random(request.node.name)
     for command in COMMANDS:
         arguments = parse_syntax(command.syntax)
-        for _ in range(VARIANTS if arguments and command.in_tenant != REFUSED else 1):
+        keys = [KEY_OF_FAMILY[command.family]] if command.family in KEY_OF_FAMILY else KEYS
+        choices |= {"key": [*keys, *keys, "list-to-come"], "source": keys}
+        choices["destination"] = [*keys, "list-to-come"]
+        choices["serialized-value"] = [dumps[command.family == "scripting"]]
+        choices["count"] = [-1] if command.name == b"slowlog|get" else [1, 2]
+        choices["value"] = ["", "KEA"] if command.name == b"config|set" else [0, 1]
+        varied = arguments and command.in_tenant != REFUSED
+        for wrap in [alone] * (VARIANTS if varied else 1) + [in_transaction, in_script]:
             words = command.name.split(b"|")
             words += [word for argument in arguments for word in words_for(argument, rng, choices)]
             words += [0] * (abs(command.arity) - len(words))
-            received = everything_sent_back(connect(), words)
-            assert MARKER not in received.lower(), words
-            assert str(server.directory).encode() not in received, words
+            received = everything_sent_back(scene.connect(), wrap(words))
+            assert_nothing_shows(scene.server, received, (wrap.__name__, words))
             if command.in_tenant == REFUSED:
-                assert received.startswith(b"-NOPERM"), words
-        if command.name.startswith(b"client|kill"):
-            own = connect()
+                assert received.startswith(REFUSALS[wrap]), (wrap.__name__, words)
+        if command.name == b"client|kill":
+            own = scene.connect()
+        own("FLUSHALL")
+        fill(own, "ours")
         if command.number % 8 == 0:
-            fill(own, "ours")
-            assert state() == before, f"by {command.name}"
-    assert state() == before
+            assert scene.state() == before, f"by {command.name} or one of the seven before it"
+    assert scene.state() == before
+
+
+def test_a_listener_hears_nothing_of_the_others(scene):
+    lines = ["MONITOR", "SUBSCRIBE channel", "SSUBSCRIBE channel", "PSUBSCRIBE *"]
+    listeners = {line: scene.connect() for line in [*lines, "CLIENT TRACKING ON BCAST"]}
+    for line, wire in listeners.items():
+        wire("HELLO 3")
+        assert not isinstance(wire(line), Error)
+    for other in scene.others:
+        other.make_noise()
+    own = scene.connect()
+    for line in ("PUBLISH channel last", "SPUBLISH channel last", "SET last 1"):
+        own(line)
+    for line, wire in listeners.items():
+        heard = b""
+        while b"last" not in heard:
+            heard += repr(wire.read()).encode()
+        assert_nothing_shows(scene.server, heard, line)
