@@ -1,12 +1,16 @@
 """Running a client's command of server scope."""
 
 import logging
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from shardkv.commands.admin.server import Server, ServerCall, Transfer
+from shardkv.config.tenant import HOST
 from shardkv.engine.client import Client, client_from
 from shardkv.engine.command import Command
 from shardkv.engine.registry import resolve
@@ -80,8 +84,19 @@ async def _reply_to(
             name = client.last_command.decode()
             _log.exception("%s failed unexpectedly for %s", name, _label_of(server, client))
         reply.take()
-        reply.error(error.text if isinstance(error, ReplyError) else INTERNAL)
+        text = error.text if isinstance(error, ReplyError) else INTERNAL
+        if client.tenant != HOST:
+            text = _without_paths(text, Path(server.shared.settings.dir))
+        reply.error(text)
     return reply.take()
+
+
+def _without_paths(text: bytes, directory: Path) -> bytes:
+    """A disk's failure reads "PATH: cause", and a tenant is not told where the host keeps files."""
+    own, *parents = (re.escape(os.fsencode(path)) for path in (directory, *directory.parents))
+    return re.sub(
+        rb"(?<= )(%b)(?=: )" % b"|".join([own + b"[^:]*", *parents]), b"a data file", text
+    )
 
 
 def _label_of(server: Server, client: Client) -> str:

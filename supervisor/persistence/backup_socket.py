@@ -78,7 +78,7 @@ class _SocketTransfer:
         self._scope = scope
 
     async def send_rdb(self, selection: Selection, framed: bool, with_keys: bool = True) -> None:
-        with self._counted(selection), _as_replies(selection), contextlib.ExitStack() as files:
+        with self._counted(selection), _as_replies(), contextlib.ExitStack() as files:
             async with background_tasks(
                 lambda: self._pulse(lambda: b"+WAIT\r\n" if framed else b"\n")
             ):
@@ -99,7 +99,7 @@ class _SocketTransfer:
         def progress() -> bytes:
             return b":%d\r\n" % self._backups.progress(selection)
 
-        with self._counted(selection), _as_replies(selection):
+        with self._counted(selection), _as_replies():
             async with self._backups.spool(selection, upload.size) as file:
                 await self.send(b"+CONTINUE\r\n")
                 await self._receive_into(file, upload.size)
@@ -157,11 +157,8 @@ class _SocketTransfer:
 
 
 @contextlib.contextmanager
-def _as_replies(selection: Selection) -> Iterator[None]:
+def _as_replies() -> Iterator[None]:
     try:
         yield
     except (OSError, FileError, FileReplyError) as error:
-        cause = describe(error)
-        if selection.by_tenant and isinstance(error, OSError):
-            cause = f"The server's disk: {error.strerror}"  # Its paths are the host's business.
-        raise ReplyError(b"ERR " + os.fsencode(cause)) from None
+        raise ReplyError(b"ERR " + os.fsencode(describe(error))) from None

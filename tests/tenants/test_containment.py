@@ -267,3 +267,16 @@ def test_a_listener_hears_nothing_of_the_others(scene):
         while b"last" not in heard:
             heard += repr(wire.read()).encode()
         assert_nothing_shows(scene.server, heard, line)
+
+
+def test_a_failure_of_the_disk_names_no_path_of_the_host(make_server, add_tenant):
+    server = make_server("--appendonly", "no").start()
+    shop = add_tenant(server, "shop")
+    (server.directory / "manifest.new").mkdir()
+    load = ("FUNCTION", "LOAD", LIBRARY % "ours")
+    assert str(server.directory) in server.wire()(*load).text
+    assert shop(*load) == Error("MISCONF a data file: Is a directory")
+    empty = b"REDIS0011\xff" + bytes(8)
+    assert shop("RESTOREDB", len(empty)) == "CONTINUE"
+    shop.socket.sendall(empty)
+    assert shop.stream.read().endswith(b"but not saved: a data file: Is a directory\r\n")
