@@ -60,6 +60,9 @@ def conversation(options: argparse.Namespace) -> Iterator[Conversation]:
     given = (url.get("db") if options.db is None else options.db, vars(options).get("from_db"))
     try:
         with connect(options, db=0, socket_timeout=_PATIENCE) as client, bars:
+            if options.tenant and tenant is None:
+                # The login is the tenant's only if there is one. Otherwise it is the host's user.
+                client.execute_command("INFO", "server", f"tenant={options.tenant}")
             db, from_db = (None if d is None else db_number(client, d, tenant) for d in given)
             server = client.connection_pool.get_connection()
             if tenant is None and db:

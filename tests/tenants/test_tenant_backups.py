@@ -151,6 +151,17 @@ def test_one_db_in_the_tenants_numbers(server, neighbours, shop, path):
     assert "permissions" in tool(server, "backup", "--tenant", "blog", path, login="shop").stderr
 
 
+def test_a_user_of_the_host_is_not_taken_for_a_tenant_of_its_name(server, host, path):
+    assert host("ACL SETUSER wiki on >wiki-secret ~* +@all") == "OK"
+    succeed(server, "backup", path)
+    fill(host, "host")
+    refused = tool(
+        server, "restore", "--tenant", "wiki", "--db", 0, "--replace", path, login="wiki"
+    )
+    assert content(host) == filled("host")
+    assert "there is no tenant wiki" in refused.stderr
+
+
 def test_a_db_may_be_given_by_name(server, host, add_tenant, path):
     assert host("CONFIG", "SET", "db-name", '3 "page cache" 4 spare') == "OK"
     fill(host, "host", [3])
