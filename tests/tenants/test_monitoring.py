@@ -5,10 +5,9 @@ import json
 import pytest
 from rich.console import Console
 
-from e2e.test_metrics import run_program, scrape, value  # noqa: F401 (a fixture)
-from e2e.test_top import top
 from shardkv_supervisor.tools.activity import activity, parse_info
 from shardkv_supervisor.tools.top import render
+from support.monitoring import EXPORTER, running, scrape, top, value
 from support.processes import HOST, free_port, wait_until
 
 
@@ -101,17 +100,17 @@ def test_a_tenants_series_do_not_depend_on_its_dbs(server, add_tenant, port):
     assert [sample for sample in scrape(port) if "tenant" in sample.labels] == []
 
 
-def test_redis_exporter_takes_a_tenant_for_a_redis(server, host, shop, blog, run_program):  # noqa: F811
+def test_redis_exporter_takes_a_tenant_for_a_redis(server, host, shop, blog):
     web_port = free_port()
-    run_program(
-        ["redis_exporter", "prometheus-redis-exporter"],
+    shop("SELECT 1"), shop("RPUSH list a"), blog("RPUSH list a"), host("RPUSH list a")
+    with running(
+        EXPORTER,
         f"-redis.addr=redis://{HOST}:{server.port}",
         f"-web.listen-address={HOST}:{web_port}",
         "-redis.user=shop",
         "-redis.password=shop-secret",
-    )
-    shop("SELECT 1"), shop("RPUSH list a"), blog("RPUSH list a"), host("RPUSH list a")
-    samples = wait_until(lambda: scrape(web_port))
+    ):
+        samples = wait_until(lambda: scrape(web_port))
     assert value(samples, "redis_up") == value(samples, "redis_mem_fragmentation_ratio") == 1
     assert value(samples, "redis_exporter_last_scrape_error") == 0
     assert [s.labels["db"] for s in samples if s.name == "redis_db_keys" and s.value] == ["db1"]
