@@ -8,7 +8,6 @@ import signal
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict
 from typing import Any
 
 import trio
@@ -106,7 +105,7 @@ class Service:
         self._growth = Growth(self._fleet, directory, self._recovery)
         self._switching_log = trio.Lock()
         self._stopping = trio.Lock()
-        self.share(SETTINGS, b"", asdict(settings))
+        self.share(SETTINGS, b"", settings.as_fields())
         self.share(CONDITIONS, b"loading", True)
         for name, user in initial_users(settings, layout.tenants).items():
             self.share(USERS, name, user)
@@ -244,7 +243,7 @@ class Service:
 
     def _share_settings(self, settings: Settings) -> None:
         old = self.shared.settings
-        self.share(SETTINGS, b"", asdict(settings))
+        self.share(SETTINGS, b"", settings.as_fields())
         set_log_level(settings)
         settings_changed(self, old, settings)
         turned_off = settings.unlogged_dbs() - old.unlogged_dbs()

@@ -102,12 +102,10 @@ class Layout:
         return {name: {"dbs": t.dbs, "options": t.options} for name, t in self.tenants.items()}
 
     def applied_to(self, settings: Settings) -> Settings:
-        policies = {
-            db: tenant.options["appendfsync"]
-            for tenant in self.tenants.values()
-            if "appendfsync" in tenant.options
-            for db in tenant.dbs
-        }
+        policies: dict[str, list[int]] = {}
+        for tenant in self.tenants.values():
+            if "appendfsync" in tenant.options:
+                policies.setdefault(tenant.options["appendfsync"], []).extend(tenant.dbs)
         return replace(settings, tenant_appendfsync=policies, retired_dbs=self.retired)
 
     def set(self, name: str, changes: Options, purged: Set[int], memory: Sequence[int]) -> Tenant:
@@ -118,8 +116,7 @@ class Layout:
         old = self.tenants.get(name)
         options = _merged(name, old.options if old else {}, changes, old is not None)
         if old is None:
-            owners = {db: each.name for each in self.tenants.values() for db in each.dbs}
-            dbs = self._adopted(name, options, owners) if "dbs" in options else []
+            dbs = self._adopted(name, options, self._owners()) if "dbs" in options else []
             self.last_id += 1
         else:
             dbs = old.dbs
@@ -154,6 +151,9 @@ class Layout:
             and settings.tenant.get(name, {}).get("worker", OWN) == OWN
             and (worker := stored_placement[entry["dbs"][0]]) >= self.shared_workers
         }
+
+    def _owners(self) -> dict[int, str]:
+        return {db: tenant.name for tenant in self.tenants.values() for db in tenant.dbs}
 
     def _worker_for(
         self, name: str, options: Options, dbs: list[int], old: Tenant | None, memory: Sequence[int]

@@ -304,8 +304,8 @@ class Settings:
     appendonly_given: bool = False  # The file or a flag stated `appendonly`.
     # The values of the directives that have no effect.
     remembered: dict[str, bool | int | str] = field(default_factory=dict)
-    # What follows from the tenants: `appendfsync` by db, and the dbs of deleted tenants.
-    tenant_appendfsync: dict[int, str] = field(default_factory=dict)
+    # What follows from the tenants: the dbs of each `appendfsync`, and those of deleted tenants.
+    tenant_appendfsync: dict[str, list[int]] = field(default_factory=dict)
     retired_dbs: list[int] = field(default_factory=list)
     # For each field that `adjusted` has changed, the value that was configured.
     configured: dict[str, Any] = field(default_factory=dict)
@@ -316,20 +316,28 @@ class Settings:
         return replace(self, **values, configured=configured)
 
     def appendfsync_of(self, db: int) -> str:
-        return self._appendfsync_by_db.get(db, self.appendfsync)
+        exceptions = self.dbs_by_appendfsync.items()
+        return next((policy for policy, dbs in exceptions if db in dbs), self.appendfsync)
 
     def unlogged_dbs(self) -> frozenset[int]:
-        return self._unlogged_dbs
+        return self.dbs_by_appendfsync["off"]
 
     @cached_property
-    def _appendfsync_by_db(self) -> dict[int, str]:
-        return (
-            self.db_appendfsync | self.tenant_appendfsync | dict.fromkeys(self.retired_dbs, "off")
-        )
+    def dbs_by_appendfsync(self) -> dict[str, frozenset[int]]:
+        """The dbs that have a policy of their own. A tenant's option comes before `db-appendfsync`.
 
-    @cached_property
-    def _unlogged_dbs(self) -> frozenset[int]:
-        return frozenset(db for db, policy in self._appendfsync_by_db.items() if policy == "off")
+        Tenants may have many thousands of dbs, so those are handled only as whole sets.
+        """
+        groups = {policy: set(dbs) for policy, dbs in self.tenant_appendfsync.items()}
+        groups.setdefault("off", set()).update(self.retired_dbs)
+        for db, policy in self.db_appendfsync.items():
+            if not any(db in dbs for dbs in groups.values()):
+                groups.setdefault(policy, set()).add(db)
+        return {policy: frozenset(dbs) for policy, dbs in groups.items()}
+
+    def as_fields(self) -> dict[str, Any]:
+        """As shared state has them. The values are not copied, since none is changed in place."""
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     def as_configured(self) -> "Settings":
         return replace(self, **self.configured, configured={})

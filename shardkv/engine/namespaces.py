@@ -8,6 +8,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from shardkv.config.settings import Settings
 from shardkv.config.tenant import HOST, Tenant
 from shardkv.engine.command import LOGS_IN
 from shardkv.engine.namespace import Namespace
@@ -47,6 +48,7 @@ class Namespaces:
         self._highest_id: i64 = HOST
         self._deleted: Namespace | None = None
         self._replay: Namespace | None = None
+        self._db_settings: list[object] = []  # What the dbs were last configured with.
         for db in keyspace.owned:
             if db.index >= host.dbs.count:
                 db.tenant = NOBODY  # Until its tenant has come from shared state.
@@ -197,11 +199,16 @@ class Namespaces:
         return [db for db in dbs if db is not None]
 
     def _settings_changed(self, key: bytes | None) -> None:
-        self._eviction.set_limit(self._shared.settings.maxmemory)
+        settings = self._shared.settings
+        self._eviction.set_limit(settings.maxmemory)
+        self._eviction.limits_changed = True
         for namespace in self.live.values():
             namespace.follow_settings()
-        for db in self._keyspace.owned:
-            self._configure(db)
+        # There may be many thousands of dbs, and most changes do not concern them.
+        if (db_settings := _db_settings(settings)) != self._db_settings:
+            self._db_settings = db_settings
+            for db in self._keyspace.owned:
+                self._configure(db)
 
     def _configure(self, db: Database) -> None:
         """A tenant's option comes before a `db-` directive, and that before the server's."""
@@ -214,3 +221,15 @@ class Namespaces:
         if budget is None and settings.db_maxmemory.get(db.index):
             budget = Budget(settings.db_maxmemory[db.index])
         self._eviction.configure(db, settings, policy, budget)
+
+
+def _db_settings(settings: Settings) -> list[object]:
+    """All that `Namespaces._configure` reads, itself or through the db's evictor."""
+    return [
+        settings.db_maxmemory,
+        settings.db_maxmemory_policy,
+        settings.maxmemory_policy,
+        settings.maxmemory_samples,
+        settings.lfu_log_factor,
+        settings.lfu_decay_time,
+    ]

@@ -36,6 +36,7 @@ class LogMembership:
 
     def __init__(self, context: ServerContext, move_log: MoveLog) -> None:
         self.unlogged: frozenset[int] = frozenset()  # The dbs that are left out at present.
+        self.owned = {db.index for db in context.keyspace.owned}
         self.is_settled = True  # No db is waiting to join or leave.
         self._context = context
         self._move_log = move_log
@@ -45,12 +46,13 @@ class LogMembership:
         """None stands for every db."""
         if not self.unlogged:
             return None
-        return frozenset([db.index for db in self._context.keyspace.owned]) - self.unlogged
+        return frozenset(self.owned - self.unlogged)
 
     def joining(self) -> list[int]:
         return sorted(self.unlogged - self._wanted)
 
     def add(self, dbs: list[int]) -> None:
+        self.owned.update(dbs)
         self.unlogged |= self._context.shared.settings.unlogged_dbs().intersection(dbs)
 
     def want_unlogged(self, dbs: frozenset[int]) -> None:

@@ -28,6 +28,8 @@ from shardkv.worker.status import WorkerStatus
 
 _log: Final = logging.getLogger("shardkv")
 
+_NO_DBS: Final[frozenset[int]] = frozenset()
+
 
 @final
 class LogWriter:
@@ -150,6 +152,7 @@ class LogWriter:
         self.membership.add(dbs)
         self._apply_sync_policy(None)
         self._renew_sink()
+        self.move_log.follow(self._sink.dbs)
 
     def review_joining(self) -> None:
         """Probe the disk again for the dbs that wait to join, and let in those that fit."""
@@ -220,17 +223,17 @@ class LogWriter:
     def _apply_sync_policy(self, key: bytes | None) -> None:
         settings = self._context.shared.settings
         yields = settings.no_appendfsync_on_rewrite and self._saves_running > 0
-        policies = {
-            db.index: settings.appendfsync_of(db.index) for db in self._context.keyspace.owned
-        }
-        synced = frozenset([db for db, policy in policies.items() if policy == "always"])
-        self._synced_dbs = None if len(synced) == len(policies) else synced
+        # There may be many thousands of dbs, so this uses only operations on whole sets.
+        owned = self.membership.owned
+        exceptions = settings.dbs_by_appendfsync
+        groups = {policy: dbs.intersection(owned) for policy, dbs in exceptions.items()}
+        others = [dbs for policy, dbs in groups.items() if policy != settings.appendfsync]
+        groups[settings.appendfsync] = frozenset(owned).difference(*others)
+        synced = groups.get("always", _NO_DBS)
+        self._synced_dbs = None if len(synced) == len(owned) else synced
         self.syncs_every_turn = len(synced) > 0 and not yields
-        self.syncs_in_background = not yields and (
-            len(synced) > 0 or "everysec" in policies.values()
-        )
-        unlogged = frozenset([db for db, policy in policies.items() if policy == "off"])
-        self.membership.want_unlogged(unlogged)
+        self.syncs_in_background = not yields and len(synced or groups.get("everysec", _NO_DBS)) > 0
+        self.membership.want_unlogged(groups["off"])
         self.review_joining()
 
 

@@ -5,7 +5,6 @@ import math
 import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict
 from typing import Any
 
 import trio
@@ -176,7 +175,7 @@ class Fleet:
         return self._listeners if number == PROXY_NUMBER else []
 
     async def _enrol(self, child: Child) -> None:
-        settings, listeners = asdict(self.shared.settings), self._listeners_of(child.number)
+        settings, listeners = self.shared.settings.as_fields(), self._listeners_of(child.number)
         fields = (child.number, self.placement, settings, listeners)
         await child.request(Start, *fields).value()
         for topic, entries in self.shared.topics.items():
