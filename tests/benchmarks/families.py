@@ -93,13 +93,18 @@ def cpu_by_way(contender, workload, seconds, ways):
     with tempfile.TemporaryDirectory() as folder:
         flags, addresses = _listeners(folder) if {"unix", "tls"} & set(ways) else ((), {})
         with contender.running(*flags) as server:
-            admin, value = connect(server), _value(workload)
-            for body in (*SCRIPTS, _CALL_SCRIPT):
-                admin("SCRIPT", "LOAD", body)
-            if workload.setup:
-                numbers = range(workload.spread)
-                fill(server, (_expand(workload.setup, number, value)[0] for number in numbers))
-            return {way: _cpu(server, workload, seconds, way, addresses.get(way)) for way in ways}
+            prepare(server, workload)
+            return {way: cpu_of(server, workload, seconds, way, addresses.get(way)) for way in ways}
+
+
+def prepare(server, workload):
+    value = _value(workload)
+    with contextlib.closing(connect(server)) as admin:
+        for body in (*SCRIPTS, _CALL_SCRIPT):
+            admin("SCRIPT", "LOAD", body)
+    if workload.setup:
+        numbers = range(workload.spread)
+        fill(server, (_expand(workload.setup, number, value)[0] for number in numbers))
 
 
 def _start_log(client):
@@ -117,7 +122,7 @@ def _tenant_with_a_limit(admin):
     admin("ACL", "DELUSER", "tenant")
 
 
-def _cpu(server, workload, seconds, way, address):
+def cpu_of(server, workload, seconds, way="tcp", address=None):
     batches = _batches(workload, way if way in ("multi", "lua") else None)
     if way == "logged":
         _start_log(server.client())

@@ -18,7 +18,7 @@ class Result:
         return max(self.costs[1], 1e-3) / max(self.costs[0], 1e-3)
 
 
-def _figure(number):
+def figure(number):
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
@@ -28,7 +28,7 @@ def table_head(group, names):
 
 
 def table_line(result):
-    cells = [result.row.name, result.row.unit, *map(_figure, result.costs), f"{result.ratio:.2f}"]
+    cells = [result.row.name, result.row.unit, *map(figure, result.costs), f"{result.ratio:.2f}"]
     return f"| {' | '.join(cells)} |"
 
 
@@ -65,5 +65,5 @@ def chart(results, rival):
         label_x = middle + max(width, 0) + 4
         parts.append(f'<text x="10" y="{y + 11}">{escape(result.row.name)}</text>')
         parts.append(f'<path d="M{middle} {y}h{width:.0f}v13H{middle}z" fill="{colour}"/>')
-        parts.append(f'<text x="{label_x:.0f}" y="{y + 11}">{_figure(result.ratio)}</text>')
+        parts.append(f'<text x="{label_x:.0f}" y="{y + 11}">{figure(result.ratio)}</text>')
     return "\n".join([*parts, "</svg>\n"])
