@@ -23,3 +23,15 @@ def conflicts(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "user", "a user is declared twice"
     if settings.user and settings.aclfile:
         yield "user", "users are declared either here or in aclfile, not in both"
+    yield from _shared_addresses(settings)
+
+
+def _shared_addresses(settings: Settings) -> Iterator[tuple[str, str]]:
+    ports = (settings.port, settings.tls_port, settings.metrics_port)
+    owners = dict.fromkeys([*map(str, ports), settings.unixsocket], "the server")
+    for name, options in settings.tenant.items():
+        for option in ("port", "unixsocket"):
+            address = options.get(option, "")
+            if address not in ("", "0") and address in owners:
+                yield "tenant", f"{name}: {option}: {owners[address]} has {address} already"
+            owners[address] = f"tenant {name}"

@@ -61,6 +61,8 @@ class _DbList(Word[str]):
     syntax = "DB,DB..."
 
     def read(self, word: str) -> str:
+        if not re.fullmatch(r"[0-9]+(,[0-9]+)*", word):
+            raise ValueError("argument must be db numbers with commas and no spaces, such as 3,4")
         dbs = [Integer(0, MAX_DATABASES - 1).read(number) for number in word.split(",")]
         if len(set(dbs)) < len(dbs):
             raise ValueError("a db is named twice")
