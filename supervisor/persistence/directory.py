@@ -19,7 +19,12 @@ from shardkv.worker.snapshot_job import write_rdb
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.persistence.load_errors import own_file_refused
 from shardkv_supervisor.persistence.locking import DirectoryLock
-from shardkv_supervisor.persistence.manifest import Manifest, NewerFormatError, ShardFiles
+from shardkv_supervisor.persistence.manifest import (
+    FieldTexts,
+    Manifest,
+    NewerFormatError,
+    ShardFiles,
+)
 
 OWN_NAMES = {"lock", "manifest", "manifest.new", "snapshot.new"}
 _DATA_FILE = re.compile(r"(?:dump|base|log|moves|part)-(\d+)\.(?:rdb|aof)")
@@ -49,6 +54,7 @@ class DataDirectory:
         # The dbs whose FLUSHALL the manifest has recorded since the last job's instant.
         self.flushed_dbs: set[int] = set()
         self._kept: list[str] = []  # Paths in use, which stay whatever the manifest says.
+        self._field_texts = FieldTexts()
         self._committing = trio.Lock()
         self._generation = 0
 
@@ -350,7 +356,7 @@ class DataDirectory:
 
     def _replace_manifest(self, manifest: Manifest) -> None:
         with naming(self._draft_path), create_private(self._draft_path) as file:
-            file.write(manifest.encode())
+            file.write(manifest.encode(self._field_texts))
             file.flush()
             os.fsync(file.fileno())
         self._draft_path.replace(self.manifest_path)

@@ -20,6 +20,21 @@ class NewerFormatError(ValueError):
     pass
 
 
+class FieldTexts:
+    """The JSON of each field's last value, which must not be changed in place.
+
+    Every save commits several times, and leaves alone the fields that many tenants make long.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[Any, str]] = {}
+
+    def of(self, name: str, value: Any) -> str:
+        if name not in self._last or self._last[name][0] is not value:
+            self._last[name] = value, f"{json.dumps(name)}: {json.dumps(value, sort_keys=True)}"
+        return self._last[name][1]
+
+
 @dataclass(frozen=True)
 class ShardFiles:
     """Names of files in one shard's directory."""
@@ -94,7 +109,7 @@ class Manifest:
         tenants = layout.stored_tenants()
         return replace(
             self,
-            placement=[*layout.placement],
+            placement=self.placement if self.placement == layout.placement else [*layout.placement],
             tenants=tenants,
             tenant_functions={n: each for n, each in self.tenant_functions.items() if n in tenants},
             retired=layout.retired,
@@ -115,11 +130,12 @@ class Manifest:
         others = {n: known for n, known in (self.redis_files or {}).items() if n != name}
         return replace(self, redis_files=others, published=self.published | {name: [fingerprint]})
 
-    def encode(self) -> bytes:
+    def encode(self, texts: "FieldTexts | None" = None) -> bytes:
+        texts = texts or FieldTexts()
         fields = {"format": FORMAT, **_changed_fields(self, Manifest([], []))}
         fields["shards"] = [_changed_fields(files, ShardFiles()) for files in self.shards]
-        lines = [f" {json.dumps(name)}: {json.dumps(value)}," for name, value in fields.items()]
-        return "\n".join(["{", *lines, f' "checksum": {_checksum(fields)}', "}\n"]).encode()
+        lines = [f" {texts.of(name, value)}," for name, value in fields.items()]
+        return "\n".join(["{", *lines, f' "checksum": {_checksum(fields, texts)}', "}\n"]).encode()
 
     @staticmethod
     def decode(data: bytes) -> "Manifest":
@@ -156,5 +172,8 @@ def _entries_of_format_1(fields: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"base": base, "logs": logs, "log_offset": offset} for offset in log_offsets]
 
 
-def _checksum(fields: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+def _checksum(fields: dict[str, Any], texts: FieldTexts | None = None) -> int:
+    """Of the fields as one JSON object with sorted keys."""
+    texts = texts or FieldTexts()
+    members = ", ".join(texts.of(name, fields[name]) for name in sorted(fields))
+    return zlib.crc32(f"{{{members}}}".encode())
