@@ -48,7 +48,7 @@ class Namespaces:
         self._highest_id: i64 = HOST
         self._deleted: Namespace | None = None
         self._replay: Namespace | None = None
-        self._db_settings: list[object] = []  # What the dbs were last configured with.
+        self._followed: list[object] = []  # The last value of `_followed_settings`.
         for db in keyspace.owned:
             if db.index >= host.dbs.count:
                 db.tenant = NOBODY  # Until its tenant has come from shared state.
@@ -202,11 +202,12 @@ class Namespaces:
         settings = self._shared.settings
         self._eviction.set_limit(settings.maxmemory)
         self._eviction.limits_changed = True
-        for namespace in self.live.values():
-            namespace.follow_settings()
-        # There may be many thousands of dbs, and most changes do not concern them.
-        if (db_settings := _db_settings(settings)) != self._db_settings:
-            self._db_settings = db_settings
+        self.host.follow_settings()
+        # There may be thousands of tenants and dbs, and most changes do not concern them.
+        if (followed := _followed_settings(settings)) != self._followed:
+            self._followed = followed
+            for namespace in self.live.values():
+                namespace.follow_settings()
             for db in self._keyspace.owned:
                 self._configure(db)
 
@@ -223,9 +224,11 @@ class Namespaces:
         self._eviction.configure(db, settings, policy, budget)
 
 
-def _db_settings(settings: Settings) -> list[object]:
-    """All that `Namespaces._configure` reads, itself or through the db's evictor."""
+def _followed_settings(settings: Settings) -> list[object]:
+    """All that a tenant's `follow_settings`, `Namespaces._configure` and the evictors read."""
     return [
+        settings.latency_tracking,
+        settings.client_query_buffer_limit,
         settings.db_maxmemory,
         settings.db_maxmemory_policy,
         settings.maxmemory_policy,

@@ -240,8 +240,9 @@ class EventLoop:
     def _check_health(self) -> None:
         context = self.context
         context.timers.after(_HEALTH_PERIOD, self._check_health)
+        instant = context.timers.clock() / 1000
         for namespace in context.namespaces.live.values():
-            namespace.stats.sample(context.timers.clock() / 1000)
+            namespace.stats.sample(instant)
         now = context.keyspace.execution.now
         for connection in self.connections.by_id.values():
             if connection.socket is not None:

@@ -87,9 +87,9 @@ class Sandbox:
     def is_running(self) -> bool:
         return self._watchdog.running
 
-    def used_memory(self) -> int:
-        """The bytes that scripts use. Garbage is collected first, unless that would be slow."""
-        if self._memory.used() < _QUICK_TO_SWEEP and not self.is_running():
+    def used_memory(self, sweep: bool = True) -> int:
+        """The bytes that scripts use. `sweep` collects garbage first, unless that would be slow."""
+        if sweep and self._memory.used() < _QUICK_TO_SWEEP and not self.is_running():
             self._memory.recover()
         return max(0, self._memory.used() - self._empty_size)
 

@@ -162,7 +162,7 @@ class Series:
         refusals = [
             ((tenant.name, limit.decode()), count)
             for tenant in tenants
-            for limit, count in self.report.total.refusals[tenant.id].items()
+            for limit, count in self.report.refusals_of(tenant.id).items()
         ]
         meaning = "Refusals by each limit that has made any."
         yield _family("tenant_limit_refusals_total", meaning, ["tenant", "limit"], refusals)

@@ -63,8 +63,9 @@ def _commands(server, *lines, times=20, login=()):
 
 def _rewrite(server):
     with contextlib.closing(connect(server)) as pipe:
+        done = server.log().count("rewrite done")  # Asking INFO would add to the cost.
         pipe("BGREWRITEAOF")
-        wait_until(lambda: b"aof_rewrite_in_progress:0" in pipe("INFO", "persistence"))
+        wait_until(lambda: server.log().count("rewrite done") > done)
 
 
 def _new_tenant(server):
@@ -141,10 +142,8 @@ def many_tenants(shardkv, options):
 
 def inside_a_tenant(shardkv, options):
     print("\n| inside | unit | host | tenant | ratio |\n|---|---|--:|--:|--:|")
-    for workload in WORKLOADS:
-        if _COMPARED.match(workload.name) and re.search(
-            options.pattern, f"inside: {workload.name}"
-        ):
+    for workload in [each for each in WORKLOADS if _COMPARED.match(each.name)]:
+        if re.search(options.pattern, f"inside: {workload.name}"):
             port = free_port()
             with shardkv.running("--tenant", "app", f"port={port}", "worker=0") as host:
                 tenant = copy.copy(host)

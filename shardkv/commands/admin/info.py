@@ -79,7 +79,7 @@ def _as_tenant(call: ServerCall, name: bytes) -> ServerCall:
 
 
 def _pairs(fields: Fields) -> str:
-    return ",".join(f"{name}={value}" for name, value in fields.items())
+    return ",".join([f"{name}={value}" for name, value in fields.items()])
 
 
 @cache
@@ -237,7 +237,7 @@ def _stats(call: ServerCall, report: Report) -> Fields:
 
 def _refusals(report: Report, tenant: int) -> Fields:
     """How often each of a tenant's limits has refused something, if it ever has."""
-    counts = sorted(report.total.refusals[tenant].items())
+    counts = sorted(report.refusals_of(tenant).items())
     return {f"refused_{limit.decode().replace('-', '_')}": count for limit, count in counts}
 
 

@@ -69,11 +69,15 @@ class Report:
 
     def tenant_row(self, tenant: Tenant) -> dict[str, int]:
         """Only for a report that was taken `by_tenant`. What is missing reads as 0."""
-        row = Counter(
-            maxmemory=tenant.number("maxmemory"), refusals=self.total.refusals[tenant.id].total()
-        )
-        row.update(self.total.tenant_counts[tenant.id] | self.total.tenant_levels[tenant.id])
+        total = self.total
+        row = defaultdict(int, total.tenant_counts.get(tenant.id, {}))
+        row.update(total.tenant_levels.get(tenant.id, {}))
+        row["maxmemory"] = tenant.number("maxmemory")
+        row["refusals"] = sum(self.refusals_of(tenant.id).values())
         return row
+
+    def refusals_of(self, tenant: int) -> dict[bytes, int]:
+        return self.total.refusals.get(tenant, {})
 
 
 class _RunningTime:

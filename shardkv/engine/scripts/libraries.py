@@ -54,8 +54,8 @@ class Libraries:
         found = self._index().get(name.lower())
         return None if found is None else found[1]
 
-    def used_memory(self) -> int:
-        return 0 if self._sandbox is None else self._sandbox.used_memory()
+    def used_memory(self, sweep: bool) -> int:
+        return 0 if self._sandbox is None else self._sandbox.used_memory(sweep)
 
     def clear(self) -> None:
         """Drop the Lua state. A running function keeps it until it ends."""

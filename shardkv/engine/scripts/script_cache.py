@@ -141,8 +141,8 @@ class ScriptCache:
                     oldest, oldest_use = sha, last_use
         return oldest if count >= most else None
 
-    def used_memory(self) -> int:
-        return 0 if self._sandbox is None else self._sandbox.used_memory()
+    def used_memory(self, sweep: bool) -> int:
+        return 0 if self._sandbox is None else self._sandbox.used_memory(sweep)
 
     def clear(self) -> None:
         """A new sandbox also forgets cjson's settings. A running script keeps the old one."""

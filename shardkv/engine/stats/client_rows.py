@@ -59,7 +59,7 @@ def _describe_clients(
         calls = [call for call in calls if call.client.tenant == tenant]
     wanted = set(ids or [])
     watched: dict[int, int] = {}
-    for db in context.keyspace.owned:
+    for db in [db for db in context.keyspace.owned if len(db.watches.by_token)]:
         for token, watch in db.watches.by_token.items():
             watched[watcher_of(token)] = watched.get(watcher_of(token), 0) + len(watch.keys)
     return [_row(call) for call in calls if ids is None or call.client.id in wanted], watched

@@ -47,6 +47,15 @@ _UNUSED: Final = CommandStats(False)
 
 
 @final
+class _Reading:
+    def __init__(self) -> None:
+        self.instant = 0.0  # It is 0 until the reading has been taken.
+        self.commands: i64 = 0
+        self.bytes_in: i64 = 0
+        self.bytes_out: i64 = 0
+
+
+@final
 class Stats:
     """One namespace's. A command gets its counters when it is first used."""
 
@@ -61,7 +70,7 @@ class Stats:
         self.keyless: dict[int, CommandStats] = {}
         self._last_db: i64 = -1
         self._last_keyless = _UNUSED
-        self._samples: list[tuple[float, int, int, int]] = []
+        self._older, self._newer = _Reading(), _Reading()
         self.errors: dict[bytes, int] = {}
         self.error_replies: i64 = 0
         self.access_denied: dict[bytes, int] = {}  # by the reason that ACL LOG gives
@@ -121,7 +130,7 @@ class Stats:
         for command in self.by_command.values():
             command.timed = timed
 
-    def commands(self) -> int:
+    def commands(self) -> i64:
         total: i64 = 0
         for command in self.by_command.values():
             total += command.calls
@@ -129,19 +138,23 @@ class Stats:
 
     def sample(self, instant: float) -> None:
         """Called about once a second."""
-        latest = (instant, self.commands(), int(self.bytes_in), int(self.bytes_out))
-        self._samples = self._samples[-1:] + [latest]
+        reading = self._older  # It is reused, since there may be thousands of namespaces.
+        self._older, self._newer = self._newer, reading
+        reading.instant = instant
+        reading.commands = self.commands()
+        reading.bytes_in = self.bytes_in
+        reading.bytes_out = self.bytes_out
 
     def rates(self, instant: float) -> tuple[int, int, int]:
         """Commands, bytes in and bytes out per second, over the last second or two."""
-        if not self._samples or instant <= self._samples[0][0]:
+        then = self._older if self._older.instant else self._newer
+        if not 0.0 < then.instant < instant:
             return 0, 0, 0
-        then, commands, bytes_in, bytes_out = self._samples[0]
-        seconds = instant - then
+        seconds = instant - then.instant
         return (
-            round((self.commands() - commands) / seconds),
-            round((int(self.bytes_in) - bytes_in) / seconds),
-            round((int(self.bytes_out) - bytes_out) / seconds),
+            int(float(self.commands() - then.commands) / seconds + 0.5),
+            int(float(self.bytes_in - then.bytes_in) / seconds + 0.5),
+            int(float(self.bytes_out - then.bytes_out) / seconds + 0.5),
         )
 
     def count_error(self, text: bytes) -> None:

@@ -71,7 +71,8 @@ def _of_server(context: ServerContext) -> dict[str, Any]:
     namespaces = list(context.namespaces.live.values())
     calls: list[Call] = context.clients.calls()
     stats = context.namespaces.total_stats()
-    sample = _totals(context, namespaces, stats, keyspace.owned, calls)
+    dbs = _of_note(keyspace.owned)
+    sample = _totals(context, namespaces, stats, dbs, calls)
     sample["cpu"] = cpu_microseconds()
     sample["counts"]["lazyfreed_objects"] = keyspace.lazyfree.freed
     sample["levels"] |= {
@@ -80,7 +81,7 @@ def _of_server(context: ServerContext) -> dict[str, Any]:
         "empty_process": context.resident_at_start - keyspace.overhead(),
         "lazyfree_pending_objects": keyspace.lazyfree.pending(),
     }
-    own_dbs = [db for db in keyspace.owned if db.tenant == HOST]
+    own_dbs = [db for db in dbs if db.tenant == HOST]
     return sample | _db_rows(context.namespaces.host, own_dbs, calls)
 
 
@@ -96,7 +97,16 @@ def _of_tenant(context: ServerContext, namespace: Namespace) -> dict[str, Any]:
 
 def _owned_dbs(context: ServerContext, namespace: Namespace) -> list[Database]:
     dbs = [context.keyspace.by_index[index] for index in namespace.dbs.all()]
-    return [db for db in dbs if db is not None]
+    return _of_note([db for db in dbs if db is not None])
+
+
+def _of_note(dbs: list[Database]) -> list[Database]:
+    """Without those whose figures are all 0, which most of the tenants' many dbs are."""
+    return [
+        db
+        for db in dbs
+        if db.used_memory() or db.stats.is_used() or len(db.waiters) or len(db.watches.by_key)
+    ]
 
 
 def _used_memory(context: ServerContext, namespace: Namespace, dbs: list[Database]) -> int:
@@ -125,11 +135,8 @@ def _totals(
     commands, histograms = _command_figures(stats)
     counts = _counts(stats) | _key_counts(dbs)
     counts["evicted_scripts"] = sum([each.scripts.evicted for each in namespaces])
-    levels = _key_levels(dbs) | _client_levels(context, calls)
     now = context.timers.clock() / 1000
-    for namespace in namespaces:
-        for name, level in _namespace_levels(namespace, now).items():
-            _add(levels, name, level)
+    levels = _key_levels(dbs) | _client_levels(context, calls) | _namespace_levels(namespaces, now)
     return {
         "counts": counts,
         "levels": levels,
@@ -196,24 +203,31 @@ def _client_levels(context: ServerContext, calls: list[Call]) -> Row:
     }
 
 
-def _namespace_levels(namespace: Namespace, now: float) -> Row:
-    subscriptions = namespace.subscriptions
-    subscribers = {client_id for kind in subscriptions.kinds for client_id in kind.by_client}
-    commands, bytes_in, bytes_out = namespace.stats.rates(now)
+def _namespace_levels(namespaces: list[Namespace], now: float) -> Row:
+    """The first is the one that asks. Sweeping the others' Lua states too could take seconds."""
+    asker = namespaces[0]
+    rates = [each.stats.rates(now) for each in namespaces]
+    # Subscribers and trackers are among a namespace's connections.
+    connected = [each for each in namespaces if each is asker or each.connections]
+    subscriptions = [each.subscriptions for each in connected]
+    subscribers = {
+        client_id for each in subscriptions for kind in each.kinds for client_id in kind.by_client
+    }
+    tracked = [each.notifier.tracked for each in namespaces if each.notifier.tracked.key_count]
     return {
-        "commands_per_second": commands,
-        "input_per_second": bytes_in,
-        "output_per_second": bytes_out,
-        "used_memory_vm_eval": namespace.scripts.used_memory(),
-        "used_memory_vm_functions": namespace.libraries.used_memory(),
+        "commands_per_second": sum([commands for commands, _, _ in rates]),
+        "input_per_second": sum([bytes_in for _, bytes_in, _ in rates]),
+        "output_per_second": sum([bytes_out for _, _, bytes_out in rates]),
+        "used_memory_vm_eval": sum([n.scripts.used_memory(n is asker) for n in namespaces]),
+        "used_memory_vm_functions": sum([n.libraries.used_memory(n is asker) for n in namespaces]),
         "pubsub_clients": len(subscribers),
-        "pubsub_channels": len(subscriptions.channels.by_name),
-        "pubsub_patterns": len(subscriptions.patterns.by_name),
-        "pubsubshard_channels": len(subscriptions.shard_channels.by_name),
-        "tracking_clients": len(namespace.listeners.trackers),
-        "tracking_total_keys": namespace.notifier.tracked.key_count,
-        "tracking_total_items": namespace.notifier.tracked.item_count,
-        "tracking_total_prefixes": len(namespace.listeners.prefixes.by_name),
+        "pubsub_channels": sum([len(each.channels.by_name) for each in subscriptions]),
+        "pubsub_patterns": sum([len(each.patterns.by_name) for each in subscriptions]),
+        "pubsubshard_channels": sum([len(each.shard_channels.by_name) for each in subscriptions]),
+        "tracking_clients": sum([len(each.listeners.trackers) for each in connected]),
+        "tracking_total_keys": sum([each.key_count for each in tracked]),
+        "tracking_total_items": sum([each.item_count for each in tracked]),
+        "tracking_total_prefixes": sum([len(n.listeners.prefixes.by_name) for n in connected]),
     }
 
 
@@ -313,7 +327,7 @@ def _tenant_levels(context: ServerContext, tenant: Namespace, dbs: list[Database
     return {
         "keys": sum([db.size() for db in dbs]),
         "used_memory": _used_memory(context, tenant, dbs),
-        "lua_memory": tenant.scripts.used_memory() + tenant.libraries.used_memory(),
+        "lua_memory": tenant.scripts.used_memory(False) + tenant.libraries.used_memory(False),
     }
 
 
