@@ -160,6 +160,21 @@ def test_existing_dbs_become_a_tenants_and_go_back_to_the_host(server, host, add
     assert [server.start().wire(3)("DBSIZE"), server.wire(4)("DBSIZE")] == [0, 0]
 
 
+def test_adopted_dbs_keep_their_directives_and_leave_the_libraries(server, host, add_tenant):
+    def policy():
+        return shop("CONFIG GET maxmemory-policy")[1]
+
+    library = "#!lua name=lib\nredis.register_function('f', function() return 1 end)"
+    assert host("FUNCTION", "LOAD", library) == b"lib"
+    shop = add_tenant(server, "shop", "dbs=3")
+    assert [shop("FUNCTION LIST"), host("FCALL f 0")] == [[], 1]
+    assert [host("CONFIG SET maxmemory-policy allkeys-lru"), policy()] == ["OK", b"allkeys-lru"]
+    assert host("CONFIG", "SET", "db-maxmemory-policy", "3 volatile-ttl") == "OK"
+    assert policy() == b"volatile-ttl"
+    assert host("TENANT SET shop maxmemory-policy=allkeys-lfu") == "OK"
+    assert [policy(), shop("SET k v"), shop("OBJECT FREQ k")] == [b"allkeys-lfu", "OK", 5]
+
+
 def test_changing_databases_gives_nobody_anothers_keys(make_server, add_tenant):
     server = make_server().start()
     assert [add_tenant(server, "shop")("SET k v"), server.wire(12)("SET k v")] == ["OK", "OK"]

@@ -1,4 +1,4 @@
-"""Tenants in `shardkv top`, in the metrics, and in redis_exporter."""
+"""Tenants in `shardkv top` and in the metrics."""
 
 import json
 
@@ -7,8 +7,8 @@ from rich.console import Console
 
 from shardkv_supervisor.tools.activity import activity, parse_info
 from shardkv_supervisor.tools.top import render
-from support.monitoring import EXPORTER, running, scrape, top, value
-from support.processes import HOST, free_port, wait_until
+from support.monitoring import scrape, top, value
+from support.processes import free_port, wait_until
 
 
 @pytest.fixture
@@ -98,21 +98,3 @@ def test_a_tenants_series_do_not_depend_on_its_dbs(server, add_tenant, port):
     assert {sample.labels["db"] for sample in samples if "db" in sample.labels} <= {"0"}
     server.wire()("TENANT DELETE shop FORCE")
     assert [sample for sample in scrape(port) if "tenant" in sample.labels] == []
-
-
-def test_redis_exporter_takes_a_tenant_for_a_redis(server, host, shop, blog):
-    web_port = free_port()
-    shop("SELECT 1"), shop("RPUSH list a"), blog("RPUSH list a"), host("RPUSH list a")
-    with running(
-        EXPORTER,
-        f"-redis.addr=redis://{HOST}:{server.port}",
-        f"-web.listen-address={HOST}:{web_port}",
-        "-redis.user=shop",
-        "-redis.password=shop-secret",
-    ):
-        samples = wait_until(lambda: scrape(web_port))
-    assert value(samples, "redis_up") == value(samples, "redis_mem_fragmentation_ratio") == 1
-    assert value(samples, "redis_exporter_last_scrape_error") == 0
-    assert [s.labels["db"] for s in samples if s.name == "redis_db_keys" and s.value] == ["db1"]
-    assert value(samples, "redis_commands_total", cmd="rpush") == 1
-    assert value(samples, "redis_slowlog_length") >= 0

@@ -69,6 +69,19 @@ def test_monitor_shows_one_tenant_in_its_own_numbers(server, host, shop, blog):
     assert line.endswith('"MOVE" "k" "2"')
 
 
+def test_the_hosts_monitor_shows_no_tenant(server, host, shop):
+    monitor = server.wire()
+    assert monitor("MONITOR") == "OK"
+    shop("GET theirs"), host("GET ours")
+    assert monitor.read().endswith('"GET" "ours"')
+
+
+def test_a_subscriber_cannot_change_tenants(shop, blog):
+    shop("HELLO 3"), shop("SUBSCRIBE news")
+    assert "cannot change tenants" in shop("AUTH blog blog-secret").text
+    assert [blog("PUBLISH news theirs"), shop("ACL WHOAMI")] == [0, b"shop"]
+
+
 def test_scripts_are_the_tenants_own(host, shop, blog):
     sha = hashlib.sha1(b"return 1").hexdigest()
     assert shop("SCRIPT", "LOAD", "return 1") == sha.encode()
