@@ -60,8 +60,10 @@ class Recovery:
             await self._settle_files(children, appendonly)
         for child, result, shard in zip(children, results, fleet.shards(), strict=True):
             await self._serve(child, result)
-            dbs = " ".join(map(str, shard.dbs[:16])) + (" ..." if len(shard.dbs) > 16 else "")
-            _log.info("%s has dbs %s, with %d keys", child.name, dbs, sum(result.keys.values()))
+            tenants = [t.name for t in fleet.layout.tenants.values() if child.number in t.workers]
+            has = " and ".join([*_listed("dbs", shard.dbs), *_listed("tenants", tenants)])
+            keys = sum(result.keys.values())
+            _log.info("%s has %s, with %d keys", child.name, has or "no dbs", keys)
         await directory.remove_unused()
         self._keys = sum(sum(result.keys.values()) for result in results)
         self._expired = sum(result.expired for result in results)
@@ -174,3 +176,9 @@ class Recovery:
     def _note_rollback(self, child: Child) -> None:
         self._rollbacks += 1
         _log.warning("appendonly is off, so %s goes back to its last snapshot", child.name)
+
+
+def _listed(noun: str, items: list[int] | list[str]) -> list[str]:
+    """A phrase such as `dbs 0 2 4`, or none if there are no items."""
+    words = [*map(str, items[:16]), *(["..."] if len(items) > 16 else [])]
+    return [" ".join([noun, *words])] if items else []

@@ -253,3 +253,9 @@ def test_own_workers_follow_the_shared_ones_when_their_number_changes(server, ho
         host = server.start("--workers", workers).wire()
         assert [workers_of(host, "b"), len(pids(host))] == [[workers], workers + 1]
         assert server.login("b")("GET k") == b"b"
+
+
+def test_the_log_of_a_start_names_each_workers_tenants(make_server):
+    server = make_server("--tenant", "shop worker=own", "--tenant", "blog worker=1").start()
+    wait_until(lambda: "worker-2 has tenants shop, with 0 keys" in server.log())
+    assert " 13 15 and tenants blog, with 0 keys" in server.log()
