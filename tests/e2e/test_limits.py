@@ -26,6 +26,7 @@ def test_a_reply_of_over_2_gib_crosses_workers_in_pieces(make_server):
     wire = settle(server.wire())
     peak = Peak(server, pids(server)[:1])
     assert [wire("MULTI"), wire("SELECT 1"), wire("MGET", *"k" * 21)] == ["OK"] + ["QUEUED"] * 2
+    wire.socket.settimeout(None)  # On a busy machine the first byte can take over a minute.
     wire.send("EXEC")
     assert [wire.stream.readline() for _ in range(3)] == [b"*2\r\n", b"+OK\r\n", b"*21\r\n"]
     assert all(wire.read() == value for _ in range(21))

@@ -8,6 +8,7 @@ import socket
 
 import pytest
 
+from support.disks import shard_info
 from support.listening import figure, settle, wait_for_close, worker_pid
 from support.processes import HOST, wait_until
 from support.resp import Error, encode
@@ -373,4 +374,4 @@ def test_garbled_requests_never_break_the_server(server):
         wait_for_close(wire)
         wire.close()
     admin = server.wire()
-    assert all(figure(admin, f"shard{number}").endswith("restarts=0") for number in (0, 1))
+    assert [shard_info(admin, number)["restarts"] for number in (0, 1)] == ["0", "0"]
