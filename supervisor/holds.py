@@ -302,8 +302,8 @@ class Holds:
         self._driving |= dict.fromkeys(hold.stops, hold)
         try:
             with self._fleet.admission.urgent_work():
-                await hold.step(driver, driver.request(Execute, ticket))
-                hold.error = DIED if hold.broken else b""
+                answer = await hold.step(driver, driver.request(Execute, ticket))
+                hold.error = DIED if hold.broken else answer.error
                 if hold.writes:  # If not, keys may have expired, and each worker logs that itself.
                     paused = list(hold.stops)
                     hold.error = await self.commits.finish(paused, hold.writers, hold.error)

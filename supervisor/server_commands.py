@@ -16,7 +16,13 @@ from shardkv.engine.command import Command
 from shardkv.engine.registry import resolve
 from shardkv.engine.stats.origin import origin
 from shardkv.ipc.messages import Answer, ServerCommand, SocketCommand
-from shardkv.protocol.errors import INTERNAL, ReplyError
+from shardkv.protocol.errors import (
+    BUSY_FUNCTION,
+    BUSY_SCRIPT,
+    INTERNAL,
+    WORKER_NOT_ANSWERING,
+    ReplyError,
+)
 from shardkv.protocol.reply import Reply
 from shardkv_supervisor.children.admission import Admission
 from shardkv_supervisor.children.broadcasts import WAITING_WORKER
@@ -87,6 +93,8 @@ async def _reply_to(
         text = error.text if isinstance(error, ReplyError) else INTERNAL
         if client.tenant != HOST:
             text = _without_paths(text, Path(server.shared.settings.dir))
+            if text in (BUSY_SCRIPT, BUSY_FUNCTION):
+                text = WORKER_NOT_ANSWERING  # The script may be a neighbour's.
         reply.error(text)
     return reply.take()
 

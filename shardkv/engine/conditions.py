@@ -5,8 +5,10 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from shardkv.config.tenant import HOST
 from shardkv.engine.shared_state import CONDITIONS, SETTINGS
 from shardkv.engine.surroundings import Surroundings
+from shardkv.protocol.errors import WORKER_NOT_ANSWERING
 from shardkv.store.keyspace import Keyspace
 
 # The bits of `ServerContext.mode`. Each opens a gate that commands otherwise skip.
@@ -28,6 +30,11 @@ SAVE_FAILED: Final = (
 )
 
 
+def busy_refusal_for(tenant: i64, scripts_tenant: i64, refusal: bytes) -> bytes:
+    """Only the host and the script's own tenant may learn that a script is the cause."""
+    return refusal if tenant in (HOST, scripts_tenant) else WORKER_NOT_ANSWERING
+
+
 @final
 class Conditions:
     """It combines the server's conditions, which are shared state, with this process's own."""
@@ -40,7 +47,9 @@ class Conditions:
         self.log_failure = b""
         self.write_refusal = b""
         self.db_refusals: dict[int, bytes] = {}
+        self.unlogged_dbs = surroundings.shared.settings.unlogged_dbs()
         self.busy_refusal = b""
+        self.busy_tenant: i64 = HOST
         self.pauses_reads = False
         self._shared = surroundings.shared
         self._timers = surroundings.timers
@@ -74,9 +83,10 @@ class Conditions:
             self.db_refusals = refusals
             self._review()
 
-    def set_busy(self, refusal: bytes) -> None:
-        """The error for other clients while a script overruns, or nothing."""
+    def set_busy(self, refusal: bytes, tenant: i64 = HOST) -> None:
+        """The error for other clients while a script of that tenant overruns, or nothing."""
         self.busy_refusal = refusal
+        self.busy_tenant = tenant
         self._set_mode(IS_BUSY, len(refusal) > 0)
 
     def _shared_state_changed(self, key: bytes | None) -> None:
@@ -85,6 +95,7 @@ class Conditions:
     def _review(self) -> None:
         conditions = self._shared.topic(CONDITIONS)
         settings = self._shared.settings
+        self.unlogged_dbs = settings.unlogged_dbs()
         self._review_loading(self.loading or b"loading" in conditions)
         stops_on_error = settings.stop_writes_on_bgsave_error and len(settings.save) > 0
         log_failure: bytes = self.log_failure or conditions.get(b"log-unsound", b"")

@@ -16,7 +16,7 @@ from shardkv.engine.registry import commands_by_word
 from shardkv.engine.shared_state import SETTINGS, STATS_EPOCH, TENANTS, USERS
 from shardkv.engine.stats.resident import resident_bytes
 from shardkv.engine.stats.slowlog import SlowLog
-from shardkv.engine.surroundings import OUT_OF_REACH, Surroundings
+from shardkv.engine.surroundings import OUT_OF_REACH, Runaways, Surroundings
 from shardkv.protocol.errors import ReplyError
 from shardkv.store.database import DbStats
 from shardkv.store.eviction import Eviction
@@ -54,6 +54,7 @@ class ServerContext:
         self.slowlog = SlowLog(shared)
         self.resident_at_start = resident_bytes()
         self.next_refusal_logged = 0  # When a refused connection may next be logged.
+        self.runaways = Runaways()  # A worker replaces it.
         self.script_run: Any = None  # A ScriptRun, made when the first script runs.
 
         shared.listen(SETTINGS, self._apply_settings)

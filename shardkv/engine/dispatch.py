@@ -182,6 +182,8 @@ def run_nested(call: Call) -> None:
     db = context.keyspace.by_index[client.db]
     if db is not None:
         call.db = db
+    if call.command.flags & WRITE and len(context.conditions.unlogged_dbs):
+        _note_if_unlogged(call)
     if scope == CONNECTION or (scope == DB and db is not None):
         run(call)
         account(call, time() - started)
@@ -206,6 +208,15 @@ def run_nested(call: Call) -> None:
         client.restore(state)
     except ReplyError as error:
         _fail(call, call.reply_start, error.text)
+
+
+def _note_if_unlogged(call: Call) -> None:
+    context, reach = call.context, call.command.reach
+    unlogged = context.conditions.unlogged_dbs
+    if call.client.db in unlogged or (
+        reach is not None and not unlogged.isdisjoint(reach(call, call.client.db, call.args))
+    ):
+        context.keyspace.journal.group_has_unlogged = True
 
 
 @RUN.implement

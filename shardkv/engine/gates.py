@@ -40,6 +40,7 @@ from shardkv.engine.conditions import (
     PAUSED,
     RESTRICTED,
     WRITES_REFUSED,
+    busy_refusal_for,
 )
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.memory_limits import is_out_of_memory, make_room
@@ -95,14 +96,17 @@ def admit(call: Call) -> i64:
             return POSTPONED
         raise ReplyError(errors.LOADING)
     if context.mode & IS_BUSY and not command.flags & BUSY_OK:
-        raise ReplyError(context.conditions.busy_refusal)
+        busy = context.conditions
+        raise ReplyError(busy_refusal_for(client.tenant, busy.busy_tenant, busy.busy_refusal))
     if client.mode & MONITORING and flags & (READONLY | WRITE | MAY_WRITE):
         raise ReplyError(b"ERR Replica can't interact with the keyspace")
     if context.mode & PAUSED and (context.conditions.pauses_reads or flags & (WRITE | MAY_WRITE)):
         return POSTPONED
     if client.mode & IN_MULTI and not flags & UNQUEUED:
-        if context.number == PROXY_NUMBER and context.peers.refusal_for(db) == errors.BUSY_SCRIPT:
-            raise ReplyError(errors.BUSY_SCRIPT)  # The db's own worker would answer the same.
+        if context.number == PROXY_NUMBER:
+            error = context.peers.refusal_for(db, client.tenant)
+            if error.startswith(b"BUSY"):
+                raise ReplyError(error)  # The db's own worker would answer the same.
         client.queue.append([call.name] + call.args)
         client.queue_db = _db_after(call, command, call.args, db)
         for arg in call.args:

@@ -1,4 +1,4 @@
-"""What a command needs from beyond its own dbs, in four small interfaces.
+"""What a command needs from beyond its own dbs, in small interfaces.
 
 The classes here are those of a process that is alone, such as one that checks or converts files.
 The proxy and the workers supply their own.
@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.engine.client import Client
 from shardkv.engine.outbound import Outbound
@@ -88,8 +88,8 @@ class Peers:
     def notify(self, db: int, name: str, args: Any) -> None:
         """Like `invoke`, but it needs no hold and does not wait."""
 
-    def refusal_for(self, db: int) -> bytes:
-        """Why the worker that owns `db` cannot serve now, if it cannot."""
+    def refusal_for(self, db: int, tenant: int) -> bytes:
+        """Why the worker that owns `db` cannot serve now, if it cannot, as a tenant may hear it."""
         return b""
 
     def publish_running(self, running: i64) -> None:
@@ -150,6 +150,24 @@ class Clients:
 
     def retry_postponed(self) -> None:
         """Give the commands that a pause or a load held back another go."""
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Runaways:
+    """What it takes to end a script by force. worker/runaways.py has the whole story."""
+
+    def watch(self, stand_in: Callable[[], bool]) -> None:
+        """Have another thread call this regularly."""
+
+    def begin_to_end(self, is_stuck: bool) -> bytes:
+        """If ending the script would lose other data, this only returns the reason."""
+        return b"there is no log"
+
+    def undo(self, error: bytes) -> None:
+        """Take back the writes of the script that has just stopped, and of its transaction."""
+
+    def restart(self, client_id: int, error: bytes) -> None:
+        """Do the same by ending the process, since the script does not stop."""
 
 
 def _nothing() -> None:

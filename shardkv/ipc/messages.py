@@ -130,7 +130,7 @@ class FlushedAll(NamedTuple):
 
 
 class Unloaded(NamedTuple):
-    """The worker has dropped its data to take back writes that it could not log."""
+    """The worker has dropped its data to take back writes that are not in its log."""
 
 
 class SyncFailed(NamedTuple):
@@ -168,6 +168,8 @@ class Pause(NamedTuple):
 
 
 class Execute(NamedTuple):
+    """Run the command. If the answer is an error, the hold is rolled back."""
+
     ticket: int
     wanted: int
 

@@ -24,6 +24,7 @@ SAVED_KEYS: Final = 6
 RESTORE_PROGRESS: Final = 7  # percent
 RESULTS_SENT_AT: Final = 8  # when it last sent results to the proxy
 RUNNING: Final = 9  # `ServerContext.running`, or 0 between turns
+BUSY_TENANT: Final = 13  # whose script it is, while the state is BUSY
 
 # Figures that the proxy has too, as worker -1, in the row that starts with the cells above.
 CLIENT_MEMORY: Final = 14
@@ -34,7 +35,8 @@ DOWN: Final = 0
 LOADING: Final = 1
 READY: Final = 2
 BUSY: Final = 3
-STATE_NAMES: Final = ("down", "loading", "ready", "busy")
+EXITING: Final = 4  # to be rid of a stuck script
+STATE_NAMES: Final = ("down", "loading", "ready", "busy", "down")
 
 _ROW: Final = 16  # a whole number of cache lines, so that writers do not share one
 

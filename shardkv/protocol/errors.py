@@ -13,10 +13,14 @@ DB_OUT_OF_RANGE: Final = b"ERR DB index is out of range"
 LOADING: Final = b"LOADING Redis is loading the dataset in memory"
 INTERNAL: Final = b"ERR Internal error; the server's log has the details"
 LOG_UNWRITABLE: Final = b"MISCONF Errors writing to the AOF file"
-BUSY_RUNNING: Final = (
-    b"BUSY Redis is busy running a script. You can only call %b KILL or SHUTDOWN NOSAVE."
+BUSY_SCRIPT: Final = (
+    b"BUSY Redis is busy running a script. You can only call SCRIPT KILL or SHUTDOWN NOSAVE."
+    b" If it has written or is stuck, SCRIPT KILL FORCE ends it and undoes its writes."
 )
-BUSY_SCRIPT: Final = BUSY_RUNNING % b"SCRIPT"
+BUSY_FUNCTION: Final = BUSY_SCRIPT.replace(b"SCRIPT", b"FUNCTION")
+TRANSACTION_UNDONE: Final = (
+    b"EXECABORT Transaction discarded because its script was killed by force."
+)
 WORKER_NOT_ANSWERING: Final = b"BUSY That db's worker is not answering"
 TENANT_DELETED: Final = b"ERR The tenant has been deleted"
 TOO_MUCH_CODE: Final = (

@@ -118,7 +118,7 @@ class ProxyConnection(Connection):
         client = self.client
         client.chose_db = True
         worker: i64 = self._workers.placement[client.db]
-        link = self._workers.links[worker]
+        link = self._workers.link_for_clients(worker)
         if link is None or (self._workers.abandoned.count and self._is_stuck(worker)):
             reject(self, LOADING if link is None else NOT_ANSWERING)
             end_request(self)
@@ -142,7 +142,7 @@ class ProxyConnection(Connection):
         super().input_ran_out()
         if self.parser.held_size() > _LARGE_INPUT and self._may_be_lent() and not self.hung_up:
             worker: i64 = self._workers.placement[self.client.db]
-            if self._workers.links[worker] is not None:
+            if self._workers.link_for_clients(worker) is not None:
                 self.worker = worker
                 self.enter(LEAVING)
 
@@ -156,7 +156,7 @@ class ProxyConnection(Connection):
     def flush(self) -> None:
         super().flush()
         if self.state == LEAVING and not self.closed:
-            link = self._workers.links[self.worker]
+            link = self._workers.link_for_clients(self.worker)
             if link is None or self.is_backed_up():
                 self.resume()
             else:

@@ -4,10 +4,11 @@ from typing import Any, final
 
 from mypy_extensions import i64
 
+from shardkv.engine.conditions import busy_refusal_for
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Notify
-from shardkv.ipc.scoreboard import BUSY, LOG_FAILING, READY, STATE, Scoreboard
+from shardkv.ipc.scoreboard import BUSY, BUSY_TENANT, EXITING, LOG_FAILING, READY, STATE, Scoreboard
 from shardkv.net.peer_stats import ScoreboardPeers
 from shardkv.protocol.errors import BUSY_SCRIPT, LOADING, LOG_UNWRITABLE
 from shardkv.proxy.load_shedding import AbandonedRequests
@@ -38,9 +39,15 @@ class WorkerLinks(ScoreboardPeers):
         if link is not None:
             link.send(Notify(db, name, args))
 
-    def refusal_for(self, db: int) -> bytes:
+    def link_for_clients(self, worker: i64) -> Link | None:
+        """None if the worker is down, or is about to be and would take the client with it."""
+        return None if self.scoreboard.stat(worker, STATE) == EXITING else self.links[worker]
+
+    def refusal_for(self, db: int, tenant: int) -> bytes:
         worker: i64 = self.placement[db]
         state = self.scoreboard.stat(worker, STATE)
         if state == READY:
             return LOG_UNWRITABLE if self.scoreboard.stat(worker, LOG_FAILING) else b""
-        return BUSY_SCRIPT if state == BUSY else LOADING
+        if state == BUSY:
+            return busy_refusal_for(tenant, self.scoreboard.stat(worker, BUSY_TENANT), BUSY_SCRIPT)
+        return LOADING

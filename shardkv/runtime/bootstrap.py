@@ -17,7 +17,7 @@ from shardkv.ipc.messages import Answer, Start
 from shardkv.runtime.log_setup import set_log_level, start_logging
 from shardkv.runtime.malloc import keep_free_memory
 
-EXIT_TO_RELOAD = 75  # A worker's exit status when it was asked to give up a stuck script.
+EXIT_TO_RELOAD = 75  # A worker's exit status when it gives up a stuck script, as asked.
 _PR_SET_PDEATHSIG = 1
 
 

@@ -40,7 +40,11 @@ class Bridge:
     def permits_listed(self, table: object, count: i64) -> object:
         try:
             name, args = listed_words(table, count, self._memory.limit)
-            return self._watchdog.host.permits(name, args)
+            self._watchdog.enter_host()
+            try:
+                return self._watchdog.host.permits(name, args)
+            finally:
+                self._watchdog.leave_host()
         except BaseException as fault:
             return self._watchdog.answer_for(fault)
 
@@ -54,6 +58,11 @@ class Bridge:
 
     def _run(self, name: bytes, args: list[bytes]) -> object:
         watchdog = self._watchdog
-        if watchdog.stopped:
-            return None, STOPPED
-        return replies.answer(self._memory, watchdog.host.dispatch(name, args, self.protocol))
+        watchdog.enter_host()
+        try:
+            if watchdog.stopped:
+                return None, STOPPED
+            reply = watchdog.host.dispatch(name, args, self.protocol)
+        finally:
+            watchdog.leave_host()
+        return replies.answer(self._memory, reply)

@@ -43,7 +43,7 @@ class _LoadingHost(ScriptHost):
     def time_limit(self) -> float:
         return self._seconds
 
-    def pulse(self) -> bool:
+    def pulse(self, is_stuck: bool) -> bool:
         return True
 
 
@@ -75,7 +75,7 @@ class Sandbox:
         self.runner = Runner(self._memory, self._watchdog, self._bridge, exports)
         self._user_dbs: frozenset[int] | None = None
         self._switch_to(None)
-        self._empty_size = self._memory.used()
+        self._empty_size = self._last_size = self._memory.used()
 
     def __del__(self) -> None:
         # Lua and the bridge refer to each other. The server runs no full garbage collections, so
@@ -87,11 +87,17 @@ class Sandbox:
     def is_running(self) -> bool:
         return self._watchdog.running
 
+    def stand_in(self) -> bool:
+        """For another thread. See watchdog.py."""
+        return self._watchdog.stand_in()
+
     def used_memory(self, sweep: bool = True) -> int:
         """The bytes that scripts use. `sweep` collects garbage first, unless that would be slow."""
-        if sweep and self._memory.used() < _QUICK_TO_SWEEP and not self.is_running():
-            self._memory.recover()
-        return max(0, self._memory.used() - self._empty_size)
+        if not self._watchdog.is_standing_in:
+            if sweep and self._memory.used() < _QUICK_TO_SWEEP and not self.is_running():
+                self._memory.recover()
+            self._last_size = self._memory.used()
+        return max(0, self._last_size - self._empty_size)
 
     def compile(self, body: bytes) -> int:
         """Compile an EVAL body, whose shebang must be valid. Raises ReplyError."""

@@ -118,6 +118,11 @@ class Journal:
         self._db: i64 = _NO_DB
         self._group_depth: i64 = 0
         self._group_open = False
+        self._size_before_group: i64 = 0
+        self._sections_before_group: i64 = 0
+        # These two are about the outermost group, from its beginning until the next one's.
+        self.group_has_unlogged = False  # It has written to a db that no load would put back.
+        self.group_is_dropped = False
 
     # Sinks
 
@@ -188,6 +193,10 @@ class Journal:
 
     def begin_group(self) -> None:
         """Effects up to the matching `end_group` go between MULTI and EXEC."""
+        if self._group_depth == 0:
+            self._size_before_group = self._effects.size()
+            self._sections_before_group = len(self._sections)
+            self.group_has_unlogged = self.group_is_dropped = False
         self._group_depth += 1
 
     def end_group(self) -> None:
@@ -195,6 +204,14 @@ class Journal:
         if self._group_open and self._group_depth == 0:
             self._group_open = False
             self._write_for_all(b"EXEC")
+
+    def drop_group(self) -> None:
+        """Forget the effects of the outermost group. It must record no more before it ends."""
+        self._effects.truncate(self._size_before_group)
+        del self._sections[self._sections_before_group :]
+        self._db = _NO_DB
+        self._group_open = False
+        self.group_is_dropped = True
 
     def mark(self) -> tuple[int, int, int, int, bool]:
         """For `go_back`, as long as no effects are taken and no group begins or ends."""

@@ -16,7 +16,13 @@ from shardkv.engine.request_end import end_request
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer, BufferChunk, Closed, RelayBatch
 from shardkv.net.connection import Connection
-from shardkv.net.connection_state import LEAVING, READY, WAITING_FOR_HOLD, WAITING_FOR_KEY
+from shardkv.net.connection_state import (
+    LEAVING,
+    READY,
+    WAITING_FOR_HOLD,
+    WAITING_FOR_KEY,
+    WAITING_FOR_SUPERVISOR,
+)
 from shardkv.net.connection_table import ConnectionTable
 from shardkv.worker.log_writer import LogWriter
 from shardkv.worker.peers import WorkerPeers
@@ -96,6 +102,24 @@ class WorkerConnection(Connection):
                 self.reply.error(error)
             end_request(self)
         self.after_request()
+
+    def give_up_request(self, error: bytes) -> None:
+        """The request that is running will never end."""
+        self.running = False
+        self.drop_reply()
+        self.reply.error(error)
+        end_request(self)
+        self.enter(READY)
+
+    def leave(self) -> None:
+        """Go back to the proxy at the next flush, with any request that has not run."""
+        if self.state in (WAITING_FOR_KEY, WAITING_FOR_HOLD):
+            stop_waiting(self)
+            self.again = True
+        if self.state != WAITING_FOR_SUPERVISOR:
+            self.enter(READY)
+            self.enter(LEAVING)
+            self.mark_unsent()
 
     def send_output_ahead(self, proxy: Link) -> None:
         for piece in self.output_buffer().drain(_PIECE_SIZE):
@@ -190,6 +214,10 @@ class RelayedConnection(WorkerConnection):
             stop_waiting(self)
             verdict = ELSEWHERE
         super().divert(verdict)
+
+    def leave(self) -> None:
+        self._started = True
+        super().leave()
 
     def end_batch(self) -> None:
         """Unless it is waiting for something, send the batch back."""

@@ -43,7 +43,12 @@ class HoldParticipant:
             worker.read_clock()
             worker.catch_up()
             self._driven.run_under_hold()
-        worker.answer(message.ticket)
+        error, worker.peers.hold_error = worker.peers.hold_error, b""
+        if error and self._log_writer.commit():
+            # What is left of the turn in which a script took the hold is no part of the rollback.
+            for connection in worker.connections.unsent:
+                connection.forget_writes()
+        worker.answer(message.ticket, error=error)
 
     def prepare(self, message: Prepare) -> None:
         log = self._log_writer.log

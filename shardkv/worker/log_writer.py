@@ -55,6 +55,7 @@ class LogWriter:
         self._sink: LogSink = LogSink(self, None)
         self._synced_dbs: frozenset[int] | None = None  # Those with `always`, unless all have it.
         self._sync_override: bool | None = None  # For one batch, in place of the policy.
+        self._unloads_after_commit = False
         self._set_aside: list[tuple[Database, Database]] = []  # Unlogged dbs, during a reload.
         context.keyspace.journal.require_room = self._require_room
         context.shared.listen(SETTINGS, self._apply_sync_policy)
@@ -82,6 +83,9 @@ class LogWriter:
                 if not logged:
                     self._deal_with_failure(log, size)
                 self.review()
+        if self._unloads_after_commit:
+            self._unloads_after_commit = False
+            self._reload()
         if not self.membership.is_settled and not self._context.peers.holding:
             self._settle_membership(may_leave=True)
         return logged
@@ -121,6 +125,12 @@ class LogWriter:
                 self._set_aside.append((db, keeper))
             else:
                 db.flush()
+
+    def reload_after_commit(self) -> None:
+        """Memory has changes that the log will never get, so no command may see it any more."""
+        self._status.set_loading(True)
+        self._context.keyspace.ready.clear()
+        self._unloads_after_commit = True
 
     def finish_load(self) -> None:
         for db, keeper in self._set_aside:
@@ -217,7 +227,11 @@ class LogWriter:
         if writers and not context.peers.holding:
             for writer in writers:
                 writer.refuse_unlogged(context.conditions.log_failure)
-            self.unload(log.size)
+            self._reload()
+
+    def _reload(self) -> None:
+        if self.log is not None:  # Without one, a reload has begun already.
+            self.unload(self.log.size)
             self._connections.supervisor.link.send(Unloaded())
 
     def _apply_sync_policy(self, key: bytes | None) -> None:

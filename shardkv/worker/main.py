@@ -8,6 +8,7 @@ from shardkv.runtime.bootstrap import bootstrap
 from shardkv.worker.control import ControlHandler
 from shardkv.worker.housekeeping import keep_log_synced, run_housekeeping
 from shardkv.worker.persistence import WorkerPersistence
+from shardkv.worker.runaways import WorkerRunaways
 from shardkv.worker.worker import Worker
 
 
@@ -15,6 +16,7 @@ async def main(link: int, scoreboard: Scoreboard) -> None:
     startup = bootstrap(link)
     start = startup.start
     worker = Worker(startup.shared, start.placement, start.number, scoreboard, startup.supervisor)
+    worker.context.runaways = WorkerRunaways(worker)
     worker.status.set_loading(True)
     loop_driver = LoopDriver(worker)
     async with trio.open_nursery() as nursery:

@@ -10,9 +10,11 @@ from shardkv.engine.context import ServerContext
 from shardkv.engine.shared_state import SETTINGS
 from shardkv.ipc.scoreboard import (
     BUSY,
+    BUSY_TENANT,
     CHANGES,
     DOWN,
     EVICTABLE,
+    EXITING,
     LOADING,
     MEMORY,
     READY,
@@ -39,13 +41,18 @@ class WorkerStatus:
         self._context.conditions.set_loading(loading)
         self.publish()
 
+    def set_exiting(self) -> None:
+        self._state = EXITING
+        self.publish_one(STATE, EXITING)
+
     def publish_if_changed(self) -> None:
         if self._context.keyspace.journal.changes != self._changes or self._state == BUSY:
             self.publish()
 
     def publish(self) -> None:
         context = self._context
-        if self._on_next_change is not None:
+        # The callback uses trio, which the thread that stands in for a stuck script must not.
+        if self._on_next_change is not None and not context.keyspace.execution.is_suspended:
             self._on_next_change()
             self._on_next_change = None
         self._changes = context.keyspace.journal.changes
@@ -61,8 +68,9 @@ class WorkerStatus:
         state: i64 = BUSY if self._context.mode & IS_BUSY else READY
         if self._context.conditions.loading:
             state = LOADING
-        if state != self._state:
+        if state != self._state and self._state != EXITING:
             self._state = state
+            self.publish_one(BUSY_TENANT, self._context.conditions.busy_tenant)
             self.publish_one(STATE, state)
 
     def publish_one(self, stat: i64, value: i64) -> None:

@@ -128,12 +128,19 @@ class Worker(EventLoop):
         if self.context.keyspace.execution.is_suspended:
             # A script's effects cannot be logged yet, so the writes before them cannot be answered.
             writers = self.connections.withhold_writers()
-            self._send_results_and_replies()
+            self.send_results_and_replies()
             self.connections.unsent += writers
         else:
             self.log_writer.commit()
             self.status.publish_if_changed()
-            self._send_results_and_replies()
+            self.send_results_and_replies()
+
+    def send_results_and_replies(self) -> None:
+        for connection in self.connections.unsent:
+            if isinstance(connection, RelayedConnection) and not connection.running:
+                connection.end_batch()
+        self._proxy.send_results()
+        self.send_replies()
 
     # Messages
 
@@ -213,13 +220,6 @@ class Worker(EventLoop):
         keyspace.execution.resume(suspended)
         self.peers.publish_running(running)
         keyspace.ready.extend(ready)
-
-    def _send_results_and_replies(self) -> None:
-        for connection in self.connections.unsent:
-            if isinstance(connection, RelayedConnection) and not connection.running:
-                connection.end_batch()
-        self._proxy.send_results()
-        self.send_replies()
 
     def _take_in(self, link: Link, handover: Handover) -> None:
         client = client_from(handover.client)

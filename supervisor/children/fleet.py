@@ -26,7 +26,7 @@ from shardkv.ipc.scoreboard import (
 )
 from shardkv.persistence.files import describe
 from shardkv.protocol.errors import LOADING, ReplyError
-from shardkv.runtime.bootstrap import process_name
+from shardkv.runtime.bootstrap import EXIT_TO_RELOAD, process_name
 from shardkv_supervisor.children.admission import Admission
 from shardkv_supervisor.children.child import Child
 from shardkv_supervisor.errors import FatalError
@@ -83,6 +83,9 @@ class Fleet:
 
         while True:
             death, seconds_served = await self._run_once(number, on_message, ready)
+            if death is None:
+                _log.warning("%s starts again to be rid of a stuck script", process_name(number))
+                continue
             if not has_started:
                 raise FatalError(death)
             if seconds_served > _HEALTHY_LIFE:
@@ -98,8 +101,8 @@ class Fleet:
         number: int,
         on_message: Callable[[Child, Any], None],
         ready: Callable[[Child], Awaitable[None]],
-    ) -> tuple[str, float]:
-        """Gives how it ended, and for how long it had served."""
+    ) -> tuple[str | None, float]:
+        """Gives how it died, or None if it left on purpose, and for how long it had served."""
         listeners = [fd for fd, _ in self._listeners_of(number)]
         try:
             child = Child(number, self.scoreboard, [self._lock, *listeners])
@@ -119,6 +122,8 @@ class Fleet:
         death = f"{child.name} (pid {child.process.pid}) died of {child.cause_of_death()}"
         death += self._what_was_running(number)
         self._strike_off(number)
+        if child.process.returncode == EXIT_TO_RELOAD:
+            return None, 0
         return death, trio.current_time() - serving_since
 
     def add_worker(self) -> None:

@@ -152,7 +152,7 @@ def run_busy(body, meanwhile):
     context = local.context
     other = local.client()
     context.serve_while_busy = lambda: meanwhile(
-        other, lambda kind: IMPLEMENTATIONS[KILL_SCRIPT.name](context, kind, 0, None)
+        other, lambda kind: IMPLEMENTATIONS[KILL_SCRIPT.name](context, kind, False, 0, None)
     )
     reply = local.client()("EVAL", body, 0)
     assert other("PING") == "PONG"
@@ -167,7 +167,7 @@ def test_a_slow_script_makes_others_busy_until_it_is_killed():
 
     assert "killed by user" in run_busy("while true do end", meanwhile).text
     busy = b"BUSY Redis is busy running a script. You can only call SCRIPT KILL or SHUTDOWN NOSAVE."
-    assert heard == [busy, busy, b""]
+    assert [text[: len(busy)] for text in heard] == [busy, busy, b""]
 
 
 def test_a_script_that_has_written_cannot_be_killed():

@@ -51,7 +51,7 @@ class Lua(ScriptHost):
     def time_limit(self):
         return self.seconds
 
-    def pulse(self):
+    def pulse(self, is_stuck):
         self.pulses += 1
         return self.pulses == self.kill_at_pulse
 

@@ -27,6 +27,7 @@ def prepare():
     """Do once what every seed would otherwise repeat."""
     load_commands()
     Fork.__init__ = _fork
+    _replace_everywhere("start_stand_in_thread", lambda stand_in: None)  # No script gets stuck.
     hash_in_order_of_use(
         value
         for module in _server_modules()

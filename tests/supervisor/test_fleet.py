@@ -45,7 +45,7 @@ async def test_restarts_back_off_for_ever_and_a_healthy_life_resets_them(
 
     class ShortLived:
         name = "worker-0"
-        process = SimpleNamespace(pid=1)
+        process = SimpleNamespace(pid=1, returncode=1)
 
         def __init__(self, number, scoreboard, inherited):
             self.number = number

@@ -139,7 +139,7 @@ def ping(call: Call) -> None:
     if len(call.args) > 1:
         raise wrong_arity(b"ping")
     if client.chose_db:
-        refusal = call.context.peers.refusal_for(client.db)
+        refusal = call.context.peers.refusal_for(client.db, client.tenant)
         if refusal:
             raise ReplyError(refusal)
     if client.mode & SUBSCRIBED and not client.resp3:

@@ -22,7 +22,7 @@ from shardkv.engine.dispatch import run_nested
 from shardkv.engine.keyspec import key_range
 from shardkv.engine.registry import Family, look_up
 from shardkv.engine.watches import drop_watches, end_transaction, watches_hold
-from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.errors import TRANSACTION_UNDONE, ReplyError
 
 command: Final = Family("transactions", "transaction")
 _CONTROL: Final = NO_SCRIPT | ANY_TIME | FAST | BUSY_OK
@@ -116,6 +116,8 @@ def exec_(call: Call) -> None:
                 call.reply.error(refusal)
             else:
                 run_nested(step)
+                if journal.group_is_dropped:
+                    raise ReplyError(TRANSACTION_UNDONE)
     finally:
         journal.end_group()
 

@@ -337,12 +337,14 @@ async def function_stats(call: ServerCall) -> None:
 
 
 async def _kill(call: ServerCall, kind: bytes) -> None:
+    by_force = [option.upper() for option in call.args[1:]] == [b"FORCE"]
+    if len(call.args) > 1 and not by_force:
+        raise ReplyError(b"ERR %b KILL only supports the FORCE option" % kind)
     # A worker that is in a script answers only once the script has passed its time limit.
     patience = call.server.shared.settings.busy_reply_threshold / 1000 + 1
     dbs = _listed(_dbs_of(call, kind.lower()))
-    refusals = (
-        await call.server.broadcast(KILL_SCRIPT, kind, call.client.tenant, dbs, patience=patience)
-    ).values()
+    request = (kind, by_force, call.client.tenant, dbs)
+    refusals = (await call.server.broadcast(KILL_SCRIPT, *request, patience=patience)).values()
     if all(refusals):
         least_useful = {NOT_YOURS: 1, NOT_BUSY: 2}
         raise ReplyError(min(refusals, key=lambda why: least_useful.get(why, 0), default=NOT_BUSY))
@@ -350,9 +352,9 @@ async def _kill(call: ServerCall, kind: bytes) -> None:
 
 
 @command(
-    "FUNCTION|KILL",
-    "Ends every busy function that has not written.",
-    arity=2,
+    "FUNCTION|KILL [FORCE]",
+    "Ends every busy function that has not written. FORCE ends the others too, and undoes them.",
+    arity=-2,
     flags=NO_SCRIPT | BUSY_OK,
     in_tenant=OWN,
 )
@@ -361,9 +363,9 @@ async def function_kill(call: ServerCall) -> None:
 
 
 @command(
-    "SCRIPT|KILL",
-    "Ends every busy script that has not written.",
-    arity=2,
+    "SCRIPT|KILL [FORCE]",
+    "Ends every busy script that has not written. FORCE ends the others too, and undoes them.",
+    arity=-2,
     flags=NO_SCRIPT | BUSY_OK,
     in_tenant=OWN,
 )

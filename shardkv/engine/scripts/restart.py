@@ -109,7 +109,8 @@ class Restarter:
         if self._is_possible:
             caller.reach = [db] + (caller.reach if peers.holding else _NO_DBS)
             raise AbortScript
-        peers.extend_hold(caller.client.id, db, writes)
+        # In a transaction, the hold also serves the later commands, which may write.
+        peers.extend_hold(caller.client.id, db, writes or not caller.may_block)
 
     def _save(self, step: Call, other_dbs: list[int], program: Program) -> bool:
         keys = [key for key, _ in step.command.locate_keys(step.args)]

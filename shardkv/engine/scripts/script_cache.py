@@ -108,6 +108,8 @@ class ScriptCache:
         program = self._last_found = self._by_sha.get(sha) or self._by_sha.get(sha.lower())
         if program is not None or self.listing_of(sha.lower()) is None:
             return program
+        if self._sandbox is not None and self._sandbox.is_running():
+            return None  # Lua is in use, and the client that asks is about to get BUSY anyway.
         body = self._supervisor.fetch_script(self._tenant, sha.lower())
         return None if body is None else self.compile(body)
 

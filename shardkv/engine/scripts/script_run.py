@@ -21,7 +21,13 @@ from shardkv.engine.registry import look_up
 from shardkv.engine.scripts.restart import Restarter
 from shardkv.engine.scripts.script_cache import Program
 from shardkv.engine.stats.origin import client_label
-from shardkv.protocol.errors import BUSY_RUNNING, OUT_OF_MEMORY, ReplyError
+from shardkv.protocol.errors import (
+    BUSY_FUNCTION,
+    BUSY_SCRIPT,
+    OUT_OF_MEMORY,
+    TRANSACTION_UNDONE,
+    ReplyError,
+)
 from shardkv.scripting.runner import AbortScript, RunError
 from shardkv.scripting.source import ALLOW_OOM, NO_WRITES, UNDECLARED
 from shardkv.scripting.watchdog import ScriptHost
@@ -31,8 +37,12 @@ NOT_YOURS: Final = b"NOPERM The running script belongs to a user of other dbs"
 _UNKILLABLE: Final = (
     b"UNKILLABLE Sorry the script already executed write commands against the dataset. You can"
     b" either wait the script termination or kill the server in a hard way using the SHUTDOWN"
-    b" NOSAVE command."
+    b" NOSAVE command. %b KILL FORCE ends it and undoes its writes."
 )
+_NOT_EVEN_BY_FORCE: Final = (
+    b"UNKILLABLE Ending the script by force would lose other data, since %b. Nothing was changed."
+)
+_UNDONE: Final = b"ERR Script killed by user with %b KILL FORCE. Its writes are undone."
 _NOT_WHEN_FULL: Final = (
     b"OOM allow-oom flag is not set on the script, can not run it when used memory > 'maxmemory'"
 )
@@ -58,8 +68,12 @@ class ScriptRun(ScriptHost):
         self._wrote = False
         self._disk_was_failing = False  # At its first write.
         self._killed = False
+        self._must_undo = False
+        self._must_restart = False
+        self._is_stuck = False  # The pulse that is under way comes from the stand-in.
         self._program: Program | None = None
         self._restarter = Restarter(context)
+        context.runaways.watch(self._stand_in)
 
     def run(
         self, call: Call, program: Program, kind: bytes, key_count: i64, read_only: bool
@@ -79,7 +93,7 @@ class ScriptRun(ScriptHost):
         self._started = context.instant
         self._flags = program.flags
         self._read_only = read_only or program.flags & NO_WRITES != 0
-        self._wrote = self._killed = False
+        self._wrote = self._killed = self._must_undo = False
         self._program = program
         self._restarter.begin(call)
         self._check_declaration(read_only)
@@ -91,11 +105,15 @@ class ScriptRun(ScriptHost):
                 self, program.number, program.name, call.args, key_count, call.reply
             )
             program.has_run = True
+            if self._must_undo:
+                self._undo()
         except AbortScript:
             self._restarter.roll_back()
             call.unserved = True
         except RunError as error:
             program.has_run = True
+            if self._must_undo:
+                self._undo()
             if _NO_MEMORY in error.text and call.namespace.definition is not None:
                 error.text = _at_lua_limit(call, error.text)
             if not error.counted:
@@ -136,24 +154,37 @@ class ScriptRun(ScriptHost):
         threshold = self._context.shared.settings.busy_reply_threshold
         return threshold / 1000.0 if threshold else math.inf
 
-    def pulse(self) -> bool:
+    def pulse(self, is_stuck: bool) -> bool:
         context = self._context
         if not context.mode & IS_BUSY:
             words = (self._name.decode(), self.caller(), self._kind.decode())
-            _log.warning("script %s of %s is slow; %s KILL ends it unless it has written", *words)
+            _log.warning("script %s of %s is slow; %s KILL [FORCE] ends it", *words)
             self._restarter.give_up()  # Its events are about to be sent, and cannot be taken back.
-            context.conditions.set_busy(BUSY_RUNNING % self._kind)
+            refusal = BUSY_SCRIPT if self._kind == b"SCRIPT" else BUSY_FUNCTION
+            context.conditions.set_busy(refusal, self._caller.client.tenant)
+        self._is_stuck = is_stuck
         context.serve_while_busy()
+        if self._must_restart:
+            context.runaways.restart(self._caller.client.id, self._error_of_undoing())
+        self._is_stuck = False
         return self._killed
 
-    def kill(self, kind: bytes, tenant: int, dbs: list[int] | None) -> bytes:
+    def kill(self, kind: bytes, by_force: bool, tenant: int, dbs: list[int] | None) -> bytes:
         """Kill the busy script for a user with these dbs. Returns the error if that is refused."""
         if not is_confined_to(self._caller, tenant, dbs):
             return NOT_YOURS if tenant == self._caller.client.tenant else NOT_BUSY
-        if self._wrote:
-            return _UNKILLABLE
+        if self._wrote and not by_force:
+            return _UNKILLABLE % self._kind
         if kind != self._kind:
             return self._context.conditions.busy_refusal
+        if by_force and (self._wrote or self._is_stuck):
+            reason = self._context.runaways.begin_to_end(self._is_stuck)
+            if len(reason):
+                return _NOT_EVEN_BY_FORCE % reason
+            words = (self._name.decode(), self.caller())
+            _log.warning("ending script %s of %s by force", *words)
+            self._must_undo = True
+            self._must_restart = self._is_stuck
         self._killed = True
         return b""
 
@@ -163,6 +194,18 @@ class ScriptRun(ScriptHost):
             return None
         words = [self._caller.name] + self._caller.args
         return [self._kind, self._name, words, int((time() - self._started) * 1000)]
+
+    def _stand_in(self) -> bool:
+        program = self._program
+        return program is not None and program.sandbox.stand_in()
+
+    def _undo(self) -> None:
+        self._context.runaways.undo(self._error_of_undoing())
+        raise ReplyError(_UNDONE % self._kind)
+
+    def _error_of_undoing(self) -> bytes:
+        """The reply to the client's request, which is EXEC if the script is in a transaction."""
+        return _UNDONE % self._kind if self._caller.may_block else TRANSACTION_UNDONE
 
     def _check_declaration(self, read_only: bool) -> None:
         """Refuse a script whose shebang lets it write, if it may not write now."""
@@ -196,6 +239,8 @@ class ScriptRun(ScriptHost):
                 return error.text
         if not command.flags & WRITE:
             return refusal
+        if self._killed:  # That can happen while an earlier command waits for another process.
+            return b"ERR The script has been killed"
         # Only the first write is checked: refusing a later one would leave the work half done.
         # But one to an unlogged db must not open the way to dbs that need the disk.
         if not self._wrote:
@@ -223,8 +268,12 @@ def script_run(context: ServerContext) -> ScriptRun:
 
 
 @KILL_SCRIPT.implement
-def _kill(context: ServerContext, kind: bytes, tenant: int, dbs: list[int] | None) -> bytes:
-    return script_run(context).kill(kind, tenant, dbs) if context.mode & IS_BUSY else NOT_BUSY
+def _kill(
+    context: ServerContext, kind: bytes, by_force: bool, tenant: int, dbs: list[int] | None
+) -> bytes:
+    if not context.mode & IS_BUSY:
+        return NOT_BUSY
+    return script_run(context).kill(kind, by_force, tenant, dbs)
 
 
 @BUSY_SCRIPT_INFO.implement
