@@ -1,6 +1,7 @@
 """Making a new data set of what is sound in a damaged one."""
 
 import contextlib
+import filecmp
 import os
 import shutil
 import time
@@ -168,12 +169,22 @@ def _guess_manifest(examiner: Examiner) -> None:
                 return name
         return names[0] if names else None
 
-    def entry_of(shard: int) -> ShardFiles:
+    def moves_missing_from(snapshot: str, shard: int) -> list[str]:
+        """A worker that was absent from the snapshot has an older file under its name."""
+        path, limit = directory.file(shard, snapshot), generations[snapshot]
+        older = [directory.file(shard, n) for n in named("dump", shard) if generations[n] < limit]
+        if not os.path.exists(path) or (older and not filecmp.cmp(older[-1], path, shallow=False)):
+            return []
+        return [name for name in named("moves", shard) if generations[name] < limit]
+
+    def entry_of(shard: int, snapshot: str | None) -> ShardFiles:
         logs = named("log", shard) or named("log")[-1:]
         if not logs:
-            return ShardFiles()
+            return ShardFiles(moves=moves_missing_from(snapshot, shard) if snapshot else [])
         first = generations[logs[0]]
-        earlier = [name for name in named("dump") if generations[name] < first]
+        # A shard that was added later never had the snapshot on which the others' logs began.
+        dumps = {d for n in shards if logs[0] in named("log", n) for d in named("dump", n)}
+        earlier = [name for name in named("dump") if name in dumps and generations[name] < first]
         own = [name for name in named("base", shard) if generations[name] == first]
         later = [name for name in named("base", shard) if generations[name] > first]
         base = latest_whole((own or earlier[-1:] or [""]) + later, [shard]) or None
@@ -184,8 +195,6 @@ def _guess_manifest(examiner: Examiner) -> None:
     holders = [path.parent.name for path, _ in files if path.name in signs]
     shards = range(max((int(name.removeprefix("shard-")) for name in holders), default=0) + 1)
     directory.manifest = Manifest.empty(len(shards), [UNKNOWN] * MAX_DATABASES)
-    directory.manifest = replace(
-        directory.manifest,
-        snapshot=latest_whole(named("dump"), shards),
-        shards=[entry_of(shard) for shard in shards],
-    )
+    snapshot = latest_whole(named("dump"), shards)
+    entries = [entry_of(shard, snapshot) for shard in shards]
+    directory.manifest = replace(directory.manifest, snapshot=snapshot, shards=entries)

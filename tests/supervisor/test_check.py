@@ -1,5 +1,6 @@
 import re
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -9,6 +10,7 @@ from shardkv_supervisor.tools.check import main
 from shardkv_supervisor.tools.offline_load import Examiner
 from support.damage import BASE, DAMAGE, LAST_LOG, LOG
 from support.disks import SAMPLE, copy_sample, edit, files_in, manifest_of
+from support.processes import wait_until
 
 IN_BASE = {b"in-base", b"hash"}
 IN_SNAPSHOT = IN_BASE | {b"before-snapshot", b"moved"}
@@ -89,6 +91,39 @@ def test_a_rebuilt_manifest_passes_over_the_base_of_a_killed_rewrite(folder):
     (folder / "shard-1/base-4.rdb").write_bytes((folder / BASE).read_bytes()[:20])
     main(["--repair", str(folder)])
     assert keys_of(folder, 1) == ALL
+
+
+def repair_without_manifest(server):
+    server.kill()
+    (server.directory / "manifest").unlink()
+    with mock.patch("shardkv_supervisor.tools.repair.MAX_DATABASES", 64):  # All would take seconds.
+        main(["--repair", str(server.directory)])
+
+
+def test_a_rebuilt_manifest_gives_an_added_shard_no_base_of_the_others(make_server):
+    server = make_server("--appendonly", "no").start()
+    server.wire()("SET old 1"), server.stop()
+    host = server.start("--appendonly", "yes").wire()  # The snapshot is now the logs' base.
+    assert host("SAVE") == host("TENANT SET shop password=shop-secret worker=own") == "OK"
+    shop = server.login("shop")
+    assert shop("SET saved 1") == host("SAVE") == shop("SET logged 1") == "OK"
+    repair_without_manifest(server)
+    assert keys_of(server.directory, 0) == {b"old"}
+    assert keys_of(server.directory, 2) == {b"saved", b"logged"}
+
+
+def test_a_rebuilt_manifest_keeps_the_moves_of_a_worker_that_missed_the_last_save(make_server):
+    flags = ["--appendonly", "no", "--busy-reply-threshold", 1, "--publish-snapshot", "no"]
+    server = make_server(*flags).start()
+    even, odd = server.wire(), server.wire(1)
+    assert even("SET k v") == odd("SET j v") == even("SAVE") == "OK"
+    assert even("MOVE k 1") == odd("MOVE j 0") == 1
+    odd.send("EVAL", "while true do end", 0)
+    wait_until(lambda: "KILL [FORCE] ends it" in server.log())
+    server.process.terminate()
+    wait_until(lambda: "waiting to save worker-1" in server.log())
+    repair_without_manifest(server)
+    assert [keys_of(server.directory, shard) for shard in (0, 1)] == [{b"j"}, {b"k"}]
 
 
 def test_a_server_starts_on_what_was_repaired(make_server):
