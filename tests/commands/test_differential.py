@@ -1,8 +1,9 @@
 import pytest
 
+from support.datasets import load_redis_logs, redis_files
 from support.differential import FAMILIES, MIXED, VALKEY_ONLY, Workload, compare, contents
 from support.local import LocalServer
-from support.processes import REDIS_7_2, VALKEY
+from support.processes import REDIS, REDIS_7_2, VALKEY
 from support.resp import Error
 
 COMMANDS = 3000
@@ -42,6 +43,20 @@ def test_servers_that_lack_the_commands_can_replay_the_journal(make_server, prog
             assert not isinstance(theirs(*effect), Error), (command, effect)
         if number % 100 == 0:
             assert _by_value(contents(theirs)) == _by_value(contents(client)), f"by {number}"
+
+
+@pytest.mark.parametrize(("program", "family"), [(REDIS, MIXED), (VALKEY, VALKEY_ONLY)])
+def test_the_effects_that_newer_servers_log_are_replayed(make_server, program, family):
+    """They send the same effects to their replicas."""
+    server = make_server("--appendonly", "yes", real=program).start()
+    workload, theirs = Workload(family), server.wire()
+    for command in workload.commands(seed=5, count=COMMANDS):
+        theirs(*command)
+    expected = contents(theirs)
+    server.stop()
+    ours = LocalServer()
+    load_redis_logs(ours, *redis_files(server.directory))
+    assert _by_value(contents(ours.client())) == _by_value(expected)
 
 
 def _by_value(data):
