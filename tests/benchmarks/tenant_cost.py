@@ -62,10 +62,12 @@ def _commands(server, *lines, times=20, login=()):
 
 
 def _rewrite(server):
+    """It watches the log, since asking INFO again and again would add to the cost."""
     with contextlib.closing(connect(server)) as pipe:
-        done = server.log().count("rewrite done")  # Asking INFO would add to the cost.
+        done = server.log().count("rewrite done")
         pipe("BGREWRITEAOF")
         wait_until(lambda: server.log().count("rewrite done") > done)
+        time.sleep(0.2)  # The old files are deleted after that line.
 
 
 def _new_tenant(server):
@@ -93,7 +95,7 @@ def _rows(seconds):
     yield "INFO in a tenant", "ms CPU", of("INFO", login=("app0", "secret"))
     for line in ("INFO", "INFO tenants", "CLIENT LIST", "SLOWLOG GET", "SAVE"):
         yield line, "ms CPU", of(line, times=5 if line in ("INFO tenants", "SAVE") else 20)
-    yield "BGREWRITEAOF", "ms CPU", lambda s: _cpu_ms(s, partial(_rewrite, s), 2)
+    yield "BGREWRITEAOF", "ms CPU", lambda s: _cpu_ms(s, partial(_rewrite, s), 1)
     yield "FLUSHALL", "ms CPU", of("FLUSHALL")
     yield "CONFIG SET", "ms CPU", of("CONFIG SET slowlog-max-len 1#")
     yield "ACL SETUSER", "ms CPU", of("ACL SETUSER clerk resetkeys ~#")
@@ -111,17 +113,22 @@ def _compare(name, unit, measure, pair, repeat):
     print(f"| {name} | {unit} | {' | '.join(costs)} | {ratio:.2f} |", flush=True)
 
 
-def _memory(one, many, count):
+def _use_tenants(one, many, count):
+    """Every tenant gets a key, and a tenth of them a Lua state."""
     print("\n| memory for each tenant | KB |\n|---|--:|")
-    for name, commands in [
-        ("Never used", None),
-        ("After a login, SET and GET", [("SET", "key", "value"), ("GET", "key")]),
-        ("After EVAL too", [("EVAL", "return 1", 0)]),
-    ]:
-        for server, tenants in ((one, 1), (many, count)) if commands else ():
-            for number in range(tenants):
-                _visit(server, number, *commands)
-        print(f"| {name} | {figure((many.memory() - one.memory()) / (count - 1) / 1000)} |")
+
+    def show(name, size):
+        print(f"| {name} | {figure(size / 1000)} |", flush=True)
+
+    show("Never used", (many.memory() - one.memory()) / (count - 1))
+    for server, tenants in ((one, 1), (many, count)):
+        for number in range(tenants):
+            _visit(server, number, ("SET", "key", "value"), ("GET", "key"))
+    show("After a login, SET and GET", (many.memory() - one.memory()) / (count - 1))
+    before, scripted = many.memory(), range(max(count // 10, 1))
+    for number in scripted:
+        _visit(many, number, ("EVAL", "return 1", 0))
+    show("More, for one that has run a script", (many.memory() - before) / len(scripted))
 
 
 def many_tenants(shardkv, options):
@@ -130,10 +137,7 @@ def many_tenants(shardkv, options):
         shardkv.running(*WITH_LOG, *_tenant_flags(1)) as one,
         shardkv.running(*WITH_LOG, *_tenant_flags(count)) as many,
     ):
-        if re.search(options.pattern, "many: memory"):
-            _memory(one, many, count)
-        for number in range(count):
-            _visit(many, number, ("SET", "key", "value"))
+        _use_tenants(one, many, count)
         print(f"\n| many | unit | 1 tenant | {count:,} | ratio |\n|---|---|--:|--:|--:|")
         for name, unit, measure in _rows(options.seconds):
             if re.search(options.pattern, f"many: {name}"):
