@@ -8,6 +8,7 @@ import signal
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 import trio
@@ -80,7 +81,8 @@ class Service:
         notifier: Notifier,
     ) -> None:
         layout = layout_at_start(settings, directory)
-        settings = layout.applied_to(settings)
+        # The lines have done their work, and would slow every change to the shared settings.
+        tenant_lines, settings = settings.tenant, replace(layout.applied_to(settings), tenant={})
         self.shared = SharedState(settings)
         self.started = time.time()
         self.under_systemd = notifier.is_heard
@@ -96,6 +98,7 @@ class Service:
             self,
             self._fleet,
             directory,
+            tenant_lines,
             self._follow_layout,
             self._wait_until_logged,
             self._add_worker,

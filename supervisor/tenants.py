@@ -45,6 +45,7 @@ class Tenants:
         server: Server,
         fleet: Fleet,
         directory: DataDirectory,
+        lines: dict[str, Options],
         follow_layout: Callable[[], None],
         wait_until_logged: Callable[[frozenset[int]], Awaitable[None]],
         add_worker: Callable[[Callable[[Manifest], Manifest]], Awaitable[None]],
@@ -53,6 +54,7 @@ class Tenants:
         self._server = server
         self._fleet = fleet
         self._directory = directory
+        self._lines = lines
         self._follow_layout = follow_layout
         self._wait_until_logged = wait_until_logged
         self._add_worker = add_worker
@@ -95,6 +97,14 @@ class Tenants:
         if tenant_id != HOST and tenant_id not in self._by_id:
             raise ReplyError(TENANT_DELETED)
         return self._by_id.get(tenant_id)
+
+    def config_lines(self) -> dict[str, Options]:
+        """The `tenant` lines, updated so that the next start does not undo later changes."""
+        return {
+            name: {option: tenant.text(option) for option in stated}
+            for name, stated in self._lines.items()
+            if (tenant := self.named(name)) is not None
+        }
 
     def scripts_of(self, tenant_id: int) -> ScriptTexts:
         if tenant_id not in self._scripts:

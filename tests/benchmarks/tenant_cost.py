@@ -91,7 +91,7 @@ def _rows(seconds):
     for workload in (WAYS_IN, MOVE_ACROSS_WORKERS):
         yield workload.name, "µs CPU", partial(cpu_of, workload=workload, seconds=seconds)
     visit = partial(_visit, number=0)
-    yield "Connect, AUTH, close", "ms CPU", lambda s: _cpu_ms(s, partial(visit, s), 200)
+    yield "Connect, AUTH, close", "ms CPU", lambda s: _cpu_ms(s, partial(visit, s), 500)
     yield "INFO in a tenant", "ms CPU", of("INFO", login=("app0", "secret"))
     for line in ("INFO", "INFO tenants", "CLIENT LIST", "SLOWLOG GET", "SAVE"):
         yield line, "ms CPU", of(line, times=5 if line in ("INFO tenants", "SAVE") else 20)
@@ -133,29 +133,32 @@ def _use_tenants(one, many, count):
 
 def many_tenants(shardkv, options):
     count = options.tenants
+    rows = [row for row in _rows(options.seconds) if re.search(options.pattern, f"many: {row[0]}")]
+    if not rows:
+        return
     with (
         shardkv.running(*WITH_LOG, *_tenant_flags(1)) as one,
         shardkv.running(*WITH_LOG, *_tenant_flags(count)) as many,
     ):
         _use_tenants(one, many, count)
         print(f"\n| many | unit | 1 tenant | {count:,} | ratio |\n|---|---|--:|--:|--:|")
-        for name, unit, measure in _rows(options.seconds):
-            if re.search(options.pattern, f"many: {name}"):
-                _compare(name, unit, measure, (one, many), options.repeat)
+        for name, unit, measure in rows:
+            _compare(name, unit, measure, (one, many), options.repeat)
 
 
 def inside_a_tenant(shardkv, options):
     print("\n| inside | unit | host | tenant | ratio |\n|---|---|--:|--:|--:|")
-    for workload in [each for each in WORKLOADS if _COMPARED.match(each.name)]:
-        if re.search(options.pattern, f"inside: {workload.name}"):
+    cases = [(each.name, each, "0") for each in WORKLOADS if _COMPARED.match(each.name)]
+    for name, workload, limit in [*cases, (f"{WAYS_IN.name}, with maxmemory", WAYS_IN, "1gb")]:
+        if re.search(options.pattern, f"inside: {name}"):
             port = free_port()
-            with shardkv.running("--tenant", "app", f"port={port}", "worker=0") as host:
+            with shardkv.running("--tenant", f"app port={port} worker=0 maxmemory={limit}") as host:
                 tenant = copy.copy(host)
                 tenant.port = port
                 for each in (host, tenant):
                     prepare(each, workload)
                 measure = partial(cpu_of, workload=workload, seconds=options.seconds)
-                _compare(workload.name, "µs CPU", measure, (host, tenant), 3 * options.repeat)
+                _compare(name, "µs CPU", measure, (host, tenant), 3 * options.repeat)
 
 
 def main():
@@ -166,10 +169,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=0.1, help="of each run of a workload")
     options = parser.parse_args()
     shardkv = find_contenders(2, with_valkey=False)[0]
-    if not options.pattern.startswith("inside"):
-        many_tenants(shardkv, options)
-    if not options.pattern.startswith("many"):
-        inside_a_tenant(shardkv, options)
+    many_tenants(shardkv, options)
+    inside_a_tenant(shardkv, options)
 
 
 main()

@@ -110,22 +110,13 @@ async def require_log_room(server: Server, dbs: Set[int]) -> None:
     in_tenant=REFUSED,
 )
 async def rewrite(call: ServerCall) -> None:
+    server = call.server
+    settings = replace(settings_with_users(server.shared), tenant=server.tenants.config_lines())
     try:
-        await call.server.rewrite_config(
-            _with_tenants(call.server, settings_with_users(call.server.shared))
-        )
+        await server.rewrite_config(settings)
     except ConfigError as error:
         raise ReplyError(b"ERR " + to_bytes(str(error))) from None
     call.reply.ok()
-
-
-def _with_tenants(server: Server, settings: Settings) -> Settings:
-    """The `tenant` lines are applied at each start, so they must not undo later changes."""
-    lines = {}
-    for name, stated in settings.tenant.items():
-        if (tenant := server.tenants.named(name)) is not None:
-            lines[name] = {option: tenant.text(option) for option in stated}
-    return replace(settings, tenant=lines)
 
 
 @command(

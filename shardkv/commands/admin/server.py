@@ -84,6 +84,9 @@ class Transfer(Protocol):
 class TenantTable(Protocol):
     def all(self) -> list[Tenant]: ...
 
+    def config_lines(self) -> dict[str, Options]:
+        """The `tenant` lines that CONFIG REWRITE writes."""
+
     def named(self, name: str) -> Tenant | None: ...
 
     def with_id(self, tenant_id: int) -> Tenant | None:
