@@ -37,9 +37,9 @@ CORE = {
     "store": "database execution_context journal prefetch value",
     "store/types": "packed zset/scored_range",
     "store/table": "bucket hashing resizing slots table",
-    "engine": "call command dispatch read_ahead stats/counters stats/histogram",
+    "engine": "call command dispatch read_ahead scheduler stats/counters stats/histogram",
     "commands": "strings/strings",
-    "net": "client_socket connection",
+    "net": "client_socket connection connection_state connection_table",
 }
 # Nearly half of the generated code reports errors. Marked cold, it stays out of the hot paths.
 PRELUDE = '#include "CPy.h"\n' + "".join(

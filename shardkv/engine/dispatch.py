@@ -127,6 +127,7 @@ def reject(call: Call, error: bytes) -> None:
     stats.count_error(error)
     call.failure = error
     call.reply.error(error)
+    call.context.instant = time()  # A flood of refusals must end its turn like any other.
 
 
 def _refuse_db(call: Call) -> None:
@@ -223,8 +224,9 @@ def _note_if_unlogged(call: Call) -> None:
 def _run_for_peer(
     context: ServerContext, state: ClientState, name: bytes, args: list[bytes], now: int
 ) -> RunResult:
-    context.events.deliver()  # A client that subscribes now must not get earlier events.
     call = Call(context, client_from(state))
+    # A client that subscribes now must not get earlier events.
+    context.events.deliver(call.client.tenant)
     call.name = name
     call.args = args
     call.command = resolve(context.commands, name, args)
@@ -277,11 +279,9 @@ def account(call: Call, seconds: float) -> None:
     seconds = max(seconds, 0.0)
     call.namespace.stats.of(call.command.number).add(seconds)
     if call.command.scope == DB:
-        stats = call.db.stats
-        stats.commands += 1
-        stats.seconds += seconds
+        call.db.stats.commands += 1
     elif call.command.scope == CONNECTION:
-        call.namespace.stats.add_keyless(call.client.db, seconds)
+        call.namespace.stats.count_keyless(call.client.db)
     if call.client.mode & TRACKING:
         remember_reads(call)
     # A woken command was shown when it blocked.

@@ -16,6 +16,7 @@ from shardkv.engine.db_numbers import DbNumbers
 from shardkv.engine.events.notifier import KeyspaceNotifier
 from shardkv.engine.events.subscriptions import Subscriptions
 from shardkv.engine.events.trackers import Listeners
+from shardkv.engine.scheduler import Usage
 from shardkv.engine.scripts.libraries import Libraries
 from shardkv.engine.scripts.script_cache import ScriptCache
 from shardkv.engine.shared_state import FUNCTIONS, LISTENERS, LOADED_SCRIPTS, SEEN_SCRIPTS, scoped
@@ -29,12 +30,6 @@ _log: Final = logging.getLogger("shardkv")
 
 
 @final
-class Usage:
-    def __init__(self) -> None:
-        self.seconds = 0.0  # That this process has spent on the namespace's connections.
-
-
-@final
 class Namespace:
     def __init__(self, surroundings: Surroundings, process: i64, tenant_id: i64 = HOST) -> None:
         shared = self._shared = surroundings.shared
@@ -43,7 +38,6 @@ class Namespace:
         self.tenant = b""  # The name. The host has none.
         self.definition: Tenant | None = None  # The host has none.
         self.is_deleted = False
-        self.weight: i64 = 1
         # A command that has one of these flags passes the gates, and `mode` opens some of them.
         self.gated: i64 = 0
         self.mode: i64 = 0
@@ -61,7 +55,7 @@ class Namespace:
         self.scripts = ScriptCache(surroundings.supervisor, process, tenant_id)
         self.libraries = Libraries(shared, tenant_id)
         self.stats = Stats()
-        self.usage = Usage()
+        self.usage = Usage(tenant_id != HOST)
 
         self._next_logged: dict[bytes, int] = {}
         shared.listen(scoped(LISTENERS, tenant_id), self._listeners_changed)
@@ -73,7 +67,7 @@ class Namespace:
         self.definition = tenant
         self.tenant = tenant.name.encode()
         self.dbs.assign(tenant.dbs)
-        self.weight = tenant.number("weight", 1)
+        self.usage.queue.weight = float(tenant.number("weight", 1))
         limit = tenant.number("maxmemory")
         self.budget = Budget(limit) if limit else None
         self.mode = LIMITED if limit else 0

@@ -94,7 +94,7 @@ class Namespaces:
         for namespace in self.live.values():
             namespace.stats.reset()
             namespace.scripts.evicted = 0
-            namespace.usage.seconds = 0.0
+            namespace.usage.reset()
 
     def _for_awaited(self, tenant_id: i64) -> Namespace:
         """A client can arrive before the news of its tenant, which comes on another link.

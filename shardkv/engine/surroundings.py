@@ -20,6 +20,7 @@ from shardkv.store.execution_context import ExecutionContext
 
 OUT_OF_REACH: Final = b"ERR That db belongs to a worker that this command has not stopped"
 _ALONE: Final = b"ERR This command needs a running server"
+NO_DB: Final = -1
 RUNNING_DB_BITS: Final = 20  # `Peers.running` has the db + 1 in these, and the command above them.
 
 
@@ -110,10 +111,11 @@ class Events:
 
     def __init__(self) -> None:
         self.emitted: i64 = 0
+        self.payer: i64 = NO_DB  # The db whose client is running. It pays for their delivery.
         self.deferred: list[Callable[[], None]] = []
 
     def emit(self, procedure: Procedure[Result, *Args], *args: *Args) -> None:
-        """Have the proxy run a procedure that delivers pushes, in server-wide order."""
+        """Have the proxy run a procedure that delivers pushes, in order across processes."""
         self.emitted += 1
         self.add(procedure.name, args)
 
@@ -127,8 +129,8 @@ class Events:
     def withdraw(self, since: i64) -> None:
         """Drop what has been emitted since `emitted` had that value."""
 
-    def deliver(self) -> None:
-        """In the proxy: run now the procedures that have been emitted so far."""
+    def deliver(self, tenant: int) -> None:
+        """In the proxy: run now the procedures that have been emitted for a tenant so far."""
 
 
 class Clients:

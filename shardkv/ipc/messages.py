@@ -314,12 +314,15 @@ class RelayBatch(NamedTuple):
     more: bytes
 
 
+Event = tuple[int, str, Any, int]  # stamp, procedure, arguments, and the db that pays for it
+
+
 class RelayResults(NamedTuple):
     """A turn's news for the proxy. Stamps are of the monotonic clock; 0 is in no need of order."""
 
     sent: int
     batches: list[tuple[int, ClientState, bytes, bytes]]  # stamp, client, replies, unread input
-    events: list[tuple[int, str, Any]]  # stamp, procedure, arguments
+    events: list[Event]
 
 
 class Handover(NamedTuple):

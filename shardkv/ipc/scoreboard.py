@@ -10,7 +10,7 @@ from shardkv.config.kinds import MAX_WORKERS
 SUPERVISOR_VERSION: Final = 0
 PROXY_VERSION: Final = 1
 LAST_CLIENT_ID: Final = 2
-DELIVERY_BEHIND: Final = 3  # 1 while the proxy has more events than it can deliver in a turn
+DELIVERY_BEHIND: Final = 3  # `tenant_bit` of those with more events than a turn can deliver
 WORKER_COUNT: Final = 4
 
 # Each worker's figures.
@@ -39,6 +39,11 @@ EXITING: Final = 4  # to be rid of a stuck script
 STATE_NAMES: Final = ("down", "loading", "ready", "busy", "down")
 
 _ROW: Final = 16  # a whole number of cache lines, so that writers do not share one
+
+
+def tenant_bit(tenant: i64) -> i64:
+    """A set of tenants must fit in one cell, so some share a bit."""
+    return i64(1) << tenant % 62
 
 
 @final

@@ -19,7 +19,9 @@ from shardkv.engine.departure import client_left
 from shardkv.engine.dispatch import accept_answer, execute, reject
 from shardkv.engine.events.monitor_feed import show_command
 from shardkv.engine.request_end import end_request
+from shardkv.engine.scheduler import Account
 from shardkv.engine.stats.origin import client_label
+from shardkv.engine.surroundings import NO_DB
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer, Handover, ServerCommand, SocketCommand
 from shardkv.net.client_socket import READ_SIZE, ClientSocket
@@ -42,7 +44,6 @@ from shardkv.protocol.errors import ProtocolError
 _log: Final = logging.getLogger("shardkv")
 
 _TURN_OUTPUT: Final = 262144
-_TURN_SECONDS: Final = 0.002
 # Once this many bytes of replies are unread, a client's requests wait. Once as many bytes of its
 # input are waiting too, it is read no further.
 _BACK_PRESSURE: Final = 64 * 1024 * 1024
@@ -103,10 +104,14 @@ class Connection(ConnectionState):
 
     def on_ready(self, ready: i64) -> None:
         if ready & (READABLE | BROKEN):
+            if self.is_runnable:
+                self.mark_unsent()  # It may wait many turns. A flush decides whether to read on.
+            began = time()
             try:
                 self._read()
             except Exception:
                 self.fail()
+            self.account().charge(time() - began)
         elif ready & PEER_DONE and self.is_waiting():
             self.hang_up()
         if ready & WRITABLE:
@@ -153,7 +158,7 @@ class Connection(ConnectionState):
     def wake(self) -> None:
         if not self.is_runnable:
             self.is_runnable = True
-            self.table.runnable.append(self)
+            self.table.woken.append(self)
 
     def mark_unsent(self) -> None:
         if not self.is_unsent:
@@ -181,12 +186,13 @@ class Connection(ConnectionState):
             return
         context = self.context
         if self._events > _EVENTS_WHILE_BEHIND:
-            if self.table.delivery_is_behind():
+            if self.table.delivery_is_behind(self.client.tenant):
                 self.enter(THROTTLED)
                 context.timers.after(1, self._end_throttle)
                 return
             self._events = 0
         emitted = context.events.emitted
+        context.events.payer = self.client.db
         self.running = True
         try:
             self._run_requests()
@@ -199,6 +205,7 @@ class Connection(ConnectionState):
             _log.exception("closing %s after an unexpected failure", client_label(self))
             self.killed = True
         self._events += context.events.emitted - emitted
+        context.events.payer = NO_DB
         self.running = False
         self.mark_unsent()
 
@@ -284,9 +291,10 @@ class Connection(ConnectionState):
         client = self.client
         parser = self.parser
         execution = context.keyspace.execution
-        stop_at = context.instant + _TURN_SECONDS
+        stop_at = context.instant + self.table.scheduler.turn_length
         parser.trusted = not client.mode & UNAUTHENTICATED or not needs_auth(self)
         prefetched: i64 = 0
+        account = self.account()
         while self.again or parser.next():
             self.again = False
             db = client.db
@@ -302,6 +310,8 @@ class Connection(ConnectionState):
                 self.divert(verdict)
             elif client.mode or client.db != db or not parser.trusted:
                 parser.trusted = not client.mode & UNAUTHENTICATED or not needs_auth(self)
+                if client.db != db:
+                    account = self._change_account(account)
                 end_request(self)
                 self.after_request()
                 if client.mode & CLOSING:
@@ -316,6 +326,14 @@ class Connection(ConnectionState):
         elif len(self.args):
             parser.args = self.args = []  # an idle client must not keep a large value alive
         self.input_ran_out()
+
+    def _change_account(self, old: Account) -> Account:
+        """It has selected another db, or logged in to a tenant."""
+        context = self.context
+        old.charge(context.instant - self.charged_until)
+        self.charged_until = context.instant
+        context.events.payer = self.client.db
+        return self.account()
 
     def _end_throttle(self) -> None:
         if self.state == THROTTLED:

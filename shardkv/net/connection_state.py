@@ -33,6 +33,7 @@ from mypy_extensions import i64
 from shardkv.engine.call import Call
 from shardkv.engine.client import Client
 from shardkv.engine.context import ServerContext
+from shardkv.engine.scheduler import Account
 from shardkv.net.client_socket import ClientSocket
 from shardkv.protocol.parser import RequestParser
 
@@ -89,8 +90,9 @@ class ConnectionState(Call):
         self.hung_up = False
         self.killed = False
         self.closed = False
-        self.is_runnable = False  # It is in the list of those that get `advance` in the next turn.
+        self.is_runnable = False  # It has been woken, and waits for its turn to `advance`.
         self.is_unsent = False  # It is in the list of those that get `flush` at the turn's end.
+        self.charged_until = 0.0  # While it runs.
         self.parser = RequestParser(bulk_limit)
         self.socket: ClientSocket | None = None  # It has one while the socket is in this process.
 
@@ -98,6 +100,9 @@ class ConnectionState(Call):
         allowed: i64 = _ALLOWED[self.state]
         assert allowed >> state & 1, f"no transition from state {self.state} to {state}"
         self.state = state
+
+    def account(self) -> Account:
+        return self.namespace.usage.account(self.client.db)
 
     def is_blocked(self) -> bool:
         return self.state in (WAITING_FOR_KEY, WAITING_FOR_GATE)

@@ -5,10 +5,12 @@ from typing import Any, Final, final
 from librt.time import time
 from mypy_extensions import i64
 
+from shardkv.engine.context import ServerContext
 from shardkv.engine.read_ahead import Prefetcher
+from shardkv.engine.scheduler import Scheduler
 from shardkv.engine.shared_state import KILLED, SETTINGS, SharedState
 from shardkv.engine.surroundings import Clients
-from shardkv.ipc.scoreboard import DELIVERY_BEHIND, Scoreboard
+from shardkv.ipc.scoreboard import DELIVERY_BEHIND, Scoreboard, tenant_bit
 from shardkv.net.connection_state import WAITING_FOR_GATE, ConnectionState
 from shardkv.net.poller import Poller
 from shardkv.net.supervisor_link import SupervisorLink
@@ -16,9 +18,6 @@ from shardkv.store.keyspace import Keyspace
 
 _KILLS_KEPT: Final = 32
 _LARGEST: Final = 1 << 62
-
-_SHORT_TURN: Final = 0.005  # Seconds.
-_SHORT_TURNS: Final = 2000
 
 
 @final
@@ -31,7 +30,9 @@ class ConnectionTable(Clients):
         scoreboard: Scoreboard,
     ) -> None:
         self.by_id: dict[int, ConnectionState] = {}
-        self.runnable: list[ConnectionState] = []
+        # They join their run queues in the next turn, once it has caught up with shared state.
+        self.woken: list[ConnectionState] = []
+        self.scheduler = Scheduler()
         self.unsent: list[ConnectionState] = []
         self.postponed: dict[ConnectionState, None] = {}
         self.poller = poller
@@ -42,8 +43,6 @@ class ConnectionTable(Clients):
         self.least_output_limit: i64 = 0
         self._shared = shared
         self._scoreboard = scoreboard
-        self._this_turn: list[ConnectionState] = []  # In reverse order.
-        self._short_turns: i64 = 0  # How many are still to come.
         self._kills: list[set[int]] = []
         shared.listen(SETTINGS, self._apply_limits)
         shared.listen(KILLED, self._kill_clients)
@@ -51,42 +50,30 @@ class ConnectionTable(Clients):
 
     # The turn
 
-    def run_requests(self, keyspace: Keyspace) -> None:
-        """Advance each runnable connection once."""
-        if self.runnable:
-            left_over = self._this_turn  # A turn inside a script goes on with the outer turn's.
-            self.runnable.reverse()
-            self.runnable += left_over
-            self._this_turn = self.runnable
-            self.runnable = left_over
-            left_over.clear()
-            self._prefetch(keyspace)
-        is_short = self._short_turns > 0 and len(self._this_turn) > 0
-        began = 0.0
-        if is_short:
-            self._short_turns -= 1
-            began = time()
-        while self._this_turn:
-            connection = self._this_turn.pop()
-            connection.is_runnable = False
-            connection.advance()
-            if is_short and time() - began > _SHORT_TURN:
-                self.end_turn_early()
+    def run_requests(self, context: ServerContext) -> None:
+        """Advance the connections that the scheduler picks, each at most once."""
+        scheduler = self.scheduler
+        now = context.instant
+        if self.woken:
+            self._enqueue_woken(context.keyspace)
+            now = time()
+        scheduler.begin_turn(now)
+        while scheduler.waiting:
+            connection: ConnectionState | None = scheduler.next(now)
+            if connection is not None:
+                connection.is_runnable = False
+                now = self._advance(connection, now)
+            elif not context.keyspace.journal.size() or not scheduler.extend_turn(now):
+                break
 
-    def keep_turns_short(self) -> None:
-        """For a while. Workers with long turns would never be ready for a hold at the same time."""
-        self._short_turns = _SHORT_TURNS
-
-    def end_turn_early(self) -> None:
-        """The clients that have yet to run in this turn go first in the next."""
-        self._this_turn.reverse()
-        self.runnable = self._this_turn + self.runnable
-        self._this_turn = []
+    def has_runnable(self) -> bool:
+        return len(self.woken) > 0 or self.scheduler.waiting > 0
 
     def send_replies(self) -> list[ConnectionState]:
         """Gives the connections that it has dealt with."""
         unsent = self.unsent
         self.unsent = []
+        began = time() if unsent else 0.0
         for connection in unsent:
             connection.is_unsent = False
             if not connection.running:
@@ -94,6 +81,9 @@ class ConnectionTable(Clients):
                     connection.flush()
                 except Exception:
                     connection.fail()
+                now = time()
+                connection.account().charge(now - began)
+                began = now
         return unsent
 
     def withhold_writers(self) -> list[ConnectionState]:
@@ -102,8 +92,8 @@ class ConnectionTable(Clients):
         self.unsent = [connection for connection in self.unsent if not len(connection.unlogged)]
         return writers
 
-    def delivery_is_behind(self) -> bool:
-        return self._scoreboard.get(DELIVERY_BEHIND) != 0
+    def delivery_is_behind(self, tenant: i64) -> bool:
+        return self._scoreboard.get(DELIVERY_BEHIND) & tenant_bit(tenant) != 0
 
     def was_killed(self, client_id: int) -> bool:
         """A client that was between processes when it was killed is caught on arrival."""
@@ -135,12 +125,26 @@ class ConnectionTable(Clients):
 
     # Internals
 
-    def _prefetch(self, keyspace: Keyspace) -> None:
-        if len(self._this_turn) > 1:
+    def _enqueue_woken(self, keyspace: Keyspace) -> None:
+        woken = self.woken
+        for connection in woken:
+            self.scheduler.add(connection.account().queue, connection)
+        if len(woken) > 1:
             by_index = keyspace.by_index
-            for connection in self._this_turn:
+            for connection in woken:
                 self.prefetcher.add_first(by_index[connection.client.db], connection.parser)
             self.prefetcher.finish()
+        woken.clear()
+
+    def _advance(self, connection: ConnectionState, now: float) -> float:
+        """Gives the time at its end."""
+        if connection.running:  # This is a turn inside its script.
+            return now
+        connection.context.instant = connection.charged_until = now
+        connection.advance()
+        now = time()
+        connection.account().charge(now - connection.charged_until)
+        return now
 
     def _kill_clients(self, key: bytes | None) -> None:
         ids: set[int] = set(self._shared.topic(KILLED)[b""])

@@ -6,7 +6,8 @@ A turn has these steps, and its order is what keeps the promises:
 2. Catch up with shared state. This comes after reading, so a request sees every change that was
    acknowledged to anyone before the request was sent.
 3. Run the timers that are due.
-4. Let each connection that has input run requests, for 2 ms at most.
+4. Let connections that have input run requests, for about a millisecond in all. The scheduler
+   (engine/scheduler.py) picks them, and the others wait for a later turn.
 5. Finish. A worker writes its log, then sends its events to the proxy, and only then writes
    replies. So whatever a client has been told is logged, and its pushes are on their way.
 
@@ -100,10 +101,10 @@ class EventLoop:
             if self.context.timers.next_due <= self._ticks:
                 self.context.timers.run_due()
             self.before_requests()
-            if self.connections.runnable:
+            if self.connections.has_runnable():
                 self.turns_served += 1
                 self._last_served = self._ticks
-            self.connections.run_requests(self.context.keyspace)
+            self.connections.run_requests(self.context)
             self.finish_turn()
         except Exception:
             self._survive("a turn")
@@ -111,7 +112,7 @@ class EventLoop:
         return was_busy or self.has_work()
 
     def has_work(self) -> bool:
-        return len(self.connections.runnable) > 0 or len(self.connections.unsent) > 0
+        return self.connections.has_runnable() or len(self.connections.unsent) > 0
 
     def catch_up(self) -> None:
         self.supervisor.catch_up()

@@ -42,7 +42,9 @@ def format_address(address: Any) -> bytes:
     return (f"[{host}]:{address[1]}" if ":" in host else f"{host}:{address[1]}").encode()
 
 
-def admit(proxy: Proxy, tenant: int, fd: int, address: bytes, local_address: bytes) -> None:
+def admit(
+    proxy: Proxy, tenant: int, fd: int, address: bytes, local_address: bytes
+) -> ProxyConnection | None:
     """Take over a connected, non-blocking socket as a new client's, or turn it away.
 
     `tenant` is the one whose port it came to.
@@ -54,7 +56,7 @@ def admit(proxy: Proxy, tenant: int, fd: int, address: bytes, local_address: byt
         with contextlib.suppress(OSError):
             os.write(fd, b"-%b\r\n" % refusal)
         os.close(fd)
-        return
+        return None
     namespace.stats.connections += 1
     client = Client(proxy.scoreboard.get(LAST_CLIENT_ID) + 1)
     proxy.scoreboard.set(LAST_CLIENT_ID, client.id)
@@ -68,6 +70,7 @@ def admit(proxy: Proxy, tenant: int, fd: int, address: bytes, local_address: byt
     connection = proxy.new_connection(client)
     greet(connection)
     connection.attach(fd)
+    return connection
 
 
 def _refusal(proxy: Proxy, namespace: Namespace, address: bytes) -> bytes:
@@ -115,7 +118,7 @@ class Acceptor:
     """`take` is given each new socket, with its address and the local one."""
 
     def __init__(
-        self, proxy: Proxy, listener: socket.socket, take: Callable[[int, bytes, bytes], None]
+        self, proxy: Proxy, listener: socket.socket, take: Callable[[int, bytes, bytes], object]
     ) -> None:
         self._proxy = proxy
         self._take = take

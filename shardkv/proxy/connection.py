@@ -26,6 +26,7 @@ worker dies, nobody knows which of its clients' commands ran, so their connectio
 
 from typing import Final, final
 
+from librt.time import time
 from mypy_extensions import i64
 
 from shardkv.engine.call import ELSEWHERE
@@ -238,11 +239,16 @@ class ProxyConnection(Connection):
     def _deliver_events(self) -> bool:
         """Deliver the events so far. False if this turn has no time for them all."""
         self._last_event = self._order.emitted
-        return self._has_waited or self._order.advance()
+        if self._has_waited:
+            return True
+        began = time()
+        is_done = self._order.advance(self.client.tenant)
+        self.charged_until += time() - began  # Those who caused the events pay for them.
+        return is_done
 
     def _wait_for_events(self) -> None:
         self.enter(WAITING_FOR_EVENTS)
-        self._order.add(CAUGHT_UP, self)
+        self._order.add(CAUGHT_UP, (self.client.tenant, self))
 
     def _replies_come_first(self) -> bool:
         """Whether pushes must wait for this batch's replies, which they could overtake."""

@@ -4,10 +4,13 @@ from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import Any, cast, final
 
+from mypy_extensions import i64
+
 from shardkv.engine.client import Client, ClientState, client_from
 from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.events.tracked_keys import EVERY_DB
 from shardkv.engine.procedures import INVALIDATE_ALL
+from shardkv.engine.scheduler import Usage
 from shardkv.engine.shared_state import SharedState
 from shardkv.engine.surroundings import Surroundings
 from shardkv.ipc.link import Link
@@ -42,9 +45,11 @@ class Proxy(EventLoop):
         parts = Surroundings(shared)
         parts.peers = self._workers = WorkerLinks(placement, scoreboard)
         parts.supervisor = self._topics = ProxyTopics(parts, links, self._workers)
-        parts.events = self._events = EventOrder(self._collect, self._run_event, monotonic_ns)
+        parts.events = self._events = EventOrder(
+            self._collect, self._run_event, self._usage_of, monotonic_ns
+        )
         parts.clients = connections = ConnectionTable(shared, poller, self._topics, scoreboard)
-        self._published_behind = False
+        self._published_behind: i64 = 0
         self.change_listeners: Callable[[Any], None] = lambda message: None
         scoreboard.set(DELIVERY_BEHIND, 0)  # The last proxy may have died while it was behind.
         super().__init__(ServerContext(parts, [], PROXY_NUMBER), connections, links, self._workers)
@@ -58,17 +63,15 @@ class Proxy(EventLoop):
         return super().has_work() or self._events.waiting > 0
 
     def before_requests(self) -> None:
-        self._events.begin_turn()
-        if self._events.waiting:
-            self._events.advance()
+        self._events.begin_turn(self.connections.scheduler.is_alone(self.context.instant))
+        self._events.advance_all()
 
     def finish_turn(self) -> None:
         events = self._events
-        if events.waiting:
-            events.advance()
-        if events.is_behind != self._published_behind:
-            self._published_behind = events.is_behind
-            self.scoreboard.set(DELIVERY_BEHIND, 1 if events.is_behind else 0)
+        events.advance_all()
+        if events.behind != self._published_behind:
+            self._published_behind = events.behind
+            self.scoreboard.set(DELIVERY_BEHIND, events.behind)
         self.flush_links()  # The workers can start while the replies are written.
         self.send_replies()
 
@@ -132,7 +135,7 @@ class Proxy(EventLoop):
                 self._events.emit(
                     INVALIDATE_ALL, namespace.id, EVERY_DB
                 )  # What it tracked is lost.
-        answered = {args[1][0] for _, name, args in self._events.queued() if name == BATCH_ENDED}
+        answered = {args[1] for _, name, args, _ in self._events.queued() if name == BATCH_ENDED}
         for each in list(self.connections.by_id.values()):
             connection = cast(ProxyConnection, each)
             is_away = connection.state in (RELAYED, LENT) and connection.client.id not in answered
@@ -145,11 +148,13 @@ class Proxy(EventLoop):
         self._workers.results_sent_at[self._workers.links.index(link)] = results.sent
         for batch in cast(list[Any], results.batches):
             if batch[0]:
-                self._events.add_stamped(batch[0], BATCH_ENDED, batch)
+                client = self._known(batch[1]).client
+                args = (client.tenant, client.id, batch)
+                self._events.add_stamped(batch[0], BATCH_ENDED, args, client.db)
             else:
                 self._finish_batch(batch)
-        for stamp, name, args in cast(list[Any], results.events):
-            self._events.add_stamped(stamp, name, args)
+        for stamp, name, args, payer in cast(list[Any], results.events):
+            self._events.add_stamped(stamp, name, args, payer)
 
     def _collect(self) -> None:
         """Read every link on which the scoreboard shows that results have been sent."""
@@ -160,11 +165,14 @@ class Proxy(EventLoop):
 
     def _run_event(self, name: str, args: Any) -> None:
         if name == BATCH_ENDED:
-            self._finish_batch(args)
+            self._finish_batch(args[2])
         elif name == CAUGHT_UP:
-            cast(ProxyConnection, args).events_are_delivered()
+            cast(ProxyConnection, args[1]).events_are_delivered()
         else:
             self.run_procedure(name, args)
+
+    def _usage_of(self, tenant: int) -> Usage:
+        return self.context.namespaces.of(tenant).usage
 
     def _known(self, state: ClientState) -> ProxyConnection:
         known = self.connections.by_id.get(state[0])

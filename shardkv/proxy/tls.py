@@ -6,6 +6,7 @@ import socket
 import ssl
 from typing import Final, final
 
+from librt.time import time
 from mypy_extensions import i64
 
 from shardkv.config.tenant import HOST
@@ -13,6 +14,7 @@ from shardkv.net.client_socket import READ_SIZE, ClientSocket
 from shardkv.net.poller import BROKEN, READABLE, WRITABLE
 from shardkv.net.tls_context import CurrentContext
 from shardkv.proxy.acceptor import admit
+from shardkv.proxy.connection import ProxyConnection
 from shardkv.proxy.proxy import Proxy
 
 _log: Final = logging.getLogger("shardkv")
@@ -62,6 +64,7 @@ class Tunnel:
         self._inner: ClientSocket | None = (
             None  # from the handshake until the server closes its end
         )
+        self._connection: ProxyConnection | None = None
         self._replies_expected: i64 = 0
         self._to_client = b""
         self._to_server = b""
@@ -79,6 +82,7 @@ class Tunnel:
         self._outer.close()
 
     def _on_outer(self, ready: i64) -> None:
+        began = time()
         try:
             # A new descriptor may get the stale event of one that has just had its number.
             if ready & READABLE or (ready & BROKEN and not self._established):
@@ -88,8 +92,10 @@ class Tunnel:
             self._carry_on()
         except OSError as error:
             self._fail(error)
+        self._charge(began)
 
     def _on_inner(self, ready: i64) -> None:
+        began = time()
         try:
             if ready & WRITABLE:
                 self._pass_to_server()
@@ -101,6 +107,11 @@ class Tunnel:
             self._carry_on()
         except OSError as error:
             self._fail(error)
+        self._charge(began)
+
+    def _charge(self, began: float) -> None:
+        if self._connection is not None:
+            self._connection.account().charge(time() - began)
 
     # From the client
 
@@ -133,7 +144,7 @@ class Tunnel:
         self._inner = ClientSocket(ours.detach(), proxy.poller, self._on_inner)
         proxy.read_clock()
         proxy.catch_up()
-        admit(proxy, HOST, theirs.detach(), self._address, self._local_address)
+        self._connection = admit(proxy, HOST, theirs.detach(), self._address, self._local_address)
 
     def _decrypt(self) -> None:
         while self._received.pending and not self._client_done:

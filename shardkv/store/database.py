@@ -64,7 +64,6 @@ class DbStats:
 
     def __init__(self) -> None:
         self.commands: i64 = 0
-        self.seconds = 0.0
         self.hits: i64 = 0
         self.misses: i64 = 0
         self.expired: i64 = 0

@@ -3,6 +3,7 @@
 from time import monotonic_ns
 from typing import Final, final
 
+from librt.time import time
 from mypy_extensions import i64
 
 from shardkv.engine.blocking import stop_waiting
@@ -67,7 +68,7 @@ class WorkerConnection(Connection):
             self.enter(WAITING_FOR_HOLD)
             self.took_hold = False
             self._verdict = DONE
-            self.table.end_turn_early()
+            self.table.scheduler.end_turn()
         else:
             if verdict == FOR_SERVER and self.command.flags & BLOCKING:
                 # WAITAOF has the supervisor sync what this turn has written.
@@ -85,7 +86,9 @@ class WorkerConnection(Connection):
         self._verdict = DONE
         self.reply_start = self.reply.size()
         if not self.closed and not self.killed:
+            account, began = self.account(), time()
             self._verdict = execute(self, self.name, self.args)
+            account.charge(time() - began)
 
     def finish_hold(self, error: bytes) -> None:
         self.running = False

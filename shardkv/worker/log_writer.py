@@ -188,7 +188,10 @@ class LogWriter:
             self.last_holds.see(batch.hold)
         began = time()
         logged = log.append(batch.pieces, syncs, batch.hold, batch.sequence, batch.time)
-        self._context.slowlog.add_spike(b"aof-write", time() - began)
+        seconds = time() - began
+        self._context.slowlog.add_spike(b"aof-write", seconds)
+        if not len(batch.hold):
+            self._connections.scheduler.sync_seconds = seconds if syncs else 0.0
         return logged
 
     def _require_room(self, size: int) -> None:

@@ -11,7 +11,7 @@ from shardkv.engine.procedures import INVALIDATE, INVALIDATE_ALL, INVALIDATE_PRE
 from shardkv.engine.shared_state import PROXY_TOPICS, SharedState
 from shardkv.engine.surroundings import Events
 from shardkv.ipc.link import Link
-from shardkv.ipc.messages import Changes, RelayResults
+from shardkv.ipc.messages import Changes, Event, RelayResults
 from shardkv.ipc.scoreboard import PROXY_VERSION, RESULTS_SENT_AT, Scoreboard
 from shardkv.net.links import Links
 
@@ -30,7 +30,7 @@ class ProxyLink(Events):
         self._links = links
         self._scoreboard = scoreboard
         self._version: i64 = 0
-        self._events: list[tuple[int, str, Any]] = []
+        self._events: list[Event] = []
         self._batches: list[tuple[int, ClientState, bytes, bytes]] = []
 
     def attach(self, link: Link) -> None:
@@ -67,7 +67,7 @@ class ProxyLink(Events):
             self._shared.apply(topic, None, entries)
 
     def add(self, name: str, args: Any) -> None:
-        self._events.append((monotonic_ns(), name, args))
+        self._events.append((monotonic_ns(), name, args, self.payer))
 
     def withdraw(self, since: i64) -> None:
         """Invalidations stay, since their readers have been forgotten and must not be missed."""
@@ -78,7 +78,7 @@ class ProxyLink(Events):
     def count_events(self) -> int:
         return len(self._events)
 
-    def take_events(self, first: int) -> list[tuple[int, str, Any]]:
+    def take_events(self, first: int) -> list[Event]:
         self._emit_deferred()
         taken = self._events[first:]
         del self._events[first:]
@@ -87,7 +87,7 @@ class ProxyLink(Events):
 
     def adopt(self, events: Sequence[Any]) -> None:
         """Events from another worker of a hold."""
-        for _, name, args in events:
+        for _, name, args, _ in events:
             self.emitted += 1
             self.add(name, args)
 

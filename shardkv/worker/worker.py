@@ -159,7 +159,8 @@ class Worker(EventLoop):
             ):
                 self.control.add_descriptor(self.supervisor.link.take_descriptor())
             elif isinstance(message, Pause):
-                self.connections.keep_turns_short()
+                # Workers with long turns would never be ready for a hold at the same time.
+                self.connections.scheduler.expect_company(self.context.instant)
             self.control.messages.append(message)
 
     def handle_peer(self, link: Link, message: Any) -> None:
@@ -214,11 +215,13 @@ class Worker(EventLoop):
         ready = keyspace.ready.copy()  # Nobody is woken until the script has ended.
         keyspace.ready.clear()
         running = self.peers.running
+        payer = self._proxy.payer
         suspended = keyspace.execution.suspend()
         self.status.publish_state()
         self.turn(0.0)
         keyspace.execution.resume(suspended)
         self.peers.publish_running(running)
+        self._proxy.payer = payer
         keyspace.ready.extend(ready)
 
     def _take_in(self, link: Link, handover: Handover) -> None:

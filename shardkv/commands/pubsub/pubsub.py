@@ -22,10 +22,11 @@ from shardkv.engine.command import (
     SUBSCRIBED_OK,
 )
 from shardkv.engine.context import ServerContext
-from shardkv.engine.events.subscriptions import NO_DB, Registry
+from shardkv.engine.events.subscriptions import Registry
 from shardkv.engine.keyspec import key, key_range
 from shardkv.engine.procedures import PUBLISH, SHARD_PUBLISH
 from shardkv.engine.registry import Family
+from shardkv.engine.surroundings import NO_DB
 from shardkv.protocol.errors import ReplyError, misused_subcommand
 from shardkv.protocol.glob import matches
 from shardkv.protocol.reply import PUSH, write_command

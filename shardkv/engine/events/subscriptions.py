@@ -1,16 +1,14 @@
 """Who subscribes to what. The proxy has the clients; every process has the counts."""
 
-from typing import Final, final
+from typing import final
 
 from mypy_extensions import i64
 
 from shardkv.engine.procedures import PUBLISH
 from shardkv.engine.shared_state import CHANNELS, PATTERNS, SHARD_CHANNELS, scoped
-from shardkv.engine.surroundings import Supervisor, Surroundings
+from shardkv.engine.surroundings import NO_DB, Supervisor, Surroundings
 from shardkv.protocol.glob import matches
 from shardkv.store.value import BYTES_OVERHEAD
-
-NO_DB: Final = -1  # The db of a message that is no keyspace event, which any user may hear.
 
 
 @final
@@ -93,7 +91,7 @@ class Subscriptions:
         return any(kind.count_of(client_id) for kind in self.kinds)
 
     def publish(self, channel: bytes, message: bytes, db: i64 = NO_DB) -> i64:
-        """Send a message on its way, and count its receivers."""
+        """Send a message on its way, and count its receivers. Only a keyspace event has a db."""
         receivers: i64 = self.channels.counts.get(channel, 0)
         if self.patterns.counts:
             for pattern, count in self.patterns.counts.items():

@@ -93,7 +93,7 @@ class Stats:
                 return stats
         return self._begin(command)
 
-    def add_keyless(self, db: i64, seconds: float) -> None:
+    def count_keyless(self, db: i64) -> None:
         if db != self._last_db:
             stats = self.keyless.get(db)
             if stats is None:
@@ -101,7 +101,6 @@ class Stats:
             self._last_db = db
             self._last_keyless = stats
         self._last_keyless.calls += 1
-        self._last_keyless.seconds += seconds
 
     def add(self, other: "Stats") -> None:
         for number, command in other.by_command.items():

@@ -23,7 +23,7 @@ from shardkv.engine.shared_state import STATS_EPOCH
 from shardkv.engine.stats.client_rows import client_footprint
 from shardkv.engine.stats.counters import Stats
 from shardkv.engine.stats.resident import resident_bytes as resident_bytes
-from shardkv.engine.surroundings import RUNNING_DB_BITS
+from shardkv.engine.surroundings import NO_DB, RUNNING_DB_BITS
 from shardkv.store.database import Database
 
 Row = dict[str, int]
@@ -256,9 +256,10 @@ def _db_rows(namespace: Namespace, dbs: list[Database], calls: list[Call]) -> di
     number_of = namespace.dbs.number_of
     counts = {number_of(db.index): _db_counts(db) for db in dbs if db.stats.is_used()}
     for index, keyless in namespace.stats.keyless.items():
-        row = counts.setdefault(number_of(index), {})
-        _add(row, "commands", keyless.calls)
-        _add(row, "usec", round(keyless.seconds * 1e6))
+        _add(counts.setdefault(number_of(index), {}), "commands", keyless.calls)
+    for index, account in namespace.usage.by_db.items():
+        if index != NO_DB and account.seconds > 0.0:
+            counts.setdefault(number_of(index), {})["usec"] = round(account.seconds * 1e6)
     levels = {number_of(db.index): _db_levels(db) for db in dbs if db.size()}
     for call in _held(calls):
         if call.namespace is namespace:
@@ -271,9 +272,7 @@ def _add(row: Row, name: str, amount: int) -> None:
 
 
 def _db_counts(db: Database) -> Row:
-    return {"commands": db.stats.commands, "usec": round(db.stats.seconds * 1e6)} | _key_counts(
-        [db]
-    )
+    return {"commands": db.stats.commands} | _key_counts([db])
 
 
 def _db_levels(db: Database) -> Row:
@@ -315,7 +314,7 @@ def _tenant_counts(tenant: Namespace) -> Row:
     stats = tenant.stats
     return {
         "commands": stats.commands(),
-        "cpu_usec": round(tenant.usage.seconds * 1e6),
+        "cpu_usec": round(tenant.usage.seconds() * 1e6),
         "errors": stats.error_replies,
         "connections": stats.connections + stats.logins,
         "net_input_bytes": stats.bytes_in,
