@@ -28,7 +28,7 @@ def _expand(commands, number, value):
     ]
 
 
-def _listeners(folder):
+def listeners(folder):
     """The flags that open the other ways in, and each one's address."""
     path, pem, port = str(Path(folder, "socket")), Path(folder, "server.pem"), free_port()
     trustme.CA().issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(pem)
@@ -91,7 +91,7 @@ def cpu_per_command(contender, workload, seconds, way="tcp"):
 def cpu_by_way(contender, workload, seconds, ways):
     """Microseconds a command, through each way in turn to one server."""
     with tempfile.TemporaryDirectory() as folder:
-        flags, addresses = _listeners(folder) if {"unix", "tls"} & set(ways) else ((), {})
+        flags, addresses = listeners(folder) if {"unix", "tls"} & set(ways) else ((), {})
         with contender.running(*flags) as server:
             prepare(server, workload)
             return {way: cpu_of(server, workload, seconds, way, addresses.get(way)) for way in ways}

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from load import connect, fill, requests_per_second, small_strings, start_redis_benchmark
 
 
-def _latencies_during(server, action):
+def latencies_during(pipe, action):
     """Of a GET that is due every millisecond, however late it could be sent."""
-    pipe, latencies = connect(server), []
+    latencies = []
     for _ in range(8):
         pipe("GET", "key")
     with ThreadPoolExecutor() as pool:
@@ -39,14 +39,15 @@ def neighbour_p99(contender):
                 noisy("KEYS", "*none*")
                 time.sleep(0.1)
 
-        latencies = _latencies_during(server, search_now_and_then)
+        latencies = latencies_during(connect(server), search_now_and_then)
         return latencies[len(latencies) * 99 // 100]
 
 
 def longest_pause(contender, keys, prepare):
     """`prepare` fills the server, and gives the work that the pause is measured in."""
     with contender.running() as server:
-        return _latencies_during(server, prepare(server, connect(server), keys))[-1]
+        work = prepare(server, connect(server), keys)
+        return latencies_during(connect(server), work)[-1]
 
 
 def growth(server, admin, keys):

@@ -50,3 +50,17 @@ def test_a_client_that_is_closed_for_a_limit_is_named(server, host, shop):
     shop("SELECT 2"), shop("SETRANGE k 20000000 x"), shop.send("GET k")
     line = "(tenant=shop db=2 user=shop): over client-output-buffer-limit"
     wait_until(lambda: line in server.log())
+
+
+def test_time_counts_once_for_the_db_that_was_selected_and_for_its_tenant(make_server, add_tenant):
+    server = make_server("--workers", 1).start()
+    host, shop, blog = server.wire(), add_tenant(server, "shop"), add_tenant(server, "blog")
+    blog("GET k")
+    slow = "for i = 1, 10000 do redis.call('set', 'k', i) end"
+    shop("SELECT 2"), shop("MULTI"), shop("EVAL", slow, 0), shop("EXEC"), shop("SELECT 3")
+    of_exec = figure(shop, "commandstats", "cmdstat_exec", "usec")
+    of_db = figure(shop, "databases", "db2", "usec")
+    assert of_exec <= of_db <= cpu_of(host, "shop") < 2 * of_exec
+    assert cpu_of(host, "blog") < of_exec
+    host("CONFIG", "RESETSTAT")
+    assert cpu_of(host, "shop") < of_exec
