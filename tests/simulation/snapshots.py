@@ -20,7 +20,7 @@ def values_in(path):
         elif code == _FUNCTION:
             _skip_string(file)
         elif code == _AUXILIARY:
-            _string(file), _string(file)
+            _skip_string(file), _skip_string(file)
         elif code == _LIST:
             key = _string(file)
             values[db, key] = tuple(_string(file) for _ in range(_length(file)))
