@@ -20,6 +20,14 @@ _KILLS_KEPT: Final = 32
 _LARGEST: Final = 1 << 62
 
 
+class Chore:
+    """Work for a client, other than its requests, that waits in the same run queue."""
+
+    def run(self) -> None:
+        """It charges its own time."""
+        raise NotImplementedError
+
+
 @final
 class ConnectionTable(Clients):
     def __init__(
@@ -59,10 +67,13 @@ class ConnectionTable(Clients):
             now = time()
         scheduler.begin_turn(now)
         while scheduler.waiting:
-            connection: ConnectionState | None = scheduler.next(now)
-            if connection is not None:
-                connection.is_runnable = False
-                now = self._advance(connection, now)
+            picked: ConnectionState | Chore | None = scheduler.next(now)
+            if isinstance(picked, ConnectionState):
+                picked.is_runnable = False
+                now = self._advance(picked, now)
+            elif picked is not None:
+                picked.run()
+                now = time()
             elif not context.keyspace.journal.size() or not scheduler.extend_turn(now):
                 break
 

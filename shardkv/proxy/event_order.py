@@ -27,7 +27,7 @@ from shardkv.ipc.scoreboard import tenant_bit
 BATCH_ENDED: Final = "batch ended"
 CAUGHT_UP: Final = "caught up"
 
-_SLICE: Final = 1_000_000  # nanoseconds
+_SLICE: Final = 500_000  # nanoseconds
 _SLICE_WHEN_ALONE: Final = 3_000_000  # A longer slice saves writes to the receivers.
 _LONGEST_SLICE: Final = 100_000_000
 _MOST_WAITING: Final = 100_000  # events in a lane; beyond this, delivery comes before other work

@@ -11,7 +11,8 @@ from mypy_extensions import i64
 
 from shardkv.config.tenant import HOST
 from shardkv.net.client_socket import READ_SIZE, ClientSocket
-from shardkv.net.poller import BROKEN, READABLE, WRITABLE
+from shardkv.net.connection_table import Chore
+from shardkv.net.poller import BROKEN, ONCE, READABLE, WRITABLE
 from shardkv.net.tls_context import CurrentContext
 from shardkv.proxy.acceptor import admit
 from shardkv.proxy.connection import ProxyConnection
@@ -47,8 +48,11 @@ class TlsGate:
 
 
 @final
-class Tunnel:
-    """One TLS client. Each direction buffers one read, and reads on once that is passed on."""
+class Tunnel(Chore):
+    """One TLS client. Each direction buffers one read, and reads on once that is passed on.
+
+    After the handshake, its work waits in the run queue of the client's tenant or db.
+    """
 
     def __init__(
         self, gate: TlsGate, context: ssl.SSLContext, fd: int, address: bytes, local_address: bytes
@@ -65,6 +69,9 @@ class Tunnel:
             None  # from the handshake until the server closes its end
         )
         self._connection: ProxyConnection | None = None
+        self._outer_ready: i64 = 0  # What the poller has reported since the last `run`.
+        self._inner_ready: i64 = 0
+        self._is_closed = False
         self._replies_expected: i64 = 0
         self._to_client = b""
         self._to_server = b""
@@ -76,42 +83,62 @@ class Tunnel:
         self._close_in(min(idle_limit, _HANDSHAKE_SECONDS))
 
     def close(self) -> None:
+        self._is_closed = True
         self._gate.handshakes.pop(self, None)
         self._proxy.context.timers.cancel(self._timer)
         self._close_inner()
         self._outer.close()
 
-    def _on_outer(self, ready: i64) -> None:
+    def run(self) -> None:
+        """Deal with what the poller has reported."""
+        outer, inner = self._outer_ready, self._inner_ready
+        self._outer_ready = self._inner_ready = 0
+        if self._is_closed:
+            return
         began = time()
         try:
-            # A new descriptor may get the stale event of one that has just had its number.
-            if ready & READABLE or (ready & BROKEN and not self._established):
-                self._receive()
-            elif ready & BROKEN:
-                raise ConnectionResetError
+            self._serve_inner(inner)
+            self._serve_outer(outer)
             self._carry_on()
         except OSError as error:
             self._fail(error)
-        self._charge(began)
-
-    def _on_inner(self, ready: i64) -> None:
-        began = time()
-        try:
-            if ready & WRITABLE:
-                self._pass_to_server()
-            if ready & BROKEN:
-                while self._encrypt_replies():  # at most what the socket pair holds
-                    pass
-            elif ready & READABLE:
-                self._encrypt_replies()
-            self._carry_on()
-        except OSError as error:
-            self._fail(error)
-        self._charge(began)
-
-    def _charge(self, began: float) -> None:
         if self._connection is not None:
             self._connection.account().charge(time() - began)
+
+    def _on_outer(self, ready: i64) -> None:
+        if ready & self._outer_ready:
+            self._outer.wait_for(ONCE)  # It is still in the run queue, so stop the reminders.
+        self._note_ready(ready, 0)
+
+    def _on_inner(self, ready: i64) -> None:
+        if ready & self._inner_ready and self._inner is not None:
+            self._inner.wait_for(ONCE)
+        self._note_ready(0, ready)
+
+    def _note_ready(self, outer: i64, inner: i64) -> None:
+        is_queued = self._outer_ready | self._inner_ready != 0
+        self._outer_ready |= outer
+        self._inner_ready |= inner
+        if self._connection is None:
+            self.run()
+        elif not is_queued:
+            self._proxy.connections.scheduler.add(self._connection.account().queue, self)
+
+    def _serve_outer(self, ready: i64) -> None:
+        # A new descriptor may get the stale event of one that has just had its number.
+        if ready & READABLE or (ready & BROKEN and not self._established):
+            self._receive()
+        elif ready & BROKEN:
+            raise ConnectionResetError
+
+    def _serve_inner(self, ready: i64) -> None:
+        if ready & WRITABLE:
+            self._pass_to_server()
+        if ready & BROKEN:
+            while self._encrypt_replies():  # at most what the socket pair holds
+                pass
+        elif ready & READABLE:
+            self._encrypt_replies()
 
     # From the client
 

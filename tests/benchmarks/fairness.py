@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import multiprocessing
+import random
 import re
 import selectors
 import sys
@@ -16,7 +17,6 @@ sys.path.append(str(Path(__file__).parents[1]))
 from contenders import Contender
 from families import listeners
 from load import Pipe, connect
-from pauses import latencies_during
 
 from support.processes import HOST, SHARDKV
 from support.resp import encode
@@ -70,7 +70,7 @@ class Application:
             name = f"tenant{number}"
             connect(server)("TENANT", "SET", name, "password=secret", f"weight={clients.weight}")
             self._entry = ("AUTH", name, "secret")
-        self.pipelines = multiprocessing.RawValue("q")
+        self.replies = multiprocessing.RawValue("d")
 
     def connect(self):
         pipe = Pipe(self._address, tls=self._clients.way == "tls")
@@ -118,10 +118,10 @@ class Application:
                 assert data, "the server closed a connection"
                 if received is not None:
                     received += data
+                    self.replies.value += len(data) / len(reply)
                     if len(received) >= len(replies):
                         assert received == replies, received[:100]
                         received.clear()
-                        self.pipelines.value += 1
                         socket.sendall(requests)
 
 
@@ -137,14 +137,21 @@ def _two_applications(contender, pair, are_tenants):
 
 
 def neighbour_latencies(contender, pair, are_tenants, seconds):
+    """In milliseconds, sorted. The pauses are random, so that they keep no step with the turns."""
     with _two_applications(contender, pair, are_tenants) as (quiet, noisy), noisy.flooding():
         time.sleep(_SETTLING)
-        return latencies_during(quiet.connect(), lambda: time.sleep(seconds))
+        pipe, latencies = quiet.connect(), []
+        until = time.perf_counter() + seconds
+        while (began := time.perf_counter()) < until:
+            pipe("GET", "key")
+            latencies.append((time.perf_counter() - began) * 1000)
+            time.sleep(random.uniform(0, 0.004))
+        return sorted(latencies)
 
 
 def ratio_of_commands(contender, pair, seconds):
     def commands():
-        return [one.pipelines.value * its.pipeline for one, its in zip(both, pair, strict=True)]
+        return [application.replies.value for application in both]
 
     with _two_applications(contender, pair, True) as both, both[0].flooding(), both[1].flooding():
         time.sleep(_SETTLING)

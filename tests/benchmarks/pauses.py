@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from load import connect, fill, requests_per_second, small_strings, start_redis_benchmark
 
 
-def latencies_during(pipe, action):
+def _latencies_during(server, action):
     """Of a GET that is due every millisecond, however late it could be sent."""
-    latencies = []
+    pipe, latencies = connect(server), []
     for _ in range(8):
         pipe("GET", "key")
     with ThreadPoolExecutor() as pool:
@@ -39,15 +39,14 @@ def neighbour_p99(contender):
                 noisy("KEYS", "*none*")
                 time.sleep(0.1)
 
-        latencies = latencies_during(connect(server), search_now_and_then)
+        latencies = _latencies_during(server, search_now_and_then)
         return latencies[len(latencies) * 99 // 100]
 
 
 def longest_pause(contender, keys, prepare):
     """`prepare` fills the server, and gives the work that the pause is measured in."""
     with contender.running() as server:
-        work = prepare(server, connect(server), keys)
-        return latencies_during(connect(server), work)[-1]
+        return _latencies_during(server, prepare(server, connect(server), keys))[-1]
 
 
 def growth(server, admin, keys):
