@@ -149,8 +149,8 @@ class Proxy(EventLoop):
         for batch in cast(list[Any], results.batches):
             if batch[0]:
                 client = self._known(batch[1]).client
-                args = (client.tenant, client.id, batch)
-                self._events.add_stamped(batch[0], BATCH_ENDED, args, client.db)
+                ended: Any = (client.tenant, client.id, batch)
+                self._events.add_stamped(batch[0], BATCH_ENDED, ended, client.db)
             else:
                 self._finish_batch(batch)
         for stamp, name, args, payer in cast(list[Any], results.events):
