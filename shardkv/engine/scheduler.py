@@ -8,8 +8,8 @@ A queue's deficit is not stored. The queue has `used`, its time so far divided b
 may run while that is within the scheduler's `_allowance`. Raising the allowance gives every queue
 its quantum at once, also the thousands that are idle.
 
-A turn is one round. It raises the allowance just enough for the queue that has used least, serves
-the queues in that order, and ends when they have used it up or at a deadline. So:
+A turn is usually one round. That raises the allowance just enough for the queue that has used
+least, serves the queues in that order, and ends when they have used it up or at a deadline. So:
 
 - A quiet queue has credit. It goes first, and waits only for the end of the turn under way.
 - A queue that has overrun, with one long command, sits out rounds until the others have caught up.
@@ -34,6 +34,8 @@ MOST_DEBT: Final = 1.0
 _WORK_PER_SYNC: Final = 3.0
 _LONGEST_SYNCED_TURN: Final = 0.05
 ALONE_AFTER: Final = 1.0  # A queue is alone once no other has run for this long.
+TURN_AFTER_HOLD: Final = 0.004
+_NO_LIMIT: Final = 1e9
 _COMPACT_AT: Final = 256
 
 
@@ -121,7 +123,9 @@ class Scheduler:
         self._allowance = 0.0
         self._busy_period: i64 = 0
         self._began = 0.0
-        self._deadline = 0.0
+        self._deadline = 0.0  # Of the round.
+        self._least_turn = 0.0  # For so long, one round follows another.
+        self._next_least_turn = 0.0
         self._is_cut_short = False
         self._last_served = RunQueue()
         self._last_served_at = 0.0
@@ -137,6 +141,8 @@ class Scheduler:
 
     def begin_turn(self, now: float) -> None:
         self._is_cut_short = False
+        self._least_turn = self._next_least_turn
+        self._next_least_turn = 0.0
         if not self.waiting:
             # There is time to spare, so nobody has been deprived. All debts are cancelled.
             self._busy_period += 1
@@ -164,16 +170,24 @@ class Scheduler:
             self._at += 1
         return None
 
-    def extend_turn(self, now: float) -> bool:
-        """For a turn that has writes: begin another round, if they would share a sync."""
-        if not self.waiting or self._is_cut_short or self.sync_seconds <= 0.0:
+    def extend_turn(self, now: float, has_writes: bool) -> bool:
+        """Begin another round, if the next turn would be costly or slow to come."""
+        if not self.waiting or self._is_cut_short:
             return False
-        longest = min(_WORK_PER_SYNC * self.sync_seconds, _LONGEST_SYNCED_TURN)
-        if now - self._began >= longest and not self.is_alone(now):
+        longest = self._least_turn
+        if has_writes and self.sync_seconds > 0.0:
+            longest = max(longest, min(_WORK_PER_SYNC * self.sync_seconds, _LONGEST_SYNCED_TURN))
+            if self.is_alone(now):
+                longest = _NO_LIMIT
+        if not 0.0 <= now - self._began < longest:
             return False
         self._drop_empty_queues()
         self._begin_round(now)
         return True
+
+    def lengthen_next_turn(self) -> None:
+        """After a hold. With one round between holds, a queue in debt would hardly ever run."""
+        self._next_least_turn = TURN_AFTER_HOLD
 
     def end_turn(self) -> None:
         self._is_cut_short = True

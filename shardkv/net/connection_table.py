@@ -74,7 +74,7 @@ class ConnectionTable(Clients):
             elif picked is not None:
                 picked.run()
                 now = time()
-            elif not context.keyspace.journal.size() or not scheduler.extend_turn(now):
+            elif not scheduler.extend_turn(now, context.keyspace.journal.size() > 0):
                 break
 
     def has_runnable(self) -> bool:

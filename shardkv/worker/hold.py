@@ -70,6 +70,7 @@ class HoldParticipant:
         if not worker.peers.holding or message.pause != self._pause_ticket:
             return  # It refused to pause for that hold.
         worker.peers.leave_hold()
+        worker.connections.scheduler.lengthen_next_turn()
         self._pause_ticket = TAKEN_BY_SCRIPT
         for connection in worker.connections.unsent if message.error else []:
             if connection is not self._driven:  # Its write, or what woke it, has been undone.

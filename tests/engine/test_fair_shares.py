@@ -45,7 +45,7 @@ class Worker:
                 scheduler.add(client.account.queue, client)
         self.thinking = [client for client in self.thinking if client.due > self.now]
         scheduler.begin_turn(self.now)
-        while (client := scheduler.next(self.now)) or scheduler.extend_turn(self.now):
+        while (client := scheduler.next(self.now)) or scheduler.extend_turn(self.now, True):
             if client:
                 self.now += client.cost
                 client.account.charge(client.cost)
@@ -157,6 +157,16 @@ def test_beside_a_neighbour_a_synced_turn_lasts_a_few_syncs():
     assert len(worker.turn()) == 200
 
 
+def test_a_queue_in_debt_runs_although_holds_leave_few_turns():
+    worker, slow = Worker(), tenant()
+    worker.connect(slow, 0.5, pause=None)
+    worker.connect(tenant(), GET)
+    worker.turn()
+    again = worker.connect(slow, GET, pause=None)
+    worker.scheduler.lengthen_next_turn()
+    assert again in worker.turn()
+
+
 def test_a_turn_that_is_ended_leaves_the_rest_first_in_the_next():
     scheduler, queue = Scheduler(), tenant().queue
     scheduler.sync_seconds = 0.002
@@ -165,7 +175,7 @@ def test_a_turn_that_is_ended_leaves_the_rest_first_in_the_next():
     scheduler.begin_turn(5.0)
     assert scheduler.next(5.0) == "a"
     scheduler.end_turn()
-    assert scheduler.next(5.0) is None and not scheduler.extend_turn(5.0)
+    assert scheduler.next(5.0) is None and not scheduler.extend_turn(5.0, True)
     scheduler.add(queue, "a")
     scheduler.begin_turn(5.0)
     assert [scheduler.next(5.0) for _ in range(3)] == ["b", "a", None]
