@@ -460,7 +460,9 @@ class Connection(ConnectionState):
                 timers = self.context.timers
                 self._deadlock_timer = timers.after(_DEADLOCK_PATIENCE, self._break_deadlock)
             return interest
-        has_enough = unread >= READ_AHEAD and (self.state != READY or self.is_runnable)
+        # The rest of a large value is read at once, not a piece for each pass through the queue.
+        is_queued = self.is_runnable and self.parser.shortfall() <= 0
+        has_enough = unread >= READ_AHEAD and (self.state != READY or is_queued)
         return interest if has_enough else interest | READABLE
 
     def _break_deadlock(self) -> None:
