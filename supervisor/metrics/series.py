@@ -143,7 +143,7 @@ class Series:
         for name, source, meaning in _DB:
             yield _family(name, meaning, labels, [(db, row[source]) for db, row in rows])
         seconds = [(db, row["usec"] / 1e6) for db, row in rows]
-        yield _family("db_command_seconds_total", "Time spent on its commands.", labels, seconds)
+        yield _family("db_command_seconds_total", "Time spent on its clients.", labels, seconds)
         limits = [(db, settings.db_maxmemory.get(db[0], 0)) for db, _ in rows]
         yield _family("db_memory_limit_bytes", "db-maxmemory; 0 is none.", labels, limits)
 
