@@ -25,11 +25,14 @@ COMPILED = {
     "commands": "common/* connection/* hashes/* keys/* lists/* pubsub/* scripts/scripts sets/*"
     " streams/* strings/* zsets/*",
     "persistence": "aof replay replay_scripts",
+    "replication": "splitter",
     "ipc": "framing link scoreboard",
     "net": "client_memory client_socket connection connection_state connection_table event_loop"
-    " links output_buffer peer_stats poller supervisor_link tenant_buffers",
-    "proxy": "acceptor connection event_order load_shedding proxy tls topics worker_links",
-    "worker": "connections control_queue log_membership log_writer peers proxy_link status worker",
+    " links output_buffer peer_stats poller replicator_link supervisor_link tenant_buffers",
+    "proxy": "acceptor connection event_order load_shedding proxy replicated_messages tls"
+    " topics worker_links",
+    "worker": "applier connections control_queue feeds log_membership log_writer peers proxy_link"
+    " replica_waits replication status worker",
 }
 # What every command runs through shares a C unit with mypyc's runtime, so that it can be inlined.
 CORE = {

@@ -54,7 +54,8 @@ from shardkv.ipc.messages import (
     WantHold,
 )
 from shardkv.protocol.errors import LOADING, WORKER_NOT_ANSWERING, ReplyError
-from shardkv_supervisor.children.child import DIED, Child, Pending
+from shardkv_supervisor.children.child import Child
+from shardkv_supervisor.children.conversation import DIED, Pending
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.hold_claims import HoldClaims
 from shardkv_supervisor.persistence.commits import Commits
@@ -207,7 +208,7 @@ class Holds:
             await request.answered.wait()
             answer = request.answer
         elif hold is not None and target in hold.stops:
-            request = target.request(Step, step.procedure, step.args, step.now)
+            request = target.request(Step, step.procedure, step.args, step.now, step.replaying)
             answer = await hold.step(target, request)
         else:
             if hold is not None:

@@ -68,7 +68,7 @@ async def run_socket_command(
 ) -> None:
     run = partial(_reply_to, server, commands, ServerCommand(*request, nested=False))
     client = client_from(request.client)
-    asker.send(Answer(request.ticket, await transfers.serve(client.id, client.user, fd, run)))
+    asker.send(Answer(request.ticket, await transfers.serve(client, fd, run)))
 
 
 async def _reply_to(

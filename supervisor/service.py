@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import trio
@@ -23,7 +24,7 @@ from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.procedures import Args, Procedure
 from shardkv.engine.registry import commands_by_word
 from shardkv.engine.scripts.libraries import Declaration, library_codes
-from shardkv.engine.shared_state import CONDITIONS, SETTINGS, USERS, SharedState, scoped
+from shardkv.engine.shared_state import CONDITIONS, FUNCTIONS, SETTINGS, USERS, SharedState, scoped
 from shardkv.ipc import messages as m
 from shardkv.ipc.scoreboard import MEMORY, SAVED_KEYS
 from shardkv.net.tls_context import server_context, tls_directives
@@ -32,7 +33,8 @@ from shardkv.protocol.errors import BUSY_SCRIPT, TENANT_DELETED, ReplyError
 from shardkv.runtime.log_setup import set_log_level
 from shardkv.scripting.sandbox import LOAD_TIME_LIMIT
 from shardkv_supervisor.children.broadcasts import Broadcasts
-from shardkv_supervisor.children.child import DIED, Child
+from shardkv_supervisor.children.child import Child
+from shardkv_supervisor.children.conversation import DIED
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.children.library_trial import try_libraries
 from shardkv_supervisor.errors import FatalError
@@ -51,6 +53,7 @@ from shardkv_supervisor.persistence.recovery import Recovery
 from shardkv_supervisor.persistence.save_rules import Job
 from shardkv_supervisor.persistence.scheduler import Saves
 from shardkv_supervisor.persistence.stored_layout import layout_at_start
+from shardkv_supervisor.replication.control import Replication
 from shardkv_supervisor.server_commands import (
     answering_failure,
     run_server_command,
@@ -70,6 +73,7 @@ class Service:
     """It is the `Server` that commands of server scope are given."""
 
     persistence: Saves
+    replication: Replication
     _nursery: trio.Nursery
     _transfers: Transfers
 
@@ -129,6 +133,11 @@ class Service:
                 )
                 backups = Backups(self._fleet, self._holds, self._directory, self.persistence)
                 self._transfers = Transfers(self.shared, backups)
+                self.replication = Replication(
+                    self,
+                    *(self._fleet, self._holds, self._directory, self.persistence, self.tenants),
+                    *(self._recovery.finished, self._nursery, self._share_settings),
+                )
                 await self._nursery.start(self._obey_signals)
                 self._nursery.start_soon(self._watch_memory)
                 self._nursery.start_soon(self._serve_metrics)
@@ -144,6 +153,10 @@ class Service:
 
     def share(self, topic: str, key: bytes | None, value: Any) -> None:
         self._fleet.share(topic, key, value)
+
+    def share_libraries(self, tenant: Tenant | None, changes: dict[bytes, Any] | None) -> None:
+        self.share(scoped(FUNCTIONS, HOST if tenant is None else tenant.id), None, changes)
+        self.replication.definitions.feed_libraries(tenant)
 
     async def broadcast(
         self,
@@ -263,6 +276,7 @@ class Service:
             async with trio.open_nursery() as starting:
                 for number in (PROXY_NUMBER, *self._fleet.workers):
                     starting.start_soon(self._nursery.start, self._keep, number)
+            await self.replication.resume()
             dbs_in_files = await self._recovery.load_all(self.tenants.load_functions)
             purged = set(self._directory.manifest.purged) - dbs_in_files
             if self.shared.settings.unlogged_dbs() - purged and self._directory.is_attached:
@@ -308,6 +322,11 @@ class Service:
                     in_task(self._holds.extend, child, message)
                 case m.Forward():
                     in_task(self._holds.forward, child, message)
+                case m.SyncLogs():
+                    in_task(_answer, child, message.ticket, self.sync_logs)
+                case m.CountReplicas():
+                    count = partial(self.replication.count, message.tenant, message.synced)
+                    in_task(_answer, child, message.ticket, count)
                 case m.Unloaded():
                     self._reload_soon(child)
                 case m.SyncFailed():
@@ -379,11 +398,15 @@ class Service:
         self.share(CONDITIONS, b"stopping", True)
         try:
             await self._growth.wait_until_idle()
+            await self.replication.wind_down(waits_for_replicas="now" not in options)
             await saves.abort(*Job)
             await self._directory.sync_logs()
+            is_whole = self._holds.commits.log.is_authoritative and not saves.log_is_failing()
             if wanted:
                 async with self._stopping:
-                    await self._save_finally(must_be_whole="save" in options)
+                    is_whole |= await self._save_finally(must_be_whole="save" in options)
+            if is_whole:
+                await self.replication.record_stop()
         except (ReplyError, OSError) as error:
             cause = describe(error)
             if "force" in options:
@@ -392,23 +415,25 @@ class Service:
             _log.error("the final save failed, so the server stays up: %s", cause)
             saves.suspended = False
             self.share(CONDITIONS, b"stopping", None)
+            self.replication.go_on()
             raise ReplyError(b"ERR Errors trying to SHUTDOWN. Check logs.") from None
 
-    async def _save_finally(self, must_be_whole: bool) -> None:
-        """A worker that is down or stuck must not cost the others their data."""
+    async def _save_finally(self, must_be_whole: bool) -> bool:
+        """A worker that is down or stuck must not cost the others their data. False if one was."""
         stuck: list[Child] = []
         while not await self.persistence.save_finally(_STOP_PATIENCE):
             if self._holds.commits.log.is_authoritative:
                 if must_be_whole:
                     raise ReplyError(b"a worker is down or stuck")
                 _log.warning("a worker is down or stuck, so the logs stand in for the final save")
-                return
+                return False
             if not stuck or not all(child.ready for child in stuck):
                 stuck = await save_survivors(self._fleet, self._holds, self._directory)
                 if not stuck:
-                    return
+                    return False
                 names = ", ".join(child.name for child in stuck)
                 _log.warning("waiting to save %s; SCRIPT KILL or SHUTDOWN NOSAVE ends this", names)
+        return True
 
     def _progress(self) -> object:
         """It changes while a load or a save gets on."""
@@ -431,6 +456,10 @@ class Service:
                     await self._stop(set(words.split()))
                 except ReplyError:
                     pass  # it has been logged
+
+
+async def _answer(asker: Child, ticket: int, find: Callable[[], Awaitable[object]]) -> None:
+    asker.send(m.Answer(ticket, await find()))
 
 
 def _config_failure(error: OSError) -> ReplyError:

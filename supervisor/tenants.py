@@ -119,6 +119,26 @@ class Tenants:
 
     async def set(self, name: str, changes: Options, by_tenant: int = HOST) -> None:
         """A tenant's own change is a CONFIG SET, so it does not make the server keep files."""
+
+        def plan(layout: Layout) -> Tenant:
+            purged = set(self._directory.manifest.purged)
+            return layout.set(name, changes, purged, self._fleet.scoreboard.stats(MEMORY))
+
+        await self._define(name, plan, by_tenant)
+
+    async def mirror(self, name: str, dbs: list[int], options: Options) -> None:
+        """Make a replica's tenant what it is on the master."""
+        if not self.are_vacant(dbs):
+            raise ReplyError(b"TRYAGAIN A deleted tenant's keys are still being purged")
+        memory = self._fleet.scoreboard.stats(MEMORY)
+        await self._define(name, lambda layout: layout.mirror(name, dbs, options, memory), HOST)
+
+    def are_vacant(self, dbs: list[int]) -> bool:
+        """Whether no file can have a deleted tenant's keys in these dbs."""
+        unpurged = frozenset(self._fleet.layout.retired).difference(self._directory.manifest.purged)
+        return not self._directory.is_attached or unpurged.isdisjoint(dbs)
+
+    async def _define(self, name: str, plan: Callable[[Layout], Tenant], by_tenant: int) -> None:
         shared = self._fleet.shared
         async with self._changing:
             self.with_id(by_tenant)
@@ -128,8 +148,7 @@ class Tenants:
                     " Delete the user, or choose another name"
                 )
             layout, old = self._fleet.layout.copy(), self.named(name)
-            purged = set(self._directory.manifest.purged)
-            tenant = layout.set(name, changes, purged, self._fleet.scoreboard.stats(MEMORY))
+            tenant = plan(layout)
             if tenant == old and (by_tenant != HOST or self._directory.is_attached):
                 return
             unlogged = layout.applied_to(shared.settings).unlogged_dbs()

@@ -176,9 +176,3 @@ class AnyWords(Kind[str]):
 
     def lines(self, value: str) -> list[list[str]]:
         return [value.split()]
-
-
-class Primary(AnyWords):
-    def parse(self, words: list[str], current: str) -> str:
-        address = super().parse(words, current)
-        return "" if address.lower() == "no one" else address

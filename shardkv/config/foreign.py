@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from shardkv.config.compound_kinds import AnyWords, Primary
+from shardkv.config.compound_kinds import AnyWords
 from shardkv.config.directive import Directive, Mutability
-from shardkv.config.kinds import LONG_MAX, AnyText, Flag, Integer, Kind, Password, Size
+from shardkv.config.kinds import LONG_MAX, AnyText, Flag, Integer, Kind, Size
 
 # Each entry is name=default, with any old names after slashes. The default gives the type: yes or
 # no for a flag, and digits for a number, which may have a unit.
@@ -16,33 +16,27 @@ _REDIS_7 = """
     always-show-logo=no aof-rewrite-cpulist/aof_rewrite_cpulist= aof-rewrite-incremental-fsync=yes
     aof-timestamp-enabled=no bgsave-cpulist/bgsave_cpulist= bind-source-addr=
     bio-cpulist/bio_cpulist= cluster-allow-pubsubshard-when-down=yes
-    cluster-allow-reads-when-down=no cluster-allow-replica-migration=yes
-    cluster-announce-bus-port=0 cluster-announce-hostname= cluster-announce-human-nodename=
-    cluster-announce-ip= cluster-announce-port=0 cluster-announce-tls-port=0
-    cluster-config-file=nodes.conf cluster-link-sendbuf-limit=0 cluster-migration-barrier=1
-    cluster-node-timeout=15000 cluster-port=0 cluster-preferred-endpoint-type=ip
+    cluster-allow-reads-when-down=no cluster-allow-replica-migration=yes cluster-announce-bus-port=0
+    cluster-announce-hostname= cluster-announce-human-nodename= cluster-announce-ip=
+    cluster-announce-port=0 cluster-announce-tls-port=0 cluster-config-file=nodes.conf
+    cluster-link-sendbuf-limit=0 cluster-migration-barrier=1 cluster-node-timeout=15000
+    cluster-port=0 cluster-preferred-endpoint-type=ip
     cluster-replica-no-failover/cluster-slave-no-failover=no
     cluster-replica-validity-factor/cluster-slave-validity-factor=10
     cluster-require-full-coverage=yes crash-log-enabled=yes crash-memcheck-enabled=yes
     disable-thp=yes dynamic-hz=yes hide-user-data-from-log=no ignore-warnings=
     io-threads-do-reads=no io-threads=1 jemalloc-bg-thread=yes lazyfree-lazy-eviction=no
     lazyfree-lazy-expire=no lazyfree-lazy-server-del=no lazyfree-lazy-user-del=no
-    lazyfree-lazy-user-flush=no list-compress-depth=0 locale-collate= masteruser/primaryuser=
+    lazyfree-lazy-user-flush=no list-compress-depth=0 locale-collate=
     max-new-connections-per-cycle=10 max-new-tls-connections-per-cycle=1
-    maxmemory-eviction-tenacity=10 min-replicas-max-lag/min-slaves-max-lag=10
-    propagation-error-behavior=ignore rdb-del-sync-files=no rdb-save-incremental-fsync=yes
-    repl-backlog-size=1048576 repl-backlog-ttl=3600 repl-disable-tcp-nodelay=no
-    repl-diskless-load=disabled repl-diskless-sync-delay=5 repl-diskless-sync-max-replicas=0
-    repl-diskless-sync=yes repl-ping-replica-period/repl-ping-slave-period=10 repl-timeout=60
-    replica-announce-ip/slave-announce-ip= replica-announce-port/slave-announce-port=0
-    replica-announced=yes replica-ignore-disk-write-errors=no
-    replica-ignore-maxmemory/slave-ignore-maxmemory=yes replica-lazy-flush/slave-lazy-flush=no
-    replica-priority/slave-priority=100 replica-read-only/slave-read-only=yes
-    replica-serve-stale-data/slave-serve-stale-data=yes server-cpulist/server_cpulist=
-    set-proc-title=yes shutdown-timeout=10 socket-mark-id=0 tls-ciphersuites=
-    tls-client-cert-file= tls-client-key-file=
-    tls-cluster=no tls-dh-params-file= tls-prefer-server-ciphers=no tls-replication=no
-    tls-session-cache-size=20480 tls-session-cache-timeout=300 tls-session-caching=yes
+    maxmemory-eviction-tenacity=10 propagation-error-behavior=ignore rdb-del-sync-files=no
+    rdb-save-incremental-fsync=yes repl-disable-tcp-nodelay=no repl-diskless-load=disabled
+    repl-diskless-sync-delay=5 repl-diskless-sync-max-replicas=0 repl-diskless-sync=yes
+    replica-ignore-disk-write-errors=no replica-ignore-maxmemory/slave-ignore-maxmemory=yes
+    replica-lazy-flush/slave-lazy-flush=no server-cpulist/server_cpulist= set-proc-title=yes
+    socket-mark-id=0 tls-ciphersuites= tls-cluster=no tls-dh-params-file=
+    tls-prefer-server-ciphers=no tls-session-cache-size=20480 tls-session-cache-timeout=300
+    tls-session-caching=yes
 """
 # Directives that `CONFIG GET *` does not list in Redis 7.4: its hidden ones, and those of other
 # versions.
@@ -109,12 +103,10 @@ INERT = [
     _inert("cluster-slot-stats-enabled", AnyText(), "no", hidden=True),
     _inert("enable-module-command", AnyText(), "no"),
     _inert("enable-protected-configs", AnyText(), "no"),
-    _inert("masterauth/primaryauth", Password(), ""),
     _inert("oom-score-adj", AnyText(), "no"),
     _inert("oom-score-adj-values", AnyWords(), "0 200 800"),
     _inert("proc-title-template", AnyText(), "{title} {listen-addr} {server-mode}"),
     _inert("sanitize-dump-payload", AnyText(), "no"),
-    _inert("tls-client-key-file-pass", Password(), ""),
 ]
 
 
@@ -133,13 +125,6 @@ def _refused(
 
 
 REFUSED = [
-    _refused("replicaof/slaveof", Primary(), "", "replication is not supported"),
-    _refused(
-        "min-replicas-to-write/min-slaves-to-write",
-        Integer(),
-        0,
-        "replication is not supported, so no write would reach a replica",
-    ),
     _refused("cluster-enabled", Flag(), False, "cluster mode is not supported"),
     _refused(
         "loadmodule", AnyWords(), None, "modules are not supported", change=Mutability.UNLISTED

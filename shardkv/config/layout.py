@@ -129,6 +129,28 @@ class Layout:
         self.tenants[name] = Tenant(old.id if old else self.last_id, name, dbs, workers, options)
         return self.tenants[name]
 
+    def mirror(self, name: str, dbs: list[int], options: Options, memory: Sequence[int]) -> Tenant:
+        """Give a replica's tenant the dbs and options that it has on the master."""
+        old, owners = self.tenants.get(name), self._owners()
+        if any(owners.get(db, name) != name for db in dbs) or (
+            old and dbs[: len(old.dbs)] != old.dbs
+        ):
+            raise _refusal(name, "its dbs on the master are not its dbs here")
+        options = {option: value for option, value in options.items() if value}
+        placed = [db for db in dbs if db < len(self.placement) and self.placement[db] != UNUSED]
+        try:
+            worker = self._worker_for(name, options, placed, old, memory)
+        except ConfigError:  # This server has other workers.
+            options.pop("worker", None)
+            worker = self._worker_for(name, options, placed, None, memory)
+        if len(placed) < len(dbs):
+            self._place(sorted(set(dbs).difference(placed)), worker)
+        self.retired = sorted(set(self.retired).difference(dbs))
+        self.last_id += old is None
+        workers = [self.placement[db] for db in dbs]
+        self.tenants[name] = Tenant(old.id if old else self.last_id, name, dbs, workers, options)
+        return self.tenants[name]
+
     def delete(self, name: str) -> None:
         """Dbs within the host's range go back to the host."""
         gone = self.tenants.pop(name)

@@ -39,6 +39,7 @@ from shardkv.config.kinds import (
     Size,
     SizeOrPercent,
 )
+from shardkv.config.master_address import HostAndPort
 from shardkv.config.tenant_options import TenantLines
 
 MB = 2**20
@@ -201,6 +202,49 @@ class Settings:
     stream_node_max_bytes: int = directive(SIZE, 4096, "Largest chunk of a stream.")
     hll_sparse_max_bytes: int = directive(SIZE, 3000, "Largest sparse HyperLogLog.")
 
+    # Replication
+    replicaof: str = directive(
+        HostAndPort(), "", "The master to follow; REPLICAOF changes it.", STARTUP, old="slaveof"
+    )
+    masteruser: str = directive(AnyText(), "", "User on the master.", old="primaryuser")
+    masterauth: str = directive(Password(), "", "Password on the master.", old="primaryauth")
+    replica_read_only: bool = directive(
+        FLAG, True, "A replica refuses its clients' writes.", old="slave-read-only"
+    )
+    replica_serve_stale_data: bool = directive(
+        FLAG, True, "A replica serves while its link is down.", old="slave-serve-stale-data"
+    )
+    replica_priority: int = directive(
+        INT, 100, "Sentinel promotes the lowest first, and never 0.", old="slave-priority"
+    )
+    replica_announced: bool = directive(FLAG, True, "Sentinel tells clients of this replica.")
+    replica_announce_ip: str = directive(
+        AnyText(), "", "The address that a replica gives its master.", old="slave-announce-ip"
+    )
+    replica_announce_port: int = directive(
+        PORT, 0, "The port that a replica gives its master.", old="slave-announce-port"
+    )
+    repl_timeout: int = directive(Integer(1, INT_MAX), 60, "Seconds of silence that end a link.")
+    repl_ping_replica_period: int = directive(
+        Integer(1, INT_MAX), 10, "Seconds between a master's pings.", old="repl-ping-slave-period"
+    )
+    repl_backlog_size: int = directive(
+        Size(1), 16 * MB, "Recent writes kept in memory, for partial resyncs."
+    )
+    repl_backlog_disk_size: int = directive(
+        SIZE, 8192 * MB, "Older writes kept on disk, for a slow replica or during a full sync."
+    )
+    repl_backlog_ttl: int = directive(
+        INT, 3600, "Seconds for which a master without replicas keeps its backlog; 0 is for ever."
+    )
+    min_replicas_to_write: int = directive(
+        INT, 0, "Refuses writes unless so many replicas are in touch.", old="min-slaves-to-write"
+    )
+    min_replicas_max_lag: int = directive(
+        INT, 10, "Seconds within which those must have been heard.", old="min-slaves-max-lag"
+    )
+    shutdown_timeout: int = directive(INT, 10, "Seconds for which a stop waits for replicas.")
+
     # Access
     protected_mode: bool = directive(
         FLAG, True, "Serves only local clients while the default user has no password."
@@ -237,6 +281,12 @@ class Settings:
         "TLS versions; none given means 1.2 and 1.3.",
     )
     tls_ciphers: str = directive(AnyText(), "", "OpenSSL cipher list for TLS 1.2 and older.")
+    tls_replication: bool = directive(FLAG, False, "Connects to the master with TLS.")
+    tls_client_cert_file: str = directive(
+        PATH, "", "Certificate to show a master, if not the server's.", PROTECTED
+    )
+    tls_client_key_file: str = directive(PATH, "", "Its private key.", PROTECTED)
+    tls_client_key_file_pass: str = directive(Password(), "", "Passphrase of that key.", PROTECTED)
 
     # Events, scripts and figures
     notify_keyspace_events: str = directive(

@@ -21,6 +21,7 @@ from shardkv.config.kinds import (
     Size,
     Word,
 )
+from shardkv.config.master_address import MasterUrl
 from shardkv.config.text import to_bytes
 
 Options = dict[str, str]  # In a change, an empty value restores the option's default.
@@ -93,6 +94,7 @@ OPTIONS: dict[str, Word[Any]] = {
     "maxclients": Integer(1, 2**32 - 1),
     "weight": Integer(1, 1000),
     "worker": _Worker(),
+    "replicaof": MasterUrl(),
     "notify-keyspace-events": EventClasses(),
 }
 

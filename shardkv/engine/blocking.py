@@ -1,6 +1,7 @@
 """Clients that wait for a key. A woken command is simply run again."""
 
 import math
+from collections.abc import Callable
 from typing import Final, final
 
 from mypy_extensions import i64
@@ -23,6 +24,7 @@ class Wait(Waiter):
         self.kind = kind
         self.wakes_on_delete = wakes_on_delete
         self.timer = 0
+        self.on_end: Callable[[], None] | None = None
         self.timeout_reply = b""  # The encoded reply on a timeout, if that is not a null array.
 
     def time_out(self) -> None:
@@ -76,6 +78,9 @@ def stop_waiting(call: Call) -> None:
         return
     call.waiter = None
     call.context.timers.cancel(wait.timer)
+    if wait.on_end is not None:
+        wait.on_end()
+        wait.on_end = None
     for key in wait.keys:
         queue = wait.db.waiters.get(key)
         if queue is not None:

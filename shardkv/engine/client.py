@@ -24,6 +24,9 @@ OPT_OUT: Final = 1 << 15
 CACHING_GIVEN: Final = 1 << 16
 ON_TRIAL: Final = 1 << 17  # see reserve.py
 FUNCTIONS_ONLY: Final = 1 << 18  # Its SYNC leaves out the keys.
+SNAPSHOT_ONLY: Final = 1 << 24  # Its SYNC ends with the file.
+IS_SHARDKV: Final = 1 << 25
+REPLICA: Final = 1 << 26
 
 TRACKING_MODES: Final = TRACKING | BROADCAST | OPT_IN | OPT_OUT | CACHING_GIVEN
 
@@ -63,6 +66,7 @@ class Client:
         self.queue_size: i64 = 0
         self.watched_dbs: list[int] = []
         self.watch_round: i64 = 0
+        self.announced = b""  # A replica's own "ip:port", of which either part may be empty.
 
     def watch_token(self) -> int:
         """Unique to this round of WATCH, so that a late order to drop a watch does no harm."""
@@ -95,6 +99,7 @@ class Client:
             self.queue_size,
             self.watched_dbs,
             self.watch_round,
+            self.announced,
         ]
 
     def restore(self, state: ClientState) -> None:
@@ -120,6 +125,7 @@ class Client:
             self.queue_size,
             self.watched_dbs,
             self.watch_round,
+            self.announced,
         ) = state
 
 

@@ -41,6 +41,7 @@ HEALTH_CHECK: Final = 1 << 22  # PING: it fails while writes are refused, so tha
 LENDS_EARLY: Final = 1 << 23  # WATCH: the proxy lends the connection without waiting for a streak.
 LOGS_IN: Final = 1 << 24  # It may take the client into a tenant, which only the proxy does.
 HOST_ONLY: Final = 1 << 25  # It follows from `Command.in_tenant`.
+REPLICATES: Final = 1 << 30  # Its client becomes a replica.
 _ALWAYS: Final = 1 << 26  # Every command has it, so that a mask can select them all.
 
 # What a command means to a tenant's client.

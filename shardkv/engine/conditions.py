@@ -17,6 +17,7 @@ IS_BUSY: Final = 1 << 1  # A script has run past its time limit.
 PAUSED: Final = 1 << 2
 WRITES_REFUSED: Final = 1 << 3
 RESTRICTED: Final = 1 << 8  # Some user lacks some right.
+BOUND_BY_ROLE: Final = 1 << 10  # Only in a namespace: replication refuses some commands.
 LIMITED: Final = 1 << 9  # The server, a db or a tenant has a memory limit.
 
 _LOAD_PATIENCE: Final = 500  # Milliseconds for which clients wait before they hear LOADING.
@@ -63,7 +64,8 @@ class Conditions:
         self._shared.listen(CONDITIONS, self._shared_state_changed)
 
     def set_loading(self, loading: bool) -> None:
-        self.loading = self._keyspace.execution.loading = loading
+        self.loading = loading
+        self._keyspace.execution.set_loading(loading)
         self._review()
 
     def set_log_failure(self, refusal: bytes) -> None:
@@ -114,7 +116,7 @@ class Conditions:
         self._timers.cancel(self._pause_timer)
         if paused:
             self._pause_timer = self._timers.after(left, self._review)
-        elif b"stopping" in conditions:
+        elif b"stopping" in conditions or b"failover" in conditions:
             paused, self.pauses_reads = True, False
         self._keyspace.execution.paused = paused
         self._set_mode(PAUSED, paused)

@@ -23,6 +23,7 @@ from shardkv.store.eviction import Eviction
 from shardkv.store.keyspace import Keyspace
 
 PROXY_NUMBER: Final = -1  # Workers count from 0.
+REPLICATOR_NUMBER: Final = -2
 
 
 @final
@@ -39,6 +40,7 @@ class ServerContext:
         self.events = surroundings.events
         self.clients = surroundings.clients
         self.outbound = surroundings.outbound
+        self.replicas = surroundings.replicas
         self.serve_while_busy = surroundings.serve_while_busy
         self.publish_stats = surroundings.publish_stats
 

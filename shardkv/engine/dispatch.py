@@ -105,7 +105,7 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
     elif command.scope != CONNECTION and not call.may_start_listening():
         return ELSEWHERE
 
-    _run_for_client(call)
+    run_for_client(call)
     if len(context.keyspace.ready):
         serve_waiters(context)
     if call.unserved:
@@ -330,10 +330,10 @@ def _run_again(call: Call) -> None:
         call.unserved = False
         _refuse_db(call)
     else:
-        _run_for_client(call)
+        run_for_client(call)
 
 
-def _run_for_client(call: Call) -> None:
+def run_for_client(call: Call) -> None:
     context = call.context
     journal = context.keyspace.journal
     execution = context.keyspace.execution

@@ -28,12 +28,14 @@ from shardkv.engine.command import (
     NO_SCRIPT,
     READONLY,
     RUNS_QUEUE,
+    STALE_OK,
     SUBSCRIBED_OK,
     UNQUEUED,
     WRITE,
     Command,
 )
 from shardkv.engine.conditions import (
+    BOUND_BY_ROLE,
     IS_BUSY,
     IS_LOADING,
     LIMITED,
@@ -89,6 +91,12 @@ def admit(call: Call) -> i64:
         error = lack_of_disk(call, db)
         if len(error):
             raise ReplyError(error)
+    if mode & BOUND_BY_ROLE:
+        namespace = call.namespace
+        if flags & WRITE and len(namespace.write_refusal):
+            raise ReplyError(namespace.write_refusal)
+        if len(namespace.stale_refusal) and not flags & STALE_OK:
+            raise ReplyError(namespace.stale_refusal)
     if client.mode & SUBSCRIBED and not client.resp3 and not flags & SUBSCRIBED_OK:
         raise ReplyError(_SUBSCRIBERS_ONLY % command.name)
     if context.mode & IS_LOADING and (not flags & LOADING_OK or flags & RUNS_QUEUE):
@@ -124,6 +132,8 @@ def refusal_in_script(step: Call, caller: Client, read_only: bool) -> bytes:
     if command.flags & NO_SCRIPT:
         return b"ERR This Redis command is not allowed from script"
     error = denial(step, step.client.db, IN_SCRIPT, caller)
+    if len(error) == 0 and not command.flags & STALE_OK and len(step.namespace.stale_refusal):
+        return b"ERR Can not execute the command on a stale replica"
     if len(error) == 0 and read_only and command.flags & (WRITE | MAY_WRITE):
         return b"ERR Write commands are not allowed from read-only scripts."
     return error
@@ -132,6 +142,8 @@ def refusal_in_script(step: Call, caller: Client, read_only: bool) -> bytes:
 def refusal_to_write(call: Call, db: i64, needs_room: bool, if_full: bytes) -> bytes:
     """The error if a script may not start to write to this db, or else nothing."""
     context = call.context
+    if len(call.namespace.write_refusal):
+        return call.namespace.write_refusal
     if context.mode & WRITES_REFUSED and len(context.conditions.refusal_for(db)):
         return context.conditions.refusal_for(db)
     return if_full if needs_room and is_out_of_memory(call, db) else b""

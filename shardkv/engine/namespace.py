@@ -11,12 +11,13 @@ from mypy_extensions import i64
 
 from shardkv.config.tenant import HOST, Tenant
 from shardkv.engine.command import HOST_ONLY, LOGS_IN, MAY_WRITE, WRITE
-from shardkv.engine.conditions import LIMITED
+from shardkv.engine.conditions import BOUND_BY_ROLE, LIMITED
 from shardkv.engine.db_numbers import DbNumbers
 from shardkv.engine.events.notifier import KeyspaceNotifier
 from shardkv.engine.events.subscriptions import Subscriptions
 from shardkv.engine.events.trackers import Listeners
 from shardkv.engine.scheduler import Usage
+from shardkv.engine.roles import feeds_of, followed_scope, refusals_of
 from shardkv.engine.scripts.libraries import Libraries
 from shardkv.engine.scripts.script_cache import ScriptCache
 from shardkv.engine.shared_state import FUNCTIONS, LISTENERS, LOADED_SCRIPTS, SEEN_SCRIPTS, scoped
@@ -45,6 +46,11 @@ class Namespace:
         self.connections: i64 = 0  # Only the proxy counts them.
         self.buffered: i64 = 0  # Bytes that its clients hold in this process.
         self.buffer_limit: i64 = NEVER
+        self.is_replica = False
+        self.has_replicas = False  # Or had of late, and so is still fed to the replicator.
+        self.write_refusal = b""  # The errors that replication has for commands, if any.
+        self.stale_refusal = b""
+        self.has_neighbours = tenant_id != HOST  # So a login may change the namespace.
         self.is_monitored = False
         self.is_all_here = False  # This process has all its dbs, so no command needs a hold.
 
@@ -70,8 +76,6 @@ class Namespace:
         self.usage.queue.weight = float(tenant.number("weight", 1))
         limit = tenant.number("maxmemory")
         self.budget = Budget(limit) if limit else None
-        self.mode = LIMITED if limit else 0
-        self.gated = HOST_ONLY | LOGS_IN | (WRITE | MAY_WRITE if limit else 0)
         if self.scripts.lua_limit != tenant.lua_limit():
             self.scripts.lua_limit = self.libraries.lua_limit = tenant.lua_limit()
             self._drop_lua_states()
@@ -88,11 +92,24 @@ class Namespace:
         settings = self._shared.settings
         tenant = self.definition
         self.stats.keep_histograms(settings.latency_tracking)
+        self.follow_role()
         if tenant is None:
             self.notifier.configure(settings.notify_keyspace_events)
         else:
             self.notifier.configure(tenant.text("notify-keyspace-events"))
             self.buffer_limit = min(tenant.buffer_limit(settings), NEVER)
+
+    def follow_role(self) -> None:
+        """This also works out which commands pass the gates."""
+        shared = self._shared
+        self.is_replica = followed_scope(shared, self.tenant) is not None
+        self.has_replicas = len(feeds_of(shared, self.tenant)) > 0
+        self.write_refusal, self.stale_refusal = refusals_of(shared, self.tenant)
+        is_bound = len(self.write_refusal) + len(self.stale_refusal) > 0
+        self.mode = (0 if self.budget is None else LIMITED) | (BOUND_BY_ROLE if is_bound else 0)
+        gated = (0 if self.id == HOST else HOST_ONLY) | (LOGS_IN if self.has_neighbours else 0)
+        gated |= WRITE | MAY_WRITE if self.mode else 0
+        self.gated = -1 if self.is_deleted or len(self.stale_refusal) else gated
 
     def code_size(self) -> i64:
         return self.scripts.text_size + self.libraries.text_size

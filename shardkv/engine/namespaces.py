@@ -10,9 +10,8 @@ from mypy_extensions import i64
 
 from shardkv.config.settings import Settings
 from shardkv.config.tenant import HOST, Tenant
-from shardkv.engine.command import LOGS_IN
 from shardkv.engine.namespace import Namespace
-from shardkv.engine.shared_state import SETTINGS, TENANTS
+from shardkv.engine.shared_state import ROLES, SETTINGS, TENANTS
 from shardkv.engine.stats.counters import Stats
 from shardkv.engine.surroundings import Surroundings
 from shardkv.store.database import Database, DbStats
@@ -54,6 +53,7 @@ class Namespaces:
                 db.tenant = NOBODY  # Until its tenant has come from shared state.
         self._abandon(self._owned_of(self._shared.settings.retired_dbs))
         host.is_all_here = None not in keyspace.by_index[: host.dbs.count]
+        self._shared.listen(ROLES, self._role_changed)
         self._shared.listen(TENANTS, self._tenant_changed)
         self._shared.listen(SETTINGS, self._settings_changed)
         self._settings_changed(None)
@@ -121,7 +121,18 @@ class Namespaces:
             self._delete(self.by_name.pop(name))
         else:
             self._define(Tenant(*fields))
-        self.host.gated = LOGS_IN if self.by_name else 0
+        self.host.has_neighbours = len(self.by_name) > 0
+        self.host.follow_role()
+
+    def _role_changed(self, scope: bytes | None) -> None:
+        tenant = self.by_name.get(scope or b"")
+        for namespace in list(self.live.values()):
+            was_replica = namespace.is_replica
+            if not scope or (tenant is not None and namespace.id == tenant.id):
+                namespace.follow_role()
+            if namespace.is_replica != was_replica:
+                for db in self._owned_of(namespace.dbs.all()):
+                    self._configure(db)
 
     def _define(self, tenant: Tenant) -> None:
         keyspace = self._keyspace
@@ -184,7 +195,8 @@ class Namespaces:
             self._empty(self._to_empty.popitem()[0])
 
     def _empty(self, db: Database) -> None:
-        if db.size():
+        # A replica leaves a db that goes back to the host to its master, whose writes may follow.
+        if db.size() and not (self.host.is_replica and db.index < self.host.dbs.count):
             self._keyspace.journal.record(db.index, b"FLUSHDB", [])
             db.flush()
         db.stats = DbStats()
@@ -221,6 +233,7 @@ class Namespaces:
         budget = namespace.budget
         if budget is None and settings.db_maxmemory.get(db.index):
             budget = Budget(settings.db_maxmemory[db.index])
+        db.set_replica(namespace.is_replica)
         self._eviction.configure(db, settings, policy, budget)
 
 

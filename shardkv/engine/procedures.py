@@ -61,6 +61,7 @@ EVICT_SOON: Final[Procedure[None, int]] = Procedure("evict soon")
 # Events, which the proxy delivers as pushes. The first `int` is the tenant.
 PUBLISH: Final[Procedure[None, int, bytes, bytes, int]] = Procedure("publish")
 SHARD_PUBLISH: Final[Procedure[None, int, bytes, bytes]] = Procedure("shard publish")
+REPLICATE_MESSAGE: Final[Procedure[None, int, int, list[bytes]]] = Procedure("replicate message")
 MONITOR_LINE: Final[Procedure[None, int, list[int], bytes]] = Procedure("monitor line")
 INVALIDATE: Final[Procedure[None, int, int, bytes, list[int], int]] = Procedure("invalidate")
 INVALIDATE_PREFIX: Final[Procedure[None, int, int, bytes, dict[bytes, int]]] = Procedure("prefix")

@@ -12,7 +12,7 @@ from shardkv.config.settings import Settings
 
 # Topics that the supervisor owns.
 SETTINGS: Final = "settings"  # under b"": the fields of Settings
-# b"loading", b"save-failed", b"stopping", b"lazy expiry only",
+# b"loading", b"save-failed", b"stopping", b"failover", b"lazy expiry only",
 # and b"pause": [its end on the monotonic clock, whether reads wait too]
 CONDITIONS: Final = "conditions"
 AOF_IS_AUTHORITATIVE: Final = b"logs are the data"  # a condition: a start would load the logs
@@ -22,6 +22,7 @@ FUNCTIONS: Final = "functions"  # library name: its code and its functions
 LATENCY_RESET: Final = "latency reset"  # under b"": a tenant, and events to forget; none is all
 LOADED_SCRIPTS: Final = "loaded scripts"  # by SCRIPT LOAD. SHA-1: [its size, its flags]
 SEEN_SCRIPTS: Final = "seen scripts"  # by EVAL. SHA-1: the same, and the worker that may evict it
+ROLES: Final = "roles"  # a scope of replication: its Role
 STATS_EPOCH: Final = "stats epoch"  # under b"": how often CONFIG RESETSTAT has run
 TENANTS: Final = "tenants"  # a tenant's name: its fields
 USERS: Final = "users"  # ACL user name: its rules

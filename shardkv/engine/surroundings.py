@@ -172,6 +172,20 @@ class Runaways:
         """Do the same by ending the process, since the script does not stop."""
 
 
+class Replicas:
+    """Those of the server and of its tenants. `tenant` is a name, which is empty for the host."""
+
+    def count(self, tenant: bytes, synced: bool) -> int:
+        """How many have every write so far, or have it on disk."""
+        return 0
+
+    def wait(self, wait: Any, replicas: int, synced: bool) -> None:
+        """End a client's Wait once so many do."""
+
+    def add_message(self, context: Any, tenant: int, db: int, words: list[bytes]) -> None:
+        """In the proxy: send them a PUBLISH or SPUBLISH."""
+
+
 def _nothing() -> None:
     pass
 
@@ -189,6 +203,7 @@ class Surroundings:
         self.events = Events()
         self.clients = Clients()
         self.outbound = Outbound()
+        self.replicas = Replicas()
         self.serve_while_busy: Callable[[], None] = _nothing  # Runs one turn inside a script.
         self.publish_stats: Callable[[], None] = _nothing  # Shows others the memory in use here.
         self.dbs_added: Callable[[list[int]], None] = lambda dbs: None  # They are new and empty.

@@ -48,6 +48,9 @@ class Link:
     def has_unsent(self) -> bool:
         return len(self._outgoing) > 0
 
+    def unsent_size(self) -> int:
+        return sum([len(data) for data, _ in self._outgoing])
+
     def flush(self) -> None:
         outgoing = self._outgoing
         while outgoing:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
 from shardkv.engine.client import ClientState
+from shardkv.formats.aof.positions import Position
 
 # Either way between the supervisor and a child.
 
@@ -120,6 +121,7 @@ class Forward(NamedTuple):
     procedure: str
     args: Sequence[Any]
     now: int
+    replaying: bool = False
 
 
 class FlushedAll(NamedTuple):
@@ -127,6 +129,20 @@ class FlushedAll(NamedTuple):
 
     ticket: int
     tenant: int
+
+
+class SyncLogs(NamedTuple):
+    """Answered with whether every acknowledged write is then on disk."""
+
+    ticket: int
+
+
+class CountReplicas(NamedTuple):
+    """For a WAIT or WAITAOF that cannot block."""
+
+    ticket: int
+    tenant: bytes
+    synced: bool
 
 
 class Unloaded(NamedTuple):
@@ -181,6 +197,7 @@ class Step(NamedTuple):
     procedure: str
     args: Sequence[Any]
     now: int  # The driver's, so that no key expires in the middle of its command.
+    replaying: bool = False  # The command is a master's.
 
 
 class Prepare(NamedTuple):
@@ -215,6 +232,7 @@ class Load(NamedTuple):
     logging: bool
     is_foreign: bool = False  # the files are of another placement, so some dbs are not wanted
     move_logs: Sequence[str] = ()  # to replay last, if they exist
+    keeps_due: bool = False  # Expired keys are loaded too, since a stream goes on from these files.
 
 
 class Import(NamedTuple):
@@ -255,6 +273,7 @@ class BeginSnapshot(NamedTuple):
 
     ticket: int
     dbs: list[int] | None  # None for all that it owns, except those with `db-appendfsync off`
+    mark: Any = None  # The fields of the Writes that show the instant in a feed.
 
 
 class WriteSnapshot(NamedTuple):
@@ -283,6 +302,8 @@ class Stage(NamedTuple):
     is_whole: bool  # The dbs are all the tenant's, so keys that none of them takes are an error.
     replace: bool
     code_growth: int  # How many more bytes the tenant's libraries will take.
+    # For a full sync. No limit applies, the swap is under a hold, and `numbers` has every db.
+    scope: bytes | None = None
 
 
 class SwapStage(NamedTuple):
@@ -366,6 +387,92 @@ class Notify(NamedTuple):
     db: int
     procedure: str
     args: Sequence[Any]
+
+
+# Between the replicator and the others. A scope is as in engine/roles.py.
+
+
+class File(NamedTuple):
+    """A descriptor, for a later call of supervisor/replication/calls.py."""
+
+    key: int
+
+
+class Writes(NamedTuple):
+    """Commands for the stream, without the SELECT that they may need first."""
+
+    stamp: int
+    feed: int
+    data: bytes
+    first_db: int = -1
+    last_db: int = -1
+    starts_multi: bool = False  # A MULTI comes first, even before the SELECT.
+    barrier: bytes = b""  # Each of `parties` sends one with the same barrier.
+    parties: Sequence[int] = ()
+    is_mark: bool = False  # The barrier is the instant of a snapshot, and not a hold.
+
+
+class Gap(NamedTuple):
+    feed: int
+    cause: str
+
+
+class AwaitReplicas(NamedTuple):
+    """Answered with ReplicasCounted whenever the count changes, until it is reached."""
+
+    ticket: int
+    stamp: int
+    tenant: bytes
+    replicas: int
+    synced: bool
+
+
+class ReplicasCounted(NamedTuple):
+    ticket: int
+    replicas: int
+
+
+class StopAwaiting(NamedTuple):
+    ticket: int
+
+
+class OpenLane(NamedTuple):
+    scope: bytes
+    session: int
+
+
+class LaneOpen(NamedTuple):
+    scope: bytes
+    session: int
+    position: Position | None
+
+
+class Apply(NamedTuple):
+    scope: bytes
+    session: int
+    history: bytes  # With the next two, the position that it reaches.
+    end: int
+    db: int
+    data: bytes
+    reach: list[int]  # A db of each other worker that it needs.
+
+
+class Applied(NamedTuple):
+    scope: bytes
+    session: int
+    tasks: int
+
+
+class LaneLost(NamedTuple):
+    scope: bytes
+    session: int
+    failure: str  # The command that could not be applied, if that is the cause.
+
+
+class Deliver(NamedTuple):
+    """To the proxy: a master's messages, each with its tenant's name and its db."""
+
+    messages: list[tuple[bytes, int, list[bytes]]]
 
 
 KINDS: Final[list[Any]] = [

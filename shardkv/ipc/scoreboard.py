@@ -12,6 +12,7 @@ PROXY_VERSION: Final = 1
 LAST_CLIENT_ID: Final = 2
 DELIVERY_BEHIND: Final = 3  # `tenant_bit` of those with more events than a turn can deliver
 WORKER_COUNT: Final = 4
+SUPERVISOR_FED_AT: Final = 5
 
 # Each worker's figures.
 STATE: Final = 0
@@ -27,6 +28,7 @@ RUNNING: Final = 9  # `ServerContext.running`, or 0 between turns
 BUSY_TENANT: Final = 13  # whose script it is, while the state is BUSY
 
 # Figures that the proxy has too, as worker -1, in the row that starts with the cells above.
+FED_AT: Final = 12  # The stamp of its last writes for the replicator.
 CLIENT_MEMORY: Final = 14
 LARGEST_CLIENT: Final = 15
 

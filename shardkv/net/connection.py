@@ -12,8 +12,17 @@ from mypy_extensions import i64
 from shardkv.engine.access.authentication import needs_auth
 from shardkv.engine.blocking import stop_waiting
 from shardkv.engine.call import BLOCKED, DONE, POSTPONED
-from shardkv.engine.client import CLOSING, MONITORING, PINNED, SUBSCRIBED, UNAUTHENTICATED, Client
-from shardkv.engine.command import TAKES_SOCKET
+from shardkv.engine.client import (
+    CLOSING,
+    MONITORING,
+    PINNED,
+    REPLICA,
+    SNAPSHOT_ONLY,
+    SUBSCRIBED,
+    UNAUTHENTICATED,
+    Client,
+)
+from shardkv.engine.command import REPLICATES, TAKES_SOCKET
 from shardkv.engine.context import ServerContext
 from shardkv.engine.departure import client_left
 from shardkv.engine.dispatch import accept_answer, execute, reject
@@ -344,7 +353,8 @@ class Connection(ConnectionState):
         if not self.closed:
             self.reply_start = self.reply.size()
             encoded = b"-%b\r\n" % answer.error if answer.error else answer.value
-            accept_answer(self, encoded, self._asked_at)
+            # A replica's time on the link is no command's.
+            accept_answer(self, encoded, time() if self.client.mode & REPLICA else self._asked_at)
             self.resume()
 
     def _give_socket_to_server(self) -> None:
@@ -352,6 +362,8 @@ class Connection(ConnectionState):
         if pending or self.client.mode & PINNED:
             reject(self, _NOT_ALONE)
             return
+        if self.command.flags & REPLICATES and not self.client.mode & SNAPSHOT_ONLY:
+            self.client.mode |= REPLICA
         self.enter(WAITING_FOR_SUPERVISOR)
         self._asked_at = time()
         ticket = self.table.supervisor.expect(self._on_socket_closed)

@@ -32,7 +32,7 @@ from typing import Any, Final
 from librt.time import time
 from mypy_extensions import i64
 
-from shardkv.engine.context import PROXY_NUMBER, ServerContext
+from shardkv.engine.context import PROXY_NUMBER, REPLICATOR_NUMBER, ServerContext
 from shardkv.engine.procedures import IMPLEMENTATIONS
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer, Attach, Change, Invoke
@@ -41,6 +41,7 @@ from shardkv.net.connection_table import ConnectionTable
 from shardkv.net.links import Links
 from shardkv.net.peer_stats import ScoreboardPeers
 from shardkv.net.poller import READABLE
+from shardkv.net.replicator_link import ReplicatorLink
 from shardkv.net.tenant_buffers import TenantBuffers
 from shardkv.protocol.errors import INTERNAL, ReplyError
 
@@ -57,11 +58,13 @@ class EventLoop:
         connections: ConnectionTable,
         links: Links,
         peers: ScoreboardPeers,
+        replicator: ReplicatorLink,
     ) -> None:
         """`links` must call `on_message` and `peer_died`."""
         self.context = context
         self.connections = connections
         self.links = links
+        self.replicator = replicator
         self.poller = connections.poller
         self.supervisor = connections.supervisor
         self.scoreboard = peers.scoreboard
@@ -171,6 +174,8 @@ class EventLoop:
         try:
             if link is self.supervisor.link:
                 self.handle_supervisor(message)
+            elif link is self.replicator.link:
+                self.replicator.on_message(message)
             else:
                 self.handle_peer(link, message)
         except Exception:
@@ -194,7 +199,10 @@ class EventLoop:
             if fd < 0:
                 _log.error("out of descriptors for a link to another process; giving up")
                 os._exit(1)
-            self.peer_started(message.peer, Link(fd))
+            if message.peer == REPLICATOR_NUMBER:
+                self.replicator.attach(Link(fd))
+            else:
+                self.peer_started(message.peer, Link(fd))
 
     def handle_peer(self, link: Link, message: Any) -> None:
         raise NotImplementedError

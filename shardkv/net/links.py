@@ -23,9 +23,12 @@ class Links:
         self._on_message = on_message
         self._on_close = on_close
         self._links: list[Link] = []
+        self._closers: dict[Link, Callable[[Link], None]] = {}
         self.watch(supervisor)
 
-    def watch(self, link: Link) -> None:
+    def watch(self, link: Link, on_close: Callable[[Link], None] | None = None) -> None:
+        """`on_close` replaces the usual one."""
+        self._closers[link] = on_close or self._on_close
         self._links.append(link)
         self._poller.register(link.fd, READABLE, lambda ready: self.read(link))
 
@@ -81,5 +84,5 @@ class Links:
         if link in self._links:
             self._links.remove(link)
             self._poller.unregister(link.fd)
-            self._on_close(link)
+            self._closers.pop(link)(link)
             link.close()

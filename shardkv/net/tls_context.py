@@ -30,8 +30,42 @@ def server_context(settings: Settings) -> ssl.SSLContext:
     """Raises ConfigError, naming the directive that is at fault."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.options |= ssl.OP_NO_RENEGOTIATION
-    _load_identity(context, settings)
-    _load_authorities(context, settings)
+    _load_identity(
+        context, settings.tls_cert_file, settings.tls_key_file, settings.tls_key_file_pass
+    )
+    if not _load_authorities(context, settings) and settings.tls_auth_clients != "no":
+        raise ConfigError(
+            "tls-auth-clients needs tls-ca-cert-file or tls-ca-cert-dir; set one, or set it to no"
+        )
+    context.verify_mode = _CLIENT_CHECKS[settings.tls_auth_clients]
+    _restrict(context, settings)
+    return context
+
+
+def client_context(settings: Settings, checks_name: bool) -> ssl.SSLContext:
+    """For the link to a master. Raises ConfigError.
+
+    As in Redis, the `replicaof` directive trusts any certificate of tls-ca-cert-file's authorities.
+    A URL is checked as a client would: by its name, and the system's authorities count too.
+    """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = checks_name
+    if checks_name:
+        context.load_default_certs()
+    if settings.tls_client_cert_file:
+        own = (settings.tls_client_cert_file, settings.tls_client_key_file)
+        _load_identity(context, *own, settings.tls_client_key_file_pass, "tls-client")
+    elif settings.tls_cert_file:
+        _load_identity(
+            context, settings.tls_cert_file, settings.tls_key_file, settings.tls_key_file_pass
+        )
+    if not _load_authorities(context, settings) and not checks_name:
+        raise ConfigError("tls-replication needs tls-ca-cert-file or tls-ca-cert-dir")
+    _restrict(context, settings)
+    return context
+
+
+def _restrict(context: ssl.SSLContext, settings: Settings) -> None:
     named = settings.tls_protocols.lower().split() or ["tlsv1.2", "tlsv1.3"]
     versions = {_VERSIONS[name] for name in named}
     if max(versions) - min(versions) >= len(versions):
@@ -42,7 +76,6 @@ def server_context(settings: Settings) -> ssl.SSLContext:
             context.set_ciphers(settings.tls_ciphers)
     except (ssl.SSLError, ValueError):
         raise ConfigError("tls-ciphers: OpenSSL has no cipher that the list selects") from None
-    return context
 
 
 class CurrentContext:
@@ -78,25 +111,32 @@ def _edition(path: str) -> tuple[int, int] | None:
     return status.st_ino, status.st_ctime_ns
 
 
-def _load_identity(context: ssl.SSLContext, settings: Settings) -> None:
-    certificate, key = settings.tls_cert_file, settings.tls_key_file
-    _require_readable("tls-cert-file", certificate)
-    _require_readable("tls-key-file", key)
+def _load_identity(
+    context: ssl.SSLContext, certificate: str, key: str, passphrase: str, prefix: str = "tls"
+) -> None:
+    _require_readable(f"{prefix}-cert-file", certificate)
+    _require_readable(f"{prefix}-key-file", key)
     try:
         # Given no passphrase at all, OpenSSL would ask for one on the terminal.
-        context.load_cert_chain(certificate, key, os.fsencode(settings.tls_key_file_pass))
+        context.load_cert_chain(certificate, key, os.fsencode(passphrase))
     except (OSError, ValueError) as error:
         if getattr(error, "reason", None) in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
-            raise ConfigError(f"tls-key-file {key}: it is not the key of {certificate}") from None
-        _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "tls-cert-file", certificate)
+            raise ConfigError(
+                f"{prefix}-key-file {key}: it is not the key of {certificate}"
+            ) from None
+        _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), f"{prefix}-cert-file", certificate)
         if getattr(error, "reason", None) in ("EE_KEY_TOO_SMALL", "CA_MD_TOO_WEAK"):
-            raise ConfigError(f"tls-cert-file {certificate}: OpenSSL finds it too weak") from None
+            raise ConfigError(
+                f"{prefix}-cert-file {certificate}: OpenSSL finds it too weak"
+            ) from None
         raise ConfigError(
-            f"tls-key-file {key}: it holds no PEM private key, or tls-key-file-pass is wrong"
+            f"{prefix}-key-file {key}: it holds no PEM private key,"
+            f" or {prefix}-key-file-pass is wrong"
         ) from None
 
 
-def _load_authorities(context: ssl.SSLContext, settings: Settings) -> None:
+def _load_authorities(context: ssl.SSLContext, settings: Settings) -> bool:
+    """False if none is given."""
     file, folder = settings.tls_ca_cert_file, settings.tls_ca_cert_dir
     if file:
         _require_readable("tls-ca-cert-file", file)
@@ -105,11 +145,7 @@ def _load_authorities(context: ssl.SSLContext, settings: Settings) -> None:
         if not os.path.isdir(folder):
             raise ConfigError(f"tls-ca-cert-dir {folder}: there is no such directory")
         context.load_verify_locations(capath=folder)
-    if not file and not folder and settings.tls_auth_clients != "no":
-        raise ConfigError(
-            "tls-auth-clients needs tls-ca-cert-file or tls-ca-cert-dir; set one, or set it to no"
-        )
-    context.verify_mode = _CLIENT_CHECKS[settings.tls_auth_clients]
+    return bool(file or folder)
 
 
 def _trust(context: ssl.SSLContext, directive: str, path: str) -> None:

@@ -12,6 +12,7 @@ from shardkv.engine.shared_state import SharedState
 from shardkv.engine.surroundings import Surroundings
 from shardkv.formats.aof.annotations import END_OF_BASE, hold_shown_by, predecessor_of, workers_of
 from shardkv.formats.aof.batches import BatchReader, Run, read_runs, read_stamp
+from shardkv.formats.aof.positions import Position
 from shardkv.formats.errors import Fault, FormatError
 from shardkv.formats.rdb.reader import RdbReader, starts_rdb
 from shardkv.formats.source import Source
@@ -74,6 +75,7 @@ class Loader:
         self.commands = 0
         self.last_time = 0  # That of the last batch that was replayed, if it had a stamp.
         self.last_holds = LastHolds()
+        self.positions: dict[bytes, Position] = {}  # In a master's stream, by scope.
         self.salvaging = False  # In a repair, damage in another shard's log does not stop the load.
         self._owner = context
         self._context = context  # The context whose dbs are being filled.
@@ -116,7 +118,7 @@ class Loader:
         self._context = ServerContext(
             Surroundings(SharedState(settings)), range(settings.databases)
         )
-        self._context.keyspace.execution.loading = True
+        self._context.keyspace.execution.set_loading(True)
         self._context.keyspace.execution.now = owner.keyspace.execution.now
         yield from steps
         for db in self._context.keyspace.owned:
@@ -128,7 +130,7 @@ class Loader:
     def _load_shard(self, order: Load, log_offset: int) -> Iterator[int]:
         if order.base is not None and order.base.endswith(".rdb"):
             # A log may extend a key's deadline, so with one no key is dropped as expired.
-            has_log = order.logging or bool(order.logs)
+            has_log = order.logging or bool(order.logs) or order.keeps_due
             with _open_own(order.base) as source:
                 yield from self._read_rdb(source, Replayer(self._context).database, not has_log)
         elif order.base is not None:
@@ -139,6 +141,7 @@ class Loader:
             yield from self._replay_log(path, offset, order, path == written[-1])
         for path in filter(os.path.exists, order.move_logs):
             yield from self._replay_moves(path)
+            self.positions.clear()
 
     def _load_redis(self, order: Import) -> Iterator[int]:
         replayer = Replayer(self._context)
@@ -206,6 +209,7 @@ class Loader:
     def _replay_log(self, path: str, offset: int, order: Load, is_last: bool) -> Iterator[int]:
         """Replay one log. Only the last that is not empty may have an unfinished tail."""
         replayer = Replayer(self._context)
+        replayer.positions = self.positions
         with _open_own(path, offset) as source:
             reader = BatchReader(source)
             for run in read_runs(reader):

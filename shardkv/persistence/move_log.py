@@ -46,6 +46,7 @@ class MoveLog:
         moves.remove_sink(self._sink)
         self._sink = CallbackSink(self._append, dbs)
         if self._path:
+            self._sink.is_log = True
             moves.add_sink(self._sink)
 
     def write(self) -> None:

@@ -11,6 +11,7 @@ from shardkv.engine.command import DB, READONLY, WRITE
 from shardkv.engine.context import ServerContext
 from shardkv.engine.read_ahead import Prefetcher
 from shardkv.engine.registry import commands_by_word, resolve
+from shardkv.formats.aof.positions import Position, decode_position
 from shardkv.formats.aof.redis_log import LogReader
 from shardkv.formats.errors import Fault, FormatError, quote, unsupported
 from shardkv.formats.rdb.dump import restore_functions
@@ -29,19 +30,20 @@ _BYTES_PER_STEP: Final = 32 * 1024
 _SCRIPT_COMMANDS: Final = (b"EVAL", b"EVALSHA", b"SCRIPT")
 # A *direction* is a command that the replayer carries out itself, and not through its handler.
 _DIRECTIONS: Final = frozenset(
-    [b"SELECT", b"MULTI", b"EXEC", b"FUNCTION", b"RESTOREDB", b"FCALL", *_SCRIPT_COMMANDS]
+    [b"SELECT", b"MULTI", b"EXEC", b"FUNCTION", b"RESTOREDB", b"ECHO", b"FCALL", *_SCRIPT_COMMANDS]
 )
 
 
 @final
 class Replayer:
-    """The caller sets `execution.loading`. A command that cannot be repeated is a FormatError.
+    """The caller sets `execution.replaying`. A command that cannot be repeated is a FormatError.
 
     Any other failure, such as a MemoryError, says nothing about the log and is left to the caller.
     """
 
     def __init__(self, context: ServerContext) -> None:
         self.commands: i64 = 0
+        self.positions: dict[bytes, Position] = {}
         self._context = context
         self._table = commands_by_word({})  # A log uses the real names, not renamed ones.
         self._parser = RequestParser(_ANY_LENGTH)
@@ -123,13 +125,7 @@ class Replayer:
         return db
 
     def add_libraries(self, codes: list[bytes]) -> None:
-        for code in codes:
-            try:
-                self._libraries[library_name(code)] = code
-            except ReplyError as error:
-                refused = f"the function library {quote(code)}"
-                text = f"holds {refused}, refused with {quote(error.text)}"
-                raise FormatError(text, Fault.REFUSED_LIBRARY) from None
+        _add_libraries(self._libraries, codes)
 
     def _direction(self, name: bytes) -> bytes:
         direction = self._directions.get(name)
@@ -180,7 +176,13 @@ class Replayer:
         elif direction == b"RESTOREDB":
             self._restore(args)
         elif direction == b"FUNCTION":
-            self._change_libraries(args)
+            change_libraries(self._libraries, args)
+        elif direction == b"ECHO":
+            scope, position = decode_position(args[0] if len(args) == 1 else b"")
+            if position is None:
+                self.positions.pop(scope, None)
+            else:
+                self.positions[scope] = position
         elif direction == b"FCALL":
             raise unsupported(
                 "a function's call (FCALL) in place of its effects", Fault.UNREPEATABLE
@@ -208,20 +210,32 @@ class Replayer:
         else:
             raise _failure(b"RESTOREDB", args, b"ERR no restore has begun")
 
-    def _change_libraries(self, args: list[bytes]) -> None:
-        action = args[0].upper() if args else b""
-        if action == b"FLUSH":
-            self._libraries.clear()
-        elif action == b"LOAD" and len(args) > 1:
-            self.add_libraries([args[-1]])
-        elif action == b"DELETE" and len(args) == 2 and args[1] in self._libraries:
-            del self._libraries[args[1]]
-        elif action == b"RESTORE" and len(args) > 1:
-            if len(args) > 2 and args[2].upper() == b"FLUSH":
-                self._libraries.clear()
-            self.add_libraries(restore_functions(args[1]))
-        else:
-            raise _failure(b"FUNCTION", args, b"ERR no such library or subcommand")
+
+def change_libraries(libraries: dict[bytes, bytes], args: list[bytes]) -> None:
+    """Repeat a FUNCTION command on libraries' codes, which are by name."""
+    action = args[0].upper() if args else b""
+    if action == b"FLUSH":
+        libraries.clear()
+    elif action == b"LOAD" and len(args) > 1:
+        _add_libraries(libraries, [args[-1]])
+    elif action == b"DELETE" and len(args) == 2 and args[1] in libraries:
+        del libraries[args[1]]
+    elif action == b"RESTORE" and len(args) > 1:
+        if len(args) > 2 and args[2].upper() == b"FLUSH":
+            libraries.clear()
+        _add_libraries(libraries, restore_functions(args[1]))
+    else:
+        raise _failure(b"FUNCTION", args, b"ERR no such library or subcommand")
+
+
+def _add_libraries(libraries: dict[bytes, bytes], codes: list[bytes]) -> None:
+    for code in codes:
+        try:
+            libraries[library_name(code)] = code
+        except ReplyError as error:
+            refused = f"the function library {quote(code)}"
+            text = f"holds {refused}, refused with {quote(error.text)}"
+            raise FormatError(text, Fault.REFUSED_LIBRARY) from None
 
 
 def _failure(name: bytes, args: list[bytes], error: bytes) -> FormatError:

@@ -48,6 +48,12 @@ def write_command(out: BytesWriter, name: bytes, args: list[bytes]) -> None:
         write_bulk(out, arg)
 
 
+def encode_command(name: bytes, *args: bytes) -> bytes:
+    out = BytesWriter()
+    write_command(out, name, list(args))
+    return out.getvalue()
+
+
 @final
 class Reply:
     """Replies that wait to be sent, in the protocol version that their client speaks."""

@@ -29,8 +29,10 @@ from shardkv.net.connection_table import ConnectionTable
 from shardkv.net.event_loop import EventLoop
 from shardkv.net.links import Links
 from shardkv.net.poller import Poller
+from shardkv.net.replicator_link import ReplicatorLink
 from shardkv.proxy.connection import ProxyConnection
 from shardkv.proxy.event_order import BATCH_ENDED, CAUGHT_UP, EventOrder
+from shardkv.proxy.replicated_messages import MessageFeed, deliver
 from shardkv.proxy.topics import ProxyTopics
 from shardkv.proxy.worker_links import WorkerLinks
 
@@ -50,9 +52,14 @@ class Proxy(EventLoop):
         )
         parts.clients = connections = ConnectionTable(shared, poller, self._topics, scoreboard)
         self._published_behind: i64 = 0
+        replicator = ReplicatorLink(PROXY_NUMBER, links, scoreboard)
+        parts.replicas = self._message_feed = MessageFeed(replicator)
+        replicator.on_message = lambda message: deliver(self.context, message)
         self.change_listeners: Callable[[Any], None] = lambda message: None
         scoreboard.set(DELIVERY_BEHIND, 0)  # The last proxy may have died while it was behind.
-        super().__init__(ServerContext(parts, [], PROXY_NUMBER), connections, links, self._workers)
+        super().__init__(
+            ServerContext(parts, [], PROXY_NUMBER), connections, links, self._workers, replicator
+        )
 
     def new_connection(self, client: Client) -> ProxyConnection:
         return ProxyConnection(self.context, self.connections, client, self._workers, self._events)
@@ -72,6 +79,8 @@ class Proxy(EventLoop):
         if events.behind != self._published_behind:
             self._published_behind = events.behind
             self.scoreboard.set(DELIVERY_BEHIND, events.behind)
+        if self._message_feed.unsent:
+            self._message_feed.send()
         self.flush_links()  # The workers can start while the replies are written.
         self.send_replies()
 

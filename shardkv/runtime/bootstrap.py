@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import setproctitle
 
 from shardkv.config.settings import Settings
-from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.context import PROXY_NUMBER, REPLICATOR_NUMBER
 from shardkv.engine.shared_state import SETTINGS, SharedState
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer, Start
@@ -29,7 +29,7 @@ class Startup:
 
 
 def process_name(number: int) -> str:
-    return "proxy" if number == PROXY_NUMBER else f"worker-{number}"
+    return {PROXY_NUMBER: "proxy", REPLICATOR_NUMBER: "replicator"}.get(number, f"worker-{number}")
 
 
 def bootstrap(link: int) -> Startup:

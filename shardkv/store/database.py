@@ -101,6 +101,7 @@ class Database:
     ) -> None:
         self.index = index
         self.tenant: i64 = 0  # The id of the tenant whose clients may use it, or 0 for the host.
+        self.is_replica = False  # Only its master expires and evicts its keys.
         self.table = Table()  # Only modules in `store` may use it.
         self.limits = limits
         self.execution = execution
@@ -195,7 +196,7 @@ class Database:
         return self.table.kind() if self.is_live(key) else i64(MISSING)
 
     def is_overdue(self, key: bytes) -> bool:
-        """Whether the key has expired, but is still stored because writes are paused."""
+        """Whether the key has expired, but is still stored."""
         return not self.is_live(key) and self.table.find(key)
 
     def footprint(self, key: bytes) -> i64:
@@ -215,21 +216,27 @@ class Database:
         if table.deadlines is None:
             return True
         if self.is_due(table.deadline()):
-            if not self.execution.keeps_due_keys():
+            if not self._keeps_due_keys():
                 self.stats.expired += 1
                 self._drop(key, EXPIRED, b"expired")
             return False
         if table.kind() == HASH:
             value = table.value()
-            if value is None or self.execution.keeps_due_keys():
+            if value is None or self._keeps_due_keys():
                 return True
             if self.is_due(value.next_deadline()):
                 return self._expire_fields(key, value, EVERYTHING)
         return True
 
+    def hides_due_keys(self) -> bool:
+        """Whether expired keys and fields look gone but stay: on a replica, or during a pause."""
+        return self.is_replica or self.execution.paused
+
     def is_due(self, deadline: i64) -> bool:
         return (
-            deadline != NO_DEADLINE and deadline < self.execution.now and not self.execution.loading
+            deadline != NO_DEADLINE
+            and deadline < self.execution.now
+            and not self.execution.replaying
         )
 
     # Writing. Each of these counts the change, tells the observers and keeps snapshots right.
@@ -356,6 +363,11 @@ class Database:
         stop = min(cursor + AHEAD, buckets)
         return self._entries_in(cursor, stop), stop if stop < buckets else i64(0)
 
+    def set_replica(self, is_replica: bool) -> None:
+        if is_replica != self.is_replica:
+            self.is_replica = is_replica
+            self._note_change()
+
     def reserve(self, keys: i64) -> None:
         """Prepare an empty db for so many keys."""
         self.table.reserve(keys)
@@ -411,6 +423,10 @@ class Database:
         return value if value.size() >= _LARGE_COLLECTION else None
 
     # Internals
+
+    def _keeps_due_keys(self) -> bool:
+        """A write that runs all the same does delete them, or its replay would find them."""
+        return self.hides_due_keys() and not self.execution.writing
 
     def _exchange(self, table: Table) -> Table:
         """Put another table in place of this db's, and return the old one."""

@@ -17,13 +17,18 @@ class ExecutionContext:
 
     def __init__(self) -> None:
         self.now: i64 = 0  # Milliseconds since the epoch.
-        self.loading = False  # Nothing expires during a replay, since the log has the deletions.
+        self.loading = False
+        # The command is from a log or a master. Nothing expires, since those have the deletions.
+        self.replaying = False
         self.paused = False  # During CLIENT PAUSE, expired keys look missing but are not deleted.
         self.reading = False  # Lookups count as hits or misses, and update access clocks.
         self.writing = False  # The command may edit the values that lookups return.
         self.touching = True
         self.client_id: i64 = 0
         self.is_suspended = False
+
+    def set_loading(self, loading: bool) -> None:
+        self.loading = self.replaying = loading
 
     def suspend(self) -> Suspended:
         """Set the running command aside while other work is done. The clock stays where it is."""
@@ -43,16 +48,9 @@ class ExecutionContext:
             kept
         )
 
-    def keeps_due_keys(self) -> bool:
-        """Whether expired keys must stay stored, because writes are paused.
-
-        A write that runs despite the pause does delete them, or its replay would find them.
-        """
-        return self.paused and not self.writing
-
     def has_passed(self, deadline: i64) -> bool:
         """Whether setting this deadline should delete at once."""
-        return deadline <= self.now and not self.loading
+        return deadline <= self.now and not self.replaying
 
 
 @final

@@ -21,7 +21,11 @@ from shardkv.protocol.reply import Reply
 _KEPT_CAPACITY: Final = 1 << 20
 _SELECT: Final = b"*2\r\n$6\r\nSELECT\r\n$%d\r\n%b\r\n"
 _ONE_SECTION: Final[list[int]] = []
-_NO_DB: Final = -2  # Also the db of MULTI and EXEC, which every sink gets.
+_SELECT_START: Final = b"*2\r\n$6\r\nSELECT\r\n"
+NO_SECTION_DB: Final = -2  # Also the db of MULTI, EXEC and notes, which every sink gets.
+MULTI: Final = b"*1\r\n$5\r\nMULTI\r\n"
+EXEC: Final = b"*1\r\n$4\r\nEXEC\r\n"
+SWAP_START: Final = b"*3\r\n$6\r\nSWAPDB\r\n"
 
 
 @final
@@ -38,17 +42,30 @@ class Batch:
         self.sequence = sequence  # It counts this process's batches, from 1.
         self.time = time  # Unix milliseconds.
         self.hold = hold  # The hold's annotation, if other workers have parts of the same work.
+        self.is_restore = False  # Its effects fill a staging db, or swap one in.
         self.pieces = pieces  # Together they are the effects, in RESP.
         # A section is a run of effects on one db. Most batches have only one.
         self._first_db = first_db
         self._later = later  # For each further section, its db and then its offset.
 
     def dbs(self) -> set[int]:
-        return {db for db in self._section_dbs() if db != _NO_DB}
+        return {db for db in self._section_dbs() if db != NO_SECTION_DB}
 
     def _section_dbs(self) -> list[int]:
         first: int = self._first_db
         return [first] + self._later[::2]
+
+    def sections(self) -> list[tuple[int, bytes]]:
+        """Each run of effects with its db, and without its SELECT. Some are empty."""
+        effects = b"".join(self.pieces)
+        starts = [0] + self._later[1::2] + [len(effects)]
+        sections: list[tuple[int, bytes]] = []
+        for number, db in enumerate(self._section_dbs()):
+            start, end = starts[number], starts[number + 1]
+            if start < end and effects.startswith(_SELECT_START, start):
+                start = effects.find(b"\n", effects.find(b"\n", start + len(_SELECT_START)) + 1) + 1
+            sections.append((db, effects[start:end]))
+        return sections
 
     def only(self, dbs: frozenset[int]) -> "Batch | None":
         """Its effects on these dbs, if it has any."""
@@ -63,11 +80,13 @@ class Batch:
         sections: list[int] = []
         size = 0
         for number, db in enumerate(self._section_dbs()):
-            if db == _NO_DB or db in dbs:
+            if db == NO_SECTION_DB or db in dbs:
                 sections += [db, size]
                 pieces.append(effects[starts[number] : starts[number + 1]])
                 size += len(pieces[-1])
-        return Batch(self.sequence, self.time, self.hold, pieces, sections[0], sections[2:])
+        part = Batch(self.sequence, self.time, self.hold, pieces, sections[0], sections[2:])
+        part.is_restore = self.is_restore
+        return part
 
 
 class Sink:
@@ -75,6 +94,7 @@ class Sink:
 
     def __init__(self, dbs: frozenset[int] | None) -> None:
         self.dbs = dbs
+        self.is_log = False
 
     def accept(self, batch: Batch) -> bool:
         """Only the log may give False, if it cannot write.
@@ -103,7 +123,8 @@ class Journal:
     def __init__(self) -> None:
         self.enabled = False  # Whether there is a sink.
         self.changes: i64 = 0  # Counted whether or not effects are kept.
-        self.recorded: i64 = 0  # The effects that have been kept.
+        self.recorded: i64 = 0  # The effects that have been kept for the log.
+        self.is_streamed = False  # Some sink may pass on a part of a batch without the rest.
         self.expiries: list[tuple[int, bytes, list[bytes]]] | None = None  # Kept for a savepoint.
         # Raises ReplyError unless effects of so many bytes can be kept. Moves and swaps ask.
         self.require_room: Callable[[int], None] = lambda size: None
@@ -111,11 +132,13 @@ class Journal:
         self._wanted: frozenset[int] | None = None  # By any sink. None is every db.
         self.sequence: i64 = 0  # That of the last batch.
         self._effects = Reply(False, _KEPT_CAPACITY)  # It copies no large value.
-        self._first_db: i64 = _NO_DB
+        self._first_db: i64 = NO_SECTION_DB
         self._sections: list[int] = []  # Those after the first, as in a Batch.
-        self._encoded_db: i64 = _NO_DB  # Most batches select the same db as the one before.
+        self._encoded_db: i64 = NO_SECTION_DB  # Most batches select the same db as the one before.
         self._encoded_select = b""
-        self._db: i64 = _NO_DB
+        self._db: i64 = NO_SECTION_DB
+        self._db_is_logged = False
+        self._has_restore = False
         self._group_depth: i64 = 0
         self._group_open = False
         self._size_before_group: i64 = 0
@@ -126,8 +149,8 @@ class Journal:
 
     # Sinks
 
-    def add_sink(self, sink: Sink, first: bool = False) -> None:
-        self._sinks.insert(0 if first else len(self._sinks), sink)
+    def add_sink(self, sink: Sink) -> None:
+        self._sinks.insert(0 if sink.is_log else len(self._sinks), sink)
         self._review_sinks()
 
     def remove_sink(self, sink: Sink) -> None:
@@ -138,6 +161,13 @@ class Journal:
     def wants(self, db: i64) -> bool:
         wanted = self._wanted
         return self.enabled and (wanted is None or db in wanted)
+
+    def logs(self, db: i64) -> bool:
+        """Whether the log wants the db."""
+        if not self._sinks or not self._sinks[0].is_log:
+            return False
+        dbs = self._sinks[0].dbs
+        return dbs is None or db in dbs
 
     def can_join(self, first: int, second: int) -> bool:
         """Whether one effect may involve both dbs."""
@@ -152,6 +182,7 @@ class Journal:
         self.sequence += 1
         later = self._sections if len(self._sections) else _ONE_SECTION
         batch = Batch(self.sequence, time, hold, self.take_pieces(), self._first_db, later)
+        batch.is_restore, self._has_restore = self._has_restore, False
         kept = True
         for sink in self._sinks:
             dbs = sink.dbs
@@ -171,19 +202,30 @@ class Journal:
         if self._group_depth and not self._group_open:
             self._group_open = True
             self._write_for_all(b"MULTI")
-        self.recorded += 1
+        if self._db_is_logged:
+            self.recorded += 1
         self._write(name, args)
 
-    def involve(self, db: i64) -> None:
-        """Have the batch name a db that the last effect has changed as well."""
-        self._select(db)
+    def record_swap(self, first: i64, second: i64) -> None:
+        """It is a section by itself, and the next one names the second db."""
+        if self._select(first):
+            self.record(first, b"SWAPDB", [format_int(first), format_int(second)])
+            self._select(second)
+
+    def record_note(self, note: bytes) -> None:
+        """For the log's reader. It changes no db."""
+        if self.enabled:
+            self._begin_section(NO_SECTION_DB)
+            self._write(b"ECHO", [note])
+            self._db = NO_SECTION_DB
 
     def record_encoded(self, db: i64, commands: bytes) -> None:
-        """Effects that are RESP already, and that may leave another db selected."""
+        """A restore's effects, which are RESP already, and may leave another db selected."""
         if self.wants(db):
+            self._has_restore = True
             self._begin_section(db)
             self._effects.raw(commands)
-            self._db = _NO_DB
+            self._db = NO_SECTION_DB
 
     def record_expiry(self, db: i64, name: bytes, args: list[bytes]) -> None:
         """An effect that no command asked for."""
@@ -221,20 +263,22 @@ class Journal:
         size, sections, self.changes, self._db, self._group_open = mark
         self._effects.truncate(size)
         del self._sections[sections:]
+        self._db_is_logged = not self.is_streamed or self.logs(self._db)
 
     def take(self) -> bytes:
         """Remove the effects so far, without publishing them."""
         return b"".join(self.take_pieces())
 
     def take_pieces(self) -> list[bytes]:
-        self._db = _NO_DB
+        self._db = NO_SECTION_DB
         if len(self._sections):
             self._sections = []
         return self._effects.take_pieces()
 
     def _review_sinks(self) -> None:
         self.enabled = len(self._sinks) > 0
-        self._db = _NO_DB
+        self.is_streamed = any(not sink.is_log for sink in self._sinks)
+        self._db = NO_SECTION_DB
         self._wanted = None
         wanted: set[int] = set()
         for sink in self._sinks:
@@ -248,6 +292,7 @@ class Journal:
         if not self.wants(db):
             return False
         self._db = db
+        self._db_is_logged = not self.is_streamed or self.logs(db)
         self._begin_section(db)
         if db != self._encoded_db:
             number = format_int(db)
@@ -264,7 +309,7 @@ class Journal:
             self._first_db = db
 
     def _write_for_all(self, name: bytes) -> None:
-        self._begin_section(_NO_DB)
+        self._begin_section(NO_SECTION_DB)
         self._write(name, [])
         self._begin_section(self._db)
 

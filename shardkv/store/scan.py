@@ -79,13 +79,13 @@ def _may_be_gone(db: Database) -> bool:
 def random_key(db: Database) -> bytes | None:
     """A random key that has not expired.
 
-    While writes are paused expired keys stay, so after many tries one of those will do.
+    Expired keys may stay, so after many tries one of those will do.
     """
     tries: i64 = 0
     while db.table.count:
         db.table.sample()
         key = db.table.key()
         tries += 1
-        if db.is_live(key) or (db.execution.paused and tries >= _PAUSED_TRIES):
+        if db.is_live(key) or (db.hides_due_keys() and tries >= _PAUSED_TRIES):
             return key
     return None

@@ -9,7 +9,7 @@ from mypy_extensions import i64
 from shardkv.engine.blocking import stop_waiting
 from shardkv.engine.call import BLOCKED, DONE, ELSEWHERE, FOR_SERVER, HELD, NEEDS_HOLD
 from shardkv.engine.client import CLOSING, PINNED, Client, client_from
-from shardkv.engine.command import BLOCKING, MAY_WRITE, WRITE
+from shardkv.engine.command import MAY_WRITE, WRITE
 from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import execute, reject
 from shardkv.engine.registry import look_up
@@ -70,9 +70,6 @@ class WorkerConnection(Connection):
             self._verdict = DONE
             self.table.scheduler.end_turn()
         else:
-            if verdict == FOR_SERVER and self.command.flags & BLOCKING:
-                # WAITAOF has the supervisor sync what this turn has written.
-                self.parts.log_writer.commit()
             super().divert(verdict)
 
     def after_request(self) -> None:

@@ -79,7 +79,7 @@ class ControlHandler:
             case m.SwitchMoveLog():
                 self._worker.log_writer.move_log.switch(message.path)
             case m.BeginSnapshot():
-                self._at_once(message.ticket, lambda: files.begin_snapshot(message.dbs))
+                self._at_once(message.ticket, lambda: files.begin_snapshot(message))
             case m.Serve():
                 self._at_once(message.ticket, lambda: files.serve(message.truncate_to, message.log))
             case m.WriteSnapshot():

@@ -54,6 +54,8 @@ class HoldParticipant:
         log = self._log_writer.log
         self._prepared_from = None if log is None else log.size
         logged = self._log_writer.commit(message.annotation)
+        if message.annotation:
+            self._worker.replication.feeds.finish_part(message.annotation)
         self._worker.answer(message.ticket, error=b"" if logged else self._conditions.log_failure)
 
     def roll_back(self) -> bool:

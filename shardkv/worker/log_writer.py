@@ -47,6 +47,7 @@ class LogWriter:
         self.membership = LogMembership(context, self.move_log)
         self.syncs_every_turn = False  # For some db.
         self.syncs_in_background = False
+        self.before_unload: Callable[[], None] = lambda: None
         self._context = context
         self._connections = connections
         self._status = status
@@ -115,6 +116,7 @@ class LogWriter:
         assert self.log is not None
         keyspace = self._context.keyspace
         self._status.set_loading(True)
+        self.before_unload()
         self.log.cut(log_size)
         self.use_log(None)
         for db in keyspace.owned:
@@ -205,7 +207,7 @@ class LogWriter:
         journal.remove_sink(self._sink)
         self._sink = LogSink(self, self.membership.logged_dbs())
         if self.log is not None:
-            journal.add_sink(self._sink, first=True)
+            journal.add_sink(self._sink)
 
     def _settle_membership(self, may_leave: bool) -> None:
         """What cannot be done now is tried again after each batch."""
@@ -258,6 +260,7 @@ class LogWriter:
 class LogSink(Sink):
     def __init__(self, writer: LogWriter, dbs: frozenset[int] | None) -> None:
         super().__init__(dbs)
+        self.is_log = True
         self._writer = writer
 
     def accept(self, batch: Batch) -> bool:

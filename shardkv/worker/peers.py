@@ -98,5 +98,5 @@ class WorkerPeers(ScoreboardPeers):
         self.scoreboard.publish(self.number, RUNNING, running)
 
     def _forward(self, process: int, name: str, args: Any) -> Any:
-        now = int(self._execution.now)
-        return self._supervisor.ask(lambda ticket: Forward(ticket, process, name, args, now))
+        fields = (process, name, args, int(self._execution.now), self._execution.replaying)
+        return self._supervisor.ask(lambda ticket: Forward(ticket, *fields))

@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from shardkv.formats.aof.annotations import continuation_annotation
+from shardkv.formats.aof.positions import Position
 from shardkv.formats.errors import Fault
-from shardkv.ipc.messages import Import, Load, Loaded, Stage, WriteSnapshot
+from shardkv.ipc.messages import BeginSnapshot, Import, Load, Loaded, Stage, Writes, WriteSnapshot
 from shardkv.ipc.scoreboard import LOADED_BYTES
 from shardkv.net.loop_driver import LoopDriver
 from shardkv.persistence.aof import AppendLog
@@ -32,6 +33,7 @@ class WorkerPersistence:
         self._snapshot: SnapshotJob | None = None
         self._restoration: Restoration | None = None
         self._loaded_logs: list[str] = []
+        self._positions: dict[bytes, Position] = {}
 
     async def load(self, order: Load | Import) -> Loaded:
         worker = self._worker
@@ -53,6 +55,7 @@ class WorkerPersistence:
             ) from None
         worker.context.keyspace.ready.clear()
         worker.log_writer.last_holds = loader.last_holds
+        self._positions = loader.positions
         gc.freeze()
         return loader.result()
 
@@ -67,6 +70,7 @@ class WorkerPersistence:
         self._worker.log_writer.use_log(None if log is None else AppendLog(log, opening))
         self._worker.log_writer.finish_load()
         self._worker.status.set_loading(False)
+        self._worker.replication.start(self._positions)
         self._worker.log_writer.commit()  # Unlogged dbs leave before any client can write to them.
         for db in self._worker.context.keyspace.owned:
             db.announce_reload()
@@ -77,10 +81,10 @@ class WorkerPersistence:
         """Go on in a new log, or without one. If this raises, the old log is still in use."""
         writer = self._worker.log_writer
         old, opening = writer.log, b""
+        writer.commit()
         if old is None:
             writer.last_holds = LastHolds()  # Every shard starts afresh when the log is turned on.
         else:
-            writer.commit()
             # Once a sync has failed another proves nothing, and writes wait for the new base.
             finished = old.retry(not old.sync_failure)
             writer.review()
@@ -93,17 +97,22 @@ class WorkerPersistence:
                 new.cut(0)  # A load accepts a torn tail only in the last log that is not empty.
             raise FileError(f"{new.path}: {new.failure}", path=new.path)
         writer.use_log(new)
+        self._worker.replication.log_positions()
+        writer.commit()
 
-    def begin_snapshot(self, indexes: list[int] | None) -> int:
+    def begin_snapshot(self, order: BeginSnapshot) -> int:
         self.abort_snapshot()
+        if order.mark:
+            self._worker.replicator.feed(Writes(*order.mark))
         keyspace = self._worker.context.keyspace
-        if indexes is None:
+        if order.dbs is None:
             off = self._worker.context.shared.settings.unlogged_dbs()
             # A db that has been turned on belongs in the snapshot, even before it joins the log.
             left_out = self._worker.log_writer.membership.unlogged & off
             dbs = [db for db in keyspace.owned if db.index not in left_out]
         else:
-            dbs = [db for db in keyspace.owned if db.index in indexes]
+            wanted = set(order.dbs)
+            dbs = [db for db in keyspace.owned if db.index in wanted]
         self._snapshot = SnapshotJob(self._worker, dbs)
         return keyspace.journal.changes
 

@@ -9,20 +9,20 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 import trio
-from librt.strings import BytesWriter
 
 from shardkv.config.tenant import HOST
+from shardkv.engine.roles import READ_ONLY
 from shardkv.formats.aof.writer import CommandWriter
-from shardkv.formats.errors import FormatError
+from shardkv.formats.errors import Fault, FormatError
 from shardkv.formats.rdb.reader import RdbReader
-from shardkv.formats.source import Source
 from shardkv.ipc.messages import Stage
 from shardkv.ipc.scoreboard import RESTORE_PROGRESS
 from shardkv.net.loop_driver import LoopDriver
 from shardkv.persistence.aof import AppendLog
-from shardkv.persistence.files import lack_of_room
+from shardkv.persistence.files import FileError, lack_of_room
+from shardkv.persistence.nameless_files import source_of_descriptor
 from shardkv.protocol.errors import INTERNAL, LOADING, TENANT_DELETED, ReplyError
-from shardkv.protocol.reply import write_command
+from shardkv.protocol.reply import encode_command
 from shardkv.runtime.slices import in_slices
 from shardkv.store.database import Database
 from shardkv.store.eviction import Budget, Evictor
@@ -44,6 +44,7 @@ class Restoration:
         self._worker = worker
         self._order = order
         self._fd = fd
+        self._is_sync = order.scope is not None  # The file is a master's snapshot.
         self._namespace = worker.context.namespaces.of(order.tenant)
         self._what = b"tenant" if order.is_whole else b"db"
         self._dbs = [keyspace.database(index) for index in order.sources]
@@ -52,7 +53,7 @@ class Restoration:
         self._stages: dict[int, Evictor] = {}
         # The dbs whose stages go to the change stream, each with the log that it had at first.
         self._streamed = {
-            index: self._log_of(index) for index in order.sources if keyspace.journal.wants(index)
+            index: self._log_of(index) for index in order.sources if keyspace.journal.logs(index)
         }
         self._scope = trio.CancelScope()
         self._dbs_in_file: set[int] = set()
@@ -67,7 +68,6 @@ class Restoration:
                 with open(self._fd, "rb", buffering=0) as file:
                     await trio.lowlevel.checkpoint()
                     self._require_vacancy()
-                    file.seek(0)  # an interrupted attempt has moved the shared offset
                     await in_slices(self._load(file), _SLICE_SECONDS)
                 if log := next(filter(None, self._streamed.values()), None):
                     size = sum(stage.db.used_memory() for stage in self._stages.values())
@@ -81,6 +81,8 @@ class Restoration:
                     await in_slices(self._write_to_log(), _SLICE_SECONDS)
                 return
             except FormatError as error:
+                if self._is_sync:
+                    raise FileError(str(error), error.kind) from None
                 raise ReplyError(b"ERR Bad RDB file: " + os.fsencode(str(error))) from None
             except OSError as error:
                 raise ReplyError(f"ERR Cannot read the upload: {error.strerror}".encode()) from None
@@ -101,7 +103,7 @@ class Restoration:
         """None while writes are paused."""
         worker = self._worker
         worker.catch_up()
-        if worker.context.keyspace.execution.paused:
+        if worker.context.keyspace.execution.paused and not self._is_sync:
             return None
         self._require_vacancy()
         for stages, room in self._limits():
@@ -111,7 +113,13 @@ class Restoration:
             if refusal := worker.context.conditions.refusal_for(db.index):
                 raise ReplyError(refusal)
         changed = [db for db in self._dbs if db.index in self._stages or db.size()]
-        self._append({db.index: self._commit_of(db.index) for db in changed}, sync=True)
+        commits = self._for_log({db.index: self._commit_of(db.index) for db in changed})
+        if self._is_sync:  # The hold logs these, with the other workers' parts.
+            for index, encoded in commits.items():
+                worker.context.keyspace.journal.record_encoded(index, encoded)
+        elif commits:
+            worker.log_writer.commit_encoded(commits, sync=True)
+        worker.replication.before_swap([db.index for db in self._dbs], self._order.scope)
         for db in changed:
             swap_in(worker.context.keyspace, self._stage_of(db).db, db)
         worker.status.publish()
@@ -129,9 +137,10 @@ class Restoration:
     # Loading
 
     def _load(self, file: BinaryIO) -> Iterator[None]:
-        source = Source(file.read, os.fstat(file.fileno()).st_size)
-        reader = RdbReader(source, self._stage_for, self._worker.context.keyspace.execution.now)
-        reader.only_keys = True
+        source = source_of_descriptor(file.fileno())
+        now = 0 if self._is_sync else self._worker.context.keyspace.execution.now
+        reader = RdbReader(source, self._stage_for, now)
+        reader.only_keys = not self._is_sync
         more = True
         while more:
             more = reader.step()
@@ -148,6 +157,9 @@ class Restoration:
     def _stage_for(self, index: int) -> Database | None:
         numbers = self._order.numbers
         number = index if numbers is None else numbers.get(index)
+        if number is None and self._is_sync:
+            lack = "which is beyond `databases` here, or is a tenant's"
+            raise FormatError(f"has db {index}, {lack}", Fault.TOO_FEW_DATABASES)
         if number is None:
             return None  # It is the host's, or another tenant's.
         db = self._filled_by.get(number)
@@ -156,7 +168,7 @@ class Restoration:
         if self._order.is_whole:
             beyond = b"ERR The file has db %d, but the tenant's `databases` is %d."
             raise ReplyError(beyond % (number, len(self._dbs)))
-        if len(self._dbs_in_file) < _MOST_DBS_NAMED:
+        if not self._is_sync and len(self._dbs_in_file) < _MOST_DBS_NAMED:
             self._dbs_in_file.add(number)
         return None
 
@@ -170,7 +182,9 @@ class Restoration:
     def _require_vacancy(self) -> None:
         """The dbs may also have changed hands since the restore was asked for."""
         numbers = self._namespace.dbs
-        for db in self._dbs:
+        for db in [] if self._is_sync else self._dbs:
+            if db.is_replica:
+                raise ReplyError(READ_ONLY)
             if db.tenant != self._order.tenant:
                 refusal = numbers.refusal(db.index) if db.index in numbers.given_away else LOADING
                 raise ReplyError(refusal if self._order.tenant == HOST else TENANT_DELETED)
@@ -196,6 +210,8 @@ class Restoration:
 
         What the dbs hold now counts as free, and so does all that `maxmemory` could evict.
         """
+        if self._is_sync:
+            return
         worker = self._worker
         eviction = worker.context.eviction
         groups: dict[Budget | None, list[Database]] = {}
@@ -227,10 +243,10 @@ class Restoration:
 
     def _write_to_log(self) -> Iterator[None]:
         stages = {index: each.db for index, each in self._stages.items() if index in self._streamed}
-        select = _encoded(b"SELECT", b"%d" % STAGING_INDEX)
+        select = encode_command(b"SELECT", b"%d" % STAGING_INDEX)
         total, done = max(sum(stage.size() for stage in stages.values()), 1), 0
         for position, (index, stage) in enumerate(stages.items()):
-            opening = _encoded(b"RESTOREDB", b"NEXT" if position else b"BEGIN", b"%d" % index)
+            opening = encode_command(b"RESTOREDB", b"NEXT" if position else b"BEGIN", b"%d" % index)
             self._append({index: opening}, sync=False)
             stage.index = STAGING_INDEX
             snapshot = Snapshot([stage])
@@ -247,16 +263,20 @@ class Restoration:
 
     def _commit_of(self, index: int) -> bytes:
         if index in self._stages:
-            return _encoded(b"RESTOREDB", b"COMMIT", b"%d" % index)
-        return _encoded(b"SELECT", b"%d" % index) + _encoded(b"FLUSHDB")
+            return encode_command(b"RESTOREDB", b"COMMIT", b"%d" % index)
+        return encode_command(b"SELECT", b"%d" % index) + encode_command(b"FLUSHDB")
 
     def _append(self, commands: dict[int, bytes], sync: bool) -> None:
         """Publish each db's commands, as one batch."""
+        if wanted := self._for_log(commands):
+            self._worker.log_writer.commit_encoded(wanted, sync)
+
+    def _for_log(self, commands: dict[int, bytes]) -> dict[int, bytes]:
         worker = self._worker
         worker.log_writer.commit()  # A db may be about to join or leave the log.
         wanted = {}
         for index, encoded in commands.items():
-            if not worker.context.keyspace.journal.wants(index):
+            if not worker.context.keyspace.journal.logs(index):
                 # The stream now lacks a part. The supervisor takes a snapshot instead, unless the
                 # db is never on disk.
                 self._streamed.pop(index, None)
@@ -264,8 +284,7 @@ class Restoration:
                 raise ReplyError(b"ERR The log was replaced during the restore")
             else:
                 wanted[index] = encoded
-        if wanted:
-            worker.log_writer.commit_encoded(wanted, sync)
+        return wanted
 
     def _log_of(self, index: int) -> AppendLog | None:
         log_writer = self._worker.log_writer
@@ -277,9 +296,3 @@ class Restoration:
 
 def _excess(stages: list[Evictor], room: int) -> int:
     return sum(stage.db.used_memory() for stage in stages) - max(room, 0)
-
-
-def _encoded(name: bytes, *args: bytes) -> bytes:
-    out = BytesWriter()
-    write_command(out, name, list(args))
-    return out.getvalue()

@@ -36,6 +36,7 @@ from shardkv.net.connection_table import ConnectionTable
 from shardkv.net.event_loop import EventLoop
 from shardkv.net.links import Links
 from shardkv.net.poller import READABLE, Poller
+from shardkv.net.replicator_link import ReplicatorLink
 from shardkv.net.supervisor_link import SupervisorLink
 from shardkv.worker.connections import (
     ConnectionParts,
@@ -48,6 +49,8 @@ from shardkv.worker.log_writer import LogWriter
 from shardkv.worker.outbound import SocketOutbound
 from shardkv.worker.peers import WorkerPeers
 from shardkv.worker.proxy_link import ProxyLink
+from shardkv.worker.replica_waits import ReplicaWaits
+from shardkv.worker.replication import WorkerReplication
 from shardkv.worker.status import WorkerStatus
 
 
@@ -84,6 +87,8 @@ class Worker(EventLoop):
         parts.peers = self.peers = WorkerPeers(
             shared, number, placement, scoreboard, connections, self._proxy, parts.execution
         )
+        replicator = ReplicatorLink(number, links, scoreboard)
+        parts.replicas = self._waits = ReplicaWaits(replicator, supervisor_link)
         parts.outbound = SocketOutbound(parts.timers)
         parts.serve_while_busy = self._turn_inside_script
         parts.publish_stats = lambda: self.status.publish()
@@ -97,7 +102,9 @@ class Worker(EventLoop):
         self._parts = ConnectionParts(
             context, connections, self._proxy, self.peers, self.log_writer
         )
-        super().__init__(context, connections, links, self.peers)
+        self.replication = WorkerReplication(self._parts, replicator, self._waits)
+        self.log_writer.before_unload = self.replication.stop
+        super().__init__(context, connections, links, self.peers, replicator)
 
     # The turn
 
@@ -132,6 +139,10 @@ class Worker(EventLoop):
             self.connections.unsent += writers
         else:
             self.log_writer.commit()
+            if self.replication.feeds.has_ended:
+                self.replication.feeds.remove_ended()
+            if self._waits.unsent:
+                self._waits.send_requests()
             self.status.publish_if_changed()
             self.send_results_and_replies()
 
@@ -207,7 +218,9 @@ class Worker(EventLoop):
         self.context.keyspace.execution.now = step.now
         self.log_writer.let_dbs_join()
         earlier = self._proxy.count_events()
+        self.context.keyspace.execution.replaying = step.replaying
         value, error = self.run_procedure(step.procedure, step.args)
+        self.context.keyspace.execution.replaying = False
         self.answer(step.ticket, value, error, self._proxy.take_events(earlier))
 
     def _turn_inside_script(self) -> None:

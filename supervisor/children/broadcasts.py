@@ -7,10 +7,11 @@ from typing import Any
 
 import trio
 
-from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.context import PROXY_NUMBER, REPLICATOR_NUMBER
 from shardkv.ipc.messages import Answer, Invoke
 from shardkv.ipc.scoreboard import RUNNING
-from shardkv_supervisor.children.child import Child, Pending
+from shardkv_supervisor.children.child import Child
+from shardkv_supervisor.children.conversation import Pending
 from shardkv_supervisor.children.fleet import Fleet
 
 # The worker that serves nobody until this task is done, since it asked in a MULTI or a script.
@@ -38,7 +39,7 @@ class Broadcasts:
         asked = {
             child: self._ask(child, procedure, args, on_answer)
             for _, child in sorted(self._fleet.children.items())
-            if among is None or child.number in among
+            if child.number != REPLICATOR_NUMBER and (among is None or child.number in among)
             if self._unanswered.get(child, 0) < _MOST_UNANSWERED
         }
         # A child that has been silent for long already is not waited for again.

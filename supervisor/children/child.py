@@ -1,7 +1,6 @@
 """One child process, and the conversation with it."""
 
 import contextlib
-import os
 import signal
 import socket
 from collections.abc import Callable, Iterable
@@ -11,104 +10,50 @@ from typing import Any
 
 import trio
 
-from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.context import PROXY_NUMBER, REPLICATOR_NUMBER
 from shardkv.engine.procedures import Procedure
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer, Invoke
 from shardkv.ipc.scoreboard import Scoreboard
-from shardkv.protocol.errors import FileReplyError, ReplyError
+from shardkv.protocol.errors import ReplyError
 from shardkv.proxy.main import main as proxy_main
 from shardkv.runtime.bootstrap import process_name
 from shardkv.worker.main import main as worker_main
+from shardkv_supervisor.children.conversation import Conversation, Pending
 from shardkv_supervisor.children.forking import Fork
+from shardkv_supervisor.replicator.main import main as replicator_main
 
-DIED = b"ERR A worker died while this command ran, so it may or may not have taken effect"
+_MAINS = {PROXY_NUMBER: proxy_main, REPLICATOR_NUMBER: replicator_main}
 
 # Every child is a fork of this process, and so has the implementation.
 _PING: Procedure[None] = Procedure("ping")
 _PING.implement(lambda context: None)
 
 
-class Pending:
-    """A request whose answer has yet to come. A child's death answers it with DIED."""
-
-    def __init__(self, ticket: int = 0) -> None:
-        self.ticket = ticket
-        self.answered = trio.Event()
-        self.answer = Answer(0, error=DIED)
-        self.on_answer: Callable[[Answer], None] | None = None
-
-    def resolve(self, answer: Answer) -> None:
-        self.answer = answer
-        self.answered.set()
-        if self.on_answer is not None:
-            self.on_answer(answer)
-
-    async def value(self) -> Any:
-        await self.answered.wait()
-        if self.answer.error and self.answer.value:
-            kind, path, offset = self.answer.value
-            raise FileReplyError(self.answer.error, (kind, path, offset))
-        if self.answer.error:
-            raise ReplyError(self.answer.error)
-        return self.answer.value
-
-
-class Child:
+class Child(Conversation):
     def __init__(self, number: int, scoreboard: Scoreboard, inherited: Iterable[int]) -> None:
         self.number = number
         self.name = process_name(number)
         self.ready = False  # a worker, that has loaded
-        self.dead = trio.Event()
-        main = proxy_main if number == PROXY_NUMBER else worker_main
+        main = _MAINS.get(number, worker_main)
         ours, theirs = socket.socketpair()
         with ours, theirs:
             link = theirs.fileno()
             self.process = Fork(partial(main, link, scoreboard), [link, *inherited])
-            self._link = Link(ours.detach())
-        self._pending: dict[int, Pending] = {}
-        self._last_ticket = 0
+            super().__init__(Link(ours.detach()))
         self._ping: Pending | None = None
         self._pinged_at = 0.0
-        self._backed_up = trio.Event()
-
-    def send(self, message: Any, descriptor: int = -1) -> None:
-        if self.dead.is_set() and descriptor < 0:
-            return
-        self._link.send(message, descriptor)
-        self._link.flush()
-        if self._link.has_unsent():
-            self._backed_up.set()
-
-    def request(self, kind: Any, *fields: Any, descriptor: int = -1) -> Pending:
-        self._last_ticket += 1
-        pending = Pending(self._last_ticket)
-        if self.dead.is_set():
-            pending.answered.set()
-            if descriptor >= 0:
-                os.close(descriptor)
-        else:
-            self.send(kind(pending.ticket, *fields), descriptor)
-            self._pending[pending.ticket] = pending
-        return pending
-
-    def ask(self, message: Any) -> Pending:
-        """Make a request of a ready-made message, whose own ticket is ignored."""
-        return self.request(type(message), *message[1:])
-
-    def take_descriptor(self) -> int:
-        return self._link.take_descriptor()
 
     async def converse(self, on_message: Callable[["Child", Any], None]) -> None:
         """Until it dies. If cancelled, this kills it."""
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._send_backlog)
+                nursery.start_soon(self.send_backlog)
                 while not self._link.closed:
                     await trio.lowlevel.wait_readable(self._link.fd)
                     for message in self._link.receive():
                         if isinstance(message, Answer):
-                            self._pending.pop(message.ticket).resolve(message)
+                            self.take_answer(message)
                         else:
                             on_message(self, message)
                 nursery.cancel_scope.cancel()
@@ -117,10 +62,7 @@ class Child:
             self.process.kill()
             with trio.CancelScope(shield=True):
                 await self.process.wait()
-            self._link.close()
-            self.dead.set()
-            for pending in self._pending.values():
-                pending.resolve(Answer(0, error=DIED))
+            self.end()
 
     def ping(self) -> None:
         """Ask for a sign of life, unless the last such request is still unanswered."""
@@ -143,14 +85,6 @@ class Child:
     def cause_of_death(self) -> str:
         code = self.process.returncode or 0
         return f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
-
-    async def _send_backlog(self) -> None:
-        while True:
-            await self._backed_up.wait()
-            self._backed_up = trio.Event()
-            while self._link.has_unsent():
-                await trio.lowlevel.wait_writable(self._link.fd)
-                self._link.flush()
 
 
 async def all_values(requests: list[Pending]) -> list[Any]:

@@ -69,7 +69,7 @@ class Fleet:
         recover: Callable[[Child], Awaitable[None]],
         task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
     ) -> None:
-        """Keep one child running, for ever. `recover` readies each replacement of a worker."""
+        """Keep one child running, for ever. `recover` readies each replacement but the proxy's."""
         early_deaths = 0
         has_started = False
 
@@ -186,7 +186,8 @@ class Fleet:
         for topic, entries in self.shared.topics.items():
             for key, value in entries.items():
                 child.send(Change(0, topic, key, value))
-        peers = [c for c in self.children.values() if PROXY_NUMBER in (c.number, child.number)]
+        # Workers have no links to each other, and every other pair of children has one.
+        peers = [c for c in self.children.values() if min(c.number, child.number) < 0]
         pairs = [socket.socketpair() for _ in peers]  # first, since descriptors may have run out
         self.children[child.number] = child
         for peer, (one_end, other_end) in zip(peers, pairs, strict=True):
@@ -197,7 +198,7 @@ class Fleet:
         self.share(FLEET, None, None)  # nobody runs another command before taking the new links
 
     def _what_was_running(self, number: int) -> str:
-        running = 0 if number == PROXY_NUMBER else int(self.scoreboard.stat(number, RUNNING))
+        running = 0 if number < 0 else int(self.scoreboard.stat(number, RUNNING))
         if not running:
             return ""
         command, db = divmod(running, 1 << RUNNING_DB_BITS)
@@ -210,6 +211,6 @@ class Fleet:
 
     def _strike_off(self, number: int) -> None:
         self.children.pop(number, None)
-        if number != PROXY_NUMBER:
+        if number >= 0:
             self.scoreboard.clear(number)
         self.share(FLEET, None, None)

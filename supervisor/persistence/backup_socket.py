@@ -10,6 +10,7 @@ from typing import BinaryIO
 import trio
 
 from shardkv.commands.admin.server import PrepareLibraries, Selection, Transfer, Upload
+from shardkv.engine.client import REPLICA, Client
 from shardkv.engine.shared_state import KILLED, SharedState
 from shardkv.persistence.files import FileError, describe
 from shardkv.protocol.errors import FileReplyError, ReplyError
@@ -29,12 +30,12 @@ class Transfers:
         self._shared = shared
         self._backups = backups
         # Each transfer's user and scope, by client id.
-        self._running: dict[int, tuple[bytes, trio.CancelScope]] = {}
+        self._running: dict[int, tuple[bytes | None, trio.CancelScope]] = {}
         self._by_tenant: Counter[int] = Counter()
         shared.listen(KILLED, self._kill_clients)
 
     async def serve(
-        self, client_id: int, user: bytes, fd: int, run: Callable[[Transfer], Awaitable[bytes]]
+        self, client: Client, fd: int, run: Callable[[Transfer], Awaitable[bytes]]
     ) -> bytes:
         """Run a transfer, send the final reply that `run` returns, and close the socket.
 
@@ -43,10 +44,12 @@ class Transfers:
         reply = b"-ERR This user has too many backups and restores under way\r\n"
         if fd < 0:
             return reply  # The supervisor had no free descriptor for the socket.
-        allowed = sum(user == other for other, _ in self._running.values()) < MOST_PER_USER
+        user = None if client.mode & REPLICA else client.user  # Replicas have limits of their own.
+        others = sum(user == other for other, _ in self._running.values())
+        allowed = user is None or others < MOST_PER_USER
         peer = trio.socket.from_stdlib_socket(socket.socket(fileno=fd))
         with peer, trio.CancelScope() as scope:
-            self._running[client_id] = user, scope
+            self._running[client.id] = user, scope
             transfer = _SocketTransfer(peer, self._backups, scope, self._by_tenant)
             try:
                 if allowed:
@@ -54,7 +57,7 @@ class Transfers:
                     reply = await run(transfer)
                 await transfer.send(reply)
             finally:
-                del self._running[client_id]
+                del self._running[client.id]
         return reply
 
     def _kill_clients(self, key: bytes | None) -> None:
@@ -76,6 +79,10 @@ class _SocketTransfer:
         self._peer = peer
         self._backups = backups
         self._scope = scope
+
+    @property
+    def descriptor(self) -> int:
+        return self._peer.fileno()
 
     async def send_rdb(self, selection: Selection, framed: bool, with_keys: bool = True) -> None:
         with self._counted(selection), _as_replies(), contextlib.ExitStack() as files:

@@ -7,12 +7,8 @@ disk, they are in memory.
 import contextlib
 import logging
 import os
-import re
-import shutil
-import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from pathlib import Path
 from typing import BinaryIO
 
 import trio
@@ -23,10 +19,16 @@ from shardkv.engine.db_numbers import DbNumbers
 from shardkv.engine.scripts.libraries import code_size, library_codes
 from shardkv.formats.errors import FormatError
 from shardkv.formats.rdb.writer import JoinedRdb, join_rdbs
-from shardkv.formats.source import Source
 from shardkv.ipc.messages import Stage, SwapStage, WriteSnapshot
 from shardkv.ipc.scoreboard import RESTORE_PROGRESS
 from shardkv.persistence.loader import open_source
+from shardkv.persistence.nameless_files import (
+    file_in_memory,
+    file_on_disk,
+    room_in_memory,
+    room_on_disk,
+    source_of_descriptor,
+)
 from shardkv.protocol.errors import TENANT_DELETED, ReplyError
 from shardkv_supervisor.children.child import all_values
 from shardkv_supervisor.children.fleet import Fleet
@@ -66,11 +68,8 @@ class Backups:
         numbers = self._numbers(selection)
         if selection.tenant is None and self._any_unlogged(numbers):
             raise ReplyError(b"ERR The db has db-appendfsync off, and a backup is made on disk")
-        workers = self._workers(numbers)
-        work: Callable[[], Awaitable[JoinedRdb]] = partial(self._take_dbs, selection, files)
-        for worker in workers:  # Every backup claims them in the same order, so none deadlock.
-            work = partial(self._saves.on_worker, worker, work)
-        return await work()
+        work = partial(self._take_dbs, selection, files)
+        return await self._saves.on_workers(self._workers(numbers), work)
 
     @contextlib.asynccontextmanager
     async def spool(self, selection: Selection, size: int) -> AsyncIterator[BinaryIO]:
@@ -165,7 +164,9 @@ class Backups:
                 ask = partial(part.writer.request, descriptor=os.dup(file.fileno()))
                 requests.append(ask(WriteSnapshot, "", False, [], numbers, room))
             await all_values(requests)
-            rdb = join_rdbs([_source_of(file) for file in outputs], functions=codes)
+            rdb = join_rdbs(
+                [source_of_descriptor(file.fileno()) for file in outputs], functions=codes
+            )
             files.push(attempt.pop_all())
             return rdb
 
@@ -211,14 +212,13 @@ class Backups:
 
     async def _nameless_file(self, in_memory: bool) -> BinaryIO:
         if in_memory:
-            return open(os.memfd_create("shardkv-transfer"), "r+b")
+            return file_in_memory()
         await self._directory.attach()
-        return tempfile.TemporaryFile(dir=self._directory.path)
+        return file_on_disk(self._directory.path)
 
     def _room(self, in_memory: bool) -> int:
-        """One file may take half of what is free, so that several together cannot take it all."""
-        free = _available_memory() if in_memory else shutil.disk_usage(self._directory.path).free
-        return (free - self._promised[in_memory]) // 2
+        room = room_in_memory() if in_memory else room_on_disk(self._directory.path)
+        return room - self._promised[in_memory] // 2
 
     def _keeps_files(self) -> bool:
         settings = self._fleet.shared.settings
@@ -231,7 +231,9 @@ async def _examine(
     """The tenant's libraries in an upload, after its db numbers if the file is a whole server's."""
     name = upload.from_tenant or tenant.name
     try:
-        record, codes = await trio.to_thread.run_sync(find_tenant, _source_of(file), name)
+        record, codes = await trio.to_thread.run_sync(
+            find_tenant, source_of_descriptor(file.fileno()), name
+        )
     except FormatError as error:
         raise ReplyError(b"ERR Bad RDB file: " + os.fsencode(str(error))) from None
     if record is None and upload.from_tenant is not None:
@@ -252,19 +254,6 @@ async def _failure_of(step: Callable[[], Awaitable[None]], outcome: bytes) -> li
     except ReplyError as error:
         return [outcome + b": " + error.text.removeprefix(b"ERR ")]
     return []
-
-
-def _source_of(file: BinaryIO) -> Source:
-    """It reads the descriptor itself, since a worker shares its offset and so spoils any buffer."""
-    fd = file.fileno()
-    os.lseek(fd, 0, os.SEEK_SET)
-    return Source(partial(os.read, fd), os.fstat(fd).st_size)
-
-
-def _available_memory() -> int:
-    found = re.search(r"MemAvailable: +(\d+) kB", Path("/proc/meminfo").read_text())
-    assert found is not None
-    return int(found[1]) * 1024
 
 
 def _described(selection: Selection) -> str:

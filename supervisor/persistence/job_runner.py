@@ -11,7 +11,7 @@ import trio
 
 from shardkv.persistence.files import FileError, describe
 from shardkv.protocol.errors import ReplyError
-from shardkv_supervisor.children.child import DIED
+from shardkv_supervisor.children.conversation import DIED
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.job_history import JobHistory

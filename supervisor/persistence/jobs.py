@@ -9,7 +9,7 @@ import trio
 from shardkv.engine.scripts.libraries import library_codes
 from shardkv.ipc.messages import SwitchLog, SwitchMoveLog
 from shardkv.protocol.errors import ReplyError
-from shardkv_supervisor.children.child import DIED
+from shardkv_supervisor.children.conversation import DIED
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.directory import DataDirectory

@@ -8,7 +8,8 @@ import trio
 
 from shardkv.ipc.messages import Loaded
 from shardkv.ipc.scoreboard import LOADED_BYTES, Scoreboard
-from shardkv_supervisor.children.child import Pending, all_values
+from shardkv_supervisor.children.child import all_values
+from shardkv_supervisor.children.conversation import Pending
 from shardkv_supervisor.tasks import background_tasks
 
 _log = logging.getLogger("shardkv")

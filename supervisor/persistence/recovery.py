@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import trio
 
-from shardkv.engine.shared_state import CONDITIONS
+from shardkv.engine.shared_state import CONDITIONS, ROLES
 from shardkv.ipc.messages import Loaded, Serve, SwitchLog, SwitchMoveLog
 from shardkv_supervisor.children.child import Child
 from shardkv_supervisor.children.fleet import Fleet
@@ -119,7 +119,9 @@ class Recovery:
             return await self._conversion.load_in_place(children)
         directory = self._directory
         sizes = {child.number: directory.load_size(child.number) for child in children}
-        requests = [c.ask(directory.load_order(c.number, logging)) for c in children]
+        keeps_due = bool(self._fleet.shared.topic(ROLES))
+        orders = {c: directory.load_order(c.number, logging) for c in children}
+        requests = [c.ask(order._replace(keeps_due=keeps_due)) for c, order in orders.items()]
         return await self._progress.follow(LoadPhase(what, self._fleet.scoreboard, sizes), requests)
 
     async def _settle_files(self, children: list[Child], appendonly: bool) -> None:

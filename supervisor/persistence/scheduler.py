@@ -32,6 +32,7 @@ import contextlib
 import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from functools import partial
 
 import trio
 
@@ -143,6 +144,12 @@ class Saves:
 
         return await self._claims.run(worker, unless_stopping)
 
+    async def on_workers(self, workers: list[int], work: Callable[[], Awaitable[Result]]) -> Result:
+        """Everything claims them in the same order, so nothing deadlocks."""
+        for worker in sorted(workers):
+            work = partial(self.on_worker, worker, work)
+        return await work()
+
     @contextlib.asynccontextmanager
     async def exclusively(self) -> AsyncIterator[Jobs]:
         """Run a backup of every db as the one job, once its turn has come."""
@@ -202,6 +209,11 @@ class Saves:
             # This is a SAVE so that, as in Redis, a BGSAVE right after FLUSHALL is accepted.
             self._coordinator.schedule(Job.SAVE)
         self._start_what_is_due()
+
+    def save_soon(self) -> None:
+        """The data has been replaced, and no log has that."""
+        if self._fleet.shared.settings.save or self._directory.manifest.has_files():
+            self._coordinator.schedule(Job.SAVE)
 
     def purge_files(self) -> None:
         """A db is no longer to be on disk, so replace the files that may have its keys."""

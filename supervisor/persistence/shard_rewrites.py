@@ -6,7 +6,7 @@ import trio
 
 from shardkv.ipc.scoreboard import BUSY, STATE
 from shardkv.protocol.errors import BUSY_SCRIPT, LOADING, ReplyError
-from shardkv_supervisor.children.child import DIED
+from shardkv_supervisor.children.conversation import DIED
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.persistence.jobs import Jobs
 from shardkv_supervisor.persistence.snapshot_claims import SnapshotClaims

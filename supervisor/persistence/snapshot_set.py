@@ -16,7 +16,8 @@ from shardkv.ipc.messages import BeginSnapshot, Start, SwitchLog, WriteSnapshot
 from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.persistence.files import create_private, naming, sync_path
 from shardkv.persistence.loader import open_source
-from shardkv_supervisor.children.child import Child, Pending, all_values
+from shardkv_supervisor.children.child import Child, all_values
+from shardkv_supervisor.children.conversation import Pending
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.tasks import background_tasks
 

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from shardkv.config.layout import MOST_DBS
 from shardkv.config.tenant import Tenant
@@ -37,12 +38,23 @@ class TenantRecord:
     libraries: list[bytes] = field(default_factory=list)
 
 
-def records_of(tenants: Iterable[Tenant], shared: SharedState) -> list[TenantRecord]:
+def records_of(
+    tenants: Iterable[Tenant], shared: SharedState, with_masters: bool = False
+) -> list[TenantRecord]:
+    """Only a replica is told which master a tenant follows, since that includes a password."""
     return [
         TenantRecord(
-            t.name, t.dbs, t.workers[0], t.options, [*library_codes(shared, t.id).values()]
+            each.name,
+            each.dbs,
+            each.workers[0],
+            {
+                name: text
+                for name, text in each.options.items()
+                if with_masters or name != "replicaof"
+            },
+            [*library_codes(shared, each.id).values()],
         )
-        for t in tenants
+        for each in tenants
     ]
 
 
@@ -57,16 +69,20 @@ def as_fields(records: list[TenantRecord]) -> list[tuple[bytes, bytes]]:
 
 def records_in(path: Path) -> dict[str, TenantRecord]:
     """By name. Raises FileError."""
-    records: dict[str, TenantRecord] = {}
     with open_source(str(path)) as source:
-        for record, code in _entries(source, source.size * 100):
-            if record is not None and code is not None:
-                record.libraries.append(code)
-            elif record is not None and records.setdefault(record.name, record) is not record:
-                raise source.corrupt(f"tenant {record.name} is recorded twice")
-        dbs = [db for record in records.values() for db in record.dbs]
-        if len(set(dbs)) < len(dbs):
-            raise source.corrupt("a db is recorded for two tenants")
+        return records_from(source)
+
+
+def records_from(source: Source) -> dict[str, TenantRecord]:
+    records: dict[str, TenantRecord] = {}
+    for record, code in _entries(source, source.size * 100):
+        if record is not None and code is not None:
+            record.libraries.append(code)
+        elif record is not None and records.setdefault(record.name, record) is not record:
+            raise source.corrupt(f"tenant {record.name} is recorded twice")
+    dbs = [db for record in records.values() for db in record.dbs]
+    if len(set(dbs)) < len(dbs):
+        raise source.corrupt("a db is recorded for two tenants")
     return records
 
 
@@ -112,17 +128,25 @@ def _entries(source: Source, longest: int) -> Iterator[tuple[TenantRecord | None
             yield record, value
 
 
+def checked_record(name: Any, dbs: Any, worker: Any, options: Any) -> TenantRecord:
+    """Raises FormatError."""
+    try:
+        if not all(type(number) is int and 0 <= number < MOST_DBS for number in [worker, *dbs]):
+            raise ValueError("a number is out of range")
+        if not dbs or len(set(dbs)) < len(dbs):
+            raise ValueError("it has no dbs, or has one twice")
+        parsed = parse_options([f"{option}={value}" for option, value in options.items()])
+        return TenantRecord(check_name(name), list(dbs), worker, parsed)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise FormatError(f"a tenant's record is invalid ({error})") from None
+
+
 def _decoded(text: bytes, source: Source) -> TenantRecord:
     try:
         fields = json.loads(text[:_LONGEST_RECORD])
-        dbs, worker = fields["dbs"], fields["worker"]
-        if not all(type(number) is int and 0 <= number < MOST_DBS for number in [worker, *dbs]):
-            raise ValueError("a number is out of range")
-        if not dbs:
-            raise ValueError("it has no dbs")
-        options = parse_options([f"{name}={value}" for name, value in fields["options"].items()])
-        return TenantRecord(check_name(fields["name"]), dbs, worker, options)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise FormatError(
-            f"corrupt before byte {source.position}: a tenant's record is invalid ({error})"
-        ) from None
+        return checked_record(fields["name"], fields["dbs"], fields["worker"], fields["options"])
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        cause = f"a tenant's record is invalid ({error})"
+    except FormatError as error:
+        cause = str(error)
+    raise FormatError(f"corrupt before byte {source.position}: {cause}")

@@ -64,7 +64,7 @@ class Examiner:
         context = ServerContext(
             Surroundings(SharedState(Settings(databases=len(placement)))), self._dbs_of(shard)
         )
-        context.keyspace.execution.loading = True
+        context.keyspace.execution.set_loading(True)
         context.keyspace.execution.now = int(time.time() * 1000)
         return context
 

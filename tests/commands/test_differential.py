@@ -73,7 +73,7 @@ def test_replaying_the_journal_gives_the_same_data(family):
     original, replica = LocalServer(**workload.settings()), LocalServer(**workload.settings())
     client, replayer = original.client(), replica.client()
     replica.advance(12_345)  # a relative time in the journal would show
-    replica.keyspace.execution.loading = True
+    replica.keyspace.execution.set_loading(True)
     for number, command in enumerate(workload.commands(seed=1, count=COMMANDS), 1):
         client(*command)
         for effect in original.effects():

@@ -33,10 +33,10 @@ def test_a_deadline_that_has_passed_deletes(local, r, request_):
 
 
 def test_a_replay_keeps_a_key_whose_deadline_has_passed(local, r):
-    local.keyspace.execution.loading = True
+    local.keyspace.execution.set_loading(True)
     r("PEXPIREAT k 0")
     assert r("GET k") == b"v"
-    local.keyspace.execution.loading = False
+    local.keyspace.execution.set_loading(False)
     assert r("GET k") is None
 
 

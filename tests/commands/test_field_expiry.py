@@ -100,10 +100,10 @@ def test_due_fields_look_gone_but_stay_while_writes_are_paused(r, local):
 
 
 def test_nothing_expires_in_a_replay(r, local):
-    local.keyspace.execution.loading = True
+    local.keyspace.execution.set_loading(True)
     assert r("HPEXPIREAT h 5 FIELDS 1 a") == [1]
     assert r("HINCRBY h a 1") == 2
-    local.keyspace.execution.loading = False
+    local.keyspace.execution.set_loading(False)
     assert r("HGET h a") is None
 
 

@@ -79,7 +79,7 @@ def test_releasing_and_claiming_reply_as_in_redis(r, reference, seed):
 
 def test_releases_and_claims_replay_and_restore_the_same(r, local):
     replica = LocalServer()
-    replica.keyspace.execution.loading = True
+    replica.keyspace.execution.set_loading(True)
     replayer, restorer = replica.client(), LocalServer().client()
     for command in releasing_commands(9, 600):
         local.advance(HOUR // 20)
@@ -229,7 +229,7 @@ def test_the_memory_of_a_claiming_group_is_counted_and_freed(r, local):
 
 
 def test_a_duplicate_in_a_log_of_redis_adds_nothing(r, local):
-    local.keyspace.execution.loading = True
+    local.keyspace.execution.set_loading(True)
     r("XADD s IDMP p i 5-0 a 1")  # By now its record has expired.
     assert not isinstance(r("XADD s IDMP p i * a 1"), Error)
     assert r("XLEN s") == 1

@@ -150,7 +150,7 @@ def test_a_group_named_streams_hides_no_key():
 def test_a_replay_gives_the_same_groups():
     replica, original = LocalServer(), LocalServer(stream_node_max_entries=4)
     client, replayer = original.client(), replica.client()
-    replica.keyspace.execution.loading = True
+    replica.keyspace.execution.set_loading(True)
     for number, command in enumerate(Workload("streams").commands(seed=5, count=3000)):
         original.advance(3)
         client(*command)
@@ -181,7 +181,7 @@ def test_what_redis_8_logs_is_replayed(r, local, logged, left, pending):
     fill(r, 5)
     r("XREADGROUP GROUP g a COUNT 3 STREAMS s >")
     r("XACK s g 2")
-    local.keyspace.execution.loading = True
+    local.keyspace.execution.set_loading(True)
     assert not isinstance(r(logged), Error)
     assert r("XRANGE s - +") == [entry(number) for number in left]
     assert [row[0] for row in r("XPENDING s g - + 9")] == [b"%d-0" % n for n in pending]

@@ -135,7 +135,7 @@ def test_strings_stay_within_proto_max_bulk_len(local, r):
     assert r("SETRANGE", "k", limit - 1, "x") == limit
     assert r("APPEND k x") == too_long
     assert "exceeds proto-max-bulk-len" in r("LCS k k").text
-    local.keyspace.execution.loading = True
+    local.keyspace.execution.set_loading(True)
     assert r("APPEND k x") == limit + 1
 
 

@@ -13,7 +13,7 @@ SETUP = ["SET a 1 EX 100", "SET b 2", "RPUSH list x y", "SELECT 1", "SET other 3
 
 def replayed(local):
     copy = LocalServer()
-    copy.keyspace.execution.loading = True
+    copy.keyspace.execution.set_loading(True)
     Replayer(copy.context).run(local.keyspace.journal.take())
     return dataset(copy.client())
 

@@ -77,7 +77,7 @@ def test_files(local, r, form, caplog):
         with contextlib.suppress(FormatError):
             load_redis_logs(server, mutate(rng, data))
             accepted += 1
-        server.keyspace.execution.loading = False
+        server.keyspace.execution.set_loading(False)
         assert_sound(server)
     assert 0 < accepted < 200
     assert not caplog.records

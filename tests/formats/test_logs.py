@@ -95,7 +95,7 @@ def test_a_base_of_commands_gives_the_same_data(local, r):
     populate(r, random.Random(1))
     r("SET", "long", random.Random(1).randbytes(700_000), "EX", 100)
     twin = LocalServer()
-    twin.keyspace.execution.loading = True
+    twin.keyspace.execution.set_loading(True)
     replayer = Replayer(twin.context)
     for body, _ in read_all(base_of(local))[0]:
         replayer.run(body)

@@ -84,7 +84,7 @@ def test_a_stream_reads_back():
 def test_its_commands_rebuild_a_stream_with_pending_entries_that_were_deleted():
     for client, key, stream in random_streams():
         replica = LocalServer(stream_node_max_entries=4)
-        replica.keyspace.execution.loading = True
+        replica.keyspace.execution.set_loading(True)
         replayer = replica.client()
         for command in stream_commands(key, stream):
             assert not isinstance(replayer(*command), Error), command

@@ -24,7 +24,7 @@ def test_a_journal_split_anywhere_gives_the_same_data(local, r):
     populate(r, rng, sizes=[1, 20])
     log = local.keyspace.journal.take()
     twin = LocalServer()
-    twin.keyspace.execution.loading = True
+    twin.keyspace.execution.set_loading(True)
     replayer = Replayer(twin.context)
     while log:
         cut = rng.randrange(1, 50)

@@ -14,7 +14,7 @@ from shardkv.ipc.scoreboard import RUNNING
 from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.children.admission import Admission
 from shardkv_supervisor.children.broadcasts import WAITING_WORKER, Broadcasts
-from shardkv_supervisor.children.child import Pending
+from shardkv_supervisor.children.conversation import Pending
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 

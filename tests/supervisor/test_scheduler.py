@@ -11,7 +11,7 @@ from shardkv.config.settings import Settings
 from shardkv.engine.shared_state import CONDITIONS, SharedState
 from shardkv.ipc.messages import Answer, Pause, Release
 from shardkv.ipc.scoreboard import CHANGES
-from shardkv_supervisor.children.child import Pending
+from shardkv_supervisor.children.conversation import Pending
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence import scheduler

@@ -138,11 +138,11 @@ def load_rdb(server, data, now=0):
 
 def load_redis_logs(server, *logs):
     replayer = Replayer(server.context)
-    server.keyspace.execution.loading = True
+    server.keyspace.execution.set_loading(True)
     for number, log in enumerate(logs, 1):
         for _ in replay_redis_log(source_of(log), replayer, is_last=number == len(logs)):
             pass
-    server.keyspace.execution.loading = False
+    server.keyspace.execution.set_loading(False)
     return replayer
 
 

@@ -1,4 +1,4 @@
-"""Whole dbs and tenants over the wire: SYNC, the DUMP and RESTORE commands, and TENANT's."""
+"""Whole dbs and tenants over the wire: the DUMP and RESTORE commands, and TENANT's."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,13 +9,9 @@ from shardkv.config.tenant import Tenant
 from shardkv.config.tenant_options import check_name
 from shardkv.config.text import to_text
 from shardkv.engine.argspec import ALL_DBS
-from shardkv.engine.call import Call
-from shardkv.engine.client import CLOSING, FUNCTIONS_ONLY, client_from
+from shardkv.engine.client import client_from
 from shardkv.engine.command import (
     ADMIN,
-    ANY_TIME,
-    BUSY_OK,
-    CONNECTION,
     NO_MULTI,
     NO_SCRIPT,
     OWN,
@@ -102,44 +98,6 @@ def _inside(call: ServerCall, tenant: Tenant | None) -> ServerCall:
     if tenant is not None:
         client.tenant = tenant.id
     return replace(call, client=client)
-
-
-@command(
-    "REPLCONF [option value ...]",
-    "Accepts what `redis-cli --rdb` sends before SYNC, and turns a replica away.",
-    arity=-1,
-    flags=ADMIN | NO_SCRIPT | ANY_TIME | BUSY_OK,
-    scope=CONNECTION,
-    in_tenant=OWN,
-)
-def replconf(call: Call) -> None:
-    if len(call.args) % 2:
-        raise ReplyError(SYNTAX)
-    for option, value in zip(call.args[::2], call.args[1::2], strict=True):
-        if option.lower() == b"listening-port":
-            # A replica would ignore the error, go on to SYNC, and then never hear of a write.
-            call.client.mode |= CLOSING
-            raise ReplyError(b"ERR shardkv does not support replicas")
-        if option.lower() == b"rdb-filter-only":
-            if value.lower() != b"functions":
-                raise ReplyError(b"ERR Unsupported rdb-filter-only option: " + value[:128])
-            call.client.mode |= FUNCTIONS_ONLY
-        elif option.lower() not in (b"capa", b"rdb-only"):
-            raise ReplyError(b"ERR Unrecognized REPLCONF option: " + option[:128])
-    call.reply.ok()
-
-
-@command(
-    "SYNC",
-    "Sends one RDB file of every db, then closes the connection.",
-    arity=1,
-    flags=ADMIN | _FLAGS,
-    dbs=ALL_DBS,
-    in_tenant=OWN,
-)
-async def sync(call: ServerCall) -> None:
-    with_keys = not call.client.mode & FUNCTIONS_ONLY
-    await _transfer_of(call).send_rdb(_own(call, None), framed=False, with_keys=with_keys)
 
 
 @command(

@@ -38,7 +38,15 @@ _FILTERS: Final = {
 FILTER_SYNTAX: Final = " | ".join(f"{name} {value}" for name, value in _FILTERS.items())
 FILTER_NAMES: Final = frozenset(name.encode() for name in _FILTERS)
 
-_TYPES: Final = (b"normal", b"pubsub", b"master", b"primary", b"slave", b"replica")
+# Each type's flag. A normal client has none of them.
+_TYPES: Final = {
+    b"normal": b"",
+    b"pubsub": b"P",
+    b"master": b"M",
+    b"primary": b"M",
+    b"slave": b"S",
+    b"replica": b"S",
+}
 _FLAGS: Final = b"OSMPxbtRBdcuAUreTIiEN"  # Valkey's. No client here has some of them.
 _CAPABILITIES: Final = b"r"  # No client here has any, since there is no CLIENT CAPA.
 
@@ -107,7 +115,7 @@ def _of_type(name: bytes) -> Filter:
     wanted = name.lower()
     if wanted not in _TYPES:
         raise ReplyError(b"ERR Unknown client type '%b'" % name[:128])
-    return lambda row: wanted == (b"pubsub" if b"P" in row["flags"] else b"normal")
+    return lambda row: set(_TYPES[wanted]) == set(row["flags"]) & set(b"PMS")
 
 
 def _at_least(field: str, name: bytes, text: bytes) -> Filter:

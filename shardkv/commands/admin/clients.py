@@ -4,6 +4,7 @@ import time
 from typing import Final
 
 from shardkv.commands.admin.client_filters import FILTER_NAMES, FILTER_SYNTAX, parse_filters
+from shardkv.commands.admin.replication import scope_of
 from shardkv.commands.admin.server import ServerCall
 from shardkv.config.tenant import HOST
 from shardkv.engine.blocking import unblock
@@ -11,6 +12,7 @@ from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, OWN, REFUSED, SER
 from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.procedures import DESCRIBE_CLIENTS, UNBLOCK_CLIENT
 from shardkv.engine.registry import Family
+from shardkv.engine.roles import role_of
 from shardkv.engine.shared_state import CONDITIONS, KILLED
 from shardkv.engine.stats.client_rows import FLAG_ORDER, Row
 from shardkv.engine.timers import monotonic_milliseconds
@@ -24,6 +26,7 @@ _ADMINS: Final = ADMIN | _ANYONE
 # Seconds to wait, on each attempt. A busy worker gets only the first attempt. The proxy gets them
 # all, because only it has the whole list.
 _PATIENCES: Final = (0.1, 0.5, 5.0)
+_MASTERS_ID: Final = INT64_MAX
 _UNBLOCK_PATIENCE: Final = 0.5
 _UNBLOCKED: Final = b"UNBLOCKED client unblocked via CLIENT UNBLOCK"
 
@@ -77,10 +80,25 @@ async def _gather(call: ServerCall, ids: list[int] | None = None) -> list[Row]:
     for _, watched in views.values():
         for client_id in watched.keys() & rows.keys():
             rows[client_id]["watch"] += watched[client_id]
+    if ids is None and rows:
+        rows |= await _masters_row(call, next(iter(rows.values())))
     for row in rows.values():
         if call.client.tenant != HOST or not row["tenant"]:
             del row["tenant"]  # Only the host is told, and only of tenants' clients.
     return [rows[each] for each in (sorted(rows) if ids is None else ids) if each in rows]
+
+
+async def _masters_row(call: ServerCall, model: Row) -> dict[int, Row]:
+    """The link to the master is the replicator's, but tools look for it among the clients."""
+    if not role_of(call.server.shared, scope_of(call)).link_is_up:
+        return {}
+    link = (await call.server.replication.report(scope_of(call))).link
+    if link is None:
+        return {}
+    row = {name: type(value)() for name, value in model.items()}
+    row |= {"id": _MASTERS_ID, "addr": f"{link.host}:{link.port}".encode(), "flags": b"M"}
+    row |= {"idle": max(link.silence, 0), "fd": -1, "multi": -1, "redir": -1, "resp": 2}
+    return {_MASTERS_ID: row | {"events": b"r", "cmd": b"NULL", "user": b"(superuser)"}}
 
 
 def _line(row: Row) -> bytes:
@@ -107,6 +125,8 @@ async def kill(call: ServerCall) -> None:
     by_address = len(args) == 1
     accepts = parse_filters(call, [b"ADDR", *args] if by_address else [b"SKIPME", b"yes", *args])
     ids = [row["id"] for row in await _gather(call) if accepts(row)]
+    if _MASTERS_ID in ids:
+        call.server.replication.drop_master_link(scope_of(call))
     if ids:
         call.server.share(KILLED, b"", ids)
     if not by_address:

@@ -14,6 +14,8 @@ from functools import cache
 
 from shardkv.commands.admin.config import settings_seen_by
 from shardkv.commands.admin.memory_report import memory_fields
+from shardkv.commands.admin.replication import replication_of
+from shardkv.commands.admin.replication_report import replication_fields
 from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.admin.stats_collector import Report, StatsSample, collector_of, report_for
 from shardkv.config.text import to_bytes, to_text
@@ -21,6 +23,7 @@ from shardkv.engine.client import client_from
 from shardkv.engine.command import ANY_TIME, OWN, SERVER
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.registry import Family
+from shardkv.engine.roles import WHOLE_SERVER, role_of
 from shardkv.engine.shared_state import CONDITIONS, TENANTS
 from shardkv.engine.stats.histogram import percentile
 from shardkv.engine.timers import monotonic_milliseconds
@@ -35,6 +38,7 @@ _DEFAULT = ("default", "all")
 _FIELD_NAME_SAFE = str.maketrans("#:\r\n", "____")
 _ONE_LINE = str.maketrans("\r\n", "  ")
 _LOG_FIGURES = ("aof_current_size", "aof_base_size", "aof_pending_rewrite")
+_SYNC_KINDS = ("full", "partial_ok", "partial_err")
 _OF_TENANT = b"tenant="
 _TENANT_FIGURES = (
     *("keys", "used_memory", "maxmemory", "lua_memory", "clients", "client_memory", "connections"),
@@ -60,6 +64,7 @@ async def info(call: ServerCall) -> None:
             asked.add(to_text(arg).lower())
     by_tenant = call.tenant is None and not asked.isdisjoint(["tenants", "all", "everything"])
     report = await report_for(call.server, call.tenant, by_tenant)
+    report = replace(report, replication=await replication_of(call))
     sections = []
     for title, groups, fields in _sections(call, by_tenant):
         if not (asked or {"default"}).isdisjoint([title.lower(), "everything", *groups]):
@@ -210,9 +215,7 @@ def _stats(call: ServerCall, report: Report) -> Fields:
         "instantaneous_input_kbps": f"{total.levels['input_per_second'] / 1024:.2f}",
         "instantaneous_output_kbps": f"{total.levels['output_per_second'] / 1024:.2f}",
         **counted("rejected_connections"),
-        "sync_full": 0,
-        "sync_partial_ok": 0,
-        "sync_partial_err": 0,
+        **{f"sync_{kind}": report.replication.syncs.get(kind, 0) for kind in _SYNC_KINDS},
         "expired_subkeys": counts["expired_fields"],
         "expired_keys": counts["expired"],
         "evicted_keys": counts["evicted"],
@@ -242,19 +245,10 @@ def _refusals(report: Report, tenant: int) -> Fields:
 
 
 def _replication(call: ServerCall, report: Report) -> Fields:
-    return {
-        "role": "master",
-        "connected_slaves": 0,
-        "master_failover_state": "no-failover",
-        "master_replid": collector_of(call.server, call.tenant).run_id,
-        "master_replid2": "0" * 40,
-        "master_repl_offset": 0,
-        "second_repl_offset": -1,
-        "repl_backlog_active": 0,
-        "repl_backlog_size": 0,
-        "repl_backlog_first_byte_offset": 0,
-        "repl_backlog_histlen": 0,
-    }
+    server = call.server
+    role, run_id = role_of(server.shared, WHOLE_SERVER), collector_of(server, call.tenant).run_id
+    state = server.replication.failover_state
+    return replication_fields(report.replication, server.shared.settings, role, state, run_id)
 
 
 def _cpu(call: ServerCall, report: Report) -> Fields:

@@ -77,7 +77,10 @@ async def lastsave(call: ServerCall) -> None:
 async def shutdown(call: ServerCall) -> None:
     options = {arg.lower().decode(errors="replace") for arg in call.args}
     if options == {"abort"}:
-        raise ReplyError(b"ERR No shutdown in progress.")
+        if not call.server.replication.abort_stop():
+            raise ReplyError(b"ERR No shutdown in progress.")
+        call.reply.ok()
+        return
     if options - {"nosave", "save", "now", "force"} or options >= {"nosave", "save"}:
         raise ReplyError(SYNTAX)
     await call.server.shut_down(options)

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from shardkv.commands.admin.replication_report import ReplicationReport
 from shardkv.config.settings import Settings
 from shardkv.config.tenant import HOST, Tenant
 from shardkv.config.tenant_options import Options
@@ -72,6 +73,9 @@ PrepareLibraries = Callable[[list[bytes]], Awaitable[Callable[[], Awaitable[None
 class Transfer(Protocol):
     """The socket of a client whose command has the flag TAKES_SOCKET."""
 
+    @property
+    def descriptor(self) -> int: ...
+
     async def send_rdb(self, selection: Selection, framed: bool, with_keys: bool = True) -> None:
         """The file goes as a series of replies if `framed`, or else as in SYNC."""
 
@@ -101,6 +105,33 @@ class TenantTable(Protocol):
     async def delete(self, name: str, force: bool) -> None: ...
 
 
+class ReplicationControl(Protocol):
+    """A scope is as in engine/roles.py. With `wait`, a promotion has ended on return."""
+
+    @property
+    def failover_state(self) -> str: ...
+
+    async def replicate_from(self, master: str, wait: bool) -> None:
+        """`master` is the new value of `replicaof`."""
+
+    async def insist(self, scope: bytes, wait: bool) -> None:
+        """Someone has just set the scope's master, perhaps to the one that it had."""
+
+    async def serve_replica(self, scope: bytes, fd: int, request: list[Any]) -> None:
+        """It returns when the replica has left."""
+
+    def drop_master_link(self, scope: bytes) -> None: ...
+
+    def fail_over(self, target: str | None, force: bool, seconds: float) -> None: ...
+
+    async def abort_failover(self, wait: bool) -> None: ...
+
+    def abort_stop(self) -> bool:
+        """False unless a stop is waiting for replicas."""
+
+    async def report(self, scope: bytes) -> ReplicationReport: ...
+
+
 class Server(Hashable, Protocol):
     shared: SharedState
     started: float  # seconds since the epoch
@@ -110,10 +141,16 @@ class Server(Hashable, Protocol):
     def persistence(self) -> Persistence: ...
 
     @property
+    def replication(self) -> ReplicationControl: ...
+
+    @property
     def tenants(self) -> TenantTable: ...
 
     def share(self, topic: str, key: bytes | None, value: Any) -> None:
         """Change shared state. Every later command, in any process, sees the change."""
+
+    def share_libraries(self, tenant: Tenant | None, changes: dict[bytes, Any] | None) -> None:
+        """Set or delete some of a namespace's libraries, or with None all, also on replicas."""
 
     async def broadcast(
         self,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardkv.commands.admin.per_namespace import PerNamespace, processes_of
+from shardkv.commands.admin.replication_report import ReplicationReport
 from shardkv.commands.admin.server import Server, ShardStatus
 from shardkv.config.tenant import HOST, Tenant
 from shardkv.engine.context import PROXY_NUMBER
@@ -63,6 +64,7 @@ class Report:
     shards: list[ShardStatus]
     peak_memory: int
     dbs: dict[int, int]  # The worker of each db that is in use or has settings of its own.
+    replication: ReplicationReport = field(default_factory=ReplicationReport)  # Only INFO asks.
 
     def keys_of(self, shard: ShardStatus) -> int:
         return self.processes[shard.number].levels["keys"]

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from shardkv.commands.admin.server import ServerCall
 from shardkv.config.errors import ConfigError
+from shardkv.config.master_address import without_password
 from shardkv.config.tenant import Tenant
 from shardkv.config.tenant_options import OPTIONS, PASSWORD_HASH, check_name, parse_options
 from shardkv.config.text import to_bytes, to_text
@@ -13,6 +14,7 @@ from shardkv.engine.command import ADMIN, ANY_TIME, NO_MULTI, NO_SCRIPT, REFUSED
 from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import COUNT_KEYS
 from shardkv.engine.registry import Family
+from shardkv.engine.roles import READ_ONLY, WHOLE_SERVER, role_of
 from shardkv.protocol.errors import SYNTAX, ReplyError
 
 command = Family("server", scope=SERVER)
@@ -28,6 +30,12 @@ def _as_reply() -> Iterator[None]:
         raise ReplyError(b"ERR " + to_bytes(str(error))) from None
 
 
+def _require_master(call: ServerCall) -> None:
+    """A replica has its master's tenants, even if it takes other writes."""
+    if role_of(call.server.shared, WHOLE_SERVER).follows:
+        raise ReplyError(READ_ONLY)
+
+
 @command(
     "TENANT|SET name [option=value [option=value ...]]",
     "Creates a tenant, or changes the options that are named.",
@@ -39,8 +47,12 @@ def _as_reply() -> Iterator[None]:
 )
 async def set_(call: ServerCall) -> None:
     name, *words = map(to_text, call.args[1:])
+    _require_master(call)
     with _as_reply():
-        await call.server.tenants.set(check_name(name), parse_options(words))
+        options = parse_options(words)
+        await call.server.tenants.set(check_name(name), options)
+    if "replicaof" in options:
+        await call.server.replication.insist(name.encode(), wait=True)
     call.reply.ok()
 
 
@@ -56,6 +68,7 @@ async def delete(call: ServerCall) -> None:
     options = [arg.upper() for arg in call.args[2:]]
     if options not in ([], [b"FORCE"]):
         raise ReplyError(SYNTAX)
+    _require_master(call)
     with _as_reply():
         await call.server.tenants.delete(check_name(to_text(call.args[1])), force=bool(options))
     call.reply.ok()
@@ -86,6 +99,7 @@ def _described(tenant: Tenant) -> dict[str, object]:
         "name": tenant.name,
         "password": "yes" if tenant.text(PASSWORD_HASH) else "no",
         **{option: to_bytes(tenant.text(option)) for option in shown},
+        "replicaof": tenant.text("replicaof") and without_password(tenant.text("replicaof")),
         "server-dbs": tenant.dbs,
         "workers": sorted(set(tenant.workers)),
     }

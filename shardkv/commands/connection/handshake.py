@@ -121,7 +121,7 @@ def hello(call: Call) -> None:
         "proto": version,
         "id": client.id,
         "mode": "standalone",
-        "role": "master",
+        "role": "replica" if call.namespace.is_replica else "master",
         "modules": [],
     }
     call.reply.tree(description)

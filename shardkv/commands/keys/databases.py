@@ -1,5 +1,6 @@
 """Commands on whole dbs and between dbs. Each is written once, wherever the other db lives."""
 
+from collections.abc import Callable
 from typing import Final
 
 from shardkv.engine.argspec import ALL_DBS, dbs_at, destination_db, destination_db_after
@@ -52,6 +53,23 @@ def _parse_db(call: Call, text: bytes, error: bytes = b"") -> int:
     dbs=destination_db(2),
 )
 def move(call: Call) -> None:
+    _as_one(call, _move)
+
+
+def _as_one(call: Call, handler: Callable[[Call], None]) -> None:
+    """A replica must not show some of the command's effects without the others."""
+    journal = call.context.keyspace.journal
+    if not journal.is_streamed:
+        handler(call)
+        return
+    journal.begin_group()
+    try:
+        handler(call)
+    finally:
+        journal.end_group()
+
+
+def _move(call: Call) -> None:
     name = call.args[0]
     context = call.context
     target = _parse_db(call, call.args[1])
@@ -189,11 +207,12 @@ def _swap(context: ServerContext, first: int, second: int) -> None:
         db.swap_with(other)
         for journal in (keyspace.journal, keyspace.moves):
             if journal.can_join(first, second):
-                journal.record(first, b"SWAPDB", [format_int(first), format_int(second)])
-                journal.involve(second)
+                journal.record_swap(first, second)
             else:
+                journal.begin_group()
                 _log_whole(journal, db)
                 _log_whole(journal, other)
+                journal.end_group()
         keyspace.journal.changes += 1
     else:
         _trade(context, db, second)
@@ -202,7 +221,7 @@ def _swap(context: ServerContext, first: int, second: int) -> None:
 def _require_room(context: ServerContext, index: int, size: int) -> None:
     """Refuse beforehand, since what leaves an unlogged db cannot be taken back."""
     for journal in (context.keyspace.journal, context.keyspace.moves):
-        if journal.wants(index):
+        if journal.logs(index):
             journal.require_room(size)
 
 
@@ -295,6 +314,10 @@ def flushdb(call: Call) -> None:
     in_tenant=OWN,
 )
 def flushall(call: Call) -> None:
+    _as_one(call, _flush_all)
+
+
+def _flush_all(call: Call) -> None:
     _check_flush_options(call.args)
     context = call.context
     namespace = call.namespace

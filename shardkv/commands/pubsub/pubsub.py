@@ -24,9 +24,11 @@ from shardkv.engine.command import (
 from shardkv.engine.context import ServerContext
 from shardkv.engine.events.subscriptions import Registry
 from shardkv.engine.keyspec import key, key_range
-from shardkv.engine.procedures import PUBLISH, SHARD_PUBLISH
+from shardkv.engine.namespace import Namespace
+from shardkv.engine.procedures import PUBLISH, REPLICATE_MESSAGE, SHARD_PUBLISH
 from shardkv.engine.registry import Family
 from shardkv.engine.surroundings import NO_DB
+from shardkv.formats.reserved_channels import RESERVED
 from shardkv.protocol.errors import ReplyError, misused_subcommand
 from shardkv.protocol.glob import matches
 from shardkv.protocol.reply import PUSH, write_command
@@ -160,8 +162,7 @@ def _confirm(call: Call, registry: Registry, name: bytes | None) -> None:
     in_tenant=OWN,
 )
 def publish(call: Call) -> None:
-    channel, message = call.args
-    call.reply.integer(call.namespace.subscriptions.publish(channel, message))
+    _publish(call, b"PUBLISH")
 
 
 @command(
@@ -174,11 +175,44 @@ def publish(call: Call) -> None:
     in_tenant=OWN,
 )
 def spublish(call: Call) -> None:
+    _publish(call, b"SPUBLISH")
+
+
+def _publish(call: Call, word: bytes) -> None:
     channel, message = call.args
-    receivers: int = call.namespace.subscriptions.shard_channels.counts.get(channel, 0)
+    namespace = call.namespace
+    if namespace.has_replicas:
+        if channel.startswith(RESERVED):
+            raise ReplyError(b"ERR Channels that start with %b are reserved" % RESERVED)
+        _replicate(call.context, namespace, call.client.db, [word, channel, message])
+    call.reply.integer(_send_message(call.context, namespace, word, channel, message))
+
+
+def send_message(context: ServerContext, namespace: Namespace, db: int, words: list[bytes]) -> None:
+    """Publish a master's message. `words` are its command."""
+    if namespace.has_replicas:
+        _replicate(context, namespace, db, words)
+    _send_message(context, namespace, words[0], words[1], words[2])
+
+
+def _replicate(context: ServerContext, namespace: Namespace, db: int, words: list[bytes]) -> None:
+    context.events.emit(REPLICATE_MESSAGE, namespace.id, db, words)
+
+
+@REPLICATE_MESSAGE.implement
+def _feed(context: ServerContext, tenant: int, db: int, words: list[bytes]) -> None:
+    context.replicas.add_message(context, tenant, db, words)
+
+
+def _send_message(
+    context: ServerContext, namespace: Namespace, word: bytes, channel: bytes, message: bytes
+) -> i64:
+    if word == b"PUBLISH":
+        return namespace.subscriptions.publish(channel, message)
+    receivers: i64 = namespace.subscriptions.shard_channels.counts.get(channel, 0)
     if receivers:
-        call.context.events.emit(SHARD_PUBLISH, call.namespace.id, channel, message)
-    call.reply.integer(receivers)
+        context.events.emit(SHARD_PUBLISH, namespace.id, channel, message)
+    return receivers
 
 
 @PUBLISH.implement

@@ -54,7 +54,7 @@ async def _change(
     entries: dict[bytes, SharedLibrary | None] = {
         name: None if code is None else (code, declared[name]) for name, code in changes.items()
     }
-    call.server.share(_topic(call), None, entries)
+    call.server.share_libraries(call.tenant, entries)
 
 
 async def _require_room(call: ServerCall, libraries: dict[bytes, bytes]) -> None:
@@ -227,7 +227,7 @@ async def function_flush(call: ServerCall) -> None:
     async with call.server.functions_lock(call.client.tenant):
         if (dbs := _dbs_of(call)) is None:
             await call.server.store_functions({}, call.tenant)
-            call.server.share(_topic(call), None, None)
+            call.server.share_libraries(call.tenant, None)
         else:
             await _change(call, _given_up(_stored(call), dbs), _declared(call))
     call.reply.ok()

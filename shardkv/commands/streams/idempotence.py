@@ -133,7 +133,7 @@ def xidmprecord(call: Call) -> None:
     execution = call.db.execution
     # A replay trusts the log, since its clock may not show that the earlier record had expired.
     known = stream.producers_or_new().find(producer, message, execution.now)
-    if known is None or execution.loading:
+    if known is None or execution.replaying:
         remember(stream, producer, message, entry_id)
         call.db.annotated(name, stream)
     elif raw_id_at(known, 0) != entry_id:

@@ -303,7 +303,7 @@ def _parse_claim_options(call: Call, at: i64, terms: _Terms) -> None:
         else:
             raise ReplyError(b"ERR Unrecognized XCLAIM option '%b'" % args[at - 1])
     # A future time is ignored, since a client's clock may be ahead. The log's times are trusted.
-    if 0 <= time <= (INT64_MAX if call.db.execution.loading else now):
+    if 0 <= time <= (INT64_MAX if call.db.execution.replaying else now):
         terms.time = time
 
 

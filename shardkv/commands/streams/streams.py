@@ -62,10 +62,10 @@ def xadd(call: Call) -> None:
     id_at: i64 = i64(1) if options is None else options.end
     given, wanted = _parse_new_id(args[id_at] if id_at < len(args) else b"*")
     producer = None if options is None else options.producer
-    if producer is not None and given != _NOTHING and not db.execution.loading:
+    if producer is not None and given != _NOTHING and not db.execution.replaying:
         raise ReplyError(SYNTAX + b", IDMP/IDMPAUTO can be used only with auto-generated IDs")
     if options is not None:
-        options.check(True, db.execution.loading)
+        options.check(True, db.execution.replaying)
     items = len(args) - id_at - 1
     if items < 2 or items & 1:
         raise wrong_arity(call.command.name)
@@ -82,7 +82,7 @@ def xadd(call: Call) -> None:
         message = options.message or content_id(args, id_at + 1)
         if given == _NOTHING and answer_duplicate(call, stream, producer, message):
             return
-        if given == _NOTHING and db.execution.loading:
+        if given == _NOTHING and db.execution.replaying:
             call.reply.null()  # Redis logs the "*" only for a duplicate, whose record has expired.
             return
 
@@ -147,7 +147,7 @@ def _next_id(last: StreamId, given: i64, wanted: StreamId, now: i64) -> StreamId
 def xtrim(call: Call) -> None:
     name = call.args[0]
     options = TrimOptions(call.args, False)
-    options.check(False, call.db.execution.loading)
+    options.check(False, call.db.execution.replaying)
     stream = find_stream(call.db, name)
     removed: i64 = i64(0) if stream is None else options.trim(stream)
     if stream is not None and removed:

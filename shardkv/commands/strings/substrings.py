@@ -25,7 +25,7 @@ def is_too_long(call: Call, size: int) -> bool:
 
     A replay is exempt: the limit may have been higher.
     """
-    return size > int(call.db.limits.string_bytes) and not call.db.execution.loading
+    return size > int(call.db.limits.string_bytes) and not call.db.execution.replaying
 
 
 def clamp_span(first: int, last: int, size: i64) -> tuple[i64, i64]:

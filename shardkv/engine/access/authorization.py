@@ -74,7 +74,7 @@ def may_run(call: Call, command: Command, args: list[bytes]) -> bool:
 def may_read_any_key(call: Call) -> bool:
     """Whether the user may read every key. SORT needs that to follow BY and GET patterns."""
     context = call.context
-    if not context.mode & RESTRICTED or context.keyspace.execution.loading:
+    if not context.mode & RESTRICTED or context.keyspace.execution.replaying:
         return True
     user, numbers = user_of(call), call.namespace.dbs
     db = numbers.number_of(call.client.db)

@@ -13,6 +13,7 @@ from shardkv.engine.client import (
     MONITORING,
     NO_EVICT,
     NO_TOUCH,
+    REPLICA,
     SUBSCRIBED,
     TRACKING,
     watcher_of,
@@ -22,9 +23,10 @@ from shardkv.engine.procedures import DESCRIBE_CLIENTS
 
 Row = dict[str, Any]
 
-FLAG_ORDER: Final = b"OPxbtRBcUeT"
+FLAG_ORDER: Final = b"OSMPxbtRBcUeT"
 _MODE_FLAGS: Final = {
     MONITORING: b"O",
+    REPLICA: b"S",
     SUBSCRIBED: b"P",
     IN_MULTI: b"x",
     TRACKING: b"t",

@@ -65,6 +65,7 @@ class RdbReader:
     ) -> None:
         self.keys: i64 = 0
         self.expired: i64 = 0
+        self.skipped: i64 = 0
         self.functions: list[bytes] = []
         self.only_keys = False  # If set, modules' auxiliary data is skipped too, and not refused.
         self._source = source
@@ -117,6 +118,8 @@ class RdbReader:
         if not self._selected:
             self._select(0)
         self._key = read_string(source)
+        if self._db is None:
+            self.skipped += 1
         if code == rdb.TYPE_STRING:
             self._store(STRING, read_string(source))
             return

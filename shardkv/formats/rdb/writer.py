@@ -105,10 +105,12 @@ def join_rdbs(
     sources: list[Source],
     fields: Sequence[tuple[bytes, bytes]] = (),
     functions: Sequence[bytes] = (),
+    last_db: int = 0,
 ) -> JoinedRdb:
     """Join files that RdbWriter wrote, verifying each, and add auxiliary fields and libraries.
 
-    Each library appears once.
+    Each library appears once. `last_db` is named even if it is empty, so that a server which lacks
+    that db refuses the file.
     """
     version: i64 = rdb.USUAL_VERSION
     codes = list(functions)
@@ -126,6 +128,9 @@ def join_rdbs(
         write_string(start, name)
         write_string(start, value, True)
     write_functions(start, list(dict.fromkeys(codes)))
+    if last_db:
+        start.append(rdb.OP_SELECT)
+        write_length(start, last_db)
     return JoinedRdb(size + len(start), _joined_pieces(start.getvalue(), sources))
 
 

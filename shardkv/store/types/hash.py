@@ -327,8 +327,7 @@ def find_hash(db: Database, key: bytes) -> Hash | None:
     if isinstance(content, bytes):
         return Hash(db.limits, content)
     fields = cast(Hash, content)
-    if db.execution.paused and db.is_due(fields.next_deadline()):
-        # While writes are paused, due fields must look gone but stay.
+    if db.hides_due_keys() and db.is_due(fields.next_deadline()):
         fields = fields.clone()
         fields.expire_parts(db.execution.now, EVERYTHING)
         return None if fields.is_gone() else fields

@@ -1,0 +1,295 @@
+"""Applying a master's writes on one worker, as a client that has no socket and passes no gates.
+
+The replicator opens a *session*, and sends tasks (shardkv/replication/splitter.py). A task is
+applied in one go, and logged in one batch together with the position that it reaches:
+
+    replicator                 worker
+      ---- OpenLane ------->   between commands, once it has loaded
+      <--- LaneOpen --------   with the position from its memory or its log
+      ---- Apply ---------->   runs the commands, under a hold if they need other workers
+      <--- Applied ---------   after the log has been written
+
+Whenever the data stops following from the tasks so far, the session ends with LaneLost. The
+replicator opens another, and sends again what the new position lacks. With no position, it needs a
+full sync.
+"""
+
+from collections import deque
+from typing import Final, final
+
+from librt.time import time
+from mypy_extensions import i64
+
+from shardkv.config.tenant import HOST
+from shardkv.engine.client import Client
+from shardkv.engine.command import DB, RUNS_QUEUE
+from shardkv.engine.db_numbers import NO_SUCH_DB
+from shardkv.engine.dispatch import run_for_client, run_nested, serve_waiters
+from shardkv.engine.namespaces import NOBODY
+from shardkv.engine.procedures import SWAP_DBS
+from shardkv.engine.registry import commands_by_word, look_up
+from shardkv.engine.roles import WHOLE_SERVER, followed_scope
+from shardkv.engine.shared_state import CONDITIONS
+from shardkv.formats.aof.positions import Position, encode_position
+from shardkv.formats.errors import quote
+from shardkv.ipc.messages import Answer, Applied, Apply, LaneLost, LaneOpen
+from shardkv.net.connection_state import READY, WAITING_FOR_HOLD
+from shardkv.net.replicator_link import ReplicatorLink
+from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.numbers import parse_int
+from shardkv.protocol.parser import RequestParser
+from shardkv.worker.connections import ConnectionParts, WorkerConnection
+
+_ANY_LENGTH: Final = 1 << 62
+_RETRY_PERIOD: Final = 20  # Milliseconds.
+_NO_SESSION: Final = 0
+
+
+@final
+class Applier(WorkerConnection):
+    def __init__(self, parts: ConnectionParts, replicator: ReplicatorLink, scope: bytes) -> None:
+        super().__init__(parts, Client(-1))
+        del self.table.by_id[self.client.id]
+        self.client.address = b"master"
+        self.may_block = False
+        self.parser = RequestParser(_ANY_LENGTH)
+        self.position: Position | None = None
+        self._scope = scope
+        self._replicator = replicator
+        self._commands = commands_by_word({})  # A stream has the real names, not renamed ones.
+        self._session = _NO_SESSION
+        self._is_opening = False
+        self._tasks: deque[Apply] = deque()
+        self._finished: i64 = 0  # Tasks that the replicator has yet to hear of.
+        self._is_logged = False  # The log's last word on this scope is a position.
+        self._open_groups: i64 = 0
+        self._retry_timer = 0
+
+    # Sessions
+
+    def open(self, session: int) -> None:
+        self._begin(session)
+        self._is_opening = True
+        self.wake()
+
+    def add(self, task: Apply) -> None:
+        if task.session == self._session:
+            self._tasks.append(task)
+            self.wake()
+
+    def end_session(self, failure: str = "") -> None:
+        """One that is still opening goes on, since it has not been told a position."""
+        if self._session != _NO_SESSION and not self._is_opening:
+            self._replicator.send(LaneLost(self._scope, self._session, failure))
+            self._begin(_NO_SESSION)
+
+    def forget_position(self, failure: str = "") -> None:
+        self.position = None
+        self.log_position()
+        self.end_session(failure)
+
+    def take_loaded(self, position: Position | None) -> None:
+        self._is_logged = position is not None
+        self.position = position if self._all_are_logged() else None
+
+    def follows(self) -> bool:
+        return followed_scope(self.context.shared, self._scope) == self._scope
+
+    def log_position(self) -> None:
+        """A position holds after a load only if the log has every db."""
+        position = self.position if self._all_are_logged() else None
+        if self.parts.log_writer.log is not None and (position is not None or self._is_logged):
+            self._is_logged = position is not None
+            self.context.keyspace.journal.record_note(encode_position(self._scope, position))
+
+    # The turn
+
+    def advance(self) -> None:
+        context = self.context
+        if self.state != READY or self.running or self._session == _NO_SESSION:
+            return
+        if not self.follows():
+            self._is_opening = False
+            self._begin(_NO_SESSION)
+        elif context.conditions.loading or context.keyspace.execution.is_suspended:
+            self._retry_soon()
+        elif self._is_opening:
+            self.mark_unsent()
+        elif not self._tasks:
+            return
+        elif self._must_wait():
+            self._retry_soon()
+        elif self._tasks[0].reach:
+            self.reach = self._tasks[0].reach
+            self.enter(WAITING_FOR_HOLD)
+            ticket = self.table.supervisor.expect(self._on_refusal)
+            self.parts.peers.ask_for_hold(ticket, self, True)
+        else:
+            self._apply_next()
+            self.resume()
+
+    def run_under_hold(self) -> None:
+        self.running = True
+        if self._tasks and self._tasks[0].reach is self.reach:  # Or else its session has ended.
+            self.parts.peers.drive(self.reach)
+            self._apply_next()
+
+    def finish_hold(self, error: bytes) -> None:
+        self.running = False
+        if error and not self.context.conditions.loading:
+            self.forget_position()  # The hold has failed, and no reload has undone it.
+        self.resume()
+
+    def flush(self) -> None:
+        """The log has been written and, except beside a busy script, the feeds have every write."""
+        self.forget_writes()
+        self.reply.truncate(0)
+        context = self.context
+        if context.conditions.loading or context.keyspace.execution.is_suspended:
+            self._retry_soon()
+        elif self._is_opening and self.state == READY and self.follows():
+            self._is_opening = False
+            self._replicator.send(LaneOpen(self._scope, self._session, self.position))
+        if self._finished:
+            self._replicator.send(Applied(self._scope, self._session, self._finished))
+            self._finished = 0
+
+    # Internals
+
+    def _begin(self, session: int) -> None:
+        self._session = session
+        self._tasks.clear()
+        self._finished = 0
+
+    def _must_wait(self) -> bool:
+        context = self.context
+        is_stopping = b"stopping" in context.shared.topic(CONDITIONS)
+        is_paused = context.keyspace.execution.paused and not is_stopping
+        return is_paused or len(context.conditions.log_failure) > 0
+
+    def _retry_soon(self) -> None:
+        self.context.timers.cancel(self._retry_timer)
+        self._retry_timer = self.context.timers.after(_RETRY_PERIOD, self.wake)
+
+    def _on_refusal(self, answer: Answer) -> None:
+        self.parts.peers.take_asker(answer.ticket)
+        self.enter(READY)
+        self._retry_soon()
+
+    def _all_are_logged(self) -> bool:
+        settings = self.context.shared.settings
+        unlogged = settings.unlogged_dbs() | self.parts.log_writer.membership.unlogged
+        if not unlogged:
+            return True
+        tenant = self.context.namespaces.by_name.get(self._scope)
+        dbs = unlogged if tenant is None else unlogged.intersection(tenant.dbs)
+        by_index = self.context.keyspace.by_index
+        kept = [db for db in dbs.difference(settings.retired_dbs) if db < len(by_index)]
+        return not any(self.context.owns(db) for db in kept)
+
+    def _apply_next(self) -> None:
+        context = self.context
+        task = self._tasks.popleft()
+        execution = context.keyspace.execution
+        execution.replaying = True
+        context.instant = time()
+        execution.now = i64(context.instant * 1000.0)
+        try:
+            failure = self._run_all(task.data)
+        finally:
+            execution.replaying = False
+        self.forget_writes()
+        self.note_write()  # If the log fails, the worker must take these writes back.
+        if len(failure):
+            self.parser = RequestParser(_ANY_LENGTH)
+            while self._open_groups:
+                self._obey(b"EXEC")
+            self.forget_position(f"{quote(self.name)}, which fails with {quote(failure, 200)}")
+        elif task.session == self._session:
+            self.position = (task.history, task.end, task.db)
+            self.log_position()
+            self._finished += 1
+        if context.keyspace.ready:
+            serve_waiters(context)
+
+    def _run_all(self, data: bytes) -> bytes:
+        """Returns the error of the command that failed, if one did."""
+        parser = self.parser
+        by_index = self.context.keyspace.by_index
+        parser.feed(data)
+        prefetched: i64 = 0
+        try:
+            while parser.next():
+                self.args = parser.args
+                if parser.name is not self.name or not self.command.stands_alone:
+                    self.command = look_up(self._commands, parser.name, parser.args)
+                    self.name = parser.name
+                command = self.command
+                if command.scope != DB or command.flags & RUNS_QUEUE:
+                    self._obey(command.word)
+                    continue
+                db = by_index[self.client.db]
+                self.failure = None
+                if command.reach is not None and command.word == b"SWAPDB":
+                    self._swap()
+                elif db is None or command.reach is not None:
+                    self._run_anywhere()
+                elif db.tenant != NOBODY:  # The master has deleted that tenant by now.
+                    prefetched = (
+                        prefetched - 1 if prefetched else self.table.prefetcher.prefetch(db, parser)
+                    )
+                    self.db = db
+                    run_for_client(self)
+                if self.failure is not None:
+                    return self.failure
+                self.reply.truncate(0)
+        except ReplyError as error:
+            return error.text
+        parser.args = self.args = []
+        return b""
+
+    def _run_anywhere(self) -> None:
+        """FLUSHALL needs no db of its own, so it runs here whichever is selected."""
+        selected = self.client.db
+        if self.command.dbs.uses_all:
+            self.client.db = self.context.keyspace.owned[0].index
+        run_nested(self)
+        self.client.db = selected
+
+    def _swap(self) -> None:
+        """Not by its handler, since in a whole server's stream it may name any tenant's dbs."""
+        first, second = self._db_at(self.args[0]), self._db_at(self.args[1])
+        if first != second:
+            self.context.invoke(first, SWAP_DBS, first, second)
+
+    def _obey(self, word: bytes) -> None:
+        """The replicator has dealt with the others that are no writes."""
+        journal = self.context.keyspace.journal
+        if word == b"MULTI":
+            self._open_groups += 1
+            journal.begin_group()
+        elif word == b"EXEC":
+            self._open_groups -= 1
+            journal.end_group()
+        elif word == b"SELECT":
+            index = self._db_at(self.args[0])
+            if index != NO_SUCH_DB:  # No write follows it in that case.
+                self._select(index)
+
+    def _db_at(self, text: bytes) -> int:
+        number = parse_int(text)
+        if self._scope == WHOLE_SERVER:
+            return number if number < len(self.context.keyspace.by_index) else NO_SUCH_DB
+        dbs = self.context.namespaces.by_name[self._scope].dbs
+        return dbs[number] if number < len(dbs) else NO_SUCH_DB
+
+    def _select(self, index: int) -> None:
+        context = self.context
+        db = context.keyspace.by_index[index]
+        if self._scope != WHOLE_SERVER:
+            tenant: i64 = context.namespaces.by_name[self._scope].id
+        else:
+            tenant = i64(HOST) if db is None or db.tenant == NOBODY else db.tenant
+        self.client.db = index
+        self.client.tenant = tenant
+        self.namespace = context.namespaces.of(tenant)

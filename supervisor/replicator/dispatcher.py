@@ -1,0 +1,267 @@
+"""Turning the bytes in a replica's backlog into applied writes, delivered messages and changes."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable
+
+import trio
+
+from shardkv.engine.context import PROXY_NUMBER
+from shardkv.formats.errors import Fault, FormatError
+from shardkv.formats.reserved_channels import (
+    MESSAGE_CHANNEL,
+    RESERVED,
+    TENANT_CHANNEL,
+    unpack_fields,
+    unpack_words,
+)
+from shardkv.ipc.messages import Deliver
+from shardkv.protocol.errors import ReplyError
+from shardkv.replication.splitter import Directive, Splitter, Task
+from shardkv_supervisor.replication.calls import APPLY_CHANGE
+from shardkv_supervisor.replicator.history import History
+from shardkv_supervisor.replicator.lanes import Lanes
+from shardkv_supervisor.replicator.peers import Peers
+from shardkv_supervisor.replicator.stream import Stream
+
+_PIECE = 64 * 1024  # At most so much of the stream makes one task, unless one command is longer.
+_PIECES_AT_ONCE = 8
+# Beyond these, the stream waits in the backlog, and so one worker holds back the others.
+_MOST_QUEUED = 256 << 20
+_MOST_MESSAGES = 100_000
+_RETRY_PERIOD = 0.1
+
+
+class Dispatcher:
+    """It lasts for as long as the data follows from one history, over any number of links."""
+
+    def __init__(self, stream: Stream, peers: Peers, is_foreign: bool) -> None:
+        self.lanes = Lanes(stream.scope, peers, self.advance)
+        self.history: History | None = None
+        # After a restart the workers stand at different offsets, of which this is the highest.
+        self.highest: tuple[bytes, int] = (b"", 0)
+        self.refusal = ""  # Why the next unit can never be applied.
+        self.garbage = ""  # Why the next bytes are no stream. Another link may bring better ones.
+        self.obstacle = ""  # Why a change has to wait.
+        self.is_paused = False  # For the instant of a snapshot.
+        self.asked_at = -math.inf  # When the master last sent GETACK.
+        self.acks_due: deque[int] = deque()  # The offsets of GETACKs.
+        self.progressed = trio.lowlevel.ParkingLot()
+        self._stream = stream
+        self._peers = peers
+        self._is_foreign = is_foreign  # The master is not shardkv.
+        self._splitter = Splitter(0, 0)
+        self._routes: dict[int, int] = {}
+        self._work: deque[Task | Directive] = deque()  # Not empty only behind a change.
+        self._messages: deque[Directive] = deque()
+        self._has_more = trio.Event()
+
+    @property
+    def applied(self) -> int:
+        """The offset up to which everything has been applied and logged."""
+        first = self.lanes.first_offset()
+        offset = self._work[0].start if self._work else self._splitter.offset
+        return offset if first is None else min(first, offset)
+
+    def is_whole(self) -> bool:
+        """Whether the data is exactly the history, as of its end."""
+        history = self.history
+        is_idle = self.lanes.first_offset() is None and not self._work and self.lanes.are_open()
+        is_sound = history is not None and history.end >= self.highest[1] and not self.lanes.loss
+        return is_idle and is_sound
+
+    async def wait_for(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self.progressed.park()
+
+    def start(self, history: History, applied: dict[int, int]) -> None:
+        """`applied` has the offsets of the workers that are past the history's end."""
+        self.history = history
+        self.lanes.history = history.id
+        self._stream.own_offset = history.end
+        self._splitter = Splitter(history.end, max(history.db, 0))
+        self._splitter.applied = applied
+        self.route()
+        for lane in self.lanes.by_worker.values():
+            lane.applied = applied.get(lane.worker, history.end)
+            lane.position = lane.position if lane.worker in applied else None
+        self.note_positions()
+
+    def cut(self, is_foreign: bool) -> None:
+        """Drop the bytes that are no whole unit yet, since a new link will send them again."""
+        assert self.history is not None
+        old, self._splitter = self._splitter, Splitter(self._splitter.offset, self._splitter.db)
+        self._splitter.applied = old.applied
+        self.history.backlog.truncate(old.offset)
+        self._stream.own_offset = old.offset
+        self.garbage = ""
+        self._is_foreign = is_foreign
+        self.route()
+
+    def route(self) -> None:
+        """A master that is not shardkv knows no tenants, so it may not write their dbs."""
+        peers, scope = self._peers, self._stream.scope
+        dbs = dict(enumerate(peers.dbs_of(scope)))
+        own = dbs
+        if not scope:
+            taken = {db for tenant in peers.tenants.values() for db in tenant.dbs}
+            own = {db: db for db in range(peers.settings.databases) if db not in taken}
+            dbs = own if self._is_foreign else {db: db for db in dbs.values()}
+        self._routes = {number: peers.placement[db] for number, db in dbs.items()}
+        self._splitter.route(self._routes, sorted({peers.placement[db] for db in own.values()}))
+
+    def note_positions(self) -> None:
+        if self.history is not None and not self._work and not self.lanes.loss:
+            self.lanes.catch_up_idle(self._splitter.offset, self._splitter.db)
+
+    async def drain(self) -> None:
+        """Wait until all that can be applied has been, and every worker has noted that."""
+        for _ in range(2):
+            await self.wait_for(self._is_drained)
+            self.note_positions()
+
+    def advance(self) -> None:
+        """Do what can be done at once."""
+        for _ in range(_PIECES_AT_ONCE):
+            if not self._can_split():
+                break
+            self._split()
+        self._deliver_messages()
+        if self._work or self._can_split() or self._messages:
+            self._has_more.set()
+        self.progressed.unpark_all()
+
+    async def run(self) -> None:
+        while True:
+            await self._has_more.wait()
+            self._has_more = trio.Event()
+            if self._work and not self.refusal and not self.lanes.loss:
+                await self._make_change()
+            elif not self._can_split():
+                with trio.move_on_after(_RETRY_PERIOD / 10):  # The messages wait for the proxy.
+                    await self.progressed.park()
+                if not self._messages:
+                    continue
+            self.advance()
+
+    # Internals
+
+    def _is_drained(self) -> bool:
+        if self.lanes.loss or self.history is None:
+            return True
+        is_busy = self.lanes.first_offset() is not None or not self.lanes.are_open()
+        return not is_busy and not (self._work and not self.refusal) and not self._can_split()
+
+    def _can_split(self) -> bool:
+        if self.history is None or self.is_paused or self._work:
+            return False
+        is_stopped = self.refusal or self.garbage or self.lanes.loss
+        is_full = self.lanes.size > _MOST_QUEUED or len(self._messages) > _MOST_MESSAGES
+        has_input = not self._splitter.is_hungry or self._splitter.fed < self.history.backlog.end
+        return has_input and not is_stopped and not is_full
+
+    def _split(self) -> None:
+        splitter, history = self._splitter, self.history
+        assert history is not None
+        try:
+            if splitter.is_hungry:
+                splitter.feed(history.backlog.read(splitter.fed, _PIECE))
+        except OSError as error:
+            self.garbage = f"the backlog cannot be read: {error.strerror}"
+            return
+        self._work.extend(splitter.split())
+        history.end, history.db = splitter.offset, splitter.db
+        self._stream.own_offset = splitter.offset
+        self._stream.announce()
+        if splitter.failure is not None:
+            self._fail(splitter.failure)
+        self._hand_out()
+
+    def _fail(self, failure: FormatError) -> None:
+        text = f"its stream {failure} at offset {self._splitter.offset}"
+        if failure.kind is Fault.CORRUPT:
+            self.garbage = text
+        elif failure.kind is Fault.TOO_FEW_DATABASES:
+            self.refusal = f"{text}, which is a tenant's here or is beyond `databases`"
+        else:
+            self.refusal = text
+
+    def _hand_out(self) -> None:
+        while self._work:
+            work = self._work[0]
+            if isinstance(work, Task):
+                self.lanes.add(work)
+            elif work.words[0] == b"REPLCONF":
+                self.acks_due.append(work.start)
+                self.asked_at = trio.current_time()
+            elif work.start < self.highest[1] or self._is_ignored(work):
+                pass
+            elif work.is_change:
+                return
+            else:
+                self._messages.append(work)
+            self._work.popleft()
+
+    def _is_ignored(self, directive: Directive) -> bool:
+        """Any client of Redis can publish on a reserved channel."""
+        is_trusted = not self._is_foreign and not self._stream.scope
+        is_message = directive.words[0] != b"FUNCTION"
+        return is_message and not is_trusted and directive.words[1].startswith(RESERVED)
+
+    def _deliver_messages(self) -> None:
+        """Each waits for the earlier writes to its db, and they keep their order."""
+        messages = []
+        scope = self._stream.scope
+        dbs = self._peers.dbs_of(scope) if scope else []
+        while self._messages and not self._peers.proxy_is_behind():
+            message = self._messages[0]
+            lane = self.lanes.by_worker.get(self._routes.get(message.db, -1))
+            if lane is not None and lane.tasks and lane.tasks[0].start <= message.start:
+                break
+            words = self._messages.popleft().words
+            db = dbs[min(message.db, len(dbs) - 1)] if dbs else message.db
+            if words[1] != MESSAGE_CHANNEL:
+                messages.append((scope, db, words))
+            elif len(wrapped := _unwrapped(words[2])) == 4:
+                messages.append((wrapped[0], db, wrapped[1:]))
+        if messages:
+            self._peers.send(PROXY_NUMBER, Deliver(messages))
+
+    async def _make_change(self) -> None:
+        change = self._work[0]
+        assert isinstance(change, Directive)
+        lanes = [self.lanes.by_worker.get(worker) for worker in self._workers_of(change)]
+        await self.wait_for(lambda: self.lanes.loss or not any(n and n.tasks for n in lanes))
+        try:
+            supervisor = self._peers.supervisor
+            refusal = await supervisor.call(APPLY_CHANGE, self._stream.scope, change.words)
+        except ReplyError as error:
+            self.obstacle = os.fsdecode(error.text)
+            await trio.sleep(_RETRY_PERIOD)
+            return
+        self.obstacle = ""
+        if refusal:
+            self.refusal = f"its stream {refusal}"
+            return
+        self._work.popleft()
+        self.route()
+        self._hand_out()
+
+    def _workers_of(self, change: Directive) -> set[int]:
+        """A tenant's dbs must have had its earlier writes before they change hands."""
+        if change.words[:2] != [b"PUBLISH", TENANT_CHANNEL]:
+            return set()
+        try:
+            name, *definition = unpack_fields(change.words[2])
+            dbs = [*self._peers.dbs_of(name), *(definition[0] if definition else [])]
+            return {self._routes[db] for db in dbs if db in self._routes}
+        except (FormatError, TypeError):
+            return set()  # The supervisor refuses it.
+
+
+def _unwrapped(message: bytes) -> list[bytes]:
+    try:
+        return unpack_words(message)
+    except FormatError:
+        return []

@@ -1,0 +1,130 @@
+"""The queues of tasks that the workers of a replica have yet to apply.
+
+Each worker has a *lane*, which goes at that worker's pace. A task for several workers is in each
+of their lanes, and is sent once it is first in all of them. A task stays until its worker has
+logged it, so a worker that is replaced gets again what its log lacks (shardkv/worker/applier.py).
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from shardkv.formats.aof.positions import Position
+from shardkv.ipc.messages import Applied, Apply, LaneLost, LaneOpen, OpenLane
+from shardkv.replication.splitter import Task
+from shardkv_supervisor.replicator.peers import Peers, new_number
+
+_WINDOW = 512 * 1024  # Bytes that a worker is sent ahead.
+
+
+@dataclass(eq=False)
+class Lane:
+    worker: int
+    session: int = 0
+    is_open: bool = False
+    position: Position | None = None  # As of the opening.
+    applied: int | None = None  # The offset that the worker must have. None if any will do.
+    tasks: deque[Task] = field(default_factory=deque)
+    sent: int = 0  # So many of the first tasks, with so many bytes.
+    sent_size: int = 0
+
+
+class Lanes:
+    def __init__(self, scope: bytes, peers: Peers, on_progress: Callable[[], None]) -> None:
+        self.by_worker: dict[int, Lane] = {}
+        self.size = 0  # The bytes of all tasks.
+        self.history = b""  # The id that positions get.
+        self.loss = ""  # Why the data no longer follows from the stream, if so.
+        self.has_failed = False  # The cause is a command, so a full sync may end the same way.
+        self._scope = scope
+        self._peers = peers
+        self._on_progress = on_progress
+        for worker in peers.workers_of(scope):
+            self.lane(worker)
+
+    def lane(self, worker: int) -> Lane:
+        if worker not in self.by_worker:
+            self.by_worker[worker] = Lane(worker)
+            self.reopen(worker)
+        return self.by_worker[worker]
+
+    def reopen(self, worker: int) -> None:
+        """If the worker is down, it must be called again when it is back."""
+        if (lane := self.by_worker.get(worker)) is not None:
+            lane.session, lane.is_open = new_number(), False
+            lane.sent = lane.sent_size = 0
+            self._peers.send(worker, OpenLane(self._scope, lane.session))
+
+    def are_open(self) -> bool:
+        return all(lane.is_open for lane in self.by_worker.values())
+
+    def first_offset(self) -> int | None:
+        """Where the first task that has not been applied starts."""
+        starts = [lane.tasks[0].start for lane in self.by_worker.values() if lane.tasks]
+        return min(starts, default=None)
+
+    def add(self, task: Task) -> None:
+        self.size += len(task.data)
+        for worker in task.workers:
+            self.lane(worker).tasks.append(task)
+        self._send(self.by_worker[task.workers[0]])
+
+    def catch_up_idle(self, offset: int, db: int) -> None:
+        """Have the idle workers note the offset, or a restart would go back to their last task."""
+        for lane in list(self.by_worker.values()):
+            if not lane.tasks and (lane.position is None or (lane.applied or 0) < offset):
+                lane.position = (self.history, offset, db)
+                self.add(Task([lane.worker], offset, offset, db, b""))
+
+    def handle(self, worker: int, message: LaneOpen | Applied | LaneLost) -> None:
+        lane = self.by_worker.get(worker)
+        if lane is None or lane.session != message.session:
+            return
+        if isinstance(message, Applied):
+            for _ in range(message.tasks):
+                lane.sent -= 1
+                lane.sent_size -= len(lane.tasks[0].data)
+                self._finish_first(lane)
+        elif isinstance(message, LaneOpen):
+            self._resume(lane, message.position)
+        elif message.failure:
+            self.loss, self.has_failed = f"its stream has the command {message.failure}", True
+        else:
+            self.reopen(worker)
+        for each in self.by_worker.values():
+            self._send(each)
+        self._on_progress()
+
+    def _resume(self, lane: Lane, position: Position | None) -> None:
+        lane.is_open, lane.position = True, position
+        if lane.applied is None:
+            return
+        if position is None or position[1] < lane.applied:
+            self.loss = self.loss or f"worker {lane.worker} has lost writes that it had applied"
+            return
+        tasks = lane.tasks
+        while tasks and tasks[0].workers[0] == lane.worker and tasks[0].end <= position[1]:
+            self._finish_first(lane)
+
+    def _finish_first(self, lane: Lane) -> None:
+        task = lane.tasks[0]
+        lane.applied = task.end
+        self.size -= len(task.data)
+        for worker in task.workers:
+            self.by_worker[worker].tasks.popleft()
+
+    def _send(self, lane: Lane) -> None:
+        while lane.is_open and lane.sent < len(lane.tasks) and lane.sent_size < _WINDOW:
+            task = lane.tasks[lane.sent]
+            if self.loss or (len(task.workers) > 1 and not self._may_drive(lane, task)):
+                return
+            lane.sent += 1
+            lane.sent_size += len(task.data)
+            placement = self._peers.placement
+            reach = [placement.index(worker) for worker in task.workers[1:]]
+            fields = (self.history, task.end, task.db, task.data, reach)
+            self._peers.send(lane.worker, Apply(self._scope, lane.session, *fields))
+
+    def _may_drive(self, lane: Lane, task: Task) -> bool:
+        lanes = [self.by_worker[worker] for worker in task.workers]
+        return lanes[0] is lane and all(each.is_open and each.tasks[0] is task for each in lanes)

@@ -1,0 +1,222 @@
+"""The replicator process: it reads the others' links, and serves the supervisor's calls."""
+
+import gc
+import math
+from typing import Any
+
+import trio
+
+from shardkv.config.master_address import MasterAddress
+from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.roles import WHOLE_SERVER
+from shardkv.engine.shared_state import TENANTS
+from shardkv.ipc.messages import AwaitReplicas, Gap, StopAwaiting, Writes
+from shardkv.ipc.scoreboard import Scoreboard
+from shardkv.protocol.errors import ReplyError
+from shardkv.runtime.bootstrap import bootstrap
+from shardkv_supervisor.replication import calls
+from shardkv_supervisor.replicator.peers import Peers
+from shardkv_supervisor.replicator.report import report_on
+from shardkv_supervisor.replicator.scopes import Scope
+from shardkv_supervisor.replicator.stream import Stream
+from shardkv_supervisor.replicator.waits import Waits, replicas_of
+
+_TICK = 0.25
+_GLANCE = 0.001  # Seconds between rounds while writes wait to be merged.
+# After a round that had writes, more are left to gather for so long, unless clients use WAIT.
+_BATCHING_NAP = 0.001
+_WAIT_MEMORY = 1.0
+
+
+async def main(link: int, scoreboard: Scoreboard) -> None:
+    startup = bootstrap(link)
+    gc.set_threshold(2000, 10, 10)  # It stores no keys, and trio's objects do form cycles.
+    async with trio.open_nursery() as nursery:
+        replicator = Replicator(Peers(startup, scoreboard, nursery), nursery)
+        nursery.start_soon(replicator.keep_time)
+        await replicator.run()
+
+
+class Replicator:
+    def __init__(self, peers: Peers, nursery: trio.Nursery) -> None:
+        self._peers = peers
+        self._nursery = nursery
+        self._scopes: dict[bytes, Scope] = {}
+        self._waits = Waits(peers, self._stream_of)
+        self._waited_at = -math.inf
+        self._had_writes = False
+        self._highest_db = len(peers.placement) - 1
+        peers.on_message = self._on_message
+        peers.on_attach = self._reopen_lanes
+        peers.on_death = self._on_death
+        peers.shared.listen(TENANTS, self._tenant_changed)
+        self._serve_calls()
+
+    async def run(self) -> None:
+        while True:
+            self._had_writes = False
+            if not self._round() and not self._round():
+                with trio.move_on_after(_GLANCE):
+                    await self._peers.wait_for_news()
+                continue
+            if self._had_writes and trio.current_time() - self._waited_at > _WAIT_MEMORY:
+                await trio.sleep(_BATCHING_NAP)
+            await self._peers.wait_for_news()
+
+    async def keep_time(self) -> None:
+        while True:
+            await trio.sleep(_TICK)
+            for scope in self._scopes.values():
+                scope.stream.tick()
+                scope.review_replicas()
+                for replica in replicas_of(scope.stream):
+                    replica.check_health()
+
+    def _round(self) -> bool:
+        """True if nothing is left waiting for a later round."""
+        horizon = self._peers.read()
+        is_done = True
+        for scope in self._scopes.values():
+            if (feed := scope.stream.feed) is not None:
+                scope.stream.merge(horizon)
+                is_done &= feed.merged_until == horizon and feed.merge.oldest_stamp() is None
+        return (not self._waits.by_ticket or self._waits.review()) and is_done
+
+    def _merge_now(self) -> None:
+        self._round()
+        self._round()
+
+    def _scope(self, name: bytes) -> Scope:
+        if name and name not in self._peers.tenants:
+            raise ReplyError(b"ERR The tenant has been deleted")
+        if name not in self._scopes:
+            parts = (self._peers, self._nursery, self._merge_now, self._review_waits)
+            self._scopes[name] = Scope(name, *parts)
+        return self._scopes[name]
+
+    def _stream_of(self, name: bytes) -> Stream | None:
+        return self._scopes[name].stream if name in self._scopes else None
+
+    def _review_waits(self) -> None:
+        self._waits.review()
+
+    # Messages
+
+    def _on_message(self, source: int, message: Any) -> None:
+        if isinstance(message, Writes | Gap):
+            self._had_writes = True
+            for scope in self._scopes.values():
+                if scope.stream.feed is None or scope.stream.feed.id != message.feed:
+                    continue
+                if isinstance(message, Writes):
+                    scope.stream.add(source, message)
+                else:
+                    scope.stream.interrupt(message.cause)
+        elif isinstance(message, AwaitReplicas):
+            self._waited_at = trio.current_time()
+            self._waits.add(source, message)
+        elif isinstance(message, StopAwaiting):
+            self._waits.remove(source, message.ticket)
+        elif message.scope in self._scopes and (follower := self._scopes[message.scope].follower):
+            follower.handle(source, message)
+
+    def _on_death(self, source: int) -> None:
+        """It may have logged writes that it did not send."""
+        self._waits.remove(source)
+        self._reopen_lanes(source)
+        for name, scope in self._scopes.items():
+            if source != PROXY_NUMBER and source in self._peers.workers_of(name):
+                scope.stream.interrupt(f"worker {source} died")
+
+    def _reopen_lanes(self, worker: int) -> None:
+        for scope in self._scopes.values():
+            if scope.follower is not None and scope.follower.dispatcher is not None:
+                scope.follower.dispatcher.lanes.reopen(worker)
+
+    def _tenant_changed(self, name: bytes | None) -> None:
+        if name in self._scopes and name not in self._peers.tenants:
+            self._scopes.pop(name).close()
+        for each in {WHOLE_SERVER, name} & self._scopes.keys():
+            follower = self._scopes[each or b""].follower
+            if follower is not None and follower.dispatcher is not None:
+                follower.dispatcher.route()
+        stream = self._stream_of(WHOLE_SERVER)
+        if len(self._peers.placement) - 1 > self._highest_db and stream is not None:
+            # Redis ignores a SELECT that fails, and would write the tenant's keys to another db.
+            # It does check a snapshot's dbs.
+            stream.foreign_floor = stream.offset
+            for replica in replicas_of(stream):
+                if not replica.request.is_shardkv:
+                    replica.drop("a tenant has new dbs, which it may lack")
+        self._highest_db = len(self._peers.placement) - 1
+
+    # The supervisor's calls, which are described in replication/calls.py
+
+    def _serve_calls(self) -> None:
+        supervisor = self._peers.supervisor
+        scope = self._scope
+
+        @supervisor.serves(calls.SERVE_REPLICA)
+        async def serve_replica(name: bytes, key: int, request: list[Any]) -> None:
+            if (fd := supervisor.take_file(key)) < 0:
+                raise ReplyError(b"ERR The replicator has too many open files")
+            await scope(name).serve_replica(fd, calls.SyncRequest(*request))
+
+        @supervisor.obeys(calls.FOLLOW)
+        def follow(name: bytes, address: list[Any], is_explicit: bool) -> None:
+            scope(name).follow(MasterAddress(*address), is_explicit, None)
+
+        @supervisor.serves(calls.HAND_OVER)
+        async def hand_over(address: list[Any]) -> str:
+            sender, receiver = trio.open_memory_channel[str](1)
+            scope(WHOLE_SERVER).follow(MasterAddress(*address), True, sender.send_nowait)
+            return await receiver.receive()
+
+        @supervisor.serves(calls.PROMOTE)
+        async def promote(name: bytes) -> int:
+            return await scope(name).promote()
+
+        @supervisor.obeys(calls.RECONNECT)
+        def reconnect(name: bytes) -> None:
+            if (follower := scope(name).follower) is not None and not follower.is_halted:
+                follower.reconnect()
+
+        @supervisor.obeys(calls.PAUSE_APPLYING)
+        def pause_applying(name: bytes, is_paused: bool) -> None:
+            scope(name).pause_applying(is_paused)
+
+        @supervisor.serves(calls.APPLIED_POSITION)
+        async def applied_position(name: bytes) -> tuple[int, int]:
+            return await scope(name).applied_position()
+
+        @supervisor.serves(calls.CATCH_UP)
+        async def catch_up(name: bytes, address: str | None, everyone: bool) -> str:
+            return await scope(name).catch_up(address, everyone)
+
+        @supervisor.obeys(calls.THAW)
+        def thaw(name: bytes) -> None:
+            scope(name).thaw()
+
+        @supervisor.serves(calls.STOP_FOLLOWING)
+        async def stop_following(name: bytes) -> bool:
+            return await scope(name).stop_following()
+
+        @supervisor.serves(calls.RECORD)
+        async def record(name: bytes) -> list[Any] | None:
+            self._merge_now()
+            found = scope(name).record()
+            return None if found is None else list(found)
+
+        @supervisor.serves(calls.RESUME)
+        async def resume(name: bytes, record: list[Any], as_master: bool) -> int:
+            scope(name).resume(calls.Record(*record))
+            return scope(name).stream.continue_as_master() if as_master else 0
+
+        @supervisor.serves(calls.REPORT)
+        async def report(name: bytes) -> dict[str, Any] | None:
+            self._merge_now()
+            return report_on(self._scopes[name]) if name in self._scopes else None
+
+        @supervisor.serves(calls.COUNT)
+        async def count(tenant: bytes, synced: bool) -> int:
+            return self._waits.count_now(tenant, synced)

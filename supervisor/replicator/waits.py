@@ -1,0 +1,76 @@
+"""WAIT and WAITAOF: counting the replicas that have every write made before some time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from shardkv.engine.roles import WHOLE_SERVER
+from shardkv.ipc.messages import AwaitReplicas, ReplicasCounted
+from shardkv_supervisor.replicator.peers import Peers
+from shardkv_supervisor.replicator.replica import Replica
+from shardkv_supervisor.replicator.stream import Stream
+
+
+@dataclass(eq=False)
+class _Wait:
+    request: AwaitReplicas
+    offsets: dict[Stream, int] = field(default_factory=dict)  # That its writes come before.
+    reported: int | None = None
+
+
+def replicas_of(stream: Stream) -> list[Replica]:
+    return [reader for reader in stream.readers if isinstance(reader, Replica)]
+
+
+def count_at(stream: Stream, offset: int, synced: bool) -> int:
+    replicas = replicas_of(stream)
+    return sum((each.synced if synced else each.acknowledged) >= offset for each in replicas)
+
+
+class Waits:
+    def __init__(self, peers: Peers, find: Callable[[bytes], Stream | None]) -> None:
+        self.by_ticket: dict[tuple[int, int], _Wait] = {}  # By worker and ticket.
+        self._peers = peers
+        self._find = find
+
+    def add(self, worker: int, request: AwaitReplicas) -> None:
+        self.by_ticket[worker, request.ticket] = _Wait(request)
+
+    def remove(self, worker: int, ticket: int | None = None) -> None:
+        """With no ticket, all of that worker's."""
+        keys = [key for key in self.by_ticket if key[0] == worker] if ticket is None else []
+        for key in keys or [(worker, ticket or 0)]:
+            self.by_ticket.pop(key, None)
+
+    def count_now(self, tenant: bytes, synced: bool) -> int:
+        return sum(
+            count_at(stream, stream.feed.writes_end, synced)
+            for stream in self._streams_of(tenant)
+            if stream.feed is not None
+        )
+
+    def review(self) -> bool:
+        """Report the counts that have changed. False if some wait's writes are yet to be merged."""
+        are_merged = True
+        for (worker, ticket), wait in list(self.by_ticket.items()):
+            request, streams = wait.request, self._streams_of(wait.request.tenant)
+            for stream in streams:
+                feed = stream.feed
+                if stream not in wait.offsets and feed and feed.merged_until >= request.stamp:
+                    wait.offsets[stream] = feed.writes_end
+            if len(streams) > sum(stream in wait.offsets for stream in streams):
+                are_merged = False
+                continue
+            count = sum(count_at(each, wait.offsets[each], request.synced) for each in streams)
+            if count >= request.replicas:
+                del self.by_ticket[worker, ticket]
+            elif wait.reported is None:
+                for stream in streams:
+                    stream.ask_for_acks()
+            if count != wait.reported:
+                wait.reported = count
+                self._peers.send(worker, ReplicasCounted(ticket, count))
+        return are_merged
+
+    def _streams_of(self, tenant: bytes) -> list[Stream]:
+        streams = map(self._find, {WHOLE_SERVER, tenant})
+        return [stream for stream in streams if stream is not None and stream.feed is not None]

@@ -1,0 +1,157 @@
+"""Either side stops, is killed, or loses one process."""
+
+import os
+import signal
+
+import pytest
+
+from support.disks import info, wait_for_jobs
+from support.processes import HOST, wait_until
+from support.replication import assert_same, catch_up, follow, is_linked, pid_of, state, syncs
+from support.usage import stopped
+from support.workload import Workload
+
+WITHOUT_LOG = ("--appendonly", "no")
+
+
+def restart_as_replica(standby, server, *flags):
+    return standby.start("--replicaof", HOST, server.port, *flags).wire()
+
+
+@pytest.mark.parametrize("flags", [(), WITHOUT_LOG], ids=["log", "snapshot"])
+def test_clean_restarts_need_no_full_sync(make_server, flags):
+    server, standby = make_server(*flags).start(), make_server(*flags).start()
+    master = server.wire(3)
+    follow(standby.wire(), server.port)
+    master("INCR n"), master("WAIT 1 0")
+    assert standby.stop() == 0
+    master("INCR n")
+    replica = restart_as_replica(standby, server)
+    assert_same(master, replica)
+    assert syncs(master) == (1, 1)
+
+    master("SET brief 1 PX 200")
+    assert server.stop() == 0
+    wait_until(lambda: replica("GET brief") is None)
+    master = server.start().wire(3)
+    master("INCR n")
+    assert_same(master, replica)
+    wait_until(lambda: replica("DBSIZE") == 0)
+    assert syncs(master) == (0, 1)
+
+
+def test_a_killed_replica_continues_from_its_log(server, standby, master, replica):
+    workload = Workload(server)
+    with workload.running():
+        for rewrites in (False, True, False):
+            workload.wait_for(20)
+            if rewrites:
+                replica("BGREWRITEAOF"), wait_for_jobs(replica)
+            standby.kill()
+            replica = restart_as_replica(standby, server)
+            wait_until(lambda wire=replica: is_linked(wire))
+    assert_same(master, replica)
+    assert syncs(master)[0] == 1
+
+
+def test_a_replica_that_took_writes_as_a_master_does_not_continue(server, standby, master, replica):
+    master("SET a 1"), master("WAIT 1 0")
+    replica("REPLICAOF NO ONE"), replica("SET a 2")
+    standby.kill()
+    assert_same(master, restart_as_replica(standby, server))
+
+
+def test_a_replica_that_is_ahead_on_one_worker_does_not_continue_another_branch(
+    make_server, server, standby, master, replica
+):
+    heir = make_server().start()
+    follow(heir.wire(), server.port)
+    master("SET a 1"), master("WAIT 2 0")
+    with stopped(pid_of(standby, "worker-1")):
+        heir.wire()("REPLICAOF NO ONE")
+        master("SET only-here 1")
+        wait_until(lambda: replica("GET only-here"))
+        standby.kill()
+    for _ in range(10):
+        heir.wire()("INCR only-there")
+    assert_same(heir.wire(), restart_as_replica(standby, heir))
+
+
+def test_a_restart_with_a_db_that_is_off_gets_it_back(server, standby, master, replica):
+    master("SELECT 1"), master("SET cached 1"), master("WAIT 1 0")
+    replica("CONFIG", "SET", "db-appendfsync", "1 off")
+    standby.kill()
+    assert_same(master, restart_as_replica(standby, server))
+
+
+def test_after_a_promotion_the_others_continue(make_server, server, standby, master, replica):
+    other = make_server().start().wire()
+    follow(other, server.port)
+    master("SELECT 1"), master("INCR n"), master("WAIT 2 0")
+    server.kill()
+    replica("REPLICAOF NO ONE"), replica("INCR n")
+    follow(other, standby.port)
+    assert_same(replica, other)
+    assert syncs(replica) == (0, 1)
+
+
+@pytest.mark.parametrize("side", ["master", "replica"])
+@pytest.mark.parametrize("flags", [(), WITHOUT_LOG], ids=["log", "no-log"])
+def test_the_two_converge_after_each_process_is_killed(make_server, side, flags):
+    server, standby = make_server(*flags).start(), make_server("--workers", 3, *flags).start()
+    workload = Workload(server)
+    follow(standby.wire(), server.port)
+    victim = server if side == "master" else standby
+    with workload.running():
+        for name in ("worker-1", "replicator", "proxy", "worker-0"):
+            workload.wait_for(10)
+            pid = pid_of(victim, name)
+            os.kill(pid, signal.SIGKILL)
+            wait_until(lambda name=name, pid=pid: pid_of(victim, name) != pid)
+            replica = standby.wire()
+            wait_until(lambda wire=replica: is_linked(wire))
+        workload.wait_for(10)
+    master = server.wire()
+    wait_until(lambda: not info(replica)["loading"])
+    assert_same(master, replica)
+    if side == "replica" and not flags:
+        assert syncs(master)[0] == 1
+
+
+def test_a_restore_on_the_master_reaches_the_replica(server, master, replica):
+    master("SET a old")
+    dumper = server.wire()
+    dumper("REPLCONF rdb-only 1"), dumper.send("SYNC")
+    rdb = dumper.stream.read().lstrip(b"\n").partition(b"\n")[2]
+    master("SET a new"), catch_up(master, replica)
+    restorer = server.wire()
+    assert restorer("RESTOREDB", len(rdb), "REPLACE") == "CONTINUE"
+    restorer.socket.sendall(rdb)
+    wait_until(lambda: replica("GET a") == b"old")
+
+
+def test_a_stalled_replica_costs_disk_and_then_its_link(server, standby, master, replica):
+    master("CONFIG SET repl-backlog-size 1mb repl-backlog-disk-size 40mb")
+    value = bytes(1 << 20)
+    with stopped(pid_of(standby, "replicator")):
+        for number in range(30):
+            master("SET", number % 3, value + b"%d" % number)
+        wait_until(lambda: state(master)["repl_backlog_on_disk"] > 10 << 20)
+    assert_same(master, replica)
+    assert syncs(master) == (1, 0)
+    wait_until(lambda: not state(master)["repl_backlog_on_disk"])
+
+    with stopped(pid_of(standby, "replicator")):
+        for number in range(70):
+            master("SET", number % 3, value + b"%d" % number)
+        wait_until(lambda: not state(master)["connected_slaves"])
+    assert "repl-backlog-disk-size" in server.log()
+    assert_same(master, replica)
+
+
+def test_a_stalled_worker_on_the_master_holds_back_no_other(server, master, replica):
+    server.wire(1)("SET a 1")
+    with stopped(pid_of(server, "worker-1")):
+        master("SET b 1")
+        assert master("WAIT 1 0") == 1
+        assert replica("GET b") == b"1"
