@@ -1,15 +1,13 @@
 """Linking real servers, and comparing their data."""
 
 import contextlib
-import os
 import socket
-import threading
 from pathlib import Path
 
 from support.differential import contents
 from support.disks import info
 from support.processes import HOST, wait_until
-from support.resp import Error, encode, read_reply
+from support.resp import encode, read_reply
 from support.usage import pids
 
 # Real masters otherwise wait five seconds for more replicas.
