@@ -251,7 +251,7 @@ class Journal:
         """Forget the effects of the outermost group. It must record no more before it ends."""
         self._effects.truncate(self._size_before_group)
         del self._sections[self._sections_before_group :]
-        self._db = _NO_DB
+        self._db = NO_SECTION_DB
         self._group_open = False
         self.group_is_dropped = True
 

@@ -119,7 +119,7 @@ def test_includes_that_multiply_are_refused():
 def test_directives_without_effect_are_named_once():
     flags = ["--io-threads", "2", "--slave-read-only", "no", "--io-threads", "4"]
     settings, inert = read_settings([*flags, "--cluster-enabled", "no", "--slaveof", "NO", "ONE"])
-    assert inert == ["io-threads", "replica-read-only"]
+    assert inert == ["io-threads"]
     assert config_get(settings, [b"io-threads"]) == [(b"io-threads", b"4")]
 
 
@@ -138,8 +138,8 @@ def test_directives_without_effect_are_named_once():
         ('dir "a', "redis.conf:1: unbalanced quotes"),
         (r'dir "a\x00"', "NUL"),
         ("dbfilename ../x", "can't be a path"),
-        ("replicaof 127.0.0.1 1", "replication is not supported"),
-        ("min-slaves-to-write 1", "replication is not supported"),
+        ("replicaof 127.0.0.1 99999", "Invalid master port"),
+        ("cluster-enabled yes", "cluster mode is not supported"),
         ("cluster-enabled yes", "cluster mode is not supported"),
         ("loadmodule x.so", "modules are not supported"),
         ("include missing", "redis.conf:1: include: cannot read"),

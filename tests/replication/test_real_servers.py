@@ -6,6 +6,7 @@ from support.certificates import Certificates
 from support.differential import MIXED, VALKEY_ONLY, Workload
 from support.processes import HOST, REDIS, REDIS_7_2, VALKEY, wait_until
 from support.replication import (
+    LIBRARY,
     NO_DELAY,
     assert_same,
     catch_up,
@@ -16,7 +17,6 @@ from support.replication import (
     syncs,
 )
 
-LIBRARY = "#!lua name=lib\nredis.register_function{function_name='f', flags={'no-writes'}, callback=function() return %d end}"
 ACROSS = [
     "SELECT 2", "SET moved 1", "MOVE moved 3", "SET copied 2 EX 1000", "COPY copied copied DB 5",
     "MULTI", "INCR a", "SELECT 3", "INCR a", "SWAPDB 2 7", "INCR a", "EXEC", "SELECT 0",

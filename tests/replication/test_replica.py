@@ -43,8 +43,6 @@ def test_a_replica_refuses_every_kind_of_write(master, replica):
         "RESTOREDB 9",
     ]:
         assert replica(command) == READ_ONLY, command
-        if command.startswith("RESTOREDB"):
-            break
     assert replica("FCALL f 0").text.startswith("READONLY")
     assert "READONLY" in replica("EVAL", "return redis.call('set', 'a', 1)", 0).text
     assert replica("EVAL", "return redis.call('get', 'a')", 0) is None

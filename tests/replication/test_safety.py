@@ -51,10 +51,17 @@ def test_a_failed_full_sync_leaves_the_old_data(pointed, scripted, sent, cause, 
 
 @pytest.mark.parametrize(
     "bad",
-    [["JSON.SET a $ 1"], ["MULTI", "SET half 1", "VADD v x", "EXEC"], ["LPUSH a x"], ["SELECT 99", "SET a 2"],
-     ["SHUTDOWN"], ["EVAL return 0"], ["FUNCTION LOAD nonsense"]],
+    [
+        ["JSON.SET a $ 1"],
+        ["MULTI", "SET half 1", "VADD v x", "EXEC"],
+        ["LPUSH a x"],
+        ["SELECT 99", "SET a 2"],
+        ["SHUTDOWN"],
+        ["EVAL return 0"],
+        ["FUNCTION LOAD nonsense"],
+    ],
     ids=lambda commands: commands[-1],
-)  # fmt: skip
+)
 def test_what_cannot_be_applied_halts_the_link_and_is_not_acknowledged(pointed, scripted, bad):
     scripted.send_snapshot()
     good = scripted.send_commands("SELECT 0", "SET a 1")
@@ -140,9 +147,15 @@ def test_damaged_streams_end_only_the_link(standby, pointed, scripted):
 
 @pytest.mark.parametrize(
     "sent",
-    [encode("REPLCONF", "ACK", 10**9), encode("REPLCONF", "ACK", "x"), b"*99\r\n", b"*1\r\n$99999\r\n", b"x" * 70_000],
+    [
+        encode("REPLCONF", "ACK", 10**9),
+        encode("REPLCONF", "ACK", "x"),
+        b"*99\r\n",
+        b"*1\r\n$99999\r\n",
+        b"x" * 70_000,
+    ],
     ids=["ahead", "word", "count", "length", "line"],
-)  # fmt: skip
+)
 def test_a_replicas_bad_bytes_end_only_its_link(server, master, sent):
     bad, good = server.wire(), server.wire()
     attach(bad), attach(good)

@@ -4,6 +4,7 @@ import pytest
 
 from support.processes import HOST, free_port, wait_until
 from support.replication import (
+    LIBRARY,
     NO_DELAY,
     assert_same,
     attach,
@@ -16,8 +17,6 @@ from support.replication import (
     syncs,
 )
 from support.resp import Error
-
-LIBRARY = "#!lua name=lib\nredis.register_function{function_name='f', flags={'no-writes'}, callback=function() return %d end}"
 
 
 def add(server, name, *options):

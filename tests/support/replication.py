@@ -12,6 +12,9 @@ from support.usage import pids
 
 # Real masters otherwise wait five seconds for more replicas.
 NO_DELAY = ("--repl-diskless-sync-delay", 0)
+LIBRARY = """#!lua name=lib
+redis.register_function{function_name='f', flags={'no-writes'}, callback=function() return %d end}
+"""
 EMPTY_RDB = b"REDIS0011\xff" + bytes(8)
 
 
