@@ -16,8 +16,8 @@ from shardkv.engine.db_numbers import DbNumbers
 from shardkv.engine.events.notifier import KeyspaceNotifier
 from shardkv.engine.events.subscriptions import Subscriptions
 from shardkv.engine.events.trackers import Listeners
-from shardkv.engine.scheduler import Usage
 from shardkv.engine.roles import feeds_of, followed_scope, refusals_of
+from shardkv.engine.scheduler import Usage
 from shardkv.engine.scripts.libraries import Libraries
 from shardkv.engine.scripts.script_cache import ScriptCache
 from shardkv.engine.shared_state import FUNCTIONS, LISTENERS, LOADED_SCRIPTS, SEEN_SCRIPTS, scoped

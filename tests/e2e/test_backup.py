@@ -115,7 +115,7 @@ def test_sync_is_one_instant_over_all_workers(shared):
     try:
         wait_until(lambda: admin("GET n"))
         wire = shared.wire()
-        wire.socket.sendall(b"SYNC\r\n")
+        wire("REPLCONF rdb-only 1"), wire.socket.sendall(b"SYNC\r\n")
         copy = loaded(read_sync(wire))
     finally:
         done.set()
@@ -139,13 +139,11 @@ def test_redis_loads_what_redis_cli_takes(shared, make_server):
     assert real.wire()("FCALL one 0") == 1
 
 
-def test_replicas_and_pipelined_transfers_are_turned_away(shared):
+def test_pipelined_transfers_are_turned_away(shared):
     wire = shared.wire()
     wire.socket.sendall(b"PING\r\nSYNC\r\n")
     assert wire.read() == "PONG"
     assert "cannot be pipelined" in wire.read().text
-    assert "replicas" in wire("REPLCONF listening-port 1").text
-    assert wire.stream.read() == b""
 
 
 @pytest.mark.parametrize("appendonly", ["yes", "no"])

@@ -169,7 +169,7 @@ def test_waitaof_counts_the_log_only_when_it_holds_the_writes(server):
         assert wire.read() == [1, 0]
     wire("MULTI"), wire("SET k v"), wire("WAITAOF 1 0 0")
     assert wire("EXEC") == ["OK", [0, 0]]
-    assert "would wait forever" in wire("WAITAOF 1 1 0").text
+    assert wire("WAITAOF 0 1 20")[1] == 0
     wire("CONFIG SET appendonly no")
     assert "appendonly is disabled" in wire("WAITAOF 1 0 0").text
     assert wire("WAITAOF 0 0 0") == [0, 0]
@@ -178,8 +178,6 @@ def test_waitaof_counts_the_log_only_when_it_holds_the_writes(server):
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
-        ("REPLICAOF 127.0.0.1 1", "Replication is not supported"),
-        ("FAILOVER", "Replication is not supported"),
         ("CLUSTER SLOTS", "cluster support disabled"),
         ("MODULE LOAD x.so", "Modules are not supported"),
     ],

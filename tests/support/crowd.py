@@ -290,6 +290,8 @@ async def administers(client, number):
 @role(1)
 async def takes_backups(client, number):
     with contextlib.closing(await client.another()) as backup:
+        backup.send(("REPLCONF", "rdb-only", 1))
+        await backup.read()
         backup.send(("SYNC",))
         received = b""
         while b"REDIS" not in received:

@@ -230,7 +230,7 @@ def test_a_tenant_that_is_off_stays_off_the_disk(make_server, add_tenant):
     assert wire("RESTOREALL", len(data)) == "CONTINUE"
     folder = f"/proc/{server.process.pid}/fd"
     files = [os.path.realpath(f"{folder}/{fd}") for fd in os.listdir(folder)]
-    assert [name for name in files if "(deleted)" in name] == ["/memfd:shardkv-transfer (deleted)"]
+    assert [name for name in files if "(deleted)" in name] == ["/memfd:shardkv (deleted)"]
     assert finish_upload(wire, data)[:2] == [b"keys", 2]
     assert content(cache) == filled("cache")
     on_disk = [path.read_bytes() for path in server.directory.rglob("*") if path.is_file()]
