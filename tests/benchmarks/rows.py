@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import pauses
+import replicas
 import scenarios as s
 from families import WAYS, cpu_per_command
 from load import small_strings
@@ -88,6 +89,15 @@ def all_rows(shardkv, seconds):
     yield Row("background", "Restore, 1 million keys", "s", s.restore_seconds)
     yield from _pause_rows("background", 2)
     yield Row("background", "CPU when idle", "% of a core", s.idle_cpu)
+
+    for side in ("master", "replica"):
+        measure = partial(replicas.cpu_per_set, side=side)
+        yield Row("replication", f"SET, pipeline 16, on the {side}", "µs CPU", measure)
+    yield Row("replication", "Full sync, 2 million keys", "s", replicas.full_sync_seconds)
+    yield Row(
+        "replication", "Peak in a full sync under writes", "x before", replicas.full_sync_peak
+    )
+    yield Row("replication", "SET and WAIT 1, round trip", "µs", replicas.wait_round_trip)
 
     for workload in WORKLOADS:
         measure = partial(cpu_per_command, workload=workload, seconds=seconds)
