@@ -202,6 +202,8 @@ class Applier(WorkerConnection):
         self.note_write()  # If the log fails, the worker must take these writes back.
         if len(failure):
             self.parser = RequestParser(_ANY_LENGTH)
+            if self._open_groups and not len(context.runaways.begin_to_end(False)):
+                context.runaways.undo(failure)  # Or clients would see half of the transaction.
             while self._open_groups:
                 self._obey(b"EXEC")
             self.forget_position(f"{quote(self.name)}, which fails with {quote(failure, 200)}")

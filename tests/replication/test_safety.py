@@ -4,8 +4,9 @@ import random
 
 import pytest
 
+from support.disks import info
 from support.processes import HOST, wait_until
-from support.replication import EMPTY_RDB, assert_same, attach, is_linked, state
+from support.replication import EMPTY_RDB, assert_same, attach, everything, is_linked, state
 from support.resp import encode
 
 RDB = b"REDIS0011\xfe\x00\x00\x03new\x011\xff" + bytes(8)
@@ -55,6 +56,8 @@ def test_a_failed_full_sync_leaves_the_old_data(pointed, scripted, sent, cause, 
         ["JSON.SET a $ 1"],
         ["MULTI", "SET half 1", "VADD v x", "EXEC"],
         ["LPUSH a x"],
+        ["MULTI", "SET half 1", "LPUSH a x", "EXEC"],
+        ["MULTI", "SELECT 1", "SET half 1", "SELECT 0", "SET half 1", "LPUSH a x", "EXEC"],
         ["SELECT 99", "SET a 2"],
         ["SHUTDOWN"],
         ["EVAL return 0"],
@@ -70,7 +73,8 @@ def test_what_cannot_be_applied_halts_the_link_and_is_not_acknowledged(pointed, 
     assert all(offset <= good + len(encode("SELECT", 99)) for offset in scripted.acks())
     wait_until(lambda: state(pointed)["master_link_halted"])
     assert error_of(pointed).startswith("its stream ")
-    assert pointed("KEYS *") == [b"a"]
+    wait_until(lambda: not info(pointed)["loading"])
+    assert {db: list(keys) for db, keys in everything(pointed).items() if keys} == {0: [b"a"]}
 
     pointed("REPLICAOF", HOST, scripted.port)
     assert scripted.accept() == [b"?", b"-1"]
