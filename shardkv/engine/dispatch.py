@@ -149,6 +149,8 @@ def run(call: Call) -> None:
     call.failure = None
     handler = command.handler
     assert handler is not None
+    if command.flags & WRITE:
+        keyspace.journal.begin_unit()
     try:
         handler(call)
     except ReplyError as error:
@@ -162,6 +164,7 @@ def run(call: Call) -> None:
     if command.flags & WRITE and keyspace.journal.changes != changes:
         if not call.logged:
             keyspace.journal.record(call.db.index, command.word, call.args)
+        keyspace.journal.end_unit()
         if keyspace.lazyfree.has_grown:
             keyspace.lazyfree.keep_bounded(keyspace.footprint())
 

@@ -86,7 +86,7 @@ def admit(call: Call) -> i64:
         make_room(call, command, flags, call.args, db)
         call.about_to_run()
     if client.mode & IN_MULTI and mode and flags & RUNS_QUEUE:
-        flags |= _review_queue(call)
+        flags = flags & ~STALE_OK | _review_queue(call)
     if context.mode & WRITES_REFUSED and (flags & WRITE or command.flags & HEALTH_CHECK):
         error = lack_of_disk(call, db)
         if len(error):
@@ -170,10 +170,14 @@ def _belongs_in_proxy(call: Call) -> bool:
 
 
 def _review_queue(call: Call) -> i64:
-    """Make room for a transaction's commands, and return the union of their flags."""
+    """Make room for a transaction's commands, and return the union of their flags.
+
+    It has STALE_OK only if they all do.
+    """
     context = call.context
     db = call.client.db
     all_flags: i64 = 0
+    stale_ok: i64 = STALE_OK
     for words in call.client.queue:
         args = words[1:]
         command = look_up(context.commands, words[0], args)
@@ -182,7 +186,8 @@ def _review_queue(call: Call) -> i64:
             make_room(call, command, flags, args, db)
         db = _db_after(call, command, args, db)
         all_flags |= flags
-    return all_flags
+        stale_ok &= flags
+    return all_flags & ~STALE_OK | stale_ok
 
 
 def _db_after(call: Call, command: Command, args: list[bytes], db: i64) -> i64:

@@ -7,6 +7,8 @@ effects are published as one *batch* to the *sinks*, of which the append-only lo
 - A batch stands alone: it selects each db that it changes.
 - A db's history stands alone: no effect reads another db. The one exception is SWAPDB within a
   worker, which is recorded as such only if every sink wants both dbs or neither (`can_join`).
+- A *unit* is a group, or a write outside any. If it has several effects, two empty sections mark
+  its ends for the sinks that stream, since a replica must not show half of it.
 - Sinks are added and removed between batches.
 """
 
@@ -23,6 +25,8 @@ _SELECT: Final = b"*2\r\n$6\r\nSELECT\r\n$%d\r\n%b\r\n"
 _ONE_SECTION: Final[list[int]] = []
 _SELECT_START: Final = b"*2\r\n$6\r\nSELECT\r\n"
 NO_SECTION_DB: Final = -2  # Also the db of MULTI, EXEC and notes, which every sink gets.
+UNIT_START: Final = -3  # In place of a section's db. Every sink gets these too.
+UNIT_END: Final = -4
 MULTI: Final = b"*1\r\n$5\r\nMULTI\r\n"
 EXEC: Final = b"*1\r\n$4\r\nEXEC\r\n"
 SWAP_START: Final = b"*3\r\n$6\r\nSWAPDB\r\n"
@@ -49,7 +53,7 @@ class Batch:
         self._later = later  # For each further section, its db and then its offset.
 
     def dbs(self) -> set[int]:
-        return {db for db in self._section_dbs() if db != NO_SECTION_DB}
+        return {db for db in self._section_dbs() if db > NO_SECTION_DB}
 
     def _section_dbs(self) -> list[int]:
         first: int = self._first_db
@@ -80,7 +84,7 @@ class Batch:
         sections: list[int] = []
         size = 0
         for number, db in enumerate(self._section_dbs()):
-            if db == NO_SECTION_DB or db in dbs:
+            if db <= NO_SECTION_DB or db in dbs:
                 sections += [db, size]
                 pieces.append(effects[starts[number] : starts[number + 1]])
                 size += len(pieces[-1])
@@ -139,6 +143,8 @@ class Journal:
         self._db: i64 = NO_SECTION_DB
         self._db_is_logged = False
         self._has_restore = False
+        self._unit_start: i64 = 0
+        self._unit_effects: i64 = 0
         self._group_depth: i64 = 0
         self._group_open = False
         self._size_before_group: i64 = 0
@@ -204,6 +210,7 @@ class Journal:
             self._write_for_all(b"MULTI")
         if self._db_is_logged:
             self.recorded += 1
+        self._unit_effects += 1
         self._write(name, args)
 
     def record_swap(self, first: i64, second: i64) -> None:
@@ -233,9 +240,19 @@ class Journal:
         if self.expiries is not None:
             self.expiries.append((db, name, args))
 
+    def begin_unit(self) -> None:
+        if self.is_streamed and self._group_depth == 0:
+            self._unit_start = self._effects.size()
+            self._unit_effects = 0
+
+    def end_unit(self) -> None:
+        if self.is_streamed and self._group_depth == 0 and self._unit_effects > 1:
+            self._mark_unit()
+
     def begin_group(self) -> None:
         """Effects up to the matching `end_group` go between MULTI and EXEC."""
         if self._group_depth == 0:
+            self.begin_unit()
             self._size_before_group = self._effects.size()
             self._sections_before_group = len(self._sections)
             self.group_has_unlogged = self.group_is_dropped = False
@@ -246,12 +263,14 @@ class Journal:
         if self._group_open and self._group_depth == 0:
             self._group_open = False
             self._write_for_all(b"EXEC")
+            self.end_unit()
 
     def drop_group(self) -> None:
         """Forget the effects of the outermost group. It must record no more before it ends."""
         self._effects.truncate(self._size_before_group)
         del self._sections[self._sections_before_group :]
         self._db = NO_SECTION_DB
+        self._unit_effects = 0
         self._group_open = False
         self.group_is_dropped = True
 
@@ -271,6 +290,7 @@ class Journal:
 
     def take_pieces(self) -> list[bytes]:
         self._db = NO_SECTION_DB
+        self._unit_start = self._unit_effects = 0
         if len(self._sections):
             self._sections = []
         return self._effects.take_pieces()
@@ -307,6 +327,20 @@ class Journal:
             self._sections.append(size)
         else:
             self._first_db = db
+
+    def _mark_unit(self) -> None:
+        """Done afterwards, so that the usual write, which has one effect, costs no section."""
+        sections = self._sections
+        start: int = self._unit_start
+        at = len(sections)
+        while at and sections[at - 1] >= start:
+            at -= 2
+        db: int = sections[at - 2] if at else int(self._first_db)
+        sections[at:at] = [UNIT_START, start, db, start]
+        self._begin_section(UNIT_END)
+        self._begin_section(self._db)
+        self._unit_start = self._effects.size()
+        self._unit_effects = 0
 
     def _write_for_all(self, name: bytes) -> None:
         self._begin_section(NO_SECTION_DB)

@@ -14,7 +14,16 @@ from shardkv.ipc.messages import Writes
 from shardkv.net.replicator_link import ReplicatorLink
 from shardkv.protocol.numbers import format_int
 from shardkv.protocol.reply import write_command
-from shardkv.store.journal import EXEC, MULTI, NO_SECTION_DB, SWAP_START, Batch, Sink
+from shardkv.store.journal import (
+    EXEC,
+    MULTI,
+    NO_SECTION_DB,
+    SWAP_START,
+    UNIT_END,
+    UNIT_START,
+    Batch,
+    Sink,
+)
 
 
 @final
@@ -50,14 +59,12 @@ class Feed(Sink):
         last_db: i64 = NO_SECTION_DB
         starts_multi = in_multi = multi_is_due = False
         for at, (db, effects) in enumerate(sections):
-            if db == NO_SECTION_DB:
-                if effects == MULTI:
-                    multi_is_due = not is_part
-                elif effects == EXEC:
-                    out.write(EXEC if in_multi else b"")
-                    in_multi = multi_is_due = False
-                continue
-            if not len(effects):
+            if db == UNIT_START:
+                multi_is_due = not is_part
+            elif db == UNIT_END:
+                out.write(EXEC if in_multi else b"")
+                in_multi = multi_is_due = False
+            if db == NO_SECTION_DB or not len(effects):
                 continue
             number: i64 = self._numbers.get(db, db)
             if multi_is_due:

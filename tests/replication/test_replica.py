@@ -138,6 +138,22 @@ def test_the_stream_keeps_the_order_of_acknowledged_writes(server):
     assert transaction == ["MULTI", "SELECT 1", "DEL n", "SET a 1", "EXEC"]
 
 
+def test_only_work_with_several_effects_is_streamed_as_a_transaction(make_server):
+    server = make_server("--enable-debug-command", "local").start()
+    master, stream = server.wire(), server.wire()
+    assert master("DEBUG SET-ACTIVE-EXPIRE 0") == "OK"
+    master("XADD s 1 f v"), master("XGROUP CREATE s g 0"), master("SET n 5 PX 1")
+    attach(stream)
+    master("MULTI"), master("SET a 1"), master("GET a"), master("EXEC")
+    master("EVAL", "redis.call('GETSET', 'a', 2)", 0), master("GETDEL a"), master("GETDEL a")
+    assert streamed(stream, 4) == ["SELECT 0", "SET a 1", "SET a 2", "DEL a"]
+    master.send("SET b 1"), master.send("INCR n"), master.send("SET b 2")
+    assert streamed(stream, 6) == ["SET b 1", "MULTI", "DEL n", "INCR n", "EXEC", "SET b 2"]
+    master.send("XREADGROUP GROUP g c STREAMS s >")
+    names = [command.split()[0] for command in iter(lambda: streamed(stream, 1)[0], "EXEC")]
+    assert names[:3] == ["MULTI", "XGROUP", "XCLAIM"]
+
+
 def test_wait_counts_only_replicas_that_have_applied_the_writes(standby, master, replica):
     master("SELECT 1"), master("SET a 1")
     assert master("WAIT 1 0") == 1
@@ -177,6 +193,15 @@ def test_stale_data_can_be_refused(server, replica):
     wait_until(lambda: isinstance(replica("GET a"), Error))
     assert replica("PING").text.startswith("MASTERDOWN")
     assert state(replica)["master_link_down_since_seconds"] >= 0
+
+
+def test_a_transaction_is_refused_if_its_reads_have_become_stale(server, master, scripted):
+    reader, watcher = server.wire(), server.wire()
+    master("CONFIG SET replica-serve-stale-data no")
+    reader("MULTI"), reader("GET a"), watcher("MULTI"), watcher("TIME")
+    master("REPLICAOF", HOST, scripted.port)
+    assert "because of: MASTERDOWN" in reader("EXEC").text
+    assert len(watcher("EXEC")) == 1
 
 
 def test_role_info_and_client_list(server, standby, master, replica):

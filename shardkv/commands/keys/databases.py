@@ -1,6 +1,5 @@
 """Commands on whole dbs and between dbs. Each is written once, wherever the other db lives."""
 
-from collections.abc import Callable
 from typing import Final
 
 from shardkv.engine.argspec import ALL_DBS, dbs_at, destination_db, destination_db_after
@@ -53,23 +52,6 @@ def _parse_db(call: Call, text: bytes, error: bytes = b"") -> int:
     dbs=destination_db(2),
 )
 def move(call: Call) -> None:
-    _as_one(call, _move)
-
-
-def _as_one(call: Call, handler: Callable[[Call], None]) -> None:
-    """A replica must not show some of the command's effects without the others."""
-    journal = call.context.keyspace.journal
-    if not journal.is_streamed:
-        handler(call)
-        return
-    journal.begin_group()
-    try:
-        handler(call)
-    finally:
-        journal.end_group()
-
-
-def _move(call: Call) -> None:
     name = call.args[0]
     context = call.context
     target = _parse_db(call, call.args[1])
@@ -314,10 +296,6 @@ def flushdb(call: Call) -> None:
     in_tenant=OWN,
 )
 def flushall(call: Call) -> None:
-    _as_one(call, _flush_all)
-
-
-def _flush_all(call: Call) -> None:
     _check_flush_options(call.args)
     context = call.context
     namespace = call.namespace

@@ -97,7 +97,7 @@ def _set_with_options(call: Call, name: bytes, value: bytes) -> None:
     else:
         allowed = options & _CONDITIONS == 0 or db.exists(name) == (options & _XX != 0)
     if allowed and deadline:
-        _set_until(call, name, value, deadline)
+        _set_until(call, name, value, deadline, options == _PXAT)
     elif allowed:
         db.set_string(name, value, b"set", KEEP_DEADLINE if options & _KEEPTTL else NO_DEADLINE)
         if comparison_at:
@@ -146,10 +146,11 @@ def _deadline(call: Call, options: i64, time: bytes) -> i64:
     return parse_deadline(call, time, unit, since, True)
 
 
-def _set_until(call: Call, name: bytes, value: bytes, deadline: i64) -> None:
+def _set_until(call: Call, name: bytes, value: bytes, deadline: i64, as_sent: bool = False) -> None:
+    """With `as_sent`, the request can be logged as it is."""
     call.db.set_string(name, value, b"set", deadline)
     call.db.notify(GENERIC, b"expire", name)
-    if call.is_logging():
+    if not as_sent and call.is_logging():
         call.log(b"SET", [name, value, b"PXAT", format_int(deadline)])
 
 
@@ -225,7 +226,8 @@ def getex(call: Call) -> None:
 )
 def getdel(call: Call) -> None:
     get(call)
-    call.db.delete(call.args[0])
+    if call.db.delete(call.args[0]):
+        call.log(b"DEL", call.args)
 
 
 @command(
@@ -238,6 +240,7 @@ def getdel(call: Call) -> None:
 def getset(call: Call) -> None:
     get(call)
     call.db.set_string(call.args[0], call.args[1])
+    call.log(b"SET", call.args)
 
 
 @command(
