@@ -44,7 +44,7 @@ _log = logging.getLogger("shardkv")
 _RETRY_PERIOD = 1.0
 _LONGEST_RETRY = 30.0  # After full syncs that have failed.
 _LOADING_PULSE = 0.2
-_BATCHING_NAP = 0.001
+_BATCHING_NAP = 0.003
 _SMALL_READ = 64 * 1024
 
 # The states of the link, as ROLE names them.

@@ -24,7 +24,7 @@ from shardkv_supervisor.replicator.waits import Waits, replicas_of
 _TICK = 0.25
 _GLANCE = 0.001  # Seconds between rounds while writes wait to be merged.
 # After a round that had writes, more are left to gather for so long, unless clients use WAIT.
-_BATCHING_NAP = 0.001
+_BATCHING_NAP = 0.003
 _WAIT_MEMORY = 1.0
 
 

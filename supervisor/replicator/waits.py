@@ -66,9 +66,9 @@ class Waits:
             elif wait.reported is None:
                 for stream in streams:
                     stream.ask_for_acks()
-            if count != wait.reported:
-                wait.reported = count
+            if count != (wait.reported or 0) or count >= request.replicas:
                 self._peers.send(worker, ReplicasCounted(ticket, count))
+            wait.reported = count
         return are_merged
 
     def _streams_of(self, tenant: bytes) -> list[Stream]:
