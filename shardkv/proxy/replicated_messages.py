@@ -1,6 +1,6 @@
 """Published messages on their way to replicas, and from a master. Both pass through the proxy."""
 
-from typing import final
+from typing import Any, cast, final
 
 from librt.strings import BytesWriter
 
@@ -46,7 +46,8 @@ class MessageFeed(Replicas):
 
 
 def deliver(context: ServerContext, messages: Deliver) -> None:
-    for name, db, words in messages.messages:
+    # The tuples arrive as lists, which compiled code would refuse.
+    for name, db, words in cast(list[Any], messages.messages):
         tenant = context.namespaces.by_name.get(name)
         if tenant is None and name:
             continue
