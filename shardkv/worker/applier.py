@@ -165,7 +165,9 @@ class Applier(WorkerConnection):
         context = self.context
         is_stopping = b"stopping" in context.shared.topic(CONDITIONS)
         is_paused = context.keyspace.execution.paused and not is_stopping
-        return is_paused or len(context.conditions.log_failure) > 0
+        # A task that only notes the position must go on, for a failed FAILOVER waits for it.
+        has_writes = len(self._tasks[0].data) > 0
+        return (is_paused and has_writes) or len(context.conditions.log_failure) > 0
 
     def _retry_soon(self) -> None:
         self.context.timers.cancel(self._retry_timer)

@@ -69,6 +69,7 @@ PROMOTE: Procedure[int, bytes] = Procedure("promote")  # Returns the role's feed
 RECONNECT: Procedure[None, bytes] = Procedure("reconnect")
 PAUSE_APPLYING: Procedure[None, bytes, bool] = Procedure("pause applying")
 APPLIED_POSITION: Procedure[tuple[int, int], bytes] = Procedure("applied position", True)
+FREEZE: Procedure[None, bytes] = Procedure("freeze")
 CATCH_UP: Procedure[str, bytes, str | None, bool] = Procedure("catch up")
 THAW: Procedure[None, bytes] = Procedure("thaw")
 STOP_FOLLOWING: Procedure[bool, bytes] = Procedure("stop following")

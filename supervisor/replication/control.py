@@ -181,12 +181,16 @@ class Replication:
         with trio.move_on_after(_STOP_PATIENCE if masters else 0), contextlib.suppress(ReplyError):
             async with self._holds.stopped():
                 self._stopped.update(masters)  # No worker is in the middle of a write after this.
+        for scope in masters:
+            with trio.move_on_after(_STOP_PATIENCE), contextlib.suppress(ReplyError):
+                await endpoint.call(calls.FREEZE, scope)
         with trio.CancelScope() as self._stop_wait:
             with trio.move_on_after(seconds) as waiting:
-                for scope in masters:
+                # A GETACK that nobody waits for may not arrive, which would cost a full sync.
+                for scope in masters if seconds else []:
                     with contextlib.suppress(ReplyError):
                         await endpoint.call(calls.CATCH_UP, scope, None, True)
-            if waiting.cancelled_caught and seconds:
+            if waiting.cancelled_caught:
                 _log.warning("stopping although a replica has not caught up in shutdown-timeout")
         was_aborted, self._stop_wait = self._stop_wait.cancelled_caught, None
         if was_aborted:

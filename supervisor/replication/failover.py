@@ -70,12 +70,14 @@ class Failover:
         self, replicator: Endpoint, target: str | None, force: bool, seconds: float
     ) -> str:
         chosen = target if force else None
-        with trio.move_on_after(seconds or math.inf):
+        with trio.move_on_after(seconds or math.inf) as waiting:
             async with self._holds.stopped():
                 pass  # No worker is in the middle of a write after this.
             chosen = await replicator.call(CATCH_UP, WHOLE_SERVER, target, False)
         if chosen is None:
             return "no replica caught up before the timeout"
+        if waiting.cancelled_caught:
+            _log.warning("replica %s has not caught up, but the failover is forced", chosen)
         host, _, port = chosen.rpartition(":")
         self.state, self._roles.is_handing_over = "failover-in-progress", True
         self._set_replicaof(f"{host} {port}")

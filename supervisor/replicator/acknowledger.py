@@ -45,8 +45,13 @@ class Acknowledger:
             with trio.move_on_after(_PERIOD):
                 await dispatcher.wait_for(is_due)
 
-    async def follow_disk(self) -> None:
-        """The workers sync their logs every second anyway, but do not say how far."""
+    async def follow_disk(self, after_full_sync: bool) -> None:
+        """The workers sync their logs every second anyway, but do not say how far.
+
+        As in Redis, a snapshot is put on disk whatever `appendfsync` says.
+        """
+        if after_full_sync and self._policies() and "off" not in self._policies():
+            await self._sync(self._dispatcher.applied)
         while True:
             await trio.sleep(_PERIOD)
             self._dispatcher.note_positions()
@@ -56,10 +61,13 @@ class Acknowledger:
                 and "everysec" in policies
                 and policies.isdisjoint(["no", "off"])
             ):
-                with contextlib.suppress(ReplyError):
-                    if await self._peers.supervisor.call(SYNC_LOGS):
-                        self._synced = max(self._synced, applied)
-                        self._dispatcher.progressed.unpark_all()
+                await self._sync(applied)
+
+    async def _sync(self, applied: int) -> None:
+        with contextlib.suppress(ReplyError):
+            if await self._peers.supervisor.call(SYNC_LOGS):
+                self._synced = max(self._synced, applied)
+                self._dispatcher.progressed.unpark_all()
 
     def _policies(self) -> set[str]:
         """The `appendfsync` of the scope's dbs."""

@@ -213,7 +213,8 @@ class Follower:
         self._known_ids = {dispatcher.history.id, dispatcher.history.previous_id}
         acks = Acknowledger(master, dispatcher, self._stream.scope, self._peers)
         receive = partial(self._receive, master, dispatcher.history.backlog, dispatcher)
-        await _until_one_fails(receive, acks.send, acks.follow_disk, partial(_watch, dispatcher))
+        follow_disk = partial(acks.follow_disk, after_full_sync=answer.offset is not None)
+        await _until_one_fails(receive, acks.send, follow_disk, partial(_watch, dispatcher))
 
     def _report_takeover(self, error: str) -> None:
         on_takeover, self._on_takeover = self._on_takeover, None

@@ -189,6 +189,10 @@ class Replicator:
         async def applied_position(name: bytes) -> tuple[int, int]:
             return await scope(name).applied_position()
 
+        @supervisor.serves(calls.FREEZE)
+        async def freeze(name: bytes) -> None:
+            await scope(name).freeze()
+
         @supervisor.serves(calls.CATCH_UP)
         async def catch_up(name: bytes, address: str | None, everyone: bool) -> str:
             return await scope(name).catch_up(address, everyone)

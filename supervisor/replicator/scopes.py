@@ -70,18 +70,24 @@ class Scope:
             self._good_replicas = good
             self.stream.set_role(good_replicas=good)
 
-    async def catch_up(self, address: str | None, everyone: bool) -> str:
-        """Freeze the offset, and wait for a replica to reach it. Returns its address.
-
-        Writes must have been paused. With no address any replica will do, unless all are wanted.
-        """
+    async def freeze(self) -> None:
+        """Merge the last writes, and add no more pings. Writes must have been paused."""
         stream, stamp = self.stream, monotonic_ns()
         while stream.feed is not None and stream.feed.merged_until < stamp:
             await trio.sleep(0.001)
             self._merge()
-        offset = stream.offset  # An ACK need not count the GETACK that it answers.
-        stream.ask_for_acks(again=True)
         stream.is_frozen = True
+
+    async def catch_up(self, address: str | None, everyone: bool) -> str:
+        """Freeze the offset, and wait for a replica to reach it. Returns its address.
+
+        With no address any replica will do, unless all are wanted.
+        """
+        await self.freeze()
+        stream = self.stream
+        offset = stream.offset  # An ACK need not count the GETACK that it answers.
+        if any(each.acknowledged < offset for each in self._acknowledging()):
+            stream.ask_for_acks(again=True)
         while stream.is_frozen:
             online = [each for each in self._acknowledging() if each.state == ONLINE]
             ready = [each.request.address for each in online if each.acknowledged >= offset]

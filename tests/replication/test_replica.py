@@ -169,6 +169,17 @@ def test_wait_counts_only_replicas_that_have_applied_the_writes(standby, master,
     assert master.read() == 1
 
 
+def test_a_full_sync_counts_for_waitaof_whatever_the_replicas_policy(server, standby, master):
+    replica = standby.wire()
+    replica("CONFIG SET appendfsync no"), master("SET a 1")
+    master.send("WAITAOF 1 1 0")
+    follow(replica, server.port)
+    assert master.read() == [1, 1]
+    master("SET a 2")
+    assert master("WAITAOF 1 1 20")[1] == 0
+    assert info(master, "memory")["mem_replication_backlog"] > 0
+
+
 def test_a_replica_without_a_log_does_not_count_for_waitaof(master, replica):
     replica("CONFIG SET appendonly no")
     master("SET a 1")
@@ -259,6 +270,24 @@ def test_a_failover_that_ends_early_leaves_a_master(standby, server, master, rep
             assert master("FAILOVER ABORT") == "OK"
         assert writer.read() == "OK"
     assert_same(master, replica)
+
+
+def test_a_refused_failover_costs_no_full_sync(master, replica):
+    master("SET a 1"), replica("ACL SETUSER default -psync")
+    assert master("FAILOVER") == "OK"
+    wait_until(lambda: state(master)["master_failover_state"] == "no-failover")
+    replica("ACL SETUSER default +psync")
+    assert master("SET a 2") == "OK"
+    assert_same(master, replica)
+    assert syncs(master) == (1, 1)
+
+
+def test_a_stop_that_does_not_wait_adds_nothing_to_the_stream(server, master):
+    stream = server.wire()
+    attach(stream)
+    master("SET a 1"), master.send("SHUTDOWN NOW")
+    assert server.process.wait(30) == 0
+    assert b"GETACK" not in stream.stream.read()
 
 
 def test_a_stop_waits_for_replicas_and_can_be_aborted(server, standby, master, replica):

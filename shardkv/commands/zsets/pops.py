@@ -22,7 +22,7 @@ command: Final = Family("sorted-set", "sortedset")
 _ACCESS: Final = "RW access delete"
 
 
-def _take(call: Call, name: bytes, lowest: bool, most: int) -> ScoredRange:
+def _take(call: Call, name: bytes, lowest: bool, most: int, has_count: bool) -> ScoredRange:
     """Remove up to `most` members from one end. Every form is logged as a plain pop."""
     zset = find_zset(call.db, name)
     if zset is None or most == 0:
@@ -33,7 +33,7 @@ def _take(call: Call, name: bytes, lowest: bool, most: int) -> ScoredRange:
     taken = zset.take(start, start + count)
     call.db.changed(name, zset, b"zpopmin" if lowest else b"zpopmax", count)
     if call.is_logging():
-        effect = [name, format_int(count)] if most > 1 else [name]
+        effect = [name, format_int(count)] if has_count else [name]
         call.log(b"ZPOPMIN" if lowest else b"ZPOPMAX", effect)
     return taken
 
@@ -44,7 +44,7 @@ def _pop(call: Call, lowest: bool) -> None:
         raise ReplyError(SYNTAX)
     counted = len(args) == 2
     count = parse_int_between(args[1], 0, INT64_MAX, NOT_POSITIVE) if counted else 1
-    taken = _take(call, args[0], lowest, count)
+    taken = _take(call, args[0], lowest, count, counted)
     reply_records(call.reply, taken, PAIRED if counted and call.reply.resp3 else SCORED, not lowest)
 
 
@@ -52,7 +52,7 @@ def _pop_or_wait(call: Call, lowest: bool) -> None:
     deadline = parse_timeout(call, call.args[-1])
     names = call.args[:-1]
     for name in names:
-        taken = _take(call, name, lowest, 1)
+        taken = _take(call, name, lowest, 1, False)
         if taken.size:
             call.reply.array(3)
             call.reply.bulk(name)
@@ -66,7 +66,7 @@ def _pop_or_wait(call: Call, lowest: bool) -> None:
 def _pop_from_first(call: Call, names: list[bytes], lowest: bool, count: int) -> bool:
     """Reply as ZMPOP does, unless every key is missing."""
     for name in names:
-        taken = _take(call, name, lowest, count)
+        taken = _take(call, name, lowest, count, True)
         if taken.size:
             call.reply.array(2)
             call.reply.bulk(name)
