@@ -196,6 +196,7 @@ class Applier(WorkerConnection):
         execution.replaying = True
         context.instant = time()
         execution.now = i64(context.instant * 1000.0)
+        self.failure = None  # Not in `_run_all`, where mypyc would take it to stay None.
         try:
             failure = self._run_all(task.data)
         finally:
@@ -233,7 +234,6 @@ class Applier(WorkerConnection):
                     self._obey(command.word)
                     continue
                 db = by_index[self.client.db]
-                self.failure = None
                 if command.reach is not None and command.word == b"SWAPDB":
                     self._swap()
                 elif db is None or command.reach is not None:
