@@ -33,7 +33,7 @@ def activity(before: Info, after: Info) -> dict[str, Any]:
     stats = _Change(before["stats"], after["stats"], seconds)
     cpu = _Change(before["cpu"], after["cpu"], seconds)
     proxy = changes("shards", "(proxy)_stats").get("proxy")
-    return {
+    frame: dict[str, Any] = {
         "version": after["server"]["shardkv_version"],
         "uptime_seconds": int(after["server"]["uptime_in_seconds"]),
         "clients": int(after["clients"]["connected_clients"]),
@@ -50,6 +50,22 @@ def activity(before: Info, after: Info) -> dict[str, Any]:
         "tenants": [_tenant(*each) for each in changes("tenants", "tenant_(.+)").items()],
         "dbs": [_db(*each) for each in changes("databases", r"db(\d+)").items()],
     }
+    if proxy is not None:
+        _fit_loads(frame)
+    return frame
+
+
+def _fit_loads(frame: dict[str, Any]) -> None:
+    """Scale the loads of tenants and dbs down to the CPU that the processes had.
+
+    Theirs are timed by the clock, which runs on while a crowded machine keeps a process waiting.
+    """
+    users = frame["tenants"] + frame["dbs"]
+    charged = sum(each["load"] for each in users)
+    used = sum(each["load"] for each in [frame["proxy"], *frame["workers"]])
+    if charged > used:
+        for each in users:
+            each["load"] = round(each["load"] * used / charged, 3)
 
 
 def _rows(section: dict[str, str], name_pattern: str) -> dict[str, dict[str, str]]:

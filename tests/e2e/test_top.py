@@ -43,6 +43,23 @@ def test_messages_count_for_the_publishers_db(shared_server):
     assert db["load"] > 0
 
 
+def test_time_without_the_cpu_is_no_load(shared_server):
+    def sample(microseconds):
+        info = parse_info(text)
+        info["server"]["server_time_usec"] = str(microseconds)
+        info["shards"]["shard0"] = (
+            f"pid=1,state=ready,cpu_usec={microseconds // 10}"  # It waited for nine tenths.
+        )
+        info["tenants"] = {"tenant_shop": f"shard=0,cpu_usec={microseconds * 6 // 10}"}
+        info["databases"] = {"db0": f"name=,shard=0,usec={microseconds * 2 // 10}"}
+        info["shards"]["shard1"] = "pid=2,state=ready"
+        return info
+
+    text = shared_server.wire()("INFO everything").decode()
+    frame = activity(sample(0), sample(1_000_000))
+    assert [frame[rows][0]["load"] for rows in ("workers", "tenants", "dbs")] == [0.1, 0.075, 0.025]
+
+
 def test_names_stay_plain_text(shared_server):
     for label in (f"1 {NAME}", "2 007"):
         shared_server.client().config_set("db-name", label)
