@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Awaitable, Callable, Set
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 
 import trio
@@ -20,6 +21,7 @@ from shardkv.config.layout import Layout
 from shardkv.config.tenant import HOST, Tenant
 from shardkv.config.tenant_options import Options
 from shardkv.engine.procedures import COUNT_KEYS
+from shardkv.engine.roles import WHOLE_SERVER, role_of
 from shardkv.engine.scripts.libraries import library_codes
 from shardkv.engine.shared_state import FUNCTIONS, TENANTS, USERS, scoped
 from shardkv.ipc.scoreboard import MEMORY
@@ -38,7 +40,10 @@ _COUNT_PATIENCE = 2.0  # seconds
 
 
 class Tenants:
-    """The methods that change something raise ConfigError or ReplyError, and then nothing has."""
+    """The methods that change something raise ConfigError or ReplyError, and then nothing has.
+
+    The exception is a deletion that the disk fails half-way, which may have emptied the tenant.
+    """
 
     def __init__(
         self,
@@ -48,6 +53,7 @@ class Tenants:
         lines: dict[str, Options],
         follow_layout: Callable[[], None],
         wait_until_logged: Callable[[frozenset[int]], Awaitable[None]],
+        emptied: Callable[[Tenant], AbstractAsyncContextManager[None]],
         add_worker: Callable[[Callable[[Manifest], Manifest]], Awaitable[None]],
     ) -> None:
         self.ports = TenantPorts(fleet)
@@ -57,6 +63,7 @@ class Tenants:
         self._lines = lines
         self._follow_layout = follow_layout
         self._wait_until_logged = wait_until_logged
+        self._emptied = emptied
         self._add_worker = add_worker
         self._by_id: dict[int, Tenant] = {}
         self._scripts: dict[int, ScriptTexts] = {}
@@ -179,17 +186,20 @@ class Tenants:
             layout = self._fleet.layout.copy()
             layout.delete(name)
             unlogged = layout.applied_to(shared.settings).unlogged_dbs()
-            await self._commit(layout, unlogged, set(), attach=False)
-            del self._by_id[tenant.id]
-            self._scripts.pop(tenant.id, None)
-            self.ports.close(tenant.id)
-            self._fleet.share(TENANTS, name.encode(), None)
-            shared.forget_topics_of(tenant.id)
-            delete_users_of(self._server, name)
-            self._follow_layout()
+            # Dbs that go back to the host are not retired, so no load may bring their keys back.
+            # A replica's are emptied by its master.
+            returns_dbs = min(tenant.dbs) < layout.databases
+            must_empty = returns_dbs and not role_of(shared, WHOLE_SERVER).follows
+            async with self._emptied(tenant) if must_empty else contextlib.nullcontext():
+                await self._commit(layout, unlogged, set(), attach=False)
+                del self._by_id[tenant.id]
+                self._scripts.pop(tenant.id, None)
+                self.ports.close(tenant.id)
+                self._fleet.share(TENANTS, name.encode(), None)
+                shared.forget_topics_of(tenant.id)
+                delete_users_of(self._server, name)
+                self._follow_layout()
             _log.info("tenant %s was deleted, with %d keys", name, keys)
-        # Dbs that go back to the host must have been logged as empty.
-        await self._wait_until_logged(frozenset(tenant.dbs).difference(layout.retired))
 
     async def _count_keys(self, tenant: Tenant) -> int:
         self._fleet.ready_workers(sorted(set(tenant.workers)))

@@ -161,8 +161,11 @@ class Runaways:
     def watch(self, stand_in: Callable[[], bool]) -> None:
         """Have another thread call this regularly."""
 
-    def begin_to_end(self, is_stuck: bool) -> bytes:
-        """If ending the script would lose other data, this only returns the reason."""
+    def begin_to_end(self, is_stuck: bool, is_of_deleted: bool = False) -> bytes:
+        """If ending the script would lose other data, this only returns the reason.
+
+        `is_of_deleted` says that its tenant has been deleted, so its writes no longer matter.
+        """
         return b"there is no log"
 
     def undo(self, error: bytes) -> None:

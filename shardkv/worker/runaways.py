@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable
 from typing import cast
 
+from shardkv.engine.namespaces import NOBODY
 from shardkv.engine.shared_state import AOF_IS_AUTHORITATIVE, CONDITIONS
 from shardkv.engine.surroundings import Runaways
 from shardkv.net.connection_state import WAITING_FOR_SUPERVISOR
@@ -41,8 +42,8 @@ class WorkerRunaways(Runaways):
     def watch(self, stand_in: Callable[[], bool]) -> None:
         start_stand_in_thread(stand_in)
 
-    def begin_to_end(self, is_stuck: bool) -> bytes:
-        reason = self._risk(is_stuck)
+    def begin_to_end(self, is_stuck: bool, is_of_deleted: bool = False) -> bytes:
+        reason = self._risk(is_stuck, is_of_deleted)
         if is_stuck and not reason:
             self._worker.status.set_exiting()
         return reason
@@ -78,7 +79,7 @@ class WorkerRunaways(Runaways):
             _log.exception("giving the clients back failed unexpectedly")
         os._exit(EXIT_TO_RELOAD)
 
-    def _risk(self, is_stuck: bool) -> bytes:
+    def _risk(self, is_stuck: bool, is_of_deleted: bool) -> bytes:
         """Why a reload would not give back exactly the data from before the script."""
         context, log_writer = self._context, self._worker.log_writer
         conditions = context.shared.topic(CONDITIONS)
@@ -88,10 +89,11 @@ class WorkerRunaways(Runaways):
             return b"the log does not have all the data yet"
         if log_writer.log.sync_failure or b"log-unsound" in conditions:
             return b"a sync of the log has failed"
-        if self._journal.group_has_unlogged:
+        if self._journal.group_has_unlogged and not is_of_deleted:
             return b"it has written to a db whose appendfsync is off"
         unlogged = log_writer.membership.unlogged | context.conditions.unlogged_dbs
-        if is_stuck and any(db.index in unlogged and db.size() for db in context.keyspace.owned):
+        kept = [db for db in context.keyspace.owned if db.tenant != NOBODY]
+        if is_stuck and any(db.index in unlogged and db.size() for db in kept):
             return b"its worker would have to restart, and has keys that are not on disk"
         return b""
 

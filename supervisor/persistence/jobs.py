@@ -1,13 +1,18 @@
 """The steps of a snapshot and of a rewrite, in the order that survives a crash at any point."""
 
 import contextlib
-from collections.abc import Callable
+import os
+import time
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 
 import trio
 
+from shardkv.config.tenant import Tenant
+from shardkv.engine.procedures import FLUSH_OWNED
 from shardkv.engine.scripts.libraries import library_codes
-from shardkv.ipc.messages import SwitchLog, SwitchMoveLog
+from shardkv.ipc.messages import Step, SwitchLog, SwitchMoveLog
+from shardkv.persistence.files import describe
 from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.children.conversation import DIED
 from shardkv_supervisor.children.fleet import Fleet
@@ -193,6 +198,32 @@ class Jobs:
         async with self._becoming_authoritative:
             if not self._holds.commits.log.is_authoritative:
                 await record_flush(self._directory, dbs)
+
+    @contextlib.asynccontextmanager
+    async def emptied(self, tenant: Tenant) -> AsyncIterator[None]:
+        """Flush a tenant durably, and keep its workers paused so that it stays empty.
+
+        Raises ReplyError.
+        """
+        holds = self._holds
+        async with holds.stopped(sorted(set(tenant.workers)), writes=True) as hold:
+            if failure := hold.log_failure():
+                raise ReplyError(failure)
+            with trio.CancelScope(shield=True):  # A hold that has written must be finished.
+                now = int(time.time() * 1000)
+                for child in list(hold.stops):
+                    flush = child.request(Step, FLUSH_OWNED.name, [tenant.id], now)
+                    hold.error = (await hold.step(child, flush)).error or hold.error
+                hold.error = await holds.commits.finish(list(hold.stops), hold.writers, hold.error)
+            if hold.error:
+                raise ReplyError(hold.error)
+            try:
+                await self.record_flush(tenant.dbs)
+                for child in hold.stops:
+                    await self._directory.sync_logs(child.number)
+            except OSError as error:
+                raise ReplyError(b"MISCONF " + os.fsencode(describe(error))) from None
+            yield
 
     def _begin_move_logs(self) -> None:
         for child in self._fleet.living_workers():

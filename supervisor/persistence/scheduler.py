@@ -36,6 +36,7 @@ from functools import partial
 
 import trio
 
+from shardkv.config.tenant import Tenant
 from shardkv.persistence.files import describe
 from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.children.fleet import Fleet
@@ -209,6 +210,9 @@ class Saves:
             # This is a SAVE so that, as in Redis, a BGSAVE right after FLUSHALL is accepted.
             self._coordinator.schedule(Job.SAVE)
         self._start_what_is_due()
+
+    def emptied(self, tenant: Tenant) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._jobs.emptied(tenant)
 
     def save_soon(self) -> None:
         """The data has been replaced, and no log has that."""

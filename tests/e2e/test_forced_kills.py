@@ -186,3 +186,41 @@ def test_a_neighbouring_tenant_neither_ends_it_nor_learns_of_it(start, killer, e
     assert (shop if killer == "shop" else host)("SCRIPT KILL FORCE") == "OK"
     assert runner.read() == UNDONE
     assert once_loaded(shop, "DBSIZE") == 0 and blog("GET k") == b"mine"
+
+
+def start_runaway(server, ending, *options):
+    """Tenant shop's script on worker 1. Returns a client of the host on that worker."""
+    watcher = server.wire(1)
+    assert watcher("TENANT", "SET", "shop", "password=shop-secret", "worker=1", *options) == "OK"
+    watcher("SET k mine")
+    server.login("shop").send("EVAL", WRITE + ending, 0)
+    wait_until_busy(watcher)
+    return watcher
+
+
+def test_deleting_a_tenant_ends_its_script_even_without_a_log(start):
+    server = start("--appendonly", "no")
+    watcher = start_runaway(server, SPIN)
+    assert server.wire()("TENANT DELETE shop FORCE") == "OK"
+    wait_until(lambda: watcher("GET k") == b"mine")
+
+
+@pytest.mark.parametrize("appendfsync", ["everysec", "off"])
+def test_a_deleted_tenants_keys_do_not_protect_its_stuck_script(start, appendfsync):
+    server = start()
+    watcher = start_runaway(server, STUCK, f"appendfsync={appendfsync}")
+    assert [server.wire()("TENANT DELETE shop FORCE"), watcher("SCRIPT KILL FORCE")] == ["OK"] * 2
+    assert once_loaded(watcher, "GET k") == b"mine"
+
+
+def test_dbs_go_back_to_the_host_only_once_their_worker_can_empty_them(start):
+    server = start()
+    host = server.wire()
+    assert host("TENANT SET legacy password=legacy-secret dbs=3") == "OK"
+    assert server.login("legacy")("SET k v") == "OK"
+    watcher = start_runaway(server, STUCK)
+    assert is_error(host("TENANT DELETE legacy FORCE"), "BUSY")
+    assert host("SCRIPT KILL FORCE") == "OK"
+    assert once_loaded(watcher, "GET k") == b"mine"
+    wait_until(lambda: host("TENANT DELETE legacy FORCE") == "OK")
+    assert server.wire(3)("DBSIZE") == 0

@@ -160,6 +160,20 @@ def test_existing_dbs_become_a_tenants_and_go_back_to_the_host(server, host, add
     assert [server.start().wire(3)("DBSIZE"), server.wire(4)("DBSIZE")] == [0, 0]
 
 
+@pytest.mark.parametrize("appendonly", ["yes", "no"])
+def test_no_crash_gives_the_host_a_deleted_tenants_keys(make_server, add_tenant, appendonly):
+    server = make_server("--appendonly", appendonly).start()
+    host, legacy = server.wire(), add_tenant(server, "legacy", "dbs=3,4")
+    assert [legacy("SET k v"), legacy("SELECT 1"), legacy("SET k v")] == ["OK"] * 3
+    assert [host("SET k mine"), host("SAVE"), host("TENANT DELETE legacy FORCE")] == ["OK"] * 3
+    server.kill()
+    assert [server.start().wire(0)("DBSIZE"), *(server.wire(n)("DBSIZE") for n in (3, 4))] == [
+        1,
+        0,
+        0,
+    ]
+
+
 def test_adopted_dbs_keep_their_directives_and_leave_the_libraries(server, host, add_tenant):
     def policy():
         return shop("CONFIG GET maxmemory-policy")[1]

@@ -167,6 +167,8 @@ class ScriptRun(ScriptHost):
         if self._must_restart:
             context.runaways.restart(self._caller.client.id, self._error_of_undoing())
         self._is_stuck = False
+        if self._caller.namespace.is_deleted:  # Its data goes too, so there is nothing to undo.
+            self._killed = True
         return self._killed
 
     def kill(self, kind: bytes, by_force: bool, tenant: int, dbs: list[int] | None) -> bytes:
@@ -178,7 +180,9 @@ class ScriptRun(ScriptHost):
         if kind != self._kind:
             return self._context.conditions.busy_refusal
         if by_force and (self._wrote or self._is_stuck):
-            reason = self._context.runaways.begin_to_end(self._is_stuck)
+            reason = self._context.runaways.begin_to_end(
+                self._is_stuck, self._caller.namespace.is_deleted
+            )
             if len(reason):
                 return _NOT_EVEN_BY_FORCE % reason
             words = (self._name.decode(), self.caller())
