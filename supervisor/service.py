@@ -105,7 +105,7 @@ class Service:
             tenant_lines,
             self._follow_layout,
             self._wait_until_logged,
-            lambda tenant: self.persistence.emptied(tenant),
+            lambda: self.persistence,
             self._add_worker,
         )
         self._holds = Holds(self._fleet, Commits(self._fleet, directory, self._reload_soon))

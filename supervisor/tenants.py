@@ -8,7 +8,6 @@ import contextlib
 import logging
 import os
 from collections.abc import Awaitable, Callable, Set
-from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 
 import trio
@@ -31,6 +30,7 @@ from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.children.library_trial import describe_stored
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.manifest import Manifest
+from shardkv_supervisor.persistence.scheduler import Saves
 from shardkv_supervisor.script_texts import ScriptTexts
 from shardkv_supervisor.tenant_ports import TenantPorts
 
@@ -53,7 +53,7 @@ class Tenants:
         lines: dict[str, Options],
         follow_layout: Callable[[], None],
         wait_until_logged: Callable[[frozenset[int]], Awaitable[None]],
-        emptied: Callable[[Tenant], AbstractAsyncContextManager[None]],
+        saves: Callable[[], Saves],
         add_worker: Callable[[Callable[[Manifest], Manifest]], Awaitable[None]],
     ) -> None:
         self.ports = TenantPorts(fleet)
@@ -63,7 +63,7 @@ class Tenants:
         self._lines = lines
         self._follow_layout = follow_layout
         self._wait_until_logged = wait_until_logged
-        self._emptied = emptied
+        self._saves = saves
         self._add_worker = add_worker
         self._by_id: dict[int, Tenant] = {}
         self._scripts: dict[int, ScriptTexts] = {}
@@ -158,6 +158,9 @@ class Tenants:
             tenant = plan(layout)
             if tenant == old and (by_tenant != HOST or self._directory.is_attached):
                 return
+            if old is None and self._has_dbs_of_host(tenant):
+                # Or a crash could give the tenant keys that the host has removed from those dbs.
+                await self._saves().bring_files_up_to_date()
             unlogged = layout.applied_to(shared.settings).unlogged_dbs()
             joining = shared.settings.unlogged_dbs() - unlogged
             await require_log_room(self._server, joining.difference(self._fleet.layout.retired))
@@ -187,10 +190,8 @@ class Tenants:
             layout.delete(name)
             unlogged = layout.applied_to(shared.settings).unlogged_dbs()
             # Dbs that go back to the host are not retired, so no load may bring their keys back.
-            # A replica's are emptied by its master.
-            returns_dbs = min(tenant.dbs) < layout.databases
-            must_empty = returns_dbs and not role_of(shared, WHOLE_SERVER).follows
-            async with self._emptied(tenant) if must_empty else contextlib.nullcontext():
+            must_empty = self._has_dbs_of_host(tenant)
+            async with self._saves().emptied(tenant) if must_empty else contextlib.nullcontext():
                 await self._commit(layout, unlogged, set(), attach=False)
                 del self._by_id[tenant.id]
                 self._scripts.pop(tenant.id, None)
@@ -200,6 +201,11 @@ class Tenants:
                 delete_users_of(self._server, name)
                 self._follow_layout()
             _log.info("tenant %s was deleted, with %d keys", name, keys)
+
+    def _has_dbs_of_host(self, tenant: Tenant) -> bool:
+        """False on a replica, where the master decides what those dbs hold."""
+        is_replica = role_of(self._fleet.shared, WHOLE_SERVER).follows
+        return min(tenant.dbs) < self._fleet.layout.databases and not is_replica
 
     async def _count_keys(self, tenant: Tenant) -> int:
         self._fleet.ready_workers(sorted(set(tenant.workers)))

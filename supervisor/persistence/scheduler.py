@@ -31,6 +31,7 @@ Invariants:
 import contextlib
 import logging
 import math
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 
@@ -106,6 +107,16 @@ class Saves:
         """Make the data durable, once the running job has ended."""
         await self._wait_for_turn()
         await self._save()
+
+    async def bring_files_up_to_date(self) -> None:
+        """Make sure that no load goes back to data that is older than now. Raises ReplyError."""
+        if self._log_state.is_authoritative:
+            try:
+                await self._directory.sync_logs()
+            except OSError as error:
+                raise ReplyError(b"MISCONF " + os.fsencode(describe(error))) from None
+        elif self._directory.manifest.has_files() or self._run is not None:
+            await self.save_in_turn()
 
     async def save_finally(self, patience: float) -> bool:
         """False if some worker was down or stuck for so many seconds. Raises if the disk fails."""

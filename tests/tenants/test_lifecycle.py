@@ -174,6 +174,16 @@ def test_no_crash_gives_the_host_a_deleted_tenants_keys(make_server, add_tenant,
     ]
 
 
+def test_no_crash_gives_a_tenant_the_keys_that_the_host_had_removed(make_server, add_tenant):
+    server = make_server("--appendonly", "no").start()
+    host = server.wire(3)
+    assert [host("SET secret v"), host("SAVE"), host("DEL secret")] == ["OK", "OK", 1]
+    assert host("SET kept v") == "OK"
+    add_tenant(server, "legacy", "dbs=3")
+    server.kill()
+    assert server.start().login("legacy")("KEYS *") == [b"kept"]
+
+
 def test_adopted_dbs_keep_their_directives_and_leave_the_libraries(server, host, add_tenant):
     def policy():
         return shop("CONFIG GET maxmemory-policy")[1]
