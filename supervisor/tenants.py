@@ -22,7 +22,7 @@ from shardkv.config.tenant_options import Options
 from shardkv.engine.procedures import COUNT_KEYS
 from shardkv.engine.roles import WHOLE_SERVER, role_of
 from shardkv.engine.scripts.libraries import library_codes
-from shardkv.engine.shared_state import FUNCTIONS, TENANTS, USERS, scoped
+from shardkv.engine.shared_state import FUNCTIONS, PAUSES, TENANTS, USERS, scoped
 from shardkv.ipc.scoreboard import MEMORY
 from shardkv.persistence.files import describe
 from shardkv.protocol.errors import TENANT_DELETED, WORKER_NOT_ANSWERING, ReplyError
@@ -197,6 +197,8 @@ class Tenants:
                 self._scripts.pop(tenant.id, None)
                 self.ports.close(tenant.id)
                 self._fleet.share(TENANTS, name.encode(), None)
+                if name.encode() in shared.topic(PAUSES):
+                    self._fleet.share(PAUSES, name.encode(), None)
                 shared.forget_topics_of(tenant.id)
                 delete_users_of(self._server, name)
                 self._follow_layout()

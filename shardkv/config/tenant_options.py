@@ -95,6 +95,7 @@ OPTIONS: dict[str, Word[Any]] = {
     "weight": Integer(1, 1000),
     "worker": _Worker(),
     "replicaof": MasterUrl(),
+    "min-replicas-to-write": Integer(0, 2**31 - 1),
     "notify-keyspace-events": EventClasses(),
 }
 

@@ -30,6 +30,9 @@ def tenant_view(settings: Settings, tenant: Tenant, db: int, maxclients: int) ->
         "maxmemory": tenant.number("maxmemory"),
         "maxmemory-policy": tenant.options.get("maxmemory-policy", policy),
         "notify-keyspace-events": tenant.text("notify-keyspace-events"),
+        "min-replicas-to-write": tenant.number(
+            "min-replicas-to-write", settings.min_replicas_to_write
+        ),
     }
     if appendfsync == "off":
         own |= {"appendonly": False, "appendfsync": "no", "save": []}

@@ -14,7 +14,7 @@ from shardkv.store.keyspace import Keyspace
 # The bits of `ServerContext.mode`. Each opens a gate that commands otherwise skip.
 IS_LOADING: Final = 1 << 0
 IS_BUSY: Final = 1 << 1  # A script has run past its time limit.
-PAUSED: Final = 1 << 2
+PAUSED: Final = 1 << 2  # In a namespace, by the tenant's own CLIENT PAUSE.
 WRITES_REFUSED: Final = 1 << 3
 RESTRICTED: Final = 1 << 8  # Some user lacks some right.
 BOUND_BY_ROLE: Final = 1 << 10  # Only in a namespace: replication refuses some commands.
@@ -110,14 +110,15 @@ class Conditions:
 
     def _review_pause(self) -> None:
         conditions = self._shared.topic(CONDITIONS)
-        until, self.pauses_reads = conditions.get(b"pause", (0, False))
+        until, of_reads = conditions.get(b"pause", (0, False))
         left = until - self._timers.clock()
         paused = left > 0
+        self.pauses_reads = paused and of_reads
         self._timers.cancel(self._pause_timer)
         if paused:
             self._pause_timer = self._timers.after(left, self._review)
         elif b"stopping" in conditions or b"failover" in conditions:
-            paused, self.pauses_reads = True, False
+            paused = True
         self._keyspace.execution.paused = paused
         self._set_mode(PAUSED, paused)
 

@@ -108,8 +108,10 @@ def admit(call: Call) -> i64:
         raise ReplyError(busy_refusal_for(client.tenant, busy.busy_tenant, busy.busy_refusal))
     if client.mode & MONITORING and flags & (READONLY | WRITE | MAY_WRITE):
         raise ReplyError(b"ERR Replica can't interact with the keyspace")
-    if context.mode & PAUSED and (context.conditions.pauses_reads or flags & (WRITE | MAY_WRITE)):
-        return POSTPONED
+    if mode & PAUSED:
+        pauses_reads = context.conditions.pauses_reads or call.namespace.pauses_reads
+        if pauses_reads or flags & (WRITE | MAY_WRITE):
+            return POSTPONED
     if client.mode & IN_MULTI and not flags & UNQUEUED:
         if context.number == PROXY_NUMBER:
             error = context.peers.refusal_for(db, client.tenant)

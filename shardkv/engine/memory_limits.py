@@ -38,6 +38,8 @@ def make_room(call: Call, command: Command, flags: i64, args: list[bytes], db: i
         if urgent and command.scope == DB:
             relieve(context)
         return
+    if call.namespace.mode & PAUSED:
+        return  # Its keys cannot be evicted now, and the command comes here again after the pause.
     # While slices are working off an excess, a write evicts only for itself.
     quota: i64 = 1 if context.eviction.scheduled else _LEAST_QUOTA
     for arg in args:

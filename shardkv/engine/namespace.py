@@ -11,7 +11,7 @@ from mypy_extensions import i64
 
 from shardkv.config.tenant import HOST, Tenant
 from shardkv.engine.command import HOST_ONLY, LOGS_IN, MAY_WRITE, WRITE
-from shardkv.engine.conditions import BOUND_BY_ROLE, LIMITED
+from shardkv.engine.conditions import BOUND_BY_ROLE, LIMITED, PAUSED
 from shardkv.engine.db_numbers import DbNumbers
 from shardkv.engine.events.notifier import KeyspaceNotifier
 from shardkv.engine.events.subscriptions import Subscriptions
@@ -20,7 +20,14 @@ from shardkv.engine.roles import feeds_of, followed_scope, refusals_of
 from shardkv.engine.scheduler import Usage
 from shardkv.engine.scripts.libraries import Libraries
 from shardkv.engine.scripts.script_cache import ScriptCache
-from shardkv.engine.shared_state import FUNCTIONS, LISTENERS, LOADED_SCRIPTS, SEEN_SCRIPTS, scoped
+from shardkv.engine.shared_state import (
+    FUNCTIONS,
+    LISTENERS,
+    LOADED_SCRIPTS,
+    PAUSES,
+    SEEN_SCRIPTS,
+    scoped,
+)
 from shardkv.engine.stats.counters import Stats
 from shardkv.engine.surroundings import Surroundings
 from shardkv.store.eviction import Budget
@@ -50,6 +57,7 @@ class Namespace:
         self.has_replicas = False  # Or had of late, and so is still fed to the replicator.
         self.write_refusal = b""  # The errors that replication has for commands, if any.
         self.stale_refusal = b""
+        self.pauses_reads = False
         self.has_neighbours = tenant_id != HOST  # So a login may change the namespace.
         self.is_monitored = False
         self.is_all_here = False  # This process has all its dbs, so no command needs a hold.
@@ -104,12 +112,18 @@ class Namespace:
         shared = self._shared
         self.is_replica = followed_scope(shared, self.tenant) is not None
         self.has_replicas = len(feeds_of(shared, self.tenant)) > 0
-        self.write_refusal, self.stale_refusal = refusals_of(shared, self.tenant)
+        needed = 0 if self.definition is None else self.definition.number("min-replicas-to-write")
+        self.write_refusal, self.stale_refusal = refusals_of(shared, self.tenant, needed)
         is_bound = len(self.write_refusal) + len(self.stale_refusal) > 0
         self.mode = (0 if self.budget is None else LIMITED) | (BOUND_BY_ROLE if is_bound else 0)
+        until, of_reads = shared.topic(PAUSES).get(self.tenant, (0, False))
+        is_paused = until > self._timers.clock()
+        self.pauses_reads = is_paused and of_reads
+        self.mode |= PAUSED if is_paused else 0
         gated = (0 if self.id == HOST else HOST_ONLY) | (LOGS_IN if self.has_neighbours else 0)
         gated |= WRITE | MAY_WRITE if self.mode else 0
-        self.gated = -1 if self.is_deleted or len(self.stale_refusal) else gated
+        gates_all = self.is_deleted or len(self.stale_refusal) > 0 or self.pauses_reads
+        self.gated = -1 if gates_all else gated
 
     def code_size(self) -> i64:
         return self.scripts.text_size + self.libraries.text_size

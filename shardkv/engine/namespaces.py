@@ -10,8 +10,9 @@ from mypy_extensions import i64
 
 from shardkv.config.settings import Settings
 from shardkv.config.tenant import HOST, Tenant
+from shardkv.engine.conditions import PAUSED
 from shardkv.engine.namespace import Namespace
-from shardkv.engine.shared_state import ROLES, SETTINGS, TENANTS
+from shardkv.engine.shared_state import PAUSES, ROLES, SETTINGS, TENANTS
 from shardkv.engine.stats.counters import Stats
 from shardkv.engine.surroundings import Surroundings
 from shardkv.store.database import Database, DbStats
@@ -47,6 +48,8 @@ class Namespaces:
         self._highest_id: i64 = HOST
         self._deleted: Namespace | None = None
         self._replay: Namespace | None = None
+        self._pause_timer = 0
+        self._paused: list[bytes] = []  # The names of the tenants whose pauses have not ended.
         self._followed: list[object] = []  # The last value of `_followed_settings`.
         for db in keyspace.owned:
             if db.index >= host.dbs.count:
@@ -54,6 +57,7 @@ class Namespaces:
         self._abandon(self._owned_of(self._shared.settings.retired_dbs))
         host.is_all_here = None not in keyspace.by_index[: host.dbs.count]
         self._shared.listen(ROLES, self._role_changed)
+        self._shared.listen(PAUSES, self._pause_changed)
         self._shared.listen(TENANTS, self._tenant_changed)
         self._shared.listen(SETTINGS, self._settings_changed)
         self._settings_changed(None)
@@ -133,6 +137,25 @@ class Namespaces:
             if namespace.is_replica != was_replica:
                 for db in self._owned_of(namespace.dbs.all()):
                     self._configure(db)
+
+    def _pause_changed(self, name: bytes | None) -> None:
+        self._review_pauses()
+
+    def _review_pauses(self) -> None:
+        timers = self._surroundings.timers
+        now = timers.clock()
+        ends = {name: end for name, (end, _) in self._shared.topic(PAUSES).items() if end > now}
+        for name in {*self._paused, *ends}:
+            tenant = self.by_name.get(name)
+            if tenant is not None and tenant.id in self.live:
+                self.live[tenant.id].follow_role()
+                for db in self._owned_of(tenant.dbs):
+                    self._configure(db)
+        self._paused = list(ends)
+        timers.cancel(self._pause_timer)
+        if ends:
+            self._pause_timer = timers.after(min(ends.values()) - now, self._review_pauses)
+        self._surroundings.clients.retry_postponed()
 
     def _define(self, tenant: Tenant) -> None:
         keyspace = self._keyspace
@@ -233,7 +256,7 @@ class Namespaces:
         budget = namespace.budget
         if budget is None and settings.db_maxmemory.get(db.index):
             budget = Budget(settings.db_maxmemory[db.index])
-        db.set_replica(namespace.is_replica)
+        db.set_role(namespace.is_replica, namespace.mode & PAUSED != 0)
         self._eviction.configure(db, settings, policy, budget)
 
 

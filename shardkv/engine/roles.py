@@ -45,12 +45,17 @@ def feeds_of(shared: SharedState, tenant: bytes) -> dict[bytes, int]:
     return {scope: feed for scope, feed in feeds.items() if feed}
 
 
-def refusals_of(shared: SharedState, tenant: bytes) -> tuple[bytes, bytes]:
-    """The errors for this tenant's writes, and for its commands that need fresh data."""
+def refusals_of(shared: SharedState, tenant: bytes, own_need: int) -> tuple[bytes, bytes]:
+    """The errors for this tenant's writes, and for its commands that need fresh data.
+
+    `own_need` is the tenant's `min-replicas-to-write`, for which its own replicas count too.
+    """
     settings = shared.settings
     scope = followed_scope(shared, tenant)
     if scope is not None:
         serves = settings.replica_serve_stale_data or role_of(shared, scope).link_is_up
         return READ_ONLY if settings.replica_read_only else b"", b"" if serves else MASTER_DOWN
     needed = settings.min_replicas_to_write if settings.min_replicas_max_lag else 0
-    return NO_REPLICAS if role_of(shared, WHOLE_SERVER).good_replicas < needed else b"", b""
+    good = role_of(shared, WHOLE_SERVER).good_replicas
+    has_enough = good >= needed and good + role_of(shared, tenant).good_replicas >= own_need
+    return b"" if has_enough else NO_REPLICAS, b""

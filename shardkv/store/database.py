@@ -102,6 +102,8 @@ class Database:
         self.index = index
         self.tenant: i64 = 0  # The id of the tenant whose clients may use it, or 0 for the host.
         self.is_replica = False  # Only its master expires and evicts its keys.
+        self.is_paused = False  # By its tenant. The server's pause is in `execution`.
+        self.keeps_keys = False  # It neither expires nor evicts them, for either reason.
         self.table = Table()  # Only modules in `store` may use it.
         self.limits = limits
         self.execution = execution
@@ -230,7 +232,7 @@ class Database:
 
     def hides_due_keys(self) -> bool:
         """Whether expired keys and fields look gone but stay: on a replica, or during a pause."""
-        return self.is_replica or self.execution.paused
+        return self.keeps_keys or self.execution.paused
 
     def is_due(self, deadline: i64) -> bool:
         return (
@@ -363,9 +365,10 @@ class Database:
         stop = min(cursor + AHEAD, buckets)
         return self._entries_in(cursor, stop), stop if stop < buckets else i64(0)
 
-    def set_replica(self, is_replica: bool) -> None:
-        if is_replica != self.is_replica:
-            self.is_replica = is_replica
+    def set_role(self, is_replica: bool, is_paused: bool) -> None:
+        self.is_replica, self.is_paused = is_replica, is_paused
+        if self.keeps_keys != (is_replica or is_paused):
+            self.keeps_keys = is_replica or is_paused
             self._note_change()
 
     def reserve(self, keys: i64) -> None:

@@ -81,7 +81,7 @@ class Evictor:
     def can_evict(self) -> bool:
         table = self.db.table
         eligible = table.deadline_count if self._timed_only else table.count
-        return self.order != _NO_EVICTION and eligible > 0 and not self.db.is_replica
+        return self.order != _NO_EVICTION and eligible > 0 and not self.db.keeps_keys
 
     def nominate(self) -> i64:
         """Sample a few more keys, and return the rank of the best candidate."""

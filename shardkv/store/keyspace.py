@@ -96,7 +96,7 @@ class Keyspace:
             self._data_size += size - db.counted
             db.counted = size
             deadlines = db.table.deadlines
-            if deadlines is not None and not db.is_replica:
+            if deadlines is not None and not db.keeps_keys:
                 self._deadlines.lower(db.index, deadlines.floor)
             self.size_observer.recounted(db)
 
@@ -124,8 +124,8 @@ class Keyspace:
             if index < 0:
                 return False
             db = self.database(index)
-            while deleted < 32 and not db.is_replica and db.expire_some():
+            while deleted < 32 and not db.keeps_keys and db.expire_some():
                 deleted += 1
-            deadlines = None if db.is_replica else db.table.deadlines
+            deadlines = None if db.keeps_keys else db.table.deadlines
             self._deadlines.assign(index, i64(NEVER) if deadlines is None else deadlines.earliest())
         return True

@@ -103,7 +103,8 @@ class Restoration:
         """None while writes are paused."""
         worker = self._worker
         worker.catch_up()
-        if worker.context.keyspace.execution.paused and not self._is_sync:
+        is_paused = worker.context.keyspace.execution.paused
+        if (is_paused or any(db.is_paused for db in self._dbs)) and not self._is_sync:
             return None
         self._require_vacancy()
         for stages, room in self._limits():

@@ -222,7 +222,6 @@ def test_no_command_shows_or_changes_anything_of_the_others(scene, request):
         "script": [READ_ALL],
         "sha1": [sha(SCRIPT)],
         "username": ["default"],
-        "timeout": [0, 1000],
     }
     rng = random.Random(request.node.name)
     for command in COMMANDS:
@@ -233,6 +232,7 @@ def test_no_command_shows_or_changes_anything_of_the_others(scene, request):
         choices["serialized-value"] = [dumps[command.family == "scripting"]]
         choices["count"] = [-1] if command.name == b"slowlog|get" else [1, 2]
         choices["value"] = ["", "KEA"] if command.name == b"config|set" else [0, 1]
+        choices["timeout"] = [0, 5] if command.name == b"client|pause" else [0, 1000]
         varied = arguments and command.in_tenant != REFUSED
         for wrap in [alone] * (VARIANTS if varied else 1) + [in_transaction, in_script]:
             words = command.name.split(b"|")

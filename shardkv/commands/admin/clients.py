@@ -8,12 +8,12 @@ from shardkv.commands.admin.replication import scope_of
 from shardkv.commands.admin.server import ServerCall
 from shardkv.config.tenant import HOST
 from shardkv.engine.blocking import unblock
-from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, OWN, REFUSED, SERVER
+from shardkv.engine.command import ADMIN, ANY_TIME, NO_SCRIPT, OWN, SERVER
 from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.procedures import DESCRIBE_CLIENTS, UNBLOCK_CLIENT
 from shardkv.engine.registry import Family
 from shardkv.engine.roles import role_of
-from shardkv.engine.shared_state import CONDITIONS, KILLED
+from shardkv.engine.shared_state import CONDITIONS, KILLED, PAUSES
 from shardkv.engine.stats.client_rows import FLAG_ORDER, Row
 from shardkv.engine.timers import monotonic_milliseconds
 from shardkv.protocol.errors import BAD_TIMEOUT, ReplyError, misused_subcommand
@@ -172,7 +172,7 @@ def _unblock_here(context: ServerContext, tenant: int, client_id: int, error: by
     "Holds back all commands, or all writes, for some milliseconds.",
     arity=-3,
     flags=_ADMINS,
-    in_tenant=REFUSED,
+    in_tenant=OWN,
 )
 async def pause(call: ServerCall) -> None:
     extent = _last_option(call, b"all")
@@ -185,16 +185,35 @@ async def pause(call: ServerCall) -> None:
     if timeout > INT64_MAX - int(time.time() * 1000):
         raise ReplyError(b"ERR timeout is out of range")
     # A new pause cannot shorten the current one, or relax it from ALL to WRITE.
-    until, of_reads = call.server.shared.topic(CONDITIONS).get(b"pause", (0, False))
+    topic, key = _place_of_pause(call)
+    until, of_reads = call.server.shared.topic(topic).get(key, (0, False))
     of_reads = extent == b"all" or (of_reads and until > now)
-    call.server.share(CONDITIONS, b"pause", [max(until, now + timeout), of_reads])
+    call.server.share(topic, key, [max(until, now + timeout), of_reads])
     call.reply.ok()
 
 
-@command("CLIENT|UNPAUSE", "Ends a pause.", arity=2, flags=_ADMINS, in_tenant=REFUSED)
+@command("CLIENT|UNPAUSE", "Ends a pause.", arity=2, flags=_ADMINS, in_tenant=OWN)
 async def unpause(call: ServerCall) -> None:
-    call.server.share(CONDITIONS, b"pause", None)
+    """The host ends tenants' pauses too, since one that has paused ALL cannot end its own."""
+    call.server.share(*_place_of_pause(call), None)
+    if call.tenant is None and call.server.shared.topic(PAUSES):
+        call.server.share(PAUSES, None, None)
     call.reply.ok()
+
+
+def _place_of_pause(call: ServerCall) -> tuple[str, bytes]:
+    """The topic and key, in shared state, of the pause that the caller may set."""
+    return (CONDITIONS, b"pause") if call.tenant is None else (PAUSES, scope_of(call))
+
+
+def pause_fields(call: ServerCall) -> dict[str, object]:
+    """For INFO. Redis 7.4 has none, so the names are Valkey's."""
+    now, shared = monotonic_milliseconds(), call.server.shared
+    places = [(CONDITIONS, b"pause"), _place_of_pause(call)]
+    pauses = [shared.topic(topic).get(key, (0, False)) for topic, key in places]
+    left = max(0, *(until - now for until, _ in pauses))
+    actions = "all" if any(of_reads and until > now for until, of_reads in pauses) else "write"
+    return {"paused_actions": actions if left else "none", "paused_timeout_milliseconds": left}
 
 
 def _last_option(call: ServerCall, default: bytes) -> bytes:

@@ -22,7 +22,7 @@ from shardkv.protocol.errors import SYNTAX, WORKER_NOT_ANSWERING, ReplyError
 
 command = Family("server", scope=SERVER)
 _FLAGS = ADMIN | NO_SCRIPT | ANY_TIME
-_EVENTS = "notify-keyspace-events"
+_SET_BY_TENANTS = (b"notify-keyspace-events", b"min-replicas-to-write")
 _JOIN_PATIENCE = 2.0
 _SECRET_DIRECTIVES = (
     b"requirepass",
@@ -85,10 +85,12 @@ async def set_(call: ServerCall) -> None:
 async def _set_in_tenant(
     call: ServerCall, tenant: Tenant, pairs: list[tuple[bytes, bytes]]
 ) -> None:
-    if any(name.lower() != _EVENTS.encode() for name, _ in pairs):
-        raise ReplyError(b"NOPERM A tenant can set only %b" % _EVENTS.encode())
-    events = config_set(Settings(), pairs).notify_keyspace_events
-    await call.server.tenants.set(tenant.name, {_EVENTS: events}, by_tenant=tenant.id)
+    names = [name.lower() for name, _ in pairs]
+    if any(name not in _SET_BY_TENANTS for name in names):
+        raise ReplyError(b"NOPERM A tenant can set only %b and %b" % _SET_BY_TENANTS)
+    values = config_get(config_set(Settings(), pairs), names)
+    options = {name.decode(): "" if value == b"0" else value.decode() for name, value in values}
+    await call.server.tenants.set(tenant.name, options, by_tenant=tenant.id)
 
 
 async def require_log_room(server: Server, dbs: Set[int]) -> None:

@@ -12,11 +12,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 
+from shardkv.commands.admin.clients import pause_fields
 from shardkv.commands.admin.config import settings_seen_by
 from shardkv.commands.admin.memory_report import memory_fields
 from shardkv.commands.admin.replication import replication_of
 from shardkv.commands.admin.replication_report import replication_fields
-from shardkv.commands.admin.server import Server, ServerCall
+from shardkv.commands.admin.server import ServerCall
 from shardkv.commands.admin.stats_collector import Report, StatsSample, collector_of, report_for
 from shardkv.config.text import to_bytes, to_text
 from shardkv.engine.client import client_from
@@ -26,7 +27,6 @@ from shardkv.engine.registry import Family
 from shardkv.engine.roles import WHOLE_SERVER, role_of
 from shardkv.engine.shared_state import CONDITIONS, TENANTS
 from shardkv.engine.stats.histogram import percentile
-from shardkv.engine.timers import monotonic_milliseconds
 from shardkv.protocol.errors import ReplyError
 from shardkv.version import REDIS_VERSION, build, version
 
@@ -146,16 +146,8 @@ def _clients(call: ServerCall, report: Report) -> Fields:
         "total_watched_keys": levels["total_watched_keys"],
         "total_blocking_keys": levels["total_blocking_keys"],
         "total_blocking_keys_on_nokey": levels["total_blocking_keys_on_nokey"],
-        **_pause(call.server),
+        **pause_fields(call),
     }
-
-
-def _pause(server: Server) -> Fields:
-    """The fields about CLIENT PAUSE. Redis 7.4 has none, so the names are Valkey's."""
-    until, of_reads = server.shared.topic(CONDITIONS).get(b"pause", (0, False))
-    left = max(until - monotonic_milliseconds(), 0)
-    actions = "all" if of_reads else "write"
-    return {"paused_actions": actions if left else "none", "paused_timeout_milliseconds": left}
 
 
 def _persistence(call: ServerCall, report: Report) -> Fields:

@@ -37,7 +37,8 @@ def _on_time(context: ServerContext, db: Database, name: bytes) -> None:
         return
     execution = db.execution
     # A claim is a write, so it must not run during a pause or in the middle of other work.
-    if execution.paused or execution.loading or execution.is_suspended or context.peers.holding:
+    is_paused = execution.paused or db.is_paused
+    if is_paused or execution.loading or execution.is_suspended or context.peers.holding:
         wake_readers_after(context, db, name, _RETRY_MILLISECONDS)
     else:
         context.keyspace.ready.append((db, name))
