@@ -27,6 +27,7 @@ Usage:
   shardkv [FILE] [--directive value ...]  Run the server. Flags override FILE.
   shardkv --check-config [FILE] [...]     Check the settings, and exit.
   shardkv tenant add|set|list|remove      Manage a running server's tenants.
+  shardkv migrate URL [--tenant NAME]     Move a running Redis in.
   shardkv top                             Show what workers and dbs are doing.
   shardkv backup [OPTIONS] FILE           Save the server, a --tenant or a --db.
   shardkv restore OPTIONS FILE            Load a --tenant or --db from RDB.
@@ -38,7 +39,7 @@ Usage:
 Common directives:"""
 _COMMON = "port bind requirepass dir appendonly maxmemory workers metrics-port logfile"
 # Modules of tools/, each with a main(arguments).
-_TOOLS = ("backup", "check", "restore", "tenant", "top")
+_TOOLS = ("backup", "check", "migrate", "restore", "tenant", "top")
 _OWN_WORDS = (*_TOOLS, "--check-config", "--help", "--version")
 
 

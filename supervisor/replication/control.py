@@ -123,16 +123,17 @@ class Replication:
 
     async def report(self, scope: bytes) -> ReplicationReport:
         """If the replicator does not answer in time, this is its last report."""
-        endpoint = self._process.running
+        endpoint, is_old = self._process.running, True
         with trio.move_on_after(_REPORT_PATIENCE), contextlib.suppress(ReplyError):
             fields = None if endpoint is None else await endpoint.call(calls.REPORT, scope)
+            is_old = False
             self._reports.pop(scope, None)
             if fields is not None:
                 fields["link"] = fields["link"] and LinkReport(**fields["link"])
                 self._reports[scope] = ReplicationReport(**fields)
         report, master = self._reports.get(scope, ReplicationReport()), self._roles.master_of(scope)
         if not self._roles.of(scope).follows:
-            return replace(report, link=None)
+            return replace(report, link=None, is_behind=report.is_behind or is_old)
         link = report.link or LinkReport()
         if master is not None and (master.host, master.port) != (link.host, link.port):
             link = replace(link, host=master.host, port=master.port, state="connect")

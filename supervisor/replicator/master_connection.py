@@ -106,6 +106,7 @@ class MasterConnection:
         with _as_link_error("its snapshot cannot be written here"):
             file.flush()
             os.ftruncate(file.fileno(), self.snapshot_read - len(mark))
+        self.snapshot_size = self.snapshot_read
         return file
 
     async def receive(self) -> bytes:

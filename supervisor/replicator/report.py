@@ -26,6 +26,7 @@ def report_on(scope: Scope) -> dict[str, Any]:
     return {
         "history": stream.id.decode(),
         "offset": stream.offset,
+        "is_behind": stream.feed is not None and stream.feed.merge.oldest_stamp() is not None,
         "previous": history.previous_id.decode() if history else "",
         "previous_end": history.previous_end if history else -1,
         "backlog_start": backlog.start if backlog else None,

@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from typing import Any
+import re
+from typing import Any, NoReturn
 
 import redis
 from redis.backoff import NoBackoff
@@ -10,6 +11,18 @@ from redis.connection import parse_url
 from redis.retry import Retry
 
 _CONNECT_TIMEOUT = 5  # seconds
+
+
+class DiscreetParser(argparse.ArgumentParser):
+    """For a tool that takes URLs, which argparse would quote if they were misplaced."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(without_secrets(message))
+
+
+def without_secrets(message: str) -> str:
+    """Drop the logins in URLs, and the arguments that a server quotes of an unknown command."""
+    return re.sub(r"://.*@", "://", message.partition(", with args beginning with")[0])
 
 
 def add_connection_options(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +39,11 @@ def add_connection_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--cacert",
         metavar="FILE",
-        type=_file,
+        type=readable_file,
         help="authority that signed the server's certificate",
     )
-    add("--cert", metavar="FILE", type=_file, help="certificate to show the server")
-    add("--key", metavar="FILE", type=_file, help="private key of that certificate")
+    add("--cert", metavar="FILE", type=readable_file, help="certificate to show the server")
+    add("--key", metavar="FILE", type=readable_file, help="private key of that certificate")
 
 
 def connect(options: argparse.Namespace, **overrides: Any) -> redis.Redis:
@@ -65,7 +78,7 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _file(path: str) -> str:
+def readable_file(path: str) -> str:
     if not os.access(path, os.R_OK):
         raise argparse.ArgumentTypeError(f"cannot read {path}")
     return path

@@ -17,7 +17,7 @@ from shardkv.config.tenant_options import (
 )
 from shardkv.config.text import to_bytes
 from shardkv_supervisor.tools.selection import list_tenants, tenant_name, tenant_named
-from shardkv_supervisor.tools.server_client import add_connection_options, connect
+from shardkv_supervisor.tools.server_client import DiscreetParser, add_connection_options, connect
 
 _PATIENCE = 120  # Seconds. A change of appendfsync waits while the tenant is written to the log.
 _PASSWORD_BYTES = 16
@@ -40,6 +40,8 @@ _OPTION_HELP = {
     "maxclients": "the most connections that it may have",
     "weight": "its share of a contended worker (default: 1)",
     "worker": "where it runs (default: the least loaded)",
+    "replicaof": "a Redis to follow, whose data replaces its own; see `shardkv migrate`",
+    "min-replicas-to-write": "it refuses writes while it has fewer replicas",
     "notify-keyspace-events": "the keyspace events that it publishes",
 }
 
@@ -51,7 +53,8 @@ def main(arguments: list[str]) -> None:
         with connect(options, db=0, socket_timeout=_PATIENCE) as client:
             match options.action:
                 case "add":
-                    _add(client, options)
+                    print(add_tenant(client, options.name, _given(options)), flush=True)
+                    warn_of_open_host(options)
                 case "set":
                     _set(client, options)
                 case "list":
@@ -65,7 +68,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = DiscreetParser(
         "shardkv tenant", description="Manages the tenants of a running server, as its host."
     )
     actions = parser.add_subparsers(dest="action", required=True)
@@ -111,15 +114,18 @@ def _send(client: Any, name: str, changes: Options) -> None:
     client.execute_command("TENANT", "SET", name, *map(to_bytes, option_words(changes)))
 
 
-def _add(client: redis.Redis, options: argparse.Namespace) -> None:
-    name, given = options.name, _given(options)
+def add_tenant(client: redis.Redis, name: str, given: dict[str, str]) -> str:
+    """Returns its URL."""
     if not given.keys() & {"password", PASSWORD_HASH}:
         given["password"] = secrets.token_hex(_PASSWORD_BYTES)
     changes = _parsed(given)
     if name in list_tenants(client):
         raise ValueError(f"tenant {name} exists. Change it with `shardkv tenant set {name}`")
     _send(client, name, changes)
-    print(_url(client, name, given.get("password", ""), changes), flush=True)
+    return _url(client, name, given.get("password", ""), changes)
+
+
+def warn_of_open_host(options: argparse.Namespace) -> None:
     if _admits_anyone(options):
         print(
             "shardkv: the host has no password, so any client can read, change or delete every"

@@ -31,6 +31,7 @@ class LinkReport:
 class ReplicationReport:
     history: str = ""  # The replication id. Empty until the replicator has run.
     offset: int = 0
+    is_behind: bool = False  # The offset may lack writes that have been acknowledged.
     previous: str = ""
     previous_end: int = -1
     backlog_start: int | None = None
@@ -53,6 +54,8 @@ def replication_fields(
         fields["min_slaves_good_slaves"] = role.good_replicas
     for number, replica in enumerate(report.replicas):
         fields[f"slave{number}"] = ",".join(f"{name}={value}" for name, value in replica.items())
+    if report.is_behind:
+        fields["master_repl_offset_behind"] = 1
     start = report.backlog_start
     return fields | {
         "master_failover_state": failover_state,
