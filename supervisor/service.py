@@ -23,7 +23,7 @@ from shardkv.config.tenant import HOST, Tenant
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.procedures import Args, Procedure
 from shardkv.engine.registry import commands_by_word
-from shardkv.engine.scripts.libraries import Declaration, library_codes
+from shardkv.engine.scripts.libraries import RELOAD_TIME_LIMIT, Declaration, library_codes
 from shardkv.engine.shared_state import CONDITIONS, FUNCTIONS, SETTINGS, USERS, SharedState, scoped
 from shardkv.ipc import messages as m
 from shardkv.ipc.scoreboard import MEMORY, SAVED_KEYS
@@ -224,8 +224,10 @@ class Service:
                     await self._directory.commit(lambda old: old.with_functions(live, name))
             raise ReplyError(b"MISCONF " + os.fsencode(describe(error))) from None
 
-    async def try_libraries(self, codes: list[bytes]) -> list[list[Declaration]]:
-        return await try_libraries(codes, LOAD_TIME_LIMIT)
+    async def try_libraries(
+        self, codes: list[bytes], is_new: bool = True
+    ) -> list[list[Declaration]]:
+        return await try_libraries(codes, LOAD_TIME_LIMIT if is_new else RELOAD_TIME_LIMIT)
 
     async def sync_logs(self) -> bool:
         if not self._holds.commits.log.is_authoritative or self.persistence.log_is_failing():

@@ -27,8 +27,15 @@ _log = logging.getLogger("shardkv")
 _COMPILE_SECONDS = 10.0
 _COMPILE_SECONDS_PER_BYTE = 1e-5
 
+_CANNOT_START = b"ERR Cannot start a process to load the library: "
+_DIED = b"ERR The library's loading process died"
+
 Name = TypeVar("Name")
 Verdict = list[Declaration] | bytes  # A library's functions, or the error that refuses it.
+
+
+class NoVerdictError(ReplyError):
+    """The child failed, which says nothing about the library."""
 
 
 async def try_libraries(codes: list[bytes], time_limit: float) -> list[list[Declaration]]:
@@ -36,7 +43,8 @@ async def try_libraries(codes: list[bytes], time_limit: float) -> list[list[Decl
     declared = []
     for verdict in await _judge_until_refusal(codes, time_limit):
         if isinstance(verdict, bytes):
-            raise ReplyError(verdict)
+            has_failed = verdict.startswith((_CANNOT_START, _DIED))
+            raise NoVerdictError(verdict) if has_failed else ReplyError(verdict)
         declared.append(verdict)
     return declared
 
@@ -60,7 +68,7 @@ async def _judge_until_refusal(codes: list[bytes], time_limit: float) -> list[Ve
     try:
         child, link = _start_child(codes, time_limit)
     except OSError as error:
-        return [f"ERR Cannot start a process to load the library: {error.strerror}".encode()]
+        return [_CANNOT_START + str(error.strerror).encode()]
     verdicts: list[Verdict] = []
     try:
         while not link.closed:
@@ -73,7 +81,7 @@ async def _judge_until_refusal(codes: list[bytes], time_limit: float) -> list[Ve
             await child.wait()
     if len(verdicts) < len(codes) and not (verdicts and isinstance(verdicts[-1], bytes)):
         timed_out = child.returncode == -signal.SIGPROF
-        verdicts.append(LOAD_TIMED_OUT if timed_out else b"ERR The library's loading process died")
+        verdicts.append(LOAD_TIMED_OUT if timed_out else _DIED)
     return verdicts
 
 

@@ -25,6 +25,7 @@ from shardkv.ipc.messages import Writes
 from shardkv.persistence.replay import change_libraries
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.reply import Reply, encode_command
+from shardkv_supervisor.children.library_trial import NoVerdictError
 from shardkv_supervisor.persistence.tenant_records import TenantRecord, checked_record
 from shardkv_supervisor.replication.process import ReplicatorProcess
 from shardkv_supervisor.tenants import Tenants
@@ -120,9 +121,10 @@ class Definitions:
         if sorted(codes) == sorted(library_codes(self._server.shared, client.tenant).values()):
             return None
         try:
-            return await prepare_libraries(
-                ServerCall(self._server, client, [], Reply(), False), codes
-            )
+            call = ServerCall(self._server, client, [], Reply(), False)
+            return await prepare_libraries(call, codes, from_master=True)
+        except NoVerdictError:
+            raise
         except ReplyError as error:
             raise RefusalError(
                 f"has a function library that is refused: {quote(error.text, 200)}"

@@ -1,13 +1,23 @@
 """Either side stops, is killed, or loses one process."""
 
 import os
+import resource
 import signal
 
 import pytest
 
 from support.disks import info, wait_for_jobs
 from support.processes import HOST, wait_until
-from support.replication import assert_same, catch_up, follow, is_linked, pid_of, state, syncs
+from support.replication import (
+    LIBRARY,
+    assert_same,
+    catch_up,
+    follow,
+    is_linked,
+    pid_of,
+    state,
+    syncs,
+)
 from support.usage import stopped
 from support.workload import Workload
 
@@ -38,6 +48,17 @@ def test_clean_restarts_need_no_full_sync(make_server, flags):
     assert_same(master, replica)
     wait_until(lambda: replica("DBSIZE") == 0)
     assert syncs(master) == (0, 1)
+
+
+def test_a_replica_tries_a_library_again_if_its_trial_cannot_start(standby, master, replica):
+    pid = standby.process.pid
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    assert master("FUNCTION", "LOAD", LIBRARY % 1) == b"lib"
+    assert "Too many open files" in wait_until(lambda: state(replica)["master_link_error"])
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+    catch_up(master, replica)
+    assert replica("FCALL_RO f 0") == 1
 
 
 def test_a_killed_replica_continues_from_its_log(server, standby, master, replica):

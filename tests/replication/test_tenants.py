@@ -35,6 +35,14 @@ def fill(wire, number):
         assert not isinstance(wire(command), Error)
 
 
+def test_a_replica_takes_libraries_that_are_over_a_lowered_limit(server, standby, master):
+    code = LIBRARY % 1 + "--" + "x" * 600_000
+    assert add(server, "shop")("FUNCTION", "LOAD", code) == b"lib"
+    assert master("TENANT SET shop maxmemory=1mb") == "OK"
+    follow(standby.wire(), server.port)
+    assert standby.login("shop")("FCALL_RO f 0") == 1
+
+
 def test_tenants_reach_a_replica_whole(server, standby, master):
     fill(add(server, "shop", "maxmemory=10mb"), 1)
     fill(add(server, "cache", "appendfsync=off", "worker=own"), 2)

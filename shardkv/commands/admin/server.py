@@ -177,7 +177,9 @@ class Server(Hashable, Protocol):
     async def store_functions(self, libraries: dict[bytes, bytes], tenant: Tenant | None) -> None:
         """Make these the libraries that the next start loads, or else raise ReplyError."""
 
-    async def try_libraries(self, codes: list[bytes]) -> list[list[Declaration]]:
+    async def try_libraries(
+        self, codes: list[bytes], is_new: bool = True
+    ) -> list[list[Declaration]]:
         """Load libraries in a child, and return each one's functions. Raises ReplyError."""
 
     async def sync_logs(self) -> bool:

@@ -126,14 +126,18 @@ async def _install(call: ServerCall, codes: list[bytes], policy: bytes, exists: 
         await _change(call, changes, declared)
 
 
-async def prepare_libraries(call: ServerCall, codes: list[bytes]) -> Callable[[], Awaitable[None]]:
+async def prepare_libraries(
+    call: ServerCall, codes: list[bytes], from_master: bool = False
+) -> Callable[[], Awaitable[None]]:
     """Check these libraries, and return the function that makes them the only ones.
 
     The lock is not held in between, since the caller may need a worker that is waiting for it.
+    What a master has accepted is not held to the limits on new code, as at a start.
     """
     incoming = {library_name(code): code for code in codes}
-    await _require_room(call, incoming)
-    declared = await call.server.try_libraries([*incoming.values()])
+    if not from_master:
+        await _require_room(call, incoming)
+    declared = await call.server.try_libraries([*incoming.values()], is_new=not from_master)
     _refuse_taken_names([], declared)
 
     async def install() -> None:
