@@ -27,6 +27,7 @@ FUNCTIONS_ONLY: Final = 1 << 18  # Its SYNC leaves out the keys.
 SNAPSHOT_ONLY: Final = 1 << 24  # Its SYNC ends with the file.
 IS_SHARDKV: Final = 1 << 25
 REPLICA: Final = 1 << 26
+SENTINEL: Final = 1 << 27  # see sentinel.py
 
 TRACKING_MODES: Final = TRACKING | BROADCAST | OPT_IN | OPT_OUT | CACHING_GIVEN
 

@@ -15,7 +15,15 @@ from shardkv.engine.access.authorization import IN_SCRIPT, ON_ARRIVAL, denial
 from shardkv.engine.access.confinement import user_of
 from shardkv.engine.access.reserve import check_room
 from shardkv.engine.call import ADMITTED, DONE, ELSEWHERE, POSTPONED, Call
-from shardkv.engine.client import CLOSING, IN_MULTI, MONITORING, ON_TRIAL, SUBSCRIBED, Client
+from shardkv.engine.client import (
+    CLOSING,
+    IN_MULTI,
+    MONITORING,
+    ON_TRIAL,
+    SENTINEL,
+    SUBSCRIBED,
+    Client,
+)
 from shardkv.engine.command import (
     BUSY_OK,
     HEALTH_CHECK,
@@ -113,7 +121,7 @@ def admit(call: Call) -> i64:
         if pauses_reads or flags & (WRITE | MAY_WRITE):
             return POSTPONED
     if client.mode & IN_MULTI and not flags & UNQUEUED:
-        if context.number == PROXY_NUMBER:
+        if context.number == PROXY_NUMBER and not client.mode & SENTINEL:
             error = context.peers.refusal_for(db, client.tenant)
             if error.startswith(b"BUSY"):
                 raise ReplyError(error)  # The db's own worker would answer the same.

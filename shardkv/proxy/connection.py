@@ -20,8 +20,9 @@ get pushes. Each return makes the next loan harder to earn, so a client that hop
       SELECT 1 ------------------------------> runs it, and replies
                   <--------------------------- Handover, with the socket
 
-Pushes pass through the proxy, so a client that gets them is *pinned* here and always relayed. If a
-worker dies, nobody knows which of its clients' commands ran, so their connections are closed.
+Pushes pass through the proxy, so a client that gets them is *pinned* here and always relayed.
+Sentinel stays here too (engine/sentinel.py). If a worker dies, nobody knows which of its clients'
+commands ran, so their connections are closed.
 """
 
 from typing import Final, final
@@ -30,11 +31,12 @@ from librt.time import time
 from mypy_extensions import i64
 
 from shardkv.engine.call import ELSEWHERE
-from shardkv.engine.client import PINNED, Client, ClientState
+from shardkv.engine.client import PINNED, SENTINEL, Client, ClientState
 from shardkv.engine.command import BLOCKING, LENDS_EARLY, PROXY
 from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import reject
 from shardkv.engine.request_end import end_request
+from shardkv.engine.sentinel import is_reconfiguration, unroll_transaction
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import (
     BufferChunk,
@@ -117,6 +119,9 @@ class ProxyConnection(Connection):
             self._wait_for_events()  # A new subscriber must not get earlier messages.
             return
         client = self.client
+        if client.mode & SENTINEL and is_reconfiguration(self):
+            self.parser.prepend(unroll_transaction(self))
+            return
         client.chose_db = True
         worker: i64 = self._workers.placement[client.db]
         link = self._workers.link_for_clients(worker)
@@ -264,7 +269,8 @@ class ProxyConnection(Connection):
             self.kill()
 
     def _may_be_lent(self) -> bool:
-        return self.parser.trusted and not self.client.mode & PINNED and not self.is_backed_up()
+        must_stay = self.client.mode & (PINNED | SENTINEL)
+        return self.parser.trusted and not must_stay and not self.is_backed_up()
 
     def _fits(self, link: Link) -> bool:
         """Do not lend if much input must be copied, or if the socket would sit in a full link."""

@@ -8,7 +8,7 @@ from mypy_extensions import i64
 
 from shardkv.engine.blocking import stop_waiting
 from shardkv.engine.call import BLOCKED, DONE, ELSEWHERE, FOR_SERVER, HELD, NEEDS_HOLD
-from shardkv.engine.client import CLOSING, PINNED, Client, client_from
+from shardkv.engine.client import CLOSING, PINNED, SENTINEL, Client, client_from
 from shardkv.engine.command import MAY_WRITE, WRITE
 from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import execute, reject
@@ -147,7 +147,7 @@ class LentConnection(WorkerConnection):
     """Its socket is here until it selects another worker's db, or starts to get pushes."""
 
     def after_request(self) -> None:
-        if self.client.mode & PINNED or not self.context.owns(self.client.db):
+        if self.client.mode & (PINNED | SENTINEL) or not self.context.owns(self.client.db):
             self.enter(LEAVING)
 
     def input_ran_out(self) -> None:

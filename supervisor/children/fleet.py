@@ -56,6 +56,8 @@ class Fleet:
         self._listeners = [(listener.socket.fileno(), listener.purpose) for listener in listeners]
         self._lock = lock
         self._restarts: Counter[int] = Counter()
+        self._deaths_in_a_row: Counter[int] = Counter()
+        self._serving_since: dict[int, float] = {}
         self._version = 0
 
     @property
@@ -70,7 +72,6 @@ class Fleet:
         task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
     ) -> None:
         """Keep one child running, for ever. `recover` readies each replacement but the proxy's."""
-        early_deaths = 0
         has_started = False
 
         async def ready(child: Child) -> None:
@@ -82,18 +83,19 @@ class Fleet:
                 await recover(child)
 
         while True:
-            death, seconds_served = await self._run_once(number, on_message, ready)
+            death = await self._run_once(number, on_message, ready)
+            if self._has_lasted(number):
+                del self._deaths_in_a_row[number]
+            self._serving_since.pop(number, None)
             if death is None:
                 _log.warning("%s starts again to be rid of a stuck script", process_name(number))
                 continue
             if not has_started:
                 raise FatalError(death)
-            if seconds_served > _HEALTHY_LIFE:
-                early_deaths = 0
-            delay = _BACK_OFF[min(early_deaths, len(_BACK_OFF) - 1)]
+            delay = _BACK_OFF[min(self._deaths_in_a_row[number], len(_BACK_OFF) - 1)]
+            self._deaths_in_a_row[number] += 1
             _log.error("%s; starting another%s", death, f" in {delay} s" if delay else "")
             await trio.sleep(delay)
-            early_deaths += 1
             self._restarts[number] += 1
 
     async def _run_once(
@@ -101,20 +103,19 @@ class Fleet:
         number: int,
         on_message: Callable[[Child, Any], None],
         ready: Callable[[Child], Awaitable[None]],
-    ) -> tuple[str | None, float]:
-        """Gives how it died, or None if it left on purpose, and for how long it had served."""
+    ) -> str | None:
+        """Gives how it died, or None if it left on purpose."""
         listeners = [fd for fd, _ in self._listeners_of(number)]
         try:
             child = Child(number, self.scoreboard, [self._lock, *listeners])
         except OSError as error:
-            return f"cannot start {process_name(number)}: {error.strerror}", 0
-        serving_since = math.inf
+            return f"cannot start {process_name(number)}: {error.strerror}"
         async with trio.open_nursery() as nursery:
             nursery.start_soon(child.converse, on_message)
             try:
                 await self._enrol(child)
                 await ready(child)
-                serving_since = trio.current_time()
+                self._serving_since[number] = trio.current_time()
             except (ReplyError, OSError) as error:
                 if not child.dead.is_set():
                     _log.error("%s", describe(error))
@@ -122,9 +123,14 @@ class Fleet:
         death = f"{child.name} (pid {child.process.pid}) died of {child.cause_of_death()}"
         death += self._what_was_running(number)
         self._strike_off(number)
-        if child.process.returncode == EXIT_TO_RELOAD:
-            return None, 0
-        return death, trio.current_time() - serving_since
+        return None if child.process.returncode == EXIT_TO_RELOAD else death
+
+    def keeps_dying(self, number: int) -> bool:
+        """Whether its replacement has died too, and none since has served for long."""
+        return self._deaths_in_a_row[number] > 1 and not self._has_lasted(number)
+
+    def _has_lasted(self, number: int) -> bool:
+        return trio.current_time() - self._serving_since.get(number, math.inf) > _HEALTHY_LIFE
 
     def add_worker(self) -> None:
         """Count the child that has the next number as a worker."""
@@ -133,7 +139,8 @@ class Fleet:
 
     def forget(self, number: int) -> None:
         """For a child that is no longer kept, and never became a worker."""
-        self._restarts.pop(number, None)
+        for by_number in (self._restarts, self._deaths_in_a_row, self._serving_since):
+            by_number.pop(number, None)
         self._strike_off(number)
 
     def ready_workers(self, numbers: list[int] | None = None) -> list[Child]:

@@ -24,6 +24,7 @@ from shardkv_supervisor.persistence.scheduler import Saves
 from shardkv_supervisor.replication import calls
 from shardkv_supervisor.replication.definitions import Definitions, RefusalError
 from shardkv_supervisor.replication.failover import NO_FAILOVER, Failover
+from shardkv_supervisor.replication.fitness import fault_of, keep_judging
 from shardkv_supervisor.replication.process import ReplicatorProcess
 from shardkv_supervisor.replication.restart_record import take_records, write_records
 from shardkv_supervisor.replication.roles import Roles
@@ -66,6 +67,7 @@ class Replication:
         self._stopped: set[bytes] = set()  # The scopes whose streams have come to a stand.
         self._stop_wait: trio.CancelScope | None = None
         self._roles.on_change = self._loading.abort
+        process.on_first_use = partial(keep_judging, fleet, partial(self.report, WHOLE_SERVER))
         process.on_start = self._serve_calls
         process.on_death = self._replicator_died
 
@@ -137,7 +139,8 @@ class Replication:
         link = report.link or LinkReport()
         if master is not None and (master.host, master.port) != (link.host, link.port):
             link = replace(link, host=master.host, port=master.port, state="connect")
-        return replace(report, link=link)
+        are_sound = self._fleet.all_ready() and not fault_of(self._fleet)
+        return replace(report, link=replace(link, workers_are_sound=are_sound))
 
     async def count(self, tenant: bytes, synced: bool) -> int:
         endpoint = self._process.running

@@ -1,7 +1,7 @@
 """The replicator as the supervisor keeps it: started when it is first needed, and then for ever."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from time import monotonic_ns
 from typing import Any
 
@@ -23,6 +23,7 @@ _RETRY_PERIOD = 1.0
 class ReplicatorProcess:
     def __init__(self, fleet: Fleet, nursery: trio.Nursery) -> None:
         self.running: Endpoint | None = None
+        self.on_first_use: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint
         self.on_start: Callable[[Endpoint], None] = lambda endpoint: None
         self.on_death: Callable[[], None] = lambda: None
         self._fleet = fleet
@@ -34,6 +35,7 @@ class ReplicatorProcess:
         if not self._is_kept:
             self._is_kept = True
             self._nursery.start_soon(self._keep)
+            self._nursery.start_soon(self.on_first_use)
         while self.running is None:
             await self._started.park()
         return self.running

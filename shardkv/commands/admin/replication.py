@@ -9,7 +9,7 @@ from shardkv.config.master_address import HostAndPort
 from shardkv.config.text import to_text
 from shardkv.engine.argspec import ALL_DBS, shared_by_all_dbs
 from shardkv.engine.call import Call
-from shardkv.engine.client import FUNCTIONS_ONLY, IS_SHARDKV, SNAPSHOT_ONLY
+from shardkv.engine.client import FUNCTIONS_ONLY, IS_SHARDKV, SENTINEL, SNAPSHOT_ONLY
 from shardkv.engine.command import (
     ADMIN,
     ANY_TIME,
@@ -78,7 +78,9 @@ async def replicaof(call: ServerCall) -> None:
     except ValueError as error:
         raise ReplyError(f"ERR {error}".encode()) from None
     is_same = master and master == call.server.shared.settings.replicaof
-    await call.server.replication.replicate_from(master, wait=not call.nested)
+    # Sentinel reads the outcome from INFO, and its PINGs must not wait for a slow worker.
+    wait = not call.nested and not call.client.mode & SENTINEL
+    await call.server.replication.replicate_from(master, wait)
     call.reply.simple(b"OK Already connected to specified master" if is_same else b"OK")
 
 

@@ -21,6 +21,7 @@ class LinkReport:
     silence: int = -1  # Seconds.
     down_for: int = -1  # Seconds, or -1 if it has never been up.
     has_synced: bool = False
+    workers_are_sound: bool = False
     is_halted: bool = False  # It stays down until the next REPLICAOF.
     error: str = ""
     snapshot_size: int = 0
@@ -93,11 +94,12 @@ def _link_fields(link: LinkReport, settings: Settings) -> dict[str, object]:
         }
     if not is_up:
         fields["master_link_down_since_seconds"] = link.down_for
+    may_be_promoted = link.has_synced and link.workers_are_sound
     return fields | {
         "master_link_halted": int(link.is_halted),
         "master_link_error": link.error.translate(_ONE_LINE),
         # Sentinel never promotes a replica whose priority is 0.
-        "slave_priority": settings.replica_priority if link.has_synced else 0,
+        "slave_priority": settings.replica_priority if may_be_promoted else 0,
         "slave_read_only": int(settings.replica_read_only),
         "replica_announced": int(settings.replica_announced),
     }

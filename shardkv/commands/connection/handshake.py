@@ -6,6 +6,7 @@ from typing import Final
 from librt.time import time
 
 from shardkv.acl.user import DEFAULT_USER
+from shardkv.config.tenant import HOST
 from shardkv.engine.access.authentication import authenticate, greet, is_open
 from shardkv.engine.argspec import secrets_after, secrets_from, selects_db
 from shardkv.engine.call import Call
@@ -16,6 +17,7 @@ from shardkv.engine.client import (
     REPLY_OFF,
     REPLY_SKIP,
     REPLY_SKIP_NEXT,
+    SENTINEL,
     SUBSCRIBED,
     UNAUTHENTICATED,
 )
@@ -35,6 +37,8 @@ from shardkv.engine.command import (
 )
 from shardkv.engine.departure import stop_listening
 from shardkv.engine.registry import Family
+from shardkv.engine.sentinel import UNFIT, set_name
+from shardkv.engine.shared_state import CONDITIONS
 from shardkv.engine.watches import end_transaction
 from shardkv.protocol.errors import SYNTAX, ReplyError, wrong_arity
 from shardkv.protocol.numbers import format_int, parse_int, parse_int_between
@@ -113,7 +117,7 @@ def hello(call: Call) -> None:
         authenticate(call, credentials[0], credentials[1])
     if client.mode & UNAUTHENTICATED:
         raise ReplyError(_HELLO_NEEDS_AUTH)
-    client.name = name
+    set_name(client, name)
     client.resp3 = call.reply.resp3 = version == 3
     description: dict[str, object] = {
         "server": "redis",
@@ -138,10 +142,13 @@ def ping(call: Call) -> None:
     client = call.client
     if len(call.args) > 1:
         raise wrong_arity(b"ping")
-    if client.chose_db:
+    refusal = b""
+    if client.mode & SENTINEL and client.tenant == HOST:
+        refusal = call.context.shared.topic(CONDITIONS).get(UNFIT, b"")
+    elif client.chose_db:
         refusal = call.context.peers.refusal_for(client.db, client.tenant)
-        if refusal:
-            raise ReplyError(refusal)
+    if refusal:
+        raise ReplyError(refusal)
     if client.mode & SUBSCRIBED and not client.resp3:
         call.reply.bulk_array([b"pong", call.args[0] if call.args else b""])
     elif call.args:
@@ -181,7 +188,7 @@ def reset(call: Call) -> None:
     end_transaction(call.context, client)
     client.mode &= ~(NO_TOUCH | NO_EVICT | REPLY_OFF | REPLY_SKIP | REPLY_SKIP_NEXT)
     client.chose_db = client.resp3 = call.reply.resp3 = False
-    client.name = b""
+    set_name(client, b"")
     greet(call)
     call.reply.simple(b"RESET")
 

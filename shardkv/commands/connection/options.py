@@ -15,6 +15,7 @@ from shardkv.engine.client import (
 )
 from shardkv.engine.command import ADMIN, ANY_TIME, CONNECTION, NO_SCRIPT, OWN
 from shardkv.engine.registry import Family
+from shardkv.engine.sentinel import set_name
 from shardkv.protocol.errors import SYNTAX, ReplyError
 
 command: Final = Family("connection", "connection", CONNECTION)
@@ -31,7 +32,7 @@ def client_id(call: Call) -> None:
     "CLIENT|SETNAME connection-name", "Names the connection.", arity=3, flags=_FLAGS, in_tenant=OWN
 )
 def setname(call: Call) -> None:
-    call.client.name = checked_label(call.args[1])
+    set_name(call.client, checked_label(call.args[1]))
     call.reply.ok()
 
 
