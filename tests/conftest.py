@@ -1,7 +1,11 @@
+import contextlib
 import itertools
 import os
 import re
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -84,6 +88,31 @@ def server(make_server):
 def reference(make_server):
     """A running Redis; the test is skipped where there is none, and in CI it fails."""
     return make_server(real=True).start()
+
+
+@pytest.fixture
+def run_worker(tmp_path):
+    """Runs a module, such as Celery, that can import `support.jobs`."""
+    workers = []
+
+    def run(module, *arguments):
+        with (tmp_path / f"{module}.log").open("ab") as log:
+            worker = subprocess.Popen(
+                [sys.executable, "-m", module, *arguments],
+                cwd=Path(__file__).parent,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        workers.append(worker)
+        return worker
+
+    yield run
+    for worker in workers:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(worker.pid, signal.SIGKILL)
+        worker.wait()
 
 
 def _serve_module(tmp_path_factory, *flags):

@@ -1,12 +1,5 @@
 """Celery, RQ and Django's cache, unchanged, on three dbs of the host or of a tenant."""
 
-import contextlib
-import os
-import signal
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import redis
 import rq
@@ -19,30 +12,6 @@ from support.processes import HOST, free_port, wait_until
 CELERY_DB, RQ_DB, CACHE_DB = 1, 2, 3
 NEIGHBOURS_KEYS = {CELERY_DB: b"celery", RQ_DB: b"rq:queue:default", CACHE_DB: b":1:page"}
 PATIENCE = 90
-
-
-@pytest.fixture
-def run_worker(tmp_path):
-    workers = []
-
-    def run(module, *arguments):
-        with (tmp_path / f"{module}.log").open("ab") as log:
-            worker = subprocess.Popen(
-                [sys.executable, "-m", module, *arguments],
-                cwd=Path(jobs.__file__).parents[1],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        workers.append(worker)
-        return worker
-
-    yield run
-    for worker in workers:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(worker.pid, signal.SIGKILL)
-        worker.wait()
 
 
 def outcome(job):
