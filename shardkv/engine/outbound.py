@@ -27,6 +27,10 @@ class Outbound:
         """
         raise ReplyError(b"ERR This command needs a running server")
 
+    def idle_count(self) -> int:
+        """The connections that are kept for reuse."""
+        return 0
+
 
 def refusal(answer: bytes) -> ReplyError:
     """The error for an answer other than +OK."""

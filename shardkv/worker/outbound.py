@@ -29,6 +29,9 @@ class SocketOutbound(Outbound):
         # Each has the ticket of the timer that will close it. The longest idle comes first.
         self._idle: dict[_Key, tuple[socket.socket, int]] = {}
 
+    def idle_count(self) -> int:
+        return len(self._idle)
+
     def exchange(self, target: Target, requests: Iterator[bytes], answers: list[bytes]) -> None:
         key = (target.host, target.port, b"".join(target.preamble))
         connection = self._reuse(key) or _connect(target)

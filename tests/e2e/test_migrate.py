@@ -8,6 +8,7 @@ from shardkv.engine.timers import Timers
 from shardkv.protocol.errors import ReplyError
 from shardkv.worker.outbound import SocketOutbound
 from support.differential import contents
+from support.disks import info
 from support.processes import HOST, REDIS_7_2, VALKEY, wait_until
 from support.resp import Error, encode, read_reply
 
@@ -83,6 +84,7 @@ def test_a_connection_is_reused_and_replaced_once_closed(reused_server, referenc
     wire("MSET a 1 b 2 c 3")
     for name in "ab":
         assert migrate(wire, reference.port, "KEYS", name) == "OK"
+    assert info(wire, "stats")["migrate_cached_sockets"] >= 1
     assert target("CLIENT KILL TYPE normal") == 1
     assert migrate(wire, reference.port, "KEYS", "c") == "OK"
     assert target("DBSIZE") == 3

@@ -217,6 +217,7 @@ def _stats(call: ServerCall, report: Report) -> Fields:
         **present("pubsub_channels", "pubsub_patterns", "pubsubshard_channels"),
         "latest_fork_usec": 0,
         "total_forks": 0,
+        **present("migrate_cached_sockets"),
         **present("tracking_total_keys", "tracking_total_items", "tracking_total_prefixes"),
         **counted("total_error_replies", "total_reads_processed", "total_writes_processed"),
         **counted("client_query_buffer_limit_disconnections"),

@@ -137,6 +137,8 @@ def _totals(
     counts["evicted_scripts"] = sum([each.scripts.evicted for each in namespaces])
     now = context.timers.clock() / 1000
     levels = _key_levels(dbs) | _client_levels(context, calls) | _namespace_levels(namespaces, now)
+    if any(not each.tenant for each in namespaces):  # Only the host may MIGRATE.
+        levels["migrate_cached_sockets"] = context.outbound.idle_count()
     return {
         "counts": counts,
         "levels": levels,
