@@ -39,7 +39,7 @@ class Broadcasts:
         asked = {
             child: self._ask(child, procedure, args, on_answer)
             for _, child in sorted(self._fleet.children.items())
-            if child.number != REPLICATOR_NUMBER and (among is None or child.number in among)
+            if (child.number != REPLICATOR_NUMBER if among is None else child.number in among)
             if self._unanswered.get(child, 0) < _MOST_UNANSWERED
         }
         # A child that has been silent for long already is not waited for again.
@@ -78,7 +78,10 @@ class Broadcasts:
 
     async def _wait(self, child: Child, request: Pending) -> None:
         """If a worker is blocked on this broadcast, wait only for those about to answer."""
-        if WAITING_WORKER.get() in (None, child) or child.number == PROXY_NUMBER:
+        if WAITING_WORKER.get() in (None, child) or child.number in (
+            PROXY_NUMBER,
+            REPLICATOR_NUMBER,
+        ):
             await request.answered.wait()
         while not request.answered.is_set():
             # A worker that is neither in a command nor suspended will answer once it gets a core.

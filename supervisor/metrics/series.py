@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import HistogramMetricFamily
 
+from shardkv.commands.admin.replication_report import LINK_STATES
 from shardkv.commands.admin.server import Server
 from shardkv.commands.admin.stats_collector import Report
 from shardkv.engine.stats.histogram import count_within
@@ -69,6 +70,16 @@ _PERSISTENCE = [
     ("aof_rewrite_ok", "aof_last_bgrewrite_status", "0 if the last rewrite failed."),
     ("aof_rewrites_total", "aof_rewrites", "Rewrites."),
 ]
+_AS_MASTER = [
+    ("replicas", "replicas", "Replicas that are online."),
+    ("replicas_syncing", "replicas_syncing", "Replicas in a full sync."),
+    ("replica_lag_bytes", "replica_lag_bytes", "The most that a replica has not acknowledged."),
+    ("replica_silence_seconds", "replica_silence", "The longest that a replica has been silent."),
+]
+_AS_REPLICA = [
+    ("master_link_unapplied_bytes", "link_unapplied", "Received from the master, not applied."),
+    ("master_link_silence_seconds", "link_silence", "How long the master has been silent."),
+]
 _STATUSES: dict[int | str, int] = {"ok": 1, "err": 0}
 
 
@@ -99,6 +110,7 @@ class Series:
         yield from self._of_processes()
         yield from self._of_dbs()
         yield from self._of_tenants()
+        yield from self._of_replication()
         yield from self._of_commands()
 
     def _of_server(self) -> Iterator[Metric]:
@@ -166,6 +178,24 @@ class Series:
         ]
         meaning = "Refusals by each limit that has made any."
         yield _family("tenant_limit_refusals_total", meaning, ["tenant", "limit"], refusals)
+
+    def _of_replication(self) -> Iterator[Metric]:
+        """The whole server has an empty `tenant`, which to Prometheus is no label."""
+        streams = {scope.decode(): each for scope, each in self.report.streams.items()}
+        rows = {tenant: stream.summary() for tenant, stream in streams.items()}.items()
+        for name, source, meaning in _AS_MASTER:
+            amounts = [([tenant], int(row.get(source, 0))) for tenant, row in rows]
+            yield _family(name, meaning, ["tenant"], amounts)
+        for name, source, meaning in _AS_REPLICA:
+            amounts = [([tenant], int(row[source])) for tenant, row in rows if source in row]
+            yield _family(name, meaning, ["tenant"], amounts)
+        links = [(tenant, row["link"]) for tenant, row in rows if "link" in row]
+        states = [((tenant, name), link == name) for tenant, link in links for name in LINK_STATES]
+        yield _family("master_link_state", "1 for the present state.", ["tenant", "state"], states)
+        offsets = [([tenant], stream.offset) for tenant, stream in streams.items()]
+        yield _family("replication_offset_bytes", "The end of the stream.", ["tenant"], offsets)
+        syncs = [([tenant], stream.syncs.get("full", 0)) for tenant, stream in streams.items()]
+        yield _family("full_syncs_total", "Full syncs served to replicas.", ["tenant"], syncs)
 
     def _of_commands(self) -> Iterator[Metric]:
         total = self.report.total

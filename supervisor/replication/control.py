@@ -142,6 +142,17 @@ class Replication:
         are_sound = self._fleet.all_ready() and not fault_of(self._fleet)
         return replace(report, link=replace(link, workers_are_sound=are_sound))
 
+    async def reports(self) -> dict[bytes, ReplicationReport]:
+        reports = dict.fromkeys([WHOLE_SERVER, *self._roles.scopes()], ReplicationReport())
+
+        async def fetch(scope: bytes) -> None:
+            reports[scope] = await self.report(scope)
+
+        async with trio.open_nursery() as nursery:
+            for scope in reports:
+                nursery.start_soon(fetch, scope)
+        return reports
+
     async def count(self, tenant: bytes, synced: bool) -> int:
         endpoint = self._process.running
         with trio.move_on_after(_REPORT_PATIENCE), contextlib.suppress(ReplyError):

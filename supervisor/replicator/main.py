@@ -8,6 +8,7 @@ import trio
 
 from shardkv.config.master_address import MasterAddress
 from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.procedures import SAMPLE_STATS
 from shardkv.engine.roles import WHOLE_SERVER
 from shardkv.engine.shared_state import TENANTS
 from shardkv.ipc.messages import AwaitReplicas, Gap, StopAwaiting, Writes
@@ -16,7 +17,7 @@ from shardkv.protocol.errors import ReplyError
 from shardkv.runtime.bootstrap import bootstrap
 from shardkv_supervisor.replication import calls
 from shardkv_supervisor.replicator.peers import Peers
-from shardkv_supervisor.replicator.report import report_on
+from shardkv_supervisor.replicator.report import report_on, sample_of
 from shardkv_supervisor.replicator.scopes import Scope
 from shardkv_supervisor.replicator.stream import Stream
 from shardkv_supervisor.replicator.waits import Waits, replicas_of
@@ -220,6 +221,10 @@ class Replicator:
         async def report(name: bytes) -> dict[str, Any] | None:
             self._merge_now()
             return report_on(self._scopes[name]) if name in self._scopes else None
+
+        @supervisor.serves(SAMPLE_STATS)
+        async def sample_stats(tenant: int, by_tenant: bool) -> dict[str, Any]:
+            return sample_of(self._scopes, self._peers, tenant)
 
         @supervisor.serves(calls.COUNT)
         async def count(tenant: bytes, synced: bool) -> int:

@@ -1,10 +1,15 @@
-"""A scope's state, as plain data for INFO, ROLE and CLIENT LIST."""
+"""The state of a scope and of the process, as plain data for INFO, ROLE and CLIENT LIST."""
 
+import os
 from typing import Any
 
 import trio
 
+from shardkv.config.tenant import HOST
+from shardkv.engine.shared_state import STATS_EPOCH
+from shardkv.engine.stats.sample import cpu_microseconds, resident_bytes
 from shardkv_supervisor.replicator.follower import SYNC, Follower
+from shardkv_supervisor.replicator.peers import Peers
 from shardkv_supervisor.replicator.scopes import Scope
 from shardkv_supervisor.replicator.waits import replicas_of
 
@@ -30,12 +35,32 @@ def report_on(scope: Scope) -> dict[str, Any]:
         "previous": history.previous_id.decode() if history else "",
         "previous_end": history.previous_end if history else -1,
         "backlog_start": backlog.start if backlog else None,
-        "backlog_memory": backlog.in_memory if backlog else 0,
         "backlog_disk": backlog.on_disk if backlog else 0,
         "replicas": replicas,
         "syncs": dict(stream.syncs),
         "link": scope.follower and _link_of(scope.follower, backlog.end if backlog else 0),
     }
+
+
+def sample_of(scopes: dict[bytes, Scope], peers: Peers, tenant: int) -> dict[str, Any]:
+    """Its share of the server's statistics, or of a tenant's.
+
+    Replicas read from the backlog. As in Redis, what it holds beyond its size counts as theirs.
+    """
+    sizes = [
+        scope.stream.history.backlog.in_memory
+        for name, scope in scopes.items()
+        if scope.stream.history is not None
+        if tenant == HOST or (name in peers.tenants and peers.tenants[name].id == tenant)
+    ]
+    within = sum(min(size, peers.settings.repl_backlog_size) for size in sizes)
+    levels = {"mem_replication_backlog": within, "mem_clients_slaves": sum(sizes) - within}
+    sample = {"pid": os.getpid(), "epoch": peers.shared.topic(STATS_EPOCH).get(b"", 0)}
+    if tenant == HOST:
+        resident = resident_bytes()
+        levels |= {"used_memory_rss": resident, "empty_process": max(resident - sum(sizes), 0)}
+        sample["cpu"] = cpu_microseconds()
+    return sample | {"levels": levels}
 
 
 def _link_of(follower: Follower, received: int) -> dict[str, Any]:

@@ -7,6 +7,11 @@ from typing import Any
 # The fields of each section, by its name in lower case.
 Info = dict[str, dict[str, str]]
 
+_LAG_FIGURES = (
+    *("link_unapplied", "link_silence"),
+    *("replicas", "replicas_syncing", "replica_lag_bytes", "replica_silence"),
+)
+
 
 def parse_info(text: str) -> Info:
     """Parse INFO. redis-py's parser merges the sections, and reads a db named 007 as a number."""
@@ -48,6 +53,7 @@ def activity(before: Info, after: Info) -> dict[str, Any]:
         "proxy": proxy and {"pid": int(after["shards"]["proxy_pid"]), **_process(proxy)},
         "workers": [_worker(*each) for each in changes("shards", r"shard(\d+)").items()],
         "tenants": [_tenant(*each) for each in changes("tenants", "tenant_(.+)").items()],
+        "replication": _replication(after),
         "dbs": [_db(*each) for each in changes("databases", r"db(\d+)").items()],
     }
     if proxy is not None:
@@ -157,6 +163,23 @@ def _worker(number: str, row: _Change) -> Any:
         **row.levels("pid", "keys", "restarts", "used_memory"),
         **_process(row),
     }
+
+
+def _replication(info: Info) -> list[dict[str, Any]]:
+    """A row for the server, whose tenant is None, and for each tenant, if it has links."""
+    rows: dict[str | None, dict[str, str]] = {
+        None: _rows(info["replication"], "(repl_summary)").get("repl_summary", {})
+    }
+    rows.update(_rows(info.get("tenants", {}), "tenant_(.+)").items())
+    return [
+        {
+            "tenant": tenant,
+            "link": row.get("link"),
+            **{name: int(row[name]) if name in row else None for name in _LAG_FIGURES},
+        }
+        for tenant, row in rows.items()
+        if "link" in row or "replicas" in row
+    ]
 
 
 def _persistence(fields: dict[str, str]) -> Any:

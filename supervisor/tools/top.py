@@ -23,12 +23,13 @@ from shardkv_supervisor.tools.selection import db_number, db_number_or_name, ten
 from shardkv_supervisor.tools.server_client import add_connection_options, connect
 
 _SECTIONS = (
-    *("server", "clients", "memory", "persistence", "stats", "cpu"),
+    *("server", "clients", "memory", "persistence", "stats", "replication", "cpu"),
     *("shards", "tenants", "databases"),
 )
 _MOST_TENANTS = 10  # Of the busiest, and as many again of the others that are being refused.
 _PATIENCE = 10  # seconds
 _STATE_STYLES = {"ready": "green", "busy": "yellow", "loading": "yellow"}
+_LINK_STYLES = {"up": "green", "sync": "yellow"}
 _BAR = 5  # characters
 
 
@@ -97,10 +98,12 @@ def render(frame: dict[str, Any]) -> Group:
         f"  {frame['ops_per_second']:,.0f} ops/s  memory ",
         _memory(frame),
     )
+    links: list[Table | Text] = [_replication(frame), Text()] if frame["replication"] else []
     if not frame["workers"]:
-        return Group(headline, _own_share(frame), Text(), _dbs(frame))
+        return Group(headline, _own_share(frame), Text(), *links, _dbs(frame))
     tenants: list[Table | Text] = [_tenants(frame), Text()] if frame["tenants"] else []
-    return Group(headline, _saving(frame), Text(), _workers(frame), Text(), *tenants, _dbs(frame))
+    tables = (_workers(frame), Text(), *links, *tenants, _dbs(frame))
+    return Group(headline, _saving(frame), Text(), *tables)
 
 
 def _own_share(frame: dict[str, Any]) -> Text:
@@ -172,6 +175,37 @@ def _tenants(frame: dict[str, Any]) -> Table:
         )
     if len(shown) < len(tenants):
         table.caption = f"and {len(tenants) - len(shown):,} quieter tenants"
+    return table
+
+
+def _replication(frame: dict[str, Any]) -> Table:
+    """The server comes first, and then the tenants whose links are worst."""
+    table = _table("link", "replication of", "unapplied", "replicas", "behind", "silent")
+    rows = sorted(
+        frame["replication"],
+        key=lambda row: (
+            row["tenant"] is not None,
+            row["link"] in (None, "up"),
+            -max(row["link_unapplied"] or 0, row["replica_lag_bytes"] or 0),
+        ),
+    )
+    for row in rows[:_MOST_TENANTS]:
+        sizes = (row["link_unapplied"], row["replica_lag_bytes"])
+        unapplied, behind = (Text("-" if size is None else human_size(size)) for size in sizes)
+        syncing = f" +{row['replicas_syncing']} syncing" if row["replicas_syncing"] else ""
+        silences = [row[n] for n in ("link_silence", "replica_silence") if row[n] is not None]
+        table.add_row(
+            Text(row["link"], _LINK_STYLES.get(row["link"], "bold red"))
+            if row["link"]
+            else Text("-"),
+            _name(row["tenant"] or "(all)"),
+            unapplied,
+            Text.assemble(str(row["replicas"] or 0), (syncing, "yellow")),
+            behind,
+            Text(f"{max(silences)} s" if silences else "-"),
+        )
+    if len(rows) > _MOST_TENANTS:
+        table.caption = f"and {len(rows) - _MOST_TENANTS:,} more"
     return table
 
 

@@ -94,6 +94,7 @@ def test_prometheus_answers_every_query_of_the_dashboard(server, port, run_progr
     )
     wire = server.wire(1)
     wire("TENANT SET shop password=shop-secret maxmemory=100kb")
+    wire("TENANT", "SET", "copy", f"replicaof=redis://shop:shop-secret@{HOST}:{server.port}")
     shop = server.login("shop")
     shop("EVAL", "redis.call('setrange', 'k', 200000, 'x')", 0)
 

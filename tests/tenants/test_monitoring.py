@@ -97,4 +97,4 @@ def test_a_tenants_series_do_not_depend_on_its_dbs(server, add_tenant, port):
     assert value(samples, "shardkv_tenant_limit_refusals_total", limit="maxmemory") == 1
     assert {sample.labels["db"] for sample in samples if "db" in sample.labels} <= {"0"}
     server.wire()("TENANT DELETE shop FORCE")
-    assert [sample for sample in scrape(port) if "tenant" in sample.labels] == []
+    assert [sample for sample in scrape(port) if sample.labels.get("tenant")] == []

@@ -329,8 +329,10 @@ def _tenants(call: ServerCall, report: Report) -> Fields:
     for tenant in sorted(call.server.tenants.all(), key=lambda tenant: tenant.name):
         row = report.tenant_row(tenant)
         figures = {name: row[name] for name in _TENANT_FIGURES}
+        stream = report.streams.get(tenant.name.encode())
+        lag = {} if stream is None else stream.summary()
         fields[f"tenant_{tenant.name}"] = _pairs(
-            {"shard": tenant.workers[0], **figures, **_refusals(report, tenant.id)}
+            {"shard": tenant.workers[0], **figures, **_refusals(report, tenant.id), **lag}
         )
     return fields
 

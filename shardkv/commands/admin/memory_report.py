@@ -39,6 +39,7 @@ def memory_fields(call: ServerCall, report: Report) -> dict[str, object]:
     scripts = _script_sizes(call)
     libraries = _library_bytes(call)
     lua, function_lua = levels["used_memory_vm_eval"], levels["used_memory_vm_functions"]
+    backlog, for_replicas = levels["mem_replication_backlog"], levels["mem_clients_slaves"]
 
     def sized(name: str, size: int) -> dict[str, object]:
         return {name: size, f"{name}_human": human_size(size)}
@@ -67,10 +68,10 @@ def memory_fields(call: ServerCall, report: Report) -> dict[str, object]:
         "mem_fragmentation_ratio": f"{resident / needed:.2f}",
         "mem_fragmentation_bytes": resident - needed,
         "mem_process_overhead": _process_overhead(report),
-        "mem_replication_backlog": report.replication.backlog_memory,
-        "mem_total_replication_buffers": report.replication.backlog_memory,
+        "mem_replication_backlog": backlog,
+        "mem_total_replication_buffers": backlog + for_replicas,
         "mem_not_counted_for_evict": 0,
-        "mem_clients_slaves": 0,
+        "mem_clients_slaves": for_replicas,
         "mem_clients_normal": levels["mem_clients_normal"],
         "mem_allocator": "pymalloc",
         "active_defrag_running": 0,
@@ -92,7 +93,10 @@ def _needed(call: ServerCall, report: Report) -> int:
     """
     if call.tenant is not None:
         return report.total.levels["used_memory_rss"]
-    parts = ("used_memory", "mem_clients_normal", "used_memory_vm_eval", "used_memory_vm_functions")
+    parts = (
+        *("used_memory", "mem_clients_normal", "used_memory_vm_eval", "used_memory_vm_functions"),
+        *("mem_replication_backlog", "mem_clients_slaves"),
+    )
     return _process_overhead(report) + sum(report.total.levels[name] for name in parts)
 
 
@@ -120,8 +124,8 @@ async def memory_stats(call: ServerCall) -> None:
         {
             "peak.allocated": report.peak_memory,
             "total.allocated": used,
-            "replication.backlog": 0,
-            "clients.slaves": 0,
+            "replication.backlog": levels["mem_replication_backlog"],
+            "clients.slaves": levels["mem_clients_slaves"],
             "clients.normal": levels["mem_clients_normal"],
             "lua.caches": sum(_script_sizes(call)),
             "functions.caches": _library_bytes(call),

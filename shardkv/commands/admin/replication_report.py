@@ -6,6 +6,8 @@ from typing import Any
 from shardkv.config.settings import Settings
 from shardkv.engine.roles import Role
 
+LINK_STATES = ("up", "sync", "down", "halted")
+_STATE_BY_ROLE_NAME = {"connected": "up", "sync": "sync"}
 _ONE_LINE = str.maketrans("\r\n", "  ")
 
 
@@ -36,11 +38,33 @@ class ReplicationReport:
     previous: str = ""
     previous_end: int = -1
     backlog_start: int | None = None
-    backlog_memory: int = 0
     backlog_disk: int = 0
     replicas: list[dict[str, Any]] = field(default_factory=list)  # Each one's fields in INFO.
     syncs: dict[str, int] = field(default_factory=dict)
     link: LinkReport | None = None
+
+    def summary(self) -> dict[str, int | str]:
+        """The link's state and the lag, for INFO, the metrics and `shardkv top`.
+
+        It has only what applies. Of several replicas, the figures are those of the worst.
+        """
+        fields: dict[str, int | str] = {}
+        if (link := self.link) is not None:
+            state = "halted" if link.is_halted else _STATE_BY_ROLE_NAME.get(link.state, "down")
+            fields = {"link": state, "link_unapplied": max(link.received - link.applied, 0)}
+            if state == "up":
+                fields["link_silence"] = link.silence
+        if self.replicas:
+            online = [each for each in self.replicas if each["state"] == "online"]
+            # One that has acknowledged nothing yet shows 0, however little it lacks.
+            offsets = [each["offset"] for each in online if each["offset"]]
+            fields |= {
+                "replicas": len(online),
+                "replicas_syncing": len(self.replicas) - len(online),
+                "replica_lag_bytes": max(self.offset - min(offsets, default=self.offset), 0),
+                "replica_silence": max((each["lag"] for each in online), default=0),
+            }
+        return fields
 
 
 def replication_fields(
@@ -55,6 +79,8 @@ def replication_fields(
         fields["min_slaves_good_slaves"] = role.good_replicas
     for number, replica in enumerate(report.replicas):
         fields[f"slave{number}"] = ",".join(f"{name}={value}" for name, value in replica.items())
+    if summary := report.summary():
+        fields["repl_summary"] = ",".join(f"{name}={value}" for name, value in summary.items())
     if report.is_behind:
         fields["master_repl_offset_behind"] = 1
     start = report.backlog_start

@@ -131,6 +131,9 @@ class ReplicationControl(Protocol):
 
     async def report(self, scope: bytes) -> ReplicationReport: ...
 
+    async def reports(self) -> dict[bytes, ReplicationReport]:
+        """Of the server, and of each tenant that follows or is followed."""
+
 
 class Server(Hashable, Protocol):
     shared: SharedState
@@ -163,7 +166,8 @@ class Server(Hashable, Protocol):
         """Run a procedure in every process. Returns the timely answers, by process number.
 
         `on_answer` is given each process's number and answer, however late that comes.
-        With `among`, only the processes that have those numbers are asked.
+        With `among`, only the processes that have those numbers are asked. The replicator is asked
+        only if it is among them.
         """
 
     async def configure(self, change: Callable[[Settings], Settings], nested: bool) -> None:

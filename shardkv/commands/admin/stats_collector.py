@@ -11,9 +11,9 @@ from shardkv.commands.admin.per_namespace import PerNamespace, processes_of
 from shardkv.commands.admin.replication_report import ReplicationReport
 from shardkv.commands.admin.server import Server, ShardStatus
 from shardkv.config.tenant import HOST, Tenant
-from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.context import PROXY_NUMBER, REPLICATOR_NUMBER
 from shardkv.engine.procedures import SAMPLE_STATS
-from shardkv.engine.shared_state import STATS_EPOCH
+from shardkv.engine.shared_state import ROLES, STATS_EPOCH
 from shardkv.engine.stats.sample import cpu_microseconds, resident_bytes, running_db
 
 PATIENCE = 0.2  # Seconds, after which a worker that has not answered counts as busy.
@@ -65,6 +65,8 @@ class Report:
     peak_memory: int
     dbs: dict[int, int]  # The worker of each db that is in use or has settings of its own.
     replication: ReplicationReport = field(default_factory=ReplicationReport)  # Only INFO asks.
+    # By scope. Only a report that was taken `by_tenant` has them.
+    streams: dict[bytes, ReplicationReport] = field(default_factory=dict)
 
     def keys_of(self, shard: ShardStatus) -> int:
         return self.processes[shard.number].levels["keys"]
@@ -128,14 +130,17 @@ class StatsCollector:
         for shard in self._shards_of(tenant):
             self._silent_since.setdefault(shard.pid, asked_at)
         is_first = tenant is not None and not self._latest.keys() >= set(tenant.workers)
+        is_replicated = tenant is None or tenant.name.encode() in server.shared.topic(ROLES)
+        replicator = [REPLICATOR_NUMBER] if is_replicated else []
         answers = await server.broadcast(
             SAMPLE_STATS,
             HOST if tenant is None else tenant.id,
             by_tenant,
             patience=_FIRST_PATIENCE if is_first else PATIENCE,
             on_answer=self._take_in,
-            among=processes_of(tenant),
+            among={PROXY_NUMBER, *(each.number for each in self._shards_of(tenant)), *replicator},
         )
+        streams = await server.replication.reports() if by_tenant else {}
         self._follow_epoch()
         shards = [
             replace(shard, state="busy")
@@ -149,6 +154,8 @@ class StatsCollector:
         total.add(vars(supervisor))
         processes = {}
         pids = {PROXY_NUMBER: server.proxy_pid(), **{shard.number: shard.pid for shard in shards}}
+        if is_replicated and REPLICATOR_NUMBER in self._latest:
+            pids[REPLICATOR_NUMBER] = self._latest[REPLICATOR_NUMBER]["pid"]
         for number, pid in pids.items():
             self._retire_unless(number, pid)
             processes[number] = StatsSample()
@@ -164,7 +171,7 @@ class StatsCollector:
             _as_whole_server(total, tenant)
             dbs = {db: tenant.workers[db] for db in sorted({*total.db_counts, *total.db_levels})}
         self.note_memory(total.levels["used_memory"])
-        return Report(total, processes, supervisor, shards, self._peak_memory, dbs)
+        return Report(total, processes, supervisor, shards, self._peak_memory, dbs, streams=streams)
 
     def _shards_of(self, tenant: Tenant | None) -> list[ShardStatus]:
         wanted = processes_of(tenant)
