@@ -180,7 +180,9 @@ def test_a_refusal_changes_nothing(source, shared_server, there, options, here, 
 
 
 def test_bad_sources_are_refused_without_showing_the_password(source, shared_server):
+    source.wire()("ACL SETUSER default -psync")
     for words, complaint in [
+        ([url_of(source), "--timeout", 0], "cannot follow the source"),
         ([url_of(source, LOGIN)], "AUTH"),
         ([url_of(source, LOGIN) + "/3"], "cannot name a db"),
         ([url_of(source), url_of(source, LOGIN)], "unrecognized"),
