@@ -225,9 +225,11 @@ class Service:
             raise ReplyError(b"MISCONF " + os.fsencode(describe(error))) from None
 
     async def try_libraries(
-        self, codes: list[bytes], is_new: bool = True
+        self, codes: list[bytes], tenant: Tenant | None, is_new: bool = True
     ) -> list[list[Declaration]]:
-        return await try_libraries(codes, LOAD_TIME_LIMIT if is_new else RELOAD_TIME_LIMIT)
+        if is_new:
+            return await try_libraries(codes, LOAD_TIME_LIMIT, tenant)
+        return await try_libraries(codes, RELOAD_TIME_LIMIT, None)
 
     async def sync_logs(self) -> bool:
         if not self._holds.commits.log.is_authoritative or self.persistence.log_is_failing():

@@ -1,7 +1,7 @@
 """Bounds the memory that one tenant's clients hold in this process.
 
-That is unrun input, unread replies, queued transactions and subscriptions. Past the limit the
-tenant's largest clients are closed, so a neighbour's never are.
+That is unrun input, unread replies, queued transactions, watches, subscriptions and names. Past the
+limit the tenant's largest clients are closed, so a neighbour's never are.
 """
 
 from typing import Final, final

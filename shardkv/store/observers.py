@@ -13,6 +13,8 @@ NEW_KEY: Final = 1 << 10
 OVERWRITTEN: Final = 1 << 11
 TYPE_CHANGED: Final = 1 << 12
 
+_WATCHED_KEY_OVERHEAD: Final = 350  # Mostly its set of watches.
+
 
 @final
 class Watch:
@@ -20,6 +22,7 @@ class Watch:
 
     def __init__(self) -> None:
         self.keys: set[bytes] = set()
+        self.size = 0  # About the bytes that it takes.
         self.spoiled = False
 
 
@@ -33,7 +36,9 @@ class Watches:
 
     def add(self, token: int, key: bytes) -> None:
         watch = self.by_token.setdefault(token, Watch())
-        watch.keys.add(key)
+        if key not in watch.keys:
+            watch.keys.add(key)
+            watch.size += len(key) + _WATCHED_KEY_OVERHEAD
         self.by_key.setdefault(key, set()).add(watch)
 
     def drop(self, token: int) -> None:

@@ -98,7 +98,6 @@ async def keep_log_synced(worker: Worker) -> None:
     while True:
         began = trio.current_time()
         worker.log_writer.move_log.retry()
-        worker.log_writer.review_joining()
         log = worker.log_writer.log
         if log is not None and worker.log_writer.shortage.cause:
             worker.log_writer.shortage.review(log.path, log.size)
@@ -106,6 +105,7 @@ async def keep_log_synced(worker: Worker) -> None:
         if log is not None and log.failure:
             log.retry(worker.log_writer.syncs_every_turn)
             worker.log_writer.review()
+        worker.log_writer.review_joining()  # After those, since a failing log admits no db.
         if (
             log is not None
             and log.synced_size != log.size

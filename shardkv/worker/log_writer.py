@@ -10,6 +10,7 @@ from typing import Final, final
 from librt.time import time
 from mypy_extensions import i64
 
+from shardkv.config.tenant import HOST
 from shardkv.engine.context import ServerContext
 from shardkv.engine.shared_state import AOF_IS_AUTHORITATIVE, CONDITIONS, SETTINGS
 from shardkv.ipc.messages import SyncFailed, Unloaded
@@ -57,7 +58,8 @@ class LogWriter:
         self._synced_dbs: frozenset[int] | None = None  # Those with `always`, unless all have it.
         self._sync_override: bool | None = None  # For one batch, in place of the policy.
         self._unloads_after_commit = False
-        self._set_aside: list[tuple[Database, Database]] = []  # Unlogged dbs, during a reload.
+        # During a reload: each unlogged db, its tenant, and the db that keeps its keys.
+        self._set_aside: list[tuple[Database, int, Database]] = []
         context.keyspace.journal.require_room = self._require_room
         context.shared.listen(SETTINGS, self._apply_sync_policy)
         self._apply_sync_policy(None)
@@ -124,7 +126,7 @@ class LogWriter:
                 # The load may replay an earlier history of this db, which must not touch its keys.
                 keeper = new_staging_db(keyspace, db)
                 keeper.swap_with(db)
-                self._set_aside.append((db, keeper))
+                self._set_aside.append((db, db.tenant, keeper))
             else:
                 db.flush()
 
@@ -135,7 +137,9 @@ class LogWriter:
         self._unloads_after_commit = True
 
     def finish_load(self) -> None:
-        for db, keeper in self._set_aside:
+        for db, tenant, keeper in self._set_aside:
+            if tenant not in (HOST, db.tenant):
+                keeper.flush()  # The tenant has been deleted, and the db may be another's by now.
             db.take_keys_of(keeper)
         self._set_aside = []
 

@@ -14,11 +14,17 @@ from typing import TypeVar
 import setproctitle
 import trio
 
-from shardkv.engine.scripts.libraries import RELOAD_TIME_LIMIT, Declaration, SharedLibrary
+from shardkv.config.tenant import Tenant
+from shardkv.engine.scripts.libraries import (
+    RELOAD_TIME_LIMIT,
+    Declaration,
+    SharedLibrary,
+    library_size,
+)
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer
-from shardkv.protocol.errors import ReplyError
-from shardkv.scripting.sandbox import LOAD_TIMED_OUT, Sandbox
+from shardkv.protocol.errors import TOO_MUCH_CODE, ReplyError
+from shardkv.scripting.sandbox import LOAD_TIMED_OUT, MEMORY_LIMIT, Sandbox
 from shardkv_supervisor.children.forking import Fork
 
 _log = logging.getLogger("shardkv")
@@ -38,10 +44,12 @@ class NoVerdictError(ReplyError):
     """The child failed, which says nothing about the library."""
 
 
-async def try_libraries(codes: list[bytes], time_limit: float) -> list[list[Declaration]]:
+async def try_libraries(
+    codes: list[bytes], time_limit: float, tenant: Tenant | None
+) -> list[list[Declaration]]:
     """Each library's functions. Raises ReplyError for the first one that does not load."""
     declared = []
-    for verdict in await _judge_until_refusal(codes, time_limit):
+    for verdict in await _judge_until_refusal(codes, time_limit, tenant):
         if isinstance(verdict, bytes):
             has_failed = verdict.startswith((_CANNOT_START, _DIED))
             raise NoVerdictError(verdict) if has_failed else ReplyError(verdict)
@@ -53,7 +61,7 @@ async def describe_stored(codes: dict[Name, bytes]) -> dict[Name, SharedLibrary]
     """The libraries found at a start. One that does not load is kept, with no functions."""
     verdicts: list[Verdict] = []
     while untried := list(codes.values())[len(verdicts) :]:
-        verdicts += await _judge_until_refusal(untried, RELOAD_TIME_LIMIT)
+        verdicts += await _judge_until_refusal(untried, RELOAD_TIME_LIMIT, None)
     libraries: dict[Name, SharedLibrary] = {}
     for (name, code), verdict in zip(codes.items(), verdicts, strict=True):
         if isinstance(verdict, bytes):
@@ -62,11 +70,13 @@ async def describe_stored(codes: dict[Name, bytes]) -> dict[Name, SharedLibrary]
     return libraries
 
 
-async def _judge_until_refusal(codes: list[bytes], time_limit: float) -> list[Verdict]:
+async def _judge_until_refusal(
+    codes: list[bytes], time_limit: float, tenant: Tenant | None
+) -> list[Verdict]:
     if not codes:
         return []
     try:
-        child, link = _start_child(codes, time_limit)
+        child, link = _start_child(codes, time_limit, tenant)
     except OSError as error:
         return [_CANNOT_START + str(error.strerror).encode()]
     verdicts: list[Verdict] = []
@@ -85,18 +95,18 @@ async def _judge_until_refusal(codes: list[bytes], time_limit: float) -> list[Ve
     return verdicts
 
 
-def _start_child(codes: list[bytes], time_limit: float) -> tuple[Fork, Link]:
+def _start_child(codes: list[bytes], time_limit: float, tenant: Tenant | None) -> tuple[Fork, Link]:
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        child = Fork(partial(_judge, theirs.fileno(), codes, time_limit), [theirs.fileno()])
+        child = Fork(partial(_judge, theirs.fileno(), codes, time_limit, tenant), [theirs.fileno()])
         return child, Link(ours.detach())
 
 
-async def _judge(fd: int, codes: list[bytes], time_limit: float) -> None:
+async def _judge(fd: int, codes: list[bytes], time_limit: float, tenant: Tenant | None) -> None:
     """The child's work. The timer counts CPU time, and its signal ends the process."""
     setproctitle.setproctitle("shardkv: library trial")
     supervisor = Link(fd)
-    sandbox = Sandbox(for_functions=True)
+    sandbox = Sandbox(True, MEMORY_LIMIT if tenant is None else 2 * tenant.lua_limit())
     for code in codes:
         try:
             to_compile = _COMPILE_SECONDS + len(code) * _COMPILE_SECONDS_PER_BYTE
@@ -107,7 +117,11 @@ async def _judge(fd: int, codes: list[bytes], time_limit: float) -> None:
         except ReplyError as error:
             _report(supervisor, error.text)
             return
-        _report(supervisor, [(each.name, each.description, each.flags) for each in functions])
+        declared = [(each.name, each.description, each.flags) for each in functions]
+        if tenant is not None and library_size(code, declared) > tenant.code_limit():
+            _report(supervisor, TOO_MUCH_CODE % tenant.code_limit())
+            return
+        _report(supervisor, declared)
         for function in functions:
             sandbox.forget(function.program)
 

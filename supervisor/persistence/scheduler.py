@@ -238,6 +238,8 @@ class Saves:
             self._coordinator.schedule(Job.REWRITE)
         if self._purge.snapshot:
             self._coordinator.schedule(Job.SAVE)
+        elif self._purge.is_done() and not self._directory.move_log_size():
+            self._nursery.start_soon(self._finish_purge, self._purge)  # There may never be a job.
 
     def distrust_log(self, shard: int, refusal: bytes) -> None:
         """A sync of the shard's log has failed."""
@@ -364,7 +366,10 @@ class Saves:
 
     async def _advance_purge(self, purge: Purge, run: JobRun) -> None:
         purge.note_ended(run, self._directory.manifest)
-        if purge.is_done():
+        await self._finish_purge(purge)
+
+    async def _finish_purge(self, purge: Purge) -> None:
+        if purge is self._purge and purge.is_done():
             self._purge = None
             still_off = purge.dbs & self._fleet.shared.settings.unlogged_dbs()
             with contextlib.suppress(OSError):  # The next start then purges again.

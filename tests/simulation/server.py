@@ -81,7 +81,10 @@ class Server:
                 commands = [
                     each for db in range(DATABASES) for each in (("SELECT", db), ("DEL", "absent"))
                 ]
-                return not any(isinstance(reply, Error) for reply in connection.ask_all(commands))
+                if any(isinstance(reply, Error) for reply in connection.ask_all(commands)):
+                    return False
+                # This covers the workers that have only a tenant's dbs.
+                return b"aof_last_write_status:ok" in connection.ask("INFO", "persistence")
         except ConnectionError:
             return False
 

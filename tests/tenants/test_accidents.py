@@ -116,3 +116,42 @@ def test_lua_memory_is_bounded(server, blog, add_tenant):
     assert "limit lua-memory is 67108864 bytes" in shop("EVAL", script, 0).text
     assert "tenant shop is at its limit lua-memory" in server.log()
     assert [shop("EVAL", "return 1", 0), blog("EVAL", script, 0)] == [1, 150]
+
+
+def test_what_a_library_declares_counts_as_code(server, add_tenant):
+    shop = add_tenant(server, "shop", "maxmemory=1mb")
+    code = """#!lua name=l%d
+        redis.register_function{function_name='f%d', callback=function() end,
+                                description=('x'):rep(%d)}"""
+    sizes = [1_000_000, 200_000, 200_000, 200_000]
+    replies = [shop("FUNCTION", "LOAD", code % (n, n, size)) for n, size in enumerate(sizes)]
+    assert replies[1:3] == [b"l1", b"l2"]
+    assert all("limit code-size" in replies[n].text for n in (0, 3))
+
+
+def test_a_library_that_needs_too_much_lua_memory_is_refused(server, add_tenant):
+    shop = add_tenant(server, "shop", "maxmemory=1mb")
+    code = """#!lua name=big
+        local a = ('x'):rep(2^20)
+        for i = 1, 7 do a = a .. a end
+        redis.register_function('size', function() return #a end)"""
+    assert "limit lua-memory is 67108864 bytes" in shop("FUNCTION", "LOAD", code).text
+    assert shop("FUNCTION LIST") == []
+
+
+def test_watched_keys_count_until_they_are_dropped(server, add_tenant):
+    shop = add_tenant(server, "shop", "maxmemory=16mb")
+    key = b"x" * (8 << 20)
+    for _ in range(20):
+        assert [shop("WATCH", key), shop("UNWATCH")] == ["OK", "OK"]
+    with contextlib.suppress(OSError):
+        for number in range(20):
+            shop("WATCH", b"%d" % number + key)
+    assert "tenant shop is at its limit client-buffers" in server.log()
+
+
+def test_the_names_of_clients_count(server, add_tenant):
+    add_tenant(server, "shop", "maxmemory=16mb")
+    for _ in range(20):
+        server.login("shop")("CLIENT", "SETNAME", b"x" * (8 << 20))
+    assert "tenant shop is at its limit client-buffers" in server.log()

@@ -182,7 +182,7 @@ class Server(Hashable, Protocol):
         """Make these the libraries that the next start loads, or else raise ReplyError."""
 
     async def try_libraries(
-        self, codes: list[bytes], is_new: bool = True
+        self, codes: list[bytes], tenant: Tenant | None, is_new: bool = True
     ) -> list[list[Declaration]]:
         """Load libraries in a child, and return each one's functions. Raises ReplyError."""
 

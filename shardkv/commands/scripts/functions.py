@@ -10,9 +10,9 @@ from shardkv.engine.command import BUSY_OK, GROWS, NO_SCRIPT, OWN, SERVER, WRITE
 from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.procedures import BUSY_SCRIPT_INFO, KILL_SCRIPT, NOTE_REFUSAL
 from shardkv.engine.registry import COMMANDS, Family
-from shardkv.engine.scripts.libraries import Declaration, SharedLibrary, code_size, library_codes
+from shardkv.engine.scripts.libraries import Declaration, SharedLibrary, library_codes, library_size
 from shardkv.engine.scripts.script_cache import CODE_OVERHEAD, SIZE
-from shardkv.engine.scripts.script_run import NOT_BUSY, NOT_YOURS
+from shardkv.engine.scripts.script_run import AT_LUA_LIMIT, NO_MEMORY, NOT_BUSY, NOT_YOURS
 from shardkv.engine.shared_state import FUNCTIONS, LOADED_SCRIPTS, scoped
 from shardkv.formats.errors import FormatError
 from shardkv.formats.rdb.dump import dump_functions, restore_functions
@@ -57,16 +57,47 @@ async def _change(
     call.server.share_libraries(call.tenant, entries)
 
 
-async def _require_room(call: ServerCall, libraries: dict[bytes, bytes]) -> None:
+async def _require_room(
+    call: ServerCall, libraries: dict[bytes, bytes], declared: dict[bytes, list[Declaration]]
+) -> None:
     """Refuse to give a tenant these libraries if its code would grow past its limit."""
-    tenant = call.tenant
-    if tenant is None or code_size(libraries.values()) <= code_size(_codes(call).values()):
+    tenant, shared = call.tenant, call.server.shared
+    if tenant is None:
         return
-    scripts = call.server.shared.topic(scoped(LOADED_SCRIPTS, tenant.id)).values()
-    size = code_size(libraries.values()) + sum(each[SIZE] + CODE_OVERHEAD for each in scripts)
-    if size > tenant.code_limit():
+    size = sum(library_size(code, declared.get(name, [])) for name, code in libraries.items())
+    if size <= sum(library_size(*each) for each in shared.topic(_topic(call)).values()):
+        return
+    scripts = shared.topic(scoped(LOADED_SCRIPTS, tenant.id)).values()
+    if size + sum(each[SIZE] + CODE_OVERHEAD for each in scripts) > tenant.code_limit():
         await call.server.broadcast(NOTE_REFUSAL, tenant.id, b"code-size", "refusing a library")
         raise ReplyError(TOO_MUCH_CODE % tenant.code_limit())
+
+
+async def _try(
+    call: ServerCall,
+    untried: dict[bytes, bytes],
+    libraries: dict[bytes, bytes],
+    known: dict[bytes, list[Declaration]],
+) -> dict[bytes, list[Declaration]]:
+    """`known` with the functions of the untried libraries. Raises unless `libraries` all fit."""
+    tenant = call.tenant
+    declared = {name: functions for name, functions in known.items() if name not in untried}
+    await _require_room(call, libraries, declared)
+    try:
+        tried = await call.server.try_libraries([*untried.values()], tenant)
+    except ReplyError as error:
+        if tenant is not None and NO_MEMORY in error.text:
+            error.text += AT_LUA_LIMIT % tenant.lua_limit()
+            limit = b"lua-memory"
+        elif tenant is not None and error.text == TOO_MUCH_CODE % tenant.code_limit():
+            limit = b"code-size"
+        else:
+            raise
+        await call.server.broadcast(NOTE_REFUSAL, tenant.id, limit, "refusing a library")
+        raise
+    declared.update(zip(untried, tried, strict=True))
+    await _require_room(call, libraries, declared)
+    return declared
 
 
 @NOTE_REFUSAL.implement
@@ -119,8 +150,8 @@ async def _install(call: ServerCall, codes: list[bytes], policy: bytes, exists: 
                 untried[name] = library.code
         changes = _given_up(stored, dbs) if policy == b"FLUSH" else {}
         changes |= {name: library.stored() for name, library in incoming.items()}
-        await _require_room(call, {n: code for n, code in (_codes(call) | changes).items() if code})
-        declared.update(zip(untried, await server.try_libraries([*untried.values()]), strict=True))
+        after = {name: code for name, code in (_codes(call) | changes).items() if code}
+        declared = await _try(call, untried, after, declared)
         kept = [name for name in stored if name not in incoming and changes.get(name, True)]
         _refuse_taken_names([declared[name] for name in kept], [declared[n] for n in incoming])
         await _change(call, changes, declared)
@@ -135,15 +166,17 @@ async def prepare_libraries(
     What a master has accepted is not held to the limits on new code, as at a start.
     """
     incoming = {library_name(code): code for code in codes}
-    if not from_master:
-        await _require_room(call, incoming)
-    declared = await call.server.try_libraries([*incoming.values()], is_new=not from_master)
-    _refuse_taken_names([], declared)
+    if from_master:
+        tried = await call.server.try_libraries([*incoming.values()], call.tenant, is_new=False)
+        declared = dict(zip(incoming, tried, strict=True))
+    else:
+        declared = await _try(call, incoming, incoming, {})
+    _refuse_taken_names([], [*declared.values()])
 
     async def install() -> None:
         async with call.server.functions_lock(call.client.tenant):
             changes: Changes = {**dict.fromkeys(_codes(call)), **incoming}
-            await _change(call, changes, dict(zip(incoming, declared, strict=True)))
+            await _change(call, changes, declared)
 
     return install
 

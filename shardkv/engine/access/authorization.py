@@ -14,6 +14,7 @@ from shardkv.engine.command import HOST_ONLY, NO_AUTH, Command
 from shardkv.engine.conditions import RESTRICTED
 from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import CLIENTS_BEYOND_RIGHTS
+from shardkv.protocol.errors import TENANT_DELETED
 
 # When a command is checked. Redis words the error differently in each case.
 ON_ARRIVAL: Final = 0
@@ -38,6 +39,8 @@ def denial(call: Call, db: i64, when: i64, sender: Client | None = None) -> byte
     A denial is recorded in ACL LOG. For a script's command, `sender` is the script's caller.
     """
     context = call.context
+    if call.namespace.is_deleted:
+        return TENANT_DELETED  # A script or a transaction may be running, and its dbs be reused.
     if not context.mode & RESTRICTED and not call.command.flags & call.namespace.gated & HOST_ONLY:
         return b""
     client = call.client

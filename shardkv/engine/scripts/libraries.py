@@ -20,6 +20,7 @@ SharedLibrary = tuple[bytes, list[Declaration]]  # The code as it is stored, and
 
 # A library that was accepted once gets more time, so that a slow moment does not lose it.
 RELOAD_TIME_LIMIT: Final = 10.0
+_DECLARATION_OVERHEAD: Final = 32
 _log: Final = logging.getLogger("shardkv")
 
 
@@ -30,6 +31,12 @@ def library_codes(shared: SharedState, tenant: int = HOST) -> dict[bytes, bytes]
 
 def code_size(codes: Iterable[bytes]) -> int:
     return sum([len(code) + CODE_OVERHEAD for code in codes])
+
+
+def library_size(code: bytes, functions: list[Declaration]) -> int:
+    """Every process keeps what a library declares, and a loop can make that outgrow its text."""
+    declared = [len(each[0]) + len(each[1] or b"") + _DECLARATION_OVERHEAD for each in functions]
+    return max(len(code), sum(declared)) + CODE_OVERHEAD
 
 
 @final
@@ -64,7 +71,7 @@ class Libraries:
         self._functions.clear()
 
     def _measure(self) -> int:
-        return code_size([entry[0] for entry in self._shared.values()])
+        return sum([library_size(entry[0], entry[1]) for entry in self._shared.values()])
 
     def _index(self) -> dict[bytes, tuple[bytes, int]]:
         """Each function's library and flags."""

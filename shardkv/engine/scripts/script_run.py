@@ -46,7 +46,8 @@ _UNDONE: Final = b"ERR Script killed by user with %b KILL FORCE. Its writes are 
 _NOT_WHEN_FULL: Final = (
     b"OOM allow-oom flag is not set on the script, can not run it when used memory > 'maxmemory'"
 )
-_NO_MEMORY: Final = b"not enough memory"
+NO_MEMORY: Final = b"not enough memory"
+AT_LUA_LIMIT: Final = b" (the tenant's limit lua-memory is %d bytes)"
 _log: Final = logging.getLogger("shardkv")
 
 
@@ -114,7 +115,7 @@ class ScriptRun(ScriptHost):
             program.has_run = True
             if self._must_undo:
                 self._undo()
-            if _NO_MEMORY in error.text and call.namespace.definition is not None:
+            if NO_MEMORY in error.text and call.namespace.definition is not None:
                 error.text = _at_lua_limit(call, error.text)
             if not error.counted:
                 raise
@@ -260,8 +261,7 @@ class ScriptRun(ScriptHost):
 
 def _at_lua_limit(call: Call, error: bytes) -> bytes:
     call.namespace.note_refusal(b"lua-memory", f"a script of {client_label(call)} was ended")
-    limit = call.namespace.scripts.lua_limit
-    return error + b" (the tenant's limit lua-memory is %d bytes)" % limit
+    return error + AT_LUA_LIMIT % call.namespace.scripts.lua_limit
 
 
 def script_run(context: ServerContext) -> ScriptRun:

@@ -42,6 +42,11 @@ def client_footprint(call: Call) -> int:
     client = call.client
     unread, unsent = call.buffer_sizes()
     total = unread + unsent + int(client.queue_size)
+    total += len(client.name) + len(client.library) + len(client.library_version)
+    for db in client.watched_dbs:
+        if call.context.owns(db):
+            watch = call.context.keyspace.database(db).watches.by_token.get(client.watch_token())
+            total += 0 if watch is None else watch.size
     if client.mode & (SUBSCRIBED | BROADCAST):
         for registry in [*call.namespace.subscriptions.kinds, call.namespace.listeners.prefixes]:
             total += registry.footprint_of(client.id)
