@@ -6,8 +6,9 @@ the manifest commits it. Only then do the children hear of it, through shared st
 
 import contextlib
 import logging
+import math
 import os
-from collections.abc import Awaitable, Callable, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Set
 from dataclasses import replace
 
 import trio
@@ -26,6 +27,7 @@ from shardkv.engine.shared_state import FUNCTIONS, PAUSES, TENANTS, USERS, scope
 from shardkv.ipc.scoreboard import MEMORY
 from shardkv.persistence.files import describe
 from shardkv.protocol.errors import TENANT_DELETED, WORKER_NOT_ANSWERING, ReplyError
+from shardkv_supervisor.children.broadcasts import WAITING_WORKER
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.children.library_trial import describe_stored
 from shardkv_supervisor.persistence.directory import DataDirectory
@@ -37,6 +39,7 @@ from shardkv_supervisor.tenant_ports import TenantPorts
 _log = logging.getLogger("shardkv")
 
 _COUNT_PATIENCE = 2.0  # seconds
+_NESTED_PATIENCE = 0.5
 
 
 class Tenants:
@@ -147,7 +150,7 @@ class Tenants:
 
     async def _define(self, name: str, plan: Callable[[Layout], Tenant], by_tenant: int) -> None:
         shared = self._fleet.shared
-        async with self._changing:
+        async with self._turn():
             self.with_id(by_tenant)
             if name.encode() in shared.topic(USERS):
                 raise ConfigError(
@@ -208,6 +211,18 @@ class Tenants:
         """False on a replica, where the master decides what those dbs hold."""
         is_replica = role_of(self._fleet.shared, WHOLE_SERVER).follows
         return min(tenant.dbs) < self._fleet.layout.databases and not is_replica
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """A CONFIG SET in a transaction gives up, since the change ahead may need its worker."""
+        with trio.move_on_after(_NESTED_PATIENCE if WAITING_WORKER.get() else math.inf) as waiting:
+            await self._changing.acquire()
+        if waiting.cancelled_caught:
+            raise ReplyError(b"TRYAGAIN The server is changing its tenants")
+        try:
+            yield
+        finally:
+            self._changing.release()
 
     async def _count_keys(self, tenant: Tenant) -> int:
         self._fleet.ready_workers(sorted(set(tenant.workers)))
