@@ -186,7 +186,10 @@ class Splitter:
         elif kind == _WIDE:
             if dbs.uses_selected:
                 self._use(self._unit_db)
-            for db in dbs.numbers(args, _MOST_DBS):
+            named = dbs.numbers(args, _MOST_DBS)
+            if len(named) < len(dbs.locate(args)):
+                raise _refusal(self._command.word, "names an invalid db")
+            for db in named:
                 self._use(db)
             for worker in self._flushed_workers if dbs.uses_all else []:
                 self._add_worker(worker)
