@@ -86,6 +86,10 @@ class Namespaces:
         self._replay.dbs.count = len(self._keyspace.by_index)
         return self._replay
 
+    def is_emptying(self) -> bool:
+        """Whether a deleted tenant's dbs have yet to be emptied and given back."""
+        return len(self._to_empty) > 0
+
     def total_stats(self) -> Stats:
         total = Stats()
         total.add(self.stats_of_deleted)

@@ -316,6 +316,13 @@ class DropStage(NamedTuple):
     pass
 
 
+class ForgetPosition(NamedTuple):
+    """The scope's data is about to stop matching its master's stream. Log that first."""
+
+    ticket: int
+    scope: bytes
+
+
 # Between the proxy and a worker.
 
 

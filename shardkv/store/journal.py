@@ -286,6 +286,7 @@ class Journal:
 
     def take(self) -> bytes:
         """Remove the effects so far, without publishing them."""
+        self._has_restore = False
         return b"".join(self.take_pieces())
 
     def take_pieces(self) -> list[bytes]:

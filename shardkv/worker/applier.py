@@ -14,6 +14,7 @@ replicator opens another, and sends again what the new position lacks. With no p
 full sync.
 """
 
+import logging
 from collections import deque
 from typing import Final, final
 
@@ -35,10 +36,12 @@ from shardkv.formats.errors import quote
 from shardkv.ipc.messages import Answer, Applied, Apply, LaneLost, LaneOpen
 from shardkv.net.connection_state import READY, WAITING_FOR_HOLD
 from shardkv.net.replicator_link import ReplicatorLink
-from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.errors import INTERNAL, ReplyError
 from shardkv.protocol.numbers import parse_int
 from shardkv.protocol.parser import RequestParser
 from shardkv.worker.connections import ConnectionParts, WorkerConnection
+
+_log: Final = logging.getLogger("shardkv")
 
 _ANY_LENGTH: Final = 1 << 62
 _RETRY_PERIOD: Final = 20  # Milliseconds.
@@ -61,7 +64,7 @@ class Applier(WorkerConnection):
         self._is_opening = False
         self._tasks: deque[Apply] = deque()
         self._finished: i64 = 0  # Tasks that the replicator has yet to hear of.
-        self._is_logged = False  # The log's last word on this scope is a position.
+        self._is_logged = False  # A load of the log would find a position for this scope.
         self._open_groups: i64 = 0
         self._retry_timer = 0
 
@@ -78,7 +81,7 @@ class Applier(WorkerConnection):
             self.wake()
 
     def end_session(self, failure: str = "") -> None:
-        """One that is still opening goes on, since it has not been told a position."""
+        """A session that is still opening is kept, since it has not reported a position yet."""
         if self._session != _NO_SESSION and not self._is_opening:
             self._replicator.send(LaneLost(self._scope, self._session, failure))
             self._begin(_NO_SESSION)
@@ -96,7 +99,7 @@ class Applier(WorkerConnection):
         return followed_scope(self.context.shared, self._scope) == self._scope
 
     def log_position(self) -> None:
-        """A position holds after a load only if the log has every db."""
+        """Log the position, or that there is none. A load could not bring back an unlogged db."""
         position = self.position if self._all_are_logged() else None
         if self.parts.log_writer.log is not None and (position is not None or self._is_logged):
             self._is_logged = position is not None
@@ -141,7 +144,7 @@ class Applier(WorkerConnection):
         self.resume()
 
     def flush(self) -> None:
-        """The log has been written and, except beside a busy script, the feeds have every write."""
+        """Report to the replicator. This runs at the end of a turn, after the log is written."""
         self.forget_writes()
         self.reply.truncate(0)
         context = self.context
@@ -163,6 +166,8 @@ class Applier(WorkerConnection):
 
     def _must_wait(self) -> bool:
         context = self.context
+        if context.namespaces.is_emptying():
+            return True  # Those dbs are nobody's for now, so writes to them would be skipped.
         is_stopping = b"stopping" in context.shared.topic(CONDITIONS)
         is_paused = context.keyspace.execution.paused and not is_stopping
         # A task that only notes the position must go on, for a failed FAILOVER waits for it.
@@ -200,7 +205,8 @@ class Applier(WorkerConnection):
         try:
             failure = self._run_all(task.data)
         finally:
-            execution.replaying = False
+            # With `writing` left on, the next lookup would delete a key that is due.
+            execution.replaying = execution.writing = False
         self.forget_writes()
         self.note_write()  # If the log fails, the worker must take these writes back.
         if len(failure):
@@ -249,25 +255,31 @@ class Applier(WorkerConnection):
                 self.reply.truncate(0)
         except ReplyError as error:
             return error.text
+        except Exception:  # Otherwise this client would be closed, and the link would hang.
+            _log.exception("a master's command failed unexpectedly")
+            return INTERNAL
         parser.args = self.args = []
         return b""
 
     def _run_anywhere(self) -> None:
-        """FLUSHALL needs no db of its own, so it runs here whichever is selected."""
-        selected = self.client.db
-        if self.command.dbs.uses_all:
-            self.client.db = self.context.keyspace.owned[0].index
+        """Run a command that may use other workers' dbs."""
+        if not self.command.dbs.uses_all:
+            run_nested(self)
+            return
+        # FLUSHALL empties the scope's own dbs. The selected db may be another tenant's, or none.
+        selected, tenant = self.client.db, self.client.tenant
+        self._act_as(self._own_tenant(), self.context.keyspace.owned[0].index)
         run_nested(self)
-        self.client.db = selected
+        self._act_as(tenant, selected)
 
     def _swap(self) -> None:
-        """Not by its handler, since in a whole server's stream it may name any tenant's dbs."""
+        """SWAPDB's handler takes one namespace's numbers, but a server's stream has all dbs."""
         first, second = self._db_at(self.args[0]), self._db_at(self.args[1])
         if first != second:
             self.context.invoke(first, SWAP_DBS, first, second)
 
     def _obey(self, word: bytes) -> None:
-        """The replicator has dealt with the others that are no writes."""
+        """Carry out MULTI, EXEC or SELECT. The replicator has handled PUBLISH and the like."""
         journal = self.context.keyspace.journal
         if word == b"MULTI":
             self._open_groups += 1
@@ -277,7 +289,7 @@ class Applier(WorkerConnection):
             journal.end_group()
         elif word == b"SELECT":
             index = self._db_at(self.args[0])
-            if index != NO_SUCH_DB:  # No write follows it in that case.
+            if index != NO_SUCH_DB:  # The splitter lets no write to such a db through.
                 self._select(index)
 
     def _db_at(self, text: bytes) -> int:
@@ -288,12 +300,18 @@ class Applier(WorkerConnection):
         return dbs[number] if number < len(dbs) else NO_SUCH_DB
 
     def _select(self, index: int) -> None:
-        context = self.context
-        db = context.keyspace.by_index[index]
-        if self._scope != WHOLE_SERVER:
-            tenant: i64 = context.namespaces.by_name[self._scope].id
+        db = self.context.keyspace.by_index[index]
+        if self._scope == WHOLE_SERVER and db is not None and db.tenant != NOBODY:
+            self._act_as(db.tenant, index)
         else:
-            tenant = i64(HOST) if db is None or db.tenant == NOBODY else db.tenant
-        self.client.db = index
+            self._act_as(self._own_tenant(), index)
+
+    def _own_tenant(self) -> i64:
+        if self._scope == WHOLE_SERVER:
+            return HOST
+        return self.context.namespaces.by_name[self._scope].id
+
+    def _act_as(self, tenant: i64, db: i64) -> None:
+        self.client.db = db
         self.client.tenant = tenant
-        self.namespace = context.namespaces.of(tenant)
+        self.namespace = self.context.namespaces.of(tenant)

@@ -92,6 +92,9 @@ class ControlHandler:
                 self._at_once(message.ticket, files.swap_stage)
             case m.DropStage():
                 files.drop_stage()
+            case m.ForgetPosition():
+                replication = self._worker.replication
+                self._at_once(message.ticket, lambda: replication.forget_position(message.scope))
             case m.Load() | m.Import():
                 self._in_task(message.ticket, lambda: files.load(message))
 

@@ -55,7 +55,8 @@ class WorkerPersistence:
             ) from None
         worker.context.keyspace.ready.clear()
         worker.log_writer.last_holds = loader.last_holds
-        self._positions = loader.positions
+        # The positions in another worker's log say nothing about the dbs that this one has now.
+        self._positions = {} if isinstance(order, Load) and order.is_foreign else loader.positions
         gc.freeze()
         return loader.result()
 

@@ -9,6 +9,7 @@ from shardkv.engine.shared_state import ROLES, SETTINGS
 from shardkv.formats.aof.positions import Position
 from shardkv.ipc.messages import Apply, OpenLane
 from shardkv.net.replicator_link import ReplicatorLink
+from shardkv.protocol.errors import LOADING, ReplyError
 from shardkv.worker.applier import Applier
 from shardkv.worker.connections import ConnectionParts
 from shardkv.worker.feeds import Feeds
@@ -56,6 +57,15 @@ class WorkerReplication:
         if scope in self._appliers:
             self._appliers[scope].forget_position()
 
+    def forget_position(self, scope: bytes) -> None:
+        """Raises ReplyError unless the log has that."""
+        conditions = self._parts.context.conditions
+        if conditions.loading:
+            raise ReplyError(LOADING)
+        self._applier(scope).forget_position()
+        if not self._parts.log_writer.commit():
+            raise ReplyError(conditions.log_failure)
+
     def log_positions(self) -> None:
         for applier in self._appliers.values():
             applier.log_position()
@@ -74,7 +84,7 @@ class WorkerReplication:
         return self._appliers[scope]
 
     def _roles_changed(self, key: bytes | None) -> None:
-        """Clients' writes come after this in the log, so no load takes them for the master's."""
+        """A demotion unblocks clients. A promotion drops the position before any client writes."""
         context = self._parts.context
         if key is not None and role_of(context.shared, key).follows != (key in self._following):
             self._following ^= {key}

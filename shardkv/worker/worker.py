@@ -218,9 +218,12 @@ class Worker(EventLoop):
         self.context.keyspace.execution.now = step.now
         self.log_writer.let_dbs_join()
         earlier = self._proxy.count_events()
-        self.context.keyspace.execution.replaying = step.replaying
+        execution = self.context.keyspace.execution
+        # A step may come back to the driver, which is in the middle of a command.
+        replaying, writing = execution.replaying, execution.writing
+        execution.replaying = step.replaying
         value, error = self.run_procedure(step.procedure, step.args)
-        self.context.keyspace.execution.replaying = False
+        execution.replaying, execution.writing = replaying, writing
         self.answer(step.ticket, value, error, self._proxy.take_events(earlier))
 
     def _turn_inside_script(self) -> None:

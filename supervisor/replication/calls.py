@@ -65,7 +65,7 @@ SERVE_REPLICA: Procedure[None, bytes, int, Fields] = Procedure("serve replica")
 FOLLOW: Procedure[None, bytes, Fields, bool] = Procedure("follow")
 # Follow a replica, and have it promote itself. Returns why it has not, if so.
 HAND_OVER: Procedure[str, Fields] = Procedure("hand over")
-PROMOTE: Procedure[int, bytes] = Procedure("promote")  # Returns the role's feed.
+PROMOTE: Procedure[None, bytes] = Procedure("promote")
 RECONNECT: Procedure[None, bytes] = Procedure("reconnect")
 PAUSE_APPLYING: Procedure[None, bytes, bool] = Procedure("pause applying")
 APPLIED_POSITION: Procedure[tuple[int, int], bytes] = Procedure("applied position", True)
@@ -74,11 +74,12 @@ CATCH_UP: Procedure[str, bytes, str | None, bool] = Procedure("catch up")
 THAW: Procedure[None, bytes] = Procedure("thaw")
 STOP_FOLLOWING: Procedure[bool, bytes] = Procedure("stop following")
 RECORD: Procedure[Fields | None, bytes] = Procedure("record")
-RESUME: Procedure[int, bytes, Fields, bool] = Procedure("resume")  # Returns the role's feed.
+RESUME: Procedure[None, bytes, Fields, bool] = Procedure("resume")  # Given whether it is a master.
 REPORT: Procedure[dict[str, Any] | None, bytes] = Procedure("report")
 COUNT: Procedure[int, bytes, bool] = Procedure("count replicas")
 
 # In the supervisor. A refusal is why something can never be applied. Other failures are raised.
+# Only this sets a role's feed while the replicator lives, so the latest feed always wins.
 SET_ROLE: Procedure[None, bytes, dict[str, Any]] = Procedure("set role")
 TAKE_SNAPSHOT: Procedure[Fields, bytes, int] = Procedure("take snapshot")  # Given the feed.
 # Given a file, whether the master is foreign, and whether the snapshot is of an unknown history.

@@ -171,12 +171,9 @@ class Replication:
         for scope, record in records.items():
             with contextlib.suppress(ReplyError):
                 if unlogged.isdisjoint(dbs_in(layout, scope)):
-                    endpoint, follows = (
-                        await self._process.endpoint(),
-                        self._roles.of(scope).follows,
-                    )
-                    feed = await endpoint.call(calls.RESUME, scope, list(record), not follows)
-                    self._roles.change(scope, {"feed": feed})
+                    endpoint = await self._process.endpoint()
+                    as_master = not self._roles.of(scope).follows
+                    await endpoint.call(calls.RESUME, scope, list(record), as_master)
 
     async def wind_down(self, waits_for_replicas: bool) -> None:
         """Writes have been paused for a stop. Raises ReplyError if that is aborted meanwhile."""

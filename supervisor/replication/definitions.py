@@ -7,6 +7,7 @@ from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.scripts.functions import prepare_libraries
 from shardkv.config.errors import ConfigError
 from shardkv.config.tenant import HOST, Tenant
+from shardkv.config.tenant_options import Options
 from shardkv.config.text import to_text
 from shardkv.engine.client import Client
 from shardkv.engine.roles import WHOLE_SERVER, feeds_of, role_of
@@ -51,7 +52,7 @@ class Definitions:
     # On a master
 
     def feed_libraries(self, tenant: Tenant | None) -> None:
-        """All of them are sent, so the stream need not repeat who may replace which."""
+        """Send all the libraries after any change, so a replica needs no ACL to repeat it."""
         name = WHOLE_SERVER if tenant is None else tenant.name.encode()
         for scope, feed in feeds_of(self._server.shared, name).items():
             codes = library_codes(self._server.shared, HOST if tenant is None else tenant.id)
@@ -92,6 +93,18 @@ class Definitions:
 
     def can_mirror(self, record: TenantRecord) -> bool:
         return self._tenants.are_vacant(record.dbs)
+
+    def is_mirrored(self, record: TenantRecord) -> bool:
+        """Whether the tenant is the master's already, apart from what each server chooses."""
+
+        def common(options: Options) -> Options:
+            own = ("worker", *_ADDRESSES)
+            return {name: text for name, text in options.items() if text and name not in own}
+
+        old = self._tenants.named(record.name)
+        if old is None:
+            return False
+        return old.dbs == record.dbs and common(old.options) == common(record.options)
 
     async def mirror(self, record: TenantRecord) -> None:
         """A tenant keeps its worker here, and any address that this server's file gives it."""

@@ -1,8 +1,9 @@
 """Bringing each scope's role into line with `replicaof`, the directive or a tenant's option.
 
 A scope becomes read-only at once when it is told to follow. It becomes writable only after the
-replicator has applied what it has, so that its stream can continue the master's. That takes its
-workers, and Sentinel asks for it in a transaction, which stops one. So it is done in a task.
+replicator has applied what it has, so that its stream can continue the master's. That needs all
+its workers, but Sentinel promotes inside a transaction, which keeps one worker waiting. So the
+promotion runs in a task of its own.
 """
 
 import logging
@@ -86,17 +87,16 @@ class Roles:
             self._nursery.start_soon(self.settle, scope)
 
     async def _promote(self, scope: bytes) -> None:
-        endpoint, feed = self._process.running, 0
         try:
             with trio.fail_after(_PROMOTION_PATIENCE):
-                feed = 0 if endpoint is None else await endpoint.call(PROMOTE, scope)
+                if (endpoint := self._process.running) is not None:
+                    await endpoint.call(PROMOTE, scope)
         except trio.TooSlowError:
             self._process.kill()
         except ReplyError:
             pass  # It has died, or the tenant has been deleted.
         follows = scope in self._masters
-        fields = {"follows": follows, "feed": feed, "link_is_up": False, "master_is_foreign": False}
-        self.change(scope, fields)
+        self.change(scope, {"follows": follows, "link_is_up": False, "master_is_foreign": False})
         if not follows:
             whose = f"tenant {scope.decode()}" if scope else "the server"
             _log.info("%s no longer follows a master", whose)

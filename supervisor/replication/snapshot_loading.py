@@ -6,8 +6,8 @@
     4. Delete the tenants that the master lacks, and swap all the dbs in under one hold.
     5. Install the libraries.
 
-The workers forget their positions in step 4, and get new ones only after step 5. So a crash in
-between is followed by another full sync.
+The workers forget their positions before the first change to a tenant or a db, and get new ones
+only after step 5. So a crash or a failure in between is followed by another full sync.
 """
 
 import logging
@@ -20,10 +20,11 @@ import trio
 from shardkv.commands.admin.server import Server
 from shardkv.config.tenant import HOST
 from shardkv.engine.procedures import COUNT_KEYS
+from shardkv.engine.roles import WHOLE_SERVER
 from shardkv.formats.errors import Fault, FormatError
 from shardkv.formats.rdb.preamble import read_preamble
 from shardkv.formats.rdb.reader import RdbReader
-from shardkv.ipc.messages import Stage, SwapStage
+from shardkv.ipc.messages import ForgetPosition, Stage, SwapStage
 from shardkv.persistence.files import as_file_error
 from shardkv.persistence.nameless_files import source_of_descriptor
 from shardkv.protocol.errors import WORKER_NOT_ANSWERING, FileReplyError, ReplyError
@@ -117,6 +118,8 @@ class SnapshotLoading:
 
         async def stage_and_swap() -> None:
             await self._stage(scope, fd, numbers, workers)
+            if absent:
+                await self._forget_positions()
             while absent:
                 await self._server.tenants.delete(absent[-1], force=True)
                 absent.pop()
@@ -160,12 +163,19 @@ class SnapshotLoading:
         ]
         if in_the_way:
             await _count_keys(fd, math.inf)  # Which verifies the file.
+        if not all(map(self._definitions.is_mirrored, records.values())):
+            await self._forget_positions()
         for name in in_the_way:
             await self._server.tenants.delete(name, force=True)
         for record in records.values():
             while not self._definitions.can_mirror(record):
                 await trio.sleep(_PURGE_PATIENCE)
             await self._definitions.mirror(record)
+
+    async def _forget_positions(self) -> None:
+        workers = self._fleet.ready_workers(workers_in(self._fleet, WHOLE_SERVER))
+        await all_values([child.request(ForgetPosition, WHOLE_SERVER) for child in workers])
+        await self._directory.sync_logs()
 
     async def _stage(
         self, scope: bytes, fd: int, numbers: dict[int, int], workers: list[int]

@@ -71,6 +71,11 @@ class Dispatcher:
         is_sound = history is not None and history.end >= self.highest[1] and not self.lanes.loss
         return is_idle and is_sound
 
+    def is_hungry(self) -> bool:
+        """Whether it has split all of the backlog, and so can go on only with more bytes."""
+        assert self.history is not None
+        return self._splitter.is_hungry and self._splitter.fed == self.history.backlog.end
+
     async def wait_for(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self.progressed.park()
@@ -109,6 +114,8 @@ class Dispatcher:
             own = {db: db for db in range(peers.settings.databases) if db not in taken}
             dbs = own if self._is_foreign else {db: db for db in dbs.values()}
         self._routes = {number: peers.placement[db] for number, db in dbs.items()}
+        for worker in set(self._routes.values()):
+            self.lanes.lane(worker)  # A new worker needs a position even before it has a write.
         self._splitter.route(self._routes, sorted({peers.placement[db] for db in own.values()}))
 
     def note_positions(self) -> None:
@@ -158,8 +165,7 @@ class Dispatcher:
             return False
         is_stopped = self.refusal or self.garbage or self.lanes.loss
         is_full = self.lanes.size > _MOST_QUEUED or len(self._messages) > _MOST_MESSAGES
-        has_input = not self._splitter.is_hungry or self._splitter.fed < self.history.backlog.end
-        return has_input and not is_stopped and not is_full
+        return not self.is_hungry() and not is_stopped and not is_full
 
     def _split(self) -> None:
         splitter, history = self._splitter, self.history

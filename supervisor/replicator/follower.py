@@ -3,9 +3,10 @@
     take stock -> connect -> handshake -> +CONTINUE ---------------------> stream
                                        -> +FULLRESYNC -> spool -> load ---^
 
-What a follower may offer its master is in its dispatcher. It takes stock again whenever that has
-been lost: from the server's own history if it was a master or stopped cleanly, or else from the
-positions that the workers have logged. With neither, it asks for a snapshot.
+To *take stock* is to find the id and offset that the data here matches, for PSYNC. The dispatcher
+knows them while it lasts. A new one gets them from the server's own history if it was a master or
+stopped cleanly, or else from the positions that the workers have logged. With neither, the follower
+asks for a snapshot.
 
 A link that fails is made again. But what can never be applied *halts* the follower, which then
 waits for a REPLICAOF. Until a full sync has been swapped in, the old data stays, and is served.
@@ -13,7 +14,6 @@ waits for a REPLICAOF. Until a full sync has been swapped in, the old data stays
 
 import contextlib
 import logging
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import BinaryIO, NoReturn
@@ -22,6 +22,7 @@ import trio
 
 from shardkv.config.master_address import MasterAddress
 from shardkv.ipc.messages import Applied, LaneLost, LaneOpen
+from shardkv.persistence.files import describe
 from shardkv.persistence.nameless_files import nameless_file
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.reply import encode_command
@@ -67,13 +68,14 @@ class Follower:
         self.is_halted = False
         self.has_synced = False  # Its data is a master's, as of some time.
         self.dispatcher: Dispatcher | None = None
+        self.worker_has_died = False  # Since the last snapshot began to load, or stock was taken.
         self._stream = stream
         self._peers = peers
         self._nursery = nursery
         self._merge = merge
         self._is_explicit = False  # An operator or Sentinel asked for it since the last sync.
         self._failed_syncs = 0
-        self._is_foreign = True  # The last master was.
+        self._is_foreign = True  # The last master was not shardkv.
         self._has_stock = False
         self._on_takeover: Callable[[str], None] | None = None
         self._known_ids: set[bytes] = set()
@@ -97,6 +99,8 @@ class Follower:
         """With `on_takeover`, it asks the other to promote itself, and reports any refusal."""
         if address == self.address and not on_takeover and not (is_explicit and self.is_halted):
             self._is_explicit |= is_explicit and self.state != CONNECTED
+            # The supervisor counts the link as down if it has had another master in between.
+            self._stream.set_role(link_is_up=self.state == CONNECTED)
             return
         self.address, self._is_explicit = address, is_explicit
         self.reconnect(on_takeover)
@@ -140,13 +144,13 @@ class Follower:
                 while not self.is_halted:
                     began = trio.current_time()
                     await self._link_once()
-                    delay = min(_RETRY_PERIOD * 2**self._failed_syncs, _LONGEST_RETRY)
+                    delay = min(_RETRY_PERIOD * 2 ** min(self._failed_syncs, 10), _LONGEST_RETRY)
                     await trio.sleep_until(began + delay)
 
     async def _link_once(self) -> None:
         try:
             await self._link()
-        except (LinkError, _HaltError) as error:
+        except (LinkError, _HaltError, OSError) as error:
             self.is_halted = isinstance(error, _HaltError)
             if str(error) != self.error:
                 ending = ". It stays down until the next REPLICAOF" if self.is_halted else ""
@@ -168,7 +172,8 @@ class Follower:
         history = None if dispatcher.refusal else dispatcher.history
         history_id = b"" if history is None else history.id
         if history is not None and history.end < dispatcher.highest[1]:
-            # The stream must be read from the lowest position, and yet be the one of the highest.
+            # The stream is read from the lowest worker's position. But first check the highest,
+            # since a promoted master may share the history only up to some offset in between.
             async with self._connected() as master:
                 answer = await master.resync(*dispatcher.highest)
                 if answer.offset is not None:
@@ -230,6 +235,8 @@ class Follower:
             if dispatcher is not None:
                 dispatcher.advance()
             while self._stream.lack_of_room(backlog):
+                if dispatcher is not None and dispatcher.is_hungry():
+                    break  # The backlog is one large unit, so no wait would make room.
                 await trio.sleep(_LOADING_PULSE)
                 self._stream.trim()
             # Larger reads cost less for each write, but a master's WAIT must not be delayed.
@@ -249,6 +256,9 @@ class Follower:
         self._merge()  # Each worker has sent its last writes as a master before it opened its lane.
         if stream.feed is not None and stream.feed.merge.oldest_stamp() is not None:
             stream.interrupt("work across workers was cut short")
+        if self.worker_has_died and stream.history is not None:
+            stream.replace_history(None, "a worker died, and may have lost data")
+        self.worker_has_died = False
         self.has_synced = stream.history is not None and stream.feed is None
         stream.end_feed()
         lanes = dispatcher.lanes.by_worker
@@ -296,6 +306,7 @@ class Follower:
                 nursery.start_soon(_ignoring_failure, keep_reading)
                 nursery.start_soon(_ignoring_failure, partial(_keep_alive, master))
                 with trio.CancelScope(shield=True):  # The supervisor ends it if it is unwanted.
+                    self.worker_has_died = False
                     failure = await self._load(file, history, master.is_foreign)
                     if failure is None:
                         stream.replace_history(history, "its master has sent a new snapshot")
@@ -308,19 +319,22 @@ class Follower:
             for worker in old.lanes.by_worker:
                 old.lanes.reopen(worker)  # Which shows whether it still has its old data.
             raise failure
-        (await self._take_stock()).advance()
+        dispatcher = await self._take_stock()
+        if dispatcher.history is not history:
+            raise LinkError("a worker died during the full sync")
+        dispatcher.advance()
         _log.info("%sthe full sync took %.2f s", stream.name, trio.current_time() - began)
 
     async def _load(self, file: BinaryIO, history: History, is_foreign: bool) -> Exception | None:
         supervisor = self._peers.supervisor
         is_unrelated = not self._is_explicit and history.id not in self._known_ids
-        key = supervisor.send_file(file.fileno())
         try:
+            key = supervisor.send_file(file.fileno())
             refusal, history.db = await supervisor.call(
                 LOAD_SNAPSHOT, self._stream.scope, key, is_foreign, is_unrelated
             )
-        except ReplyError as error:
-            return LinkError(f"its snapshot was not loaded: {os.fsdecode(error.text)}")
+        except (ReplyError, OSError) as error:
+            return LinkError(f"its snapshot was not loaded: {describe(error)}")
         return _HaltError(f"its snapshot {refusal}") if refusal else None
 
 
@@ -333,7 +347,7 @@ async def _watch(dispatcher: Dispatcher) -> None:
 
 
 async def _keep_alive(master: MasterConnection) -> None:
-    """An offset of 0 acknowledges nothing."""
+    """Some masters send nothing more until they get an ACK. One of 0 promises nothing."""
     while True:
         await master.send(
             encode_command(b"REPLCONF", b"ACK", b"0") if master.waits_for_ack else b"\n"
@@ -347,7 +361,7 @@ async def _run_within(scope: trio.CancelScope, task: Callable[[], Awaitable[None
 
 
 async def _ignoring_failure(task: Callable[[], Awaitable[None]]) -> None:
-    """The link's next use fails in the same way."""
+    """A broken link must not stop the load. Its next use will fail again."""
     with contextlib.suppress(LinkError):
         await task()
 

@@ -25,7 +25,7 @@ class Lane:
     position: Position | None = None  # As of the opening.
     applied: int | None = None  # The offset that the worker must have. None if any will do.
     tasks: deque[Task] = field(default_factory=deque)
-    sent: int = 0  # So many of the first tasks, with so many bytes.
+    sent: int = 0  # How many of the first tasks the worker has been sent, and their bytes.
     sent_size: int = 0
 
 
@@ -49,7 +49,7 @@ class Lanes:
         return self.by_worker[worker]
 
     def reopen(self, worker: int) -> None:
-        """If the worker is down, it must be called again when it is back."""
+        """Start a new session. If the worker is down, call this again when it is back."""
         if (lane := self.by_worker.get(worker)) is not None:
             lane.session, lane.is_open = new_number(), False
             lane.sent = lane.sent_size = 0
@@ -97,13 +97,12 @@ class Lanes:
 
     def _resume(self, lane: Lane, position: Position | None) -> None:
         lane.is_open, lane.position = True, position
-        if lane.applied is None:
-            return
-        if position is None or position[1] < lane.applied:
+        offset = -1 if position is None else position[1]
+        if lane.applied is not None and offset < lane.applied:
             self.loss = self.loss or f"worker {lane.worker} has lost writes that it had applied"
             return
         tasks = lane.tasks
-        while tasks and tasks[0].workers[0] == lane.worker and tasks[0].end <= position[1]:
+        while tasks and tasks[0].workers[0] == lane.worker and tasks[0].end <= offset:
             self._finish_first(lane)
 
     def _finish_first(self, lane: Lane) -> None:
@@ -111,7 +110,9 @@ class Lanes:
         lane.applied = task.end
         self.size -= len(task.data)
         for worker in task.workers:
-            self.by_worker[worker].tasks.popleft()
+            each = self.by_worker[worker]
+            each.tasks.popleft()
+            each.applied = each.applied or 0  # It has data now, so it must not come back empty.
 
     def _send(self, lane: Lane) -> None:
         while lane.is_open and lane.sent < len(lane.tasks) and lane.sent_size < _WINDOW:

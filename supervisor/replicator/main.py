@@ -2,6 +2,7 @@
 
 import gc
 import math
+import socket
 from typing import Any
 
 import trio
@@ -122,12 +123,14 @@ class Replicator:
             follower.handle(source, message)
 
     def _on_death(self, source: int) -> None:
-        """It may have logged writes that it did not send."""
+        """A worker may have logged writes that it did not send, or lost some that it did."""
         self._waits.remove(source)
         self._reopen_lanes(source)
         for name, scope in self._scopes.items():
             if source != PROXY_NUMBER and source in self._peers.workers_of(name):
                 scope.stream.interrupt(f"worker {source} died")
+                if scope.follower is not None:
+                    scope.follower.worker_has_died = True
 
     def _reopen_lanes(self, worker: int) -> None:
         for scope in self._scopes.values():
@@ -143,8 +146,8 @@ class Replicator:
                 follower.dispatcher.route()
         stream = self._stream_of(WHOLE_SERVER)
         if len(self._peers.placement) - 1 > self._highest_db and stream is not None:
-            # Redis ignores a SELECT that fails, and would write the tenant's keys to another db.
-            # It does check a snapshot's dbs.
+            # A Redis with too few dbs would ignore the failed SELECT, and write the tenant's keys
+            # to another db. A full sync is safe, since it refuses a snapshot with such dbs.
             stream.foreign_floor = stream.offset
             for replica in replicas_of(stream):
                 if not replica.request.is_shardkv:
@@ -161,7 +164,8 @@ class Replicator:
         async def serve_replica(name: bytes, key: int, request: list[Any]) -> None:
             if (fd := supervisor.take_file(key)) < 0:
                 raise ReplyError(b"ERR The replicator has too many open files")
-            await scope(name).serve_replica(fd, calls.SyncRequest(*request))
+            with trio.socket.from_stdlib_socket(socket.socket(fileno=fd)) as peer:
+                await scope(name).serve_replica(peer, calls.SyncRequest(*request))
 
         @supervisor.obeys(calls.FOLLOW)
         def follow(name: bytes, address: list[Any], is_explicit: bool) -> None:
@@ -174,8 +178,8 @@ class Replicator:
             return await receiver.receive()
 
         @supervisor.serves(calls.PROMOTE)
-        async def promote(name: bytes) -> int:
-            return await scope(name).promote()
+        async def promote(name: bytes) -> None:
+            await scope(name).promote()
 
         @supervisor.obeys(calls.RECONNECT)
         def reconnect(name: bytes) -> None:
@@ -213,9 +217,10 @@ class Replicator:
             return None if found is None else list(found)
 
         @supervisor.serves(calls.RESUME)
-        async def resume(name: bytes, record: list[Any], as_master: bool) -> int:
+        async def resume(name: bytes, record: list[Any], as_master: bool) -> None:
             scope(name).resume(calls.Record(*record))
-            return scope(name).stream.continue_as_master() if as_master else 0
+            if as_master:
+                scope(name).stream.continue_as_master()
 
         @supervisor.serves(calls.REPORT)
         async def report(name: bytes) -> dict[str, Any] | None:

@@ -51,6 +51,12 @@ class MasterConnection:
         self._settings = settings
         self._unread = b""
 
+    async def shake_hands(self) -> None:
+        """Otherwise the first `send` would do TLS's handshake, and that cannot be cancelled."""
+        if isinstance(self._stream, trio.SSLStream):
+            with self._patiently():
+                await self._stream.do_handshake()
+
     async def introduce(self, address: MasterAddress, is_tenant: bool) -> None:
         settings = self._settings()
         user, password = address.user, address.password
@@ -126,6 +132,7 @@ class MasterConnection:
     async def _expect_ok(self, name: str, *args: bytes, tolerated: tuple[bytes, ...] = ()) -> None:
         line = await self._ask(name.encode(), *args)
         if not line.startswith((b"+", *tolerated)):
+            line = line.partition(b", with args beginning")[0]  # They may be the password.
             raise LinkError(f"it answered {name} with {quote(line, 200)}")
 
     async def _ask(self, *words: bytes) -> bytes:
@@ -170,7 +177,9 @@ async def connect(
     if stream is None:
         raise LinkError("cannot connect within repl-timeout")
     try:
-        yield MasterConnection(stream, settings)
+        connection = MasterConnection(stream, settings)
+        await connection.shake_hands()
+        yield connection
     finally:
         await trio.aclose_forcefully(stream)
 
@@ -183,7 +192,7 @@ def _uses_tls(address: MasterAddress, settings: Settings) -> bool:
 def _as_link_error(what: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, trio.BrokenResourceError, ConfigError, UnicodeError) as error:
+    except (OSError, trio.BrokenResourceError, ConfigError, ValueError) as error:
         cause: BaseException = error  # trio wraps what the kernel or OpenSSL has said.
         while isinstance(cause, BaseExceptionGroup) or cause.__cause__ is not None:
             cause = (

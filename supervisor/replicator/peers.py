@@ -76,7 +76,7 @@ class Peers:
         await trio.lowlevel.wait_readable(self._poller.fileno())
 
     def read(self) -> int:
-        """Handle what has arrived. Returns a time up to which every source's writes have."""
+        """Handle what has arrived. Returns the time before which no more writes are expected."""
         now = horizon = monotonic_ns()
         sent = {source: self._fed_at(source) for source in self._received}
         self._poller.poll(0.0)
@@ -88,6 +88,14 @@ class Peers:
             elif now - self._missing_since.setdefault(source, now) < _ORDER_PATIENCE:
                 horizon = min(horizon, received)
         return horizon
+
+    def is_withholding(self, scope: bytes, stamp: int) -> bool:
+        """Whether one of the scope's workers has yet to send writes that may be older than that.
+
+        `read` stops waiting for a stalled worker, but WAIT and FAILOVER must not.
+        """
+        late = {each for each in self._missing_since if self._received.get(each, stamp) < stamp}
+        return bool(late) and not late.isdisjoint(self.workers_of(scope))
 
     def _fed_at(self, source: int) -> int:
         if source == SUPERVISOR:

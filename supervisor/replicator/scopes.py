@@ -8,6 +8,7 @@ from time import monotonic_ns
 import trio
 
 from shardkv.config.master_address import MasterAddress
+from shardkv.engine.roles import role_of
 from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.replication.calls import Record, SyncRequest
 from shardkv_supervisor.replicator.follower import CONNECTED, Follower
@@ -44,23 +45,22 @@ class Scope:
 
     # As a master
 
-    async def serve_replica(self, fd: int, request: SyncRequest) -> None:
-        """Until it leaves."""
-        with trio.socket.from_stdlib_socket(socket.socket(fileno=fd)) as peer:
-            stream, follower = self.stream, self.follower
-            if follower is not None and (
-                follower.state != CONNECTED or not self._is_past_restart()
-            ):
+    async def serve_replica(self, peer: trio.socket.SocketType, request: SyncRequest) -> None:
+        """Returns when the replica has left."""
+        stream, follower = self.stream, self.follower
+        if follower is not None and (follower.state != CONNECTED or not self._is_past_restart()):
+            raise ReplyError(_NO_LINK)
+        if stream.scope and len(stream.readers) >= _MOST_PER_TENANT:
+            raise ReplyError(b"ERR A tenant may have only %d replicas" % _MOST_PER_TENANT)
+        if follower is None and stream.feed is None:
+            if role_of(self._peers.shared, stream.scope).follows:  # Its FOLLOW is still to come.
                 raise ReplyError(_NO_LINK)
-            if stream.scope and len(stream.readers) >= _MOST_PER_TENANT:
-                raise ReplyError(b"ERR A tenant may have only %d replicas" % _MOST_PER_TENANT)
-            if follower is None and stream.feed is None:
-                stream.begin_feed()
-            replica = Replica(stream, self._peers, peer, request)
-            replica.on_ack = self._after_ack
-            await replica.serve(self._snapshots)
-            with contextlib.suppress(OSError):
-                peer.shutdown(socket.SHUT_RDWR)  # The supervisor has the socket open too.
+            stream.begin_feed()
+        replica = Replica(stream, self._peers, peer, request)
+        replica.on_ack = self._after_ack
+        await replica.serve(self._snapshots)
+        with contextlib.suppress(OSError):
+            peer.shutdown(socket.SHUT_RDWR)  # The supervisor has the socket open too.
         self.review_replicas()
 
     def review_replicas(self) -> None:
@@ -73,10 +73,10 @@ class Scope:
     async def freeze(self) -> None:
         """Merge the last writes, and add no more pings. Writes must have been paused."""
         stream, stamp = self.stream, monotonic_ns()
-        while stream.feed is not None and stream.feed.merged_until < stamp:
+        stream.is_frozen = True  # Before any wait, or a `thaw` could come first and be lost.
+        while stream.is_frozen and not stream.has_writes_before(stamp, stream.scope):
             await trio.sleep(0.001)
             self._merge()
-        stream.is_frozen = True
 
     async def catch_up(self, address: str | None, everyone: bool) -> str:
         """Freeze the offset, and wait for a replica to reach it. Returns its address.
@@ -111,19 +111,19 @@ class Scope:
             self.follower = Follower(self.stream, self._peers, self._nursery, self._merge)
         self.follower.follow(address, is_explicit, on_takeover)
 
-    async def promote(self) -> int:
-        """Returns the feed that continues the master's stream, or 0 if that is not possible."""
+    async def promote(self) -> None:
+        """The master's stream is continued if all of it has been applied."""
         follower, stream = self.follower, self.stream
         if follower is None:
-            return stream.feed.id if stream.feed else 0
+            return
         is_whole = await follower.disconnect(_DRAIN_PATIENCE)
         follower.close()
         self.follower = None
         # A tenant's backlog exists only while it is needed.
         if is_whole and (stream.readers or not stream.scope):
-            return stream.continue_as_master()
-        stream.replace_history(None, "its master was promoted before it had applied everything")
-        return 0
+            stream.continue_as_master()
+        else:
+            stream.replace_history(None, "its master was promoted before it had applied everything")
 
     def pause_applying(self, is_paused: bool) -> None:
         if self.follower is not None and self.follower.dispatcher is not None:
@@ -155,6 +155,7 @@ class Scope:
             is_whole = follower.dispatcher is not None and follower.dispatcher.is_whole()
         else:
             is_whole = feed is not None and feed.merge.oldest_stamp() is None
+            is_whole &= not self._peers.is_withholding(self.stream.scope, monotonic_ns())
         if history is None or not is_whole or self._peers.keeps_off_disk(self.stream.scope):
             return None
         ids = (history.id.decode(), history.previous_id.decode())
@@ -174,6 +175,7 @@ class Scope:
         return [each for each in replicas_of(self.stream) if not each.request.is_plain_sync]
 
     def _is_past_restart(self) -> bool:
+        """After a crash the workers are at different offsets, until the stream has passed all."""
         dispatcher = self.follower and self.follower.dispatcher
         return bool(dispatcher and self.stream.offset >= dispatcher.highest[1])
 

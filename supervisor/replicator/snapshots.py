@@ -97,11 +97,9 @@ class Snapshots:
             while taken.barrier not in feed.marks and stream.feed is feed:
                 await stream.changed.park()
             offset = feed.marks.pop(taken.barrier, -1)
-        if (
-            snapshot.history is not stream.history
-            or stream.feed is not feed
-            or -1 in snapshot.files
-        ):
+        if snapshot.history is not stream.history:
+            return  # Its replicas were dropped with that history.
+        if stream.feed is not feed or -1 in snapshot.files:
             stream.drop_readers("the server changed during its full sync")
             return
         own = {b"repl-id": stream.id, b"repl-offset": b"%d" % offset, b"repl-stream-db": b"%d" % db}

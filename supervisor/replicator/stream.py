@@ -55,7 +55,7 @@ class Feed:
     unmarked: set[int]
     merge: Merge = field(default_factory=Merge)
     marks: dict[bytes, int] = field(default_factory=dict)  # Their offsets, by barrier.
-    merged_until: int = 0  # A stamp. Every earlier write is in the backlog.
+    merged_until: int = 0  # A stamp. Every earlier write that has arrived is in the backlog.
     writes_end: int = 0  # The offset after which there are only pings.
 
 
@@ -66,7 +66,7 @@ class Stream:
         self.history: History | None = None
         self.feed: Feed | None = None
         self.readers: list[Reader] = []
-        self.own_offset: int | None = None  # From where this server has yet to apply it.
+        self.own_offset: int | None = None  # On a replica: the dispatcher needs it from here on.
         self.is_frozen = False  # For a failover or a stop: the offset must stand still.
         self.changed = trio.lowlevel.ParkingLot()  # It has grown, or a replica has acknowledged.
         self.syncs: Counter[str] = Counter()
@@ -98,15 +98,15 @@ class Stream:
         self.set_role(feed=self.feed.id)
         return self.feed
 
-    def continue_as_master(self) -> int:
-        """Go on from the history under a new id. Returns the feed, which no write may precede."""
+    def continue_as_master(self) -> None:
+        """Go on from the history under a new id. Call it before clients may write."""
         assert self.history is not None
         self.history.rename(new_id())
         self.history.db = NO_DB
         self.drop_readers("its master has a new replication id")
         self.feed = Feed(new_number(), set(), writes_end=self.offset)
         self._last_read_at = self._last_ping_at = trio.current_time()
-        return self.feed.id
+        self.set_role(feed=self.feed.id)
 
     def end_feed(self) -> None:
         if self.feed is not None:
@@ -171,6 +171,12 @@ class Stream:
         if history.end != began:
             feed.writes_end = history.end
             self.announce()
+
+    def has_writes_before(self, stamp: int, tenant: bytes) -> bool:
+        """Whether the backlog has all the earlier writes to that tenant, or else to the server."""
+        if self.feed is None:
+            return True
+        return self.feed.merged_until >= stamp and not self._peers.is_withholding(tenant, stamp)
 
     def ask_for_acks(self, again: bool = False) -> None:
         is_due = again or (self._asked_at_offset != self.offset and not self.is_frozen)

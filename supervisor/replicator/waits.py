@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import monotonic_ns
 
 from shardkv.engine.roles import WHOLE_SERVER
 from shardkv.ipc.messages import AwaitReplicas, ReplicasCounted
@@ -13,7 +14,7 @@ from shardkv_supervisor.replicator.stream import Stream
 @dataclass(eq=False)
 class _Wait:
     request: AwaitReplicas
-    offsets: dict[Stream, int] = field(default_factory=dict)  # That its writes come before.
+    offsets: dict[Stream, int] = field(default_factory=dict)  # A replica counts once it is there.
     reported: int | None = None
 
 
@@ -42,6 +43,8 @@ class Waits:
             self.by_ticket.pop(key, None)
 
     def count_now(self, tenant: bytes, synced: bool) -> int:
+        if self._peers.is_withholding(tenant, monotonic_ns()):
+            return 0
         return sum(
             count_at(stream, stream.feed.writes_end, synced)
             for stream in self._streams_of(tenant)
@@ -55,10 +58,12 @@ class Waits:
             request, streams = wait.request, self._streams_of(wait.request.tenant)
             for stream in streams:
                 feed = stream.feed
-                if stream not in wait.offsets and feed and feed.merged_until >= request.stamp:
+                if stream in wait.offsets or feed is None:
+                    continue
+                if stream.has_writes_before(request.stamp, request.tenant):
                     wait.offsets[stream] = feed.writes_end
-            if len(streams) > sum(stream in wait.offsets for stream in streams):
-                are_merged = False
+                are_merged &= feed.merged_until >= request.stamp
+            if not all(stream in wait.offsets for stream in streams):
                 continue
             count = sum(count_at(each, wait.offsets[each], request.synced) for each in streams)
             if count >= request.replicas:

@@ -1,12 +1,14 @@
 """A master that fails, or sends what cannot be applied, costs its replica nothing."""
 
 import random
+import socket
 
 import pytest
 
+from support.certificates import Certificates
 from support.disks import info
 from support.processes import HOST, wait_until
-from support.replication import EMPTY_RDB, assert_same, attach, everything, is_linked, state
+from support.replication import EMPTY_RDB, assert_same, attach, everything, is_linked, pid_of, state
 from support.resp import encode
 
 RDB = b"REDIS0011\xfe\x00\x00\x03new\x011\xff" + bytes(8)
@@ -167,3 +169,27 @@ def test_a_replicas_bad_bytes_end_only_its_link(server, master, sent):
     wait_until(lambda: state(master)["connected_slaves"] == 1)
     master("SET a 1")
     assert [good.read(), good.read()] == [[b"SELECT", b"0"], [b"SET", b"a", b"1"]]
+
+
+def test_a_master_that_quotes_the_password_does_not_get_it_into_the_log(standby):
+    with socket.create_server((HOST, 0)) as listener:
+        wire = standby.wire()
+        wire("CONFIG SET masterauth hunter2"), wire("REPLICAOF", *listener.getsockname())
+        with listener.accept()[0] as link:
+            link.sendall(b"-ERR unknown command 'AUTH', with args beginning with: 'hunter2'\r\n")
+            assert "unknown command" in error_of(wire)
+    assert "hunter2" not in error_of(wire) + standby.log()
+
+
+def test_a_master_that_hangs_in_the_tls_handshake_delays_no_promotion(make_server, tmp_path):
+    files = Certificates(tmp_path / "tls").server_flags()[2:]
+    standby = make_server(*files, "--tls-replication", "yes").start()
+    with socket.create_server((HOST, 0)) as listener:
+        wire = standby.wire()
+        wire("REPLICAOF", *listener.getsockname())
+        with listener.accept()[0] as link:
+            link.recv(1)
+            replicator = pid_of(standby, "replicator")
+            assert wire("REPLICAOF NO ONE") == "OK"
+    assert state(wire)["role"] == "master"
+    assert pid_of(standby, "replicator") == replicator  # It did not have to be killed.

@@ -94,6 +94,11 @@ class ScriptedMaster:
 
     def accept(self):
         """Returns the arguments of the replica's PSYNC."""
+        while True:
+            with contextlib.suppress(ConnectionError):  # The replica has given up that attempt.
+                return self._shake_hands()
+
+    def _shake_hands(self):
         self.hang_up()
         self.link, _ = self._listener.accept()
         self.link.settimeout(30)
