@@ -46,12 +46,19 @@ def follows(node, port):
     return role is not None and role[:4] == [b"slave", HOST.encode(), port, b"connected"]
 
 
+def has_sentinels(node):
+    clients = ask_once(node, "CLIENT LIST")
+    return clients is None or b"name=sentinel-" in clients
+
+
 def assert_converged(cluster, master):
     """The Sentinels are stopped first, or they could close the connections that compare."""
     replicas = [node for node in cluster.nodes if node is not master]
     wait_until(lambda: all(follows(node, master.port) for node in replicas), PATIENCE)
     for sentinel in cluster.sentinels:
         sentinel.kill()
+    for node in cluster.nodes:  # What they had sent still runs.
+        wait_until(lambda node=node: not has_sentinels(node), PATIENCE)
     for node in replicas:
         assert_same(master.wire(), node.wire(), dbs=(0, 1))
 

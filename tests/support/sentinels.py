@@ -25,36 +25,38 @@ class Relay:
         self._listener = socket.create_server((HOST, 0), backlog=512)
         self.port = self._listener.getsockname()[1]
         self._target = target
-        self._sockets = [self._listener]
+        self._sockets = []
         self._is_whole = threading.Event()
-        self.heal()
+        self._is_whole.set()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
         self._is_whole.clear()
 
     def heal(self):
+        """The connections from before have timed out."""
+        for each in self._sockets.copy():
+            with contextlib.suppress(OSError), each:
+                each.shutdown(socket.SHUT_RDWR)
         self._is_whole.set()
 
     def close(self):
+        self._sockets.insert(0, self._listener)
         self.heal()
-        for each in self._sockets:
-            with contextlib.suppress(OSError), each:
-                each.shutdown(socket.SHUT_RDWR)
 
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
                 far = socket.socket()
-                self._sockets += [near, far]
                 far.connect_ex((HOST, self._target))
+                self._sockets += [near, far]
                 for ends in ((near, far), (far, near)):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
 
     def _pass_on(self, source, sink):
         with contextlib.suppress(OSError):
+            source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(65536):
                 self._is_whole.wait()
                 sink.sendall(data)
