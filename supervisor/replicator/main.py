@@ -16,6 +16,7 @@ from shardkv.ipc.messages import AwaitReplicas, Gap, StopAwaiting, Writes
 from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.protocol.errors import ReplyError
 from shardkv.runtime.bootstrap import bootstrap
+from shardkv.runtime.malloc import TRIM_PERIOD, HeapTrimmer
 from shardkv_supervisor.replication import calls
 from shardkv_supervisor.replicator.peers import Peers
 from shardkv_supervisor.replicator.report import report_on, sample_of
@@ -28,6 +29,7 @@ _GLANCE = 0.001  # Seconds between rounds while writes wait to be merged.
 # After a round that had writes, more are left to gather for so long, unless clients use WAIT.
 _BATCHING_NAP = 0.003
 _WAIT_MEMORY = 1.0
+_TRICKLE = 1 << 20  # With fewer bytes in a TRIM_PERIOD, the process counts as idle.
 
 
 async def main(link: int, scoreboard: Scoreboard) -> None:
@@ -36,6 +38,7 @@ async def main(link: int, scoreboard: Scoreboard) -> None:
     async with trio.open_nursery() as nursery:
         replicator = Replicator(Peers(startup, scoreboard, nursery), nursery)
         nursery.start_soon(replicator.keep_time)
+        nursery.start_soon(replicator.return_memory)
         await replicator.run()
 
 
@@ -73,6 +76,19 @@ class Replicator:
                 scope.review_replicas()
                 for replica in replicas_of(scope.stream):
                     replica.check_health()
+
+    async def return_memory(self) -> None:
+        """A large value or a lagging worker leaves hundreds of megabytes free in the heap."""
+        trimmer, idle_seconds, last_end = HeapTrimmer(), 0.0, 0
+        while True:
+            await trio.sleep(TRIM_PERIOD)
+            scopes = self._scopes.values()
+            backlogs = [each.stream.history.backlog for each in scopes if each.stream.history]
+            end = sum(backlog.end for backlog in backlogs)
+            lag = sum(each.stream.offset - each.follower.offset for each in scopes if each.follower)
+            is_busy, last_end = abs(end - last_end) + lag > _TRICKLE, end
+            idle_seconds = 0.0 if is_busy else idle_seconds + TRIM_PERIOD
+            await trimmer.trim(idle_seconds, sum(backlog.in_memory for backlog in backlogs))
 
     def _round(self) -> bool:
         """True if nothing is left waiting for a later round."""

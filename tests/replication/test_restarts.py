@@ -1,8 +1,10 @@
 """Either side stops, is killed, or loses one process."""
 
+import mmap
 import os
 import resource
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -168,6 +170,20 @@ def test_a_stalled_replica_costs_disk_and_then_its_link(server, standby, master,
         wait_until(lambda: not state(master)["connected_slaves"])
     assert "repl-backlog-disk-size" in server.log()
     assert_same(master, replica)
+
+
+def test_the_replicator_returns_the_memory_of_a_stalled_workers_writes(standby, master, replica):
+    def resident():
+        return int(statm.read_text().split()[1]) * mmap.PAGESIZE
+
+    statm = Path(f"/proc/{pid_of(standby, 'replicator')}/statm")
+    replica("CONFIG SET repl-backlog-size 1mb")
+    before = resident()
+    with stopped(pid_of(standby, "worker-0")):
+        for _ in range(100):
+            master("SET", "a", bytes(800_000))
+        wait_until(lambda: resident() > before + (70 << 20))
+    wait_until(lambda: resident() < before + (20 << 20))
 
 
 def test_a_stalled_worker_on_the_master_holds_back_no_other(server, master, replica):
