@@ -34,6 +34,7 @@ from shardkv.store.eviction import Budget
 from shardkv.store.value import NEVER
 
 _LOG_PERIOD: Final = 10_000  # Milliseconds between two lines about the same limit.
+_MOST_LOG_LINES: Final = 100  # That a tenant's scripts write in such a period.
 _log: Final = logging.getLogger("shardkv")
 
 
@@ -71,6 +72,8 @@ class Namespace:
         self.stats = Stats()
         self.usage = Usage(tenant_id != HOST)
 
+        self._log_period_end = 0
+        self._log_lines = 0
         self._next_logged: dict[bytes, int] = {}
         shared.listen(scoped(LISTENERS, tenant_id), self._listeners_changed)
         for topic in (LOADED_SCRIPTS, SEEN_SCRIPTS, FUNCTIONS):
@@ -106,6 +109,7 @@ class Namespace:
         else:
             self.notifier.configure(tenant.text("notify-keyspace-events"))
             self.buffer_limit = min(tenant.buffer_limit(settings), NEVER)
+            self.notifier.tracked.memory_limit = self.buffer_limit
 
     def follow_role(self) -> None:
         """This also works out which commands pass the gates."""
@@ -127,6 +131,17 @@ class Namespace:
 
     def code_size(self) -> i64:
         return self.scripts.text_size + self.libraries.text_size
+
+    def admits_log_line(self) -> bool:
+        """Whether `redis.log` may write now. The log and its disk are the neighbours' too."""
+        now = self._timers.clock()
+        if now >= self._log_period_end:
+            self._log_period_end, self._log_lines = now + _LOG_PERIOD, 0
+        self._log_lines += 1
+        if self.id != HOST and self._log_lines > _MOST_LOG_LINES:
+            self.note_refusal(b"log-lines", "dropping what its scripts log")
+            return False
+        return True
 
     def note_refusal(self, limit: bytes, what: str) -> None:
         """Count that one of a tenant's limits has refused something, and log it now and then."""

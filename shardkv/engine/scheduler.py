@@ -28,7 +28,7 @@ LONGEST_TURN: Final = 0.001
 # After a queue has run dry, turns start this short and then double. Its clients may only be
 # reading their replies, and an application with few connections must not lose its share for that.
 SHORTEST_TURN: Final = 0.0002
-MOST_CREDIT: Final = 0.005  # That an idle queue of weight 1 saves up.
+MOST_CREDIT: Final = 0.005  # That an idle queue saves up, whatever its weight.
 MOST_DEBT: Final = 1.0
 # A turn that ends with a sync may last this many times as long as the last sync, up to a limit.
 _WORK_PER_SYNC: Final = 3.0
@@ -202,10 +202,10 @@ class Scheduler:
 
     def _begin_round(self, now: float) -> None:
         queues = self._queues
-        least = self._allowance - MOST_CREDIT
         weights = 0.0
         for queue in queues:
             weights += queue.weight
+            least = self._allowance - MOST_CREDIT / queue.weight
             if queue.busy_period != self._busy_period or queue.used < least:
                 queue.busy_period = self._busy_period
                 queue.used = least

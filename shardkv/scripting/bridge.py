@@ -12,6 +12,7 @@ from shardkv.scripting.lua_memory import LuaMemory
 from shardkv.scripting.outcomes import STOPPED
 from shardkv.scripting.watchdog import Watchdog
 
+_LONGEST_LOG_LINE: Final = 16384
 _LOG_LEVELS: Final = (logging.DEBUG, logging.DEBUG + 5, logging.INFO, logging.WARNING)
 _log: Final = logging.getLogger("shardkv")
 
@@ -52,8 +53,8 @@ class Bridge:
         self.protocol = protocol
 
     def log(self, level: int, message: bytes) -> None:
-        if _log.isEnabledFor(_LOG_LEVELS[level]):
-            words = (quote(message).decode(), self._watchdog.host.caller())
+        if _log.isEnabledFor(_LOG_LEVELS[level]) and self._watchdog.host.may_log():
+            words = (quote(message[:_LONGEST_LOG_LINE]).decode(), self._watchdog.host.caller())
             _log.log(_LOG_LEVELS[level], "script says %s for %s", *words)
 
     def _run(self, name: bytes, args: list[bytes]) -> object:

@@ -45,6 +45,9 @@ class ScriptHost:
         """Whose script this is, for the log. One that is being loaded or replayed is nobody's."""
         return "no client"
 
+    def may_log(self) -> bool:
+        return True
+
     def time_limit(self) -> float:
         """The seconds after which `pulse` starts to be called. Short scripts never ask for it."""
         raise NotImplementedError

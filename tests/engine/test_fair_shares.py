@@ -127,6 +127,16 @@ def test_an_idle_tenant_saves_up_little():
     assert late.seconds - (steady.seconds - before) < MOST_CREDIT + LONGEST_TURN
 
 
+def test_a_heavy_tenant_that_wakes_has_saved_up_no_more_than_another():
+    worker, steady, late = Worker(), tenant(), tenant(1000)
+    worker.connect(steady, PIPELINE, 10)
+    worker.run(1)
+    before = steady.seconds
+    worker.connect(late, PIPELINE, 10)
+    worker.run(2)
+    assert steady.seconds - before > 0.001
+
+
 @pytest.mark.parametrize(("idles", "wait"), [(False, MOST_DEBT), (True, 0)])
 def test_a_debt_is_bounded_and_ends_when_the_worker_has_time_to_spare(idles, wait):
     worker, slow = Worker(), tenant()

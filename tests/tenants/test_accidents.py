@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from support.disks import info
 from support.processes import free_port, wait_until
 from support.resp import Error, encode
 
@@ -155,3 +156,19 @@ def test_the_names_of_clients_count(server, add_tenant):
     for _ in range(20):
         server.login("shop")("CLIENT", "SETNAME", b"x" * (8 << 20))
     assert "tenant shop is at its limit client-buffers" in server.log()
+
+
+def test_tracked_keys_are_bounded_in_bytes(server, add_tenant):
+    shop = add_tenant(server, "shop", "maxmemory=16mb")
+    cache = server.login("shop")
+    cache("CLIENT TRACKING on")  # In RESP2, and with no redirection, it is sent no invalidations.
+    for number in range(20):
+        cache("GET", b"%d" % number + b"x" * (8 << 20))
+    assert 0 < info(shop, "stats")["tracking_total_keys"] <= 16
+
+
+def test_a_script_cannot_flood_the_log(server, blog, shop):
+    flood = "for i = 1, 500 do redis.log(redis.LOG_WARNING, ARGV[1]) end"
+    shop("EVAL", flood, 0, "noise"), blog("EVAL", "redis.log(redis.LOG_WARNING, 'heard')", 0)
+    assert (server.log().count("noise"), server.log().count("heard")) == (100, 1)
+    assert info(shop, "stats")["refused_log_lines"] == 400

@@ -8,10 +8,13 @@ from mypy_extensions import i64
 from shardkv.engine.procedures import INVALIDATE, INVALIDATE_ALL, INVALIDATE_PREFIX
 from shardkv.engine.shared_state import PREFIXES, scoped
 from shardkv.engine.surroundings import Surroundings
+from shardkv.store.value import NEVER
 
 EVERY_DB: Final = -1
 _NOBODY: Final = 0  # Stands for a key's writer when NOLOOP must hide the change from no one.
 _TRIMMED_AT_ONCE: Final = 1000
+_KEY_OVERHEAD: Final = 350  # Bytes, for its entry and its set of readers.
+_READER_SIZE: Final = 64
 
 
 @final
@@ -20,6 +23,8 @@ class TrackedKeys:
         self._tenant = tenant
         self.key_count: i64 = 0
         self.item_count: i64 = 0  # pairs of a key and a client
+        self.memory_limit: i64 = NEVER  # A tenant's.
+        self._key_bytes: i64 = 0
         self.flushing_all = False  # one notice will cover every db
         self._shared = surroundings.shared
         self._events = surroundings.events
@@ -37,11 +42,14 @@ class TrackedKeys:
             table[key] = {client_id}
             self.key_count += 1
             self.item_count += 1
+            self._key_bytes += len(key)
             if self._is_over_limit():
                 self._drop_oldest()
         elif client_id not in readers:
             readers.add(client_id)
             self.item_count += 1
+        while self._memory() > self.memory_limit:
+            self._drop_oldest()
 
     def changed(self, db: int, key: bytes, writer: int) -> None:
         for prefix in self._prefixes:
@@ -58,6 +66,7 @@ class TrackedKeys:
         table = self._readers.pop(db, None)
         if table is not None:
             self.key_count -= len(table)
+            self._key_bytes -= sum(map(len, table))
             self.item_count -= sum(len(readers) for readers in table.values())
         if not self.flushing_all:
             self._events.emit(INVALIDATE_ALL, self._tenant, db)
@@ -69,7 +78,7 @@ class TrackedKeys:
 
     def clear(self) -> None:
         self._readers.clear()
-        self.key_count = self.item_count = 0
+        self.key_count = self.item_count = self._key_bytes = 0
 
     def _broadcast(self) -> None:
         """Emit one event for each prefix under which keys have changed."""
@@ -81,8 +90,12 @@ class TrackedKeys:
 
     def _invalidate(self, db: int, key: bytes, readers: set[int], writer: int) -> None:
         self.key_count -= 1
+        self._key_bytes -= len(key)
         self.item_count -= len(readers)
         self._events.emit(INVALIDATE, self._tenant, db, key, list(readers), writer)
+
+    def _memory(self) -> i64:
+        return self._key_bytes + self.key_count * _KEY_OVERHEAD + self.item_count * _READER_SIZE
 
     def _is_over_limit(self) -> bool:
         return 0 < self._shared.settings.tracking_table_max_keys < int(self.key_count)

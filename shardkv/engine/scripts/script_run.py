@@ -151,6 +151,9 @@ class ScriptRun(ScriptHost):
     def caller(self) -> str:
         return client_label(self._caller)
 
+    def may_log(self) -> bool:
+        return self._caller.namespace.admits_log_line()
+
     def time_limit(self) -> float:
         threshold = self._context.shared.settings.busy_reply_threshold
         return threshold / 1000.0 if threshold else math.inf
