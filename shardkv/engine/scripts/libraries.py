@@ -7,7 +7,7 @@ load delays nobody who does not use it.
 
 import logging
 from collections.abc import Iterable
-from typing import Final, final
+from typing import Any, Final, final
 
 from shardkv.config.tenant import HOST
 from shardkv.engine.scripts.script_cache import CODE_OVERHEAD, Program, names_other_dbs
@@ -33,8 +33,11 @@ def code_size(codes: Iterable[bytes]) -> int:
     return sum([len(code) + CODE_OVERHEAD for code in codes])
 
 
-def library_size(code: bytes, functions: list[Declaration]) -> int:
-    """Every process keeps what a library declares, and a loop can make that outgrow its text."""
+def library_size(code: bytes, functions: list[Any]) -> int:
+    """Every process keeps what a library declares, and a loop can make that outgrow its text.
+
+    A Declaration from another process is a list, which compiled code would refuse as a tuple.
+    """
     declared = [len(each[0]) + len(each[1] or b"") + _DECLARATION_OVERHEAD for each in functions]
     return max(len(code), sum(declared)) + CODE_OVERHEAD
 
