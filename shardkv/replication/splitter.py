@@ -135,8 +135,8 @@ class Splitter:
             self._read_units()
         except ReplyError as error:
             self.failure = FormatError(f"is not RESP: {quote(error.text)}")
-        except FormatError as error:
-            self.failure = error
+        except FormatError as failure:  # mypyc gives each name one type.
+            self.failure = failure
         self._finish_drafts()
         output = self._output
         self._output = []
