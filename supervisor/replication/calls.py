@@ -66,6 +66,7 @@ FOLLOW: Procedure[None, bytes, Fields, bool] = Procedure("follow")
 # Follow a replica, and have it promote itself. Returns why it has not, if so.
 HAND_OVER: Procedure[str, Fields] = Procedure("hand over")
 PROMOTE: Procedure[None, bytes] = Procedure("promote")
+RESET_COUNTS: Procedure[None] = Procedure("reset counts")
 RECONNECT: Procedure[None, bytes] = Procedure("reconnect")
 PAUSE_APPLYING: Procedure[None, bytes, bool] = Procedure("pause applying")
 APPLIED_POSITION: Procedure[tuple[int, int], bytes] = Procedure("applied position", True)

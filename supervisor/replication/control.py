@@ -108,6 +108,10 @@ class Replication:
                     peer.shutdown(socket.SHUT_RDWR)
                 peer.detach()
 
+    def reset_counts(self) -> None:
+        if self._process.running is not None:
+            self._process.running.tell(calls.RESET_COUNTS)
+
     def drop_master_link(self, scope: bytes) -> None:
         if self._process.running is not None:
             self._process.running.tell(calls.RECONNECT, scope)

@@ -197,6 +197,11 @@ class Replicator:
         async def promote(name: bytes) -> None:
             await scope(name).promote()
 
+        @supervisor.obeys(calls.RESET_COUNTS)
+        def reset_counts() -> None:
+            for each in self._scopes.values():
+                each.stream.syncs.clear()
+
         @supervisor.obeys(calls.RECONNECT)
         def reconnect(name: bytes) -> None:
             if (follower := scope(name).follower) is not None and not follower.is_halted:

@@ -272,6 +272,13 @@ def test_a_failover_that_ends_early_leaves_a_master(standby, server, master, rep
     assert_same(master, replica)
 
 
+def test_resetstat_forgets_the_syncs(server, master):
+    attach(server.wire())
+    assert syncs(master) == (1, 0)
+    master("CONFIG RESETSTAT")
+    assert syncs(master) == (0, 0)
+
+
 def test_a_refused_failover_costs_no_full_sync(master, replica):
     master("SET a 1"), replica("ACL SETUSER default -psync")
     assert master("FAILOVER") == "OK"

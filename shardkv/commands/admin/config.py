@@ -127,4 +127,5 @@ async def rewrite(call: ServerCall) -> None:
 async def resetstat(call: ServerCall) -> None:
     collector_of(call.server).reset()
     call.server.persistence.reset_counts()
+    call.server.replication.reset_counts()
     call.reply.ok()
