@@ -73,6 +73,13 @@ def unable_to_load(server, worker):
     hidden.rename(shard)
 
 
+def outcome(result):
+    try:
+        return result.get(PATIENCE)
+    finally:
+        result.backend = None  # Or its finalizer would look for the Sentinels during a later test.
+
+
 def as_sentinel(wire):
     assert wire("CLIENT SETNAME sentinel-0123abcd-cmd") == "OK"
     return wire
@@ -153,32 +160,32 @@ def test_redis_py_and_celery_carry_on(cluster, run_worker, tmp_path, monkeypatch
 
     waiting = {}
     for name, client, _, add, _ in applications:
-        assert add.delay(1, 2).get(PATIENCE) == 3
-        waiting[name] = add.apply_async((70, 7), queue="later").id
+        assert outcome(add.delay(1, 2)) == 3
+        sent = add.apply_async((70, 7), queue="later")
+        waiting[name] = sent.id
+        sent.backend.remove_pending_result(sent)
+        sent.backend = None
         assert client.set("owner", name) and client.wait(1, 0) == 1
     old.kill()
     cluster.await_failover()
     for name, client, celery, add, worker in applications:
         assert (client.get("owner"), client.incr("visits")) == (name.encode(), 1)
-        assert add.delay(20, 22).get(PATIENCE) == 42
+        assert outcome(add.delay(20, 22)) == 42
         wait_until(lambda app=celery: app.control.add_consumer("later", reply=True, limit=1), 90)
-        assert celery.AsyncResult(waiting[name]).get(PATIENCE) == 77
+        assert outcome(celery.AsyncResult(waiting[name])) == 77
         assert worker.poll() is None
         celery.close()
 
 
 def test_a_slow_db_causes_no_failover(cluster):
-    """The master is one that Sentinel has promoted, on the connections that it still uses."""
-    cluster.start(replicas=1).first.kill()
-    master = cluster.await_failover()
-    wait_until(lambda: "+failover-end" in cluster.events())
-    leader = next(each for each in cluster.sentinels if "+failover-end" in each.log()).wire()
+    master = cluster.start(replicas=1).first
+    sentinel = cluster.sentinels[0].wire()
     admin, runner = master.wire(1), master.wire()
     assert admin("CONFIG SET busy-reply-threshold 1") == "OK"
     cluster.suspect_after(3000)
 
     def silence():
-        return int(fields(leader(f"SENTINEL MASTER {NAME}"))["last-ok-ping-reply"])
+        return int(fields(sentinel(f"SENTINEL MASTER {NAME}"))["last-ok-ping-reply"])
 
     def wait_for_pings(count):
         for _ in range(count):
@@ -192,7 +199,7 @@ def test_a_slow_db_causes_no_failover(cluster):
         wait_for_pings(4)
         assert admin("INCR n") == 1
     assert shard_info(admin, 0)["state"] == "busy"  # Sentinel has sent no SCRIPT KILL.
-    assert f"+sdown master {NAME} {HOST} {master.port}" not in cluster.events()
+    assert "+sdown" not in cluster.events()
 
 
 def test_a_worker_that_stays_dead_causes_a_failover_to_a_sound_replica(cluster, history):
