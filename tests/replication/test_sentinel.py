@@ -75,6 +75,8 @@ def unable_to_load(server, worker):
 
 def outcome(result):
     try:
+        # A message is not kept for a subscriber that is connecting again, but the result is.
+        wait_until(result.ready, PATIENCE)
         return result.get(PATIENCE)
     finally:
         result.backend = None  # Or its finalizer would look for the Sentinels during a later test.
