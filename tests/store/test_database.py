@@ -73,7 +73,8 @@ def test_overwriting_a_due_key_logs_its_expiry_first(keyspace, db):
 @pytest.mark.parametrize(("mode", "seen"), [("paused", None), ("loading", b"v")])
 def test_a_pause_or_a_replay_keeps_due_keys(keyspace, db, mode, seen):
     db.set_string(b"k", b"v", deadline=NOW - 1)
-    setattr(db.execution, mode, True)
+    db.execution.paused = mode == "paused"
+    db.execution.set_loading(mode == "loading")
     assert db.string(b"k") == seen
     assert not keyspace.expire_some()
     assert db.size() == 1
