@@ -53,9 +53,9 @@ from shardkv.ipc.messages import (
     Step,
     WantHold,
 )
-from shardkv.protocol.errors import LOADING, WORKER_NOT_ANSWERING, ReplyError
+from shardkv.protocol.errors import DIED, LOADING, WORKER_NOT_ANSWERING, ReplyError
 from shardkv_supervisor.children.child import Child
-from shardkv_supervisor.children.conversation import DIED, Pending
+from shardkv_supervisor.children.conversation import Pending
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.hold_claims import HoldClaims
 from shardkv_supervisor.persistence.commits import Commits

@@ -29,12 +29,11 @@ from shardkv.ipc import messages as m
 from shardkv.ipc.scoreboard import MEMORY, SAVED_KEYS
 from shardkv.net.tls_context import server_context, tls_directives
 from shardkv.persistence.files import as_file_error, describe
-from shardkv.protocol.errors import BUSY_SCRIPT, TENANT_DELETED, ReplyError
+from shardkv.protocol.errors import BUSY_SCRIPT, DIED, TENANT_DELETED, ReplyError
 from shardkv.runtime.log_setup import set_log_level
 from shardkv.scripting.sandbox import LOAD_TIME_LIMIT
 from shardkv_supervisor.children.broadcasts import Broadcasts
 from shardkv_supervisor.children.child import Child
-from shardkv_supervisor.children.conversation import DIED
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.children.library_trial import try_libraries
 from shardkv_supervisor.errors import FatalError

@@ -22,6 +22,7 @@ TRANSACTION_UNDONE: Final = (
     b"EXECABORT Transaction discarded because its script was killed by force."
 )
 WORKER_NOT_ANSWERING: Final = b"BUSY That db's worker is not answering"
+DIED: Final = b"ERR A worker died while this command ran, so it may or may not have taken effect"
 TENANT_DELETED: Final = b"ERR The tenant has been deleted"
 TOO_MUCH_CODE: Final = (
     b"OOM The tenant's scripts and functions would pass its limit code-size, which is %d bytes"

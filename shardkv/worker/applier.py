@@ -31,12 +31,13 @@ from shardkv.engine.procedures import SWAP_DBS
 from shardkv.engine.registry import commands_by_word, look_up
 from shardkv.engine.roles import WHOLE_SERVER, followed_scope
 from shardkv.engine.shared_state import CONDITIONS
+from shardkv.engine.surroundings import OUT_OF_REACH
 from shardkv.formats.aof.positions import Position, encode_position
 from shardkv.formats.errors import quote
 from shardkv.ipc.messages import Answer, Applied, Apply, LaneLost, LaneOpen
 from shardkv.net.connection_state import READY, WAITING_FOR_HOLD
 from shardkv.net.replicator_link import ReplicatorLink
-from shardkv.protocol.errors import INTERNAL, ReplyError
+from shardkv.protocol.errors import DIED, INTERNAL, ReplyError
 from shardkv.protocol.numbers import parse_int
 from shardkv.protocol.parser import RequestParser
 from shardkv.worker.connections import ConnectionParts, WorkerConnection
@@ -66,6 +67,7 @@ class Applier(WorkerConnection):
         self._finished: i64 = 0  # Tasks that the replicator has yet to hear of.
         self._is_logged = False  # A load of the log would find a position for this scope.
         self._open_groups: i64 = 0
+        self._lost_peer = False
         self._retry_timer = 0
 
     # Sessions
@@ -139,8 +141,9 @@ class Applier(WorkerConnection):
 
     def finish_hold(self, error: bytes) -> None:
         self.running = False
-        if error and not self.context.conditions.loading:
+        if (len(error) or self._lost_peer) and not self.context.conditions.loading:
             self.forget_position()  # The hold has failed, and no reload has undone it.
+        self._lost_peer = False
         self.resume()
 
     def flush(self) -> None:
@@ -211,11 +214,20 @@ class Applier(WorkerConnection):
         self.note_write()  # If the log fails, the worker must take these writes back.
         if len(failure):
             self.parser = RequestParser(_ANY_LENGTH)
-            if self._open_groups and not len(context.runaways.begin_to_end(False)):
+            # Another worker of the hold has died. The hold is rolled back, and the task sent again.
+            self._lost_peer = context.peers.holding and failure in (DIED, OUT_OF_REACH)
+            if (
+                self._open_groups
+                and not self._lost_peer
+                and not len(context.runaways.begin_to_end(False))
+            ):
                 context.runaways.undo(failure)  # Or clients would see half of the transaction.
             while self._open_groups:
                 self._obey(b"EXEC")
-            self.forget_position(f"{quote(self.name)}, which fails with {quote(failure, 200)}")
+            if self._lost_peer:
+                self.log_position()  # So this worker has a part to take back, and reloads.
+            else:
+                self.forget_position(f"{quote(self.name)}, which fails with {quote(failure, 200)}")
         elif task.session == self._session:
             self.position = (task.history, task.end, task.db)
             self.log_position()

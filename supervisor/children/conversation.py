@@ -8,9 +8,7 @@ import trio
 
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer
-from shardkv.protocol.errors import FileReplyError, ReplyError
-
-DIED = b"ERR A worker died while this command ran, so it may or may not have taken effect"
+from shardkv.protocol.errors import DIED, FileReplyError, ReplyError
 
 
 class Pending:

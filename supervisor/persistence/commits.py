@@ -9,9 +9,8 @@ from collections.abc import Callable
 
 from shardkv.formats.aof.annotations import hold_annotation
 from shardkv.ipc.messages import Prepare, Rollback
-from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.errors import DIED, ReplyError
 from shardkv_supervisor.children.child import Child
-from shardkv_supervisor.children.conversation import DIED
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.log_state import LogState

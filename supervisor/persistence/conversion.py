@@ -15,10 +15,9 @@ from shardkv.config.layout import UNUSED
 from shardkv.ipc.messages import Import, Loaded
 from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.persistence.files import FileError, as_file_error
-from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.errors import DIED, ReplyError
 from shardkv.scripting.source import library_name
 from shardkv_supervisor.children.child import Child
-from shardkv_supervisor.children.conversation import DIED
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.persistence.directory import DataDirectory

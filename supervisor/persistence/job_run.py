@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from shardkv.protocol.errors import LOADING, ReplyError
-from shardkv_supervisor.children.conversation import DIED
+from shardkv.protocol.errors import DIED, LOADING, ReplyError
 from shardkv_supervisor.persistence.save_rules import Job
 from shardkv_supervisor.persistence.shard_rewrites import ShardRewrite
 

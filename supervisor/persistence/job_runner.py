@@ -10,8 +10,7 @@ from functools import partial
 import trio
 
 from shardkv.persistence.files import FileError, describe
-from shardkv.protocol.errors import ReplyError
-from shardkv_supervisor.children.conversation import DIED
+from shardkv.protocol.errors import DIED, ReplyError
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.job_history import JobHistory

@@ -13,8 +13,7 @@ from shardkv.engine.procedures import FLUSH_OWNED
 from shardkv.engine.scripts.libraries import library_codes
 from shardkv.ipc.messages import Step, SwitchLog, SwitchMoveLog
 from shardkv.persistence.files import describe
-from shardkv.protocol.errors import ReplyError
-from shardkv_supervisor.children.conversation import DIED
+from shardkv.protocol.errors import DIED, ReplyError
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.directory import DataDirectory

@@ -5,8 +5,7 @@ from collections.abc import Callable
 import trio
 
 from shardkv.ipc.scoreboard import BUSY, STATE
-from shardkv.protocol.errors import BUSY_SCRIPT, LOADING, ReplyError
-from shardkv_supervisor.children.conversation import DIED
+from shardkv.protocol.errors import BUSY_SCRIPT, DIED, LOADING, ReplyError
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.persistence.jobs import Jobs
 from shardkv_supervisor.persistence.snapshot_claims import SnapshotClaims

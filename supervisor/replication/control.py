@@ -15,8 +15,7 @@ from shardkv.commands.admin.replication_report import LinkReport, ReplicationRep
 from shardkv.commands.admin.server import Server
 from shardkv.config.settings import Settings
 from shardkv.engine.roles import WHOLE_SERVER
-from shardkv.protocol.errors import ReplyError
-from shardkv_supervisor.children.conversation import DIED
+from shardkv.protocol.errors import DIED, ReplyError
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.directory import DataDirectory

@@ -12,6 +12,7 @@ from support.disks import info, wait_for_jobs
 from support.processes import HOST, wait_until
 from support.replication import (
     LIBRARY,
+    NO_DELAY,
     assert_same,
     catch_up,
     follow,
@@ -139,6 +140,29 @@ def test_the_two_converge_after_each_process_is_killed(make_server, side, flags)
     assert_same(master, replica)
     if side == "replica" and not flags:
         assert syncs(master)[0] == 1
+
+
+@pytest.mark.parametrize("flags", [(), WITHOUT_LOG], ids=["log", "no-log"])
+def test_a_worker_that_dies_in_a_transaction_does_not_halt_the_replica(make_server, flags):
+    source, standby = make_server(*NO_DELAY, real=True).start(), make_server(*flags).start()
+    master, replica = source.wire(), standby.wire()
+    follow(replica, source.port)
+    master("SET a 1"), master("SELECT 1"), master("SET a 1"), master("WAIT 1 0")
+    pid = pid_of(standby, "worker-1")
+
+    def wakeups():
+        status = Path(f"/proc/{pid}/status").read_text()
+        return int(status.split("voluntary_ctxt_switches:")[1].split()[0])
+
+    before = wakeups()
+    across = "redis.call('incr', 'a') redis.call('select', 1)"
+    across += " for i = 1, 3000 do redis.call('incr', 'a') end"
+    master("SELECT 0"), master("EVAL", across, 0)
+    wait_until(lambda: wakeups() > before + 100)
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: pid_of(standby, "worker-1") != pid and not info(replica)["loading"])
+    assert_same(master, replica)
+    assert syncs(master)[0] == (2 if flags else 1)
 
 
 def test_a_restore_on_the_master_reaches_the_replica(server, master, replica):
