@@ -204,10 +204,11 @@ def test_the_replicator_returns_the_memory_of_a_stalled_workers_writes(standby, 
     replica("CONFIG SET repl-backlog-size 1mb")
     before = resident()
     with stopped(pid_of(standby, "worker-0")):
-        for _ in range(100):
+        for _ in range(200):
             master("SET", "a", bytes(800_000))
-        wait_until(lambda: resident() > before + (70 << 20))
-    wait_until(lambda: resident() < before + (20 << 20))
+        wait_until(lambda: resident() > before + (140 << 20))
+    # The trimmer leaves up to 48 MB in the middle of the heap alone.
+    wait_until(lambda: resident() < before + (56 << 20))
 
 
 def test_a_stalled_worker_on_the_master_holds_back_no_other(server, master, replica):
