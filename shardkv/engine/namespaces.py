@@ -275,4 +275,8 @@ def _followed_settings(settings: Settings) -> list[object]:
         settings.maxmemory_samples,
         settings.lfu_log_factor,
         settings.lfu_decay_time,
+        settings.replica_read_only,
+        settings.replica_serve_stale_data,
+        settings.min_replicas_to_write,
+        settings.min_replicas_max_lag,
     ]

@@ -181,3 +181,15 @@ def test_a_bad_url_is_refused(shared_server, url):
     admin = shared_server.wire()
     assert admin("TENANT", "SET", "shop", f"replicaof={url}").text.startswith("ERR replicaof: ")
     assert admin("TENANT LIST") == []
+
+
+@pytest.mark.parametrize("last", ["min-replicas-to-write 1", "min-replicas-max-lag 10"])
+def test_min_replicas_reaches_a_tenant_that_exists(server, master, last):
+    shop = add(server, "shop")
+    if "lag" in last:
+        assert master("CONFIG SET min-replicas-max-lag 0 min-replicas-to-write 1") == "OK"
+    assert shop("SET a 1") == "OK"
+    assert master(f"CONFIG SET {last}") == "OK"
+    assert shop("SET a 2").text.startswith("NOREPLICAS")
+    assert master("CONFIG SET min-replicas-to-write 0") == "OK"
+    assert shop("SET a 3") == "OK"
