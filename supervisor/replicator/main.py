@@ -140,7 +140,7 @@ class Replicator:
 
     def _on_death(self, source: int) -> None:
         """A worker may have logged writes that it did not send, or lost some that it did."""
-        self._waits.remove(source)
+        self._waits.remove_all_of(source)
         self._reopen_lanes(source)
         for name, scope in self._scopes.items():
             if source != PROXY_NUMBER and source in self._peers.workers_of(name):

@@ -36,11 +36,12 @@ class Waits:
     def add(self, worker: int, request: AwaitReplicas) -> None:
         self.by_ticket[worker, request.ticket] = _Wait(request)
 
-    def remove(self, worker: int, ticket: int | None = None) -> None:
-        """With no ticket, all of that worker's."""
-        keys = [key for key in self.by_ticket if key[0] == worker] if ticket is None else []
-        for key in keys or [(worker, ticket or 0)]:
-            self.by_ticket.pop(key, None)
+    def remove(self, worker: int, ticket: int) -> None:
+        self.by_ticket.pop((worker, ticket), None)
+
+    def remove_all_of(self, worker: int) -> None:
+        for key in [key for key in self.by_ticket if key[0] == worker]:
+            del self.by_ticket[key]
 
     def count_now(self, tenant: bytes, synced: bool) -> int:
         if self._peers.is_withholding(tenant, monotonic_ns()):

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Final
 
-from librt.strings import BytesWriter
-
 from shardkv.engine.argspec import secrets_after
 from shardkv.engine.call import Call
 from shardkv.engine.command import ALSO_READS, NO_SCRIPT, REFUSED, WRITE
@@ -14,7 +12,7 @@ from shardkv.engine.registry import Family
 from shardkv.formats.rdb.dump import dump_value
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import format_int, parse_int, parse_int_between
-from shardkv.protocol.reply import write_command
+from shardkv.protocol.reply import encode_command
 from shardkv.store.value import Entry
 
 command: Final = Family("generic", "keyspace")
@@ -102,8 +100,8 @@ def _parse_target(args: list[bytes], logins: list[list[bytes]]) -> Target:
     milliseconds = parse_int(args[4])
     if milliseconds <= 0:
         milliseconds = _DEFAULT_MILLISECONDS
-    preamble = [_encoded(b"AUTH", logins[-1])] if logins else []
-    preamble.append(_encoded(b"SELECT", [format_int(parse_int(args[3]))]))
+    preamble = [encode_command(b"AUTH", *logins[-1])] if logins else []
+    preamble.append(encode_command(b"SELECT", format_int(parse_int(args[3]))))
     port = parse_int_between(args[1], 1, 65535, b"ERR port must be between 1 and 65535")
     return Target(args[0], port, preamble, min(milliseconds, _MOST_MILLISECONDS) / 1000)
 
@@ -113,13 +111,9 @@ def _restores(entries: list[Entry], now: int, replace: bool) -> Iterator[bytes]:
     for entry in entries:
         lifetime = max(int(entry.deadline) - now, 1) if entry.deadline else 0
         args = [entry.key, format_int(lifetime), dump_value(entry.kind, entry.content)]
-        yield _encoded(b"RESTORE", args + [b"REPLACE"] if replace else args)
-
-
-def _encoded(name: bytes, args: list[bytes]) -> bytes:
-    out = BytesWriter()
-    write_command(out, name, args)
-    return out.getvalue()
+        if replace:
+            args.append(b"REPLACE")
+        yield encode_command(b"RESTORE", *args)
 
 
 def _delete(call: Call, names: list[bytes]) -> None:
