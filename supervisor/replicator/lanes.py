@@ -3,6 +3,9 @@
 Each worker has a *lane*, which goes at that worker's pace. A task for several workers is in each
 of their lanes, and is sent once it is first in all of them. A task stays until its worker has
 logged it, so a worker that is replaced gets again what its log lacks (shardkv/worker/applier.py).
+
+A task costs its worker a turn and a write to the log, however small it is. So only a few are sent
+ahead, and those that wait are joined: a worker that has fallen behind gets larger ones.
 """
 
 from collections import deque
@@ -14,7 +17,9 @@ from shardkv.ipc.messages import Applied, Apply, LaneLost, LaneOpen, OpenLane
 from shardkv.replication.splitter import Task
 from shardkv_supervisor.replicator.peers import Peers, new_number
 
-_WINDOW = 512 * 1024  # Bytes that a worker is sent ahead.
+_WINDOW = 512 * 1024  # Bytes that a worker is sent ahead,
+_TASKS_AHEAD = 4  # and in how many tasks.
+_LONGEST_JOINED = 32 * 1024
 
 
 @dataclass(eq=False)
@@ -27,6 +32,7 @@ class Lane:
     tasks: deque[Task] = field(default_factory=deque)
     sent: int = 0  # How many of the first tasks the worker has been sent, and their bytes.
     sent_size: int = 0
+    growing: Task | None = None  # The last task, if it is for this worker alone and was never sent.
 
 
 class Lanes:
@@ -65,9 +71,16 @@ class Lanes:
 
     def add(self, task: Task) -> None:
         self.size += len(task.data)
+        first, is_local = self.lane(task.workers[0]), len(task.workers) == 1
+        last = first.growing
+        if is_local and last is not None and len(last.data) + len(task.data) <= _LONGEST_JOINED:
+            last.data, last.end, last.db = last.data + task.data, task.end, task.db
+            return
         for worker in task.workers:
-            self.lane(worker).tasks.append(task)
-        self._send(self.by_worker[task.workers[0]])
+            lane = self.lane(worker)
+            lane.tasks.append(task)
+            lane.growing = task if is_local else None
+        self._send(first)
 
     def catch_up_idle(self, offset: int, db: int) -> None:
         """Have the idle workers note the offset, or a restart would go back to their last task."""
@@ -108,6 +121,8 @@ class Lanes:
     def _finish_first(self, lane: Lane) -> None:
         task = lane.tasks[0]
         lane.applied = task.end
+        if task is lane.growing:
+            lane.growing = None
         self.size -= len(task.data)
         for worker in task.workers:
             each = self.by_worker[worker]
@@ -115,10 +130,13 @@ class Lanes:
             each.applied = each.applied or 0  # It has data now, so it must not come back empty.
 
     def _send(self, lane: Lane) -> None:
-        while lane.is_open and lane.sent < len(lane.tasks) and lane.sent_size < _WINDOW:
+        most = min(len(lane.tasks), _TASKS_AHEAD)
+        while lane.is_open and lane.sent < most and lane.sent_size < _WINDOW:
             task = lane.tasks[lane.sent]
             if self.loss or (len(task.workers) > 1 and not self._may_drive(lane, task)):
                 return
+            if task is lane.growing:
+                lane.growing = None
             lane.sent += 1
             lane.sent_size += len(task.data)
             placement = self._peers.placement

@@ -49,9 +49,12 @@ def fill(wire):
 
 
 def count_until_refused(wire):
+    """It slows down while the target is behind, or a slow target would never catch up."""
     last = 0
     while isinstance(reply := wire("INCR n"), int):
         last = reply
+        if last % 20 == 0:
+            wire("WAIT 1 50")
     return last, reply.text
 
 
