@@ -31,7 +31,7 @@ Usage:
   shardkv top                             Show what workers and dbs are doing.
   shardkv backup [OPTIONS] FILE           Save the server, a --tenant or a --db.
   shardkv restore OPTIONS FILE            Load a --tenant or --db from RDB.
-  shardkv check [--repair] DIR            Verify a data directory.
+  shardkv check FILE | [--repair] DIR     Verify a backup or a data directory.
   shardkv COMMAND --help                  List a command's options.
   shardkv --help all                      List every directive.
   shardkv --version

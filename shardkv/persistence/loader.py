@@ -14,7 +14,7 @@ from shardkv.formats.aof.annotations import END_OF_BASE, hold_shown_by, predeces
 from shardkv.formats.aof.batches import BatchReader, Run, read_runs, read_stamp
 from shardkv.formats.aof.positions import Position
 from shardkv.formats.errors import Fault, FormatError
-from shardkv.formats.rdb.reader import RdbReader, starts_rdb
+from shardkv.formats.rdb.reader import RdbReader, starts_rdb, verify_padding
 from shardkv.formats.source import Source
 from shardkv.ipc.messages import Import, Load, Loaded
 from shardkv.persistence.files import DamageError, FileError, fault_of
@@ -180,9 +180,7 @@ class Loader:
 
         yield from self._read_rdb(source, database_if_owned, drops_due=True)
         replayer.add_libraries(self._functions)
-        end = source.position
-        if not source.only_padding_left():
-            raise FormatError(f"corrupt at byte {end}: more follows the end of the snapshot")
+        verify_padding(source)
 
     def _read_rdb(
         self, source: Source, database_for: Callable[[int], Database | None], drops_due: bool

@@ -1,7 +1,8 @@
-"""`shardkv check`: verifies a data directory offline, and with --repair mends it."""
+"""`shardkv check`: verifies an RDB file or a data directory, and with --repair mends the latter."""
 
 import argparse
 import logging
+import stat
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from shardkv.persistence.files import OUT_OF_MEMORY, FileError, describe
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.manifest import NewerFormatError
+from shardkv_supervisor.tools.check_rdb import check_rdb
 from shardkv_supervisor.tools.offline_load import Examiner
 from shardkv_supervisor.tools.repair import repair
 
@@ -20,23 +22,36 @@ from shardkv_supervisor.tools.repair import repair
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="shardkv check",
-        description="Verifies the data of a stopped server. Exits with 1 if it is damaged.",
+        description="Verifies a backup, or a stopped server's data. Exits with 1 if it is damaged.",
     )
-    parser.add_argument("directory", type=Path, metavar="DIR")
+    parser.add_argument("path", type=Path, metavar="FILE|DIR")
     parser.add_argument(
         "--repair", action="store_true", help="keep what is sound, and set the old files aside"
     )
     options = parser.parse_args(arguments)
+    path = options.path.absolute()
+    try:
+        mode = path.stat().st_mode
+    except OSError as error:
+        sys.exit(f"shardkv: {describe(error)}")
+    is_file = stat.S_ISREG(mode)
+    if is_file and options.repair:
+        parser.error(f"--repair mends a data directory, and {options.path} is a file")
+    if not is_file and not stat.S_ISDIR(mode):
+        sys.exit(f"shardkv: {path} is neither a regular file nor a directory")
     load_commands()
     logging.getLogger("shardkv").addHandler(logging.NullHandler())
-    path = options.directory.absolute()
     try:
-        with DataDirectory.locked(path, as_found=True) as directory:
-            is_sound = _check(directory, options.repair)
+        if is_file:
+            with _progress_bars() as bars:
+                is_sound = check_rdb(options.path, bars)
+        else:
+            with DataDirectory.locked(path, as_found=True) as directory:
+                is_sound = _check(directory, options.repair)
     except MemoryError:
         sys.exit(
             f"shardkv: {OUT_OF_MEMORY}, which is no sign of damage. The data set is as it was."
-            " Run this again with room for the largest shard."
+            f" Run this again with room for the largest {'db' if is_file else 'shard'}."
         )
     except (OSError, FileError, FatalError) as error:
         sys.exit(f"shardkv: {describe(error)}")
@@ -44,15 +59,18 @@ def main(arguments: list[str]) -> None:
         sys.exit(1)
 
 
-def _check(directory: DataDirectory, repairs: bool) -> bool:
+def _progress_bars() -> Progress:
     console = Console(stderr=True)
-    bars = Progress(
+    return Progress(
         console=console,
         transient=True,
         disable=not console.is_terminal,
         redirect_stdout=sys.stdout.isatty(),
     )
-    with bars:
+
+
+def _check(directory: DataDirectory, repairs: bool) -> bool:
+    with _progress_bars() as bars:
         has_manifest = _read_manifest(directory)
         manifest = directory.manifest
         total = sum(directory.size_of(n, manifest.names(n)) for n in range(manifest.workers))

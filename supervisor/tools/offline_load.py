@@ -26,6 +26,13 @@ class Finding:
     damage: DamageError | None
 
 
+def loading_context(databases: int, owned: Iterable[int]) -> ServerContext:
+    context = ServerContext(Surroundings(SharedState(Settings(databases=databases))), owned)
+    context.keyspace.execution.set_loading(True)
+    context.keyspace.execution.now = int(time.time() * 1000)
+    return context
+
+
 class Examiner:
     def __init__(self, directory: DataDirectory, advance: Callable[[int], None]) -> None:
         """`advance` is told of the bytes as they are read."""
@@ -60,13 +67,7 @@ class Examiner:
 
     def empty_context(self, shard: int) -> ServerContext:
         gc.collect()  # an earlier context is a cycle, and may hold a whole shard
-        placement = self.directory.manifest.placement
-        context = ServerContext(
-            Surroundings(SharedState(Settings(databases=len(placement)))), self._dbs_of(shard)
-        )
-        context.keyspace.execution.set_loading(True)
-        context.keyspace.execution.now = int(time.time() * 1000)
-        return context
+        return loading_context(len(self.directory.manifest.placement), self._dbs_of(shard))
 
     def _dbs_of(self, shard: int) -> Iterable[int]:
         placement = self.directory.manifest.placement

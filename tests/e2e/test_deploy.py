@@ -24,7 +24,8 @@ def needs(program):
 
 @needs("systemd-analyze")
 def test_the_units_are_valid_and_hardened(tmp_path):
-    names = ["shardkv.service", "ha/shardkv-sentinel.service", "shardkv.socket"]
+    names = ["shardkv.service", "ha/shardkv-sentinel.service", "shardkv-backup.service"]
+    names += ["shardkv.socket", "shardkv-backup.timer"]
     units = [tmp_path / Path(name).name for name in names]
     for name, unit in zip(names, units, strict=True):
         text = (DEPLOY / name).read_text()
@@ -33,7 +34,7 @@ def test_the_units_are_valid_and_hardened(tmp_path):
     shutil.copy(DEPLOY / "ha/network.conf", tmp_path / "shardkv.service.d")
     verdict = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
     assert verdict.returncode == 0 and "shardkv" not in verdict.stderr
-    for service in units[:2]:
+    for service in units[:3]:
         score = ["systemd-analyze", "security", "--offline=true", "--threshold=24", service]
         subprocess.run(score, check=True, capture_output=True)
 

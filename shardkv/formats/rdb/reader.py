@@ -43,13 +43,21 @@ def read_version(source: Source) -> i64:
     return version
 
 
-def verify_checksum(source: Source) -> None:
-    """Read and check the checksum. Zero means that the file was written without one."""
+def verify_checksum(source: Source) -> bool:
+    """Read and check the checksum. False if it is zero: the file was written without one."""
     position = source.position
     expected = source.crc()
     stored = int.from_bytes(source.take(CHECKSUM_SIZE), "little")
     if stored and stored != expected:
         raise FormatError(f"checksum mismatch at byte {position}", Fault.CHECKSUM)
+    return stored != 0
+
+
+def verify_padding(source: Source) -> None:
+    """Read what follows the checksum in a file that holds nothing else."""
+    end = source.position
+    if not source.only_padding_left():
+        raise FormatError(f"corrupt at byte {end}: more follows the end of the snapshot")
 
 
 @final
@@ -67,6 +75,7 @@ class RdbReader:
         self.expired: i64 = 0
         self.skipped: i64 = 0
         self.functions: list[bytes] = []
+        self.has_checksum = False
         self.only_keys = False  # If set, modules' auxiliary data is skipped too, and not refused.
         self._source = source
         self._database_for = database_for
@@ -187,7 +196,7 @@ class RdbReader:
             self.functions.append(read_string(source))
         elif opcode == rdb.OP_END:
             if self._version >= rdb.FIRST_CHECKSUM_VERSION:
-                verify_checksum(source)
+                self.has_checksum = verify_checksum(source)
             self._ended = True
         else:
             self._pass_over(opcode)
