@@ -10,6 +10,7 @@ from shardkv.formats.aof.batches import header_of_pieces
 from shardkv.net.output_buffer import PIECES_PER_WRITE, OutputBuffer
 from shardkv.persistence.aof_room import LEAST_ROOM, reserve
 from shardkv.persistence.files import lack_of_room
+from shardkv.persistence.kept_files import made_room
 
 
 @final
@@ -54,28 +55,9 @@ class AppendLog:
 
     def retry(self, sync: bool) -> bool:
         """Write the batches that are waiting, all or none."""
-        size = self.size
-        try:
-            if self.failure:
-                os.ftruncate(self.fd, self.size)
-                self._reserve_at = 0  # Truncating has given up the reserved room.
-            for batch in self._pending:
-                size += self._write(batch)
-            if sync:
-                self._sync()
-                self.synced_size = size
-        except OSError as error:
-            self.failure = error.strerror or "write error"
-            try:
-                os.ftruncate(self.fd, self.size)
-            except OSError:
-                pass  # The next try truncates again, and a load would drop the torn tail.
-            return False
-        self.size = size
-        self.failure = ""
-        self._pending = []
-        if size >= self._reserve_at:
-            self._keep_room()
+        while (error := self._write_pending(sync)) is not None:
+            if not made_room(error, self.path):
+                return False
         return True
 
     def lack_of_room(self, more: int, earlier: int = 0) -> str:
@@ -105,11 +87,40 @@ class AppendLog:
             with contextlib.suppress(OSError):  # Syncs report errors, and it closes regardless.
                 os.close(self.fd)
 
-    def _keep_room(self) -> None:
+    def _write_pending(self, sync: bool) -> OSError | None:
+        size = self.size
         try:
-            self._reserve_at = self.size + reserve(self.fd, self.size) // 2
+            if self.failure:
+                os.ftruncate(self.fd, self.size)
+                self._reserve_at = 0  # Truncating has given up the reserved room.
+            for batch in self._pending:
+                size += self._write(batch)
+            if sync:
+                self._sync()
+                self.synced_size = size
         except OSError as error:
-            self.failure = str(error.strerror)
+            self.failure = error.strerror or "write error"
+            try:
+                os.ftruncate(self.fd, self.size)
+            except OSError:
+                pass  # The next try truncates again, and a load would drop the torn tail.
+            return error
+        self.size = size
+        self.failure = ""
+        self._pending = []
+        if size >= self._reserve_at:
+            self._keep_room()
+        return None
+
+    def _keep_room(self) -> None:
+        while True:
+            try:
+                self._reserve_at = self.size + reserve(self.fd, self.size) // 2
+                return
+            except OSError as error:
+                if not made_room(error, self.path):
+                    self.failure = str(error.strerror)
+                    return
 
     def _sync(self) -> None:
         try:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import BinaryIO, Literal
 
 from shardkv.formats.errors import Fault
+from shardkv.persistence.kept_files import making_room
 from shardkv.protocol.errors import FileReplyError, ReplyError
 
 OUT_OF_MEMORY = "ran out of memory"
@@ -79,9 +80,13 @@ def create_private(path: str | os.PathLike[str], mode: Literal["wb", "ab"] = "wb
 
 def lack_of_room(path: str, size: int, more: int) -> str:
     """Why a file of `size` could not grow by `more`, if so. A nameless file beside it tries."""
+
+    def probe() -> None:
+        with tempfile.TemporaryFile(buffering=0, dir=os.path.dirname(path)) as file:
+            os.posix_fallocate(file.fileno(), size, more)
+
     try:
-        with tempfile.TemporaryFile(buffering=0, dir=os.path.dirname(path)) as probe:
-            os.posix_fallocate(probe.fileno(), size, more)
+        making_room(path, probe, more)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return str(error.strerror)

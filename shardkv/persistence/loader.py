@@ -3,10 +3,11 @@
 import errno
 import logging
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from shardkv.config.settings import Settings
 from shardkv.engine.context import ServerContext
 from shardkv.engine.shared_state import SharedState
 from shardkv.engine.surroundings import Surroundings
@@ -19,7 +20,7 @@ from shardkv.formats.source import Source
 from shardkv.ipc.messages import Import, Load, Loaded
 from shardkv.persistence.files import DamageError, FileError, fault_of
 from shardkv.persistence.last_holds import LastHolds
-from shardkv.persistence.replay import Replayer, replay_redis_log
+from shardkv.persistence.replay import Lineage, Replayer, replay_redis_log
 from shardkv.store.database import Database
 
 _log = logging.getLogger("shardkv")
@@ -30,11 +31,12 @@ _PLAIN_FAULTS = (Fault.CORRUPT, Fault.CHECKSUM, Fault.TORN_TAIL, Fault.NEWER)
 
 
 @contextmanager
-def open_source(path: str, offset: int = 0) -> Iterator[Source]:
+def open_source(path: str, offset: int = 0, end: int | None = None) -> Iterator[Source]:
     try:
         with open(path, "rb", buffering=0) as file:
             file.seek(offset)
-            source = Source(file.read, max(os.fstat(file.fileno()).st_size - offset, 0))
+            end = os.fstat(file.fileno()).st_size if end is None else end
+            source = Source(file.read, max(end - offset, 0))
             try:
                 yield source
             except FormatError as error:
@@ -50,9 +52,9 @@ def open_source(path: str, offset: int = 0) -> Iterator[Source]:
 
 
 @contextmanager
-def _open_own(path: str, offset: int = 0) -> Iterator[Source]:
+def _open_own(path: str, offset: int = 0, end: int | None = None) -> Iterator[Source]:
     """Open one of shardkv's own files, in which anything that cannot be loaded is damage."""
-    with open_source(path, offset) as source:
+    with open_source(path, offset, end) as source:
         try:
             yield source
         except FormatError as error:
@@ -68,6 +70,17 @@ def annotations_in(path: str, offset: int = 0) -> Iterator[bytes]:
             yield run.annotation
 
 
+def bare_context(settings: Settings, owned: Iterable[int], now: int) -> ServerContext:
+    """Dbs to load into, apart from any server. Today's limits must not refuse what a log holds."""
+    settings = replace(
+        settings, maxmemory=0, db_maxmemory={}, rename_command={}, busy_reply_threshold=0
+    )
+    context = ServerContext(Surroundings(SharedState(settings)), owned)
+    context.keyspace.execution.set_loading(True)
+    context.keyspace.execution.now = now
+    return context
+
+
 class Loader:
     """Its generators yield the bytes read so far, about every millisecond."""
 
@@ -77,6 +90,8 @@ class Loader:
         self.last_holds = LastHolds()
         self.positions: dict[bytes, Position] = {}  # In a master's stream, by scope.
         self.salvaging = False  # In a repair, damage in another shard's log does not stop the load.
+        self.lineage: Lineage | None = None  # If set, only those dbs are loaded.
+        self.sizes: dict[str, int] = {}  # These logs are read only so far.
         self._owner = context
         self._context = context  # The context whose dbs are being filled.
         self._done = 0  # The size of the files before the one that is open.
@@ -105,21 +120,11 @@ class Loader:
     def _with_every_db(self, steps: Iterator[int]) -> Iterator[int]:
         """Replay a log into a separate set of dbs, and then give the owner those that it owns.
 
-        Its commands may span all dbs, and today's limits must not refuse those of its scripts.
+        Its commands may span all dbs.
         """
         owner = self._owner
-        settings = replace(
-            owner.shared.settings,
-            maxmemory=0,
-            db_maxmemory={},
-            rename_command={},
-            busy_reply_threshold=0,
-        )
-        self._context = ServerContext(
-            Surroundings(SharedState(settings)), range(settings.databases)
-        )
-        self._context.keyspace.execution.set_loading(True)
-        self._context.keyspace.execution.now = owner.keyspace.execution.now
+        settings, now = owner.shared.settings, owner.keyspace.execution.now
+        self._context = bare_context(settings, range(settings.databases), now)
         yield from steps
         for db in self._context.keyspace.owned:
             if db.size() and owner.owns(db.index):
@@ -132,7 +137,8 @@ class Loader:
             # A log may extend a key's deadline, so with one no key is dropped as expired.
             has_log = order.logging or bool(order.logs) or order.keeps_due
             with _open_own(order.base) as source:
-                yield from self._read_rdb(source, Replayer(self._context).database, not has_log)
+                database_for = Replayer(self._context, self.lineage).database_if_wanted
+                yield from self._read_rdb(source, database_for, not has_log)
         elif order.base is not None:
             yield from self._replay_base(order.base)
         written = [path for path in order.logs if not os.path.isfile(path) or os.stat(path).st_size]
@@ -195,7 +201,7 @@ class Loader:
         self._functions = reader.functions
 
     def _replay_base(self, path: str) -> Iterator[int]:
-        replayer = Replayer(self._context)
+        replayer = Replayer(self._context, self.lineage)
         with _open_own(path) as source:
             reader = BatchReader(source)
             for run in read_runs(reader):
@@ -206,9 +212,9 @@ class Loader:
 
     def _replay_log(self, path: str, offset: int, order: Load, is_last: bool) -> Iterator[int]:
         """Replay one log. Only the last that is not empty may have an unfinished tail."""
-        replayer = Replayer(self._context)
+        replayer = Replayer(self._context, self.lineage)
         replayer.positions = self.positions
-        with _open_own(path, offset) as source:
+        with _open_own(path, offset, self.sizes.get(path)) as source:
             reader = BatchReader(source)
             for run in read_runs(reader):
                 if run.start == 0:

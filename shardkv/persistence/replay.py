@@ -35,16 +35,36 @@ _DIRECTIONS: Final = frozenset(
 
 
 @final
+class Lineage:
+    """The numbers that some dbs' contents have, as SWAPDBs carry them from one to another."""
+
+    def __init__(self, dbs: set[int]) -> None:
+        self.dbs = dbs.copy()
+        self.ever = dbs.copy()
+
+    def swap(self, first: int, second: int) -> bool:
+        """Follow a swap, forward or back. False if it concerns none of the dbs."""
+        if (first in self.dbs) != (second in self.dbs):
+            self.dbs ^= {first, second}
+            self.ever |= {first, second}
+        return first in self.dbs or second in self.dbs
+
+
+@final
 class Replayer:
     """The caller sets `execution.replaying`. A command that cannot be repeated is a FormatError.
 
     Any other failure, such as a MemoryError, says nothing about the log and is left to the caller.
+    With a lineage it passes over every other db. The context must own `lineage.ever`.
     """
 
-    def __init__(self, context: ServerContext) -> None:
+    def __init__(self, context: ServerContext, lineage: Lineage | None = None) -> None:
         self.commands: i64 = 0
         self.positions: dict[bytes, Position] = {}
         self._context = context
+        self._lineage = lineage
+        self._is_skipping = False  # The selected db is not of the lineage.
+        self._selected = 0
         self._table = commands_by_word({})  # A log uses the real names, not renamed ones.
         self._parser = RequestParser(_ANY_LENGTH)
         self._prefetcher = Prefetcher()
@@ -98,7 +118,7 @@ class Replayer:
             return
         elif len(direction):
             self._obey(direction, args)
-        else:
+        elif not self._is_skipping:
             self._run_command(name, args)
         self.commands += 1
         # A log is replayed far faster than it was written, so its garbage cannot wait.
@@ -124,6 +144,10 @@ class Replayer:
             )
         return db
 
+    def database_if_wanted(self, index: int) -> Database | None:
+        lineage = self._lineage
+        return self.database(index) if lineage is None or index in lineage.dbs else None
+
     def add_libraries(self, codes: list[bytes]) -> None:
         _add_libraries(self._libraries, codes)
 
@@ -131,7 +155,8 @@ class Replayer:
         direction = self._directions.get(name)
         if direction is None:
             word = name.upper()
-            direction = word if word in _DIRECTIONS else b""
+            is_followed = word == b"SWAPDB" and self._lineage is not None
+            direction = word if is_followed or word in _DIRECTIONS else b""
             self._directions[name] = direction
         return direction
 
@@ -171,8 +196,9 @@ class Replayer:
             index = as_int(args[0]) if len(args) == 1 else None
             if index is None:
                 raise _failure(direction, args, b"ERR invalid DB index")
-            staged = self._staging if index == STAGING_INDEX else None
-            self._db = self.database(index) if staged is None else staged
+            self._select(index)
+        elif direction == b"SWAPDB":
+            self._follow_swap(args)
         elif direction == b"RESTOREDB":
             self._restore(args)
         elif direction == b"FUNCTION":
@@ -193,6 +219,21 @@ class Replayer:
             except ReplyError as error:
                 raise _failure(direction, args, error.text) from None
 
+    def _select(self, index: int) -> None:
+        staged = self._staging if index == STAGING_INDEX else None
+        self._db = self.database_if_wanted(index) if staged is None else staged
+        self._is_skipping = self._db is None
+        self._selected = index
+
+    def _follow_swap(self, args: list[bytes]) -> None:
+        lineage = self._lineage
+        first, second = (as_int(args[0]), as_int(args[1])) if len(args) == 2 else (None, None)
+        if lineage is None or first is None or second is None:
+            raise _failure(b"SWAPDB", args, b"ERR invalid DB index")
+        if lineage.swap(first, second):
+            self.database(first).swap_with(self.database(second))
+            self._select(self._selected)
+
     def _restore(self, args: list[bytes]) -> None:
         """BEGIN starts a restore's first db, NEXT another, and COMMIT swaps one in.
 
@@ -200,13 +241,18 @@ class Replayer:
         """
         keyspace = self._context.keyspace
         index = as_int(args[1]) if len(args) == 2 else None
-        if index is not None and args[0] in (b"BEGIN", b"NEXT"):
-            while args[0] == b"BEGIN" and self._stages:
-                self._stages.popitem()[1].flush()
+        lineage = self._lineage
+        while args[:1] == [b"BEGIN"] and self._stages:
+            self._stages.popitem()[1].flush()
+        if lineage is not None and index not in lineage.ever:
+            self._staging = None
+        elif index is not None and args[0] in (b"BEGIN", b"NEXT"):
             self._staging = self._stages[index] = new_staging_db(keyspace, self.database(index))
         elif index is not None and args[0] == b"COMMIT" and index in self._stages:
             swap_in(keyspace, self._stages.pop(index), self.database(index))
             self._staging = None
+            if self.database_if_wanted(index) is None:
+                self.database(index).flush()
         else:
             raise _failure(b"RESTOREDB", args, b"ERR no restore has begun")
 

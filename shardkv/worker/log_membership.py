@@ -17,6 +17,7 @@ from mypy_extensions import i64
 
 from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import LACK_OF_LOG_ROOM
+from shardkv.formats.aof.annotations import JOINING
 from shardkv.formats.key_transfer import effects_size_of
 from shardkv.formats.rdb.dump import log_entry
 from shardkv.persistence.aof import AppendLog
@@ -125,15 +126,15 @@ class LogMembership:
                 log_entry(effects, db.index, entry)
             if cursor == 0:
                 break
-            if effects.size() > _JOINING_BATCH and not self._append(log, effects, False):
+            if effects.size() > _JOINING_BATCH and not self._append(log, effects, False, JOINING):
                 return False
-        return self._append(log, effects, sync)
+        return self._append(log, effects, sync, JOINING)
 
-    def _append(self, log: AppendLog, effects: Journal, sync: bool) -> bool:
+    def _append(self, log: AppendLog, effects: Journal, sync: bool, note: bytes = b"") -> bool:
         """This is no batch of the change stream, so it repeats the number of the last one."""
         keyspace = self._context.keyspace
         sequence, now = keyspace.journal.sequence, keyspace.execution.now
-        return log.append(effects.take_pieces(), sync, b"", sequence, now)
+        return log.append(effects.take_pieces(), sync, note, sequence, now)
 
 
 @LACK_OF_LOG_ROOM.implement

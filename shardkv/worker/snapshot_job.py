@@ -27,6 +27,7 @@ import errno
 import os
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import BinaryIO
 
 import trio
@@ -46,6 +47,7 @@ from shardkv.persistence.files import (
     fault_of,
     sync_path,
 )
+from shardkv.persistence.kept_files import making_room
 from shardkv.store.database import Database
 from shardkv.store.snapshot import Snapshot
 from shardkv.worker.worker import Worker
@@ -66,6 +68,15 @@ def write_rdb(path: str, dbs: list[Database], functions: list[bytes]) -> None:
     sync_path(os.path.dirname(path))
 
 
+def _append(file: BinaryIO, data: bytes, path: str) -> int:
+    """A save that fails may refuse writes, so history makes way for it. A backup has no path."""
+    rest = memoryview(data)
+    while rest:
+        write = partial(os.write, file.fileno(), rest)
+        rest = rest[making_room(path, write) if path else write() :]
+    return len(data)
+
+
 class SnapshotJob:
     """The snapshot's instant is the moment at which this object is made."""
 
@@ -83,7 +94,7 @@ class SnapshotJob:
         try:
             with self._failing_as(order.path):
                 await trio.lowlevel.checkpoint()
-                with create_private(order.path) as file:
+                with making_room(order.path, lambda: create_private(order.path)) as file:
                     await self._fill(file, order)
                 await trio.to_thread.run_sync(sync_path, os.path.dirname(order.path))
         except FileError:
@@ -134,11 +145,10 @@ class SnapshotJob:
                 pieces.append(batch_header(b"", END_OF_BASE))
             if order.room and file.tell() + sum(map(len, pieces)) > order.room:
                 raise OSError(errno.ENOSPC, "it would take over half of the server's free space")
-            unsynced += await trio.to_thread.run_sync(file.write, b"".join(pieces))
+            unsynced += await trio.to_thread.run_sync(_append, file, b"".join(pieces), order.path)
             if unsynced > SYNC_SIZE:
                 unsynced = 0
                 await trio.to_thread.run_sync(os.fdatasync, file.fileno())
-        await trio.to_thread.run_sync(file.flush)
         if isinstance(writer, RdbWriter):
             os.pwrite(file.fileno(), writer.header_patch, 0)
         await trio.to_thread.run_sync(os.fsync, file.fileno())

@@ -3,6 +3,7 @@
 from typing import Final
 
 END_OF_BASE: Final = b"end"  # It marks the last batch of a base that is made of commands.
+JOINING: Final = b"joining"  # It marks the batches in which a db that was `off` is logged whole.
 _COMMITTED: Final = b"committed "
 
 
