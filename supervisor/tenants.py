@@ -159,6 +159,10 @@ class Tenants:
                 )
             layout, old = self._fleet.layout.copy(), self.named(name)
             tenant = plan(layout)
+            if self._fleet.layout.moves_to(layout):
+                raise ConfigError(
+                    f"tenant {name}: moving its dbs to another worker needs a restart"
+                )
             if tenant == old and (by_tenant != HOST or self._directory.is_attached):
                 return
             if old is None and self._has_dbs_of_host(tenant):

@@ -13,6 +13,8 @@ from support import incidents
 from support.local import LocalServer
 from support.processes import REDIS, SHARDKV, ServerProcess, real_redis
 
+# Many tests stall or kill a worker on purpose, and know which dbs it has.
+_STAY_PUT = ("--auto-isolate", 0)
 # The reason for a skip names Redis, Valkey or one of their programs as missing or too old.
 _LACK_OF_REDIS = re.compile(
     r"(?<![\w-])(redis|valkey)(-server(-7\.2)?|-cli|-benchmark|-check-\w+)? ", re.IGNORECASE
@@ -70,7 +72,7 @@ def make_server(tmp_path):
         if real:
             servers.append(real_redis(directory, *flags, name=REDIS if real is True else real))
         else:
-            servers.append(ServerProcess(SHARDKV, directory, "--workers", 2, *flags))
+            servers.append(ServerProcess(SHARDKV, directory, *_STAY_PUT, "--workers", 2, *flags))
         return servers[-1]
 
     yield make
@@ -116,7 +118,7 @@ def run_worker(tmp_path):
 
 
 def _serve_module(tmp_path_factory, *flags):
-    running = ServerProcess(SHARDKV, tmp_path_factory.mktemp("shared") / "data", *flags)
+    running = ServerProcess(SHARDKV, tmp_path_factory.mktemp("shared") / "data", *_STAY_PUT, *flags)
     try:
         yield running.start()
     finally:

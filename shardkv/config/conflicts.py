@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from shardkv.config.catalog import EFFECTIVE, value_of
 from shardkv.config.compound_kinds import PerDatabase
-from shardkv.config.placement import worker_count
+from shardkv.config.placement import highest_pin, worker_count
 from shardkv.config.settings import Settings
 
 
@@ -16,9 +16,10 @@ def conflicts(settings: Settings) -> Iterator[tuple[str, str]]:
             db = max(value_of(settings, directive), default=0)
             if db >= settings.databases:
                 yield directive.name, f"there is no db {db}: databases is {settings.databases}"
-    worker = max(settings.db_shard.values(), default=0)
+    worker = highest_pin(settings)
     if worker and worker >= (workers := worker_count(settings)):
         yield "db-shard", f"there is no worker {worker}: they are numbered 0 to {workers - 1}"
+        yield "workers", f"db-shard pins a db to worker {worker}"
     if any(lines > 1 for lines in Counter(user[0] for user in settings.user).values()):
         yield "user", "a user is declared twice"
     if settings.user and settings.aclfile:

@@ -7,11 +7,12 @@ The dbs of a deleted tenant are *retired*: they are left out of new files, and g
 only once the old files have been replaced. So no crash can show one tenant another's keys.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from shardkv.config.assignment import Unit, assign, isolated_workers
 from shardkv.config.errors import ConfigError
 from shardkv.config.kinds import MAX_WORKERS
 from shardkv.config.placement import placement, worker_count
@@ -23,7 +24,7 @@ UNUSED = -1  # In a placement: a number that is neither the host's nor a tenant'
 MOST_DBS = 1 << 18
 
 _DEFAULT_DATABASES = 16
-_NEEDS_RESTART = "needs a restart: put it in the configuration, as `tenant {} {}`"
+_MOST_MOVES = 16  # Between two workers, for one change. Beyond that, dbs go several at a time.
 
 StoredTenants = dict[str, dict[str, Any]]  # By name: "dbs" and "options".
 
@@ -38,6 +39,7 @@ class Layout:
     tenants: dict[str, Tenant] = field(default_factory=dict)
     retired: list[int] = field(default_factory=list)
     last_id: int = 0
+    grown_from: int = 0  # The configured `databases`, if CONFIG SET has raised it since.
 
     @staticmethod
     def at_start(
@@ -45,49 +47,54 @@ class Layout:
         stored: StoredTenants,
         stored_placement: Sequence[int] = (),
         retired: Sequence[int] = (),
+        stored_shared: int = 0,
     ) -> "Layout":
-        """The stored tenants with the `tenant` lines applied. Here dbs may change workers."""
-        layout = Layout(settings.databases, worker_count(settings), placement(settings))
+        """The stored layout with the pins and `tenant` lines applied.
+
+        With another number of shared workers the host's dbs are dealt out afresh, since all the
+        files have to be converted anyway.
+        """
+        shared = worker_count(settings)
+        layout = Layout(settings.databases, shared, placement(settings))
         if any(db < settings.databases for db in retired):
             raise ConfigError(
                 f"databases: a deleted tenant's keys may still be in db {min(retired)}. Start with"
                 f" --databases {min(retired)} first, and let the rewrite that removes them finish."
             )
         # A number that was the host's before `databases` was lowered may still have keys.
-        before = [db for db, worker in enumerate(stored_placement) if worker != UNUSED]
-        taken = set(before)
+        taken = {db for db, worker in enumerate(stored_placement) if worker != UNUSED}
+        is_kept = shared == stored_shared
+        for db in taken.intersection(range(settings.databases)) if is_kept else ():
+            layout.placement[db] = stored_placement[db]
         free = iter(db for db in range(settings.databases, MOST_DBS) if db not in taken)
         owners = {db: name for name, entry in stored.items() for db in entry["dbs"]}
-        load: Counter[int] = Counter()
-        kept = layout._own_workers_to_keep(settings, stored, stored_placement)
-        in_use = set(kept.values())
-        idle = (n for n in range(layout.shared_workers, MAX_WORKERS + 1) if n not in in_use)
         for name in stored | settings.tenant:
-            entry = stored.get(name, {"dbs": [], "options": {}})
-            options = _merged(name, entry["options"], settings.tenant.get(name, {}), name in stored)
+            entry, line = (
+                stored.get(name, {"dbs": [], "options": {}}),
+                settings.tenant.get(name, {}),
+            )
+            options = _merged(name, entry["options"], line, name in stored)
             dbs = entry["dbs"] or layout._adopted(name, options, owners)
-            first = dbs[0] if dbs else None
+            worker = UNUSED
+            if dbs:
+                worker = (stored_placement if name in stored else layout.placement)[dbs[0]]
+            if worker >= shared and (not is_kept or line.get("worker") == ""):
+                worker = UNUSED
+            # A stored pin may name a worker that CONFIG SET had added. That must not stop a start.
+            if line.get("worker", "").isdigit():
+                layout._pinned(name, options)
             dbs = dbs + [next(free, UNUSED) for _ in range(_shortfall(name, options, dbs))]
             if UNUSED in dbs:
                 raise _refusal(name, f"databases: the server cannot have over {MOST_DBS} dbs")
             owners |= dict.fromkeys(dbs, name)
-            if options.get("worker") == OWN:
-                worker = kept[name] if name in kept else _checked_own(name, next(idle))
-            elif "worker" in options:
-                worker = layout._pinned(name, options)
-            elif first is not None and name not in stored:
-                worker = layout.placement[first]
-            elif first is not None and stored_placement[first] < layout.shared_workers:
-                worker = stored_placement[first]
-            else:
-                worker = layout._least_loaded(load, [])
-            load[worker] += 1
             layout._place(dbs, worker)
             layout.last_id += 1
             layout.tenants[name] = Tenant(layout.last_id, name, dbs, [worker] * len(dbs), options)
+        layout.arrange(settings, settings)
         workers = layout.workers
         for db in retired:
-            layout._place([db], stored_placement[db] if stored_placement[db] < workers else 0)
+            stays = stored_placement[db] < workers
+            layout._place([db], stored_placement[db] if stays else 0)
         layout.retired = list(retired)
         return layout
 
@@ -106,10 +113,87 @@ class Layout:
         for tenant in self.tenants.values():
             if "appendfsync" in tenant.options:
                 policies.setdefault(tenant.options["appendfsync"], []).extend(tenant.dbs)
-        return replace(settings, tenant_appendfsync=policies, retired_dbs=self.retired)
+        return replace(
+            settings,
+            databases=self.databases,
+            tenant_appendfsync=policies,
+            retired_dbs=self.retired,
+        )
+
+    # Workers
+
+    def units(self, settings: Settings) -> list[Unit]:
+        def worker_of(db: int) -> int | None:
+            return None if self.placement[db] == UNUSED else self.placement[db]
+
+        owners, pins = self._owners(), settings.db_shard
+        hosts = [db for db in range(self.databases) if db not in owners]
+        return [
+            *(Unit(f"db {db}", (db,), worker_of(db), pins.get(db, "")) for db in hosts),
+            *(
+                Unit(f"tenant {name}", tuple(t.dbs), worker_of(t.dbs[0]), t.text("worker"), True)
+                for name, t in self.tenants.items()
+            ),
+        ]
+
+    def occupied_workers(self, apart_from: Sequence[int] = ()) -> set[int]:
+        """The workers that have a db in use."""
+        ignored = {*self.retired, *apart_from}
+        return {worker for db, worker in enumerate(self.placement) if db not in ignored} - {UNUSED}
+
+    def arrange(self, settings: Settings, before: Settings) -> None:
+        """Follow `workers` and the pins. The present placement follows the settings `before`."""
+        shared, units = worker_count(settings), self.units(settings)
+        isolated = sorted(isolated_workers(self.units(before), self.shared_workers))
+        workers = assign(units, shared, self.shared_workers, set(isolated[: settings.auto_isolate]))
+        self.shared_workers = shared
+        for unit in units:
+            present, worker = {self.placement[db] for db in unit.dbs}, workers[unit.name]
+            # A tenant that has taken over dbs of several shared workers may leave them there.
+            if unit.pin or worker != unit.worker or max(present) >= shared:
+                self._place(list(unit.dbs), worker)
+        for name, tenant in self.tenants.items():
+            self.tenants[name] = replace(tenant, workers=[self.placement[db] for db in tenant.dbs])
+
+    def moves_to(self, wanted: "Layout") -> list[tuple[list[int], int]]:
+        """The dbs that have to change workers, each group with its new worker, in order."""
+        owners, retired = self._owners(), set(self.retired)
+        groups: dict[tuple[int, int, str], list[int]] = defaultdict(list)
+        for db, (source, target) in enumerate(zip(self.placement, wanted.placement, strict=False)):
+            if source != target and UNUSED not in (source, target) and db not in retired:
+                groups[source, target, owners.get(db, "")].append(db)
+        moves = [
+            (dbs[part::parts], target)
+            for (_, target, owner), dbs in groups.items()
+            for parts in [1 if owner else min(len(dbs), _MOST_MOVES)]
+            for part in range(parts)
+        ]
+        # A worker is emptied before it becomes somebody's own, and before it becomes shared.
+        shrinks = wanted.shared_workers < self.shared_workers
+        return sorted(moves, key=lambda move: (move[1] >= wanted.shared_workers) == shrinks)
+
+    def grow(self, databases: int, purged: Set[int]) -> None:
+        """Give the host more dbs. Tenants keep theirs, even if they now are in the host's range."""
+        if databases < self.databases:
+            raise ConfigError(f"it can only grow while the server runs, and is {self.databases}")
+        new, owners = range(self.databases, databases), self._owners()
+        if new and all(db in owners for db in new):
+            free = next(db for db in range(databases, MOST_DBS + 1) if db not in owners)
+            raise ConfigError(
+                f"the numbers {new[0]} to {free - 1} belong to tenants, so the host's next db would"
+                f" be db {free}. Choose more than {free}"
+            )
+        if any(db in new and db not in purged for db in self.retired):
+            raise ConfigError("a deleted tenant's keys are still being purged. Try again later")
+        self.placement += [UNUSED] * (databases - len(self.placement))
+        self.retired = [db for db in self.retired if db not in new]
+        self.grown_from = self.grown_from or (self.databases if new else 0)
+        self.databases = databases
+
+    # Tenants
 
     def set(self, name: str, changes: Options, purged: Set[int], memory: Sequence[int]) -> Tenant:
-        """Create or change a tenant on a running server, where no db can change workers.
+        """Create or change a tenant on a running server. That may give its dbs another worker.
 
         `purged` are the dbs that are in no file, and `memory` is each worker's.
         """
@@ -120,17 +204,24 @@ class Layout:
             self.last_id += 1
         else:
             dbs = old.dbs
-        worker = self._worker_for(name, options, dbs, old, memory)
+        leaves_own = changes.get("worker") == "" and old and old.workers[0] >= self.shared_workers
+        if not dbs or changes.get("worker") or leaves_own:
+            worker = self._worker_for(name, options, dbs, memory)
+            self._place(dbs, worker)
+        else:
+            worker = self.placement[dbs[0]]
+            if int(options.get("maxmemory", 0)):  # One limit needs one process.
+                self._place(dbs, worker)
         dbs = dbs + self._allocate(name, _shortfall(name, options, dbs), worker, purged)
         workers = [self.placement[db] for db in dbs]
-        if int(options.get("maxmemory", 0)) and len(set(workers)) > 1:
-            line = _NEEDS_RESTART.format(name, "maxmemory=" + options["maxmemory"])
-            raise _refusal(name, f"maxmemory: its dbs are on several workers, so one limit {line}")
         self.tenants[name] = Tenant(old.id if old else self.last_id, name, dbs, workers, options)
         return self.tenants[name]
 
     def mirror(self, name: str, dbs: list[int], options: Options, memory: Sequence[int]) -> Tenant:
-        """Give a replica's tenant the dbs and options that it has on the master."""
+        """Give a replica's tenant the dbs and options that it has on the master.
+
+        Those of its dbs that exist stay where they are, until the next `arrange`.
+        """
         old, owners = self.tenants.get(name), self._owners()
         if any(owners.get(db, name) != name for db in dbs) or (
             old and dbs[: len(old.dbs)] != old.dbs
@@ -138,11 +229,11 @@ class Layout:
             raise _refusal(name, "its dbs on the master are not its dbs here")
         options = {option: value for option, value in options.items() if value}
         placed = [db for db in dbs if db < len(self.placement) and self.placement[db] != UNUSED]
-        try:
-            worker = self._worker_for(name, options, placed, old, memory)
-        except ConfigError:  # This server has other workers.
-            options.pop("worker", None)
-            worker = self._worker_for(name, options, placed, None, memory)
+        if options.get("worker", "").isdigit() and int(options["worker"]) >= self.shared_workers:
+            del options["worker"]  # This server has other workers.
+        worker = (
+            self.placement[placed[0]] if placed else self._worker_for(name, options, [], memory)
+        )
         if len(placed) < len(dbs):
             self._place(sorted(set(dbs).difference(placed)), worker)
         self.retired = sorted(set(self.retired).difference(dbs))
@@ -156,47 +247,23 @@ class Layout:
         gone = self.tenants.pop(name)
         self.retired = sorted([*self.retired, *(db for db in gone.dbs if db >= self.databases)])
 
-    def _own_workers_to_keep(
-        self, settings: Settings, stored: StoredTenants, stored_placement: Sequence[int]
-    ) -> dict[str, int]:
-        """An own worker keeps its number, since another number would take a conversion of all the
-        files. That can leave an idle worker before it, unless they are being converted anyway.
-        """
-        tenants_dbs = {db for entry in stored.values() for db in entry["dbs"]}
-        pairs = enumerate(zip(stored_placement, self.placement, strict=False))
-        if any(was not in (UNUSED, now) and db not in tenants_dbs for db, (was, now) in pairs):
-            return {}
-        return {
-            name: worker
-            for name, entry in stored.items()
-            if entry["options"].get("worker") == OWN
-            and settings.tenant.get(name, {}).get("worker", OWN) == OWN
-            and (worker := stored_placement[entry["dbs"][0]]) >= self.shared_workers
-        }
-
     def _owners(self) -> dict[int, str]:
         return {db: tenant.name for tenant in self.tenants.values() for db in tenant.dbs}
 
     def _worker_for(
-        self, name: str, options: Options, dbs: list[int], old: Tenant | None, memory: Sequence[int]
+        self, name: str, options: Options, dbs: list[int], memory: Sequence[int]
     ) -> int:
         wanted = options.get("worker", "")
-        if not dbs and wanted == OWN:
-            busy = {tenant.workers[0] for tenant in self.tenants.values()}
-            idle = (n for n in range(self.shared_workers, MAX_WORKERS + 1) if n not in busy)
-            return _checked_own(name, next(idle))
-        if not dbs and wanted:
+        if wanted == OWN:
+            busy = self.occupied_workers(apart_from=dbs)
+            candidates = [*(self.placement[db] for db in dbs[:1]), *range(MAX_WORKERS)]
+            for worker in candidates:
+                if worker >= self.shared_workers and worker not in busy:
+                    return worker
+            raise _refusal(name, f"worker: the server cannot have over {MAX_WORKERS} workers")
+        if wanted:
             return self._pinned(name, options)
-        if not dbs:
-            return self._least_loaded(Counter(t.workers[0] for t in self.tenants.values()), memory)
-        present = {self.placement[db] for db in dbs}
-        stays = (wanted == OWN) == (old is not None and old.has_own_worker) and (
-            wanted in ("", OWN) or present == {self._pinned(name, options)}
-        )
-        if not stays:
-            line = _NEEDS_RESTART.format(name, f"worker={wanted}")
-            raise _refusal(name, f"worker: moving its dbs to another worker {line}")
-        return self.placement[dbs[0]]
+        return self._least_loaded(Counter(t.workers[0] for t in self.tenants.values()), memory)
 
     def _pinned(self, name: str, options: Options) -> int:
         worker = int(options["worker"])
@@ -231,7 +298,7 @@ class Layout:
         return dbs
 
     def _place(self, dbs: list[int], worker: int) -> None:
-        self.placement += [UNUSED] * (max(dbs) + 1 - len(self.placement))
+        self.placement += [UNUSED] * (max(dbs, default=0) + 1 - len(self.placement))
         for db in dbs:
             self.placement[db] = worker
 
@@ -250,12 +317,6 @@ def _shortfall(name: str, options: Options, dbs: list[int]) -> int:
     if wanted < len(dbs):
         raise _refusal(name, f"databases: it has {len(dbs)} dbs, and cannot have fewer")
     return wanted - len(dbs)
-
-
-def _checked_own(name: str, worker: int) -> int:
-    if worker >= MAX_WORKERS:
-        raise _refusal(name, f"worker: the server cannot have over {MAX_WORKERS} workers")
-    return worker
 
 
 def _refusal(name: str, reason: str) -> ConfigError:

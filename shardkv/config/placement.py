@@ -6,18 +6,24 @@ from pathlib import Path
 
 from shardkv.config.kinds import MAX_WORKERS
 from shardkv.config.settings import Settings
+from shardkv.config.tenant_options import OWN
 
 
 def worker_count(settings: Settings) -> int:
-    pinned = max(settings.db_shard.values(), default=0) + 1
-    wanted = settings.workers or max(usable_cores(), 2, pinned)
+    """Of those that are shared."""
+    wanted = settings.workers or max(usable_cores(), 2, highest_pin(settings) + 1)
     return min(wanted, settings.databases, MAX_WORKERS)
 
 
+def highest_pin(settings: Settings) -> int:
+    return max((int(pin) for pin in settings.db_shard.values() if pin != OWN), default=0)
+
+
 def placement(settings: Settings) -> list[int]:
-    """The worker of each db."""
+    """The worker of each db in a new directory, before those that have their own get it."""
     workers = worker_count(settings)
-    return [settings.db_shard.get(db, db % workers) for db in range(settings.databases)]
+    pins = {db: int(pin) for db, pin in settings.db_shard.items() if pin != OWN}
+    return [pins.get(db, db % workers) for db in range(settings.databases)]
 
 
 def usable_cores(root: Path = Path("/")) -> int:

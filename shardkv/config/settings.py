@@ -40,7 +40,7 @@ from shardkv.config.kinds import (
     SizeOrPercent,
 )
 from shardkv.config.master_address import HostAndPort
-from shardkv.config.tenant_options import TenantLines
+from shardkv.config.tenant_options import TenantLines, WorkerPin
 
 MB = 2**20
 
@@ -82,17 +82,19 @@ class Settings:
 
     # Workers and databases
     workers: int = directive(
-        Integer(0, MAX_WORKERS),
-        0,
-        "Worker processes; 0 is one per usable core, at least 2.",
-        STARTUP,
+        Integer(0, MAX_WORKERS), 0, "Shared workers; 0 is one per usable core, at least 2.", STARTUP
     )
     databases: int = directive(Integer(1, MAX_DATABASES), 16, "Number of dbs.", STARTUP)
-    db_shard: dict[int, int] = directive(
-        PerDatabase(Integer(0, MAX_WORKERS - 1), "WORKER", unset="default"),
+    db_shard: dict[int, str] = directive(
+        PerDatabase(WorkerPin(), "WORKER|own", unset="default"),
         {},
-        "Pins a db to a worker.",
+        "Pins a db to a worker, or gives it one of its own.",
         STARTUP,
+    )
+    auto_isolate: int = directive(
+        Integer(0, MAX_WORKERS),
+        2,
+        "Most extra workers for separating dbs that delay others; 0 turns that off.",
     )
     db_name: dict[int, str] = directive(
         PerDatabase(Label(), "NAME", unset=""), {}, "Labels a db in INFO, metrics and tools."

@@ -70,7 +70,7 @@ class _DbList(Word[str]):
         return word
 
 
-class _Worker(Word[str]):
+class WorkerPin(Word[str]):
     syntax = f"N|{OWN}"
 
     def read(self, word: str) -> str:
@@ -93,7 +93,7 @@ OPTIONS: dict[str, Word[Any]] = {
     "appendfsync": DB_FSYNC,
     "maxclients": Integer(1, 2**32 - 1),
     "weight": Integer(1, 1000),
-    "worker": _Worker(),
+    "worker": WorkerPin(),
     "replicaof": MasterUrl(),
     "min-replicas-to-write": Integer(0, 2**31 - 1),
     "notify-keyspace-events": EventClasses(),

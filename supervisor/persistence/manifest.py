@@ -60,6 +60,9 @@ class Manifest:
     tenants: dict[str, dict[str, Any]] = field(default_factory=dict)  # Each one's dbs and options.
     tenant_functions: dict[str, dict[str, str]] = field(default_factory=dict)  # By tenant.
     retired: list[int] = field(default_factory=list)  # The dbs of deleted tenants.
+    shared_workers: int = 0  # As `placement` has them. 0 if that is not known.
+    # The configured `databases`, and the number to which CONFIG SET has raised it, if it has.
+    grown_databases: list[int] = field(default_factory=list)
     importing: bool = False  # An import of Redis's files has begun and not finished.
     pristine: bool = False  # No snapshot or base has had any data so far.
     # The fingerprints, by name, of the files beside the manifest. Redis's are those that were
@@ -113,6 +116,8 @@ class Manifest:
             tenants=tenants,
             tenant_functions={n: each for n, each in self.tenant_functions.items() if n in tenants},
             retired=layout.retired,
+            shared_workers=layout.shared_workers,
+            grown_databases=[layout.grown_from, layout.databases] if layout.grown_from else [],
         )
 
     def libraries(self, tenant: str = "") -> dict[bytes, bytes]:

@@ -1,5 +1,6 @@
 """The tenants that a start begins with: the manifest's, or those of the file that it imports."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +12,11 @@ from shardkv.config.settings import Settings
 from shardkv.persistence.files import FileError, describe
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.manifest import Manifest
 from shardkv_supervisor.persistence.redis_files import RedisFiles
 from shardkv_supervisor.persistence.tenant_records import TenantRecord, records_in
+
+_log = logging.getLogger("shardkv")
 
 
 def layout_at_start(settings: Settings, directory: DataDirectory) -> Layout:
@@ -27,7 +31,7 @@ def layout_at_start(settings: Settings, directory: DataDirectory) -> Layout:
             records = _records_to_import(settings, directory)
     stored = directory.manifest
     if not records:
-        return Layout.at_start(settings, stored.tenants, stored.placement, stored.retired)
+        return _stored_layout(settings, stored)
     # The directory's other tenants have no keys, so they get new dbs, out of the file's way.
     others = {name: each["options"] for name, each in stored.tenants.items() if name not in records}
     lines = {
@@ -41,6 +45,19 @@ def layout_at_start(settings: Settings, directory: DataDirectory) -> Layout:
         {name: {"dbs": each.dbs, "options": each.options} for name, each in records.items()},
         [workers.get(db, UNUSED) for db in range(max(workers) + 1)],
     )
+
+
+def _stored_layout(settings: Settings, stored: Manifest) -> Layout:
+    """A `databases` that was raised live stands until the configuration changes, or else a server
+    that has keys in the new dbs could not start again without an edit.
+    """
+    grown_from = 0
+    if stored.grown_databases[:1] == [settings.databases]:
+        grown_from, databases = stored.grown_databases
+        _log.info("databases stays %d, as CONFIG SET made it, and not %d", databases, grown_from)
+        settings = replace(settings, databases=databases)
+    parts = (stored.tenants, stored.placement, stored.retired, stored.shared_workers)
+    return replace(Layout.at_start(settings, *parts), grown_from=grown_from)
 
 
 def _records_to_import(settings: Settings, directory: DataDirectory) -> dict[str, TenantRecord]:

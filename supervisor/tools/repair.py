@@ -61,6 +61,8 @@ def repair(examiner: Examiner, has_manifest: bool) -> None:
         tenants=old.tenants,
         tenant_functions=old.tenant_functions,
         retired=old.retired,
+        shared_workers=old.shared_workers,
+        grown_databases=old.grown_databases,
     ).with_functions(libraries)
     trio.run(directory.commit, lambda _: repaired)
     trio.run(directory.remove_unused)

@@ -16,7 +16,7 @@ def test_hidden_directives_must_be_spelt_out():
 
 
 def test_everything_can_be_set_to_what_get_gives():
-    settings = Settings(db_name={1: "my cache", 2: "it's"}, db_shard={3: 0}, unixsocketperm=0o700)
+    settings = Settings(db_name={1: "my cache", 2: "it's"}, db_shard={3: "0"}, unixsocketperm=0o700)
     pairs = config_get(settings, [b"*"])
     assert config_get(config_set(settings, pairs), [b"*"]) == pairs
 

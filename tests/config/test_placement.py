@@ -5,7 +5,7 @@ from shardkv.config.settings import Settings
 
 
 def test_dbs_take_turns_unless_pinned():
-    assert placement(Settings(workers=3, databases=5, db_shard={3: 2})) == [0, 1, 2, 2, 1]
+    assert placement(Settings(workers=3, databases=5, db_shard={3: "2"})) == [0, 1, 2, 2, 1]
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ def test_dbs_take_turns_unless_pinned():
         (64, Settings(), 16),
         (8, Settings(workers=1), 1),
         (8, Settings(workers=4, databases=1), 1),
-        (2, Settings(db_shard={0: 4}), 5),
+        (2, Settings(db_shard={0: "4"}), 5),
     ],
 )
 def test_worker_count(cores, settings, workers, monkeypatch):

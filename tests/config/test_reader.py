@@ -62,7 +62,7 @@ def test_file_as_windows_saves_it():
         ('save 900 1\nsave ""', "save", []),
         ('rename-command FLUSHALL ""', "rename_command", {"flushall": ""}),
         ("user a on >x\nuser b", "user", [["a", "on", ">x"], ["b"]]),
-        ("db-shard 3 0\ndb-shard 4 1", "db_shard", {3: 0, 4: 1}),
+        ("db-shard 3 0\ndb-shard 4 1", "db_shard", {3: "0", 4: "1"}),
         ('tls-protocols "TLSv1.3 TLSv1.2"', "tls_protocols", "tlsv1.2 tlsv1.3"),
         ("notify-keyspace-events EKg$lshzxetd", "notify_keyspace_events", "AKE"),
     ],

@@ -51,6 +51,7 @@ class Server:
             "port": PORT,
             "dir": self.directory,
             "databases": DATABASES,
+            "auto-isolate": 0,  # It goes by the real CPU clock.
             "appendonly": "yes",
             "rdbcompression": "no",
             "enable-debug-command": "yes",
