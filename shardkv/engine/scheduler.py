@@ -22,6 +22,7 @@ from typing import Any, Final, final
 
 from mypy_extensions import i64
 
+from shardkv.engine.fifo import Fifo
 from shardkv.engine.surroundings import NO_DB
 
 LONGEST_TURN: Final = 0.001
@@ -36,7 +37,6 @@ _LONGEST_SYNCED_TURN: Final = 0.05
 ALONE_AFTER: Final = 1.0  # A queue is alone once no other has run for this long.
 TURN_AFTER_HOLD: Final = 0.004
 _NO_LIMIT: Final = 1e9
-_COMPACT_AT: Final = 256
 
 
 @final
@@ -46,28 +46,7 @@ class RunQueue:
         self.used = 0.0
         self.busy_period: i64 = -1  # The one in which `used` was last brought up to date.
         self.is_listed = False
-        self._items: list[Any] = []
-        self._head: i64 = 0
-
-    def is_empty(self) -> bool:
-        return self._head == len(self._items)
-
-    def push(self, item: Any) -> None:
-        self._items.append(item)
-
-    def pop(self) -> Any:
-        """A list, since a deque's methods cost several times as much when compiled."""
-        items = self._items
-        item = items[self._head]
-        items[self._head] = None
-        self._head += 1
-        if self._head == len(items):
-            items.clear()
-            self._head = 0
-        elif self._head >= _COMPACT_AT and self._head * 2 >= len(items):
-            self._items = items[self._head :]
-            self._head = 0
-        return item
+        self.items = Fifo()
 
 
 @final
@@ -133,7 +112,7 @@ class Scheduler:
 
     def add(self, queue: RunQueue, item: Any) -> None:
         """Call it only before `begin_turn`."""
-        queue.push(item)
+        queue.items.push(item)
         self.waiting += 1
         if not queue.is_listed:
             queue.is_listed = True
@@ -160,13 +139,13 @@ class Scheduler:
         queues = self._queues
         while self._at < len(queues) and now < self._deadline and not self._is_cut_short:
             queue = queues[self._at]
-            if queue.used <= self._allowance and not queue.is_empty():
+            if queue.used <= self._allowance and queue.items.size():
                 if queue is not self._last_served:
                     self._last_served = queue
                     self._last_shared = self._last_served_at
                 self._last_served_at = now
                 self.waiting -= 1
-                return queue.pop()
+                return queue.items.pop()
             self._at += 1
         return None
 
@@ -223,7 +202,7 @@ class Scheduler:
         """True if there were any."""
         queues = self._queues
         for queue in queues:
-            queue.is_listed = not queue.is_empty()
+            queue.is_listed = queue.items.size() > 0
         self._queues = [queue for queue in queues if queue.is_listed]
         return len(self._queues) < len(queues)
 

@@ -11,15 +11,14 @@ Meanwhile its clients that cause many events are held back (see `Connection.adva
 lanes get their share of each turn.
 """
 
-from collections import deque
 from collections.abc import Callable
 from typing import Any, Final, final
 
 from mypy_extensions import i64
 
+from shardkv.engine.fifo import Fifo
 from shardkv.engine.scheduler import Usage
 from shardkv.engine.surroundings import Events
-from shardkv.ipc.messages import Event
 from shardkv.ipc.scoreboard import tenant_bit
 
 # These are no procedures, but must take their place in the order of delivery. Like the procedures,
@@ -35,10 +34,20 @@ _NO_LIMIT: Final = 1 << 62
 
 
 @final
+class QueuedEvent:
+    def __init__(self, stamp: i64, procedure: str, args: Any, payer: i64) -> None:
+        self.stamp = stamp
+        self.procedure = procedure
+        self.args = args
+        self.payer = payer
+
+
+@final
 class _Lane:
-    def __init__(self, usage: Usage, time_left: i64) -> None:
+    def __init__(self, tenant: i64, usage: Usage, time_left: i64) -> None:
+        self.tenant = tenant
         self.usage = usage
-        self.due: deque[Event] = deque()
+        self.due = Fifo()
         self.time_left = time_left  # in this turn
 
 
@@ -60,7 +69,8 @@ class EventOrder(Events):
         self._usage_of = usage_of
         self._clock = clock
         self._lanes: dict[int, _Lane] = {}  # By tenant. Empty ones go when the next turn begins.
-        self._later: list[Event] = []
+        self._later: list[QueuedEvent] = []
+        self._is_sorted = True
         self._is_running = False
         self._has_collected = False  # in this turn, since the clients were read
         self._slice: i64 = _SLICE
@@ -70,12 +80,15 @@ class EventOrder(Events):
     def add(self, name: str, args: Any) -> None:
         self.add_stamped(self._clock(), name, args, self.payer)
 
-    def add_stamped(self, stamp: int, procedure: str, args: Any, payer: int) -> None:
-        self._later.append((stamp, procedure, args, payer))
+    def add_stamped(self, stamp: i64, procedure: str, args: Any, payer: i64) -> None:
+        later = self._later
+        if later and stamp < later[-1].stamp:
+            self._is_sorted = False
+        later.append(QueuedEvent(stamp, procedure, args, payer))
         self.waiting += 1
 
-    def queued(self) -> list[Event]:
-        return [event for lane in self._lanes.values() for event in lane.due] + self._later
+    def queued(self) -> list[QueuedEvent]:
+        return [event for lane in self._lanes.values() for event in lane.due.items()] + self._later
 
     def begin_turn(self, is_alone: bool) -> None:
         """Lanes that are behind get as much time as the rest of the last turn took, by weight."""
@@ -83,7 +96,7 @@ class EventOrder(Events):
         self._slice = i64(_SLICE_WHEN_ALONE) if is_alone else i64(_SLICE)
         if not self._lanes:
             return
-        self._lanes = {tenant: lane for tenant, lane in self._lanes.items() if lane.due}
+        self._lanes = {tenant: lane for tenant, lane in self._lanes.items() if lane.due.size()}
         now: i64 = self._clock()
         others = now - self._turn_began - self._delivering
         self._turn_began, self._delivering = now, 0
@@ -125,7 +138,7 @@ class EventOrder(Events):
 
     def _begin_round(self) -> None:
         self._has_collected = True
-        horizon = self._clock()
+        horizon: i64 = self._clock()
         self._is_running = True
         try:
             self._collect()
@@ -136,42 +149,48 @@ class EventOrder(Events):
             return
         if not self._lanes:
             self._turn_began, self._delivering = horizon, 0
-        later.sort(key=_stamp_of)
+        if not self._is_sorted:
+            later.sort(key=_stamp_of)
+            self._is_sorted = True
         self._later = []
+        lane: _Lane | None = None
         for event in later:
-            if event[0] > horizon:
+            if event.stamp > horizon:
                 self._later.append(event)
-            else:
-                self._lane_of(event[2][0]).due.append(event)
+                continue
+            tenant: i64 = event.args[0]
+            if lane is None or lane.tenant != tenant:
+                lane = self._lane_of(tenant)
+            lane.due.push(event)
 
-    def _lane_of(self, tenant: int) -> _Lane:
+    def _lane_of(self, tenant: i64) -> _Lane:
         lane = self._lanes.get(tenant)
         if lane is None:
-            lane = self._lanes[tenant] = _Lane(self._usage_of(tenant), self._slice)
+            lane = self._lanes[tenant] = _Lane(tenant, self._usage_of(tenant), self._slice)
         return lane
 
     def _deliver_lane(self, lane: _Lane) -> bool:
         """True if that has emptied it."""
         events = lane.due
-        if not events:
+        if not events.size():
             return True
         began: i64 = self._clock()
         now = began
         self._is_running = True
         try:
-            while events and (now - began < lane.time_left or len(events) > _MOST_WAITING):
-                _, procedure, args, payer = events.popleft()
+            while events.size() and (now - began < lane.time_left or events.size() > _MOST_WAITING):
+                event: QueuedEvent = events.pop()
                 self.waiting -= 1
-                self._run(procedure, args)
+                self._run(event.procedure, event.args)
                 before = now
                 now = self._clock()
-                lane.usage.account(payer).charge(float(now - before) / 1e9)
+                lane.usage.account(event.payer).charge(float(now - before) / 1e9)
         finally:
             self._is_running = False
         lane.time_left -= now - began
         self._delivering += now - began
-        return len(events) == 0
+        return events.size() == 0
 
 
-def _stamp_of(event: Event) -> int:
-    return event[0]
+def _stamp_of(event: QueuedEvent) -> int:
+    return event.stamp

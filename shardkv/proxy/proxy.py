@@ -144,7 +144,7 @@ class Proxy(EventLoop):
                 self._events.emit(
                     INVALIDATE_ALL, namespace.id, EVERY_DB
                 )  # What it tracked is lost.
-        answered = {args[1] for _, name, args, _ in self._events.queued() if name == BATCH_ENDED}
+        answered = {each.args[1] for each in self._events.queued() if each.procedure == BATCH_ENDED}
         for each in list(self.connections.by_id.values()):
             connection = cast(ProxyConnection, each)
             is_away = connection.state in (RELAYED, LENT) and connection.client.id not in answered
@@ -162,8 +162,8 @@ class Proxy(EventLoop):
                 self._events.add_stamped(batch[0], BATCH_ENDED, ended, client.db)
             else:
                 self._finish_batch(batch)
-        for stamp, name, args, payer in cast(list[Any], results.events):
-            self._events.add_stamped(stamp, name, args, payer)
+        for event in cast(list[list[Any]], results.events):
+            self._events.add_stamped(event[0], event[1], event[2], event[3])
 
     def _collect(self) -> None:
         """Read every link on which the scoreboard shows that results have been sent."""
