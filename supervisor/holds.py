@@ -118,12 +118,15 @@ class Hold:
 
     async def step(self, child: Child, request: Pending) -> Answer:
         await request.answered.wait()
-        self.broken |= request.answer.error == DIED
-        if request.answer.unlogged:
+        self.note_step(child, request.answer)
+        return request.answer
+
+    def note_step(self, child: Child, answer: Answer) -> None:
+        self.broken |= answer.error == DIED
+        if answer.unlogged:
             self.writers.add(child)
         else:
             self.writers.discard(child)  # A script has taken its writes back.
-        return request.answer
 
 
 class _RecentDelays:
@@ -196,25 +199,25 @@ class Holds:
             driver.send(Answer(wanted.ticket))
             await self._drive(hold, driver, 0)
 
-    async def forward(self, asker: Child, step: Forward) -> None:
-        hold = self._driving.get(asker)
+    def forward(self, asker: Child, step: Forward) -> None:
+        """It takes no task, which would cost more than the step, while workers stand still."""
+        hold = None if step.process == PROXY_NUMBER else self._driving.get(asker)
         target = self._fleet.children.get(step.process)
-        if target is None:
-            if hold is not None and step.process != PROXY_NUMBER:
-                hold.broken = True
-            answer = Answer(0, error=DIED)
-        elif step.process == PROXY_NUMBER:
-            request = target.request(Invoke, step.procedure, step.args)
-            await request.answered.wait()
-            answer = request.answer
-        elif hold is not None and target in hold.stops:
-            request = target.request(Step, step.procedure, step.args, step.now, step.replaying)
-            answer = await hold.step(target, request)
+
+        def pass_back(answer: Answer) -> None:
+            if hold is not None and target is not None:
+                hold.note_step(target, answer)
+            asker.send(Answer(step.ticket, *answer[1:]))
+
+        if target is not None and step.process == PROXY_NUMBER:
+            target.request(Invoke, step.procedure, step.args).then(pass_back)
+        elif target is not None and hold is not None and target in hold.stops:
+            fields = (step.procedure, step.args, step.now, step.replaying)
+            target.request(Step, *fields).then(pass_back)
         else:
             if hold is not None:
-                hold.broken = True  # the worker that it had paused has been replaced
-            answer = Answer(0, error=OUT_OF_REACH)
-        asker.send(answer._replace(ticket=step.ticket))
+                hold.broken = True  # The worker that it had paused has died.
+            asker.send(Answer(step.ticket, error=DIED if target is None else OUT_OF_REACH))
 
     @contextlib.contextmanager
     def _new_hold(self, writes: bool) -> Iterator[Hold]:
@@ -266,7 +269,7 @@ class Holds:
         if child not in hold.stops:
             asked_at = trio.current_time()
             hold.stops[child] = stop = child.request(Pause, hold.writes)
-            stop.on_answer = lambda _: self._delays.note(child.number, asked_at)
+            stop.then(lambda _: self._delays.note(child.number, asked_at))
         return hold.stops[child]
 
     async def _add(self, hold: Hold, number: int, needs_log: bool) -> None:

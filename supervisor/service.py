@@ -325,7 +325,7 @@ class Service:
                 case m.ExtendHold():
                     in_task(self._holds.extend, child, message)
                 case m.Forward():
-                    in_task(self._holds.forward, child, message)
+                    self._holds.forward(child, message)
                 case m.SyncLogs():
                     in_task(_answer, child, message.ticket, self.sync_logs)
                 case m.CountReplicas():

@@ -20,6 +20,12 @@ class Pending:
         self.answer = Answer(0, error=DIED)
         self.on_answer: Callable[[Answer], None] | None = None
 
+    def then(self, on_answer: Callable[[Answer], None]) -> None:
+        if self.answered.is_set():
+            on_answer(self.answer)
+        else:
+            self.on_answer = on_answer
+
     def resolve(self, answer: Answer) -> None:
         self.answer = answer
         self.answered.set()
