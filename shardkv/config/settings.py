@@ -41,6 +41,7 @@ from shardkv.config.kinds import (
 )
 from shardkv.config.master_address import HostAndPort
 from shardkv.config.tenant_options import TenantLines, WorkerPin
+from shardkv.config.times import Duration
 
 MB = 2**20
 
@@ -155,6 +156,9 @@ class Settings:
     )
     auto_aof_rewrite_min_size: int = directive(
         SIZE, 64 * MB, "Smallest log that is rewritten unasked."
+    )
+    keep_history: int = directive(
+        Duration(), 0, "How long older logs are kept for `shardkv restore --until`; 0 is off."
     )
     no_appendfsync_on_rewrite: bool = directive(
         FLAG, False, "Leaves the log unsynced during a snapshot or rewrite."

@@ -14,7 +14,7 @@ import trio
 from shardkv.config.layout import UNUSED
 from shardkv.ipc.messages import Import, Loaded
 from shardkv.ipc.scoreboard import Scoreboard
-from shardkv.persistence.files import FileError, as_file_error
+from shardkv.persistence.files import FileError, as_file_error, sync_path
 from shardkv.protocol.errors import DIED, ReplyError
 from shardkv.scripting.source import library_name
 from shardkv_supervisor.children.child import Child
@@ -41,6 +41,7 @@ class Conversion:
         self._progress = progress
         self._layout = fleet.layout
         self._records: dict[str, TenantRecord] = {}  # The tenants in the file that is imported.
+        self._unfinished: dict[str, int] = {}  # Old logs, and where what did not count begins.
         self._wanted = replace(
             Manifest.empty(len(fleet.workers), []),
             tenant_functions=directory.manifest.tenant_functions,
@@ -173,7 +174,7 @@ class Conversion:
 
         Only one old shard is in memory at a time, which is no more than its worker needed.
         """
-        directory, wanted = self._directory, self._wanted
+        directory, wanted = self._directory, replace(self._wanted, timeline=old.timeline)
         _log.info("converting the files of %d workers to the new placement", old.workers)
         with contextlib.ExitStack() as cleanup:
             names = [cleanup.enter_context(directory.temporary_name("part")) for _ in wanted.shards]
@@ -188,6 +189,9 @@ class Conversion:
                 await trio.to_thread.run_sync(join_files, paths, directory.file(target, name))
                 for path in paths:
                     await trio.to_thread.run_sync(os.unlink, path)
+        for path, size in self._unfinished.items():  # The history may keep these logs.
+            os.truncate(path, size)
+            await trio.to_thread.run_sync(sync_path, path)
         pristine = directory.never_held_data()
         await directory.commit(
             lambda _: replace(wanted, snapshot=name, functions=old.functions, pristine=pristine)
@@ -202,6 +206,7 @@ class Conversion:
                 LoadPhase(f"converting shard-{shard}", scoreboard, sizes),
                 [child.ask(directory.load_order(shard, True))],
             )
+            self._unfinished |= loaded.truncate_to
             homeless = [db for db in loaded.keys if placement[db : db + 1] in ([], [UNUSED])]
             if homeless:
                 highest = max(homeless)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardkv.config.layout import Layout
+from shardkv_supervisor.persistence.timeline import FOREVER, Segment, Timeline
 
 FORMAT = 2
 
@@ -47,6 +48,9 @@ class ShardFiles:
     # Move logs to replay last. Either the worker was absent when the others were saved, or they
     # record a FLUSHALL that ran while the log was off.
     moves: list[str] = field(default_factory=list)
+    # The first time, in Unix milliseconds, that the base and logs reach. Left at 0, it becomes the
+    # time of the commit.
+    since: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,7 @@ class Manifest:
     # The fingerprints of the snapshots that shardkv has published. A name has two while its file is
     # being replaced.
     published: dict[str, list[str]] = field(default_factory=dict)
+    timeline: Timeline = field(default_factory=Timeline)
 
     @staticmethod
     def empty(workers: int, placement: list[int]) -> "Manifest":
@@ -94,6 +99,14 @@ class Manifest:
 
     def names(self, shard: int) -> set[str]:
         return {*self.load_names(shard), *filter(None, [self.snapshot])}
+
+    def segments(self) -> list[Segment]:
+        """The kept ones, oldest first, and then the live ones."""
+        shards = enumerate(self.shards)
+        live = [
+            Segment(n, s.since, FOREVER, s.base, s.logs) for n, s in shards if s.since and s.logs
+        ]
+        return [*self.timeline.kept, *live]
 
     def has_logs(self) -> bool:
         return any(files.logs for files in self.shards)
@@ -139,6 +152,8 @@ class Manifest:
         texts = texts or FieldTexts()
         fields = {"format": FORMAT, **_changed_fields(self, Manifest([], []))}
         fields["shards"] = [_changed_fields(files, ShardFiles()) for files in self.shards]
+        if "timeline" in fields:
+            fields["timeline"] = _changed_fields(self.timeline, Timeline())
         lines = [f" {texts.of(name, value)}," for name, value in fields.items()]
         return "\n".join(["{", *lines, f' "checksum": {_checksum(fields, texts)}', "}\n"]).encode()
 
@@ -157,12 +172,13 @@ class Manifest:
         del fields["format"]
         try:
             entries = _entries_of_format_1(fields) if version == 1 else fields.pop("shards")
+            fields["timeline"] = Timeline.decode(fields.get("timeline", {}))
             return Manifest(shards=[_shard_files(**entry) for entry in entries], **fields)
         except (TypeError, KeyError):
             raise NewerFormatError("its fields are newer than this shardkv") from None
 
 
-def _changed_fields(value: Manifest | ShardFiles, blank: Manifest | ShardFiles) -> dict[str, Any]:
+def _changed_fields(value: object, blank: object) -> dict[str, Any]:
     return {name: each for name, each in vars(value).items() if each != getattr(blank, name)}
 
 

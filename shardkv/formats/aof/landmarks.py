@@ -15,7 +15,7 @@ from shardkv.protocol.parser import RequestParser
 FLUSH: Final = "flush"
 RESTORE: Final = "restore"
 SWAP: Final = "swap"
-JOIN: Final = "join"  # The db was off, and here is logged whole.
+JOIN: Final = "join"  # The db was off, and here the keys that it had are logged.
 
 _ANY_LENGTH: Final = 1 << 62
 _PIECE: Final = 1 << 20
@@ -73,9 +73,12 @@ class LogSurvey:
                 name, args = parser.name.upper(), parser.args
                 if name == b"SELECT":
                     selected = _db_at(args, 0)
+                elif is_joining:
+                    if name != b"FLUSHDB":
+                        self.landmarks.append(Landmark(JOIN, selected, selected, time, offset))
+                        return
                 elif name == b"FLUSHDB":
-                    kind = JOIN if is_joining else FLUSH
-                    self.landmarks.append(Landmark(kind, selected, selected, time, offset))
+                    self.landmarks.append(Landmark(FLUSH, selected, selected, time, offset))
                 elif name == b"SWAPDB":
                     first, second = _db_at(args, 0), _db_at(args, 1)
                     self.landmarks.append(Landmark(SWAP, first, second, time, offset))

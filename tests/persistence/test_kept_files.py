@@ -1,0 +1,62 @@
+"""History makes way on a disk that is full. The disk here is full for as long as a file exists."""
+
+import errno
+import os
+
+import pytest
+
+from shardkv.persistence import aof
+from shardkv.persistence.files import lack_of_room
+from shardkv.persistence.kept_files import kept_folders
+
+
+@pytest.fixture
+def log(tmp_path):
+    for name in ("1000-0", "999-1", "2000-0"):
+        (tmp_path / "history" / name).mkdir(parents=True)
+        (tmp_path / "history" / name / "log-1.aof").write_bytes(b"old")
+    (tmp_path / "shard-0").mkdir()
+    (tmp_path / "shard-0/log-2.aof").touch()
+    return tmp_path / "shard-0/log-2.aof"
+
+
+def fail_while_kept(monkeypatch, log, module, name, code=errno.ENOSPC):
+    def call(*arguments, real=getattr(module, name)):
+        if (log.parents[1] / "history/1000-0").exists():
+            raise OSError(code, os.strerror(code))
+        return real(*arguments)
+
+    monkeypatch.setattr(module, name, call)
+
+
+def left(log):
+    return [folder.name for folder in kept_folders(log.parents[1])]
+
+
+@pytest.mark.parametrize(("module", "name"), [(os, "writev"), (os, "fdatasync"), (aof, "reserve")])
+def test_a_log_gives_up_the_oldest_history_and_does_not_fail(monkeypatch, log, module, name):
+    fail_while_kept(monkeypatch, log, module, name)
+    appended = aof.AppendLog(str(log))
+    assert appended.append([b"effects"], True)
+    appended.close()
+    assert [log.read_bytes().count(b"effects"), appended.failure, left(log)] == [1, "", ["2000-0"]]
+
+
+def test_nothing_is_given_up_in_vain(monkeypatch, log):
+    fail_while_kept(monkeypatch, log, os, "posix_fallocate")
+    fail_while_kept(monkeypatch, log, os, "writev", errno.EIO)
+    appended = aof.AppendLog(str(log))
+    assert not appended.append([b"effects"], False)
+    appended.close()
+    assert lack_of_room(str(log), 0, 1 << 60)
+    assert len(left(log)) == 3
+    assert [lack_of_room(str(log), 0, 100), left(log)] == ["", ["2000-0"]]
+
+
+def test_a_reader_keeps_no_space_and_a_file_in_use_keeps_its_data(monkeypatch, log):
+    history, snapshot = log.parents[1] / "history", log.with_name("dump-1.rdb")
+    os.link(history / "999-1/log-1.aof", snapshot)
+    fail_while_kept(monkeypatch, log, os, "posix_fallocate")
+    with (history / "1000-0/log-1.aof").open("rb") as reader:
+        assert not lack_of_room(str(log), 0, 100)
+        assert [reader.read(), snapshot.read_bytes()] == [b"", b"old"]
