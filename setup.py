@@ -3,6 +3,7 @@
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
@@ -56,15 +57,15 @@ PRELUDE = '#include "CPy.h"\n' + "".join(
 )
 MODULES_PER_UNIT = 12
 CORES = len(os.sched_getaffinity(0))
+COMPILER = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC"))
 
 
 def wants_compiling() -> bool:
     # An editable install would go on running a stale extension after an edit.
     building_a_wheel = "bdist_wheel" in sys.argv or "build_ext" in sys.argv
-    compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC"))[0]
     has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
     allowed = os.environ.get("SHARDKV_COMPILE") != "no"
-    return building_a_wheel and allowed and has_headers and shutil.which(compiler) is not None
+    return building_a_wheel and allowed and has_headers and shutil.which(COMPILER[0]) is not None
 
 
 def modules(selection: dict[str, str]) -> list[Path]:
@@ -102,6 +103,10 @@ def extensions() -> list[Extension]:
         "-ftree-vectorize",
         "-finline-limit=200",
     ]
+    # Inlining across units saves up to a tenth of a command. Clang would need a linker plugin.
+    if "Free Software Foundation" in subprocess.check_output([*COMPILER, "--version"], text=True):
+        library.extra_compile_args.append("-flto")
+        library.extra_link_args = [*library.extra_link_args, f"-flto={CORES}", "-w"]
     return [library, *shims]
 
 

@@ -140,31 +140,33 @@ def run(call: Call) -> None:
     """Run `call.command` with no checks. Its error, if any, is the reply and `call.failure`."""
     command = call.command
     keyspace = call.context.keyspace
-    execution = keyspace.execution
-    execution.reading = command.flags & (READONLY | ALSO_READS) != 0
-    execution.writing = command.flags & WRITE != 0
-    changes = keyspace.journal.changes
+    journal = keyspace.journal
+    writes = command.flags & WRITE != 0
+    keyspace.execution.reading = command.flags & (READONLY | ALSO_READS) != 0
+    keyspace.execution.writing = writes
+    changes = journal.changes
     start = call.reply.size()
     call.logged = call.unserved = False
     call.failure = None
     handler = command.handler
     assert handler is not None
-    if command.flags & WRITE:
-        keyspace.journal.begin_unit()
+    if writes:
+        journal.begin_unit()
     try:
         handler(call)
     except ReplyError as error:
         _fail(call, start, error.text)
-        if keyspace.journal.changes != changes and not call.logged:
+        if journal.changes != changes and not call.logged:
             _log_half_done(call)  # Logging the command itself would make the replay fail.
     except Exception:
         _log.exception("%s failed unexpectedly for %s", command.name.decode(), client_label(call))
         _fail(call, start, INTERNAL)
         _log_half_done(call)
-    if command.flags & WRITE and keyspace.journal.changes != changes:
-        if not call.logged:
-            keyspace.journal.record(call.db.index, command.word, call.args)
-        keyspace.journal.end_unit()
+    if writes and journal.changes != changes:
+        if journal.enabled:
+            if not call.logged:
+                journal.record(call.db.index, command.word, call.args)
+            journal.end_unit()
         if keyspace.lazyfree.has_grown:
             keyspace.lazyfree.keep_bounded(keyspace.footprint())
 
