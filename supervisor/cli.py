@@ -31,6 +31,8 @@ Usage:
   shardkv top                             Show what workers and dbs are doing.
   shardkv backup [OPTIONS] FILE           Save the server, a --tenant or a --db.
   shardkv restore OPTIONS FILE            Load a --tenant or --db from RDB.
+  shardkv restore OPTIONS --until TIME    Put one back as it was at TIME.
+  shardkv history                         List the times and flushes in reach.
   shardkv check FILE | [--repair] DIR     Verify a backup or a data directory.
   shardkv COMMAND --help                  List a command's options.
   shardkv --help all                      List every directive.
@@ -39,7 +41,7 @@ Usage:
 Common directives:"""
 _COMMON = "port bind requirepass dir appendonly maxmemory workers metrics-port logfile"
 # Modules of tools/, each with a main(arguments).
-_TOOLS = ("backup", "check", "migrate", "restore", "tenant", "top")
+_TOOLS = ("backup", "check", "history", "migrate", "restore", "tenant", "top")
 _OWN_WORDS = (*_TOOLS, "--check-config", "--help", "--version")
 
 

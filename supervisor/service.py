@@ -143,6 +143,7 @@ class Service:
                 self._nursery.start_soon(self._serve_metrics)
                 self._nursery.start_soon(self._notifier.keep_reporting, self, self._progress)
                 await self._start()
+                self._nursery.start_soon(backups.history.retention.watch)
                 if on_ready is not None:
                     on_ready()
                 await self.persistence.watch()

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import trio
 
-from shardkv.commands.admin.server import PrepareLibraries, Selection, Transfer, Upload
+from shardkv.commands.admin.server import Past, PrepareLibraries, Selection, Transfer, Upload
 from shardkv.engine.client import REPLICA, Client
 from shardkv.engine.shared_state import KILLED, SharedState
 from shardkv.persistence.files import FileError, describe
@@ -103,15 +103,25 @@ class _SocketTransfer:
     async def restore(
         self, selection: Selection, upload: Upload, prepare_libraries: PrepareLibraries
     ) -> dict[bytes, int]:
-        def progress() -> bytes:
-            return b":%d\r\n" % self._backups.progress(selection)
-
         with self._counted(selection), _as_replies():
             async with self._backups.spool(selection, upload.size) as file:
                 await self.send(b"+CONTINUE\r\n")
                 await self._receive_into(file, upload.size)
-                async with background_tasks(self._watch_for_end, lambda: self._pulse(progress)):
+                async with self._attended(lambda: b":%d\r\n" % self._backups.progress(selection)):
                     return await self._backups.restore(selection, file, upload, prepare_libraries)
+
+    async def restore_past(self, selection: Selection, past: Past) -> dict[bytes, int]:
+        backups = self._backups
+        with self._counted(selection), _as_replies(), contextlib.ExitStack() as files:
+            async with self._attended(lambda: b":0\r\n"):
+                file = await backups.take_past(selection, past, files)
+            async with self._attended(lambda: b":%d\r\n" % backups.progress(selection)):
+                return await backups.restore(selection, file, Upload(0, replace=past.replace), None)
+
+    async def list_history(self, selection: Selection) -> dict[bytes, object]:
+        with self._counted(selection), _as_replies():
+            async with self._attended(lambda: b"+WAIT\r\n"):
+                return await self._backups.list_history(selection)
 
     async def send(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -140,6 +150,10 @@ class _SocketTransfer:
                     raise ConnectionAbortedError
             size -= await trio.to_thread.run_sync(file.write, data)
         await trio.to_thread.run_sync(file.seek, 0)
+
+    def _attended(self, frame: Callable[[], bytes]) -> contextlib.AbstractAsyncContextManager[None]:
+        """For work that the client waits for, and that ends if it leaves."""
+        return background_tasks(self._watch_for_end, lambda: self._pulse(frame))
 
     async def _pulse(self, frame: Callable[[], bytes]) -> None:
         """Send a frame now and then, so that the client does not time out and we see it leave."""

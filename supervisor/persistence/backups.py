@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import trio
 
-from shardkv.commands.admin.server import PrepareLibraries, Selection, Upload
+from shardkv.commands.admin.server import Past, PrepareLibraries, Selection, Upload
 from shardkv.config.tenant import HOST, Tenant
 from shardkv.engine.db_numbers import DbNumbers
 from shardkv.engine.scripts.libraries import code_size, library_codes
@@ -34,6 +34,7 @@ from shardkv_supervisor.children.child import all_values
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.directory import DataDirectory
+from shardkv_supervisor.persistence.history import History
 from shardkv_supervisor.persistence.scheduler import Saves
 from shardkv_supervisor.persistence.snapshot_set import begin_part
 from shardkv_supervisor.persistence.tenant_records import as_fields, find_tenant
@@ -55,6 +56,7 @@ class Backups:
         self._holds = holds
         self._directory = directory
         self._saves = saves
+        self.history = History(fleet, holds, directory)
         self._promised = {False: 0, True: 0}  # The bytes of uploads, on disk and in memory.
 
     async def take(
@@ -74,8 +76,7 @@ class Backups:
     @contextlib.asynccontextmanager
     async def spool(self, selection: Selection, size: int) -> AsyncIterator[BinaryIO]:
         """Make a file for an upload, unless the restore is sure to be refused."""
-        if len(self._workers(self._numbers(selection))) > 1:
-            raise ReplyError(_SEVERAL_WORKERS)
+        self._require_one_worker(selection)
         tenant = selection.tenant
         if tenant is not None and selection.by_tenant and tenant.number("maxmemory"):
             limit = 2 * tenant.buffer_limit(self._fleet.shared.settings)
@@ -92,15 +93,47 @@ class Backups:
             finally:
                 self._promised[in_memory] -= size
 
+    async def take_past(
+        self, selection: Selection, past: Past, files: contextlib.ExitStack
+    ) -> BinaryIO:
+        """Make the file that a restore to a point in time loads. It has the target's numbers."""
+        self._require_one_worker(selection)
+
+        def numbers() -> dict[int, int]:
+            sources, targets = self._numbers(past.source), self._numbers(selection)
+            return sources if selection.db is None else dict.fromkeys(sources, *targets.values())
+
+        until = self.history.within_reach(numbers(), selection.db is None, past.until)
+        file = files.enter_context(await self._nameless_file(in_memory=False))
+        await self.history.write_past(numbers, selection.db is None, until, file, self._room(False))
+        return file
+
+    async def list_history(self, selection: Selection) -> dict[bytes, object]:
+        tenant, layout = selection.tenant, self._fleet.layout
+        if selection.db is not None:
+            return await self.history.listing([(tenant, self._numbers(selection), False)])
+        if tenant is not None:
+            return await self.history.listing([(tenant, self._numbers(selection), True)])
+        tenants = [
+            (t, self._numbers(Selection(t, None, False)), True) for t in layout.tenants.values()
+        ]
+        own = set(range(layout.databases)).difference(*(dbs for _, dbs, _ in tenants))
+        return await self.history.listing(
+            [*((None, {db: db}, False) for db in sorted(own)), *tenants]
+        )
+
     async def restore(
-        self, selection: Selection, file: BinaryIO, upload: Upload, prepare: PrepareLibraries
+        self, selection: Selection, file: BinaryIO, upload: Upload, prepare: PrepareLibraries | None
     ) -> dict[bytes, int]:
-        """All that can be refused is tried first. Then the keys are swapped in, all at once."""
+        """All that can be refused is tried first. Then the keys are swapped in, all at once.
+
+        Without `prepare`, a whole tenant keeps its libraries.
+        """
         tenant, numbers = selection.tenant, self._numbers(selection)
         (worker,) = self._workers(numbers)
         file_numbers, codes = (None, []) if tenant is None else await _examine(file, tenant, upload)
         install, growth = None, 0
-        if selection.db is None:
+        if selection.db is None and prepare is not None:
             present = self._libraries(selection)
             if not upload.replace and not set(codes).issuperset(present):
                 raise ReplyError(b"BUSYKEY The tenant has function libraries that the file lacks.")
@@ -195,6 +228,10 @@ class Backups:
         if present is None or present.id != selection.tenant.id:
             raise ReplyError(TENANT_DELETED)
         return {db: number for number, db in enumerate(present.dbs) if selection.db in (None, db)}
+
+    def _require_one_worker(self, selection: Selection) -> None:
+        if len(self._workers(self._numbers(selection))) > 1:
+            raise ReplyError(_SEVERAL_WORKERS)
 
     def _workers(self, numbers: dict[int, int]) -> list[int]:
         return sorted({self._fleet.placement[db] for db in numbers})

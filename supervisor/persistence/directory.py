@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -14,6 +15,7 @@ import trio
 from shardkv.formats.errors import Fault
 from shardkv.ipc.messages import Load
 from shardkv.persistence.files import FileError, create_private, describe, naming, sync_path
+from shardkv.persistence.kept_files import HISTORY, making_room
 from shardkv.persistence.loader import annotations_in
 from shardkv.worker.snapshot_job import write_rdb
 from shardkv_supervisor.errors import FatalError
@@ -25,8 +27,9 @@ from shardkv_supervisor.persistence.manifest import (
     NewerFormatError,
     ShardFiles,
 )
+from shardkv_supervisor.persistence.succession import link_into_history, succeed
 
-OWN_NAMES = {"lock", "manifest", "manifest.new", "snapshot.new"}
+OWN_NAMES = {"lock", "manifest", "manifest.new", "snapshot.new", HISTORY}
 _DATA_FILE = re.compile(r"(?:dump|base|log|moves|part)-(\d+)\.(?:rdb|aof)")
 _SHARD = re.compile(r"shard-\d+")
 
@@ -42,6 +45,10 @@ class DataDirectory:
         self.lock = lock.fd
         self.is_attached = False
         self.is_read_only = False  # It has data to load, but can never be attached.
+        self.keeps_history = False
+        # Until the workers serve no data changes, so all that a start commits has this one time.
+        self.opened_at = int(time.time() * 1000)
+        self.is_served = False
         self._lock = lock
         self.manifest_path = path / "manifest"
         self.manifest = Manifest([], [])
@@ -306,6 +313,10 @@ class DataDirectory:
             else:
                 self.manifest = change(self.manifest)
 
+    async def wait_for_commit(self) -> None:
+        async with self._committing:
+            pass
+
     async def commit_snapshot(self, written: int, change: Callable[[Manifest], Manifest]) -> None:
         """Commit a snapshot of the first so many shards. Any others are newer than its instant."""
         async with self._committing:
@@ -355,13 +366,23 @@ class DataDirectory:
                     write_rdb(path, [], [])
 
     def _replace_manifest(self, manifest: Manifest) -> None:
+        manifest = succeed(
+            self.stored_manifest or Manifest([], []),
+            manifest,
+            int(time.time() * 1000) + 1 if self.is_served else self.opened_at,
+            lambda segment: self.keeps_history and link_into_history(self.path, segment),
+            self.end_of_logs,
+        )
+        making_room(str(self._draft_path), lambda: self._write_draft(manifest))
+        self._draft_path.replace(self.manifest_path)
+        self.manifest = self.stored_manifest = manifest
+        sync_path(self.path)
+
+    def _write_draft(self, manifest: Manifest) -> None:
         with naming(self._draft_path), create_private(self._draft_path) as file:
             file.write(manifest.encode(self._field_texts))
             file.flush()
             os.fsync(file.fileno())
-        self._draft_path.replace(self.manifest_path)
-        self.manifest = self.stored_manifest = manifest
-        sync_path(self.path)
 
     def _shard_directories(self) -> list[Path]:
         return [path for path in self.path.iterdir() if _SHARD.fullmatch(path.name)]

@@ -119,11 +119,12 @@ class Jobs:
             if not commits.log.is_authoritative:
                 raise ReplyError(b"the log was turned off")
             part = begin_part(child, log=directory.file(shard, log))
+            since = int(time.time() * 1000) + 1  # The base has the batches of this millisecond.
             at_instant()
         (changes,) = await write_set(directory, base, [part], library_codes(self._fleet.shared))
         await directory.commit(
             lambda old: replace(
-                old.with_shard(shard, lambda _: ShardFiles(base, [log])),
+                old.with_shard(shard, lambda _: ShardFiles(base, [log], since=since)),
                 pristine=old.pristine and not changes,
             )
         )

@@ -58,6 +58,7 @@ class Recovery:
         source = " + ".join(dict.fromkeys(names))
         if directory.is_attached:
             await self._settle_files(children, appendonly)
+        directory.is_served = True
         for child, result, shard in zip(children, results, fleet.shards(), strict=True):
             await self._serve(child, result)
             tenants = [t.name for t in fleet.layout.tenants.values() if child.number in t.workers]

@@ -1,4 +1,4 @@
-"""What `shardkv backup` and `shardkv restore` share."""
+"""What `shardkv backup`, `restore` and `history` share."""
 
 import argparse
 import contextlib
@@ -75,6 +75,7 @@ def conversation(options: argparse.Namespace) -> Iterator[Conversation]:
             advice = "(a tenant's own users leave out --tenant)"
         sys.exit(f"shardkv: {error} {advice}".rstrip())
     except OSError as error:
-        sys.exit(f"shardkv: {options.file}: {error.strerror}")
+        file = vars(options).get("file")
+        sys.exit(f"shardkv: {file}: {error.strerror}" if file else f"shardkv: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

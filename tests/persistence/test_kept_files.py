@@ -21,7 +21,9 @@ def log(tmp_path):
 
 
 def fail_while_kept(monkeypatch, log, module, name, code=errno.ENOSPC):
-    def call(*arguments, real=getattr(module, name)):
+    real = getattr(module, name)
+
+    def call(*arguments):
         if (log.parents[1] / "history/1000-0").exists():
             raise OSError(code, os.strerror(code))
         return real(*arguments)

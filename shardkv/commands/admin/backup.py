@@ -1,13 +1,17 @@
-"""Whole dbs and tenants over the wire: the DUMP and RESTORE commands, and TENANT's."""
+"""Whole dbs and tenants over the wire: the DUMP, RESTORE and HISTORY commands, and TENANT's."""
 
 from dataclasses import replace
 from functools import partial
 
-from shardkv.commands.admin.server import Selection, ServerCall, Transfer, Upload
+from shardkv.acl.selector import READ
+from shardkv.commands.admin.server import Past, Selection, ServerCall, Transfer, Upload
 from shardkv.commands.scripts.functions import prepare_libraries
 from shardkv.config.tenant import Tenant
 from shardkv.config.tenant_options import check_name
 from shardkv.config.text import to_text
+from shardkv.config.times import LAST_TIME
+from shardkv.engine.access.permissions import selector_refusal
+from shardkv.engine.access.users import UserTable
 from shardkv.engine.argspec import ALL_DBS
 from shardkv.engine.client import client_from
 from shardkv.engine.command import (
@@ -21,7 +25,7 @@ from shardkv.engine.command import (
     TAKES_SOCKET,
     WRITE,
 )
-from shardkv.engine.registry import Family
+from shardkv.engine.registry import COMMANDS, Family
 from shardkv.protocol.errors import SYNTAX, ReplyError
 from shardkv.protocol.numbers import INT64_MAX, parse_int_between
 
@@ -41,16 +45,22 @@ def _own(call: ServerCall, db: int | None) -> Selection:
 
 def _of_tenant(call: ServerCall, options: dict[bytes, bytes]) -> Selection:
     """The tenant that a subcommand of TENANT names, or one of its dbs."""
-    name = _tenant_name(call.args[1])
-    tenant = call.server.tenants.named(name)
+    tenant = _tenant_named(call, call.args[1])
+    db = _db_of(tenant, _number(options[b"DB"])) if b"DB" in options else None
+    return Selection(tenant, db, by_tenant=False)
+
+
+def _tenant_named(call: ServerCall, word: bytes) -> Tenant:
+    tenant = call.server.tenants.named(_tenant_name(word))
     if tenant is None:
-        raise ReplyError(b"ERR there is no tenant " + name.encode())
-    if b"DB" not in options:
-        return Selection(tenant, None, by_tenant=False)
-    number = _number(options[b"DB"])
+        raise ReplyError(b"ERR there is no tenant " + word)
+    return tenant
+
+
+def _db_of(tenant: Tenant, number: int) -> int:
     if number >= len(tenant.dbs):
-        raise ReplyError(b"ERR tenant %b has no db %d" % (name.encode(), number))
-    return Selection(tenant, tenant.dbs[number], by_tenant=False)
+        raise ReplyError(b"ERR tenant %b has no db %d" % (tenant.name.encode(), number))
+    return tenant.dbs[number]
 
 
 def _tenant_name(word: bytes) -> str:
@@ -75,21 +85,66 @@ def _options(args: list[bytes], *known: bytes) -> dict[bytes, bytes]:
     return options
 
 
-async def _restore(
-    call: ServerCall, selection: Selection, size: bytes, options: dict[bytes, bytes]
-) -> None:
+def _restore_options(args: list[bytes], *known: bytes) -> dict[bytes, bytes]:
+    """They follow the file's size, which becomes SIZE, or else begin with UNTIL."""
+    if args[0].upper() == b"UNTIL":
+        return _options(args[:2], b"UNTIL") | _options(args[2:], *known)
+    return {b"SIZE": args[0]} | _options(args[1:], *known)
+
+
+async def _restore(call: ServerCall, selection: Selection, options: dict[bytes, bytes]) -> None:
     if b"FROM" in options and selection.db is None:
         raise ReplyError(b"ERR FROM needs DB")
     if b"FROMTENANT" in options and selection.tenant is None:
         raise ReplyError(b"ERR FROMTENANT needs a tenant to restore into")
+    if b"UNTIL" in options:
+        until = parse_int_between(options[b"UNTIL"], -LAST_TIME, LAST_TIME)
+        past = Past(until, _source(call, selection, options), b"REPLACE" in options)
+        call.reply.tree(await _transfer_of(call).restore_past(selection, past))
+        return
     upload = Upload(
-        _number(size),
+        _number(options[b"SIZE"]),
         _number(options[b"FROM"]) if b"FROM" in options else None,
         _tenant_name(options[b"FROMTENANT"]) if b"FROMTENANT" in options else None,
         b"REPLACE" in options,
     )
     prepare = partial(prepare_libraries, _inside(call, selection.tenant))
     call.reply.tree(await _transfer_of(call).restore(selection, upload, prepare))
+
+
+def _source(call: ServerCall, target: Selection, options: dict[bytes, bytes]) -> Selection:
+    """Whose past a restore takes. The client has brought no file, so it may take only its own."""
+    tenant = target.tenant
+    if b"FROMTENANT" in options:
+        assert tenant is not None
+        if target.by_tenant and options[b"FROMTENANT"] != tenant.name.encode():
+            raise ReplyError(b"NOPERM A tenant can restore only its own past")
+        tenant = _tenant_named(call, options[b"FROMTENANT"])
+    if target.db is None:
+        source = replace(target, tenant=tenant)
+        number = 0
+    else:
+        own = target.db if target.tenant is None else target.tenant.dbs.index(target.db)
+        number = _number(options[b"FROM"]) if b"FROM" in options else own
+        source = replace(target, tenant=tenant, db=_db_of(tenant, number) if tenant else number)
+    if source != target:
+        _require_right_to_copy(call, target, number)
+    return source
+
+
+def _require_right_to_copy(call: ServerCall, target: Selection, number: int) -> None:
+    """The user must be able to restore the db of that number too, and to read all its keys."""
+    users = UserTable(call.server.shared)
+    users.refresh(call.client.user)
+    names_tenant = target.tenant is not None and not target.by_tenant
+    used = COMMANDS[b"tenant"].subcommands[b"restore"] if names_tenant else COMMANDS[b"restoredb"]
+    # That db is not replaced.
+    args = [word for word in call.args if word.upper() != b"REPLACE"]
+    if not any(
+        selector.grants_all(READ) and selector_refusal(selector, used, args, number, 0) is None
+        for selector in (users.find(call.client.user) or users.nobody).selectors
+    ):
+        raise ReplyError(b"NOPERM No permissions to read the past of that db")
 
 
 def _inside(call: ServerCall, tenant: Tenant | None) -> ServerCall:
@@ -134,8 +189,8 @@ def _implied_by_restoredb(args: list[bytes]) -> list[bytes]:
 
 
 @command(
-    "RESTOREDB size [FROM db] [FROMTENANT name] [REPLACE]",
-    "Takes an RDB file and makes one of its dbs the selected db, then closes the connection.",
+    "RESTOREDB <size | UNTIL time> [FROM db] [FROMTENANT name] [REPLACE]",
+    "Fills the selected db from an RDB file or from history, then closes the connection.",
     arity=-2,
     flags=WRITE | _FLAGS,
     categories="keyspace dangerous",
@@ -144,8 +199,8 @@ def _implied_by_restoredb(args: list[bytes]) -> list[bytes]:
     in_tenant=OWN,
 )
 async def restoredb(call: ServerCall) -> None:
-    options = _options(call.args[1:], b"FROM", b"FROMTENANT", b"REPLACE")
-    await _restore(call, _own(call, call.client.db), call.args[0], options)
+    options = _restore_options(call.args, b"FROM", b"FROMTENANT", b"REPLACE")
+    await _restore(call, _own(call, call.client.db), options)
 
 
 def _implied_by_restoreall(args: list[bytes]) -> list[bytes]:
@@ -154,8 +209,8 @@ def _implied_by_restoreall(args: list[bytes]) -> list[bytes]:
 
 
 @command(
-    "RESTOREALL size [FROMTENANT name] [REPLACE]",
-    "In a tenant, takes every db and library from an RDB file, then closes the connection.",
+    "RESTOREALL <size | UNTIL time> [FROMTENANT name] [REPLACE]",
+    "In a tenant, fills every db from an RDB file or from history, then closes the connection.",
     arity=-2,
     flags=WRITE | _FLAGS,
     categories="keyspace dangerous",
@@ -167,8 +222,8 @@ def _implied_by_restoreall(args: list[bytes]) -> list[bytes]:
 async def restoreall(call: ServerCall) -> None:
     if call.tenant is None:
         raise ReplyError(b"NOTARGET The host restores one db or one tenant at a time.")
-    options = _options(call.args[1:], b"FROMTENANT", b"REPLACE")
-    await _restore(call, _own(call, None), call.args[0], options)
+    options = _restore_options(call.args, b"FROMTENANT", b"REPLACE")
+    await _restore(call, _own(call, None), options)
 
 
 @command(
@@ -187,8 +242,8 @@ async def tenant_dump(call: ServerCall) -> None:
 
 
 @command(
-    "TENANT|RESTORE name size [DB db [FROM db]] [FROMTENANT name] [REPLACE]",
-    "Takes a tenant's dbs and libraries from an RDB file, then closes the connection.",
+    "TENANT|RESTORE name <size | UNTIL time> [DB db [FROM db]] [FROMTENANT name] [REPLACE]",
+    "Fills a tenant's dbs from an RDB file or from history, then closes the connection.",
     arity=-4,
     flags=ADMIN | WRITE | _FLAGS,
     dbs=ALL_DBS,
@@ -197,5 +252,42 @@ async def tenant_dump(call: ServerCall) -> None:
     in_tenant=REFUSED,
 )
 async def tenant_restore(call: ServerCall) -> None:
-    options = _options(call.args[3:], b"DB", b"FROM", b"FROMTENANT", b"REPLACE")
-    await _restore(call, _of_tenant(call, options), call.args[2], options)
+    options = _restore_options(call.args[2:], b"DB", b"FROM", b"FROMTENANT", b"REPLACE")
+    await _restore(call, _of_tenant(call, options), options)
+
+
+@command(
+    "HISTORYDB",
+    "Lists the selected db's history, then closes the connection.",
+    arity=1,
+    flags=READONLY | _FLAGS,
+    categories="keyspace dangerous",
+    in_tenant=OWN,
+)
+async def historydb(call: ServerCall) -> None:
+    call.reply.tree(await _transfer_of(call).list_history(_own(call, call.client.db)))
+
+
+@command(
+    "HISTORYALL",
+    "Lists the history of every db, then closes the connection.",
+    arity=1,
+    flags=ADMIN | _FLAGS,
+    dbs=ALL_DBS,
+    in_tenant=OWN,
+)
+async def historyall(call: ServerCall) -> None:
+    call.reply.tree(await _transfer_of(call).list_history(_own(call, None)))
+
+
+@command(
+    "TENANT|HISTORY name [DB db]",
+    "Lists a tenant's history, then closes the connection.",
+    arity=-3,
+    flags=ADMIN | _FLAGS,
+    dbs=ALL_DBS,
+    in_tenant=REFUSED,
+)
+async def tenant_history(call: ServerCall) -> None:
+    selection = _of_tenant(call, _options(call.args[2:], b"DB"))
+    call.reply.tree(await _transfer_of(call).list_history(selection))

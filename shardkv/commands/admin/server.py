@@ -66,6 +66,15 @@ class Upload:
     replace: bool = False
 
 
+@dataclass(frozen=True)
+class Past:
+    """The time that a restore goes back to, and whose data it takes from then."""
+
+    until: int  # In Unix milliseconds. A time up to 0 counts back from now.
+    source: Selection
+    replace: bool
+
+
 # Checks a file's libraries, and gives the function that installs them.
 PrepareLibraries = Callable[[list[bytes]], Awaitable[Callable[[], Awaitable[None]]]]
 
@@ -83,6 +92,10 @@ class Transfer(Protocol):
         self, selection: Selection, upload: Upload, prepare_libraries: PrepareLibraries
     ) -> dict[bytes, int]:
         """Receive an RDB file. Returns how many keys were loaded, expired and evicted."""
+
+    async def restore_past(self, selection: Selection, past: Past) -> dict[bytes, int]: ...
+
+    async def list_history(self, selection: Selection) -> dict[bytes, object]: ...
 
 
 class TenantTable(Protocol):
