@@ -38,6 +38,7 @@ from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.children.library_trial import try_libraries
 from shardkv_supervisor.errors import FatalError
 from shardkv_supervisor.holds import Holds
+from shardkv_supervisor.moves import Moves
 from shardkv_supervisor.persistence.backup_socket import Transfers
 from shardkv_supervisor.persistence.backups import Backups
 from shardkv_supervisor.persistence.commits import Commits
@@ -73,6 +74,7 @@ class Service:
 
     persistence: Saves
     replication: Replication
+    moves: Moves
     _nursery: trio.Nursery
     _transfers: Transfers
 
@@ -137,6 +139,10 @@ class Service:
                     self,
                     *(self._fleet, self._holds, self._directory, self.persistence, self.tenants),
                     *(self._recovery.finished, self._nursery, self._share_settings),
+                )
+                self.moves = Moves(
+                    *(self._fleet, self._holds, self._directory, self.persistence),
+                    *(self.tenants, self.replication),
                 )
                 await self._nursery.start(self._obey_signals)
                 self._nursery.start_soon(self._watch_memory)
@@ -355,6 +361,7 @@ class Service:
             await self._growth.wait_until_idle()  # It replaces one that died while being added.
         if child.ready:
             return  # it came in time to load with the others
+        await self._fleet.wait_for_switch()
         await self.persistence.before_reload(child.number)
         await self._recovery.load_again(child)
 

@@ -70,12 +70,12 @@ class Tenants:
         self._add_worker = add_worker
         self._by_id: dict[int, Tenant] = {}
         self._scripts: dict[int, ScriptTexts] = {}
-        self._changing = trio.StrictFIFOLock()
+        self._changing = fleet.layout_lock
 
     def start(self) -> None:
         for tenant in self.all():
             with self.ports.changing(tenant):
-                self._share(tenant)
+                self.share(tenant)
             hidden = [db for db in tenant.dbs if db < self._fleet.layout.databases]
             if len(hidden) > len(tenant.text("dbs").replace(",", " ").split()):
                 _log.warning(
@@ -176,7 +176,7 @@ class Tenants:
             with self.ports.changing(tenant):
                 await self._commit(layout, unlogged, new, attach=by_tenant == HOST)
                 self._follow_layout()
-                self._share(tenant)
+                self.share(tenant)
             if by_tenant == HOST:
                 _log.info("tenant %s was %s", name, "changed" if old else "created")
         await self._wait_until_logged(joining)
@@ -258,6 +258,6 @@ class Tenants:
             raise ReplyError(b"MISCONF " + os.fsencode(describe(error))) from None
         self._fleet.layout = layout
 
-    def _share(self, tenant: Tenant) -> None:
+    def share(self, tenant: Tenant) -> None:
         self._by_id[tenant.id] = tenant
         self._fleet.share(TENANTS, tenant.name.encode(), tenant.fields())

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from time import monotonic_ns
 from typing import Final, final
 
 from mypy_extensions import i64
 
 from shardkv.engine.call import Call
+from shardkv.engine.client import RESUMES_WAIT
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.numbers import INT64_MAX, fits_int64, parse_float
 from shardkv.store.observers import Waiter
@@ -23,6 +25,8 @@ class Wait(Waiter):
         self.keys = keys
         self.kind = kind
         self.wakes_on_delete = wakes_on_delete
+        self.began = monotonic_ns()
+        self.deadline = FOREVER
         self.timer = 0
         self.on_end: Callable[[], None] | None = None
         self.timeout_reply = b""  # The encoded reply on a timeout, if that is not a null array.
@@ -61,12 +65,15 @@ def block(
     if call.waiter is not None:
         return True
     wait = Wait(call, keys, kind, wakes_on_delete)
+    if call.client.mode & RESUMES_WAIT:
+        deadline = call.client.wait_deadline
+    wait.deadline = deadline
     for key in keys:
         call.db.waiters.setdefault(key, {})[wait] = None
     if deadline != FOREVER:
         # Add a millisecond, because the clock is rounded down and no timeout may come early.
         wait.timer = call.context.timers.after(
-            deadline + 1 - int(call.db.execution.now), wait.time_out
+            max(deadline + 1 - int(call.db.execution.now), 0), wait.time_out
         )
     call.waiter = wait
     return True

@@ -28,6 +28,7 @@ SNAPSHOT_ONLY: Final = 1 << 24  # Its SYNC ends with the file.
 IS_SHARDKV: Final = 1 << 25
 REPLICA: Final = 1 << 26
 SENTINEL: Final = 1 << 27  # see sentinel.py
+RESUMES_WAIT: Final = 1 << 28  # Its next request was blocked elsewhere, until `wait_deadline`.
 
 TRACKING_MODES: Final = TRACKING | BROADCAST | OPT_IN | OPT_OUT | CACHING_GIVEN
 
@@ -68,6 +69,7 @@ class Client:
         self.watched_dbs: list[int] = []
         self.watch_round: i64 = 0
         self.announced = b""  # A replica's own "ip:port", of which either part may be empty.
+        self.wait_deadline = 0
 
     def watch_token(self) -> int:
         """Unique to this round of WATCH, so that a late order to drop a watch does no harm."""
@@ -101,6 +103,7 @@ class Client:
             self.watched_dbs,
             self.watch_round,
             self.announced,
+            self.wait_deadline,
         ]
 
     def restore(self, state: ClientState) -> None:
@@ -127,6 +130,7 @@ class Client:
             self.watched_dbs,
             self.watch_round,
             self.announced,
+            self.wait_deadline,
         ) = state
 
 

@@ -16,6 +16,7 @@ IS_LOADING: Final = 1 << 0
 IS_BUSY: Final = 1 << 1  # A script has run past its time limit.
 PAUSED: Final = 1 << 2  # In a namespace, by the tenant's own CLIENT PAUSE.
 WRITES_REFUSED: Final = 1 << 3
+SLOWED: Final = 1 << 4  # A move has to catch up with the writers of its dbs.
 RESTRICTED: Final = 1 << 8  # Some user lacks some right.
 BOUND_BY_ROLE: Final = 1 << 10  # Only in a namespace: replication refuses some commands.
 LIMITED: Final = 1 << 9  # The server, a db or a tenant has a memory limit.
@@ -49,6 +50,7 @@ class Conditions:
         self.write_refusal = b""
         self.db_refusals: dict[int, bytes] = {}
         self.unlogged_dbs = surroundings.shared.settings.unlogged_dbs()
+        self.slowed_dbs: frozenset[int] = frozenset()
         self.busy_refusal = b""
         self.busy_tenant: i64 = HOST
         self.pauses_reads = False
@@ -84,6 +86,13 @@ class Conditions:
         if refusals != self.db_refusals:
             self.db_refusals = refusals
             self._review()
+
+    def set_slowed(self, dbs: frozenset[int]) -> None:
+        """Writes to these dbs wait, until it is called with none."""
+        self.slowed_dbs = dbs
+        self._set_mode(SLOWED, len(dbs) > 0)
+        if not dbs:
+            self._clients.retry_postponed()
 
     def set_busy(self, refusal: bytes, tenant: i64 = HOST) -> None:
         """The error for other clients while a script of that tenant overruns, or nothing."""

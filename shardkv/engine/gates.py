@@ -49,6 +49,7 @@ from shardkv.engine.conditions import (
     LIMITED,
     PAUSED,
     RESTRICTED,
+    SLOWED,
     WRITES_REFUSED,
     busy_refusal_for,
 )
@@ -120,6 +121,9 @@ def admit(call: Call) -> i64:
         pauses_reads = context.conditions.pauses_reads or call.namespace.pauses_reads
         if pauses_reads or flags & (WRITE | MAY_WRITE):
             return POSTPONED
+    is_slowed = mode & SLOWED != 0 and flags & (WRITE | MAY_WRITE) != 0
+    if is_slowed and not context.conditions.slowed_dbs.isdisjoint(_dbs_used(call, db)):
+        return POSTPONED
     if client.mode & IN_MULTI and not flags & UNQUEUED:
         if context.number == PROXY_NUMBER and not client.mode & SENTINEL:
             error = context.peers.refusal_for(db, client.tenant)
@@ -161,17 +165,20 @@ def refusal_to_write(call: Call, db: i64, needs_room: bool, if_full: bytes) -> b
 
 def lack_of_disk(call: Call, db: i64) -> bytes:
     """Some writes are being refused. The error, if that goes for a db that the command uses."""
-    context = call.context
+    for each in _dbs_used(call, db):
+        error = call.context.conditions.refusal_for(each)
+        if len(error):
+            return error
+    return b""
+
+
+def _dbs_used(call: Call, db: i64) -> list[int]:
     client = call.client
     dbs: list[int] = [db, client.db]
     reach = call.command.reach
     if reach is not None:
         dbs += reach(call, client.db if call.command.flags & RUNS_QUEUE else db, call.args)
-    for each in dbs:
-        error = context.conditions.refusal_for(each)
-        if len(error):
-            return error
-    return b""
+    return dbs
 
 
 def _belongs_in_proxy(call: Call) -> bool:

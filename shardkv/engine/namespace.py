@@ -99,6 +99,12 @@ class Namespace:
         self.gated = -1
         self._drop_lua_states()
 
+    def vacate(self) -> None:
+        """A tenant has moved to another worker, and its counters with it."""
+        self.stats.reset()
+        self.usage.reset()
+        self._drop_lua_states()
+
     def follow_settings(self) -> None:
         settings = self._shared.settings
         tenant = self.definition

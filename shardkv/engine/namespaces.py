@@ -12,7 +12,7 @@ from shardkv.config.settings import Settings
 from shardkv.config.tenant import HOST, Tenant
 from shardkv.engine.conditions import PAUSED
 from shardkv.engine.namespace import Namespace
-from shardkv.engine.shared_state import PAUSES, ROLES, SETTINGS, TENANTS
+from shardkv.engine.shared_state import PAUSES, PLACEMENT, ROLES, SETTINGS, TENANTS
 from shardkv.engine.stats.counters import Stats
 from shardkv.engine.surroundings import Surroundings
 from shardkv.store.database import Database, DbStats
@@ -55,9 +55,10 @@ class Namespaces:
             if db.index >= host.dbs.count:
                 db.tenant = NOBODY  # Until its tenant has come from shared state.
         self._abandon(self._owned_of(self._shared.settings.retired_dbs))
-        host.is_all_here = None not in keyspace.by_index[: host.dbs.count]
+        self._review_presence(host)
         self._shared.listen(ROLES, self._role_changed)
         self._shared.listen(PAUSES, self._pause_changed)
+        self._shared.listen(PLACEMENT, self._placement_changed)
         self._shared.listen(TENANTS, self._tenant_changed)
         self._shared.listen(SETTINGS, self._settings_changed)
         self._settings_changed(None)
@@ -103,6 +104,45 @@ class Namespaces:
             namespace.stats.reset()
             namespace.scripts.evicted = 0
             namespace.usage.reset()
+
+    def attach(self, dbs: list[Database]) -> None:
+        """Own these dbs, each under its tenant's options or the host's."""
+        for db in dbs:
+            self._keyspace.attach(db)
+        indexes = {int(db.index) for db in dbs}
+        self._eviction.follow_keyspace(list(indexes))
+        for tenant in list(self.by_name.values()):
+            if not indexes.isdisjoint(tenant.dbs):
+                indexes.difference_update(tenant.dbs)
+                self._define(tenant)
+        for db in self._owned_of(sorted(indexes)):
+            self._configure(db)
+            if db.index >= self.host.dbs.count:
+                self._abandon([db])
+        self._review_presence(self.host)
+
+    def detach(self, dbs: list[Database]) -> None:
+        """Stop owning these dbs. They keep their keys, which then neither expire nor count."""
+        for db in dbs:
+            self._keyspace.detach(db)
+            self._eviction.forget(db)
+            self._to_empty.pop(db, None)
+            self.live.get(db.tenant, self.host).is_all_here = False
+        self._review_presence(self.host)
+
+    def _review_presence(self, host: Namespace) -> None:
+        host.is_all_here = None not in self._keyspace.by_index[: host.dbs.count]
+
+    def _placement_changed(self, key: bytes | None) -> None:
+        keyspace, peers = self._keyspace, self._surroundings.peers
+        placement, frozen, attempt = self._shared.topic(PLACEMENT)[b""]
+        keyspace.make_known(len(placement) - 1)
+        self._eviction.follow_keyspace([])
+        peers.frozen = frozenset(frozen)
+        own = set(peers.follow(placement)) - peers.frozen
+        going = [db for db in keyspace.owned if db.index not in own]
+        coming = sorted([index for index in own if keyspace.by_index[index] is None])
+        self._surroundings.dbs_moved(going, coming, attempt)
 
     def _for_awaited(self, tenant_id: i64) -> Namespace:
         """A client can arrive before the news of its tenant, which comes on another link.
@@ -170,6 +210,8 @@ class Namespaces:
         for index, worker in zip(tenant.dbs, tenant.workers, strict=True):
             if index < self.host.dbs.count:
                 self.host.dbs.given_away[index] = name
+            if index in self._surroundings.peers.frozen:
+                continue  # The placement says where it goes.
             if self._surroundings.peers.place(index, worker) and keyspace.by_index[index] is None:
                 keyspace.add(index)
                 added.append(index)

@@ -80,6 +80,7 @@ LATENCY_SPIKES: Final[Procedure[list[Any], int]] = Procedure("latency spikes")
 RETURN_FREE_MEMORY: Final[Procedure[None]] = Procedure("return free memory")
 LACK_OF_LOG_ROOM: Final[Procedure[dict[int, bytes], list[int]]] = Procedure("lack of log room")
 COUNT_KEYS: Final[Procedure[int, list[int]]] = Procedure("count keys")
+DESCRIBE_DBS: Final[Procedure[dict[int, list[int]], list[int]]] = Procedure("describe dbs")
 NOTE_REFUSAL: Final[Procedure[None, int, bytes, str]] = Procedure("note refusal")
 KILL_SCRIPT: Final[Procedure[bytes, bytes, bool, int, list[int] | None]] = Procedure("kill script")
 BUSY_SCRIPT_INFO: Final[Procedure[list[Any] | None, int, list[int] | None]] = Procedure(

@@ -11,12 +11,13 @@ from shardkv.engine.client import (
     REPLY_OFF,
     REPLY_SKIP,
     REPLY_SKIP_NEXT,
+    RESUMES_WAIT,
 )
 from shardkv.engine.command import PROXY, PUBSUB
 from shardkv.engine.stats.origin import client_label
 
 _log: Final = logging.getLogger("shardkv")
-_PER_REQUEST: Final = REPLY_OFF | REPLY_SKIP | REPLY_SKIP_NEXT | CACHING_GIVEN
+_PER_REQUEST: Final = REPLY_OFF | REPLY_SKIP | REPLY_SKIP_NEXT | CACHING_GIVEN | RESUMES_WAIT
 
 
 def end_request(call: Call) -> None:
@@ -28,7 +29,7 @@ def end_request(call: Call) -> None:
     is_push = command.scope == PROXY and command.flags & PUBSUB != 0 and call.failure is None
     if client.mode & (REPLY_OFF | REPLY_SKIP) and not is_push:
         call.drop_reply()
-    client.mode &= ~REPLY_SKIP
+    client.mode &= ~(REPLY_SKIP | RESUMES_WAIT)
     if client.mode & REPLY_SKIP_NEXT:
         client.mode ^= REPLY_SKIP_NEXT | REPLY_SKIP
     if not client.mode & IN_MULTI and command.word != b"CLIENT":

@@ -22,6 +22,8 @@ FUNCTIONS: Final = "functions"  # library name: its code and its functions
 LATENCY_RESET: Final = "latency reset"  # under b"": a tenant, and events to forget; none is all
 LOADED_SCRIPTS: Final = "loaded scripts"  # by SCRIPT LOAD. SHA-1: [its size, its flags]
 SEEN_SCRIPTS: Final = "seen scripts"  # by EVAL. SHA-1: the same, and the worker that may evict it
+# under b"": the worker of each db, the dbs that a move has frozen, and the number of its attempt
+PLACEMENT: Final = "placement"
 PAUSES: Final = "pauses"  # a tenant's name: its own pause, like the condition b"pause"
 ROLES: Final = "roles"  # a scope of replication: its Role
 STATS_EPOCH: Final = "stats epoch"  # under b"": how often CONFIG RESETSTAT has run

@@ -16,6 +16,7 @@ from shardkv.engine.procedures import Args, Procedure, Result
 from shardkv.engine.shared_state import SharedState, scoped
 from shardkv.engine.timers import Timers
 from shardkv.protocol.errors import ReplyError
+from shardkv.store.database import Database
 from shardkv.store.execution_context import ExecutionContext
 
 OUT_OF_REACH: Final = b"ERR That db belongs to a worker that this command has not stopped"
@@ -62,6 +63,7 @@ class Peers:
         self.running: i64 = 0
         self.unsent_reply: deque[Any] = deque()  # The rest of a large reply to a hold's driver.
         self.savepoint: Any = None  # Of the script that may yet need another worker.
+        self.frozen: frozenset[int] = frozenset()  # Dbs that have no owner, at the end of a move.
 
     def drop_savepoint(self) -> None:
         if self.savepoint is not None:
@@ -71,6 +73,10 @@ class Peers:
     def place(self, db: int, worker: int) -> bool:
         """Learn which worker has a tenant's db. True if that is this process."""
         return True
+
+    def follow(self, placement: list[int]) -> list[int]:
+        """Learn which worker has each db. Returns those that this process has."""
+        return []
 
     def is_held(self, db: int) -> bool:
         """Whether the running command has stopped the worker that owns this db."""
@@ -210,3 +216,5 @@ class Surroundings:
         self.serve_while_busy: Callable[[], None] = _nothing  # Runs one turn inside a script.
         self.publish_stats: Callable[[], None] = _nothing  # Shows others the memory in use here.
         self.dbs_added: Callable[[list[int]], None] = lambda dbs: None  # They are new and empty.
+        # Given the dbs that this process must give up, those that it must take, and the attempt.
+        self.dbs_moved: Callable[[list[Database], list[int], int], None] = lambda *changes: None

@@ -233,6 +233,7 @@ class Load(NamedTuple):
     is_foreign: bool = False  # the files are of another placement, so some dbs are not wanted
     move_logs: Sequence[str] = ()  # to replay last, if they exist
     keeps_due: bool = False  # Expired keys are loaded too, since a stream goes on from these files.
+    strays: Sequence[int] = ()  # Other shards' dbs, of which these files may have stale copies.
 
 
 class Import(NamedTuple):
@@ -321,6 +322,51 @@ class ForgetPosition(NamedTuple):
 
     ticket: int
     scope: bytes
+
+
+# A move. supervisor/moves.py has the protocol.
+
+
+class SendDbs(NamedTuple):
+    """To the source, with its end of a socket pair. Answered once it has nearly caught up."""
+
+    ticket: int
+    dbs: list[int]
+
+
+class ReceiveDbs(NamedTuple):
+    """To the target, with the other end. Answered at once."""
+
+    ticket: int
+    dbs: list[int]
+    unlogged: list[int]
+    logged_size: int  # The bytes that the other dbs take in memory.
+    by_frequency: list[int]  # The dbs whose access clocks count uses.
+    is_recorded: bool  # The server has files, so the copy goes to the log or the move log.
+
+
+class AwaitDbs(NamedTuple):
+    """To the target. Answered once it has reached that attempt's milestone, and synced its log."""
+
+    ticket: int
+    attempt: int
+
+
+class EndMove(NamedTuple):
+    strays: list[int]  # The dbs that are certain to be the other worker's.
+
+
+class Parcel(NamedTuple):
+    """From the source to the target: runs of commands, each with its db."""
+
+    sections: list[tuple[int, bytes]]
+
+
+class Milestone(NamedTuple):
+    """From the source to the target. It has caught up (attempt 0), or the dbs are frozen."""
+
+    attempt: int
+    luggage: Any  # See worker/luggage.py.
 
 
 # Between the proxy and a worker.

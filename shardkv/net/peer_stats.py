@@ -21,10 +21,22 @@ class ScoreboardPeers(Peers):
         self._evictable = (0, 0, 0)
 
     def place(self, db: int, worker: int) -> bool:
-        self.placement += [UNUSED] * (db + 1 - len(self.placement))
+        if db >= len(self.placement):
+            self.placement += [UNUSED] * (db + 1 - len(self.placement))
         self.placement[db] = worker
         self._db_of_worker.setdefault(worker, db)
         return worker == self.number
+
+    def follow(self, placement: list[int]) -> list[int]:
+        """Tenants may have been given dbs since that list was made."""
+        own: list[int] = []
+        self._db_of_worker = {}
+        for db, worker in enumerate(placement + self.placement[len(placement) :]):
+            if worker == UNUSED and db < len(self.placement):
+                worker = self.placement[db]
+            if worker != UNUSED and self.place(db, worker):
+                own.append(db)
+        return own
 
     def forget_stats(self) -> None:
         self._is_current = False

@@ -58,13 +58,17 @@ class SupervisorLink(Supervisor):
         """Send the request that is made from a ticket, in the middle of a command, and wait."""
         answers: list[Answer] = []
         self.link.send(request(self.expect(answers.append)))
-        suspended = self._execution.suspend()
-        while not answers:
-            self._links.wait_for(self.link)
-        self._execution.resume(suspended)
+        self.wait_until(lambda: len(answers) > 0)
         if answers[0].error:
             raise ReplyError(answers[0].error)
         return answers[0].value
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Set the running command aside, until the supervisor's messages have made this true."""
+        suspended = self._execution.suspend()
+        while not condition():
+            self._links.wait_for(self.link)
+        self._execution.resume(suspended)
 
     def share(self, topic: str, key: bytes | None, value: Any) -> None:
         self.ask(lambda ticket: Share(ticket, topic, key, value))

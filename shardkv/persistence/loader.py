@@ -3,7 +3,7 @@
 import errno
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -111,26 +111,37 @@ class Loader:
     def load_shard(self, order: Load, log_offset: int = 0) -> Iterator[int]:
         """Load a shard's files. The base already has the first log's writes up to `log_offset`."""
         steps = self._load_shard(order, log_offset)
-        return self._with_every_db(steps) if order.is_foreign else steps
+        if order.is_foreign:
+            return self._apart(steps, range(self._owner.shared.settings.databases), order.strays)
+        if order.strays:  # They are replayed too, since a SWAPDB may give their keys to another db.
+            return self._apart(steps, [db.index for db in self._owner.keyspace.owned], order.strays)
+        return steps
 
     def load_redis(self, order: Import) -> Iterator[int]:
         steps = self._load_redis(order)
-        return steps if order.is_snapshot else self._with_every_db(steps)
+        if order.is_snapshot:
+            return steps
+        return self._apart(steps, range(self._owner.shared.settings.databases), [])
 
-    def _with_every_db(self, steps: Iterator[int]) -> Iterator[int]:
-        """Replay a log into a separate set of dbs, and then give the owner those that it owns.
-
-        Its commands may span all dbs.
-        """
+    def _apart(
+        self, steps: Iterator[int], dbs: Iterable[int], strays: Sequence[int]
+    ) -> Iterator[int]:
+        """Replay into a separate set of dbs, and give the owner its own, except for strays."""
         owner = self._owner
         settings, now = owner.shared.settings, owner.keyspace.execution.now
-        self._context = bare_context(settings, range(settings.databases), now)
-        yield from steps
-        for db in self._context.keyspace.owned:
-            if db.size() and owner.owns(db.index):
-                owner.keyspace.database(db.index).take_keys_of(db)
-        self.discard()
-        self._context = owner
+        self._context = bare_context(settings, sorted({*dbs, *strays}), now)
+        kept = {db.index: db for db in owner.keyspace.owned if db.index not in strays}
+        pairs = [(db, kept[db.index]) for db in self._context.keyspace.owned if db.index in kept]
+        for db, own in pairs:
+            db.access = own.access
+        try:
+            yield from steps
+        finally:  # A repair keeps what came before the damage.
+            for db, own in pairs:
+                if db.size():
+                    own.take_keys_of(db)
+            self.discard()
+            self._context = owner
 
     def _load_shard(self, order: Load, log_offset: int) -> Iterator[int]:
         if order.base is not None and order.base.endswith(".rdb"):

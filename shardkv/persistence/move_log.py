@@ -65,6 +65,10 @@ class MoveLog:
             self._give_up("it has grown too large")
         return written
 
+    def file(self) -> AppendLog | None:
+        """None while moves are not recorded. Raises OSError."""
+        return self._open() if self._path else None
+
     def retry(self) -> None:
         if self._log is not None and self._log.failure:
             self._log.retry(False)

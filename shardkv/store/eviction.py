@@ -239,6 +239,14 @@ class Eviction(SizeObserver):
             if db is not None and self.by_index[index] is None:
                 self.by_index[index] = Evictor(db)
 
+    def forget(self, db: Database) -> None:
+        """The keyspace has detached it, and so counts it as empty."""
+        evictor = self.evictor_of(db)
+        self.recounted(db)
+        if evictor.budget is not None:
+            evictor.budget.evictors.remove(evictor)
+        self.by_index[db.index] = None
+
     def configure(
         self, db: Database, settings: Settings, policy: str, budget: Budget | None
     ) -> None:

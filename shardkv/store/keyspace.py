@@ -16,6 +16,7 @@ from shardkv.store.lazyfree import LazyFree
 from shardkv.store.limits import Limits
 from shardkv.store.observers import KeyspaceObserver
 from shardkv.store.table.deadlines import DeadlineIndex
+from shardkv.store.table.table import Table
 from shardkv.store.value import NEVER
 
 _EMPTY_DB: Final = 1024  # The bytes that an empty db takes.
@@ -61,8 +62,15 @@ class Keyspace:
 
     def add(self, index: int) -> Database:
         """Own one more db, which is empty."""
+        db = self.new_db(index, None)
         self.make_known(index)
-        db = self.by_index[index] = Database(
+        self.by_index[index] = db
+        self.owned.append(db)
+        return db
+
+    def new_db(self, index: int, keys_from: Database | None) -> Database:
+        """A db for `attach`. It silently takes the keys of one that another keyspace has."""
+        db = Database(
             index,
             self.execution,
             self.limits,
@@ -72,8 +80,31 @@ class Keyspace:
             self.ready,
             self._changed,
         )
-        self.owned.append(db)
+        if keys_from is not None:
+            db.table, keys_from.table = keys_from.table, db.table
         return db
+
+    def attach(self, db: Database) -> None:
+        """Own a db that is new or was detached. The size observer has yet to hear of it."""
+        self.by_index[db.index] = db
+        self.owned.append(db)
+        self._count(db)
+        self.ready.extend([(db, key) for key in db.waiters])
+
+    def detach(self, db: Database) -> None:
+        """Stop owning a db. It must not change until it is attached again."""
+        self.recount()
+        self.by_index[db.index] = None
+        self.owned.remove(db)
+        self._data_size -= db.counted
+        db.counted = 0
+        self._deadlines.assign(db.index, NEVER)
+        self.ready[:] = [each for each in self.ready if each[0] is not db]
+
+    def discard(self, db: Database) -> None:
+        """Free, in slices, the keys of a db that this keyspace does not own."""
+        self.lazyfree.add_table(db.table)
+        db.table = Table()
 
     def database(self, index: int) -> Database:
         """The db of that number, which this process must own."""
@@ -92,13 +123,16 @@ class Keyspace:
             db = changed.first
             changed.first = db.next_changed
             db.is_changed = False
-            size = db.table.footprint()
-            self._data_size += size - db.counted
-            db.counted = size
-            deadlines = db.table.deadlines
-            if deadlines is not None and not db.keeps_keys:
-                self._deadlines.lower(db.index, deadlines.floor)
+            self._count(db)
             self.size_observer.recounted(db)
+
+    def _count(self, db: Database) -> None:
+        size = db.table.footprint()
+        self._data_size += size - db.counted
+        db.counted = size
+        deadlines = db.table.deadlines
+        if deadlines is not None and not db.keeps_keys:
+            self._deadlines.lower(db.index, deadlines.floor)
 
     def footprint(self) -> i64:
         self.recount()

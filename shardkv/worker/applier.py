@@ -97,6 +97,16 @@ class Applier(WorkerConnection):
         self._is_logged = position is not None
         self.position = position if self._all_are_logged() else None
 
+    def is_idle(self) -> bool:
+        return not self._tasks
+
+    def has_dbs(self) -> bool:
+        context = self.context
+        tenant = context.namespaces.by_name.get(self._scope)
+        if tenant is None:
+            return any(db.tenant != NOBODY for db in context.keyspace.owned)
+        return any(context.owns(db) for db in tenant.dbs)
+
     def follows(self) -> bool:
         return followed_scope(self.context.shared, self._scope) == self._scope
 
@@ -171,6 +181,8 @@ class Applier(WorkerConnection):
         context = self.context
         if context.namespaces.is_emptying():
             return True  # Those dbs are nobody's for now, so writes to them would be skipped.
+        if context.conditions.slowed_dbs:
+            return True
         is_stopping = b"stopping" in context.shared.topic(CONDITIONS)
         is_paused = context.keyspace.execution.paused and not is_stopping
         # A task that only notes the position must go on, for a failed FAILOVER waits for it.

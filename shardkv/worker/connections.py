@@ -6,10 +6,10 @@ from typing import Final, final
 from librt.time import time
 from mypy_extensions import i64
 
-from shardkv.engine.blocking import stop_waiting
-from shardkv.engine.call import BLOCKED, DONE, ELSEWHERE, FOR_SERVER, HELD, NEEDS_HOLD
-from shardkv.engine.client import CLOSING, PINNED, SENTINEL, Client, client_from
-from shardkv.engine.command import MAY_WRITE, WRITE
+from shardkv.engine.blocking import Wait, stop_waiting
+from shardkv.engine.call import BLOCKED, DONE, ELSEWHERE, FOR_SERVER, HELD, NEEDS_HOLD, POSTPONED
+from shardkv.engine.client import CLOSING, PINNED, RESUMES_WAIT, SENTINEL, Client, client_from
+from shardkv.engine.command import DB, MAY_WRITE, WRITE
 from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import execute, reject
 from shardkv.engine.registry import look_up
@@ -59,7 +59,9 @@ class WorkerConnection(Connection):
         self._verdict: i64 = DONE  # Of the request that ran under a hold.
 
     def divert(self, verdict: i64) -> None:
-        if verdict == ELSEWHERE:
+        if verdict == ELSEWHERE and self._waits_for_its_db():
+            super().divert(POSTPONED)
+        elif verdict == ELSEWHERE:
             self.again = True
             self.enter(LEAVING)
         elif verdict == NEEDS_HOLD:
@@ -79,10 +81,10 @@ class WorkerConnection(Connection):
     def run_under_hold(self) -> None:
         """Run the request that asked for the hold. Its reply waits for `finish_hold`."""
         self.running = True
-        self.parts.peers.drive(self.reach)
-        self._verdict = DONE
+        # If a db has moved since the hold was asked for, the request starts again.
+        self._verdict = DONE if self.parts.peers.drive(self.reach) else i64(POSTPONED)
         self.reply_start = self.reply.size()
-        if not self.closed and not self.killed:
+        if self._verdict == DONE and not self.closed and not self.killed:
             account, began = self.account(), time()
             self._verdict = execute(self, self.name, self.args)
             account.charge(time() - began)
@@ -121,11 +123,32 @@ class WorkerConnection(Connection):
             self.enter(LEAVING)
             self.mark_unsent()
 
+    def follow_db(self) -> None:
+        """Its db has moved. A client that is busy with something else leaves after that."""
+        wait = self.waiter
+        if self.closed or self.running or self.state == WAITING_FOR_HOLD:
+            return
+        if isinstance(wait, Wait):
+            if not wait.keys:
+                return  # It waits for replicas.
+            self.client.mode |= RESUMES_WAIT
+            self.client.wait_deadline = wait.deadline
+            self.parser.args = self.args  # XREAD has replaced its `$`.
+        self.leave()
+
     def send_output_ahead(self, proxy: Link) -> None:
         for piece in self.output_buffer().drain(_PIECE_SIZE):
             proxy.send(BufferChunk(self.client.id, b"", piece))
 
+    def _waits_for_its_db(self) -> bool:
+        """With replies to deliver, it goes to the proxy first, and waits when it comes back."""
+        is_frozen = self.client.db in self.parts.peers.frozen
+        return is_frozen and self.command.scope == DB and not self.reply.size()
+
     def _want_hold(self) -> None:
+        if not self.parts.peers.frozen.isdisjoint(self.reach):
+            super().divert(POSTPONED)
+            return
         flags = self.command.flags
         for words in self.client.queue:
             flags |= look_up(self.context.commands, words[0], words[1:2]).flags

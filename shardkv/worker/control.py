@@ -12,6 +12,7 @@ from shardkv.ipc import messages as m
 from shardkv.persistence.files import FileError, as_file_error
 from shardkv.protocol.errors import ReplyError
 from shardkv.worker.hold import HoldParticipant
+from shardkv.worker.moves import WorkerMoves
 from shardkv.worker.persistence import WorkerPersistence
 from shardkv.worker.worker import Worker
 
@@ -19,7 +20,10 @@ _LONGEST_SHARE = 0.5  # Seconds for which one hold after another may keep the cl
 
 
 class ControlHandler:
-    def __init__(self, worker: Worker, files: WorkerPersistence, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, worker: Worker, files: WorkerPersistence, moves: WorkerMoves, nursery: trio.Nursery
+    ) -> None:
+        self._moves = moves
         self._worker = worker
         self._files = files
         self._nursery = nursery
@@ -92,6 +96,15 @@ class ControlHandler:
                 self._at_once(message.ticket, files.swap_stage)
             case m.DropStage():
                 files.drop_stage()
+            case m.SendDbs():
+                with self._answering_failure(message.ticket):
+                    self._moves.send(message)
+            case m.ReceiveDbs():
+                self._at_once(message.ticket, lambda: self._moves.receive(message))
+            case m.AwaitDbs():
+                self._in_task(message.ticket, self._moves.wait_for(message))
+            case m.EndMove():
+                self._moves.end(message)
             case m.ForgetPosition():
                 replication = self._worker.replication
                 self._at_once(message.ticket, lambda: replication.forget_position(message.scope))

@@ -9,6 +9,7 @@ import trio
 
 from shardkv.engine.memory_limits import relieve
 from shardkv.net.loop_driver import LoopDriver
+from shardkv.persistence.aof import AppendLog
 from shardkv.runtime.malloc import TRIM_PERIOD, HeapTrimmer
 from shardkv.store.value import NEVER
 from shardkv.worker.defrag import Defragmenter
@@ -111,18 +112,25 @@ async def keep_log_synced(worker: Worker) -> None:
             and log.synced_size != log.size
             and worker.log_writer.syncs_in_background
         ):
-            size = log.size
-            log.keep_open()  # or its descriptor's number could be reused meanwhile
-            failure = await trio.to_thread.run_sync(_sync, log.fd)
-            log.close()
-            log.sync_failure = log.sync_failure or failure
-            log.synced_size = max(log.synced_size, size)
-            if failure and worker.log_writer.log is not log:
-                worker.log_writer.report_sync_failure(failure)
-            worker.log_writer.review()
+            await sync_in_thread(worker, log)
         await trio.sleep_until(
             began + (_RETRY_PERIOD if worker.context.conditions.log_failure else _SYNC_PERIOD)
         )
+
+
+async def sync_in_thread(worker: Worker, log: AppendLog) -> None:
+    """A failure goes into `log.sync_failure`."""
+    size = log.size
+    log.keep_open()  # or its descriptor's number could be reused meanwhile
+    try:
+        failure = await trio.to_thread.run_sync(_sync, log.fd)
+    finally:
+        log.close()
+    log.sync_failure = log.sync_failure or failure
+    log.synced_size = max(log.synced_size, size)
+    if failure and worker.log_writer.log is not log:
+        worker.log_writer.report_sync_failure(failure)
+    worker.log_writer.review()
 
 
 def _sync(fd: int) -> str:

@@ -52,10 +52,6 @@ class LogMembership:
     def joining(self) -> list[int]:
         return sorted(self.unlogged - self._wanted)
 
-    def add(self, dbs: list[int]) -> None:
-        self.owned.update(dbs)
-        self.unlogged |= self._context.shared.settings.unlogged_dbs().intersection(dbs)
-
     def want_unlogged(self, dbs: frozenset[int]) -> None:
         self._wanted = dbs
         self.is_settled = dbs == self.unlogged

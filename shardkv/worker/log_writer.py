@@ -48,7 +48,7 @@ class LogWriter:
         self.membership = LogMembership(context, self.move_log)
         self.syncs_every_turn = False  # For some db.
         self.syncs_in_background = False
-        self.before_unload: Callable[[], None] = lambda: None
+        self.before_unload: list[Callable[[], None]] = []
         self._context = context
         self._connections = connections
         self._status = status
@@ -116,12 +116,16 @@ class LogWriter:
     def unload(self, log_size: int) -> None:
         """Drop the logged dbs and the end of the log, in order to load what is left."""
         assert self.log is not None
-        keyspace = self._context.keyspace
         self._status.set_loading(True)
-        self.before_unload()
+        for listener in self.before_unload:
+            listener()
         self.log.cut(log_size)
         self.use_log(None)
-        for db in keyspace.owned:
+        self.clear_for_load(self._context.keyspace.owned)
+
+    def clear_for_load(self, dbs: list[Database]) -> None:
+        keyspace = self._context.keyspace
+        for db in dbs:
             if db.index in self.membership.unlogged:
                 # The load may replay an earlier history of this db, which must not touch its keys.
                 keeper = new_staging_db(keyspace, db)
@@ -163,9 +167,27 @@ class LogWriter:
         self._connections.supervisor.link.send(SyncFailed(log_refusal(cause)))
         self._wake()
 
-    def add_dbs(self, dbs: list[int]) -> None:
-        """The keyspace has new dbs. They are empty, so the log needs no record of them."""
-        self.membership.add(dbs)
+    def add_dbs(self, dbs: list[int], unlogged: frozenset[int]) -> None:
+        """The keyspace has more dbs. The files have all their keys, except those of `unlogged`."""
+        self.membership.owned.update(dbs)
+        self.membership.unlogged |= unlogged.intersection(dbs)
+        self._follow_membership()
+
+    def remove_dbs(self, dbs: list[int]) -> None:
+        self.membership.owned.difference_update(dbs)
+        self.membership.unlogged = self.membership.unlogged.difference(dbs)
+        self._follow_membership()
+
+    def append_aside(self, log: AppendLog, commands: bytes) -> str:
+        """Log commands on dbs that this worker does not own. Returns the cause if that fails."""
+        keyspace = self._context.keyspace
+        if log.append([commands], False, b"", keyspace.journal.sequence, keyspace.execution.now):
+            return ""
+        log.withdraw_last()
+        self.review()
+        return log.failure
+
+    def _follow_membership(self) -> None:
         self._apply_sync_policy(None)
         self._renew_sink()
         self.move_log.follow(self._sink.dbs)

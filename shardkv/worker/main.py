@@ -7,6 +7,7 @@ from shardkv.net.loop_driver import LoopDriver
 from shardkv.runtime.bootstrap import bootstrap
 from shardkv.worker.control import ControlHandler
 from shardkv.worker.housekeeping import keep_log_synced, run_housekeeping
+from shardkv.worker.moves import WorkerMoves
 from shardkv.worker.persistence import WorkerPersistence
 from shardkv.worker.runaways import WorkerRunaways
 from shardkv.worker.worker import Worker
@@ -20,7 +21,8 @@ async def main(link: int, scoreboard: Scoreboard) -> None:
     worker.status.set_loading(True)
     loop_driver = LoopDriver(worker)
     async with trio.open_nursery() as nursery:
-        ControlHandler(worker, WorkerPersistence(worker, loop_driver), nursery)
+        moves = WorkerMoves(worker, loop_driver, nursery)
+        ControlHandler(worker, WorkerPersistence(worker, loop_driver), moves, nursery)
         nursery.start_soon(run_housekeeping, worker, loop_driver)
         nursery.start_soon(keep_log_synced, worker)
         await loop_driver.run()

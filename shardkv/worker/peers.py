@@ -1,6 +1,5 @@
 """The other processes, as a worker's commands call them, and the holds that make that possible."""
 
-from collections.abc import Iterable
 from typing import Any, Final, final
 
 from mypy_extensions import i64
@@ -37,13 +36,17 @@ class WorkerPeers(ScoreboardPeers):
         self._proxy = proxy
         self._execution = execution
         self._askers: dict[int, ConnectionState] = {}  # By the ticket of the hold they wait for.
+        self._asked: dict[int, set[int]] = {}  # By the same ticket, the workers asked for.
+        self._granted: set[int] = set()  # Those of the asker that was taken last.
         self._held: set[int] = set()  # The workers of the hold that this one drives.
 
     # Holds
 
     def ask_for_hold(self, ticket: int, asker: ConnectionState, writes: bool) -> None:
         self._askers[ticket] = asker
-        workers = {self.placement[db] for db in asker.reach} | {int(self.number)}
+        workers = self._asked[ticket] = {self.placement[db] for db in asker.reach} | {
+            int(self.number)
+        }
         needs_log = not self._shared.settings.unlogged_dbs().issuperset(
             [asker.client.db, *asker.reach]
         )
@@ -51,13 +54,16 @@ class WorkerPeers(ScoreboardPeers):
 
     def take_asker(self, ticket: int) -> ConnectionState:
         self._supervisor.withdraw(ticket)
+        self._granted = self._asked.pop(ticket, set())
         return self._askers.pop(ticket)
 
     def join_hold(self) -> None:
         self.holding = True
 
-    def drive(self, dbs: Iterable[int]) -> None:
+    def drive(self, dbs: list[int]) -> bool:
+        """False if the hold lacks one of these dbs, which is being moved or has been."""
         self._held = {self.placement[db] for db in dbs}
+        return self._held <= self._granted and self.frozen.isdisjoint(dbs)
 
     def leave_hold(self) -> None:
         self.holding = False
@@ -66,9 +72,17 @@ class WorkerPeers(ScoreboardPeers):
         self.drop_savepoint()
 
     def is_held(self, db: int) -> bool:
-        return self.placement[db] in self._held
+        return self.placement[db] in self._held and db not in self.frozen
 
     def extend_hold(self, client_id: int, db: int, writes: bool) -> None:
+        """The db may move during the wait, even to this worker."""
+        while True:
+            self._supervisor.wait_until(lambda: db not in self.frozen)
+            if self.placement[db] == self.number or self.is_held(db):
+                return
+            self._add_to_hold(client_id, db, writes)
+
+    def _add_to_hold(self, client_id: int, db: int, writes: bool) -> None:
         worker = self.placement[db]
         needs_log = db not in self._shared.settings.unlogged_dbs()
         self._supervisor.ask(lambda ticket: ExtendHold(ticket, worker, writes, needs_log))

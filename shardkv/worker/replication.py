@@ -66,6 +66,23 @@ class WorkerReplication:
         if not self._parts.log_writer.commit():
             raise ReplyError(conditions.log_failure)
 
+    def position_to_hand_on(self, scope: bytes) -> Position | None:
+        """For dbs that move. The replicator has let every task end, unless it is a new one."""
+        applier = self._applier(scope)
+        if not applier.is_idle():
+            applier.forget_position()
+        return applier.position
+
+    def take_position(self, scope: bytes, position: Position | None, may_log: bool) -> None:
+        """Dbs are about to arrive, as of that position. All of a worker's dbs must have one."""
+        applier = self._applier(scope)
+        if applier.has_dbs() and (applier.position or (b"", 0))[:2] != (position or (b"", 0))[:2]:
+            applier.forget_position()
+            return
+        applier.position = position if may_log else None
+        applier.log_position()
+        applier.position = position
+
     def log_positions(self) -> None:
         for applier in self._appliers.values():
             applier.log_position()

@@ -77,6 +77,18 @@ def _append(file: BinaryIO, data: bytes, path: str) -> int:
     return len(data)
 
 
+async def yield_to_turns(worker: Worker, keys: int) -> None:
+    """For as long as `rdb-key-save-delay` says, which may change meanwhile."""
+    began = trio.current_time()
+    while True:
+        delay = worker.context.shared.settings.rdb_key_save_delay
+        # As in Redis, a negative delay is one microsecond for every so many keys.
+        left = began + keys * (delay if delay >= 0 else -1 / delay) / 1e6 - trio.current_time()
+        await trio.sleep(min(max(left, 0), _LONGEST_NAP))
+        if left <= 0:
+            return
+
+
 class SnapshotJob:
     """The snapshot's instant is the moment at which this object is made."""
 
@@ -167,19 +179,8 @@ class SnapshotJob:
                 pieces.append(piece)
                 size += len(piece)
             self._publish_progress(writer.keys)
-            await self._yield_to_turns(writer.keys - keys)
+            await yield_to_turns(self._worker, writer.keys - keys)
         return pieces, piece is None
-
-    async def _yield_to_turns(self, keys: int) -> None:
-        """For as long as `rdb-key-save-delay` says, which may change meanwhile."""
-        began = trio.current_time()
-        while True:
-            delay = self._worker.context.shared.settings.rdb_key_save_delay
-            # As in Redis, a negative delay is one microsecond for every so many keys.
-            left = began + keys * (delay if delay >= 0 else -1 / delay) / 1e6 - trio.current_time()
-            await trio.sleep(min(max(left, 0), _LONGEST_NAP))
-            if left <= 0:
-                return
 
     def _publish_progress(self, keys: int) -> None:
         self._worker.scoreboard.publish(self._worker.context.number, SAVED_KEYS, keys)

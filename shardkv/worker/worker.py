@@ -24,8 +24,10 @@ from shardkv.ipc.messages import (
     Notify,
     Pause,
     Recall,
+    ReceiveDbs,
     RelayBatch,
     Release,
+    SendDbs,
     Stage,
     Step,
     WriteSnapshot,
@@ -92,7 +94,10 @@ class Worker(EventLoop):
         parts.outbound = SocketOutbound(parts.timers)
         parts.serve_while_busy = self._turn_inside_script
         parts.publish_stats = lambda: self.status.publish()
-        parts.dbs_added = lambda dbs: self.log_writer.add_dbs(dbs)
+        parts.dbs_added = lambda dbs: self.log_writer.add_dbs(dbs, shared.settings.unlogged_dbs())
+        parts.dbs_moved = lambda *changes: self.follow_placement(*changes)
+        self.follow_placement: Callable[..., None] = lambda *changes: None
+        self._notices: list[Notify] = []  # For dbs that are frozen.
         owned = [db for db, worker in enumerate(placement) if worker == number]
         context = ServerContext(parts, owned, number)
         self.status: WorkerStatus = WorkerStatus(context, scoreboard)
@@ -103,7 +108,7 @@ class Worker(EventLoop):
             context, connections, self._proxy, self.peers, self.log_writer
         )
         self.replication = WorkerReplication(self._parts, replicator, self._waits)
-        self.log_writer.before_unload = self.replication.stop
+        self.log_writer.before_unload.append(self.replication.stop)
         super().__init__(context, connections, links, self.peers, replicator)
 
     # The turn
@@ -165,7 +170,7 @@ class Worker(EventLoop):
         elif isinstance(message, Release) and self.control.take_pauses(message.pause):
             self.answer(message.pause)  # The hold has given up before this worker could pause.
         else:
-            if isinstance(message, Stage) or (
+            if isinstance(message, Stage | SendDbs | ReceiveDbs) or (
                 isinstance(message, WriteSnapshot) and not message.path
             ):
                 self.control.add_descriptor(self.supervisor.link.take_descriptor())
@@ -182,7 +187,7 @@ class Worker(EventLoop):
         elif isinstance(message, Changes):
             self._proxy.apply(message)
         elif isinstance(message, Notify):
-            self.run_procedure(message.procedure, message.args)
+            self._take_notice(message)
         elif message.client_id in self.connections.by_id:
             connection = cast(WorkerConnection, self.connections.by_id[message.client_id])
             if isinstance(message, HungUp):
@@ -210,7 +215,21 @@ class Worker(EventLoop):
             for token in db.watches.by_token.keys() - living:
                 db.watches.drop(token)
 
+    def forward_notices(self) -> None:
+        """The placement has changed."""
+        notices, self._notices = self._notices, []
+        for notice in notices:
+            self._take_notice(notice)
+
     # Internals
+
+    def _take_notice(self, notice: Notify) -> None:
+        if notice.db in self.peers.frozen:
+            self._notices.append(notice)
+        elif notice.db < len(self.context.keyspace.by_index) and self.context.owns(notice.db):
+            self.run_procedure(notice.procedure, notice.args)
+        else:
+            self._proxy.send(notice)  # The db has moved.
 
     def _take_step(self, step: Step) -> None:
         """Its events go to the driver, which keeps them in order and may yet take them back."""

@@ -36,6 +36,9 @@ class Broadcasts:
         among: Collection[int] | None = None,
     ) -> dict[int, Any]:
         """Gives the answers that come in time. `on_answer` gets the late ones too."""
+        if self._fleet.has_frozen_dbs:  # No worker would count them.
+            with trio.move_on_after(patience):
+                await self._fleet.wait_for_switch()
         asked = {
             child: self._ask(child, procedure, args, on_answer)
             for _, child in sorted(self._fleet.children.items())

@@ -13,7 +13,7 @@ from shardkv.commands.admin.server import ShardStatus
 from shardkv.config.layout import Layout
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.registry import ALL_COMMANDS
-from shardkv.engine.shared_state import FLEET, SharedState
+from shardkv.engine.shared_state import FLEET, PLACEMENT, SharedState
 from shardkv.engine.surroundings import RUNNING_DB_BITS
 from shardkv.ipc.messages import Attach, Change, Start
 from shardkv.ipc.scoreboard import (
@@ -53,6 +53,9 @@ class Fleet:
         self.children: dict[int, Child] = {}  # by process number, once they have answered Start
         self.scoreboard = Scoreboard(len(self.workers))
         self.admission = Admission()
+        self.layout_lock = trio.StrictFIFOLock()  # Held from copying the layout to replacing it.
+        self.switching = trio.StrictFIFOLock()  # Held by a move's switch, or to keep those away.
+        self.has_frozen_dbs = False
         self._listeners = [(listener.socket.fileno(), listener.purpose) for listener in listeners]
         self._lock = lock
         self._restarts: Counter[int] = Counter()
@@ -163,6 +166,17 @@ class Fleet:
         self.scoreboard.set(SUPERVISOR_VERSION, self._version)
         for child in self.children.values():
             child.send(Change(self._version, topic, key, value))
+
+    def share_placement(self, frozen: list[int] | None = None, attempt: int = 0) -> None:
+        """A worker makes an empty db for each that is new to it, unless a move has brought one."""
+        self.has_frozen_dbs = bool(frozen)
+        self.share(PLACEMENT, b"", [[*self.placement], frozen or [], attempt])
+
+    async def wait_for_switch(self) -> None:
+        """Until no db is frozen."""
+        while self.has_frozen_dbs:
+            async with self.switching:
+                pass
 
     def shards(self) -> list[ShardStatus]:
         hosts_dbs: list[list[int]] = [[] for _ in self.workers]

@@ -71,7 +71,7 @@ class Backups:
         if selection.tenant is None and self._any_unlogged(numbers):
             raise ReplyError(b"ERR The db has db-appendfsync off, and a backup is made on disk")
         work = partial(self._take_dbs, selection, files)
-        return await self._saves.on_workers(self._workers(numbers), work)
+        return await self._saves.on_workers(lambda: self._workers(numbers), work)
 
     @contextlib.asynccontextmanager
     async def spool(self, selection: Selection, size: int) -> AsyncIterator[BinaryIO]:
@@ -130,7 +130,6 @@ class Backups:
         Without `prepare`, a whole tenant keeps its libraries.
         """
         tenant, numbers = selection.tenant, self._numbers(selection)
-        (worker,) = self._workers(numbers)
         file_numbers, codes = (None, []) if tenant is None else await _examine(file, tenant, upload)
         install, growth = None, 0
         if selection.db is None and prepare is not None:
@@ -143,12 +142,17 @@ class Backups:
         order = (owner, sources, file_numbers, selection.db is None, upload.replace, growth)
 
         async def stage_and_swap() -> tuple[dict[bytes, int], bool]:
+            worker, *others = self._workers(numbers)
+            if others:
+                raise ReplyError(_SEVERAL_WORKERS)
             (child,) = self._fleet.ready_workers([worker])
             await child.request(Stage, *order, descriptor=os.dup(file.fileno())).value()
             await self._directory.sync_logs(worker)  # The swap then has little left to sync.
             return await self._swap(worker)
 
-        counts, logged = await self._saves.on_worker(worker, stage_and_swap)
+        counts, logged = await self._saves.on_workers(
+            lambda: self._workers(numbers), stage_and_swap
+        )
         _log.info("%s was restored, with %d keys", _described(selection), counts[b"keys"])
         failures = []
         if install is not None:

@@ -57,7 +57,7 @@ class Conversion:
             directory.manifest = replace(self._wanted, pristine=True, redis_files={})
             return None
         is_new = not directory.read_manifest() or directory.manifest.importing
-        old = directory.manifest
+        old = directory.manifest = directory.manifest.as_saved()
         found = await RedisFiles.find(self._settings)
         foreign = found.foreign(old)
         recorded = found.recorded_in(old)

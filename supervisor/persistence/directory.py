@@ -165,6 +165,7 @@ class DataDirectory:
             [self.logs(number) for number in range(manifest.workers)],
             logging,
             move_logs=[self.file(shard, name) for name in self.all_move_logs(shard)],
+            strays=manifest.strays(shard),
         )
 
     def all_move_logs(self, shard: int) -> list[str]:

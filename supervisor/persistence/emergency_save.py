@@ -72,7 +72,10 @@ async def _commit(
         shards[shard] = ShardFiles(moves=[m for m in moves[shard] if directory.size_of(shard, [m])])
         for each in [*shards[shard].moves, ""]:  # The empty name gives the shard's directory.
             sync_path(directory.file(shard, each))
-    await directory.commit(lambda old: replace(old, snapshot=name, shards=shards, pristine=False))
+    # A db that has moved is now in its worker's file, or in the move logs that are named with it.
+    await directory.commit(
+        lambda old: replace(old, snapshot=name, shards=shards, saved_in={}, pristine=False)
+    )
     for shard, names in directory.move_logs.items():
         names[:] = [each for each in names if each not in moves[shard]]
 

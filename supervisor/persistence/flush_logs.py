@@ -22,8 +22,12 @@ from shardkv_supervisor.persistence.manifest import Manifest, ShardFiles
 async def record_flush(directory: DataDirectory, dbs: Iterable[int]) -> None:
     """Raises OSError. Flushing the same dbs again costs nothing until the next job's instant."""
     by_shard: dict[int, list[int]] = defaultdict(list)
+    manifest = directory.manifest
     for db in set(dbs) - directory.flushed_dbs:
-        by_shard[directory.manifest.placement[db]].append(db)
+        # A db that has moved may be loaded from the file of any shard that it has been in.
+        has_moved = db in manifest.moved
+        for shard in range(manifest.workers) if has_moved else [manifest.placement[db]]:
+            by_shard[shard].append(db)
     if not by_shard:
         return
     name = f"moves-{directory.new_generation()}.aof"

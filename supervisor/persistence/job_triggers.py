@@ -6,6 +6,7 @@
 |         | the move logs have grown large; but never without save points               |
 | REWRITE | the log is being turned on, or the logs have grown by the set percentage;   |
 |         | for one shard, if its sync has failed or its worker missed the last rewrite |
+|         | or if most of its data has moved away                                       |
 """
 
 from collections import Counter
@@ -13,7 +14,7 @@ from collections import Counter
 import trio
 
 from shardkv.engine.shared_state import CONDITIONS
-from shardkv.ipc.scoreboard import CHANGES
+from shardkv.ipc.scoreboard import CHANGES, MEMORY
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.job_history import JobHistory
@@ -44,6 +45,7 @@ class JobTriggers:
         self.unsaved_flushes = 0  # How often FLUSHALL has run since the last snapshot's instant.
         self.sync_failures: Counter[int] = Counter()  # By shard, since its last rewrite's instant.
         self.left_behind: set[int] = set()  # The shards whose workers missed the last rewrite.
+        self._moved_away: Counter[int] = Counter()  # Bytes by shard, since its last rewrite.
         self._fleet = fleet
         self._log = log
         self._directory = directory
@@ -71,6 +73,10 @@ class JobTriggers:
             if rewrite_is_due(size, before, percentage, settings.auto_aof_rewrite_min_size):
                 return list(workers)
             needy |= self.left_behind
+            for shard, gone in self._moved_away.items() if percentage else ():
+                staying = self._fleet.scoreboard.stat(shard, MEMORY)
+                if shard in workers and gone > max(staying, settings.auto_aof_rewrite_min_size):
+                    needy.add(shard)
         return [shard for shard in sorted(needy) if not obstacle_to_rewrite(self._fleet, shard)]
 
     def unsaved_changes(self) -> int:
@@ -85,6 +91,9 @@ class JobTriggers:
         self.unsaved_flushes -= flushes
         self._saved_at = trio.current_time()
 
+    def note_departure(self, shard: int, size: int) -> None:
+        self._moved_away[shard] += size
+
     def note_sync_failure(self, shard: int, refusal: bytes) -> None:
         """The kernel may have dropped data, so writes are refused until the log is replaced."""
         self.sync_failures[shard] += 1
@@ -93,6 +102,7 @@ class JobTriggers:
     def note_log_replaced(self, shard: int, sync_failures: int) -> None:
         """The count is that at the rewrite's instant. Later failures may concern the new log."""
         self.left_behind.discard(shard)
+        del self._moved_away[shard]
         had_any = bool(self.sync_failures)
         self.sync_failures -= Counter({shard: sync_failures})
         if had_any and not self.sync_failures:

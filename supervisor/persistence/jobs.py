@@ -39,7 +39,8 @@ class Instant:
     tenants: list[TenantRecord]
 
     def noted_in(self, manifest: Manifest) -> Manifest:
-        return replace(manifest, pristine=manifest.pristine and not any(self.changes))
+        """The new files have each db in its present shard, since moves wait for a job's end."""
+        return replace(manifest, saved_in={}, pristine=manifest.pristine and not any(self.changes))
 
 
 class _WorkerAddedError(Exception):
@@ -254,7 +255,7 @@ class Jobs:
         directory, holds = self._directory, self._holds
         claims: list[Claim] = []
         try:
-            async with holds.stopped(urgent=True) as hold:
+            async with self._fleet.switching, holds.stopped(urgent=True) as hold:
                 children = sorted(hold.stops, key=lambda child: child.number)
                 claims = [self._claims.take(child.number) for child in children]
                 was_authoritative = holds.commits.log.is_authoritative

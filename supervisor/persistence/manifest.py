@@ -67,6 +67,9 @@ class Manifest:
     shared_workers: int = 0  # As `placement` has them. 0 if that is not known.
     # The configured `databases`, and the number to which CONFIG SET has raised it, if it has.
     grown_databases: list[int] = field(default_factory=list)
+    moved: list[int] = field(default_factory=list)  # Any shard may have stale copies of these dbs.
+    # By db, for those that have moved with the log off: the shard whose snapshot still has it.
+    saved_in: dict[str, int] = field(default_factory=dict)
     importing: bool = False  # An import of Redis's files has begun and not finished.
     pristine: bool = False  # No snapshot or base has had any data so far.
     # The fingerprints, by name, of the files beside the manifest. Redis's are those that were
@@ -117,6 +120,14 @@ class Manifest:
     def with_shard(self, shard: int, change: Callable[[ShardFiles], ShardFiles]) -> "Manifest":
         shards = [change(files) if n == shard else files for n, files in enumerate(self.shards)]
         return replace(self, shards=shards)
+
+    def strays(self, shard: int) -> list[int]:
+        return [db for db in self.moved if self.placement[db : db + 1] != [shard]]
+
+    def as_saved(self) -> "Manifest":
+        """With each db in the shard from which a start of the whole server must load it."""
+        homes = [self.saved_in.get(str(db), shard) for db, shard in enumerate(self.placement)]
+        return replace(self, placement=homes, saved_in={})
 
     def with_only_snapshot(self, name: str) -> "Manifest":
         return replace(self, snapshot=name, shards=[ShardFiles()] * self.workers)

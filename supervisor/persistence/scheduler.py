@@ -70,6 +70,10 @@ _REFUSALS = {
 }
 
 
+class _MovedError(Exception):
+    """The workers that have been claimed are no longer those of the dbs."""
+
+
 class Saves:
     def __init__(
         self,
@@ -146,21 +150,34 @@ class Saves:
     async def rewrite_log(self, *, defer: bool) -> bool:
         return await self._start(Job.REWRITE, False, defer)
 
-    async def on_worker(self, worker: int, work: Callable[[], Awaitable[Result]]) -> Result:
-        """Run one db's backup or restore. A job may interrupt it, and then it starts again."""
+    async def on_workers(
+        self, find_workers: Callable[[], list[int]], work: Callable[[], Awaitable[Result]]
+    ) -> Result:
+        """Run a backup, a restore or a move. A job may interrupt it, and then it starts again.
 
-        async def unless_stopping() -> Result:
+        Dbs may move until their workers have been claimed, so those are then looked up again.
+        Everything claims them in the same order, so nothing deadlocks.
+        """
+
+        async def checked_work() -> Result:
             if self.suspended:
                 raise ReplyError(_STOPPING)
+            if find_workers() != workers:
+                raise _MovedError
             return await work()
 
-        return await self._claims.run(worker, unless_stopping)
+        while True:
+            workers = find_workers()
+            claimed: Callable[[], Awaitable[Result]] = checked_work
+            for worker in sorted(workers):
+                claimed = partial(self._claims.run, worker, claimed)
+            with contextlib.suppress(_MovedError):
+                return await claimed()
 
-    async def on_workers(self, workers: list[int], work: Callable[[], Awaitable[Result]]) -> Result:
-        """Everything claims them in the same order, so nothing deadlocks."""
-        for worker in sorted(workers):
-            work = partial(self.on_worker, worker, work)
-        return await work()
+    async def wait_for_commit(self) -> None:
+        """Until no job for all workers is between its instant and its end."""
+        while (run := self._run) is not None and run.has_instant and not run.parts:
+            await run.ended.wait()
 
     @contextlib.asynccontextmanager
     async def exclusively(self) -> AsyncIterator[Jobs]:
@@ -189,6 +206,8 @@ class Saves:
         if run is not None and run.job in jobs:
             run.scope.cancel()
             await run.ended.wait()
+        if self.suspended:
+            await self._fleet.wait_for_switch()  # Its target must not drop the copy.
         if self.suspended and self._run is None:
             self._claims.interrupt_all()
 
@@ -229,6 +248,10 @@ class Saves:
         """The data has been replaced, and no log has that."""
         if self._fleet.shared.settings.save or self._directory.manifest.has_files():
             self._coordinator.schedule(Job.SAVE)
+
+    def note_departure(self, shard: int, size: int) -> None:
+        """Dbs of so many bytes have moved away, and a load of the shard would still read them."""
+        self._triggers.note_departure(shard, size)
 
     def purge_files(self) -> None:
         """A db is no longer to be on disk, so replace the files that may have its keys."""

@@ -1,6 +1,7 @@
 """Who is using each worker's snapshot, of which it can have only one open.
 
 A backup or a restore of one db claims that db's worker, and so does the rewrite of one shard's log.
+A move claims both its workers.
 A snapshot of the whole server needs every worker at one instant, and must not keep some of them
 idle while it waits for the others. So it claims nothing until that instant:
 
@@ -19,7 +20,7 @@ from typing import TypeVar
 
 import trio
 
-from shardkv.ipc.messages import AbortSnapshot, DropStage
+from shardkv.ipc.messages import AbortSnapshot, DropStage, EndMove
 from shardkv_supervisor.children.fleet import Fleet
 
 Result = TypeVar("Result")
@@ -81,6 +82,7 @@ class SnapshotClaims:
         if (child := self._fleet.children.get(claim.worker)) is not None:
             child.send(AbortSnapshot())
             child.send(DropStage())
+            child.send(EndMove([]))
 
     def _interrupt(self, claim: Claim) -> None:
         claim.scope.cancel()

@@ -70,6 +70,7 @@ RESET_COUNTS: Procedure[None] = Procedure("reset counts")
 RECONNECT: Procedure[None, bytes] = Procedure("reconnect")
 PAUSE_APPLYING: Procedure[None, bytes, bool] = Procedure("pause applying")
 APPLIED_POSITION: Procedure[tuple[int, int], bytes] = Procedure("applied position", True)
+SETTLE: Procedure[None, bytes] = Procedure("settle")  # Once paused, end the tasks under way.
 FREEZE: Procedure[None, bytes] = Procedure("freeze")
 CATCH_UP: Procedure[str, bytes, str | None, bool] = Procedure("catch up")
 THAW: Procedure[None, bytes] = Procedure("thaw")

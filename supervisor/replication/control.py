@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ import trio
 from shardkv.commands.admin.replication_report import LinkReport, ReplicationReport
 from shardkv.commands.admin.server import Server
 from shardkv.config.settings import Settings
-from shardkv.engine.roles import WHOLE_SERVER
+from shardkv.engine.roles import WHOLE_SERVER, followed_scope
 from shardkv.protocol.errors import DIED, ReplyError
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
@@ -106,6 +106,21 @@ class Replication:
                 with contextlib.suppress(OSError):
                     peer.shutdown(socket.SHUT_RDWR)
                 peer.detach()
+
+    @contextlib.asynccontextmanager
+    async def applying_paused(self, dbs: list[int]) -> AsyncIterator[None]:
+        """For a move: the workers have applied all that they were given for these dbs' masters."""
+        tenants = self._fleet.layout.tenants.values()
+        names = [each.name.encode() for each in tenants if not set(dbs).isdisjoint(each.dbs)]
+        followed = {followed_scope(self._fleet.shared, name) for name in [WHOLE_SERVER, *names]}
+        endpoint = self._process.running
+        with contextlib.ExitStack() as resumptions:
+            for scope in followed:
+                if scope is not None and endpoint is not None:
+                    endpoint.tell(calls.PAUSE_APPLYING, scope, True)
+                    resumptions.callback(endpoint.tell, calls.PAUSE_APPLYING, scope, False)
+                    await endpoint.call(calls.SETTLE, scope)
+            yield
 
     def reset_counts(self) -> None:
         if self._process.running is not None:

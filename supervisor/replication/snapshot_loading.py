@@ -114,9 +114,9 @@ class SnapshotLoading:
             if not has_tenants or db >= layout.databases:
                 del numbers[db]
         absent = [tenant.name for tenant in others if has_tenants]
-        workers = workers_in(self._fleet, scope)
 
         async def stage_and_swap() -> None:
+            workers = workers_in(self._fleet, scope)
             await self._stage(scope, fd, numbers, workers)
             if absent:
                 await self._forget_positions()
@@ -128,7 +128,7 @@ class SnapshotLoading:
                 for install in filter(None, installs):
                     await install()
 
-        await self._saves.on_workers(workers, stage_and_swap)
+        await self._saves.on_workers(lambda: workers_in(self._fleet, scope), stage_and_swap)
         if not self._holds.commits.log.is_authoritative:
             self._saves.save_soon()
         return preamble.selected_db

@@ -60,17 +60,15 @@ class SnapshotTaking:
 
     async def take(self, replicator: Endpoint, scope: bytes, feed: int) -> Taken:
         """`feed` is 0 on a replica. Raises ReplyError."""
-        workers = workers_in(self._fleet, scope)
         try:
-            work = partial(self._take, replicator, scope, feed, workers)
-            return await self._saves.on_workers(workers, work)
+            work = partial(self._take, replicator, scope, feed)
+            return await self._saves.on_workers(partial(workers_in, self._fleet, scope), work)
         except OSError as error:
             raise ReplyError(os.fsencode(describe(error))) from None
 
-    async def _take(
-        self, replicator: Endpoint, scope: bytes, feed: int, workers: list[int]
-    ) -> Taken:
+    async def _take(self, replicator: Endpoint, scope: bytes, feed: int) -> Taken:
         fleet = self._fleet
+        workers = workers_in(fleet, scope)
         barrier, parties = secrets.token_bytes(8), [REPLICATOR_NUMBER, *workers]
         with contextlib.ExitStack() as files:
             async with (

@@ -31,6 +31,7 @@ _PIECES_AT_ONCE = 8
 _MOST_QUEUED = 256 << 20
 _MOST_MESSAGES = 100_000
 _RETRY_PERIOD = 0.1
+_SETTLING_PATIENCE = 5.0  # Seconds in which some task must end.
 
 
 class Dispatcher:
@@ -44,7 +45,7 @@ class Dispatcher:
         self.refusal = ""  # Why the next unit can never be applied.
         self.garbage = ""  # Why the next bytes are no stream. Another link may bring better ones.
         self.obstacle = ""  # Why a change has to wait.
-        self.is_paused = False  # For the instant of a snapshot.
+        self.is_paused = False  # For the instant of a snapshot, or the switch of a move.
         self.asked_at = -math.inf  # When the master last sent GETACK.
         self.acks_due: deque[int] = deque()  # The offsets of GETACKs.
         self.progressed = trio.lowlevel.ParkingLot()
@@ -113,9 +114,19 @@ class Dispatcher:
             taken = {db for tenant in peers.tenants.values() for db in tenant.dbs}
             own = {db: db for db in range(peers.settings.databases) if db not in taken}
             dbs = own if self._is_foreign else {db: db for db in dbs.values()}
+        before = self._routes
         self._routes = {number: peers.placement[db] for number, db in dbs.items()}
-        for worker in set(self._routes.values()):
+        workers = set(self._routes.values())
+        for worker in workers:
             self.lanes.lane(worker)  # A new worker needs a position even before it has a write.
+        by_worker = self.lanes.by_worker
+        for number, worker in self._routes.items():
+            source = by_worker.get(before.get(number, worker))
+            if source is not None and source.worker != worker:  # The position has moved too.
+                by_worker[worker].applied = source.applied
+        for worker in by_worker.keys() - peers.workers_of(scope):
+            if not by_worker[worker].tasks:
+                del by_worker[worker]
         self._splitter.route(self._routes, sorted({peers.placement[db] for db in own.values()}))
 
     def note_positions(self) -> None:
@@ -127,6 +138,19 @@ class Dispatcher:
         for _ in range(2):
             await self.wait_for(self._is_drained)
             self.note_positions()
+
+    async def settle(self) -> None:
+        """While it is paused, bring every worker to the same position. Raises ReplyError."""
+        while True:
+            applied = self.applied
+            with trio.move_on_after(_SETTLING_PATIENCE) as waiting:
+                await self.drain()
+            if not waiting.cancelled_caught:
+                break
+            if self.applied == applied:
+                raise ReplyError(b"a worker is not applying the master's writes")
+        if self.history is not None and self.history.end < self.highest[1] and not self.lanes.loss:
+            raise ReplyError(b"the replica has not caught up with its master since it started")
 
     def advance(self) -> None:
         """Do what can be done at once."""

@@ -11,7 +11,7 @@ from shardkv.config.master_address import MasterAddress
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.procedures import SAMPLE_STATS
 from shardkv.engine.roles import WHOLE_SERVER
-from shardkv.engine.shared_state import TENANTS
+from shardkv.engine.shared_state import PLACEMENT, TENANTS
 from shardkv.ipc.messages import AwaitReplicas, Gap, StopAwaiting, Writes
 from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.protocol.errors import ReplyError
@@ -55,6 +55,7 @@ class Replicator:
         peers.on_attach = self._reopen_lanes
         peers.on_death = self._on_death
         peers.shared.listen(TENANTS, self._tenant_changed)
+        peers.shared.listen(PLACEMENT, self._placement_changed)
         self._serve_calls()
 
     async def run(self) -> None:
@@ -153,6 +154,11 @@ class Replicator:
             if scope.follower is not None and scope.follower.dispatcher is not None:
                 scope.follower.dispatcher.lanes.reopen(worker)
 
+    def _placement_changed(self, key: bytes | None) -> None:
+        for scope in self._scopes.values():
+            if scope.follower is not None and scope.follower.dispatcher is not None:
+                scope.follower.dispatcher.route()
+
     def _tenant_changed(self, name: bytes | None) -> None:
         if name in self._scopes and name not in self._peers.tenants:
             self._scopes.pop(name).close()
@@ -214,6 +220,12 @@ class Replicator:
         @supervisor.serves(calls.APPLIED_POSITION)
         async def applied_position(name: bytes) -> tuple[int, int]:
             return await scope(name).applied_position()
+
+        @supervisor.serves(calls.SETTLE)
+        async def settle(name: bytes) -> None:
+            follower = scope(name).follower
+            if follower is not None and follower.dispatcher is not None:
+                await follower.dispatcher.settle()
 
         @supervisor.serves(calls.FREEZE)
         async def freeze(name: bytes) -> None:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from itertools import zip_longest
 from time import monotonic_ns
 from typing import Any
 
@@ -11,7 +12,7 @@ from shardkv.config.layout import UNUSED
 from shardkv.config.settings import Settings
 from shardkv.config.tenant import Tenant
 from shardkv.engine.context import PROXY_NUMBER, REPLICATOR_NUMBER
-from shardkv.engine.shared_state import TENANTS
+from shardkv.engine.shared_state import PLACEMENT, TENANTS
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Answer, Attach, Change, Writes
 from shardkv.ipc.scoreboard import FED_AT, SUPERVISOR_FED_AT, Scoreboard
@@ -45,6 +46,7 @@ class Peers:
         self._received = {SUPERVISOR: self._fed_at(SUPERVISOR)}  # Each source's last stamp.
         self._missing_since: dict[int, int] = {}
         self.shared.listen(TENANTS, self._tenant_changed)
+        self.shared.listen(PLACEMENT, self._placement_changed)
         nursery.start_soon(self._conversation.send_backlog)
 
     @property
@@ -133,6 +135,12 @@ class Peers:
         number = self._numbers.pop(link)
         del self._by_number[number], self._received[number]
         self.on_death(number)
+
+    def _placement_changed(self, key: bytes | None) -> None:
+        """Tenants may have been given dbs since that list was made."""
+        placement = self.shared.topic(PLACEMENT)[b""][0]
+        pairs = zip_longest(placement, self.placement, fillvalue=UNUSED)
+        self.placement = [known if worker == UNUSED else worker for worker, known in pairs]
 
     def _tenant_changed(self, name: bytes | None) -> None:
         assert name is not None

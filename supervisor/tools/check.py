@@ -94,6 +94,7 @@ def _check(directory: DataDirectory, repairs: bool) -> bool:
 def _read_manifest(directory: DataDirectory) -> bool:
     try:
         found = directory.read_manifest()
+        directory.manifest = directory.manifest.as_saved()
     except FatalError as refusal:
         if isinstance(refusal.__cause__, NewerFormatError):
             raise

@@ -28,7 +28,7 @@ def test_holds_in_a_row_get_the_time_of_the_turn_that_they_waited_for(
 ):
     ours, supervisor = (Link(end.detach()) for end in socket.socketpair())
     worker = Worker(SharedState(Settings()), [0] * 16, 0, Scoreboard(1), ours)
-    ControlHandler(worker, None, None)
+    ControlHandler(worker, None, None, None)
     worker.control.messages.append(Pause(1, False))
     for ticket in range(1, 10):
         worker.control.messages += [Pause(ticket + 1, False), Release(ticket, b"", hold_seconds)]

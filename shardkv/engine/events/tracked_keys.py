@@ -62,12 +62,18 @@ class TrackedKeys:
         if table is not None and key in table:
             self._invalidate(db, key, table.pop(key), writer)
 
-    def flushed(self, db: int) -> None:
+    def readers_in(self, db: int) -> OrderedDict[bytes, set[int]]:
+        return self._readers.get(db) or OrderedDict()
+
+    def forget(self, db: int) -> None:
         table = self._readers.pop(db, None)
         if table is not None:
             self.key_count -= len(table)
             self._key_bytes -= sum(map(len, table))
             self.item_count -= sum(len(readers) for readers in table.values())
+
+    def flushed(self, db: int) -> None:
+        self.forget(db)
         if not self.flushing_all:
             self._events.emit(INVALIDATE_ALL, self._tenant, db)
 

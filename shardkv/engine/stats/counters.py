@@ -1,6 +1,6 @@
 """One process's counters. INFO adds them up."""
 
-from typing import Final, final
+from typing import Any, Final, final
 
 from librt.vecs import append, vec
 from mypy_extensions import i64
@@ -8,6 +8,20 @@ from mypy_extensions import i64
 from shardkv.engine.stats.histogram import bucket_of
 
 _ERROR_KINDS_LIMIT: Final = 128
+_TALLIES: Final = ("errors", "access_denied", "refusals")
+_COUNTS: Final = (
+    "error_replies",
+    "connections",
+    "logins",
+    "rejected_connections",
+    "bytes_in",
+    "bytes_out",
+    "reads",
+    "writes",
+    "input_limit_closes",
+    "output_limit_closes",
+    "evicted_clients",
+)
 
 
 @final
@@ -123,6 +137,31 @@ class Stats:
         self.input_limit_closes += other.input_limit_closes
         self.output_limit_closes += other.output_limit_closes
         self.evicted_clients += other.evicted_clients
+
+    def export(self) -> list[Any]:
+        """For `take_over` in another process."""
+        commands = {
+            number: [each.calls, each.seconds, each.rejected, each.failed, each.filled_buckets()]
+            for number, each in self.by_command.items()
+        }
+        keyless = {db: each.calls for db, each in self.keyless.items()}
+        return [commands, keyless, [getattr(self, name) for name in [*_TALLIES, *_COUNTS]]]
+
+    def take_over(self, exported: list[Any]) -> None:
+        """Add another process's counters. They are no part of the present rates."""
+        commands, keyless, values = exported
+        other = Stats()
+        for name, value in zip([*_TALLIES, *_COUNTS], values, strict=True):
+            setattr(other, name, value)
+        for number, (calls, seconds, rejected, failed, buckets) in commands.items():
+            each = other.of(number)
+            each.calls, each.seconds, each.rejected, each.failed = calls, seconds, rejected, failed
+            for bucket in range(max(buckets, default=-1) + 1):
+                each.histogram = append(each.histogram, buckets.get(bucket, 0))
+        self.add(other)
+        for db, calls in keyless.items():
+            self.keyless.setdefault(db, CommandStats(False)).calls += calls
+        self._older, self._newer = _Reading(), _Reading()
 
     def keep_histograms(self, timed: bool) -> None:
         self._timed = timed

@@ -71,6 +71,11 @@ class SlowLog:
         for record in self._records_for(client.tenant):
             record.add_command(entry, self._shared.settings.slowlog_max_len)
 
+    def take_over(self, tenant: int, entries: list[list[Any]]) -> None:
+        """A tenant's entries from its last worker, whose record for the host keeps them too."""
+        for entry in entries:
+            self._records_for(tenant)[-1].add_command(entry, self._shared.settings.slowlog_max_len)
+
     def add_spike(self, event: bytes, seconds: float, tenant: int = HOST) -> None:
         """Does nothing below `latency-monitor-threshold`."""
         if seconds >= self.spike_threshold:
