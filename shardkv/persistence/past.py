@@ -30,6 +30,7 @@ class Survey:
     after: list[Landmark] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)  # How much of each log precedes the time.
     is_cut: bool = False  # Some batch comes after the time.
+    needs_every_db: bool = False
 
 
 def generation_of(log: str) -> int:
@@ -59,17 +60,21 @@ def survey(logs: list[str], until: int, floor: Place = (0, 0)) -> Survey:
         found.after += [each for each in log.landmarks if each.offset >= cut]
         if cut:
             found.sizes[path] = cut
+        found.needs_every_db |= log.is_of_format_1
         found.is_cut |= log.cut is not None
     return found
 
 
 def rebuild(order: Load, found: Survey, dbs: set[int], settings: Settings) -> Iterator[Database]:
-    """Yield those of the dbs that had keys, due ones included. Raises FileError."""
-    lineage = Lineage(dbs)
+    """Yield those of the dbs that had keys, due ones included. Raises FileError.
+
+    `settings.databases` must cover the tenants' dbs too.
+    """
+    lineage = Lineage(set(range(settings.databases)) if found.needs_every_db else dbs)
     for landmark in reversed(found.before):
         if landmark.kind == SWAP:
             lineage.swap(landmark.db, landmark.other)
-    settings = replace(settings, databases=max(lineage.ever) + 1)
+    settings = replace(settings, databases=max(settings.databases, max(lineage.ever) + 1))
     context = bare_context(settings, sorted(lineage.ever), 0)
     loader = Loader(context)
     loader.lineage, loader.sizes = lineage, found.sizes

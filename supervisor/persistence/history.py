@@ -10,6 +10,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -69,10 +70,10 @@ class History:
 
         `numbers` gives each db's number in the file, and raises if the dbs have changed hands.
         """
+        # Work across workers that began before that time must be committed or rolled back.
+        async with self._holds.between(sorted({self._fleet.placement[db] for db in numbers()})):
+            pass
         async with self._readers:
-            # Work across workers that began before that time is now committed or rolled back.
-            async with self._holds.between(sorted({self._fleet.placement[db] for db in numbers()})):
-                pass
             wanted = numbers()
             reach = self._reach_at(wanted, is_whole, until)
             dbs = reach.existing(wanted.keys(), until)
@@ -131,6 +132,7 @@ class History:
     # In the child
 
     def _rebuild(self, reach: Reach, dbs: set[int], until: int) -> Iterator[Database]:
+        settings = replace(self._fleet.shared.settings, databases=len(self._fleet.placement))
         by_shard = defaultdict(set)
         for db in dbs:
             by_shard[reach.shards_from(db, until)[0]].add(db)
@@ -141,7 +143,7 @@ class History:
             order = self._order(segment)
             with _unless_given_up(order):
                 found = self._survey(reach, segment, its_dbs, until)
-                yield from rebuild(order, found, its_dbs, self._fleet.shared.settings)
+                yield from rebuild(order, found, its_dbs, settings)
 
     def _survey(self, reach: Reach, segment: Segment, dbs: set[int], until: int) -> Survey:
         ends = [each for db in dbs for each in reach.beginnings_of(db) if each.log]

@@ -12,15 +12,17 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from shardkv.config.times import format_time
+from shardkv.formats.aof.batches import batch_header
 from support.disks import (
     WatchedDisk,
+    copy_sample,
     manifest_of,
     shard_info,
     wait_for_jobs,
     wait_for_worker,
 )
 from support.processes import SHARDKV, ServerProcess, wait_until
-from support.resp import Error
+from support.resp import Error, encode
 
 KEEPING = ("--keep-history", "1h", "--save", "")
 
@@ -91,7 +93,8 @@ def running(tmp_path_factory):
 
 @pytest.fixture
 def shared(running):
-    assert running.wire()("FLUSHALL") == "OK"
+    admin = running.wire()
+    assert admin("FLUSHALL") == admin("CONFIG SET keep-history 1h") == "OK"
     return running
 
 
@@ -216,7 +219,6 @@ def test_history_is_kept_for_as_long_as_the_directive_says(shared):
     assert wire("CONFIG SET keep-history 1s") == "OK"
     wait_until(lambda: not kept(shared) and not manifest_of(shared.directory).timeline.kept)
     assert is_refused(past_of(shared, 1, then))
-    assert wire("CONFIG SET keep-history 1h") == "OK"
 
 
 def test_damage_to_a_kept_log_refuses_only_the_times_that_need_it(shared):
@@ -291,6 +293,19 @@ def test_a_hold_that_a_crash_left_half_logged_is_not_kept_by_a_conversion(make_s
     os.truncate(log, size)
     server.start("--workers", 1)
     assert [past_of(server, db, then) for db in (0, 1)] == [{b"k": b"v"}, {}]
+
+
+def test_a_log_of_format_1_has_history_from_its_first_start_here(make_server):
+    server = make_server()
+    copy_sample(server.directory)
+    log = server.directory / "shard-0" / manifest_of(server.directory).shards[0].logs[-1]
+    effects = encode("SELECT", 4) + encode("SET", "moved", 1) + encode("MOVE", "moved", 6)
+    log.write_bytes(log.read_bytes() + batch_header(effects) + effects)
+    server.start()
+    wait_until(lambda: manifest_of(server.directory).segments())
+    then = moment()
+    server.wire()("FLUSHALL")
+    assert past_of(server, 6, then) == {b"moved": b"1"}
 
 
 def test_a_restore_needs_no_other_worker(shared):

@@ -46,6 +46,7 @@ class LogSurvey:
         self.cut: int | None = None
         self.end: int = 0  # Where the last whole batch ends.
         self.is_torn = False
+        self.is_of_format_1 = False  # Then an effect on one db may read another, as MOVE does.
         self._until: i64 = until
         self._floor: i64 = floor
 
@@ -55,6 +56,8 @@ class LogSurvey:
         while (body := reader.next()) is not None:
             start, self.end = self.end, reader.sound_size
             time = read_stamp(reader.stamp)[1]
+            if not time and len(body):
+                self.is_of_format_1 = True
             if self.cut is None and time >= self._until and start >= self._floor:
                 self.cut = start
             if _may_have_landmarks(body):
