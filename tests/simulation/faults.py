@@ -30,7 +30,7 @@ def fault(weight, is_deadly=True, refusals=()):
     return register
 
 
-def _wait_for_a_bad_moment():
+def wait_for_a_bad_moment():
     """Stop just before some system call. Those on files are rare, but matter most."""
     names, most = random.choice(
         [({"send", "receive"}, 400), ({"write"}, 20), ({"write", "sync"}, 40), ({"rename"}, 6)]
@@ -58,14 +58,14 @@ def nothing(server):
 @fault(4)
 def kill_workers(server):
     for _ in range(random.choice([1, 1, 2, 3])):
-        caught = _wait_for_a_bad_moment()
+        caught = wait_for_a_bad_moment()
         if workers := server.workers():
             _kill(caught if caught in workers and random.random() < 0.7 else random.choice(workers))
 
 
 @fault(1.5)
 def kill_the_proxy(server):
-    _wait_for_a_bad_moment()
+    wait_for_a_bad_moment()
     for proxy in server.proxies():
         _kill(proxy)
 
@@ -73,7 +73,7 @@ def kill_the_proxy(server):
 @fault(2)
 def kill_everything(server):
     for _ in range(random.choice([1, 1, 2])):  # the second kill may strike during the recovery
-        _wait_for_a_bad_moment()
+        wait_for_a_bad_moment()
         _kill(server.supervisor)
         _restart(server)
 
@@ -82,7 +82,7 @@ def kill_everything(server):
 def cut_the_power(server):
     """Only `appendfsync always` promises to lose nothing, so under the others this is a kill."""
     for _ in range(random.choice([1, 1, 2])):
-        _wait_for_a_bad_moment()
+        wait_for_a_bad_moment()
         _kill(server.supervisor)
         if server.settings["appendfsync"] == "always":
             kernel.note("cuts the power")
@@ -93,7 +93,7 @@ def cut_the_power(server):
 
 @fault(0.7)
 def stop_cleanly(server):
-    _wait_for_a_bad_moment()
+    wait_for_a_bad_moment()
     kernel.note("sends SIGTERM")
     server.may_exit = True
     kernel.kill(server.supervisor, signal.SIGTERM)
@@ -102,10 +102,10 @@ def stop_cleanly(server):
     _restart(server)
 
 
-@fault(1.5, refusals=("MISCONF",))
+@fault(1.5, refusals=("MISCONF", "ERR /"))  # A save that fails gives the path of its file.
 def fill_the_disk(server):
     """Writes fail without warning, as where the file system cannot reserve room."""
-    _wait_for_a_bad_moment()
+    wait_for_a_bad_moment()
     kernel.note("fills the disk")
     disk.is_full = server.has_had_full_disk = True
     kernel.sleep(kernel.between(0.001, 0.3))

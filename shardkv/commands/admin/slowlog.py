@@ -28,6 +28,7 @@ _FLAGS = ADMIN | ANY_TIME
 @dataclass(frozen=True)
 class _Entry:
     id: int
+    stamp: int
     tenant: int
     user: bytes
     dbs: list[int]  # Server-wide numbers. The first is the db that was selected.
@@ -63,9 +64,12 @@ class _SlowLog:
                 self._next_id += fresh[0] - seen - 1
                 self._gathered[number] = [pid, fresh[-1]]
                 arrivals += [commands[serial] for serial in fresh]
+        known = {entry.stamp for entry in self.entries}  # A tenant that moves takes its own along.
         for stamp, *details in sorted(arrivals, key=lambda arrival: arrival[0]):
+            if stamp in known:
+                continue
             if stamp > self._reset_at:
-                self.entries.append(_Entry(self._next_id, *details))
+                self.entries.append(_Entry(self._next_id, stamp, *details))
             self._next_id += 1
         del self.entries[: max(len(self.entries) - self._server.shared.settings.slowlog_max_len, 0)]
 
