@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -77,6 +78,14 @@ def making_room(path: str, write: Callable[[], Result], needed: int = 0) -> Resu
         except OSError as error:
             if not made_room(error, path, needed):
                 raise
+
+
+def append_making_room(fd: int, data: bytes, path: str) -> None:
+    """Write all of `data`. Nothing is given up for a backup, whose file has no path."""
+    rest = memoryview(data)
+    while rest:
+        write = partial(os.write, fd, rest)
+        rest = rest[making_room(path, write) if path else write() :]
 
 
 def _size_of_all(directory: Path) -> int:

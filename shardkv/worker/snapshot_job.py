@@ -27,7 +27,6 @@ import errno
 import os
 import time
 from collections.abc import Iterator
-from functools import partial
 from typing import BinaryIO
 
 import trio
@@ -47,7 +46,7 @@ from shardkv.persistence.files import (
     fault_of,
     sync_path,
 )
-from shardkv.persistence.kept_files import making_room
+from shardkv.persistence.kept_files import append_making_room, making_room
 from shardkv.store.database import Database
 from shardkv.store.snapshot import Snapshot
 from shardkv.worker.worker import Worker
@@ -66,15 +65,6 @@ def write_rdb(path: str, dbs: list[Database], functions: list[bytes]) -> None:
         file.write(writer.header_patch)
     sync_path(path)
     sync_path(os.path.dirname(path))
-
-
-def _append(file: BinaryIO, data: bytes, path: str) -> int:
-    """A save that fails may refuse writes, so history makes way for it. A backup has no path."""
-    rest = memoryview(data)
-    while rest:
-        write = partial(os.write, file.fileno(), rest)
-        rest = rest[making_room(path, write) if path else write() :]
-    return len(data)
 
 
 async def yield_to_turns(worker: Worker, keys: int) -> None:
@@ -157,7 +147,9 @@ class SnapshotJob:
                 pieces.append(batch_header(b"", END_OF_BASE))
             if order.room and file.tell() + sum(map(len, pieces)) > order.room:
                 raise OSError(errno.ENOSPC, "it would take over half of the server's free space")
-            unsynced += await trio.to_thread.run_sync(_append, file, b"".join(pieces), order.path)
+            data = b"".join(pieces)
+            await trio.to_thread.run_sync(append_making_room, file.fileno(), data, order.path)
+            unsynced += len(data)
             if unsynced > SYNC_SIZE:
                 unsynced = 0
                 await trio.to_thread.run_sync(os.fdatasync, file.fileno())

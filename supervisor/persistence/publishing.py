@@ -17,6 +17,7 @@ import trio
 
 from shardkv.formats.rdb.writer import join_rdbs
 from shardkv.persistence.files import SYNC_SIZE, FileError, create_private, naming, sync_path
+from shardkv.persistence.kept_files import append_making_room
 from shardkv.persistence.loader import open_source
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.fingerprints import Fingerprint, fingerprint_of
@@ -63,12 +64,11 @@ def _join(parts: list[str], tenants: list[TenantRecord], draft: Path) -> str:
         with naming(draft), create_private(draft) as file:
             for piece in join_rdbs(sources, as_fields(tenants)):
                 trio.from_thread.check_cancelled()
-                file.write(piece)
+                append_making_room(file.fileno(), piece, str(draft))
                 fingerprint.add(piece)
                 if fingerprint.size - synced > SYNC_SIZE:
                     os.fdatasync(file.fileno())
                     synced = fingerprint.size
-            file.flush()
             os.fsync(file.fileno())
     return str(fingerprint)
 

@@ -84,7 +84,7 @@ class Retention:
         folders: list[Path] = []
         if (directory.path / HISTORY).exists():
             data_size = sum(self._fleet.scoreboard.stats(MEMORY))
-            folders = await trio.to_thread.run_sync(_leave_room, directory.path, data_size)
+            folders = await trio.to_thread.run_sync(leave_room, directory.path, data_size)
         await directory.wait_for_commit()  # It may have just made one of those folders.
         wanted = {each.folder for each in self._up_to_date(directory.manifest).timeline.kept}
         for folder in folders:
@@ -97,7 +97,7 @@ class Retention:
         del self._states[: states - 1]
 
 
-def _leave_room(directory: Path, data_size: int) -> list[Path]:
+def leave_room(directory: Path, data_size: int) -> list[Path]:
     """Returns the folders that are left."""
     while (disk := shutil.disk_usage(directory)).free < wanted_room(disk.total, data_size):
         if not give_up_oldest(directory):

@@ -2,12 +2,15 @@
 
 import errno
 import os
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from shardkv.persistence import aof
 from shardkv.persistence.files import lack_of_room
-from shardkv.persistence.kept_files import kept_folders
+from shardkv.persistence.kept_files import append_making_room, kept_folders
+from shardkv_supervisor.persistence.retention import leave_room
 
 
 @pytest.fixture
@@ -42,6 +45,23 @@ def test_a_log_gives_up_the_oldest_history_and_does_not_fail(monkeypatch, log, m
     assert appended.append([b"effects"], True)
     appended.close()
     assert [log.read_bytes().count(b"effects"), appended.failure, left(log)] == [1, "", ["2000-0"]]
+
+
+def test_a_snapshot_does_so_too(monkeypatch, log):
+    with log.open("wb") as file:
+        fail_while_kept(monkeypatch, log, os, "write")
+        append_making_room(file.fileno(), b"keys", str(log))
+    assert [log.read_bytes(), left(log)] == [b"keys", ["2000-0"]]
+
+
+@pytest.mark.parametrize(("data_size", "count"), [(0, 3), (50, 3), (100, 2), (1000, 0)])
+def test_history_leaves_room_for_a_save_before_any_write_fails(monkeypatch, log, data_size, count):
+    def disk_usage(path):
+        return SimpleNamespace(total=1000, free=500 - 100 * len(left(log)))
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    leave_room(log.parents[1], data_size)
+    assert left(log) == ["999-1", "1000-0", "2000-0"][3 - count :]
 
 
 def test_nothing_is_given_up_in_vain(monkeypatch, log):
