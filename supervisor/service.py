@@ -17,6 +17,7 @@ import trio
 from shardkv.commands.admin.acl import initial_users, settings_changed
 from shardkv.commands.admin.server import Result, ShardStatus
 from shardkv.commands.admin.stats_collector import collector_of
+from shardkv.config.live import config_failure
 from shardkv.config.rewrite import rewrite_config
 from shardkv.config.settings import Settings
 from shardkv.config.tenant import HOST, Tenant
@@ -52,7 +53,9 @@ from shardkv_supervisor.persistence.purges import list_as_purged
 from shardkv_supervisor.persistence.recovery import Recovery
 from shardkv_supervisor.persistence.save_rules import Job
 from shardkv_supervisor.persistence.scheduler import Saves
-from shardkv_supervisor.persistence.stored_layout import layout_at_start
+from shardkv_supervisor.persistence.stored_layout import layout_at_start, shards_to_keep
+from shardkv_supervisor.placing.placer import Placer, placement_directive
+from shardkv_supervisor.placing.steward import Steward
 from shardkv_supervisor.replication.control import Replication
 from shardkv_supervisor.server_commands import (
     answering_failure,
@@ -77,6 +80,9 @@ class Service:
     moves: Moves
     _nursery: trio.Nursery
     _transfers: Transfers
+    _growth: Growth
+    _placer: Placer
+    _steward: Steward
 
     def __init__(
         self,
@@ -97,7 +103,8 @@ class Service:
         self._commands = commands_by_word(settings.rename_command)
         self._metrics_listeners = [each for each in listeners if each.purpose == METRICS]
         for_clients = [each for each in listeners if each.purpose != METRICS]
-        self._fleet = Fleet(self.shared, for_clients, directory.lock, layout)
+        shards = shards_to_keep(layout, directory.manifest)
+        self._fleet = Fleet(self.shared, for_clients, directory.lock, layout, shards)
         self._broadcasts = Broadcasts(self._fleet)
         self.tenants = Tenants(
             self,
@@ -107,11 +114,15 @@ class Service:
             self._follow_layout,
             self._wait_until_logged,
             lambda: self.persistence,
-            self._add_worker,
+            lambda change: self._growth.add_worker(change),
+            lambda: self._placer,
         )
         self._holds = Holds(self._fleet, Commits(self._fleet, directory, self._reload_soon))
         self._recovery = Recovery(self._fleet, self._holds, directory)
-        self._growth = Growth(self._fleet, directory, self._recovery)
+        self._growth = Growth(
+            *(self._fleet, self._holds, directory, self._recovery),
+            *(lambda: self.persistence, lambda number: self._nursery.start(self._keep, number)),
+        )
         self._switching_log = trio.Lock()
         self._stopping = trio.Lock()
         self.share(SETTINGS, b"", settings.as_fields())
@@ -144,6 +155,10 @@ class Service:
                     *(self._fleet, self._holds, self._directory, self.persistence),
                     *(self.tenants, self.replication),
                 )
+                self._placer = Placer(
+                    self, self._fleet, self._directory, self.tenants, self.moves, self._growth
+                )
+                self._steward = Steward(self, self._fleet, self._placer)
                 await self._nursery.start(self._obey_signals)
                 self._nursery.start_soon(self._watch_memory)
                 self._nursery.start_soon(self._serve_metrics)
@@ -152,6 +167,7 @@ class Service:
                 self._nursery.start_soon(backups.history.retention.watch)
                 if on_ready is not None:
                     on_ready()
+                self._nursery.start_soon(self._steward.run, self._nursery)
                 await self.persistence.watch()
         except* FatalError as failures:
             raise _first_of(failures) from None
@@ -177,6 +193,13 @@ class Service:
         return {number: procedure.result_from(value) for number, value in answers.items()}
 
     async def configure(self, change: Callable[[Settings], Settings], nested: bool) -> None:
+        directive = placement_directive(self.shared.settings, change(self.shared.settings))
+        if directive and nested:  # Its worker waits for the answer, and so could move nothing.
+            raise config_failure(directive, "it cannot be changed in a transaction")
+        apply = partial(self._apply_settings, nested=nested)
+        await (self._placer.configure(change, apply) if directive else apply(change))
+
+    async def _apply_settings(self, change: Callable[[Settings], Settings], nested: bool) -> None:
         wanted = change(self.shared.settings)
         if (wanted.appendonly or wanted.save) and not self._directory.is_attached:
             await self._recovery.finished.wait()
@@ -298,9 +321,6 @@ class Service:
     async def _keep(self, number: int, task_status: trio.TaskStatus[None]) -> None:
         await self._fleet.keep(number, self._on_message, self._reload, task_status)
 
-    async def _add_worker(self, change: Callable[[Manifest], Manifest]) -> None:
-        await self._growth.add_worker(self._nursery, self._keep, change)
-
     def _on_message(self, child: Child, message: Any) -> None:
         def in_task(serve: Callable[..., Awaitable[None]], *arguments: Any) -> None:
             async def run() -> None:
@@ -338,6 +358,8 @@ class Service:
                 case m.CountReplicas():
                     count = partial(self.replication.count, message.tenant, message.synced)
                     in_task(_answer, child, message.ticket, count)
+                case m.Stalled():
+                    self._steward.note_stalls(child.number, message)
                 case m.Unloaded():
                     self._reload_soon(child)
                 case m.SyncFailed():
@@ -358,7 +380,9 @@ class Service:
     async def _reload(self, child: Child) -> None:
         await self._recovery.finished.wait()
         if child.number not in self._fleet.workers:
-            await self._growth.wait_until_idle()  # It replaces one that died while being added.
+            await (
+                self._growth.wait_until_idle()
+            )  # It replaces one that died while being added or retired.
         if child.ready:
             return  # it came in time to load with the others
         await self._fleet.wait_for_switch()

@@ -10,6 +10,7 @@ import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Set
 from dataclasses import replace
+from typing import Protocol
 
 import trio
 
@@ -42,6 +43,16 @@ _COUNT_PATIENCE = 2.0  # seconds
 _NESTED_PATIENCE = 0.5
 
 
+class Placing(Protocol):
+    """As in placing/placer.py."""
+
+    def arranged(
+        self, plan: Callable[[Layout], object]
+    ) -> contextlib.AbstractAsyncContextManager[Layout]: ...
+
+    def check_soon(self) -> None: ...
+
+
 class Tenants:
     """The methods that change something raise ConfigError or ReplyError, and then nothing has.
 
@@ -58,6 +69,7 @@ class Tenants:
         wait_until_logged: Callable[[frozenset[int]], Awaitable[None]],
         saves: Callable[[], Saves],
         add_worker: Callable[[Callable[[Manifest], Manifest]], Awaitable[None]],
+        placer: Callable[[], Placing],
     ) -> None:
         self.ports = TenantPorts(fleet)
         self._server = server
@@ -68,6 +80,7 @@ class Tenants:
         self._wait_until_logged = wait_until_logged
         self._saves = saves
         self._add_worker = add_worker
+        self._placer = placer
         self._by_id: dict[int, Tenant] = {}
         self._scripts: dict[int, ScriptTexts] = {}
         self._changing = fleet.layout_lock
@@ -134,7 +147,10 @@ class Tenants:
             purged = set(self._directory.manifest.purged)
             return layout.set(name, changes, purged, self._fleet.scoreboard.stats(MEMORY))
 
-        await self._define(name, plan, by_tenant)
+        self._require_name(name)
+        # Its dbs move first. Then the plan is made again, and has nothing left to move.
+        async with self._placer().arranged(plan) if by_tenant == HOST else contextlib.nullcontext():
+            await self._define(name, plan, by_tenant)
 
     async def mirror(self, name: str, dbs: list[int], options: Options) -> None:
         """Make a replica's tenant what it is on the master."""
@@ -142,6 +158,19 @@ class Tenants:
             raise ReplyError(b"TRYAGAIN A deleted tenant's keys are still being purged")
         memory = self._fleet.scoreboard.stats(MEMORY)
         await self._define(name, lambda layout: layout.mirror(name, dbs, options, memory), HOST)
+        if options.get("worker") or options.get("maxmemory"):
+            self._placer().check_soon()  # The master's stream must not wait for a move.
+
+    async def amend(self, change: Callable[[Layout], None]) -> None:
+        """Change the layout in some way that moves no db and leaves the tenants as they are."""
+        async with self._changing:
+            layout = self._fleet.layout.copy()
+            change(layout)
+            if layout != self._fleet.layout:
+                unlogged = layout.applied_to(self._fleet.shared.settings).unlogged_dbs()
+                await self._commit(layout, unlogged, set(), attach=False)
+                self._fleet.share_placement()
+                self._follow_layout()
 
     def are_vacant(self, dbs: list[int]) -> bool:
         """Whether no file can have a deleted tenant's keys in these dbs."""
@@ -152,17 +181,11 @@ class Tenants:
         shared = self._fleet.shared
         async with self._turn():
             self.with_id(by_tenant)
-            if name.encode() in shared.topic(USERS):
-                raise ConfigError(
-                    f"tenant {name}: an ACL user has that name, which the tenant's login needs."
-                    " Delete the user, or choose another name"
-                )
+            self._require_name(name)
             layout, old = self._fleet.layout.copy(), self.named(name)
             tenant = plan(layout)
             if self._fleet.layout.moves_to(layout):
-                raise ConfigError(
-                    f"tenant {name}: moving its dbs to another worker needs a restart"
-                )
+                raise ReplyError(b"TRYAGAIN The tenant's dbs have yet to come together")
             if tenant == old and (by_tenant != HOST or self._directory.is_attached):
                 return
             if old is None and self._has_dbs_of_host(tenant):
@@ -210,6 +233,14 @@ class Tenants:
                 delete_users_of(self._server, name)
                 self._follow_layout()
             _log.info("tenant %s was deleted, with %d keys", name, keys)
+        self._placer().check_soon()  # Its worker may be idle, or have dbs of the host.
+
+    def _require_name(self, name: str) -> None:
+        if name.encode() in self._fleet.shared.topic(USERS):
+            raise ConfigError(
+                f"tenant {name}: an ACL user has that name, which the tenant's login needs."
+                " Delete the user, or choose another name"
+            )
 
     def _has_dbs_of_host(self, tenant: Tenant) -> bool:
         """False on a replica, where the master decides what those dbs hold."""

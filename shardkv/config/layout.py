@@ -93,7 +93,7 @@ class Layout:
         layout.arrange(settings, settings)
         workers = layout.workers
         for db in retired:
-            stays = stored_placement[db] < workers
+            stays = is_kept or stored_placement[db] < workers
             layout._place([db], stored_placement[db] if stays else 0)
         layout.retired = list(retired)
         return layout
@@ -147,10 +147,12 @@ class Layout:
         isolated = sorted(isolated_workers(self.units(before), self.shared_workers))
         workers = assign(units, shared, self.shared_workers, set(isolated[: settings.auto_isolate]))
         self.shared_workers = shared
+        limited = {each.dbs[0] for each in self.tenants.values() if each.number("maxmemory")}
         for unit in units:
             present, worker = {self.placement[db] for db in unit.dbs}, workers[unit.name]
             # A tenant that has taken over dbs of several shared workers may leave them there.
-            if unit.pin or worker != unit.worker or max(present) >= shared:
+            is_limited = unit.dbs[0] in limited
+            if unit.pin or is_limited or worker != unit.worker or max(present) >= shared:
                 self._place(list(unit.dbs), worker)
         for name, tenant in self.tenants.items():
             self.tenants[name] = replace(tenant, workers=[self.placement[db] for db in tenant.dbs])

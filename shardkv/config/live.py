@@ -44,19 +44,19 @@ def config_set(settings: Settings, pairs: list[tuple[bytes, bytes]]) -> Settings
             given = to_text(name[:128])
             raise ConfigError(f"Unknown option or number of arguments for CONFIG SET - '{given}'")
         if directive.change in _FIXED and not _is_present(settings, directive, text):
-            raise _failure(to_text(name), _FIXED[directive.change])
+            raise config_failure(to_text(name), _FIXED[directive.change])
         if name.lower() in seen:
-            raise _failure(to_text(name), "duplicate parameter")
+            raise config_failure(to_text(name), "duplicate parameter")
         seen.add(name.lower())
     for name, text in pairs:
         directive = _LISTED[name.lower()]
         try:
             settings = with_values(settings, {directive.name: _parse(settings, directive, text)})
         except ValueError as error:
-            raise _failure(to_text(name.lower()), str(error)) from None
+            raise config_failure(to_text(name.lower()), str(error)) from None
     for culprit, reason in conflicts(settings):
         if culprit.encode() in seen:
-            raise _failure(culprit, reason)
+            raise config_failure(culprit, reason)
     return settings
 
 
@@ -75,5 +75,5 @@ def _is_present(settings: Settings, directive: Directive, text: bytes) -> bool:
         return False
 
 
-def _failure(name: str, reason: str) -> ConfigError:
+def config_failure(name: str, reason: str) -> ConfigError:
     return ConfigError(f"CONFIG SET failed (possibly related to argument '{name}') - {reason}")

@@ -83,14 +83,13 @@ class Settings:
 
     # Workers and databases
     workers: int = directive(
-        Integer(0, MAX_WORKERS), 0, "Shared workers; 0 is one per usable core, at least 2.", STARTUP
+        Integer(0, MAX_WORKERS), 0, "Shared workers; 0 is one per usable core, at least 2."
     )
-    databases: int = directive(Integer(1, MAX_DATABASES), 16, "Number of dbs.", STARTUP)
+    databases: int = directive(Integer(1, MAX_DATABASES), 16, "Number of dbs.")
     db_shard: dict[int, str] = directive(
         PerDatabase(WorkerPin(), "WORKER|own", unset="default"),
         {},
         "Pins a db to a worker, or gives it one of its own.",
-        STARTUP,
     )
     auto_isolate: int = directive(
         Integer(0, MAX_WORKERS),

@@ -54,6 +54,8 @@ class Namespaces:
         for db in keyspace.owned:
             if db.index >= host.dbs.count:
                 db.tenant = NOBODY  # Until its tenant has come from shared state.
+        # A deleted tenant's dbs may yet move here, and no tenant will make them known.
+        keyspace.make_known(max(self._shared.settings.retired_dbs, default=0))
         self._abandon(self._owned_of(self._shared.settings.retired_dbs))
         self._review_presence(host)
         self._shared.listen(ROLES, self._role_changed)
@@ -281,6 +283,8 @@ class Namespaces:
 
     def _settings_changed(self, key: bytes | None) -> None:
         settings = self._shared.settings
+        if settings.databases > self.host.dbs.count:
+            self._grow_host(settings.databases)
         self._eviction.set_limit(settings.maxmemory)
         self._eviction.limits_changed = True
         self.host.follow_settings()
@@ -291,6 +295,18 @@ class Namespaces:
                 namespace.follow_settings()
             for db in self._keyspace.owned:
                 self._configure(db)
+
+    def _grow_host(self, databases: int) -> None:
+        """The placement has come first, so the new dbs exist, and are nobody's so far."""
+        new = range(int(self.host.dbs.count), databases)
+        self.host.dbs.count = databases
+        for name, tenant in self.by_name.items():
+            self.host.dbs.given_away.update({db: name for db in tenant.dbs if db < databases})
+        for db in self._owned_of(list(new)):
+            if db.tenant == NOBODY:
+                self._to_empty.pop(db, None)
+                self._empty(db)
+        self._review_presence(self.host)
 
     def _configure(self, db: Database) -> None:
         """A tenant's option comes before a `db-` directive, and that before the server's."""

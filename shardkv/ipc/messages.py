@@ -149,6 +149,13 @@ class Unloaded(NamedTuple):
     """The worker has dropped its data to take back writes that are not in its log."""
 
 
+class Stalled(NamedTuple):
+    """The commands that have lately kept a worker for long (engine/stalls.py)."""
+
+    # A db, its count of them, their seconds, the longest's, and the seconds by db that waited.
+    stalls: list[tuple[int, int, float, float, dict[int, float]]]
+
+
 class SyncFailed(NamedTuple):
     """The kernel may have dropped some of the log, so only a rewrite makes it sound again."""
 

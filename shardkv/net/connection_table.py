@@ -9,6 +9,7 @@ from shardkv.engine.context import ServerContext
 from shardkv.engine.read_ahead import Prefetcher
 from shardkv.engine.scheduler import Scheduler
 from shardkv.engine.shared_state import KILLED, SETTINGS, SharedState
+from shardkv.engine.stalls import StallMeter
 from shardkv.engine.surroundings import Clients
 from shardkv.ipc.scoreboard import DELIVERY_BEHIND, Scoreboard, tenant_bit
 from shardkv.net.connection_state import WAITING_FOR_GATE, ConnectionState
@@ -41,6 +42,7 @@ class ConnectionTable(Clients):
         # They join their run queues in the next turn, once it has caught up with shared state.
         self.woken: list[ConnectionState] = []
         self.scheduler = Scheduler()
+        self.stalls = StallMeter()
         self.unsent: list[ConnectionState] = []
         self.postponed: dict[ConnectionState, None] = {}
         self.poller = poller
@@ -62,6 +64,8 @@ class ConnectionTable(Clients):
         """Advance the connections that the scheduler picks, each at most once."""
         scheduler = self.scheduler
         now = context.instant
+        if self.stalls.is_open:
+            self.stalls.close([connection.client.db for connection in self.woken])
         if self.woken:
             self._enqueue_woken(context.keyspace)
             now = time()
@@ -152,9 +156,13 @@ class ConnectionTable(Clients):
         if connection.running:  # This is a turn inside its script.
             return now
         connection.context.instant = connection.charged_until = now
+        self.stalls.before_command(now)
         connection.advance()
-        now = time()
+        began, now = now, time()
         connection.account().charge(now - connection.charged_until)
+        if now - began > self.stalls.shortest:
+            waiting = [each.client.db for each in self.unsent]
+            self.stalls.note_slow(connection.client.db, now - began, waiting)
         return now
 
     def _kill_clients(self, key: bytes | None) -> None:

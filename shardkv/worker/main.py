@@ -1,7 +1,11 @@
 """A worker process, as the supervisor starts it."""
 
+from typing import Any
+
 import trio
 
+from shardkv.engine.shared_state import SETTINGS
+from shardkv.ipc.messages import Stalled
 from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.net.loop_driver import LoopDriver
 from shardkv.runtime.bootstrap import bootstrap
@@ -18,6 +22,7 @@ async def main(link: int, scoreboard: Scoreboard) -> None:
     start = startup.start
     worker = Worker(startup.shared, start.placement, start.number, scoreboard, startup.supervisor)
     worker.context.runaways = WorkerRunaways(worker)
+    _report_stalls(worker)
     worker.status.set_loading(True)
     loop_driver = LoopDriver(worker)
     async with trio.open_nursery() as nursery:
@@ -26,3 +31,15 @@ async def main(link: int, scoreboard: Scoreboard) -> None:
         nursery.start_soon(run_housekeeping, worker, loop_driver)
         nursery.start_soon(keep_log_synced, worker)
         await loop_driver.run()
+
+
+def _report_stalls(worker: Worker) -> None:
+    def report(rows: list[Any]) -> None:
+        worker.supervisor.link.send(Stalled(rows))
+
+    def follow_settings(key: bytes | None) -> None:
+        is_on = worker.context.shared.settings.auto_isolate > 0
+        worker.connections.stalls.report_to(report if is_on else None, worker.context.timers)
+
+    worker.context.shared.listen(SETTINGS, follow_settings)
+    follow_settings(None)

@@ -14,6 +14,7 @@ from shardkv.config.layout import Layout
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.registry import ALL_COMMANDS
 from shardkv.engine.shared_state import FLEET, PLACEMENT, SharedState
+from shardkv.engine.stats.sample import running_db
 from shardkv.engine.surroundings import RUNNING_DB_BITS
 from shardkv.ipc.messages import Attach, Change, Start
 from shardkv.ipc.scoreboard import (
@@ -45,11 +46,14 @@ class Fleet:
         listeners: list[Listener],
         lock: int,
         layout: Layout | None = None,
+        least_workers: int = 0,
     ) -> None:
         self.shared = shared
         self.layout = layout or Layout.at_start(shared.settings, {})
-        self.workers = range(self.layout.workers)
+        self.workers = range(max(self.layout.workers, least_workers))
         self.on_new_proxy: Callable[[Child], None] = lambda proxy: None
+        # It is given the worker, and the db that was running or NO_DB.
+        self.on_death: Callable[[int, int], None] = lambda worker, db: None
         self.children: dict[int, Child] = {}  # by process number, once they have answered Start
         self.scoreboard = Scoreboard(len(self.workers))
         self.admission = Admission()
@@ -61,6 +65,7 @@ class Fleet:
         self._restarts: Counter[int] = Counter()
         self._deaths_in_a_row: Counter[int] = Counter()
         self._serving_since: dict[int, float] = {}
+        self._lives: dict[int, tuple[trio.CancelScope, trio.Event]] = {}  # Of each `keep`.
         self._version = 0
 
     @property
@@ -74,7 +79,21 @@ class Fleet:
         recover: Callable[[Child], Awaitable[None]],
         task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
     ) -> None:
-        """Keep one child running, for ever. `recover` readies each replacement but the proxy's."""
+        """Keep one child running until `dismiss`. `recover` readies each worker's replacement."""
+        life, ended = self._lives[number] = trio.CancelScope(), trio.Event()
+        try:
+            with life:
+                await self._keep(number, on_message, recover, task_status)
+        finally:
+            ended.set()
+
+    async def _keep(
+        self,
+        number: int,
+        on_message: Callable[[Child, Any], None],
+        recover: Callable[[Child], Awaitable[None]],
+        task_status: trio.TaskStatus[None],
+    ) -> None:
         has_started = False
 
         async def ready(child: Child) -> None:
@@ -125,6 +144,8 @@ class Fleet:
                     child.process.kill()
         death = f"{child.name} (pid {child.process.pid}) died of {child.cause_of_death()}"
         death += self._what_was_running(number)
+        if number >= 0:
+            self.on_death(number, running_db(self.scoreboard.stat(number, RUNNING)))
         self._strike_off(number)
         return None if child.process.returncode == EXIT_TO_RELOAD else death
 
@@ -135,13 +156,17 @@ class Fleet:
     def _has_lasted(self, number: int) -> bool:
         return trio.current_time() - self._serving_since.get(number, math.inf) > _HEALTHY_LIFE
 
-    def add_worker(self) -> None:
-        """Count the child that has the next number as a worker."""
-        self.workers = range(len(self.workers) + 1)
-        self.scoreboard.set(WORKER_COUNT, len(self.workers))
+    def count_workers(self, count: int) -> None:
+        """Only the children with lower numbers are workers."""
+        self.workers = range(count)
+        self.scoreboard.set(WORKER_COUNT, count)
 
-    def forget(self, number: int) -> None:
-        """For a child that is no longer kept, and never became a worker."""
+    async def dismiss(self, number: int) -> None:
+        """End a child that does not count as a worker."""
+        if number in self._lives:
+            life, ended = self._lives.pop(number)
+            life.cancel()
+            await ended.wait()
         for by_number in (self._restarts, self._deaths_in_a_row, self._serving_since):
             by_number.pop(number, None)
         self._strike_off(number)

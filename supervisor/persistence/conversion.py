@@ -82,7 +82,7 @@ class Conversion:
                 await self._reshard(old)
         else:
             # Recovery commits it, with any new shards, once every shard is found sound.
-            directory.manifest = replace(recorded, shards=recorded.shards[: wanted.workers])
+            directory.manifest = recorded
         return None
 
     async def _import(self, source: Path, workers: list[Child]) -> list[Loaded] | None:
@@ -241,13 +241,9 @@ class Conversion:
 
 
 def _fits(old: Manifest, wanted: Manifest) -> bool:
-    """Whether every db that may have keys stays in its shard.
+    """Whether every db stays in its shard, and every shard stays.
 
-    The last shards may be dropped if they have only the dbs of deleted tenants.
+    Even a shard without dbs may have the record of a hold that ends another's log.
     """
-    retired = set(old.retired)
-    pairs = enumerate(zip_longest(old.placement, wanted.placement, fillvalue=UNUSED))
-    dropped = set(range(wanted.workers, old.workers))
-    return dropped <= {old.placement[db] for db in retired} and all(
-        was in (UNUSED, now) or (was in dropped and db in retired) for db, (was, now) in pairs
-    )
+    pairs = zip_longest(old.placement, wanted.placement, fillvalue=UNUSED)
+    return old.workers <= wanted.workers and all(was in (UNUSED, now) for was, now in pairs)

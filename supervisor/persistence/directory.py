@@ -275,6 +275,17 @@ class DataDirectory:
     async def create_logs(self, paths: list[str]) -> None:
         await trio.to_thread.run_sync(_create_logs, paths)
 
+    async def add_log(self, shard: int, log: str) -> None:
+        """Add an empty log to a shard's entry, for its worker to switch to."""
+        await self.create_logs([self.file(shard, log)])
+        await self.commit(
+            lambda old: old.with_shard(shard, lambda files: replace(files, logs=[*files.logs, log]))
+        )
+        # The worker syncs its log while it is paused, so leave it little to sync. If this sync
+        # fails, that one reports it.
+        with contextlib.suppress(OSError):
+            await self.sync_logs(shard)
+
     async def add_shards(self, workers: int, change: Callable[[Manifest], Manifest]) -> None:
         """Commit a change, together with as many empty shards as it takes to have so many."""
         async with self._committing:

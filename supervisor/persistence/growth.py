@@ -1,4 +1,6 @@
-"""Adding an empty worker to a running server.
+"""Adding an empty worker to a running server, and removing the last ones once they are empty.
+
+To add one:
 
     1. The process starts, with no db and no log. Nothing counts it as a worker yet.
     2. One commit adds its shard to the manifest, with empty files like those of the other shards.
@@ -6,76 +8,128 @@
 
 No step needs another worker or waits for a job. A snapshot whose instant has passed gets an empty
 file for the new shard, and a rewrite of all shards at one instant starts again (jobs.py).
+
+To remove some, as the one job that runs:
+
+    1. No load may need their files. Without the log, a save sees to that. With it, another shard's
+       log may end in a hold that only theirs confirm. So the others go on in new logs, which begin
+       by confirming their last holds (shardkv/persistence/last_holds.py).
+    2. They stop counting as workers, and one commit drops their shards.
+    3. The processes are killed, and their files deleted.
 """
 
 import logging
 import os
 from collections.abc import Awaitable, Callable
-from functools import partial
+from dataclasses import replace
 
 import trio
 
+from shardkv.config.tenant import HOST
+from shardkv.engine.procedures import DESCRIBE_CLIENTS
 from shardkv.engine.shared_state import CONDITIONS
-from shardkv.ipc.messages import Serve
+from shardkv.ipc.messages import Invoke, Serve, SwitchLog
 from shardkv.persistence.files import describe
 from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.children.child import Child
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.errors import FatalError
+from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.manifest import Manifest
 from shardkv_supervisor.persistence.recovery import Recovery
+from shardkv_supervisor.persistence.scheduler import Saves
 
 _log = logging.getLogger("shardkv")
 
 _PATIENCE = 10.0  # Seconds that the new process has for each answer.
+_REMOVAL_PATIENCE = 5.0  # Seconds for which a removal may keep other jobs waiting.
+_POLL_PERIOD = 0.02
 _NOT_STARTED = b"ERR The new worker did not start: "
-
-Keep = Callable[[int, trio.TaskStatus[None]], Awaitable[None]]
 
 
 class Growth:
-    def __init__(self, fleet: Fleet, directory: DataDirectory, recovery: Recovery) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        holds: Holds,
+        directory: DataDirectory,
+        recovery: Recovery,
+        saves: Callable[[], Saves],
+        start_process: Callable[[int], Awaitable[object]],
+    ) -> None:
+        """`start_process` has the fleet keep the child of that number."""
         self._fleet = fleet
+        self._holds = holds
         self._directory = directory
         self._recovery = recovery
-        self._adding = trio.StrictFIFOLock()
+        self._saves = saves
+        self._start_process = start_process
+        self._changing = trio.StrictFIFOLock()
 
-    async def add_worker(
-        self, nursery: trio.Nursery, keep: Keep, change: Callable[[Manifest], Manifest]
-    ) -> None:
-        """`keep` runs a worker for ever, and `change` is committed together with the new shard.
+    async def add_worker(self, change: Callable[[Manifest], Manifest]) -> None:
+        """`change` is committed together with the new shard.
 
         Raises ReplyError or OSError, and then there is no new worker. The exception is a failure
         of the commit's last sync: the manifest may name the shard then, so its worker stays.
         """
         await self._recovery.finished.wait()
-        async with self._adding:
-            if b"stopping" in self._fleet.shared.topic(CONDITIONS):
-                raise ReplyError(b"ERR The server is shutting down")
-            number, life = len(self._fleet.workers), trio.CancelScope()
-            ended = trio.Event()
+        async with self._changing:
+            self._require_running()
+            number = len(self._fleet.workers)
             try:
-                child = await self._start(
-                    number, partial(nursery.start, _run_within, life, ended, keep, number)
-                )
+                child = await self._start(number)
                 await self._directory.add_shards(number + 1, change)
             finally:
                 if self._directory.manifest.workers > number:
                     await self._join(child)
                 else:
-                    life.cancel()
-                    await ended.wait()
-                    self._fleet.forget(number)
+                    await self._fleet.dismiss(number)
+
+    async def remove_workers(self, count: int, placing: trio.StrictFIFOLock) -> None:
+        """Keep only so many. Raises ReplyError or OSError, and then they all stay.
+
+        `placing` keeps new dbs away from them. It is not held during a save.
+        """
+        fleet, saves = self._fleet, self._saves()
+        if self._needs_save(count):
+            await saves.save_in_turn()
+        async with saves.exclusively():
+            workers = fleet.workers
+            if len(workers) <= count:
+                return
+            with trio.move_on_after(_REMOVAL_PATIENCE) as waiting:
+                await self._wait_for_clients_to_leave(workers[count:])
+                if self._holds.commits.log.is_authoritative:
+                    await self._continue_in_new_logs(range(count))
+                # The holds that have asked for those workers go first.
+                async with self._holds.stopped(list(workers[count:])):
+                    pass
+                async with placing, fleet.layout_lock, self._changing:
+                    self._require_running()
+                    is_needed = fleet.layout.workers > count or self._needs_save(count)
+                    if is_needed or fleet.workers is not workers:
+                        raise ReplyError(b"they are needed again")
+                    with trio.CancelScope(shield=True):
+                        await self._remove(count)
+                    return
+        if waiting.cancelled_caught:
+            raise ReplyError(b"a worker is not answering, or still has clients")
 
     async def wait_until_idle(self) -> None:
-        async with self._adding:
+        async with self._changing:
             pass
 
-    async def _start(self, number: int, start_process: Callable[[], Awaitable[object]]) -> Child:
+    def _require_running(self) -> None:
+        if b"stopping" in self._fleet.shared.topic(CONDITIONS):
+            raise ReplyError(b"ERR The server is shutting down")
+
+    # Adding
+
+    async def _start(self, number: int) -> Child:
         try:
             with trio.fail_after(_PATIENCE):
-                await start_process()
+                await self._start_process(number)
                 child = self._fleet.children.get(number)
                 if child is None:
                     raise ReplyError(b"it died")
@@ -90,7 +144,7 @@ class Growth:
 
     async def _join(self, child: Child) -> None:
         """If the process has failed by now, it is replaced as any other worker would be."""
-        self._fleet.add_worker()
+        self._fleet.count_workers(child.number + 1)
         try:
             with trio.fail_after(_PATIENCE):
                 await self._recovery.take_in(child)
@@ -102,16 +156,44 @@ class Growth:
         else:
             _log.info("%s (pid %d) was added", child.name, child.process.pid)
 
+    # Removing
 
-async def _run_within(
-    life: trio.CancelScope,
-    ended: trio.Event,
-    keep: Keep,
-    number: int,
-    task_status: trio.TaskStatus[None],
-) -> None:
-    try:
-        with life:
-            await keep(number, task_status)
-    finally:
-        ended.set()
+    def _needs_save(self, count: int) -> bool:
+        manifest = self._directory.manifest
+        has_old_logs = manifest.has_logs() and not self._holds.commits.log.is_authoritative
+        return has_old_logs or max(manifest.saved_in.values(), default=0) >= count
+
+    async def _wait_for_clients_to_leave(self, numbers: range) -> None:
+        """One that is reading a long reply, or is in WAIT, stays behind its db for a while."""
+        for child in self._fleet.ready_workers(list(numbers)):
+            while (await child.request(Invoke, DESCRIBE_CLIENTS.name, (HOST, None)).value())[0]:
+                await trio.sleep(_POLL_PERIOD)
+
+    async def _continue_in_new_logs(self, shards: range) -> None:
+        directory = self._directory
+        for child in self._fleet.ready_workers(list(shards)):
+            log = f"log-{directory.new_generation()}.aof"
+            await directory.add_log(child.number, log)
+            async with self._holds.stopped([child.number], urgent=True) as hold:
+                if child not in hold.stops or not self._holds.commits.log.is_authoritative:
+                    raise ReplyError(b"the log has changed meanwhile")
+                switch = child.request(SwitchLog, directory.file(child.number, log))
+            await switch.value()
+
+    async def _remove(self, count: int) -> None:
+        fleet, directory, saved_changes = self._fleet, self._directory, self._recovery.saved_changes
+        leaving, their_changes = fleet.workers[count:], saved_changes[count:]
+        fleet.count_workers(count)
+        del saved_changes[count:]
+        try:
+            await directory.commit(lambda old: replace(old, shards=old.shards[:count]))
+        finally:
+            if directory.manifest.workers > count:
+                fleet.count_workers(leaving.stop)
+                saved_changes += their_changes
+            else:
+                for number in leaving:
+                    await fleet.dismiss(number)
+                    self._saves().forget_shard(number)
+                    _log.info("worker-%d was retired", number)
+        await directory.remove_unused()

@@ -106,14 +106,7 @@ class Jobs:
     ) -> None:
         """Rewrite one shard's authoritative log. The caller must have claimed its worker."""
         directory, commits = self._directory, self._holds.commits
-        await directory.create_logs([directory.file(shard, log)])
-        await directory.commit(
-            lambda old: old.with_shard(shard, lambda files: replace(files, logs=[*files.logs, log]))
-        )
-        # The worker syncs its log while it is paused, so leave it little to sync. If this sync
-        # fails, that one reports it.
-        with contextlib.suppress(OSError):
-            await directory.sync_logs(shard)
+        await directory.add_log(shard, log)
         before_pause()
         async with self._holds.stopped([shard], urgent=True) as hold:
             (child,) = hold.stops

@@ -253,6 +253,13 @@ class Saves:
         """Dbs of so many bytes have moved away, and a load of the shard would still read them."""
         self._triggers.note_departure(shard, size)
 
+    def forget_shard(self, shard: int) -> None:
+        """The manifest no longer has it."""
+        self._triggers.note_log_replaced(shard, self._triggers.sync_failures[shard])
+        self._directory.move_logs.pop(shard, None)
+        if self._purge is not None:
+            self._purge.logs.discard(shard)
+
     def purge_files(self) -> None:
         """A db is no longer to be on disk, so replace the files that may have its keys."""
         settings, running = self._fleet.shared.settings, self._coordinator.running

@@ -60,6 +60,11 @@ def _stored_layout(settings: Settings, stored: Manifest) -> Layout:
     return replace(Layout.at_start(settings, *parts), grown_from=grown_from)
 
 
+def shards_to_keep(layout: Layout, stored: Manifest) -> int:
+    """Idle workers start too, and are retired afterwards. That takes no conversion."""
+    return stored.workers if stored.shared_workers == layout.shared_workers else 0
+
+
 def _records_to_import(settings: Settings, directory: DataDirectory) -> dict[str, TenantRecord]:
     snapshot = Path(settings.dir) / settings.dbfilename
     try:

@@ -52,6 +52,7 @@ def activity(before: Info, after: Info) -> dict[str, Any]:
         "persistence": _persistence(after["persistence"]),
         "proxy": proxy and {"pid": int(after["shards"]["proxy_pid"]), **_process(proxy)},
         "workers": [_worker(*each) for each in changes("shards", r"shard(\d+)").items()],
+        "moves": [_move(row) for row in changes("shards", r"move(\d+)").values()],
         "tenants": [_tenant(*each) for each in changes("tenants", "tenant_(.+)").items()],
         "replication": _replication(after),
         "dbs": [_db(*each) for each in changes("databases", r"db(\d+)").items()],
@@ -162,6 +163,15 @@ def _worker(number: str, row: _Change) -> Any:
         "state": row.after["state"],
         **row.levels("pid", "keys", "restarts", "used_memory"),
         **_process(row),
+    }
+
+
+def _move(row: _Change) -> Any:
+    return {
+        "dbs": [int(db) for db in row.after["dbs"].split(";") if db],
+        "tenants": [name for name in row.after["tenants"].split(";") if name],
+        "phase": row.after["phase"],
+        **row.levels("from", "to", "percent", "used_memory"),
     }
 
 

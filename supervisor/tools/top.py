@@ -102,7 +102,7 @@ def render(frame: dict[str, Any]) -> Group:
     if not frame["workers"]:
         return Group(headline, _own_share(frame), Text(), *links, _dbs(frame))
     tenants: list[Table | Text] = [_tenants(frame), Text()] if frame["tenants"] else []
-    tables = (_workers(frame), Text(), *links, *tenants, _dbs(frame))
+    tables = (_workers(frame), *map(_move, frame["moves"]), Text(), *links, *tenants, _dbs(frame))
     return Group(headline, _saving(frame), Text(), *tables)
 
 
@@ -152,6 +152,16 @@ def _workers(frame: dict[str, Any]) -> Table:
             _count(worker["restarts"], "yellow"),
         )
     return table
+
+
+def _move(move: dict[str, Any]) -> Text:
+    names = [*(f"tenant {name}" for name in move["tenants"]), *(f"db {db}" for db in move["dbs"])]
+    what = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+    return Text(
+        f"moving {what} from worker {move['from']} to {move['to']}:"
+        f" {move['phase']}, {move['percent']}% of {human_size(move['used_memory'])}",
+        "yellow",
+    )
 
 
 def _tenants(frame: dict[str, Any]) -> Table:

@@ -59,7 +59,7 @@ def test_a_failed_set_changes_nothing():
     ("name", "value", "reason"),
     [
         ("port", "1", "can't set immutable config"),
-        ("db-shard", "1 0", "can't set immutable config"),
+        ("tcp-backlog", "1", "can't set immutable config"),
         ("logfile", "x", "can't set immutable config"),
         ("dir", "x", "can't set protected config"),
         ("dbfilename", "../x", "can't set protected config"),

@@ -90,7 +90,7 @@ def test_needs_a_file():
 def test_what_the_server_worked_out_is_not_written(path):
     path.write_text("maxclients 5000\n")
     settings = read(path).adjusted(workers=8).adjusted(maxclients=900)
-    rewrite_config(config_set(settings, [(b"workers", b"8")]))
+    rewrite_config(settings)
     assert path.read_text() == "maxclients 5000\n"
     rewrite_config(config_set(settings, [(b"maxclients", b"900")]))
     assert path.read_text() == "maxclients 900\n"

@@ -94,7 +94,6 @@ def test_config_rewrite_keeps_lines_from_undoing_changes(make_server, tmp_path):
         ("maxmemory", "maxmemory: expected maxmemory=SIZE"),
         ("weight=0", "weight: argument must be between 1 and 1000"),
         ("worker=7", "worker: there is no shared worker 7"),
-        ("worker=0", "moving its dbs to another worker needs a restart"),
         ("databases=2", "databases: it has 16 dbs, and cannot have fewer"),
         ("dbs=3", "dbs: only a new tenant"),
         ("unixsocket=here.sock", "unixsocket: argument must be an absolute path"),
@@ -148,7 +147,9 @@ def test_existing_dbs_become_a_tenants_and_go_back_to_the_host(server, host, add
     taken = Error("ERR DB 3 belongs to tenant legacy. Log in as that tenant to use it")
     assert [three("GET k"), waiting.read(), host("SELECT 3"), host("SWAPDB 0 3")] == [taken] * 4
     assert host("FLUSHALL") == "OK"
-    assert "needs a restart" in host("TENANT SET legacy maxmemory=1gb").text
+    assert listed(host)["legacy"][b"workers"] == [0, 1]
+    assert host("TENANT SET legacy maxmemory=1gb") == "OK"
+    assert listed(host)["legacy"][b"workers"] == [1]
     server.kill()
     server.start("--tenant", "legacy maxmemory=1gb")
     host = server.wire()

@@ -39,10 +39,6 @@ def fill(wire):
         assert wire("MSET", *pairs) == "OK"
 
 
-def data_files(server):
-    return {path.relative_to(server.directory) for path in server.directory.glob("shard-*/*")}
-
-
 def child_count(server):
     pid = server.process.pid
     with open(f"/proc/{pid}/task/{pid}/children") as file:
@@ -189,15 +185,8 @@ def test_a_refusal_changes_nothing(server, host, add_tenant):
     assert add_tenant(server, "billing", "worker=own")("SET k v") == "OK"
 
 
-def test_an_existing_tenant_cannot_change_its_worker(server, host, shop, add_tenant):
+def test_an_own_worker_cannot_be_named_in_a_pin(server, host, add_tenant):
     add_tenant(server, "billing", "worker=own")
-    for change in (
-        "shop worker=own",
-        "billing worker=",
-        "billing worker=0",
-        "new dbs=3 worker=own",
-    ):
-        assert "needs a restart" in host(f"TENANT SET {change}").text
     assert "no shared worker 2" in host("TENANT SET blog worker=2").text
     assert host("TENANT SET billing databases=20") == "OK"
     assert [workers_of(host, "billing"), len(pids(host))] == [[2], 3]
@@ -240,8 +229,9 @@ def test_own_workers_come_and_go_at_restarts_without_a_conversion(make_server, f
     host = restart("c password=c-secret worker=own")
     assert [workers_of(host, "c"), server.login("c")("DBSIZE")] == [[2], 0]
     assert [host("TENANT DELETE b FORCE"), host("TENANT DELETE c")] == ["OK", "OK"]
-    assert len(pids(restart())) == 2
-    assert {path.parts[0] for path in data_files(server)} == {"shard-0", "shard-1"}
+    host = restart()
+    wait_until(lambda: len(pids(host)) == 2)
+    wait_until(lambda: len(list(server.directory.glob("shard-*"))) == 2)
 
 
 def test_own_workers_follow_the_shared_ones_when_their_number_changes(server, host, add_tenant):

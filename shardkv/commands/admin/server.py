@@ -1,6 +1,6 @@
 """The supervisor, as a command of server scope sees it."""
 
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -26,6 +26,22 @@ class ShardStatus:
     dbs: list[int]
     restarts: int
     running: int = 0  # As in `Peers.running`.
+
+
+class MoveStatus(Protocol):
+    dbs: list[int]
+    source: int
+    target: int
+    phase: str
+    percent: int  # Of the snapshot's keys.
+    size: int
+
+
+class MoveTable(Protocol):
+    completed: int
+    failed: int
+
+    def progress(self) -> Sequence[MoveStatus]: ...
 
 
 class Persistence(Protocol):
@@ -160,6 +176,9 @@ class Server(Hashable, Protocol):
 
     @property
     def replication(self) -> ReplicationControl: ...
+
+    @property
+    def moves(self) -> MoveTable: ...
 
     @property
     def tenants(self) -> TenantTable: ...

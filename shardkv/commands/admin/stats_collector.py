@@ -164,6 +164,11 @@ class StatsCollector:
                 if by_tenant:
                     total.add({name: sample.get(name, {}) for name in _BY_TENANT})
             total.add(vars(processes[number]))
+        for number in {*self._latest, *self._of_the_dead} - pids.keys():
+            if number >= 0 and tenant is None:  # A worker that has been retired.
+                self._retire_unless(number, 0)
+                gone = vars(self._of_the_dead[number])
+                total.add(gone if by_tenant else gone | {name: {} for name in _BY_TENANT})
         self._add_running_time(total, dict(self._running(shards)), tenant, by_tenant)
         if tenant is None:
             dbs = self._dbs_of_note(total, shards)

@@ -1,0 +1,1 @@
+"""Deciding which dbs move where: on request, and to stop one from delaying others."""
