@@ -26,7 +26,7 @@ COMPILED = {
     "commands": "common/* connection/* hashes/* keys/* lists/* pubsub/* scripts/scripts sets/*"
     " streams/* strings/* zsets/*",
     "persistence": "aof replay replay_scripts",
-    "replication": "splitter",
+    "replication": "*",
     "ipc": "framing link scoreboard",
     "net": "client_memory client_socket connection connection_state connection_table event_loop"
     " links output_buffer peer_stats poller replicator_link supervisor_link tenant_buffers",
@@ -34,6 +34,11 @@ COMPILED = {
     " topics worker_links",
     "worker": "applier connections control_queue feeds log_membership log_writer peers proxy_link"
     " replica_waits replication status worker",
+}
+# What the replicator's turns run, in supervisor/.
+COMPILED_IN_SUPERVISOR = {
+    "replicator": "acknowledger dispatcher history intake lanes master_socket pace peers replica"
+    " stream turns waits wakeup",
 }
 # What every command runs through shares a C unit with mypyc's runtime, so that it can be inlined.
 CORE = {
@@ -68,25 +73,35 @@ def wants_compiling() -> bool:
     return building_a_wheel and allowed and has_headers and shutil.which(COMPILER[0]) is not None
 
 
-def modules(selection: dict[str, str]) -> list[Path]:
+def modules(selection: dict[str, str], root: Path = Path("shardkv")) -> list[Path]:
     """A name that matches nothing is an error, or a renamed module would silently run slowly."""
     found = []
     for package, names in selection.items():
         for name in names.split():
-            paths = sorted(Path("shardkv", package).glob(f"{name}.py"))
+            paths = sorted(Path(root, package).glob(f"{name}.py"))
             paths = [path for path in paths if path.stem != "__init__"]
             if not paths:
-                sys.exit(f"setup.py names shardkv/{package}/{name}.py, which matches no module.")
+                sys.exit(f"setup.py names {root}/{package}/{name}.py, which matches no module.")
             found += paths
     return found
+
+
+def supervisor_by_its_name() -> Path:
+    """mypyc names a module after its folders, and supervisor/ is installed under another name."""
+    link = Path("build", "names", "shardkv_supervisor")
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(Path("..", "..", "supervisor"))
+    return link
 
 
 def extensions() -> list[Extension]:
     from mypyc.build import mypycify
 
     options = ["--config-file=", "--ignore-missing-imports", "--follow-imports=silent"]
+    paths = modules(COMPILED) + modules(COMPILED_IN_SUPERVISOR, supervisor_by_its_name())
     library, *shims = mypycify(
-        options + [str(path) for path in modules(COMPILED)],
+        options + [str(path) for path in paths],
         opt_level=os.environ.get("SHARDKV_OPT", "2"),
         debug_level="0",
         multi_file=True,

@@ -35,10 +35,8 @@ class LoopDriver:
 
     async def run(self) -> None:
         loop = self._loop
-        others = _OtherTasks()
-        trio.lowlevel.add_instrument(others)
-        for _ in range(2):  # a task that was woken before that is in this pass or the next
-            await trio.lowlevel.checkpoint()
+        others = OtherTasks()
+        await others.start_watching()
         served = loop.turns_served
         while True:
             began = trio.current_time()
@@ -58,7 +56,7 @@ class LoopDriver:
                 await trio.lowlevel.checkpoint()
                 await self._leave_to_background(min(used, _LONGEST_SHARE), others)
 
-    async def _leave_to_background(self, seconds: float, others: "_OtherTasks") -> None:
+    async def _leave_to_background(self, seconds: float, others: "OtherTasks") -> None:
         """Run background work for up to so long. One slice a turn would starve it."""
         last_busy = trio.current_time()
         until = last_busy + seconds - 2 * _STAY_BESIDE_BACKGROUND
@@ -72,19 +70,32 @@ class LoopDriver:
                 return
 
 
-class _OtherTasks(trio.abc.Instrument):
-    """Tells whether another task is due. Those wait for times and threads, never for sockets."""
+class OtherTasks(trio.abc.Instrument):
+    """Tells whether another task is due. It cannot tell that of one that waits for a socket."""
 
     def __init__(self) -> None:
-        self._woken: set[trio.lowlevel.Task] = set()  # trio's own count omits the current pass.
+        self.woken: set[trio.lowlevel.Task] = set()  # trio's own count omits the current pass.
+
+    async def start_watching(self) -> None:
+        trio.lowlevel.add_instrument(self)
+        for _ in range(2):  # a task that was woken before that is in this pass or the next
+            await trio.lowlevel.checkpoint()
 
     def task_scheduled(self, task: trio.lowlevel.Task) -> None:
-        self._woken.add(task)
+        self.woken.add(task)
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
-        self._woken.discard(task)
+        self.woken.discard(task)
 
     def are_due(self) -> bool:
+        return self.seconds_until_due() <= 0
+
+    def seconds_until_due(self) -> float:
         scheduler = trio.lowlevel.current_statistics()
-        woken = len(self._woken) + scheduler.run_sync_soon_queue_size
-        return woken > 0 or scheduler.seconds_to_next_deadline <= 0
+        is_woken = self.woken or scheduler.run_sync_soon_queue_size
+        return 0.0 if is_woken else scheduler.seconds_to_next_deadline
+
+    def wait_for_sockets(self) -> bool:
+        waiting = trio.lowlevel.current_statistics().io_statistics
+        # One of trio's own tasks always waits, for news from threads.
+        return waiting.tasks_waiting_read + waiting.tasks_waiting_write > 1

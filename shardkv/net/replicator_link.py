@@ -22,6 +22,7 @@ class ReplicatorLink:
         self.link: Link | None = None
         self.on_message: Callable[[Any], None] = lambda message: None
         self.on_attach: Callable[[], None] = lambda: None
+        self._is_corked = False
         self._number = number
         self._links = links
         self._scoreboard = scoreboard
@@ -39,6 +40,16 @@ class ReplicatorLink:
     def send(self, message: Any) -> None:
         if self.link is not None:
             self.link.send(message)
+            if not self._is_corked:
+                self.link.flush()
+
+    def cork(self) -> None:
+        """Keep messages until `uncork`, so that they wake the replicator only once."""
+        self._is_corked = True
+
+    def uncork(self) -> None:
+        self._is_corked = False
+        if self.link is not None:
             self.link.flush()
 
     def feed(self, writes: Writes) -> None:

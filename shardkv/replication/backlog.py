@@ -7,11 +7,12 @@ needs them, and then in a file, so a slow replica or a long full sync costs disk
 import os
 from collections import deque
 from collections.abc import Callable
-from typing import BinaryIO
+from typing import BinaryIO, Final, final
 
-_BLOCK = 256 * 1024
+_BLOCK: Final = 256 * 1024
 
 
+@final
 class Backlog:
     def __init__(self, offset: int) -> None:
         self.start = offset  # Each block but the last is full, and the first begins here.

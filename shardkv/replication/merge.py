@@ -11,26 +11,35 @@ the others go on.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from typing import final
 
 from shardkv.ipc.messages import Writes
 
 
+@final
 class Merge:
     def __init__(self) -> None:
         self.size = 0  # The bytes that wait.
         self._queues: dict[int, deque[Writes]] = {}  # Only those that are not empty.
 
     def add(self, source: int, writes: Writes) -> None:
-        self._queues.setdefault(source, deque()).append(writes)
+        if source not in self._queues:
+            self._queues[source] = deque()
+        self._queues[source].append(writes)
         self.size += len(writes.data)
 
-    def oldest_stamp(self) -> int | None:
-        return min((queue[0].stamp for queue in self._queues.values()), default=None)
+    def is_empty(self) -> bool:
+        return not self._queues
 
-    def take(self, horizon: int) -> Iterator[list[Writes]]:
-        """Yield each piece of work that is whole and is stamped no later than `horizon`."""
+    def oldest_stamp(self) -> int | None:
+        if not self._queues:
+            return None
+        return min([queue[0].stamp for queue in self._queues.values()])
+
+    def take(self, horizon: int) -> list[list[Writes]]:
+        """Remove each piece of work that is whole and is stamped no later than `horizon`."""
         queues = self._queues
+        taken = []
         while queues:
             first: list[int] = []
             earliest = horizon + 1
@@ -40,8 +49,9 @@ class Merge:
                 if stamp is not None and stamp < earliest:
                     first, earliest = list(head.parties) if head.barrier else [source], stamp
             if not first:
-                return
-            yield [self._pop(source) for source in first]
+                break
+            taken.append([self._pop(source) for source in first])
+        return taken
 
     def _last_stamp_of(self, part: Writes) -> int | None:
         """None unless every part of the work is first in its queue."""

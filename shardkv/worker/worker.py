@@ -143,11 +143,15 @@ class Worker(EventLoop):
             self.send_results_and_replies()
             self.connections.unsent += writers
         else:
+            has_waits = len(self._waits.unsent) > 0
+            if has_waits:
+                self.replicator.cork()
             self.log_writer.commit()
             if self.replication.feeds.has_ended:
                 self.replication.feeds.remove_ended()
-            if self._waits.unsent:
+            if has_waits:
                 self._waits.send_requests()
+                self.replicator.uncork()
             self.status.publish_if_changed()
             self.send_results_and_replies()
 

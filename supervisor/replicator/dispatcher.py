@@ -1,9 +1,9 @@
 """Turning the bytes in a replica's backlog into applied writes, delivered messages and changes."""
 
-import math
 import os
 from collections import deque
 from collections.abc import Callable
+from typing import Final, final
 
 import trio
 
@@ -24,16 +24,18 @@ from shardkv_supervisor.replicator.history import History
 from shardkv_supervisor.replicator.lanes import Lanes
 from shardkv_supervisor.replicator.peers import Peers
 from shardkv_supervisor.replicator.stream import Stream
+from shardkv_supervisor.replicator.wakeup import Wakeup
 
-_PIECE = 64 * 1024  # At most so much of the stream makes one task, unless one command is longer.
-_PIECES_AT_ONCE = 8
+_PIECE: Final = 64 * 1024  # The most that makes one task, unless one command is longer.
+_PIECES_AT_ONCE: Final = 8
 # Beyond these, the stream waits in the backlog, and so one worker holds back the others.
-_MOST_QUEUED = 256 << 20
-_MOST_MESSAGES = 100_000
-_RETRY_PERIOD = 0.1
-_SETTLING_PATIENCE = 5.0  # Seconds in which some task must end.
+_MOST_QUEUED: Final = 256 << 20
+_MOST_MESSAGES: Final = 100_000
+_RETRY_PERIOD: Final = 0.1
+_SETTLING_PATIENCE: Final = 5.0  # Seconds in which some task must end.
 
 
+@final
 class Dispatcher:
     """It lasts for as long as the data follows from one history, over any number of links."""
 
@@ -46,9 +48,10 @@ class Dispatcher:
         self.garbage = ""  # Why the next bytes are no stream. Another link may bring better ones.
         self.obstacle = ""  # Why a change has to wait.
         self.is_paused = False  # For the instant of a snapshot, or the switch of a move.
-        self.asked_at = -math.inf  # When the master last sent GETACK.
         self.acks_due: deque[int] = deque()  # The offsets of GETACKs.
-        self.progressed = trio.lowlevel.ParkingLot()
+        self.progressed = Wakeup()
+        self.stopped = Wakeup()  # See `is_stopped`.
+        self.on_progress: Callable[[], None] | None = None
         self._stream = stream
         self._peers = peers
         self._is_foreign = is_foreign  # The master is not shardkv.
@@ -76,6 +79,9 @@ class Dispatcher:
         """Whether it has split all of the backlog, and so can go on only with more bytes."""
         assert self.history is not None
         return self._splitter.is_hungry and self._splitter.fed == self.history.backlog.end
+
+    def is_stopped(self) -> bool:
+        return bool(self.refusal or self.garbage or self.lanes.loss)
 
     async def wait_for(self, condition: Callable[[], object]) -> None:
         while not condition():
@@ -158,10 +164,15 @@ class Dispatcher:
             if not self._can_split():
                 break
             self._split()
-        self._deliver_messages()
+        if self._messages:
+            self._deliver_messages()
         if self._work or self._can_split() or self._messages:
             self._has_more.set()
+        if self.on_progress is not None:
+            self.on_progress()
         self.progressed.unpark_all()
+        if self.is_stopped():
+            self.stopped.unpark_all()
 
     async def run(self) -> None:
         while True:
@@ -187,9 +198,8 @@ class Dispatcher:
     def _can_split(self) -> bool:
         if self.history is None or self.is_paused or self._work:
             return False
-        is_stopped = self.refusal or self.garbage or self.lanes.loss
         is_full = self.lanes.size > _MOST_QUEUED or len(self._messages) > _MOST_MESSAGES
-        return not self.is_hungry() and not is_stopped and not is_full
+        return not self.is_hungry() and not self.is_stopped() and not is_full
 
     def _split(self) -> None:
         splitter, history = self._splitter, self.history
@@ -203,10 +213,10 @@ class Dispatcher:
         self._work.extend(splitter.split())
         history.end, history.db = splitter.offset, splitter.db
         self._stream.own_offset = splitter.offset
-        self._stream.announce()
         if splitter.failure is not None:
             self._fail(splitter.failure)
         self._hand_out()
+        self._stream.announce()
 
     def _fail(self, failure: FormatError) -> None:
         text = f"its stream {failure} at offset {self._splitter.offset}"
@@ -224,7 +234,7 @@ class Dispatcher:
                 self.lanes.add(work)
             elif work.words[0] == b"REPLCONF":
                 self.acks_due.append(work.start)
-                self.asked_at = trio.current_time()
+                self._peers.pace.note_wait()
             elif work.start < self.highest[1] or self._is_ignored(work):
                 pass
             elif work.is_change:

@@ -16,6 +16,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from time import monotonic
 from typing import BinaryIO, NoReturn
 
 import trio
@@ -31,6 +32,7 @@ from shardkv_supervisor.replication.calls import LOAD_SNAPSHOT, OFF_DISK_FIELD
 from shardkv_supervisor.replicator.acknowledger import Acknowledger
 from shardkv_supervisor.replicator.dispatcher import Dispatcher
 from shardkv_supervisor.replicator.history import History
+from shardkv_supervisor.replicator.intake import Intake
 from shardkv_supervisor.replicator.master_connection import (
     LinkError,
     MasterConnection,
@@ -45,8 +47,6 @@ _log = logging.getLogger("shardkv")
 _RETRY_PERIOD = 1.0
 _LONGEST_RETRY = 30.0  # After full syncs that have failed.
 _LOADING_PULSE = 0.2
-_BATCHING_NAP = 0.003
-_SMALL_READ = 64 * 1024
 
 # The states of the link, as ROLE names them.
 CONNECT, HANDSHAKE, SYNC, CONNECTED = "connect", "handshake", "sync", "connected"
@@ -160,7 +160,7 @@ class Follower:
             self._report_takeover(self.error)
         finally:
             if self.state == CONNECTED:
-                self.down_since = trio.current_time()
+                self.down_since = monotonic()
                 self._stream.set_role(link_is_up=False)
             self.state, self.connection = CONNECT, None
 
@@ -229,20 +229,19 @@ class Follower:
     async def _receive(
         self, master: MasterConnection, backlog: Backlog, dispatcher: Dispatcher | None
     ) -> None:
-        while True:
-            data = await master.receive()
-            backlog.append(data)
-            if dispatcher is not None:
-                dispatcher.advance()
-            while self._stream.lack_of_room(backlog):
-                if dispatcher is not None and dispatcher.is_hungry():
-                    break  # The backlog is one large unit, so no wait would make room.
-                await trio.sleep(_LOADING_PULSE)
-                self._stream.trim()
-            # Larger reads cost less for each write, but a master's WAIT must not be delayed.
-            is_awaited = dispatcher and trio.current_time() - dispatcher.asked_at < _RETRY_PERIOD
-            if len(data) < _SMALL_READ and not is_awaited:
-                await trio.sleep(_BATCHING_NAP)
+        intake = Intake(master.socket, backlog, dispatcher, self._stream, self._peers)
+        try:
+            while True:
+                intake.resume()
+                if intake.is_reading or intake.failure:
+                    master.check_reading(intake.failure)
+                    with trio.move_on_after(_RETRY_PERIOD):
+                        await intake.stopped.park()
+                else:
+                    await trio.sleep(_LOADING_PULSE)
+                    self._stream.trim()
+        finally:
+            intake.stop()
 
     # The data
 
@@ -339,11 +338,11 @@ class Follower:
 
 
 async def _watch(dispatcher: Dispatcher) -> None:
-    lanes = dispatcher.lanes
-    await dispatcher.wait_for(lambda: dispatcher.refusal or dispatcher.garbage or lanes.loss)
+    while not dispatcher.is_stopped():
+        await dispatcher.stopped.park()
     if dispatcher.refusal:
         raise _HaltError(dispatcher.refusal)
-    raise LinkError(lanes.loss or dispatcher.garbage)
+    raise LinkError(dispatcher.lanes.loss or dispatcher.garbage)
 
 
 async def _keep_alive(master: MasterConnection) -> None:

@@ -2,16 +2,18 @@
 
 import secrets
 from dataclasses import dataclass
+from typing import Final, final
 
 from shardkv.replication.backlog import Backlog
 
-NO_DB = -1  # The next command must be preceded by a SELECT.
+NO_DB: Final = -1  # The next command must be preceded by a SELECT.
 
 
 def new_id() -> bytes:
     return secrets.token_hex(20).encode()
 
 
+@final
 @dataclass(eq=False)
 class History:
     """The data is the result of the stream `id`, up to the offset `end`."""

@@ -10,31 +10,34 @@ ahead, and those that wait are joined: a worker that has fallen behind gets larg
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import Any, Final, final
 
 from shardkv.formats.aof.positions import Position
-from shardkv.ipc.messages import Applied, Apply, LaneLost, LaneOpen, OpenLane
+from shardkv.ipc.messages import Applied, Apply, LaneOpen, OpenLane
 from shardkv.replication.splitter import Task
 from shardkv_supervisor.replicator.peers import Peers, new_number
 
-_WINDOW = 512 * 1024  # Bytes that a worker is sent ahead,
-_TASKS_AHEAD = 4  # and in how many tasks.
-_LONGEST_JOINED = 32 * 1024
+_WINDOW: Final = 512 * 1024  # Bytes that a worker is sent ahead,
+_TASKS_AHEAD: Final = 4  # and in how many tasks.
+_LONGEST_JOINED: Final = 32 * 1024
 
 
-@dataclass(eq=False)
+@final
 class Lane:
-    worker: int
-    session: int = 0
-    is_open: bool = False
-    position: Position | None = None  # As of the opening.
-    applied: int | None = None  # The offset that the worker must have. None if any will do.
-    tasks: deque[Task] = field(default_factory=deque)
-    sent: int = 0  # How many of the first tasks the worker has been sent, and their bytes.
-    sent_size: int = 0
-    growing: Task | None = None  # The last task, if it is for this worker alone and was never sent.
+    def __init__(self, worker: int) -> None:
+        self.worker = worker
+        self.session = 0
+        self.is_open = False
+        self.position: Position | None = None  # As of the opening.
+        self.applied: int | None = None  # The offset that the worker must have. None if any does.
+        self.tasks: deque[Task] = deque()
+        self.sent = 0  # How many of the first tasks the worker has been sent, and their bytes.
+        self.sent_size = 0
+        # The last task, if it is for this worker alone and was never sent.
+        self.growing: Task | None = None
 
 
+@final
 class Lanes:
     def __init__(self, scope: bytes, peers: Peers, on_progress: Callable[[], None]) -> None:
         self.by_worker: dict[int, Lane] = {}
@@ -42,6 +45,7 @@ class Lanes:
         self.history = b""  # The id that positions get.
         self.loss = ""  # Why the data no longer follows from the stream, if so.
         self.has_failed = False  # The cause is a command, so a full sync may end the same way.
+        self._spanning = 0  # The tasks that need several workers.
         self._scope = scope
         self._peers = peers
         self._on_progress = on_progress
@@ -66,12 +70,18 @@ class Lanes:
 
     def first_offset(self) -> int | None:
         """Where the first task that has not been applied starts."""
-        starts = [lane.tasks[0].start for lane in self.by_worker.values() if lane.tasks]
-        return min(starts, default=None)
+        first: int | None = None
+        for lane in self.by_worker.values():
+            if lane.tasks and (first is None or lane.tasks[0].start < first):
+                first = lane.tasks[0].start
+        return first
 
     def add(self, task: Task) -> None:
         self.size += len(task.data)
         first, is_local = self.lane(task.workers[0]), len(task.workers) == 1
+        self._spanning += not is_local
+        if self._spanning:
+            self._peers.pace.is_behind = True  # Such tasks go one at a time, so naps would add up.
         last = first.growing
         if is_local and last is not None and len(last.data) + len(task.data) <= _LONGEST_JOINED:
             last.data, last.end, last.db = last.data + task.data, task.end, task.db
@@ -89,23 +99,26 @@ class Lanes:
                 lane.position = (self.history, offset, db)
                 self.add(Task([lane.worker], offset, offset, db, b""))
 
-    def handle(self, worker: int, message: LaneOpen | Applied | LaneLost) -> None:
+    def handle(self, worker: int, message: Any) -> None:
+        """Take a LaneOpen, an Applied or a LaneLost."""
         lane = self.by_worker.get(worker)
         if lane is None or lane.session != message.session:
             return
-        if isinstance(message, Applied):
+        if type(message) is Applied:
             for _ in range(message.tasks):
                 lane.sent -= 1
                 lane.sent_size -= len(lane.tasks[0].data)
                 self._finish_first(lane)
-        elif isinstance(message, LaneOpen):
-            self._resume(lane, message.position)
+        elif type(message) is LaneOpen:
+            self._resume(lane, _position_in(message))
         elif message.failure:
             self.loss, self.has_failed = f"its stream has the command {message.failure}", True
         else:
             self.reopen(worker)
         for each in self.by_worker.values():
-            self._send(each)
+            if each.sent < len(each.tasks):
+                self._peers.pace.is_behind = True
+                self._send(each)
         self._on_progress()
 
     def _resume(self, lane: Lane, position: Position | None) -> None:
@@ -124,6 +137,7 @@ class Lanes:
         if task is lane.growing:
             lane.growing = None
         self.size -= len(task.data)
+        self._spanning -= len(task.workers) > 1
         for worker in task.workers:
             each = self.by_worker[worker]
             each.tasks.popleft()
@@ -141,9 +155,17 @@ class Lanes:
             lane.sent_size += len(task.data)
             placement = self._peers.placement
             reach = [placement.index(worker) for worker in task.workers[1:]]
-            fields = (self.history, task.end, task.db, task.data, reach)
-            self._peers.send(lane.worker, Apply(self._scope, lane.session, *fields))
+            order = Apply(
+                self._scope, lane.session, self.history, task.end, task.db, task.data, reach
+            )
+            self._peers.send(lane.worker, order)
 
     def _may_drive(self, lane: Lane, task: Task) -> bool:
         lanes = [self.by_worker[worker] for worker in task.workers]
         return lanes[0] is lane and all(each.is_open and each.tasks[0] is task for each in lanes)
+
+
+def _position_in(opened: Any) -> Position | None:
+    """It arrives as a list, which compiled code would not take for a tuple."""
+    fields = opened.position
+    return None if fields is None else (fields[0], fields[1], fields[2])

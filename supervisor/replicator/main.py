@@ -12,8 +12,8 @@ from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.procedures import SAMPLE_STATS
 from shardkv.engine.roles import WHOLE_SERVER
 from shardkv.engine.shared_state import PLACEMENT, TENANTS
-from shardkv.ipc.messages import AwaitReplicas, Gap, StopAwaiting, Writes
 from shardkv.ipc.scoreboard import Scoreboard
+from shardkv.net.loop_driver import OtherTasks
 from shardkv.protocol.errors import ReplyError
 from shardkv.runtime.bootstrap import bootstrap
 from shardkv.runtime.malloc import TRIM_PERIOD, HeapTrimmer
@@ -21,14 +21,11 @@ from shardkv_supervisor.replication import calls
 from shardkv_supervisor.replicator.peers import Peers
 from shardkv_supervisor.replicator.report import report_on, sample_of
 from shardkv_supervisor.replicator.scopes import Scope
-from shardkv_supervisor.replicator.stream import Stream
-from shardkv_supervisor.replicator.waits import Waits, replicas_of
+from shardkv_supervisor.replicator.turns import Turns
+from shardkv_supervisor.replicator.waits import replicas_of
 
 _TICK = 0.25
-_GLANCE = 0.001  # Seconds between rounds while writes wait to be merged.
-# After a round that had writes, more are left to gather for so long, unless clients use WAIT.
-_BATCHING_NAP = 0.003
-_WAIT_MEMORY = 1.0
+_STAY = 0.1  # Seconds for which a task that waits for a thread may go unnoticed.
 _TRICKLE = 1 << 20  # With fewer bytes in a TRIM_PERIOD, the process counts as idle.
 
 
@@ -47,11 +44,9 @@ class Replicator:
         self._peers = peers
         self._nursery = nursery
         self._scopes: dict[bytes, Scope] = {}
-        self._waits = Waits(peers, self._stream_of)
-        self._waited_at = -math.inf
-        self._had_writes = False
+        self._turns = Turns(peers, self._on_lane_message)
+        self._idling = trio.CancelScope()
         self._highest_db = len(peers.placement) - 1
-        peers.on_message = self._on_message
         peers.on_attach = self._reopen_lanes
         peers.on_death = self._on_death
         peers.shared.listen(TENANTS, self._tenant_changed)
@@ -59,15 +54,21 @@ class Replicator:
         self._serve_calls()
 
     async def run(self) -> None:
+        """A pass of trio's scheduler costs many turns, so it is made only for a task."""
+        turns, others = self._turns, OtherTasks()
+        await others.start_watching()
         while True:
-            self._had_writes = False
-            if not self._round() and not self._round():
-                with trio.move_on_after(_GLANCE):
-                    await self._peers.wait_for_news()
+            turns.turn(0.0)
+            stay = min(others.seconds_until_due(), _STAY)
+            # While a task waits for a socket, only trio can wait for both that and the next turn.
+            if not others.wait_for_sockets() and turns.take_turns(stay, others.woken):
+                await trio.lowlevel.checkpoint()
                 continue
-            if self._had_writes and trio.current_time() - self._waited_at > _WAIT_MEMORY:
-                await trio.sleep(_BATCHING_NAP)
-            await self._peers.wait_for_news()
+            if turns.nap:
+                await trio.sleep(turns.nap)
+            patience = math.inf if turns.patience is None else turns.patience
+            with trio.move_on_after(patience) as self._idling:
+                await trio.lowlevel.wait_readable(self._peers.poller.fileno())
 
     async def keep_time(self) -> None:
         while True:
@@ -91,57 +92,28 @@ class Replicator:
             idle_seconds = 0.0 if is_busy else idle_seconds + TRIM_PERIOD
             await trimmer.trim(idle_seconds, sum(backlog.in_memory for backlog in backlogs))
 
-    def _round(self) -> bool:
-        """True if nothing is left waiting for a later round."""
-        horizon = self._peers.read()
-        is_done = True
-        for scope in self._scopes.values():
-            if (feed := scope.stream.feed) is not None:
-                scope.stream.merge(horizon)
-                is_done &= feed.merged_until == horizon and feed.merge.oldest_stamp() is None
-        return (not self._waits.by_ticket or self._waits.review()) and is_done
-
     def _merge_now(self) -> None:
-        self._round()
-        self._round()
+        self._turns.merge_now()
+        if self._turns.patience is not None:
+            self._idling.cancel()  # It has taken the messages that would have woken a turn.
 
     def _scope(self, name: bytes) -> Scope:
         if name and name not in self._peers.tenants:
             raise ReplyError(b"ERR The tenant has been deleted")
         if name not in self._scopes:
-            parts = (self._peers, self._nursery, self._merge_now, self._review_waits)
-            self._scopes[name] = Scope(name, *parts)
+            self._scopes[name] = Scope(name, self._peers, self._nursery, self._merge_now)
+            self._turns.streams[name] = self._scopes[name].stream
         return self._scopes[name]
-
-    def _stream_of(self, name: bytes) -> Stream | None:
-        return self._scopes[name].stream if name in self._scopes else None
-
-    def _review_waits(self) -> None:
-        self._waits.review()
 
     # Messages
 
-    def _on_message(self, source: int, message: Any) -> None:
-        if isinstance(message, Writes | Gap):
-            self._had_writes = True
-            for scope in self._scopes.values():
-                if scope.stream.feed is None or scope.stream.feed.id != message.feed:
-                    continue
-                if isinstance(message, Writes):
-                    scope.stream.add(source, message)
-                else:
-                    scope.stream.interrupt(message.cause)
-        elif isinstance(message, AwaitReplicas):
-            self._waited_at = trio.current_time()
-            self._waits.add(source, message)
-        elif isinstance(message, StopAwaiting):
-            self._waits.remove(source, message.ticket)
-        elif message.scope in self._scopes and (follower := self._scopes[message.scope].follower):
+    def _on_lane_message(self, source: int, message: Any) -> None:
+        if message.scope in self._scopes and (follower := self._scopes[message.scope].follower):
             follower.handle(source, message)
 
     def _on_death(self, source: int) -> None:
         """A worker may have logged writes that it did not send, or lost some that it did."""
-        self._waits.remove_all_of(source)
+        self._turns.waits.remove_all_of(source)
         self._reopen_lanes(source)
         for name, scope in self._scopes.items():
             if source != PROXY_NUMBER and source in self._peers.workers_of(name):
@@ -162,11 +134,12 @@ class Replicator:
     def _tenant_changed(self, name: bytes | None) -> None:
         if name in self._scopes and name not in self._peers.tenants:
             self._scopes.pop(name).close()
+            del self._turns.streams[name]
         for each in {WHOLE_SERVER, name} & self._scopes.keys():
             follower = self._scopes[each or b""].follower
             if follower is not None and follower.dispatcher is not None:
                 follower.dispatcher.route()
-        stream = self._stream_of(WHOLE_SERVER)
+        stream = self._turns.streams.get(WHOLE_SERVER)
         if len(self._peers.placement) - 1 > self._highest_db and stream is not None:
             # A Redis with too few dbs would ignore the failed SELECT, and write the tenant's keys
             # to another db. A full sync is safe, since it refuses a snapshot with such dbs.
@@ -266,4 +239,5 @@ class Replicator:
 
         @supervisor.serves(calls.COUNT)
         async def count(tenant: bytes, synced: bool) -> int:
-            return self._waits.count_now(tenant, synced)
+            self._merge_now()
+            return self._turns.waits.count_now(tenant, synced)

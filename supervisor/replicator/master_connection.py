@@ -5,8 +5,9 @@ import os
 import re
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import BinaryIO, NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from time import monotonic
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import trio
 
@@ -17,10 +18,14 @@ from shardkv.config.text import to_bytes
 from shardkv.formats.errors import quote
 from shardkv.net.tls_context import client_context
 from shardkv.protocol.reply import encode_command
+from shardkv_supervisor.replicator.master_socket import MasterSocket
 
-_READ_SIZE = 1 << 18
+_Result = TypeVar("_Result")
+
 _LONGEST_LINE = 1024
 _MARK_SIZE = 40
+_CLOSED = "it closed the connection"
+_FAILED = "the connection failed"
 # Valkey sends no snapshot that has a field's deadline to a replica that claims less.
 _VALKEY_VERSION = b"9.0.0"
 _RESYNC = re.compile(
@@ -41,21 +46,16 @@ class Resync(NamedTuple):
 class MasterConnection:
     """Every method raises LinkError."""
 
-    def __init__(self, stream: trio.abc.Stream, settings: Callable[[], Settings]) -> None:
+    def __init__(self, connected: MasterSocket, settings: Callable[[], Settings]) -> None:
+        self.socket = connected
         self.is_foreign = True
-        self.heard_at = trio.current_time()
         self.snapshot_size = -1  # Unknown if the master sends it as it writes it.
         self.snapshot_read = 0
         self.waits_for_ack = False  # The master sends nothing after the snapshot until it has one.
-        self._stream = stream
         self._settings = settings
-        self._unread = b""
 
-    async def shake_hands(self) -> None:
-        """Otherwise the first `send` would do TLS's handshake, and that cannot be cancelled."""
-        if isinstance(self._stream, trio.SSLStream):
-            with self._patiently():
-                await self._stream.do_handshake()
+    async def shake_hands(self, tls: ssl.SSLSocket) -> None:
+        await self._patiently(tls.do_handshake, trio.lowlevel.wait_readable)
 
     async def introduce(self, address: MasterAddress, is_tenant: bool) -> None:
         settings = self._settings()
@@ -99,7 +99,7 @@ class MasterConnection:
             data = await self.receive()
             if not mark:
                 left = size - self.snapshot_read
-                data, self._unread = data[:left], data[left:]
+                data, self.socket.unread = data[:left], data[left:]
             self.snapshot_read += len(data)
             tail = (tail + data[-_MARK_SIZE:])[-_MARK_SIZE:]
             with _as_link_error("its snapshot cannot be written here"):
@@ -116,18 +116,24 @@ class MasterConnection:
         return file
 
     async def receive(self) -> bytes:
-        data, self._unread = self._unread, b""
+        data = await self._patiently(self.socket.read, trio.lowlevel.wait_readable)
         if not data:
-            with self._patiently():
-                data = bytes(await self._stream.receive_some(_READ_SIZE))
-            if not data:
-                raise LinkError("it closed the connection")
-            self.heard_at = trio.current_time()
+            raise LinkError(_CLOSED)
         return data
 
     async def send(self, data: bytes) -> None:
-        with self._patiently(shield=True):  # TLS could not go on after half a record.
-            await self._stream.send_all(data)
+        self.socket.unsent += data
+        await self._patiently(self.socket.flush, trio.lowlevel.wait_writable)
+
+    def check_reading(self, failure: OSError | EOFError | None) -> None:
+        """For whoever reads the socket directly, and has just tried to."""
+        if isinstance(failure, EOFError):
+            raise LinkError(_CLOSED)
+        if failure is not None:
+            with _as_link_error(_FAILED):
+                raise failure
+        if monotonic() - self.socket.heard_at > self._settings().repl_timeout:
+            raise self._silence()
 
     async def _expect_ok(self, name: str, *args: bytes, tolerated: tuple[bytes, ...] = ()) -> None:
         line = await self._ask(name.encode(), *args)
@@ -146,23 +152,35 @@ class MasterConnection:
             if len(data) > _LONGEST_LINE:
                 raise LinkError(f"it sent {quote(data)} in place of a reply")
             data = (data + await self.receive()).lstrip(b"\r\n")
-        line, _, self._unread = data.partition(b"\n")
+        line, _, self.socket.unread = data.partition(b"\n")
         return line.removesuffix(b"\r")
 
-    @contextlib.contextmanager
-    def _patiently(self, shield: bool = False) -> Iterator[None]:
-        seconds = self._settings().repl_timeout
-        with _as_link_error("the connection failed"), trio.move_on_after(seconds, shield=shield):
-            yield
-            return
-        raise LinkError(f"it has been silent for repl-timeout ({seconds} s)")
+    async def _patiently(
+        self, action: Callable[[], _Result], wait: Callable[[int], Awaitable[None]]
+    ) -> _Result:
+        """Repeat the action until it does not block. TLS says for itself what to wait for."""
+        with _as_link_error(_FAILED), trio.move_on_after(self._settings().repl_timeout):
+            await trio.lowlevel.checkpoint()
+            while True:
+                try:
+                    return action()
+                except BlockingIOError:
+                    await wait(self.socket.fd)
+                except ssl.SSLWantReadError:
+                    await trio.lowlevel.wait_readable(self.socket.fd)
+                except ssl.SSLWantWriteError:
+                    await trio.lowlevel.wait_writable(self.socket.fd)
+        raise self._silence()
+
+    def _silence(self) -> LinkError:
+        return LinkError(f"it has been silent for repl-timeout ({self._settings().repl_timeout} s)")
 
 
 @contextlib.asynccontextmanager
 async def connect(
     address: MasterAddress, settings: Callable[[], Settings]
 ) -> AsyncIterator[MasterConnection]:
-    stream: trio.abc.Stream | None = None
+    connected: socket.socket | None = None
     with _as_link_error("cannot connect"), trio.move_on_after(settings().repl_timeout):
         context = (
             client_context(settings(), bool(address.tls))
@@ -170,18 +188,20 @@ async def connect(
             else None
         )
         stream = await trio.open_tcp_stream(address.host, address.port)
+        connected = socket.socket(fileno=stream.socket.detach())
+        connected.setblocking(False)
         if context is not None:
-            stream = trio.SSLStream(
-                stream, context, server_hostname=address.host, https_compatible=True
-            )
-    if stream is None:
+            with connected as plain:  # Once it is wrapped, it has no descriptor to close.
+                connected = context.wrap_socket(
+                    plain, server_hostname=address.host, do_handshake_on_connect=False
+                )
+    if connected is None:
         raise LinkError("cannot connect within repl-timeout")
-    try:
-        connection = MasterConnection(stream, settings)
-        await connection.shake_hands()
+    with connected:
+        connection = MasterConnection(MasterSocket(connected), settings)
+        if isinstance(connected, ssl.SSLSocket):
+            await connection.shake_hands(connected)
         yield connection
-    finally:
-        await trio.aclose_forcefully(stream)
 
 
 def _uses_tls(address: MasterAddress, settings: Settings) -> bool:
@@ -192,8 +212,8 @@ def _uses_tls(address: MasterAddress, settings: Settings) -> bool:
 def _as_link_error(what: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, trio.BrokenResourceError, ConfigError, ValueError) as error:
-        cause: BaseException = error  # trio wraps what the kernel or OpenSSL has said.
+    except (OSError, ConfigError, ValueError) as error:
+        cause: BaseException = error  # trio wraps what the kernel has said.
         while isinstance(cause, BaseExceptionGroup) or cause.__cause__ is not None:
             cause = (
                 cause.exceptions[0]

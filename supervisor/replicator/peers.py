@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from itertools import zip_longest
 from time import monotonic_ns
-from typing import Any
+from typing import Any, Final, final
 
 import trio
 
@@ -21,13 +21,17 @@ from shardkv.net.poller import Poller
 from shardkv.runtime.bootstrap import Startup
 from shardkv_supervisor.children.conversation import Conversation
 from shardkv_supervisor.replication.calls import Endpoint
+from shardkv_supervisor.replicator.pace import Pace
 
-SUPERVISOR = REPLICATOR_NUMBER  # As a source of writes, it takes the one number that is free.
+SUPERVISOR: Final = (
+    REPLICATOR_NUMBER  # As a source of writes, it takes the one number that is free.
+)
 
 # Nanoseconds for which a process that is stuck in the middle of sending holds back the others.
-_ORDER_PATIENCE = 1_000_000_000
+_ORDER_PATIENCE: Final = 1_000_000_000
 
 
+@final
 class Peers:
     def __init__(self, startup: Startup, scoreboard: Scoreboard, nursery: trio.Nursery) -> None:
         self.shared = startup.shared
@@ -39,8 +43,9 @@ class Peers:
         self._conversation = Conversation(startup.supervisor)
         self.supervisor = Endpoint(self._conversation, nursery)
         self._scoreboard = scoreboard
-        self._poller = Poller()
-        self._links = Links(self._poller, startup.supervisor, self._take, self._lose)
+        self.poller = Poller()
+        self.pace = Pace()
+        self._links = Links(self.poller, startup.supervisor, self._take, self._lose)
         self._by_number: dict[int, Link] = {}
         self._numbers = {startup.supervisor: SUPERVISOR}
         self._received = {SUPERVISOR: self._fed_at(SUPERVISOR)}  # Each source's last stamp.
@@ -74,15 +79,17 @@ class Peers:
     def proxy_is_behind(self) -> bool:
         return PROXY_NUMBER in self._by_number and self._by_number[PROXY_NUMBER].has_unsent()
 
-    async def wait_for_news(self) -> None:
-        await trio.lowlevel.wait_readable(self._poller.fileno())
+    def poll(self, timeout: float) -> bool:
+        """Handle what has arrived on any link or socket. False if nothing has by then."""
+        was_busy = self.poller.poll(timeout)
+        self._links.flush()
+        return was_busy
 
     def read(self) -> int:
         """Handle what has arrived. Returns the time before which no more writes are expected."""
         now = horizon = monotonic_ns()
         sent = {source: self._fed_at(source) for source in self._received}
-        self._poller.poll(0.0)
-        self._links.flush()
+        self.poll(0.0)
         for source, stamp in sent.items():
             received = self._received.get(source, stamp)
             if received >= stamp:
@@ -96,6 +103,8 @@ class Peers:
 
         `read` stops waiting for a stalled worker, but WAIT and FAILOVER must not.
         """
+        if not self._missing_since:
+            return False
         late = {each for each in self._missing_since if self._received.get(each, stamp) < stamp}
         return bool(late) and not late.isdisjoint(self.workers_of(scope))
 
@@ -106,7 +115,7 @@ class Peers:
 
     def _take(self, link: Link, message: Any) -> None:
         source = self._numbers[link]
-        if isinstance(message, Writes):
+        if type(message) is Writes:
             self._received[source] = message.stamp
             self._missing_since.pop(source, None)
             self.on_message(source, message)

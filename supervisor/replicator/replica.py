@@ -1,148 +1,164 @@
-"""The master's end of the link to one replica, from its PSYNC on."""
+"""The master's end of the link to one replica: the stream goes out, and ACKs come in.
 
-import logging
+Until the replica is online, it is resync.py that writes to the socket.
+"""
+
 import math
+import os
 from collections.abc import Callable
+from time import monotonic
+from typing import Final, final
 
-import trio
+from mypy_extensions import i64
 
-from shardkv.formats.errors import FormatError
+from shardkv.net.poller import READABLE, WRITABLE
 from shardkv.persistence.files import describe
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.numbers import as_int
 from shardkv.protocol.parser import RequestParser
 from shardkv_supervisor.replication.calls import SyncRequest
 from shardkv_supervisor.replicator.peers import Peers
-from shardkv_supervisor.replicator.snapshots import Snapshots
-from shardkv_supervisor.replicator.stream import Stream
+from shardkv_supervisor.replicator.stream import Reader, Stream
 
-_log = logging.getLogger("shardkv")
-
-_KEEP_ALIVE_PERIOD = 1.0
-_READ_SIZE = 4096
+_READ_SIZE: Final = 4096
+_WRITES_PER_TURN: Final = 4
 
 # The states, as INFO names them.
-WAITING, SENDING, ONLINE = "wait_bgsave", "send_bulk", "online"
+WAITING: Final = "wait_bgsave"
+SENDING: Final = "send_bulk"
+ONLINE: Final = "online"
 
 
-class Replica:
+@final
+class Replica(Reader):
     def __init__(
-        self, stream: Stream, peers: Peers, socket: trio.socket.SocketType, request: SyncRequest
+        self,
+        stream: Stream,
+        peers: Peers,
+        fd: int,
+        request: SyncRequest,
+        on_fresh: Callable[[], None],
     ) -> None:
+        """`on_fresh` is called when it comes online, and when it has lagged and is heard again."""
+        super().__init__(stream.offset)
         self.request = request
         self.state = WAITING
-        self.offset = stream.offset  # Of the next byte to send.
         self.acknowledged = -1
         self.synced = -1  # The offset that it has on disk.
-        self.heard_at = trio.current_time()
-        self.on_ack: Callable[[], None] = lambda: None
+        self.sending_since = math.inf  # When it last took bytes, if there are more for it.
+        self.cause = ""  # Why it was dropped.
         self._stream = stream
         self._peers = peers
-        self._socket = socket
-        self._scope = trio.CancelScope()
-        self._cause = ""
-        self._name = f"{stream.name}replica {request.address}"
-        self._sending_since = math.inf
+        self._fd = fd
+        self._on_fresh = on_fresh
+        self._on_drop: Callable[[], None] | None = None
+        self._heard_at = monotonic()
+        self._is_streaming = False
+        self._waits_for_room = False
+        self._parser = RequestParser()
+        self._parser.trusted = False  # Which keeps its requests short.
 
     @property
     def lag(self) -> int:
-        return int(trio.current_time() - self.heard_at)
+        return int(monotonic() - self._heard_at)
+
+    def open(self, on_drop: Callable[[], None]) -> None:
+        self._on_drop = on_drop
+        self._peers.poller.register(self._fd, READABLE, self._on_ready)
+        self._stream.readers.append(self)
+
+    def go_online(self) -> None:
+        if self._on_drop is not None:
+            self.state = ONLINE
+            self._heard_at = monotonic()
+            self._is_streaming = True
+            self._on_fresh()
+            self.send()
 
     def drop(self, cause: str) -> None:
-        self._cause = self._cause or cause
-        self._scope.cancel()
+        on_drop = self._on_drop
+        if on_drop is not None:
+            self.cause = cause
+            self._on_drop = None
+            self._is_streaming = False
+            on_drop()
+
+    def close(self) -> None:
+        self._peers.poller.unregister(self._fd)
+        self._stream.remove_reader(self)
 
     def check_health(self) -> None:
-        limit, now = self._peers.settings.repl_timeout, trio.current_time()
+        limit, now = self._peers.settings.repl_timeout, monotonic()
         acknowledges = self.state == ONLINE and not self.request.is_plain_sync
-        if now - self._sending_since > limit or (acknowledges and now - self.heard_at > limit):
+        if now - self.sending_since > limit or (acknowledges and now - self._heard_at > limit):
             self.drop(f"it has been silent for repl-timeout ({limit} s)")
 
-    async def serve(self, snapshots: Snapshots) -> None:
-        with self._scope, self._stream.reading(self):
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._read_acks)
-                try:
-                    if not await self._continue():
-                        await self._sync_fully(snapshots)
-                    self.state, self.heard_at = ONLINE, trio.current_time()
-                    self.on_ack()
-                    await self._send_stream()
-                except (OSError, FormatError) as error:
-                    self.drop(getattr(error, "strerror", None) or str(error))
-        _log.warning("%s is disconnected: %s", self._name, self._cause)
+    def send(self) -> None:
+        if not self._waits_for_room:
+            self._write()
 
-    async def _continue(self) -> bool:
-        stream, request, history = self._stream, self.request, self._stream.history
-        assert history is not None
-        has_all_dbs = request.is_shardkv or request.offset > stream.foreign_floor
-        if not has_all_dbs or not history.continues(request.history, request.offset):
-            stream.syncs["partial_err"] += request.history not in (b"", b"?")
-            return False
-        self.offset = request.offset
-        stream.syncs["partial_ok"] += 1
-        _log.info("%s continues, %d bytes behind", self._name, history.end - self.offset)
-        await self._send(b"+CONTINUE %b\r\n" % history.id)
-        return True
+    def _on_ready(self, ready: i64) -> None:
+        if ready != WRITABLE:
+            self._read_acks()
+        if ready & WRITABLE:
+            self._peers.pace.is_behind = True
+            self._write()
 
-    async def _sync_fully(self, snapshots: Snapshots) -> None:
-        self._stream.syncs["full"] += 1
-        _log.info("%s needs a full sync", self._name)
-        async with snapshots.using() as snapshot:
-            self.offset = snapshot.offset
-            while not snapshot.ready.is_set():
-                with trio.move_on_after(_KEEP_ALIVE_PERIOD):
-                    await snapshot.ready.wait()
-                    break
-                await self._send(b"\n")
-            self.state, self.offset = SENDING, snapshot.offset
-            if not self.request.is_plain_sync:
-                await self._send(b"+FULLRESYNC %b %d\r\n" % (snapshot.history.id, self.offset))
-            rdb = snapshot.rdb()
-            await self._send(b"$%d\r\n" % rdb.size)
-            for piece in rdb:
-                await self._send(piece)
-        _log.info("%s has been sent its snapshot, of %d bytes", self._name, rdb.size)
-
-    async def _send_stream(self) -> None:
+    def _write(self) -> None:
         history = self._stream.history
-        assert history is not None
-        while True:
-            while self.offset < history.end:
-                await trio.lowlevel.checkpoint_if_cancelled()
-                data = history.backlog.read(self.offset, history.end - self.offset)
-                self.offset += len(data)
-                await self._send(data)
-            await self._stream.changed.park()
-
-    async def _send(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            self._sending_since = trio.current_time()
-            rest = rest[await self._socket.send(rest) :]
-        self._sending_since = math.inf
-
-    async def _read_acks(self) -> None:
-        parser = RequestParser()
-        parser.trusted = False  # Which keeps its requests short.
+        if history is None or not self._is_streaming:
+            return
         try:
-            while data := await self._socket.recv(_READ_SIZE):
-                self.heard_at = trio.current_time()
-                parser.feed(data)
-                while parser.next():
-                    self._take(parser.name, parser.args)
-            self.drop("it closed the connection")
+            for _ in range(_WRITES_PER_TURN):
+                if self.offset >= history.end:
+                    break
+                data = history.backlog.read(self.offset, history.end - self.offset)
+                self.offset += os.write(self._fd, data)
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self.drop(error.strerror or str(error))
+        has_more = self.offset < history.end
+        self.sending_since = monotonic() if has_more else math.inf
+        if has_more != self._waits_for_room:
+            self._waits_for_room = has_more
+            self._peers.poller.modify(self._fd, READABLE | WRITABLE if has_more else READABLE)
+
+    def _read_acks(self) -> None:
+        parser = self._parser
+        try:
+            data = os.read(self._fd, _READ_SIZE)
+            if not len(data):
+                self.drop("it closed the connection")
+                return
+            has_lagged = self.lag > 0
+            self._heard_at = monotonic()
+            parser.feed(data)
+            while self._on_drop is not None and parser.next():
+                self._take(parser.name, parser.args)
+            if has_lagged:
+                self._on_fresh()
+        except BlockingIOError:
+            pass
         except (OSError, ReplyError) as error:
             self.drop(getattr(error, "strerror", None) or describe(error))
 
     def _take(self, name: bytes, args: list[bytes]) -> None:
         if name.lower() != b"replconf":
             return
-        options = {word.lower(): as_int(value) for word, value in zip(args[::2], args[1::2])}  # noqa: B905
-        offset, synced = options.get(b"ack", -1), options.get(b"fack", -1)
-        if offset is None or synced is None or max(offset, synced) > self.offset:
-            raise ReplyError(b"it acknowledged an offset that it has not been sent")
+        offset, synced = self._offset_after(b"ack", args), self._offset_after(b"fack", args)
         if self.state == ONLINE:
             self.acknowledged = max(self.acknowledged, offset)
             self.synced = max(self.synced, synced)
-            self.on_ack()
+            if self._stream.is_frozen:
+                self._stream.changed.unpark_all()
+
+    def _offset_after(self, word: bytes, args: list[bytes]) -> int:
+        """-1 if the word is not among the options."""
+        for at in range(0, len(args) - 1, 2):
+            if args[at].lower() == word:
+                offset = as_int(args[at + 1])
+                if offset is None or offset > self.offset:
+                    raise ReplyError(b"it acknowledged an offset that it has not been sent")
+                return offset
+        return -1

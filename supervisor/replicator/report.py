@@ -1,9 +1,8 @@
 """The state of a scope and of the process, as plain data for INFO, ROLE and CLIENT LIST."""
 
 import os
+from time import monotonic
 from typing import Any
-
-import trio
 
 from shardkv.config.tenant import HOST
 from shardkv.engine.shared_state import STATS_EPOCH
@@ -65,7 +64,7 @@ def sample_of(scopes: dict[bytes, Scope], peers: Peers, tenant: int) -> dict[str
 
 def _link_of(follower: Follower, received: int) -> dict[str, Any]:
     """The fields of a LinkReport."""
-    now, master = trio.current_time(), follower.connection
+    now, master = monotonic(), follower.connection
     dispatcher, address = follower.dispatcher, follower.address
     assert address is not None
     is_syncing = master is not None and follower.state == SYNC
@@ -75,7 +74,7 @@ def _link_of(follower: Follower, received: int) -> dict[str, Any]:
         "state": follower.state,
         "applied": follower.offset,
         "received": max(received, follower.offset),
-        "silence": int(now - master.heard_at) if master else -1,
+        "silence": int(now - master.socket.heard_at) if master else -1,
         "down_for": -1 if follower.down_since is None else int(now - follower.down_since),
         "has_synced": follower.has_synced and not (dispatcher and dispatcher.lanes.loss),
         "is_halted": follower.is_halted,

@@ -15,6 +15,7 @@ from shardkv_supervisor.replicator.follower import CONNECTED, Follower
 from shardkv_supervisor.replicator.history import History
 from shardkv_supervisor.replicator.peers import Peers
 from shardkv_supervisor.replicator.replica import ONLINE, Replica
+from shardkv_supervisor.replicator.resync import Resync
 from shardkv_supervisor.replicator.snapshots import Snapshots
 from shardkv_supervisor.replicator.stream import Stream
 from shardkv_supervisor.replicator.waits import replicas_of
@@ -32,14 +33,12 @@ class Scope:
         peers: Peers,
         nursery: trio.Nursery,
         merge: Callable[[], None],
-        on_ack: Callable[[], None],
     ) -> None:
         self.stream = Stream(name, peers)
         self.follower: Follower | None = None
         self._peers = peers
         self._nursery = nursery
         self._merge = merge
-        self._on_ack = on_ack
         self._snapshots = Snapshots(self.stream, peers, nursery)
         self._good_replicas = 0
 
@@ -56,9 +55,8 @@ class Scope:
             if role_of(self._peers.shared, stream.scope).follows:  # Its FOLLOW is still to come.
                 raise ReplyError(_NO_LINK)
             stream.begin_feed()
-        replica = Replica(stream, self._peers, peer, request)
-        replica.on_ack = self._after_ack
-        await replica.serve(self._snapshots)
+        replica = Replica(stream, self._peers, peer.fileno(), request, self.review_replicas)
+        await Resync(replica, stream, peer).serve(self._snapshots)
         with contextlib.suppress(OSError):
             peer.shutdown(socket.SHUT_RDWR)  # The supervisor has the socket open too.
         self.review_replicas()
@@ -88,6 +86,7 @@ class Scope:
         offset = stream.offset  # An ACK need not count the GETACK that it answers.
         if any(each.acknowledged < offset for each in self._acknowledging()):
             stream.ask_for_acks(again=True)
+            stream.announce()
         while stream.is_frozen:
             online = [each for each in self._acknowledging() if each.state == ONLINE]
             ready = [each.request.address for each in online if each.acknowledged >= offset]
@@ -178,9 +177,3 @@ class Scope:
         """After a crash the workers are at different offsets, until the stream has passed all."""
         dispatcher = self.follower and self.follower.dispatcher
         return bool(dispatcher and self.stream.offset >= dispatcher.highest[1])
-
-    def _after_ack(self) -> None:
-        self.review_replicas()
-        self._on_ack()
-        if self.stream.is_frozen:
-            self.stream.changed.unpark_all()

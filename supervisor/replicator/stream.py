@@ -9,15 +9,9 @@ without passing through the feed (a worker's death, a rollback, a restore) ends 
 next replica then starts another, with a full sync.
 """
 
-import contextlib
-import logging
-import math
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Protocol
-
-import trio
+from time import monotonic
+from typing import Final, final
 
 from shardkv.ipc.messages import Writes
 from shardkv.persistence.files import describe
@@ -29,36 +23,41 @@ from shardkv.store.journal import EXEC, MULTI
 from shardkv_supervisor.replication.calls import SET_ROLE
 from shardkv_supervisor.replicator.history import NO_DB, History, new_id
 from shardkv_supervisor.replicator.peers import SUPERVISOR, Peers, new_number
+from shardkv_supervisor.replicator.wakeup import Wakeup
 
-_log = logging.getLogger("shardkv")
-
-_MOST_UNMERGED = 256 << 20
-_MOST_WITHOUT_DISK = 256 << 20
-_TENANTS_SHARE = 4  # A tenant's stream may spill this fraction of what the server's may.
-_PING = encode_command(b"PING")
-_GETACK = encode_command(b"REPLCONF", b"GETACK", b"*")
-
-
-class Reader(Protocol):
-    """It needs the backlog from `offset` on."""
-
-    offset: int
-
-    def drop(self, cause: str) -> None: ...
+_MOST_UNMERGED: Final = 256 << 20
+_MOST_WITHOUT_DISK: Final = 256 << 20
+_TENANTS_SHARE: Final = 4  # A tenant's stream may spill this fraction of what the server's may.
+_PING: Final = encode_command(b"PING")
+_GETACK: Final = encode_command(b"REPLCONF", b"GETACK", b"*")
 
 
-@dataclass(eq=False)
+class Reader:
+    def __init__(self, offset: int) -> None:
+        self.offset = offset  # It needs the backlog from here on.
+
+    def send(self) -> None:
+        """The stream has grown."""
+        raise NotImplementedError
+
+    def drop(self, cause: str) -> None:
+        raise NotImplementedError
+
+
+@final
 class Feed:
-    id: int
-    # Feeding may begin in the middle of a hold, and then a part of it never comes. So until a
-    # source has marked a snapshot, its parts wait for nothing. No replica gets those bytes.
-    unmarked: set[int]
-    merge: Merge = field(default_factory=Merge)
-    marks: dict[bytes, int] = field(default_factory=dict)  # Their offsets, by barrier.
-    merged_until: int = 0  # A stamp. Every earlier write that has arrived is in the backlog.
-    writes_end: int = 0  # The offset after which there are only pings.
+    def __init__(self, unmarked: set[int], writes_end: int) -> None:
+        self.id = new_number()
+        # Feeding may begin in the middle of a hold, and then a part of it never comes. So until a
+        # source has marked a snapshot, its parts wait for nothing. No replica gets those bytes.
+        self.unmarked = unmarked
+        self.merge = Merge()
+        self.marks: dict[bytes, int] = {}  # Their offsets, by barrier.
+        self.merged_until = 0  # A stamp. Every earlier write that has arrived is in the backlog.
+        self.writes_end = writes_end  # The offset after which there are only pings.
 
 
+@final
 class Stream:
     def __init__(self, scope: bytes, peers: Peers) -> None:
         self.scope = scope
@@ -68,14 +67,15 @@ class Stream:
         self.readers: list[Reader] = []
         self.own_offset: int | None = None  # On a replica: the dispatcher needs it from here on.
         self.is_frozen = False  # For a failover or a stop: the offset must stand still.
-        self.changed = trio.lowlevel.ParkingLot()  # It has grown, or a replica has acknowledged.
+        self.changed = Wakeup()  # Its history, marks or readers have, or an ACK has come.
+        self.has_grown = False  # Since `announce`.
         self.syncs: Counter[str] = Counter()
         # A replica that is not shardkv must sync fully unless it is past this offset.
         self.foreign_floor = -1
         self._peers = peers
         self._idle_id = new_id()
         self._idle_offset = 0
-        self._last_read_at = self._last_ping_at = trio.current_time()
+        self._last_read_at = self._last_ping_at = monotonic()
         self._asked_at_offset = -1
 
     @property
@@ -94,7 +94,7 @@ class Stream:
     def begin_feed(self) -> Feed:
         """Start a new history. It is of use only from the first snapshot on."""
         self.replace_history(History.at(new_id(), self.offset, NO_DB), "")
-        self.feed = Feed(new_number(), {SUPERVISOR, *self._peers.workers_of(self.scope)})
+        self.feed = Feed({SUPERVISOR, *self._peers.workers_of(self.scope)}, 0)
         self.set_role(feed=self.feed.id)
         return self.feed
 
@@ -104,8 +104,8 @@ class Stream:
         self.history.rename(new_id())
         self.history.db = NO_DB
         self.drop_readers("its master has a new replication id")
-        self.feed = Feed(new_number(), set(), writes_end=self.offset)
-        self._last_read_at = self._last_ping_at = trio.current_time()
+        self.feed = Feed(set(), self.offset)
+        self._last_read_at = self._last_ping_at = monotonic()
         self.set_role(feed=self.feed.id)
 
     def end_feed(self) -> None:
@@ -121,7 +121,7 @@ class Stream:
             self.history.backlog.close()
         self.history = history
         self.foreign_floor = -1
-        self._last_read_at = trio.current_time()
+        self._last_read_at = monotonic()
         self.changed.unpark_all()
 
     def interrupt(self, cause: str) -> None:
@@ -133,15 +133,10 @@ class Stream:
         for reader in self.readers.copy():
             reader.drop(cause)
 
-    @contextlib.contextmanager
-    def reading(self, reader: Reader) -> Iterator[None]:
-        self.readers.append(reader)
-        try:
-            yield
-        finally:
-            self.readers.remove(reader)
-            self._last_read_at = trio.current_time()
-            self.changed.unpark_all()
+    def remove_reader(self, reader: Reader) -> None:
+        self.readers.remove(reader)
+        self._last_read_at = monotonic()
+        self.changed.unpark_all()
 
     # The feed
 
@@ -170,7 +165,7 @@ class Stream:
         feed.merged_until = horizon if oldest is None else min(horizon, oldest - 1)
         if history.end != began:
             feed.writes_end = history.end
-            self.announce()
+            self.has_grown = True
 
     def has_writes_before(self, stamp: int, tenant: bytes) -> bool:
         """Whether the backlog has all the earlier writes to that tenant, or else to the server."""
@@ -179,41 +174,46 @@ class Stream:
         return self.feed.merged_until >= stamp and not self._peers.is_withholding(tenant, stamp)
 
     def ask_for_acks(self, again: bool = False) -> None:
+        """The request goes out with the next `announce`."""
         is_due = again or (self._asked_at_offset != self.offset and not self.is_frozen)
         if self.feed is not None and self.readers and is_due:
             self._append(_GETACK)
             self._asked_at_offset = self.offset
 
     def tick(self) -> None:
-        settings, now = self._peers.settings, trio.current_time()
+        settings, now = self._peers.settings, monotonic()
         if self.feed is not None and not self.readers:
             self._last_ping_at = now
-            if now - self._last_read_at > (settings.repl_backlog_ttl or math.inf):
+            if 0 < settings.repl_backlog_ttl < now - self._last_read_at:
                 self.replace_history(None, "")
         elif self.feed and now - self._last_ping_at >= settings.repl_ping_replica_period:
             self._last_ping_at = now
             if not self.is_frozen:
                 self._append(_PING)
-        self.trim()
+        self.announce()
 
     # The backlog
 
     def announce(self) -> None:
-        self.changed.unpark_all()
+        """Send the readers what they lack."""
+        self.has_grown = False
+        for reader in self.readers:
+            reader.send()
         self.trim()
 
     def trim(self) -> None:
         """Drop what nobody needs, and then the replicas that need more than may be kept."""
         while self.history is not None:
             backlog = self.history.backlog
-            offsets = [reader.offset for reader in self.readers]
             own = backlog.end if self.own_offset is None else self.own_offset
-            kept = backlog.end - self._peers.settings.repl_backlog_size
-            backlog.drop_before(min(kept, own, *offsets))
+            needed, slowest = own, None
+            for reader in self.readers:
+                if reader.offset < needed:
+                    needed, slowest = reader.offset, reader
+            backlog.drop_before(min(needed, backlog.end - self._peers.settings.repl_backlog_size))
             cause = self.lack_of_room(backlog)
-            if not cause or min(offsets, default=own) >= own:
+            if not cause or slowest is None:
                 return
-            slowest = min(self.readers, key=lambda reader: reader.offset)
             slowest.offset = backlog.end
             slowest.drop(f"it is too far behind: {cause}")
 
@@ -221,9 +221,11 @@ class Stream:
         """Move the backlog's old bytes to the disk. Returns the cause if it has too many."""
         settings = self._peers.settings
         excess = backlog.in_memory - settings.repl_backlog_size
+        return "" if excess < 1 << 20 else self._spill(backlog, excess)
+
+    def _spill(self, backlog: Backlog, excess: int) -> str:
+        settings = self._peers.settings
         limit = settings.repl_backlog_disk_size // (_TENANTS_SHARE if self.scope else 1)
-        if excess < 1 << 20:
-            return ""
         try:
             if self._peers.keeps_off_disk(self.scope):
                 cause = "a db is off, so the backlog stays in memory"
@@ -242,7 +244,7 @@ class Stream:
         assert self.history is not None
         self.history.backlog.append(data)
         self.history.end += len(data)
-        self.changed.unpark_all()
+        self.has_grown = True
 
 
 def _append_work(history: History, parts: list[Writes]) -> None:
@@ -254,7 +256,7 @@ def _append_work(history: History, parts: list[Writes]) -> None:
     for part in parts:
         if part.starts_multi:
             backlog.append(MULTI)
-        if part.first_db not in (history.db, NO_DB):
+        if part.first_db != history.db and part.first_db != NO_DB:
             backlog.append(encode_command(b"SELECT", b"%d" % part.first_db))
         backlog.append(part.data)
         history.db = history.db if part.last_db == NO_DB else part.last_db

@@ -1,8 +1,7 @@
 """WAIT and WAITAOF: counting the replicas that have every write made before some time."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from time import monotonic_ns
+from typing import final
 
 from shardkv.engine.roles import WHOLE_SERVER
 from shardkv.ipc.messages import AwaitReplicas, ReplicasCounted
@@ -11,11 +10,13 @@ from shardkv_supervisor.replicator.replica import Replica
 from shardkv_supervisor.replicator.stream import Stream
 
 
-@dataclass(eq=False)
+@final
 class _Wait:
-    request: AwaitReplicas
-    offsets: dict[Stream, int] = field(default_factory=dict)  # A replica counts once it is there.
-    reported: int | None = None
+    def __init__(self, worker: int, request: AwaitReplicas) -> None:
+        self.worker = worker
+        self.request = request
+        self.offsets: dict[Stream, int] = {}  # A replica counts once it is there.
+        self.reported: int | None = None
 
 
 def replicas_of(stream: Stream) -> list[Replica]:
@@ -23,25 +24,30 @@ def replicas_of(stream: Stream) -> list[Replica]:
 
 
 def count_at(stream: Stream, offset: int, synced: bool) -> int:
-    replicas = replicas_of(stream)
-    return sum((each.synced if synced else each.acknowledged) >= offset for each in replicas)
+    count = 0
+    for replica in replicas_of(stream):
+        if (replica.synced if synced else replica.acknowledged) >= offset:
+            count += 1
+    return count
 
 
+@final
 class Waits:
-    def __init__(self, peers: Peers, find: Callable[[bytes], Stream | None]) -> None:
-        self.by_ticket: dict[tuple[int, int], _Wait] = {}  # By worker and ticket.
+    def __init__(self, peers: Peers, streams: dict[bytes, Stream]) -> None:
+        self.has_unplaced = False  # Some wait has no offset yet, since writes before it may come.
+        self._by_ticket: dict[tuple[int, int], _Wait] = {}  # By worker and ticket.
         self._peers = peers
-        self._find = find
+        self._streams = streams
 
     def add(self, worker: int, request: AwaitReplicas) -> None:
-        self.by_ticket[worker, request.ticket] = _Wait(request)
+        self._by_ticket[worker, request.ticket] = _Wait(worker, request)
 
     def remove(self, worker: int, ticket: int) -> None:
-        self.by_ticket.pop((worker, ticket), None)
+        self._by_ticket.pop((worker, ticket), None)
 
     def remove_all_of(self, worker: int) -> None:
-        for key in [key for key in self.by_ticket if key[0] == worker]:
-            del self.by_ticket[key]
+        for key in [key for key in self._by_ticket if key[0] == worker]:
+            del self._by_ticket[key]
 
     def count_now(self, tenant: bytes, synced: bool) -> int:
         if self._peers.is_withholding(tenant, monotonic_ns()):
@@ -55,28 +61,44 @@ class Waits:
     def review(self) -> bool:
         """Report the counts that have changed. False if some wait's writes are yet to be merged."""
         are_merged = True
-        for (worker, ticket), wait in list(self.by_ticket.items()):
-            request, streams = wait.request, self._streams_of(wait.request.tenant)
+        self.has_unplaced = False
+        if not self._by_ticket:
+            return True
+        for wait in list(self._by_ticket.values()):
+            request = wait.request
+            streams = self._streams_of(request.tenant)
+            is_placed, count = True, 0
             for stream in streams:
                 feed = stream.feed
-                if stream in wait.offsets or feed is None:
-                    continue
-                if stream.has_writes_before(request.stamp, request.tenant):
+                assert feed is not None
+                if stream not in wait.offsets:
+                    if not stream.has_writes_before(request.stamp, request.tenant):
+                        are_merged = are_merged and feed.merged_until >= request.stamp
+                        is_placed = False
+                        continue
                     wait.offsets[stream] = feed.writes_end
-                are_merged &= feed.merged_until >= request.stamp
-            if not all(stream in wait.offsets for stream in streams):
-                continue
-            count = sum(count_at(each, wait.offsets[each], request.synced) for each in streams)
-            if count >= request.replicas:
-                del self.by_ticket[worker, ticket]
-            elif wait.reported is None:
-                for stream in streams:
-                    stream.ask_for_acks()
-            if count != (wait.reported or 0) or count >= request.replicas:
-                self._peers.send(worker, ReplicasCounted(ticket, count))
-            wait.reported = count
+                count += count_at(stream, wait.offsets[stream], request.synced)
+            if is_placed:
+                self._report(wait, count, streams)
+            else:
+                self.has_unplaced = True
         return are_merged
 
+    def _report(self, wait: _Wait, count: int, streams: list[Stream]) -> None:
+        request = wait.request
+        if count >= request.replicas:
+            self.remove(wait.worker, request.ticket)
+        elif wait.reported is None:
+            for stream in streams:
+                stream.ask_for_acks()
+        if count != (wait.reported or 0) or count >= request.replicas:
+            self._peers.send(wait.worker, ReplicasCounted(request.ticket, count))
+        wait.reported = count
+
     def _streams_of(self, tenant: bytes) -> list[Stream]:
-        streams = map(self._find, {WHOLE_SERVER, tenant})
-        return [stream for stream in streams if stream is not None and stream.feed is not None]
+        streams = []
+        for scope in [WHOLE_SERVER, tenant] if len(tenant) else [WHOLE_SERVER]:
+            stream = self._streams.get(scope)
+            if stream is not None and stream.feed is not None:
+                streams.append(stream)
+        return streams
