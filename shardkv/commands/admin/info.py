@@ -64,12 +64,17 @@ async def info(call: ServerCall) -> None:
             asked.add(to_text(arg).lower())
     by_tenant = call.tenant is None and not asked.isdisjoint(["tenants", "all", "everything"])
     report = await report_for(call.server, call.tenant, by_tenant)
-    report = replace(report, replication=await replication_of(call))
+    chosen = {
+        title: fields
+        for title, groups, fields in _sections(call, by_tenant)
+        if not (asked or {"default"}).isdisjoint([title.lower(), "everything", *groups])
+    }
+    if "Stats" in chosen or "Replication" in chosen:
+        report = replace(report, replication=await replication_of(call))
     sections = []
-    for title, groups, fields in _sections(call, by_tenant):
-        if not (asked or {"default"}).isdisjoint([title.lower(), "everything", *groups]):
-            rows = (f"{name}:{value}" for name, value in fields(call, report).items())
-            sections.append("".join(f"{row}\r\n" for row in (f"# {title}", *rows)))
+    for title, fields in chosen.items():
+        rows = (f"{name}:{value}" for name, value in fields(call, report).items())
+        sections.append("".join(f"{row}\r\n" for row in (f"# {title}", *rows)))
     call.reply.verbatim(to_bytes("\r\n".join(sections)))
 
 
