@@ -113,6 +113,36 @@ class RequestParser:
             elif self._take_large_value():
                 return True
 
+    def skip(self, arities: dict[bytes, int]) -> None:
+        """After a request, pass over those that follow it without building their arguments.
+
+        It stops before the first that is incomplete or unusual, or whose name and number of words
+        are not in `arities`. As for a command, a negative arity is a minimum.
+        """
+        buffer = self._buffer
+        size: i64 = len(buffer)
+        name = b""
+        arity: i64 = 0
+        while True:
+            words, at = short_header(buffer, self._at, ARRAY)
+            length, at = short_header(buffer, at, BULK)
+            if words < 1 or length < 0 or at + length > size:
+                return
+            if length != len(name) or not equal_at(buffer, at, name):
+                name = _name_at(buffer, at, length)
+                arity = arities.get(name, 0)
+            if words != arity and not -words <= arity < 0:
+                return
+            at += length + 2
+            for _word in range(words - 1):
+                length, at = short_header(buffer, at, BULK)
+                if length < 0 or length > self.bulk_limit:
+                    return
+                at += length + 2
+            if at > size:
+                return
+            self._at = at
+
     def put_back(self) -> None:
         """Make the request that `next()` just returned unread again."""
         encoded = BytesWriter()

@@ -20,6 +20,7 @@ class Backlog:
         # The oldest blocks are each a slot in the file, and the others are in memory.
         self._slots: deque[int] = deque()
         self._blocks: deque[bytearray] = deque()
+        self._spare: bytearray | None = None  # A block that has been dropped, for the next one.
         self._free_slots: list[int] = []
         self._file: BinaryIO | None = None
 
@@ -32,41 +33,43 @@ class Backlog:
         return len(self._slots) * _BLOCK
 
     def append(self, data: bytes) -> None:
-        self.end += len(data)
-        blocks = self._blocks
-        if blocks and len(blocks[-1]) + len(data) <= _BLOCK:
-            blocks[-1] += data
-            return
         rest = memoryview(data)
-        while rest:
-            if not blocks or len(blocks[-1]) == _BLOCK:
-                blocks.append(bytearray())
-            room = _BLOCK - len(blocks[-1])
-            blocks[-1] += rest[:room]
-            rest = rest[room:]
+        while len(rest):
+            at = (self.end - self.start) % _BLOCK
+            if not at:
+                self._blocks.append(self._spare or bytearray(_BLOCK))
+                self._spare = None
+            size = min(len(rest), _BLOCK - at)
+            # Assigning to the bytearray's own slice would make a copy first.
+            memoryview(self._blocks[-1])[at : at + size] = rest[:size]
+            self.end += size
+            rest = rest[size:]
 
     def read(self, offset: int, limit: int = _BLOCK) -> bytes:
         """At most `limit` bytes from there, and at least one. May raise OSError."""
+        return bytes(self.view(offset, limit))
+
+    def view(self, offset: int, limit: int) -> memoryview:
+        """As `read`, without a copy. It is valid only until the backlog changes."""
         assert self.start <= offset < self.end
-        number, at = divmod(offset - self.start, _BLOCK)
+        number, at = (offset - self.start) // _BLOCK, (offset - self.start) % _BLOCK
+        size = min(min(limit, _BLOCK - at), self.end - offset)
         if number >= len(self._slots):
-            return bytes(memoryview(self._blocks[number - len(self._slots)])[at : at + limit])
+            return memoryview(self._blocks[number - len(self._slots)])[at : at + size]
         assert self._file is not None
-        place = self._slots[number] * _BLOCK + at
-        return os.pread(self._file.fileno(), min(limit, _BLOCK - at), place)
+        return memoryview(os.pread(self._file.fileno(), size, self._slots[number] * _BLOCK + at))
 
     def truncate(self, offset: int) -> None:
         """Drop the bytes from there on. May raise OSError."""
         number, at = divmod(offset - self.start, _BLOCK)
-        last = bytearray(self.read(offset - at, at) if at else b"")
+        last = self.read(offset - at, at) if at else b""
         while len(self._slots) + len(self._blocks) > number:
             if self._blocks:
                 self._blocks.pop()
             else:
                 self._free_slots.append(self._slots.pop())
-        if last:
-            self._blocks.append(last)
-        self.end = offset
+        self.end = offset - at
+        self.append(last)
 
     def drop_before(self, offset: int) -> None:
         while self.start + _BLOCK <= min(offset, self.end):
@@ -74,7 +77,7 @@ class Backlog:
             if self._slots:
                 self._free_slots.append(self._slots.popleft())
             else:
-                self._blocks.popleft()
+                self._spare = self._blocks.popleft()
         if self._file is not None and not self._slots:
             self.close()
 
@@ -88,7 +91,7 @@ class Backlog:
             if os.pwrite(self._file.fileno(), self._blocks[0], slot * _BLOCK) < _BLOCK:
                 raise OSError("the disk is full")
             self._slots.append(free.pop() if free else slot)
-            self._blocks.popleft()
+            self._spare = self._blocks.popleft()
 
     def close(self) -> None:
         if self._file is not None:

@@ -99,6 +99,7 @@ class Splitter:
         self._name = b""
         self._command = NO_COMMAND
         self._kind: i64 = _PLAIN
+        self._plain_arities: dict[bytes, int] = {}  # Of the plain commands that have come so far.
         self._drafts: dict[int, _Draft] = {}
         self._messages: list[Directive] = []
         self._output: list[Task | Directive] = []
@@ -147,11 +148,12 @@ class Splitter:
         while parser.next():
             if parser.name is not self._name or not self._command.accepts(parser.args):
                 self._classify(parser.name, parser.args)
-            end = self.fed - parser.unread_size()
             draft = self._open_draft
             if draft is not None and self._kind == _PLAIN:
-                self.offset = draft.run_end = end
+                parser.skip(self._plain_arities)
+                self.offset = draft.run_end = self.fed - parser.unread_size()
                 continue
+            end = self.fed - parser.unread_size()
             self._open_draft = None
             self._examine(parser.args)
             if not self._in_multi and self._end_unit(end):
@@ -173,6 +175,9 @@ class Splitter:
             if command.scope != DB or not is_effect or command.word == b"MIGRATE":
                 raise _refusal(name, "is no write that a replica can repeat")
             kind = _WIDE if command.dbs.goes_beyond_selected() else _PLAIN
+            # Only the usual spellings are kept, since a name has a great many.
+            if kind == _PLAIN and command.stands_alone and (name.isupper() or name.islower()):
+                self._plain_arities[name] = command.arity
         self._command = command
         self._kind = kind
         self._name = name if command.stands_alone else b"?"
@@ -264,8 +269,7 @@ class Splitter:
 
     def _finish_drafts(self) -> None:
         for worker, draft in self._drafts.items():
-            draft.out.write(self._between(draft.run_start, draft.run_end))
-            data = draft.out.getvalue()
+            data = draft.out.getvalue() + self._between(draft.run_start, draft.run_end)
             self._output.append(Task([worker], draft.start, self.offset, self.db, data))
         self._drafts.clear()
         self._open_draft = None

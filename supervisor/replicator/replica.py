@@ -112,7 +112,7 @@ class Replica(Reader):
             for _ in range(_WRITES_PER_TURN):
                 if self.offset >= history.end:
                     break
-                data = history.backlog.read(self.offset, history.end - self.offset)
+                data = history.backlog.view(self.offset, history.end - self.offset)
                 self.offset += os.write(self._fd, data)
         except BlockingIOError:
             pass

@@ -177,12 +177,24 @@ def test_it_stops_before_a_unit_that_cannot_be_applied(bad, fault):
     assert outcome(output) == ({0: [(0, "SET a 1")]}, [])
 
 
+@pytest.mark.parametrize("bad", ["SET a", "INCR n 1", "GET a", "SELECT -1"])
+def test_a_run_of_plain_writes_is_checked_to_its_end_wherever_it_is_cut(bad):
+    writes = ["SET a 1", "incr n", "INCR n", "SET a 2 GET", "Set a 3", "DEL a b c"] * 3
+    good = encoded(*writes)
+    stream = good + encoded(bad, "SET a 4")
+    for at in range(1, len(stream)):
+        splitter, output = split([stream[:at], stream[at:]])
+        assert splitter.failure is not None
+        assert splitter.offset == START + len(good)
+        assert outcome(output) == ({0: writes_in(good, 0)}, [])
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_damaged_bytes_give_a_failure_or_whole_commands(seed):
     rng = random.Random(seed)
     scraps = [b"", b"0", b"9", b"-1", b"9" * 20, b"\r\n", b"\n", b"*", b"$", b'"', b"\xff"]
     for _ in range(200):
-        damaged = bytearray(STREAM)
+        damaged = bytearray(rng.choice([STREAM, encoded(*["SET a 1", "INCR n"] * 8)]))
         for _ in range(rng.randint(1, 4)):
             at = rng.randrange(len(damaged))
             damaged[at : at + rng.randint(0, 3)] = rng.choice([*scraps, rng.randbytes(2)])
