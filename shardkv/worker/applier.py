@@ -58,6 +58,7 @@ class Applier(WorkerConnection):
         self.may_block = False
         self.parser = RequestParser(_ANY_LENGTH)
         self.position: Position | None = None
+        self.follows = False  # A master writes this scope.
         self._scope = scope
         self._replicator = replicator
         self._commands = commands_by_word({})  # A stream has the real names, not renamed ones.
@@ -69,6 +70,7 @@ class Applier(WorkerConnection):
         self._open_groups: i64 = 0
         self._lost_peer = False
         self._retry_timer = 0
+        self.review_role()
 
     # Sessions
 
@@ -107,13 +109,15 @@ class Applier(WorkerConnection):
             return any(db.tenant != NOBODY for db in context.keyspace.owned)
         return any(context.owns(db) for db in tenant.dbs)
 
-    def follows(self) -> bool:
-        return followed_scope(self.context.shared, self._scope) == self._scope
+    def review_role(self) -> None:
+        self.follows = followed_scope(self.context.shared, self._scope) == self._scope
 
     def log_position(self) -> None:
         """Log the position, or that there is none. A load could not bring back an unlogged db."""
+        if self.parts.log_writer.log is None:
+            return
         position = self.position if self._all_are_logged() else None
-        if self.parts.log_writer.log is not None and (position is not None or self._is_logged):
+        if position is not None or self._is_logged:
             self._is_logged = position is not None
             self.context.keyspace.journal.record_note(encode_position(self._scope, position))
 
@@ -123,7 +127,7 @@ class Applier(WorkerConnection):
         context = self.context
         if self.state != READY or self.running or self._session == _NO_SESSION:
             return
-        if not self.follows():
+        if not self.follows:
             self._is_opening = False
             self._begin(_NO_SESSION)
         elif context.conditions.loading or context.keyspace.execution.is_suspended:
@@ -141,7 +145,9 @@ class Applier(WorkerConnection):
             self.parts.peers.ask_for_hold(ticket, self, True)
         else:
             self._apply_next()
-            self.resume()
+            self.mark_unsent()
+            if self._tasks:
+                self.wake()
 
     def run_under_hold(self) -> None:
         self.running = True
@@ -163,7 +169,7 @@ class Applier(WorkerConnection):
         context = self.context
         if context.conditions.loading or context.keyspace.execution.is_suspended:
             self._retry_soon()
-        elif self._is_opening and self.state == READY and self.follows():
+        elif self._is_opening and self.state == READY and self.follows:
             self._is_opening = False
             self._replicator.send(LaneOpen(self._scope, self._session, self.position))
         if self._finished:

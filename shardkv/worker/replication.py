@@ -109,10 +109,10 @@ class WorkerReplication:
                 if call.waiter is not None and key in (WHOLE_SERVER, call.namespace.tenant):
                     call.client.mode |= CLOSING
                     unblock(call, _DEMOTED)
-        if not context.conditions.loading:
-            for applier in self._appliers.values():
-                if not applier.follows():
-                    applier.forget_position()
+        for applier in self._appliers.values():
+            applier.review_role()
+            if not applier.follows and not context.conditions.loading:
+                applier.forget_position()
 
     def _settings_changed(self, key: bytes | None) -> None:
         if not self._parts.context.conditions.loading:
