@@ -10,16 +10,28 @@ ahead, and those that wait are joined: a worker that has fallen behind gets larg
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Final, final
+from typing import Any, Final, Protocol, final
 
 from shardkv.formats.aof.positions import Position
 from shardkv.ipc.messages import Applied, Apply, LaneOpen, OpenLane
 from shardkv.replication.splitter import Task
-from shardkv_supervisor.replicator.peers import Peers, new_number
+from shardkv_supervisor.replicator.pace import Pace
+from shardkv_supervisor.replicator.peers import new_number
 
 _WINDOW: Final = 512 * 1024  # Bytes that a worker is sent ahead,
 _TASKS_AHEAD: Final = 4  # and in how many tasks.
 _LONGEST_JOINED: Final = 32 * 1024
+
+
+class Workers(Protocol):
+    """What lanes need of `Peers`."""
+
+    pace: Pace
+    placement: list[int]
+
+    def workers_of(self, scope: bytes) -> set[int]: ...
+
+    def send(self, number: int, message: Any) -> None: ...
 
 
 @final
@@ -39,7 +51,7 @@ class Lane:
 
 @final
 class Lanes:
-    def __init__(self, scope: bytes, peers: Peers, on_progress: Callable[[], None]) -> None:
+    def __init__(self, scope: bytes, peers: Workers, on_progress: Callable[[], None]) -> None:
         self.by_worker: dict[int, Lane] = {}
         self.size = 0  # The bytes of all tasks.
         self.history = b""  # The id that positions get.

@@ -23,9 +23,8 @@ from shardkv_supervisor.children.conversation import Conversation
 from shardkv_supervisor.replication.calls import Endpoint
 from shardkv_supervisor.replicator.pace import Pace
 
-SUPERVISOR: Final = (
-    REPLICATOR_NUMBER  # As a source of writes, it takes the one number that is free.
-)
+# As a source of writes, it takes the one number that is free.
+SUPERVISOR: Final = REPLICATOR_NUMBER
 
 # Nanoseconds for which a process that is stuck in the middle of sending holds back the others.
 _ORDER_PATIENCE: Final = 1_000_000_000

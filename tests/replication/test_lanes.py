@@ -7,6 +7,7 @@ import pytest
 from shardkv.ipc.messages import Applied, Apply, LaneOpen
 from shardkv.replication.splitter import Task
 from shardkv_supervisor.replicator.lanes import Lanes
+from shardkv_supervisor.replicator.pace import Pace
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def lanes(sent):
             sent.append(message)
 
     peers = SimpleNamespace(workers_of=lambda scope: [0], send=send)
-    peers.placement = [0]
+    peers.placement, peers.pace = [0], Pace()
     lanes = Lanes(b"", peers, lambda: None)
     lanes.handle(0, LaneOpen(b"", lanes.by_worker[0].session, None))
     return lanes
