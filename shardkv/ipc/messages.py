@@ -369,6 +369,14 @@ class Parcel(NamedTuple):
     sections: list[tuple[int, bytes]]
 
 
+class Clocks(NamedTuple):
+    """From the source to the target: the access clocks of keys that it has been sent."""
+
+    db: int
+    keys: list[bytes]
+    clocks: list[int]
+
+
 class Milestone(NamedTuple):
     """From the source to the target. It has caught up (attempt 0), or the dbs are frozen."""
 

@@ -12,13 +12,14 @@ import trio
 
 from shardkv.engine.context import ServerContext
 from shardkv.ipc.link import Link
-from shardkv.ipc.messages import Milestone, Parcel, ReceiveDbs
+from shardkv.ipc.messages import Clocks, Milestone, Parcel, ReceiveDbs
 from shardkv.persistence.aof import AppendLog
 from shardkv.persistence.files import SYNC_SIZE, lack_of_room
 from shardkv.persistence.replay import Replayer
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.reply import encode_command
 from shardkv.runtime.slices import in_slices
+from shardkv.store.access_clocks import set_clocks
 from shardkv.store.database import Database
 from shardkv.worker.departure import GLANCE, SLICE_SECONDS
 from shardkv.worker.housekeeping import sync_in_thread
@@ -78,6 +79,8 @@ class Arrival:
                 await trio.lowlevel.checkpoint()
                 if isinstance(message, Parcel):
                     await self._take_parcel(message)
+                elif isinstance(message, Clocks):
+                    set_clocks(self.copy_of(message.db), message.keys, message.clocks)
                 else:
                     await self._take_milestone(message)
             with trio.move_on_after(GLANCE):

@@ -16,9 +16,10 @@ import trio
 
 from shardkv.formats.aof.writer import CommandWriter
 from shardkv.ipc.link import Link
-from shardkv.ipc.messages import Milestone, Parcel
+from shardkv.ipc.messages import Clocks, Milestone, Parcel
 from shardkv.ipc.scoreboard import RESTORE_PROGRESS
 from shardkv.protocol.errors import ReplyError
+from shardkv.store.access_clocks import some_clocks
 from shardkv.store.database import Database
 from shardkv.store.journal import NO_SECTION_DB, Batch, CallbackSink
 from shardkv.store.snapshot import Snapshot
@@ -28,6 +29,7 @@ from shardkv.worker.worker import Worker
 # The event loop makes way only for tasks that wait for a time, so a wait for a socket is short.
 GLANCE = 0.001
 SLICE_SECONDS = 0.001
+_BY_CLOCK = ("lru", "lfu", "lrm")  # How the eviction policies end that need access clocks.
 _PARCEL_SIZE = 64 << 10
 _FIRST_CEILING = 16 << 20
 _LAST_CEILING = 128 << 10
@@ -66,6 +68,9 @@ class Departure:
                     self._set_ceiling(self._ceiling + len(batch) // 2)
                 self._publish_progress(99 * done // total)
                 await self._flush(done)
+        for db in self.dbs:
+            if self._worker.context.eviction.evictor_of(db).policy.endswith(_BY_CLOCK):
+                await self._send_clocks(db)
         self._publish_progress(100)
         self._set_ceiling(min(self._ceiling, self._backlog_size))
         while self._backlog_size > _LAST_CEILING:
@@ -98,6 +103,15 @@ class Departure:
         self._backlog_size = 0
         self._milestone = None
         self._review_writers()
+
+    async def _send_clocks(self, db: Database) -> None:
+        cursor = 0
+        while True:
+            keys, clocks, cursor = some_clocks(db, cursor)
+            self._link.send(Clocks(db.index, keys, clocks))
+            await self._flush()
+            if not cursor:
+                return
 
     def _take_batch(self, batch: Batch) -> bool:
         """MULTI and EXEC are left out, since nobody sees the target's copy before it is whole."""

@@ -9,7 +9,7 @@ from typing import Any
 from shardkv.config.tenant import HOST
 from shardkv.engine.context import ServerContext
 from shardkv.engine.namespace import Namespace
-from shardkv.engine.roles import followed_scope
+from shardkv.engine.roles import followed_scope, role_of
 from shardkv.ipc.messages import ReceiveDbs
 from shardkv.store.database import Database
 from shardkv.worker.worker import Worker
@@ -39,7 +39,8 @@ def pack(worker: Worker, dbs: list[Database]) -> Luggage:
 def take_positions(worker: Worker, luggage: Luggage, order: ReceiveDbs) -> None:
     """They must be in the log before the manifest gives the dbs to this worker."""
     for scope, position in luggage["positions"].items():
-        at = None if position is None else tuple(position)
+        follows = role_of(worker.context.shared, scope).follows  # It may have just been promoted.
+        at = tuple(position) if position is not None and follows else None
         worker.replication.take_position(scope, at, may_log=not order.unlogged)
     worker.log_writer.commit()
 

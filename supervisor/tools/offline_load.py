@@ -45,7 +45,8 @@ class Examiner:
 
     def file(self, shard: int, name: str) -> Finding:
         """A snapshot or a base by itself."""
-        return self.load(shard, Load(0, self.directory.file(shard, name), [], [], True))
+        path, strays = self.directory.file(shard, name), self.directory.manifest.strays(shard)
+        return self.load(shard, Load(0, path, [], [], True, strays=strays))
 
     def load(self, shard: int, order: Load, log_offset: int = 0) -> Finding:
         context = self.empty_context(shard)
