@@ -6,6 +6,7 @@ import random
 import re
 import signal
 import subprocess
+import threading
 import time
 from datetime import datetime, timedelta, timezone
 
@@ -72,6 +73,11 @@ def rewrite(wire):
     wait_for_jobs(wire)
     assert not isinstance(wire("BGREWRITEAOF"), Error)
     wait_for_jobs(wire)
+
+
+def move(server, db, worker):
+    assert server.wire()("CONFIG", "SET", "db-shard", f"{db} {worker}") == "OK"
+    wait_until(lambda: manifest_of(server.directory).placement[db] == worker)
 
 
 def kept(server):
@@ -180,8 +186,18 @@ def test_every_earlier_state_comes_back_whatever_has_happened_since(make_server,
         db = chance.randrange(4)
         assert restore(server, db, then)[b"keys"] == len(state[db])
 
+    def use_workers(count):
+        assert wire("CONFIG SET workers " + str(count)) == "OK"
+        wait_until(lambda: manifest_of(server.directory).workers == count)
+
     again = [lambda: rewrite(wire), go_back]
-    for step in [*again, restart, go_back, lambda: restart("--workers", 3), *again]:
+    live = [lambda: use_workers(1), go_back, lambda: use_workers(2), lambda: move(server, 2, 1)]
+    for step in [
+        *again,
+        restart,
+        *(live if preamble == "yes" else [lambda: restart("--workers", 3)]),
+        *again,
+    ]:
         for _ in range(15):
             write()
         states.append((moment(), [contents(wire, db) for db in range(4)]))
@@ -194,17 +210,43 @@ def test_every_earlier_state_comes_back_whatever_has_happened_since(make_server,
     assert len(spans) == 1
 
 
+def test_no_time_around_a_move_shows_a_db_empty_or_half_copied(make_server):
+    server = make_server(*KEEPING).start()
+    wire, counts = server.wire(1), []
+    wire("MSET", *(word for n in range(2000) for word in (n, n)))
+    has_moved = threading.Event()
+
+    def count():
+        while not has_moved.is_set():
+            counts.append((wire("INCR count"), moment()))
+
+    counting = threading.Thread(target=count)
+    counting.start()
+    try:
+        wait_until(lambda: counts)
+        move(server, 1, 0)
+        move(server, 1, 1)
+    finally:
+        has_moved.set()
+        counting.join()
+    there, back = manifest_of(server.directory).timeline.departures
+    for departure in (there, back):
+        for then in (departure.time - 1, departure.time):
+            assert restore(server, 14, then, "FROM", 1)[b"keys"] == 2001
+            acknowledged = max([1, *(count for count, time in counts if time <= then)])
+            assert int(server.wire(14)("GET count")) - acknowledged in (0, 1)
+    assert events(server.wire(1), "HISTORYDB") == []
+
+
 def test_keys_keep_their_deadlines_and_those_that_are_due_are_left_out(shared):
     wire = shared.wire(1)
-    soon, late = moment() + 200, moment() + 3_600_000
-    for command in [
-        *[("MULTI",), ("SET", "due", 1, "PXAT", soon), ("SET", "renewed", 1, "PXAT", soon)],
-        *[("PEXPIREAT", "renewed", late), ("EXEC",)],
-    ]:
-        wire(*command)
+    late = moment() + 3_600_000
+    for line in ["MULTI", "SET due 1 PX 100", "SET renewed 1 PX 100", f"PEXPIREAT renewed {late}"]:
+        wire(line)
+    assert wire("EXEC") == ["OK", "OK", 1]
     then = moment()
     wire("FLUSHDB")
-    wait_until(lambda: time.time() * 1000 > soon + 1)
+    wait_until(lambda: time.time() * 1000 > then + 100)
     assert restore(shared, 1, then)[b"keys"] == 1
     assert [wire("KEYS *"), wire("PEXPIRETIME renewed")] == [[b"renewed"], late]
 
@@ -364,6 +406,7 @@ def test_a_tenant_goes_back_whole_and_alone(shared):
     for line in ["FLUSHALL", "SELECT 3", "SET newer 1"]:
         shop(line)
     assert shop("FUNCTION", "LOAD", library) == b"lib"
+    assert admin("TENANT SET shop worker=own") == "OK"
     rewrite(admin)
     wanted = [{b"b": b"2"}, {b"a": b"1"}, {}, {}]
 
