@@ -110,13 +110,19 @@ class _SocketTransfer:
                 async with self._attended(lambda: b":%d\r\n" % self._backups.progress(selection)):
                     return await self._backups.restore(selection, file, upload, prepare_libraries)
 
-    async def restore_past(self, selection: Selection, past: Past) -> dict[bytes, int]:
-        backups = self._backups
-        with self._counted(selection), _as_replies(), contextlib.ExitStack() as files:
-            async with self._attended(lambda: b":0\r\n"):
-                file = await backups.take_past(selection, past, files)
-            async with self._attended(lambda: b":%d\r\n" % backups.progress(selection)):
-                return await backups.restore(selection, file, Upload(0, replace=past.replace), None)
+    async def restore_past(
+        self, selection: Selection, past: Past, prepare_libraries: PrepareLibraries
+    ) -> dict[bytes, int]:
+        built = trio.Event()
+
+        def progress() -> bytes:
+            return b":%d\r\n" % (self._backups.progress(selection) if built.is_set() else 0)
+
+        with self._counted(selection), _as_replies():
+            async with self._attended(progress):
+                return await self._backups.restore_past(
+                    selection, past, prepare_libraries, built.set
+                )
 
     async def list_history(self, selection: Selection) -> dict[bytes, object]:
         with self._counted(selection), _as_replies():

@@ -93,20 +93,31 @@ class Backups:
             finally:
                 self._promised[in_memory] -= size
 
-    async def take_past(
-        self, selection: Selection, past: Past, files: contextlib.ExitStack
-    ) -> BinaryIO:
-        """Make the file that a restore to a point in time loads. It has the target's numbers."""
+    async def restore_past(
+        self,
+        selection: Selection,
+        past: Past,
+        prepare: PrepareLibraries,
+        on_built: Callable[[], None],
+    ) -> dict[bytes, int]:
+        """Make a file of the past, under the target's db numbers, and restore that."""
         self._require_one_worker(selection)
+        is_whole, history = selection.db is None, self.history
 
         def numbers() -> dict[int, int]:
             sources, targets = self._numbers(past.source), self._numbers(selection)
-            return sources if selection.db is None else dict.fromkeys(sources, *targets.values())
+            return sources if is_whole else dict.fromkeys(sources, *targets.values())
 
-        until = self.history.within_reach(numbers(), selection.db is None, past.until)
-        file = files.enter_context(await self._nameless_file(in_memory=False))
-        await self.history.write_past(numbers, selection.db is None, until, file, self._room(False))
-        return file
+        until = history.within_reach(numbers(), is_whole, past.until)
+        owner = past.source.tenant
+        codes = history.libraries_at(owner.name, until) if owner and is_whole else []
+        with await self._nameless_file(in_memory=False) as file:
+            await history.write_past(numbers, is_whole, until, codes or [], file, self._room(False))
+            on_built()
+            stay = codes is None or set(codes) == set(self._libraries(selection))
+            upload = Upload(0, replace=past.replace)
+            counts = await self.restore(selection, file, upload, None if stay else prepare)
+        return counts | {b"libraries-unknown": 1} if codes is None else counts
 
     async def list_history(self, selection: Selection) -> dict[bytes, object]:
         tenant, layout = selection.tenant, self._fleet.layout

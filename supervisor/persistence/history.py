@@ -58,11 +58,19 @@ class History:
         self._reach_at(dbs, is_whole, until)
         return until
 
+    def libraries_at(self, tenant: str, until: int) -> list[bytes] | None:
+        """None if they have changed too much since then to be known."""
+        manifest = self._directory.manifest
+        now = manifest.tenant_functions.get(tenant, {})
+        texts = manifest.timeline.libraries_at(tenant, until, now)
+        return None if texts is None else [code.encode("latin-1") for code in texts.values()]
+
     async def write_past(
         self,
         numbers: Callable[[], dict[int, int]],
         is_whole: bool,
         until: int,
+        libraries: list[bytes],
         file: BinaryIO,
         room: int,
     ) -> None:
@@ -79,7 +87,7 @@ class History:
             dbs = reach.existing(wanted.keys(), until)
 
             def write() -> None:
-                _write_rdb(list(self._rebuild(reach, dbs, until)), wanted, file, room)
+                _write_rdb(list(self._rebuild(reach, dbs, until)), wanted, libraries, file, room)
 
             await self._read(reach, dbs, write, [file.fileno()])
 
@@ -229,11 +237,13 @@ def _unless_given_up(order: Load) -> Iterator[None]:
             raise ReplyError(_GIVEN_UP)
 
 
-def _write_rdb(dbs: list[Database], numbers: dict[int, int], file: BinaryIO, room: int) -> None:
+def _write_rdb(
+    dbs: list[Database], numbers: dict[int, int], libraries: list[bytes], file: BinaryIO, room: int
+) -> None:
     snapshot = Snapshot(dbs)
     for part in snapshot.parts:
         part.db = numbers[part.db]
-    writer = RdbWriter(snapshot, [], True, True)
+    writer = RdbWriter(snapshot, libraries, True, True)
     for piece in iter(writer.step, None):
         room -= len(piece)
         if room < 0:

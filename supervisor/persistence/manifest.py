@@ -32,7 +32,8 @@ class FieldTexts:
 
     def of(self, name: str, value: Any) -> str:
         if name not in self._last or self._last[name][0] is not value:
-            self._last[name] = value, f"{json.dumps(name)}: {json.dumps(value, sort_keys=True)}"
+            plain = _changed_fields(value, Timeline()) if isinstance(value, Timeline) else value
+            self._last[name] = value, f"{json.dumps(name)}: {json.dumps(plain, sort_keys=True)}"
         return self._last[name][1]
 
 
@@ -163,8 +164,6 @@ class Manifest:
         texts = texts or FieldTexts()
         fields = {"format": FORMAT, **_changed_fields(self, Manifest([], []))}
         fields["shards"] = [_changed_fields(files, ShardFiles()) for files in self.shards]
-        if "timeline" in fields:
-            fields["timeline"] = _changed_fields(self.timeline, Timeline())
         lines = [f" {texts.of(name, value)}," for name, value in fields.items()]
         return "\n".join(["{", *lines, f' "checksum": {_checksum(fields, texts)}', "}\n"]).encode()
 

@@ -19,6 +19,7 @@ from shardkv_supervisor.persistence.manifest import Manifest, ShardFiles
 from shardkv_supervisor.persistence.timeline import (
     Beginning,
     Departure,
+    Revision,
     Segment,
     Timeline,
 )
@@ -60,10 +61,15 @@ def succeed(
     if old.segments() and _layout_of(old) != _layout_of(new):
         beginnings = [*timeline.beginnings, *_beginnings(old, new, now, end_of_logs)]
         timeline = replace(timeline, beginnings=beginnings)
-    earliest = min(
-        (each.since for each in segments),
-    )
-    return replace(new, timeline=timeline.from_time(earliest))
+    if old.tenant_functions != new.tenant_functions:
+        for revision in _revisions(old, new, now):
+            timeline = timeline.with_revision(revision)
+    if old.tenants.keys() - new.tenants.keys():
+        revisions = [each for each in timeline.revisions if each.tenant in new.tenants]
+        timeline = replace(timeline, revisions=revisions)
+    timeline = timeline.from_time(min(each.since for each in segments))
+    # The same object is not encoded again.
+    return replace(new, timeline=old.timeline if timeline == old.timeline else timeline)
 
 
 def link_into_history(directory: Path, segment: Segment) -> bool:
@@ -95,6 +101,14 @@ def _departures(old: Manifest, new: Manifest, now: int) -> Iterator[Departure]:
         if was not in (shard, UNUSED):
             by_shard[was].append(db)
     return (Departure(now, dbs, shard) for shard, dbs in by_shard.items())
+
+
+def _revisions(old: Manifest, new: Manifest, now: int) -> Iterator[Revision]:
+    for tenant in sorted(old.tenant_functions | new.tenant_functions):
+        were, are = (each.tenant_functions.get(tenant, {}) for each in (old, new))
+        if were != are and tenant in new.tenants:
+            names = [name for name in were | are if were.get(name) != are.get(name)]
+            yield Revision(now, tenant, {name: were.get(name) for name in names})
 
 
 def _beginnings(

@@ -14,6 +14,9 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 FOREVER = 1 << 62
+# For one tenant. Every commit writes the revisions again, so a tenant must not make them large.
+MOST_REVISED = 512 << 10
+_REVISION_OVERHEAD = 4 << 10
 
 Span = tuple[int, int]  # It includes its start, and not its end.
 
@@ -56,6 +59,21 @@ class Gap(NamedTuple):
     until: int
 
 
+class Revision(NamedTuple):
+    """A change to a tenant's function libraries."""
+
+    time: int
+    tenant: str
+    # The code that each changed library had before, or None if it is new. In place of all that,
+    # None says that the libraries before this time are not known.
+    before: dict[str, str | None] | None
+
+    @property
+    def size(self) -> int:
+        entries = (self.before or {}).items()
+        return _REVISION_OVERHEAD + sum(len(name) + len(code or "") for name, code in entries)
+
+
 @dataclass(frozen=True)
 class Timeline:
     """Each list is in the order of time, and has only what some segment still reaches."""
@@ -64,11 +82,18 @@ class Timeline:
     beginnings: list[Beginning] = field(default_factory=list)
     departures: list[Departure] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
+    revisions: list[Revision] = field(default_factory=list)
     off: list[int] = field(default_factory=list)  # The dbs that are not logged now.
 
     @staticmethod
     def decode(fields: dict[str, Any]) -> "Timeline":
-        kinds = {"kept": Segment, "beginnings": Beginning, "departures": Departure, "gaps": Gap}
+        kinds = {
+            "kept": Segment,
+            "beginnings": Beginning,
+            "departures": Departure,
+            "gaps": Gap,
+            "revisions": Revision,
+        }
         rows: Any = {name: [kind(*r) for r in fields.get(name, [])] for name, kind in kinds.items()}
         return Timeline(**(fields | rows))
 
@@ -79,7 +104,29 @@ class Timeline:
             beginnings=[each for each in self.beginnings if each.time >= time],
             departures=[each for each in self.departures if each.time > time],
             gaps=[each for each in self.gaps if each.until > time],
+            revisions=[each for each in self.revisions if each.time > time],
         )
+
+    def with_revision(self, revision: Revision) -> "Timeline":
+        """The tenant's oldest revisions are forgotten once they are too large together."""
+        room, revisions = MOST_REVISED, []
+        for each in reversed([*self.revisions, revision]):
+            if each.tenant != revision.tenant:
+                revisions.append(each)
+            elif room >= 0:
+                room -= each.size
+                revisions.append(each if room >= 0 else each._replace(before=None))
+        return replace(self, revisions=revisions[::-1])
+
+    def libraries_at(self, tenant: str, time: int, now: dict[str, str]) -> dict[str, str] | None:
+        """Given the tenant's present libraries. None if they are not known."""
+        libraries: dict[str, str | None] = {**now}
+        for each in reversed(self.revisions):
+            if each.tenant == tenant and each.time > time:
+                if each.before is None:
+                    return None
+                libraries |= each.before
+        return {name: code for name, code in libraries.items() if code is not None}
 
     def with_logging(self, time: int, is_logging: bool, off: list[int]) -> "Timeline":
         """Record what is logged from that time on. Doing so twice changes nothing."""

@@ -69,6 +69,8 @@ def main(arguments: list[str]) -> None:
     whats = (b"libraries", b"expired", b"evicted")
     more = [f"{counts[what]} {what.decode()}" for what in whats if counts.get(what)]
     print(f"Restored {talk.subject(options)}: {counts[b'keys']} keys", *more, sep=", ")
+    if counts.get(b"libraries-unknown"):
+        print("Its function libraries stay as they are, since they have changed too much since.")
 
 
 def _time(text: str) -> int:

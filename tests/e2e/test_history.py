@@ -14,6 +14,7 @@ import pytest
 
 from shardkv.config.times import format_time
 from shardkv.formats.aof.batches import batch_header
+from shardkv_supervisor.persistence.timeline import MOST_REVISED
 from support.disks import (
     WatchedDisk,
     copy_sample,
@@ -400,12 +401,13 @@ def test_a_tenant_goes_back_whole_and_alone(shared):
     shop = shared.login("shop")
     for line in ["SET a 1", "SWAPDB 0 1", "SET b 2"]:
         shop(line)
-    library = "#!lua name=lib\nredis.register_function('f', function() return 1 end)"
+    library = "#!lua name=lib\nredis.register_function('f', function() return %d end)"
+    assert shop("FUNCTION", "LOAD", library % 1) == b"lib"
     then = moment()
     assert admin("TENANT SET shop databases=4") == admin("SET host 1") == "OK"
     for line in ["FLUSHALL", "SELECT 3", "SET newer 1"]:
         shop(line)
-    assert shop("FUNCTION", "LOAD", library) == b"lib"
+    assert shop("FUNCTION", "LOAD", "REPLACE", library % 2) == b"lib"
     assert admin("TENANT SET shop worker=own") == "OK"
     rewrite(admin)
     wanted = [{b"b": b"2"}, {b"a": b"1"}, {}, {}]
@@ -413,7 +415,7 @@ def test_a_tenant_goes_back_whole_and_alone(shared):
     look = tool(
         shared, "restore", "--tenant", "copy", "--from-tenant", "shop", "--until", format_time(then)
     )
-    assert look.stdout == "Restored every db of tenant copy: 2 keys\n"
+    assert look.stdout == "Restored every db of tenant copy: 2 keys, 1 libraries\n"
     assert [contents(shared.login("copy"), db) for db in range(3)] == wanted[:3]
     theft = transfer(shared.login("copy"), f"RESTOREALL UNTIL {then} FROMTENANT shop REPLACE")
     assert is_refused(theft, "NOPERM")
@@ -428,6 +430,11 @@ def test_a_tenant_goes_back_whole_and_alone(shared):
     assert seen[:2] == [(b"shop", 0, b"swap", 1), (b"shop", 1, b"swap", 0)]
     assert {event[0] for event in seen} == {b"shop"}
     assert "tenant shop db 1  restore" in tool(shared, "history", "--tenant", "shop").stdout
+
+    for size in (MOST_REVISED, 0):
+        assert shop("FUNCTION", "LOAD", "REPLACE", library % 3 + " " * size) == b"lib"
+    reply = transfer(shared.login("shop"), "RESTOREALL", "UNTIL", then, "REPLACE")
+    assert [reply[b"keys"], reply[b"libraries-unknown"], shop("FCALL f 0")] == [2, 1, 3]
 
 
 @pytest.mark.parametrize("options", ["databases=1", "dbs=6"])

@@ -73,6 +73,20 @@ def test_a_tenant_reaches_back_past_the_dbs_that_it_has_gained():
     assert [grown.existing({1, 2}, time) for time in (299, 300)] == [{1}, {1, 2}]
 
 
+def test_a_tenants_libraries_are_known_back_to_a_bound_that_is_its_own():
+    def libraries_at(name, time):
+        return manifest.timeline.libraries_at(name, time, manifest.tenant_functions[name])
+
+    manifest = commit(started(), 110, tenants={"shop": {"dbs": [0]}, "blog": {"dbs": [1]}})
+    for time in range(200, 400):
+        libraries = {"shop": {"lib": str(time)}, "blog": {"lib": "same"}}
+        manifest = commit(manifest, time, tenant_functions=libraries)
+    assert [libraries_at("shop", time) for time in (250, 300)] == [None, {"lib": "300"}]
+    assert [libraries_at("blog", time) for time in (199, 200)] == [{}, {"lib": "same"}]
+    assert len(manifest.timeline.revisions) < 132
+    assert not commit(manifest, 500, tenants={}, tenant_functions={}).timeline.revisions
+
+
 def test_times_that_were_not_logged_are_out_of_reach():
     timeline = Timeline().with_logging(200, False, []).with_logging(300, True, [1])
     assert reach(replace(started(), timeline=timeline)).of_db(1) == []

@@ -97,10 +97,11 @@ async def _restore(call: ServerCall, selection: Selection, options: dict[bytes, 
         raise ReplyError(b"ERR FROM needs DB")
     if b"FROMTENANT" in options and selection.tenant is None:
         raise ReplyError(b"ERR FROMTENANT needs a tenant to restore into")
+    prepare = partial(prepare_libraries, _inside(call, selection.tenant))
     if b"UNTIL" in options:
         until = parse_int_between(options[b"UNTIL"], -LAST_TIME, LAST_TIME)
         past = Past(until, _source(call, selection, options), b"REPLACE" in options)
-        call.reply.tree(await _transfer_of(call).restore_past(selection, past))
+        call.reply.tree(await _transfer_of(call).restore_past(selection, past, prepare))
         return
     upload = Upload(
         _number(options[b"SIZE"]),
@@ -108,7 +109,6 @@ async def _restore(call: ServerCall, selection: Selection, options: dict[bytes, 
         _tenant_name(options[b"FROMTENANT"]) if b"FROMTENANT" in options else None,
         b"REPLACE" in options,
     )
-    prepare = partial(prepare_libraries, _inside(call, selection.tenant))
     call.reply.tree(await _transfer_of(call).restore(selection, upload, prepare))
 
 

@@ -109,7 +109,9 @@ class Transfer(Protocol):
     ) -> dict[bytes, int]:
         """Receive an RDB file. Returns how many keys were loaded, expired and evicted."""
 
-    async def restore_past(self, selection: Selection, past: Past) -> dict[bytes, int]: ...
+    async def restore_past(
+        self, selection: Selection, past: Past, prepare_libraries: PrepareLibraries
+    ) -> dict[bytes, int]: ...
 
     async def list_history(self, selection: Selection) -> dict[bytes, object]: ...
 
