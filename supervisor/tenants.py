@@ -158,8 +158,8 @@ class Tenants:
             raise ReplyError(b"TRYAGAIN A deleted tenant's keys are still being purged")
         memory = self._fleet.scoreboard.stats(MEMORY)
         await self._define(name, lambda layout: layout.mirror(name, dbs, options, memory), HOST)
-        if options.get("worker") or options.get("maxmemory"):
-            self._placer().check_soon()  # The master's stream must not wait for a move.
+        if min(dbs) < self._fleet.layout.databases:
+            self._placer().check_soon()  # They may have to move, and the stream must not wait.
 
     async def amend(self, change: Callable[[Layout], None]) -> None:
         """Change the layout in some way that moves no db and leaves the tenants as they are."""
@@ -233,7 +233,8 @@ class Tenants:
                 delete_users_of(self._server, name)
                 self._follow_layout()
             _log.info("tenant %s was deleted, with %d keys", name, keys)
-        self._placer().check_soon()  # Its worker may be idle, or have dbs of the host.
+        if min(tenant.dbs) < self._fleet.layout.databases:
+            self._placer().check_soon()  # The host's pins apply to those dbs again.
 
     def _require_name(self, name: str) -> None:
         if name.encode() in self._fleet.shared.topic(USERS):

@@ -159,6 +159,8 @@ class Layout:
 
     def moves_to(self, wanted: "Layout") -> list[tuple[list[int], int]]:
         """The dbs that have to change workers, each group with its new worker, in order."""
+        if wanted.placement[: len(self.placement)] == self.placement:
+            return []
         owners, retired = self._owners(), set(self.retired)
         groups: dict[tuple[int, int, str], list[int]] = defaultdict(list)
         for db, (source, target) in enumerate(zip(self.placement, wanted.placement, strict=False)):

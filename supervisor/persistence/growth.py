@@ -22,6 +22,7 @@ import logging
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 
 import trio
 
@@ -39,6 +40,7 @@ from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.manifest import Manifest
 from shardkv_supervisor.persistence.recovery import Recovery
 from shardkv_supervisor.persistence.scheduler import Saves
+from shardkv_supervisor.persistence.shard_rewrites import obstacle_to_rewrite
 
 _log = logging.getLogger("shardkv")
 
@@ -95,26 +97,13 @@ class Growth:
         if self._needs_save(count):
             await saves.save_in_turn()
         async with saves.exclusively():
-            workers = fleet.workers
-            if len(workers) <= count:
-                return
-            with trio.move_on_after(_REMOVAL_PATIENCE) as waiting:
-                await self._wait_for_clients_to_leave(workers[count:])
-                if self._holds.commits.log.is_authoritative:
-                    await self._continue_in_new_logs(range(count))
-                # The holds that have asked for those workers go first.
-                async with self._holds.stopped(list(workers[count:])):
-                    pass
-                async with placing, fleet.layout_lock, self._changing:
-                    self._require_running()
-                    is_needed = fleet.layout.workers > count or self._needs_save(count)
-                    if is_needed or fleet.workers is not workers:
-                        raise ReplyError(b"they are needed again")
-                    with trio.CancelScope(shield=True):
-                        await self._remove(count)
+            with trio.move_on_after(_REMOVAL_PATIENCE):
+                async with placing:
+                    if fleet.layout.workers <= count < len(fleet.workers):
+                        await self._prepare_removal(count)
+                        await self._remove_if_empty(count)
                     return
-        if waiting.cancelled_caught:
-            raise ReplyError(b"a worker is not answering, or still has clients")
+        raise ReplyError(b"a worker is not answering, or still has clients")
 
     async def wait_until_idle(self) -> None:
         async with self._changing:
@@ -163,22 +152,42 @@ class Growth:
         has_old_logs = manifest.has_logs() and not self._holds.commits.log.is_authoritative
         return has_old_logs or max(manifest.saved_in.values(), default=0) >= count
 
-    async def _wait_for_clients_to_leave(self, numbers: range) -> None:
-        """One that is reading a long reply, or is in WAIT, stays behind its db for a while."""
-        for child in self._fleet.ready_workers(list(numbers)):
+    async def _prepare_removal(self, count: int) -> None:
+        fleet = self._fleet
+        leaving = list(fleet.workers[count:])
+        for child in fleet.ready_workers(leaving):
+            # A client that is reading a long reply, or is in WAIT, stays behind its db for a while.
             while (await child.request(Invoke, DESCRIBE_CLIENTS.name, (HOST, None)).value())[0]:
                 await trio.sleep(_POLL_PERIOD)
+        if self._holds.commits.log.is_authoritative:
+            # Fail early, since each attempt leaves more logs behind.
+            if obstacle := max(obstacle_to_rewrite(fleet, number) for number in range(count)):
+                raise ReplyError(obstacle)
+            for number in range(count):
+                work = partial(self._continue_in_new_log, number)
+                await self._saves().on_workers(partial(list, [number]), work)
+        async with self._holds.stopped(leaving):  # The holds that have asked for them go first.
+            pass
 
-    async def _continue_in_new_logs(self, shards: range) -> None:
+    async def _continue_in_new_log(self, shard: int) -> None:
         directory = self._directory
-        for child in self._fleet.ready_workers(list(shards)):
-            log = f"log-{directory.new_generation()}.aof"
-            await directory.add_log(child.number, log)
-            async with self._holds.stopped([child.number], urgent=True) as hold:
-                if child not in hold.stops or not self._holds.commits.log.is_authoritative:
-                    raise ReplyError(b"the log has changed meanwhile")
-                switch = child.request(SwitchLog, directory.file(child.number, log))
-            await switch.value()
+        log = f"log-{directory.new_generation()}.aof"
+        await directory.add_log(shard, log)
+        async with self._holds.stopped([shard], urgent=True) as hold:
+            if not self._holds.commits.log.is_authoritative:
+                raise ReplyError(b"the log was turned off")
+            (child,) = hold.stops
+            switch = child.request(SwitchLog, directory.file(shard, log))
+        await switch.value()
+
+    async def _remove_if_empty(self, count: int) -> None:
+        """A master's tenant may have come meanwhile, since that does not wait for `placing`."""
+        async with self._fleet.layout_lock, self._changing:
+            self._require_running()
+            if self._fleet.layout.workers > count or self._needs_save(count):
+                raise ReplyError(b"they are needed again")
+            with trio.CancelScope(shield=True):
+                await self._remove(count)
 
     async def _remove(self, count: int) -> None:
         fleet, directory, saved_changes = self._fleet, self._directory, self._recovery.saved_changes

@@ -67,18 +67,18 @@ class Placer:
         """Carry out a CONFIG SET. `apply` puts the settings into effect."""
         if b"loading" in self._fleet.shared.topic(CONDITIONS):
             raise ReplyError(LOADING)
-        planned: list[Settings] = []
 
         def plan(layout: Layout) -> None:
             old = self._fleet.shared.settings
-            planned.append(new := _with_worker_count(change(old)))
+            new = _with_worker_count(change(old))
             try:
                 self._follow(layout, old, new)
             except ConfigError as error:
                 raise config_failure(placement_directive(old, new), str(error)) from None
 
         async with self.arranged(plan) as wanted:
-            old, (new,) = self._fleet.shared.settings, planned
+            old = self._fleet.shared.settings
+            new = _with_worker_count(change(old))
             await self._start_workers(wanted.workers)
             await self._tenants.amend(lambda now: _set_shared(now, wanted.shared_workers))
             try:
@@ -90,29 +90,32 @@ class Placer:
                     self.check_soon()  # A deleted tenant's dbs join the host where they are.
             except (ReplyError, ConfigError):
                 await self._tenants.amend(lambda now: _set_shared(now, old.workers))
-                await apply(lambda now: _with_placement_of(old, now))
+                changed = {n: v for n, v in old.as_fields().items() if getattr(new, n) != v}
+                await apply(lambda now: replace(now, **changed))
                 raise
 
     @contextlib.asynccontextmanager
     async def arranged(self, plan: Callable[[Layout], object]) -> AsyncIterator[Layout]:
         """Move the dbs to where `plan` puts them in a layout, and back if the block fails."""
-        fleet = self._fleet
-        async with self._lock:
-            before, wanted = fleet.layout.copy(), fleet.layout.copy()
-            plan(wanted)
-            moves = before.moves_to(wanted)
-            try:
-                await self._start_workers(wanted.shared_workers)
-                await self._carry_out(moves)
-                yield wanted
-            except (ReplyError, ConfigError):
-                await self._go_back(before, moves)
-                raise
-            finally:
-                self.on_change()
-        if moves or wanted.shared_workers != before.shared_workers:
-            with trio.move_on_after(_RETIREMENT_PATIENCE):
-                await self.retire_idle_workers()
+        fleet, may_have_emptied = self._fleet, False
+        try:
+            async with self._lock:
+                before, wanted = fleet.layout.copy(), fleet.layout.copy()
+                plan(wanted)
+                moves = before.moves_to(wanted)
+                may_have_emptied = bool(moves) or wanted.shared_workers != before.shared_workers
+                try:
+                    await self._start_workers(wanted.shared_workers)
+                    await self._carry_out(moves)
+                    yield wanted
+                except (ReplyError, ConfigError):
+                    await self._go_back(before, moves)
+                    raise
+        finally:
+            self.on_change()
+            if may_have_emptied:
+                with trio.move_on_after(_RETIREMENT_PATIENCE):
+                    await self.retire_idle_workers()
 
     async def follow_pins(self) -> bool:
         """For what changed without a move: a master's tenants, or dbs that went to the host.
@@ -159,7 +162,7 @@ class Placer:
             layout.grow(new.databases, self._purged())
         for tenant in layout.tenants.values():
             pin = tenant.text("worker")
-            if new.workers != old.workers and pin.isdigit() and int(pin) >= new.workers:
+            if pin.isdigit() and new.workers <= int(pin) < old.workers:
                 raise ConfigError(f"tenant {tenant.name} is pinned to worker {pin}")
             for db in new.db_shard.keys() & tenant.dbs:
                 if new.db_shard[db] != old.db_shard.get(db):
@@ -206,7 +209,3 @@ def _set_shared(layout: Layout, workers: int) -> None:
 def _with_worker_count(settings: Settings) -> Settings:
     count = worker_count(settings)
     return settings if count == settings.workers else settings.adjusted(workers=count)
-
-
-def _with_placement_of(old: Settings, settings: Settings) -> Settings:
-    return replace(settings, workers=old.workers, db_shard=old.db_shard, configured=old.configured)

@@ -4,9 +4,11 @@ It gathers the evidence for policy.py and carries out the decisions. It also ret
 and restores pins. While nothing stalls and there is no extra worker, it sleeps.
 """
 
+import contextlib
 import logging
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import trio
@@ -79,7 +81,8 @@ class Steward:
         while True:
             self._news = trio.Event()
             if b"stopping" not in self._fleet.shared.topic(CONDITIONS):
-                await self._review()
+                with _surviving():
+                    await self._review()
                 if self._retirement_is_due():
                     nursery.start_soon(self._retire)  # It may have to wait for a long save.
             with trio.move_on_after(self._period()):
@@ -201,7 +204,8 @@ class Steward:
         return self._is_retiring
 
     async def _retire(self) -> None:
-        await self._placer.retire_idle_workers()
+        with _surviving():
+            await self._placer.retire_idle_workers()
         self._is_retiring, self._retire_at = False, math.inf
 
     def _decisions(self) -> list[Decision]:
@@ -220,3 +224,12 @@ class Steward:
             self._units_of = layout, settings
             self._units = layout.units(settings)
             self._by_db = {db: unit for unit in self._units for db in unit.dbs}
+
+
+@contextlib.contextmanager
+def _surviving() -> Iterator[None]:
+    """Nobody has asked for this work, so a failure must not end the server."""
+    try:
+        yield
+    except Exception:
+        _log.exception("looking after the placement failed unexpectedly")

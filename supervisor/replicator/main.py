@@ -11,7 +11,7 @@ from shardkv.config.master_address import MasterAddress
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.procedures import SAMPLE_STATS
 from shardkv.engine.roles import WHOLE_SERVER
-from shardkv.engine.shared_state import PLACEMENT, TENANTS
+from shardkv.engine.shared_state import PLACEMENT, SETTINGS, TENANTS
 from shardkv.ipc.scoreboard import Scoreboard
 from shardkv.net.loop_driver import OtherTasks
 from shardkv.protocol.errors import ReplyError
@@ -47,10 +47,12 @@ class Replicator:
         self._turns = Turns(peers, self._on_lane_message)
         self._idling = trio.CancelScope()
         self._highest_db = len(peers.placement) - 1
+        self._databases = peers.settings.databases
         peers.on_attach = self._reopen_lanes
         peers.on_death = self._on_death
         peers.shared.listen(TENANTS, self._tenant_changed)
         peers.shared.listen(PLACEMENT, self._placement_changed)
+        peers.shared.listen(SETTINGS, self._settings_changed)
         self._serve_calls()
 
     async def run(self) -> None:
@@ -130,6 +132,12 @@ class Replicator:
         for scope in self._scopes.values():
             if scope.follower is not None and scope.follower.dispatcher is not None:
                 scope.follower.dispatcher.route()
+        self._review_highest_db()
+
+    def _settings_changed(self, key: bytes | None) -> None:
+        if self._databases != self._peers.settings.databases:
+            self._databases = self._peers.settings.databases
+            self._placement_changed(None)
 
     def _tenant_changed(self, name: bytes | None) -> None:
         if name in self._scopes and name not in self._peers.tenants:
@@ -139,14 +147,17 @@ class Replicator:
             follower = self._scopes[each or b""].follower
             if follower is not None and follower.dispatcher is not None:
                 follower.dispatcher.route()
+        self._review_highest_db()
+
+    def _review_highest_db(self) -> None:
         stream = self._turns.streams.get(WHOLE_SERVER)
         if len(self._peers.placement) - 1 > self._highest_db and stream is not None:
-            # A Redis with too few dbs would ignore the failed SELECT, and write the tenant's keys
+            # A Redis with too few dbs would ignore the failed SELECT, and write the new dbs' keys
             # to another db. A full sync is safe, since it refuses a snapshot with such dbs.
             stream.foreign_floor = stream.offset
             for replica in replicas_of(stream):
                 if not replica.request.is_shardkv:
-                    replica.drop("a tenant has new dbs, which it may lack")
+                    replica.drop("there are new dbs, which it may lack")
         self._highest_db = len(self._peers.placement) - 1
 
     # The supervisor's calls, which are described in replication/calls.py

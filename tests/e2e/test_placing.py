@@ -1,5 +1,6 @@
 """Changing the placement, the workers and the number of dbs while the server serves."""
 
+import json
 import os
 import re
 import signal
@@ -8,10 +9,11 @@ import threading
 import pytest
 
 from support.disks import info
+from support.monitoring import top
 from support.processes import wait_until
 from support.replication import assert_same, follow, syncs
 from support.resp import Error
-from support.usage import is_running
+from support.usage import is_running, stopped
 
 LOG, SNAPSHOTS = ("--appendonly", "yes"), ("--appendonly", "no", "--save", "3600 1")
 STALL = "local n = 0 for i = 1, 3e7 do n = n + i end return 1"
@@ -132,6 +134,19 @@ def test_a_tenant_goes_to_its_own_worker_and_back(server):
     assert server.login("shop")("LLEN steps") == 4
 
 
+def test_a_move_shows_in_info_and_top(server):
+    host, asker = server.wire(), server.wire()
+    with stopped(shards(host)[1][0]):
+        asker.send("CONFIG", "SET", "db-shard", "3 0")
+        line = wait_until(lambda: info(host, "shards").get("move0"))
+        (move,) = json.loads(top("-p", server.port, "--json").stdout)["moves"]
+    assert line.startswith("dbs=3,tenants=,from=1,to=0,phase=")
+    assert (move["dbs"], move["from"], move["to"]) == ([3], 1, 0)
+    assert asker.read() == "OK"
+    fields = info(host, "shards")
+    assert (fields["moves_in_progress"], fields["moves_completed"]) == (0, 1)
+
+
 def test_databases_grow_round_the_tenants_and_outlive_a_restart(server):
     host = server.wire()
     for name in ("shop", "gone"):
@@ -168,6 +183,16 @@ def test_replication_goes_on_while_both_sides_change(server, make_server):
     assert_same(master, replica, [*range(16), 39])
     assert worker_of_tenant(replica, "shop") < 2  # Each server places its own.
     assert syncs(master)[0] == 1
+
+
+def test_new_dbs_reach_and_come_from_redis(server, make_server):
+    source = make_server("--databases", 20, "--repl-diskless-sync-delay", 0, real=True).start()
+    small, middle = make_server(real=True).start(), server.wire()
+    follow(middle, source.port), follow(small.wire(), server.port)
+    assert [middle("CONFIG SET databases 20"), source.wire(19)("SET k v")] == ["OK", "OK"]
+    assert_same(source.wire(), middle, [19])
+    assert small.process.wait(30) == 1  # It must not take db 19's keys for another db's.
+    assert "more than 16 databases" in small.log()
 
 
 def test_a_db_that_keeps_delaying_another_is_separated(make_server):

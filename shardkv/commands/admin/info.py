@@ -17,7 +17,7 @@ from shardkv.commands.admin.config import settings_seen_by
 from shardkv.commands.admin.memory_report import memory_fields
 from shardkv.commands.admin.replication import replication_of
 from shardkv.commands.admin.replication_report import replication_fields
-from shardkv.commands.admin.server import ServerCall
+from shardkv.commands.admin.server import Server, ServerCall
 from shardkv.commands.admin.stats_collector import Report, StatsSample, collector_of, report_for
 from shardkv.config.text import to_bytes, to_text
 from shardkv.engine.client import client_from
@@ -307,6 +307,30 @@ def _shards(call: ServerCall, report: Report) -> Fields:
                 "keys": report.keys_of(shard),
                 "restarts": shard.restarts,
                 **_process_figures(report.processes[shard.number]),
+            }
+        )
+    return fields | _moves(call.server)
+
+
+def _moves(server: Server) -> dict[str, object]:
+    moves = server.moves.progress()
+    fields: dict[str, object] = {
+        "moves_in_progress": len(moves),
+        "moves_completed": server.moves.completed,
+        "moves_failed": server.moves.failed,
+    }
+    for number, move in enumerate(moves):
+        dbs = set(move.dbs)
+        tenants = [each for each in server.tenants.all() if not dbs.isdisjoint(each.dbs)]
+        fields[f"move{number}"] = _pairs(
+            {
+                "dbs": ";".join(map(str, sorted(dbs.difference(*(each.dbs for each in tenants))))),
+                "tenants": ";".join(each.name for each in tenants),
+                "from": move.source,
+                "to": move.target,
+                "phase": move.phase,
+                "percent": move.percent,
+                "used_memory": move.size,
             }
         )
     return fields
