@@ -3,8 +3,9 @@
 The scheduler bounds every wait but that for one long command, a *stall*. Its *victims* are the dbs
 whose replies were waiting to be sent during it, or whose requests are found right after it.
 
-A stall is measured in CPU time, since on a crowded machine any command can be slow by the clock.
-That takes a system call, which is made only for a slow command, and once every few milliseconds.
+Only a command that has used that much CPU is a stall, since on a crowded machine any command can be
+slow by the clock. Reading the CPU time takes a system call, which is made only for a slow command,
+and once every few milliseconds.
 """
 
 import math
@@ -58,10 +59,9 @@ class StallMeter:
             self._read_at = now
             self._cpu = self.cpu_clock()
 
-    def note_slow(self, db: int, elapsed: float, waiting: list[int]) -> None:
+    def note_slow(self, db: int, seconds: float, waiting: list[int]) -> None:
         """`waiting` are the dbs whose replies have yet to be sent."""
-        seconds = min(elapsed, self.cpu_clock() - self._cpu)
-        if seconds >= SHORTEST_STALL:
+        if self.cpu_clock() - self._cpu >= SHORTEST_STALL:
             self.is_open = True
             self._open[db] = self._open.get(db, 0.0) + seconds
             self._waiting.update(waiting)

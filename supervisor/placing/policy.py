@@ -156,11 +156,15 @@ class _Review:
             present = {unit.name for unit in self._residents[worker]} - {name}
             delays = [{v: s for v, s in each.victims.items() if v in present} for each in reports]
             seconds = [max(each.values()) for each in delays if each]
-            names = sorted({victim for each in delays for victim in each})
+            # One stray request is no reason to move a db, unless there are only such.
+            times = Counter(victim for each in delays for victim in each)
+            names = sorted([victim for victim in times if times[victim] > 1] or times)
             if _keep_coming(seconds) and self._evidence.sizes.keys() >= {name, *names}:
+                reports = [each for each, its in zip(reports, delays, strict=True) if its]
+                span = self._now - reports[0].at + max(reports[0].seconds, 1)
                 reason = (
                     f"{name} has delayed {listed(names)} on worker {worker} for up to"
-                    f" {sum(seconds):.1f} s of the last {self._now - reports[0].at + 1:.0f} s, with"
+                    f" {sum(seconds):.1f} s of the last {span:.0f} s, with"
                     f" {sum(each.count for each in reports)} commands of up to"
                     f" {max(each.longest for each in reports) * 1000:.0f} ms"
                 )

@@ -58,6 +58,13 @@ def test_small_victims_go_to_a_calm_worker_and_the_figures_are_given():
     assert [world.step(), world.step()] == [{3: 0, 5: 0}, {}]
 
 
+def test_a_db_that_waited_once_is_left_out():
+    world = World(db1=100, db5=500)
+    world.stall(1, 3, 5, times=1)
+    world.stall(1, 3)
+    assert world.step() == {3: 0}
+
+
 def test_a_small_culprit_goes_to_an_extra_worker():
     world = World(db1=1, db3=100)
     world.stall(1, 3)
