@@ -230,11 +230,12 @@ class Follower:
         self, master: MasterConnection, backlog: Backlog, dispatcher: Dispatcher | None
     ) -> None:
         intake = Intake(master.socket, backlog, dispatcher, self._stream, self._peers)
+        began = monotonic()
         try:
             while True:
                 intake.resume()
                 if intake.is_reading or intake.failure:
-                    master.check_reading(intake.failure)
+                    master.check_reading(intake.failure, began)
                     with trio.move_on_after(_RETRY_PERIOD):
                         await intake.stopped.park()
                 else:

@@ -125,14 +125,14 @@ class MasterConnection:
         self.socket.unsent += data
         await self._patiently(self.socket.flush, trio.lowlevel.wait_writable)
 
-    def check_reading(self, failure: OSError | EOFError | None) -> None:
-        """For whoever reads the socket directly, and has just tried to."""
+    def check_reading(self, failure: OSError | EOFError | None, since: float) -> None:
+        """For whoever has read the socket directly since that time, and has just tried again."""
         if isinstance(failure, EOFError):
             raise LinkError(_CLOSED)
         if failure is not None:
             with _as_link_error(_FAILED):
                 raise failure
-        if monotonic() - self.socket.heard_at > self._settings().repl_timeout:
+        if monotonic() - max(self.socket.heard_at, since) > self._settings().repl_timeout:
             raise self._silence()
 
     async def _expect_ok(self, name: str, *args: bytes, tolerated: tuple[bytes, ...] = ()) -> None:
