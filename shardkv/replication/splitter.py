@@ -56,6 +56,7 @@ class Task:
         self.end = end  # These workers have no later unit before this offset.
         self.db = db  # The one that is selected at `end`.
         self.data = data
+        self.is_joined = False  # Later tasks have been added to it.
 
 
 @final

@@ -4,8 +4,9 @@ Each worker has a *lane*, which goes at that worker's pace. A task for several w
 of their lanes, and is sent once it is first in all of them. A task stays until its worker has
 logged it, so a worker that is replaced gets again what its log lacks (shardkv/worker/applier.py).
 
-A task costs its worker a turn and a write to the log, however small it is. So only a few are sent
-ahead, and those that wait are joined: a worker that has fallen behind gets larger ones.
+A task costs its worker a turn and a write to the log, however small it is, and one for several
+workers costs a hold. So only a few are sent ahead, and those that wait are joined: a worker that
+has fallen behind gets larger ones.
 """
 
 from collections import deque
@@ -15,12 +16,14 @@ from typing import Any, Final, Protocol, final
 from shardkv.formats.aof.positions import Position
 from shardkv.ipc.messages import Applied, Apply, LaneOpen, OpenLane
 from shardkv.replication.splitter import Task
+from shardkv.store.journal import EXEC, MULTI
 from shardkv_supervisor.replicator.pace import Pace
 from shardkv_supervisor.replicator.peers import new_number
 
 _WINDOW: Final = 512 * 1024  # Bytes that a worker is sent ahead,
 _TASKS_AHEAD: Final = 4  # and in how many tasks.
 _LONGEST_JOINED: Final = 32 * 1024
+_LONGEST_HELD: Final = 2 * 1024  # Under a hold, a command for another worker takes a round trip.
 
 
 class Workers(Protocol):
@@ -45,7 +48,7 @@ class Lane:
         self.tasks: deque[Task] = deque()
         self.sent = 0  # How many of the first tasks the worker has been sent, and their bytes.
         self.sent_size = 0
-        # The last task, if it is for this worker alone and was never sent.
+        # The last task, if this worker is to run it and it was never sent.
         self.growing: Task | None = None
 
 
@@ -90,19 +93,20 @@ class Lanes:
 
     def add(self, task: Task) -> None:
         self.size += len(task.data)
-        first, is_local = self.lane(task.workers[0]), len(task.workers) == 1
-        self._spanning += not is_local
+        first = self.lane(task.workers[0])
+        last = first.growing
+        if last is not None and self._may_join(last, task):
+            last.data, last.end, last.db = last.data + task.data, task.end, task.db
+            last.is_joined = True
+        else:
+            self._spanning += len(task.workers) > 1
+            for worker in task.workers:
+                lane = self.lane(worker)
+                lane.tasks.append(task)
+                lane.growing = task if lane is first else None
+            self._send(first)
         if self._spanning:
             self._peers.pace.is_behind = True  # Such tasks go one at a time, so naps would add up.
-        last = first.growing
-        if is_local and last is not None and len(last.data) + len(task.data) <= _LONGEST_JOINED:
-            last.data, last.end, last.db = last.data + task.data, task.end, task.db
-            return
-        for worker in task.workers:
-            lane = self.lane(worker)
-            lane.tasks.append(task)
-            lane.growing = task if is_local else None
-        self._send(first)
 
     def catch_up_idle(self, offset: int, db: int) -> None:
         """Have the idle workers note the offset, or a restart would go back to their last task."""
@@ -132,6 +136,13 @@ class Lanes:
                 self._peers.pace.is_behind = True
                 self._send(each)
         self._on_progress()
+
+    def _may_join(self, last: Task, task: Task) -> bool:
+        """The task must need no other worker, and overtake nothing in any of its lanes."""
+        longest = _LONGEST_JOINED if len(last.workers) == 1 else _LONGEST_HELD
+        if len(last.data) + len(task.data) > longest:
+            return False
+        return all(w in last.workers and self.by_worker[w].tasks[-1] is last for w in task.workers)
 
     def _resume(self, lane: Lane, position: Position | None) -> None:
         lane.is_open, lane.position = True, position
@@ -167,9 +178,9 @@ class Lanes:
             lane.sent_size += len(task.data)
             placement = self._peers.placement
             reach = [placement.index(worker) for worker in task.workers[1:]]
-            order = Apply(
-                self._scope, lane.session, self.history, task.end, task.db, task.data, reach
-            )
+            # A hold is taken back whole or not at all, so its units must be undone together.
+            data = MULTI + task.data + EXEC if reach and task.is_joined else task.data
+            order = Apply(self._scope, lane.session, self.history, task.end, task.db, data, reach)
             self._peers.send(lane.worker, order)
 
     def _may_drive(self, lane: Lane, task: Task) -> bool:

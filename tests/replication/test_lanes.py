@@ -6,6 +6,7 @@ import pytest
 
 from shardkv.ipc.messages import Applied, Apply, LaneOpen
 from shardkv.replication.splitter import Task
+from shardkv.store.journal import EXEC, MULTI
 from shardkv_supervisor.replicator.lanes import Lanes
 from shardkv_supervisor.replicator.pace import Pace
 
@@ -21,10 +22,11 @@ def lanes(sent):
         if isinstance(message, Apply):
             sent.append(message)
 
-    peers = SimpleNamespace(workers_of=lambda scope: [0], send=send)
-    peers.placement, peers.pace = [0], Pace()
+    peers = SimpleNamespace(workers_of=lambda scope: [0, 1], send=send)
+    peers.placement, peers.pace = [0, 1], Pace()
     lanes = Lanes(b"", peers, lambda: None)
-    lanes.handle(0, LaneOpen(b"", lanes.by_worker[0].session, None))
+    for worker, lane in lanes.by_worker.items():
+        lanes.handle(worker, LaneOpen(b"", lane.session, None))
     return lanes
 
 
@@ -47,3 +49,14 @@ def test_a_task_that_a_replaced_worker_has_logged_is_not_sent_again(lanes, sent)
     add_bytes(lanes, b"b", start=1)
     lanes.handle(0, LaneOpen(b"", lanes.by_worker[0].session, (b"", 1, 0)))
     assert [message.data for message in sent] == [b"a", b"b"]
+
+
+def test_waiting_work_across_workers_shares_a_hold_unless_it_would_overtake(lanes, sent):
+    work = {"a": [0, 1], "b": [0, 1], "c": [0], "d": [0, 1], "e": [1], "f": [0, 1], "g": [1, 0]}
+    for offset, (name, workers) in enumerate(work.items()):
+        lanes.add(Task(workers, offset, offset + 1, 0, name.encode()))
+    for worker in (0, 0, 1, 0, 1):
+        lanes.handle(worker, Applied(b"", lanes.by_worker[worker].session, 1))
+    expected = [(b"a", 1), (MULTI + b"bcd" + EXEC, 4), (b"e", 5), (b"f", 6), (b"g", 7)]
+    assert [(message.data, message.end) for message in sent] == expected
+    assert (lanes.first_offset(), lanes.size) == (None, 0)

@@ -84,6 +84,22 @@ def test_what_cannot_be_applied_halts_the_link_and_is_not_acknowledged(pointed, 
     wait_until(lambda: pointed("KEYS *") == [b"new"])
 
 
+def test_a_burst_of_work_across_workers_is_applied_whole_even_if_its_end_fails(pointed, scripted):
+    scripted.send_snapshot()
+    both = ["MULTI", "SELECT 0", "INCR n", "SELECT 1", "INCR n", "EXEC"]
+    others = ["SELECT 0", "INCR own", "MOVE own 1", "SWAPDB 0 1", "MOVE own 3", "SELECT 3"]
+    good = scripted.send_commands(*[*both, *others, "MOVE own 2", "SELECT 2", "FLUSHDB"] * 8)
+    assert good in scripted.acks()
+    assert (pointed("GET n"), pointed("DBSIZE")) == (b"8", 1)
+
+    scripted.send_commands(*both * 8, *both[:-1], "LPUSH n x", "EXEC")
+    wait_until(lambda: state(pointed)["master_link_halted"])
+    wait_until(lambda: not info(pointed)["loading"])
+    first, _, second = pointed("GET n"), pointed("SELECT 1"), pointed("GET n")
+    assert first == second
+    assert 8 <= int(first) <= 16
+
+
 def test_half_a_transaction_is_asked_for_again(pointed, scripted):
     scripted.send_snapshot(offset=100)
     good = 100 + scripted.send_commands("SELECT 1", "SET a 1")
