@@ -20,7 +20,8 @@ Result = TypeVar("Result")
 HISTORY = "history"
 
 _log = logging.getLogger("shardkv")
-_FOLDER = re.compile(r"(\d+)-\d+")
+# `dir` may be shared, and a folder of someone else's, such as history/2026-03, must never match.
+_FOLDER = re.compile(r"\d{13}-\d{1,3}")
 
 
 def kept_folders(directory: Path) -> list[Path]:
@@ -29,8 +30,7 @@ def kept_folders(directory: Path) -> list[Path]:
         names = [name for name in os.listdir(directory / HISTORY) if _FOLDER.fullmatch(name)]
     except OSError:
         return []
-    names.sort(key=lambda name: int(name.partition("-")[0]))
-    return [directory / HISTORY / name for name in names]
+    return [directory / HISTORY / name for name in sorted(names)]
 
 
 def remove_folder(folder: Path) -> bool:
