@@ -67,6 +67,10 @@ INVALIDATE: Final[Procedure[None, int, int, bytes, list[int], int]] = Procedure(
 INVALIDATE_PREFIX: Final[Procedure[None, int, int, bytes, dict[bytes, int]]] = Procedure("prefix")
 INVALIDATE_ALL: Final[Procedure[None, int, int]] = Procedure("invalidate all")
 
+# Before a worker is retired. The first is for that worker, and the second for the proxy.
+IS_DRAINED: Final[Procedure[bool]] = Procedure("is drained")
+HAS_CLIENTS_AT: Final[Procedure[bool, int]] = Procedure("has clients at")
+
 # What the supervisor broadcasts to every process, for commands of server scope.
 SAMPLE_STATS: Final[Procedure[dict[str, Any], int, bool]] = Procedure("sample stats")
 ClientRows = tuple[list[dict[str, Any]], dict[int, int]]

@@ -31,6 +31,9 @@ class SupervisorLink(Supervisor):
         self._last_ticket = 0
         self._expected: dict[int, Callable[[Answer], None]] = {}
 
+    def any_link_has_unsent(self) -> bool:
+        return self._links.has_unsent()
+
     def catch_up(self) -> None:
         """Apply every change to shared state that has been acknowledged to anyone."""
         wanted = self._scoreboard.get(SUPERVISOR_VERSION)

@@ -1,12 +1,15 @@
 """A worker process, as the supervisor starts it."""
 
-from typing import Any
+from typing import Any, cast
 
 import trio
 
+from shardkv.engine.context import ServerContext
+from shardkv.engine.procedures import IS_DRAINED
 from shardkv.engine.shared_state import SETTINGS
 from shardkv.ipc.messages import Stalled
 from shardkv.ipc.scoreboard import Scoreboard
+from shardkv.net.connection_table import ConnectionTable
 from shardkv.net.loop_driver import LoopDriver
 from shardkv.runtime.bootstrap import bootstrap
 from shardkv.worker.control import ControlHandler
@@ -43,3 +46,10 @@ def _report_stalls(worker: Worker) -> None:
 
     worker.context.shared.listen(SETTINGS, follow_settings)
     follow_settings(None)
+
+
+@IS_DRAINED.implement
+def _is_drained(context: ServerContext) -> bool:
+    """Its links may still have replies, pushes or writes for replicas, after the clients left."""
+    connections = cast(ConnectionTable, context.clients)
+    return not connections.by_id and not connections.supervisor.any_link_has_unsent()

@@ -26,8 +26,8 @@ from functools import partial
 
 import trio
 
-from shardkv.config.tenant import HOST
-from shardkv.engine.procedures import DESCRIBE_CLIENTS
+from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.procedures import HAS_CLIENTS_AT, IS_DRAINED
 from shardkv.engine.shared_state import CONDITIONS
 from shardkv.ipc.messages import Invoke, Serve, SwitchLog
 from shardkv.persistence.files import describe
@@ -94,6 +94,10 @@ class Growth:
         `placing` keeps new dbs away from them. It is not held during a save.
         """
         fleet, saves = self._fleet, self._saves()
+        with trio.move_on_after(_REMOVAL_PATIENCE) as waiting:  # First, while it delays nobody.
+            await self._wait_for_clients_to_leave(count)
+        if waiting.cancelled_caught:
+            raise ReplyError(b"one of them still has clients, or is not answering")
         if self._needs_save(count):
             await saves.save_in_turn()
         async with saves.exclusively():
@@ -103,7 +107,7 @@ class Growth:
                         await self._prepare_removal(count)
                         await self._remove_if_empty(count)
                     return
-        raise ReplyError(b"a worker is not answering, or still has clients")
+        raise ReplyError(b"a worker is busy")
 
     async def wait_until_idle(self) -> None:
         async with self._changing:
@@ -152,13 +156,26 @@ class Growth:
         has_old_logs = manifest.has_logs() and not self._holds.commits.log.is_authoritative
         return has_old_logs or max(manifest.saved_in.values(), default=0) >= count
 
+    async def _wait_for_clients_to_leave(self, count: int) -> None:
+        """One with a long reply, or in WAIT, stays behind its db for a while."""
+        for child in self._fleet.ready_workers(list(self._fleet.workers[count:])):
+            while not await self._is_deserted(child):
+                await trio.sleep(_POLL_PERIOD)
+
+    async def _is_deserted(self, child: Child) -> bool:
+        """Only the proxy knows of a client that is on its way to or from the worker."""
+        proxy = self._fleet.children.get(PROXY_NUMBER)
+        if (
+            proxy is None
+            or await proxy.request(Invoke, HAS_CLIENTS_AT.name, [child.number]).value()
+        ):
+            return False
+        return bool(await child.request(Invoke, IS_DRAINED.name, []).value())
+
     async def _prepare_removal(self, count: int) -> None:
         fleet = self._fleet
         leaving = list(fleet.workers[count:])
-        for child in fleet.ready_workers(leaving):
-            # A client that is reading a long reply, or is in WAIT, stays behind its db for a while.
-            while (await child.request(Invoke, DESCRIBE_CLIENTS.name, (HOST, None)).value())[0]:
-                await trio.sleep(_POLL_PERIOD)
+        await self._wait_for_clients_to_leave(count)
         if self._holds.commits.log.is_authoritative:
             # Fail early, since each attempt leaves more logs behind.
             if obstacle := max(obstacle_to_rewrite(fleet, number) for number in range(count)):

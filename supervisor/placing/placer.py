@@ -54,6 +54,7 @@ class Placer:
         growth: Growth,
     ) -> None:
         self.may_be_misplaced = False  # A pin may not hold, and `follow_pins` is due.
+        self.has_emptied_workers = True  # They are idle, and to be retired at once.
         self.on_change: Callable[[], None] = lambda: None
         self._server = server
         self._fleet = fleet
@@ -112,10 +113,11 @@ class Placer:
                     await self._go_back(before, moves)
                     raise
         finally:
-            self.on_change()
             if may_have_emptied:
                 with trio.move_on_after(_RETIREMENT_PATIENCE):
                     await self.retire_idle_workers()
+                self.has_emptied_workers = self.has_idle_workers()
+            self.on_change()
 
     async def follow_pins(self) -> bool:
         """For what changed without a move: a master's tenants, or dbs that went to the host.
@@ -138,7 +140,13 @@ class Placer:
         self.may_be_misplaced = True
         self.on_change()
 
-    def workers_needed(self) -> int:
+    def has_idle_workers(self) -> bool:
+        """Whether any can be retired. A read-only directory must keep all its shards."""
+        workers = len(self._fleet.workers)
+        may_have = workers > self._fleet.layout.shared_workers and not self._directory.is_read_only
+        return may_have and self._workers_needed() < workers
+
+    def _workers_needed(self) -> int:
         """Only the last workers can be retired, since workers are numbered without gaps."""
         layout = self._fleet.layout
         return max(layout.shared_workers, max(layout.occupied_workers()) + 1)
@@ -146,9 +154,11 @@ class Placer:
     async def retire_idle_workers(self) -> None:
         """It gives up if a worker is in the way, and can be called again later."""
         fleet = self._fleet
+        if not self.has_idle_workers():
+            return
         try:
             async with self._lock:
-                needed = self.workers_needed()
+                needed = self._workers_needed()
                 retired = [db for db in fleet.layout.retired if fleet.placement[db] >= needed]
                 await self._moves.move(retired, 0)
             if needed < len(fleet.workers):

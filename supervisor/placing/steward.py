@@ -35,6 +35,7 @@ _log = logging.getLogger("shardkv")
 _PERIOD_IN_TROUBLE = 0.5
 _PERIOD = 10.0
 _IDLE_LIFE = 30.0  # Of a worker that has no db. Another tenant may soon want it.
+_LONGEST_RETRY = 120.0
 _SIZE_LIFE = 5.0
 _COMPLAINT_PERIOD = 600.0
 
@@ -53,7 +54,7 @@ class Steward:
         self._complained_at: dict[str, float] = defaultdict(lambda: -math.inf)
         self._cpu_read_at = -math.inf
         self._cpu: dict[int, int] = {}  # Each isolated worker's microseconds then.
-        self._retire_at = -math.inf  # Those that are idle at the start go at once.
+        self._idle_since = math.inf
         self._is_retiring = False
         self._pins_due_at = -math.inf
         placer.on_change = self._wake
@@ -84,6 +85,7 @@ class Steward:
                 with _surviving():
                     await self._review()
                 if self._retirement_is_due():
+                    self._is_retiring = True
                     nursery.start_soon(self._retire)  # It may have to wait for a long save.
             with trio.move_on_after(self._period()):
                 await self._news.wait()
@@ -190,23 +192,23 @@ class Steward:
             self._wake()
 
     def _retirement_is_due(self) -> bool:
-        fleet, now = self._fleet, trio.current_time()
-        has_extras = len(fleet.workers) > fleet.layout.shared_workers
-        if (
-            self._is_retiring
-            or not has_extras
-            or self._placer.workers_needed() == len(fleet.workers)
-        ):
-            self._retire_at = math.inf
+        if not self._placer.has_idle_workers():
+            self._placer.has_emptied_workers, self._idle_since = False, math.inf
             return False
-        self._retire_at = min(self._retire_at, now + _IDLE_LIFE)
-        self._is_retiring = now >= self._retire_at
-        return self._is_retiring
+        self._idle_since = min(self._idle_since, trio.current_time())
+        has_waited = trio.current_time() - self._idle_since >= _IDLE_LIFE
+        return not self._is_retiring and (has_waited or self._placer.has_emptied_workers)
 
     async def _retire(self) -> None:
+        delay = 1.0
         with _surviving():
             await self._placer.retire_idle_workers()
-        self._is_retiring, self._retire_at = False, math.inf
+            while self._placer.has_idle_workers():
+                await trio.sleep(delay)
+                delay = min(2 * delay, _LONGEST_RETRY)
+                await self._placer.retire_idle_workers()
+        self._is_retiring = False
+        self._placer.has_emptied_workers, self._idle_since = False, math.inf
 
     def _decisions(self) -> list[Decision]:
         self._follow_layout()

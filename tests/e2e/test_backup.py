@@ -23,7 +23,9 @@ LARGE = 40_000
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    server = ServerProcess(SHARDKV, tmp_path_factory.mktemp("backup") / "data", "--workers", 2)
+    server = ServerProcess(
+        SHARDKV, tmp_path_factory.mktemp("backup") / "data", "--workers", 2, "--auto-isolate", 0
+    )
     yield server.start()
     server.kill()
 

@@ -19,7 +19,9 @@ LIBRARY = "#!lua name=lib\nredis.register_function('f', function() return 1 end)
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    server = ServerProcess(SHARDKV, tmp_path_factory.mktemp("files") / "data", "--workers", 2)
+    server = ServerProcess(
+        SHARDKV, tmp_path_factory.mktemp("files") / "data", "--workers", 2, "--auto-isolate", 0
+    )
     try:
         host = server.start().wire()
         host("TENANT SET shop password=shop-secret")

@@ -93,7 +93,7 @@ def tool(server, name, *arguments, **options):
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     directory = tmp_path_factory.mktemp("history") / "data"
-    server = ServerProcess(SHARDKV, directory, "--workers", 2, *KEEPING)
+    server = ServerProcess(SHARDKV, directory, "--workers", 2, "--auto-isolate", 0, *KEEPING)
     yield server.start()
     server.kill()
 

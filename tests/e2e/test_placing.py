@@ -4,19 +4,20 @@ import json
 import os
 import re
 import signal
+import subprocess
 import threading
 
 import pytest
 
 from support.disks import info
 from support.monitoring import top
-from support.processes import wait_until
+from support.processes import SHARDKV, wait_until
 from support.replication import assert_same, follow, syncs
 from support.resp import Error
 from support.usage import is_running, stopped
 
 LOG, SNAPSHOTS = ("--appendonly", "yes"), ("--appendonly", "no", "--save", "3600 1")
-STALL = "local n = 0 for i = 1, 3e7 do n = n + i end return 1"
+STALL = "local n = 0 for i = 1, 1e7 do n = n + i end return 1"
 
 
 def shards(wire):
@@ -68,6 +69,8 @@ def test_workers_come_and_go_and_a_crash_loses_nothing(make_server, flags):
     assert_filled(wires)
     assert host("CONFIG SET workers 3") == "OK"
     placement = [dbs for _, dbs in shards(host)]
+    server.kill()
+    assert subprocess.run([*SHARDKV, "check", server.directory]).returncode == 0
     wires = restart(server, "--workers", 3)
     assert_filled(wires)
     assert [dbs for _, dbs in shards(wires[0])] == placement
@@ -134,6 +137,19 @@ def test_a_tenant_goes_to_its_own_worker_and_back(server):
     assert server.login("shop")("LLEN steps") == 4
 
 
+def test_a_worker_is_not_retired_under_a_client(server):
+    host, three = server.wire(), server.wire(3)
+    assert host("CONFIG", "SET", "db-shard", "3 own") == "OK"
+    assert {three("SET", "k", "v" * (1 << 20)) for _ in range(4)} == {"OK"}
+    three.send("MGET", *["k"] * 32)  # The rest of this reply takes a while to follow its db.
+    three.stream.peek(1)
+    host.send("CONFIG", "SET", "db-shard", "3 1")
+    watcher = server.wire()
+    wait_until(lambda: worker_of(watcher, 3) == 1)
+    assert [len(three.read()), three("STRLEN k"), host.read()] == [32, 1 << 20, "OK"]
+    wait_until(lambda: len(shards(host)) == 2)
+
+
 def test_a_move_shows_in_info_and_top(server):
     host, asker = server.wire(), server.wire()
     with stopped(shards(host)[1][0]):
@@ -196,7 +212,7 @@ def test_new_dbs_reach_and_come_from_redis(server, make_server):
 
 
 def test_a_db_that_keeps_delaying_another_is_separated(make_server):
-    server = make_server("--auto-isolate", 2, "--workers", 1).start()
+    server = make_server("--auto-isolate", 2, "--workers", 1, "--busy-reply-threshold", 0).start()
     host, noisy, quiet = server.wire(), server.wire(1), server.wire(3)
     assert quiet("SET", "k", "v" * 10_000) == "OK"
     is_over, replies = threading.Event(), set()
