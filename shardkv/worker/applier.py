@@ -244,6 +244,8 @@ class Applier(WorkerConnection):
                 self._obey(b"EXEC")
             if self._lost_peer:
                 self.log_position()  # So this worker has a part to take back, and reloads.
+            elif failure == OUT_OF_REACH:
+                self.forget_position()  # Its db has just moved, so only a full sync can go on.
             else:
                 self.forget_position(f"{quote(self.name)}, which fails with {quote(failure, 200)}")
         elif task.session == self._session:

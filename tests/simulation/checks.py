@@ -29,6 +29,7 @@ class Round:
     settled: float
     deaths: list  # the times at which the whole server was gone
     tenants_errors: list
+    move_errors: list
 
 
 def check(function):
@@ -54,6 +55,11 @@ def only_faults_cause_errors_for_tenants(round):
         allowed += (*_REFUSALS_AFTER_A_DEATH, *_REFUSALS_OF_A_NEW_WORKER, "closed")
     for error in round.tenants_errors:
         assert error.startswith(allowed), f"wrong error for a tenant: {error}"
+
+
+@check
+def only_faults_stop_moves(round):
+    assert round.fault.is_deadly or not round.move_errors, f"a move failed: {round.move_errors}"
 
 
 @check

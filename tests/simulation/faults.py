@@ -107,7 +107,7 @@ def fill_the_disk(server):
     """Writes fail without warning, as where the file system cannot reserve room."""
     wait_for_a_bad_moment()
     kernel.note("fills the disk")
-    disk.is_full = server.has_had_full_disk = True
+    disk.is_full = True
     kernel.sleep(kernel.between(0.001, 0.3))
     disk.is_full = False
 

@@ -1,8 +1,10 @@
 """All that the simulation knows of the server's inside. Import it after `stand_ins.install`."""
 
 import gc
+import math
 import os
 import sys
+from types import SimpleNamespace
 
 import trio
 
@@ -13,6 +15,7 @@ from shardkv.ipc.framing import Decoder
 from shardkv.ipc.messages import SwitchLog
 from shardkv.ipc.scoreboard import SUPERVISOR_VERSION, Scoreboard
 from shardkv.proxy.event_order import EventOrder
+from shardkv.worker.arrival import Arrival
 from shardkv_supervisor.children.forking import Fork
 from shardkv_supervisor.launch import serve
 from shardkv_supervisor.persistence.recovery import Recovery
@@ -21,6 +24,7 @@ from simulation.stand_ins import hash_in_order_of_use
 
 LOGGER = "shardkv"
 BUGS = {}
+machine = SimpleNamespace(free_memory=math.inf)
 
 
 def prepare():
@@ -28,6 +32,7 @@ def prepare():
     load_commands()
     Fork.__init__ = _fork
     _replace_everywhere("start_stand_in_thread", lambda stand_in: None)  # No script gets stuck.
+    _replace_everywhere("free_memory", lambda: machine.free_memory)
     hash_in_order_of_use(
         value
         for module in _server_modules()
@@ -62,7 +67,7 @@ def _server_modules():
 
 def _replace_everywhere(name, replacement):
     """Replace a function in its own module, and in those that have imported it."""
-    modules = [module for module in _server_modules() if name in vars(module)]
+    modules = [module for module in _server_modules() if callable(vars(module).get(name))]
     assert modules, f"the server no longer has {name}"
     for module in modules:
         setattr(module, name, replacement)
@@ -131,6 +136,12 @@ def forget_new_shards_logs():
         await child.request(SwitchLog, None).value()
 
     Recovery.take_in = take_in_and_close_log
+
+
+@bug
+def switch_before_the_copy_is_synced():
+    """The manifest gives a db to a worker whose log may not have it on the disk."""
+    Arrival._sync = lambda self: trio.lowlevel.checkpoint()
 
 
 @bug

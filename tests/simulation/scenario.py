@@ -5,6 +5,7 @@ from simulation.clients import PATIENCE, Client, Connection, History, Subscriber
 from simulation.descriptors import Stream
 from simulation.faults import FAULTS
 from simulation.kernel import kernel
+from simulation.moves import Mover, play_without_the_log
 from simulation.operations import (
     INITIAL_MODEL,
     LIBRARY,
@@ -17,6 +18,8 @@ from simulation.server import Server
 from simulation.tenants import NAMES, Operator
 
 TENANTS = "tenants"  # As a topic, it gives every seed tenants.
+MOVES = "moves"
+MOVES_WITHOUT_LOG = "moves-without-log"
 random = kernel.random
 
 
@@ -25,10 +28,14 @@ def play(directory, rounds, fault_names, topic):
     kernel.stall_chance = random.choice([0.002, 0.01, 0.05])
     Stream.capacity = random.choice([128, 4096, Stream.capacity])
     kernel.note(f"sockets hold {Stream.capacity} bytes; {kernel.stall_chance:.1%} of calls stall")
+    if topic == MOVES_WITHOUT_LOG:
+        play_without_the_log(directory, rounds)
+        return
     # These are drawn before the server runs, so that a change to its code does not change them.
     names = fault_names or list(FAULTS)
     plan = random.choices(names, [FAULTS[name].weight for name in names], k=rounds)
-    has_tenants = topic == TENANTS or (topic is None and random.random() < 0.5)
+    has_tenants = topic == TENANTS or (topic in (None, MOVES) and random.random() < 0.5)
+    has_moves = topic == MOVES or (topic is None and random.random() < 0.3)
     used_dbs = set()
     operators = [Operator(name, used_dbs) for name in NAMES if has_tenants]
     server = Server(directory, _draw_settings())
@@ -39,7 +46,7 @@ def play(directory, rounds, fault_names, topic):
     model = INITIAL_MODEL
     for name in plan:
         kernel.note(f"begins a round with the fault {name}")
-        model = _play_round(server, FAULTS[name], topic, model, operators)
+        model = _play_round(server, FAULTS[name], topic, model, operators, has_moves)
         kernel.seen[name] += 1
 
 
@@ -53,7 +60,7 @@ def _draw_settings():
     }
 
 
-def _play_round(server, fault, topic, model, operators):
+def _play_round(server, fault, topic, model, operators, has_moves):
     history = History(subscribers=[Subscriber() for _ in range(random.randint(1, 2))])
     workload = Workload(largest_value=min(Stream.capacity * 16, 600_000), topic=topic)
     clients = []
@@ -63,8 +70,12 @@ def _play_round(server, fault, topic, model, operators):
         operator.begin_round(steps=random.randint(2, 8))
     slow = random.choice([kernel.tester, *server.processes()])
     slow.stall_chance = 0.2  # its messages pile up, and others overtake them
+    movers = []
+    if has_moves and fault is not FAULTS["stick_a_worker"]:  # That one must know where the dbs are.
+        movers.append(Mover(server, lambda: not all(each.is_done for each in clients), operators))
     fault.strike(server)
-    all_done = kernel.wait(lambda: all(each.is_done for each in clients + operators), 2 * PATIENCE)
+    everyone = clients + operators + movers
+    all_done = kernel.wait(lambda: all(each.is_done for each in everyone), 2 * PATIENCE)
     assert all_done, "the clients cannot finish"
     slow.stall_chance = 0.0
     server.wait_until_settled()
@@ -73,9 +84,10 @@ def _play_round(server, fault, topic, model, operators):
         subscriber.finish()
     found = _read_model(Session(server, workload))
     errors = [error for operator in operators for error in operator.errors]
+    move_errors = [error for mover in movers for error in mover.errors]
     for operator in operators:
         operator.audit()
-    round = Round(fault, history, model, found, settled, server.deaths, errors)
+    round = Round(fault, history, model, found, settled, server.deaths, errors, move_errors)
     for check in CHECKS:
         check(round)
     return found

@@ -20,7 +20,6 @@ class Server:
         self.supervisor = None
         self.may_exit = False
         self.is_starting = False
-        self.has_had_full_disk = False  # Since it last settled.
         self.deaths = []  # the times at which all its processes were gone
         directory.mkdir()
         kernel.on_exit = self._check_exit
@@ -34,7 +33,10 @@ class Server:
         return self.directory / "dump.rdb"
 
     def worker_of(self, db):
-        return db % self.settings["workers"]
+        return self._manifest()["placement"][db]
+
+    def shared_workers(self):
+        return self._manifest()["shared_workers"]
 
     def processes(self):
         return [self.supervisor, *self._children()]
@@ -68,7 +70,10 @@ class Server:
         while not (self._is_quiet() and self._serves_every_db()):
             assert kernel.now < deadline, "the server does not recover"
             kernel.sleep(_QUIET / 3)
-        self.is_starting = self.has_had_full_disk = False
+        self.is_starting = False
+
+    def _manifest(self):
+        return json.loads((self.directory / "manifest").read_bytes())
 
     def _children(self):
         return [p for p in kernel.processes if p.parent is self.supervisor and p.is_alive]
@@ -99,15 +104,15 @@ class Server:
             or (self.may_exit and self.supervisor in (process, process.killer))
             # A change of placement ends with the replacement of a worker.
             or (self.is_starting and process.killer is self.supervisor and process.name != "proxy")
-            # A new worker whose shard cannot be written is ended.
-            or (self.has_had_full_disk and self._is_dismissed_newcomer(process))
+            # A worker is ended if it has been retired, or is new and its shard cannot be written.
+            or (process.killer is self.supervisor and self._has_no_shard(process))
         )
         if not is_expected:
             kernel.fail(f"{process.name} died though no fault killed it")
 
-    def _is_dismissed_newcomer(self, process):
-        shards = json.loads((self.directory / "manifest").read_bytes())["shards"]
-        return process.killer is self.supervisor and process.name == f"worker-{len(shards)}"
+    def _has_no_shard(self, process):
+        kind, _, number = process.name.partition("-")
+        return kind == "worker" and int(number) >= len(self._manifest()["shards"])
 
     def _check_log_record(self, record):
         text = logging.Formatter().format(record).replace(str(self.directory), "DIR")

@@ -49,6 +49,7 @@ class Operator:
         self._name = name
         self._used_dbs = used_dbs  # The server-wide numbers that any tenant has had.
         self._life = None
+        self._is_moving = self._is_deleting = False
         self._in_doubt = []  # It holds the other state that the tenant may be in.
 
     def begin_round(self, steps):
@@ -72,6 +73,16 @@ class Operator:
             kernel.sleep(0.05)
         assert any(life.explains(values) for life in lives), self._mismatch(values, lives)
         self._life, self._in_doubt = replace(lives[0], values=values), []
+
+    def move(self, host, worker):
+        """Beside the operator's own steps. None if the request could create the tenant instead."""
+        if self._life is None or self._in_doubt or self._is_deleting:
+            return None
+        self._is_moving = True
+        try:
+            return host.ask("TENANT", "SET", self._name, f"worker={worker}")
+        finally:
+            self._is_moving = False
 
     def _work(self, steps):
         for _ in range(steps):
@@ -107,7 +118,13 @@ class Operator:
         self._use(host)
 
     def _delete(self, host):
-        self._change(host, [("TENANT", "DELETE", self._name, "FORCE")], None)
+        if self._is_moving:
+            return
+        self._is_deleting = True
+        try:
+            self._change(host, [("TENANT", "DELETE", self._name, "FORCE")], None)
+        finally:
+            self._is_deleting = False
         kernel.seen["TENANT DELETE"] += 1
 
     def _use(self, connection):

@@ -36,6 +36,18 @@ def test_the_promises_hold():
     assert not _MUST_BE_SEEN - set(re.findall(r"^seen: (.*): \d+$", run.stdout, re.MULTILINE))
 
 
+def test_the_promises_hold_while_dbs_move():
+    run = simulate("--seeds 2 --topic moves --seen")
+    assert run.returncode == 0, run.stdout
+    assert "seen: move of a db" in run.stdout
+
+
+def test_without_the_log_a_db_that_moves_stays_whole():
+    run = simulate("--seeds 2 --topic moves-without-log --seen")
+    assert run.returncode == 0, run.stdout
+    assert "seen: move of a db" in run.stdout
+
+
 @pytest.mark.parametrize(
     ("bug", "fault", "topic", "symptom"),
     [
@@ -44,6 +56,7 @@ def test_the_promises_hold():
         ("leave_logs_unsynced", "cut_the_power", "keys", "no order of the operations"),
         ("ignore_news_of_shared_state", "nothing", "shared", "no order of the operations"),
         ("deliver_events_as_they_come", "nothing", "messages", "overtook"),
+        ("switch_before_the_copy_is_synced", "cut_the_power", "moves", "no order of the op"),
     ],
 )
 def test_a_planted_bug_is_found(bug, fault, topic, symptom):
