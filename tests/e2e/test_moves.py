@@ -1,6 +1,8 @@
 """Moving dbs between running workers. Kills at every step are in tests/simulation."""
 
+import os
 import random
+import signal
 import subprocess
 import threading
 
@@ -12,12 +14,13 @@ from support.disks import (
     kill_worker,
     limit_file_size,
     manifest_of,
+    shard_info,
     wait_for_jobs,
     wait_for_worker,
 )
 from support.listening import is_answered, pushes, resp3, settle
 from support.moving import SlowMove, move, move_tenant, worker_of
-from support.processes import SHARDKV, wait_until
+from support.processes import SHARDKV, free_port, wait_until
 from support.replication import assert_same, follow, syncs
 from support.resp import Error, encode
 
@@ -313,3 +316,53 @@ def test_a_move_that_the_targets_log_has_no_room_for_is_refused(server):
     limit_file_size(admin, 0, 10 << 20)
     assert "its log has no room" in admin("CONFIG", "SET", "db-shard", "1 0").text
     assert (worker_of(server, 1), wire("EXISTS large"), admin("SET key 1")) == (1, 1, "OK")
+
+
+def test_a_tenants_port_and_its_own_replica_carry_on(make_server):
+    master, replica, port = make_server().start(), make_server().start(), free_port()
+    admin, follower = master.wire(), replica.wire()
+    assert admin("TENANT", "SET", "shop", f"port={port}", "worker=0") == "OK"
+    follow(follower, port)
+    with Counting(master.wire(port=port)) as counting:
+        for worker in (1, 0, 1):
+            counting.wait_for_more()
+            move_tenant(admin, "shop", worker)
+        counting.wait_for_more()
+    shop = master.wire(port=port)
+    assert_same(shop, follower)
+    assert syncs(shop)[0] == 1
+
+
+def test_a_backup_and_a_restore_that_waited_for_a_move_find_the_db(server, tmp_path):
+    wire, file = server.wire(1), tmp_path / "one.rdb"
+    fill(wire, 200)
+
+    def begin(tool, *words):
+        flags = ["-h", "127.0.0.1", "-p", str(server.port), "--db", "1"]
+        return subprocess.Popen([*SHARDKV, tool, *flags, *words, file])
+
+    slow = SlowMove(server, 1, 0)
+    with begin("backup") as backup:
+        wait_until(lambda: b"cmd=dumpdb" in wire("CLIENT LIST"))
+        assert slow.finish() == "OK"
+    assert backup.returncode == 0
+    wire("SET later 1")
+    slow = SlowMove(server, 1, 1)
+    with begin("restore", "--replace") as restore:
+        wait_until(lambda: b"cmd=restoredb" in wire("CLIENT LIST"))
+        assert slow.finish() == "OK"
+    assert (restore.returncode, wire("DBSIZE"), wire("EXISTS later")) == (0, 200, 0)
+
+
+def test_a_stop_beside_a_stuck_target_keeps_a_db_that_moved_without_the_log(make_server):
+    server = make_server("--appendonly", "no", "--save", "3600 1").start()
+    admin, wire = server.wire(3), server.wire(1)
+    wire("SET saved 1")
+    assert admin("SAVE") == "OK"
+    wire("SET moved 1")
+    move(admin, 1, 0)
+    os.kill(int(shard_info(admin, 0)["pid"]), signal.SIGSTOP)
+    server.process.terminate()
+    wait_until(lambda: "waiting to save" in server.log())
+    server.kill()
+    assert sorted(server.start().wire(1)("KEYS *")) == [b"moved", b"saved"]

@@ -17,7 +17,7 @@ def worker_of(server, db):
 
 
 class SlowMove:
-    """A db's first move, which stays in its snapshot until `finish`. The db must have a key."""
+    """A move that stays in its snapshot until `finish`. The db must have a key."""
 
     def __init__(self, server, db, worker):
         self._admin, self._asker = server.wire(), server.wire()
