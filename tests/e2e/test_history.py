@@ -307,7 +307,9 @@ def test_what_was_not_logged_stays_out_of_reach_after_a_restart(make_server):
     server.start("--db-appendfsync", 3, "default")
     assert is_refused(past_of(server, 1, unlogged))
     assert is_refused(past_of(server, 3, logged))
-    assert past_of(server, 1, logged) == past_of(server, 1, moment()) == {b"k": b"logged"}
+    assert past_of(server, 1, logged) == {b"k": b"logged"}
+    # The worker may have logged one more write before it closed its log.
+    assert past_of(server, 1, moment()) == contents(server.wire(1))
 
 
 def test_a_hold_that_was_rolled_back_is_not_in_the_history(make_server):
