@@ -57,6 +57,7 @@ class WorkerConnection(Connection):
         super().__init__(parts.context, parts.table, client)
         self.parts = parts
         self._verdict: i64 = DONE  # Of the request that ran under a hold.
+        self.is_left_behind = False  # Its db has moved to another worker.
 
     def divert(self, verdict: i64) -> None:
         if verdict == ELSEWHERE and self._waits_for_its_db():
@@ -126,6 +127,7 @@ class WorkerConnection(Connection):
     def follow_db(self) -> None:
         """Its db has moved. A client that is busy with something else leaves after that."""
         wait = self.waiter
+        self.is_left_behind = True
         if self.closed or self.running or self.state == WAITING_FOR_HOLD:
             return
         if isinstance(wait, Wait):
@@ -175,7 +177,7 @@ class LentConnection(WorkerConnection):
 
     def input_ran_out(self) -> None:
         super().input_ran_out()
-        if self.client.mode & PINNED:
+        if self.client.mode & PINNED or self.is_left_behind:
             self.enter(LEAVING)
 
     def flush(self) -> None:

@@ -366,3 +366,12 @@ def test_a_stop_beside_a_stuck_target_keeps_a_db_that_moved_without_the_log(make
     wait_until(lambda: "waiting to save" in server.log())
     server.kill()
     assert sorted(server.start().wire(1)("KEYS *")) == [b"moved", b"saved"]
+
+
+def test_the_client_that_asks_for_a_move_follows_its_own_db(server):
+    wire, admin = settle(server.wire(1)), server.wire()
+    pid = shard_info(admin, 1)["pid"]
+    own = os.listdir(f"/proc/{pid}/fd")
+    move(wire, 1, 0)
+    wait_until(lambda: len(os.listdir(f"/proc/{pid}/fd")) < len(own))
+    assert wire("INCR n") == 1
