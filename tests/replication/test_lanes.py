@@ -22,7 +22,7 @@ def lanes(sent):
         if isinstance(message, Apply):
             sent.append(message)
 
-    peers = SimpleNamespace(workers_of=lambda scope: [0, 1], send=send)
+    peers = SimpleNamespace(workers_of=lambda scope: {0, 1}, send=send)
     peers.placement, peers.pace = [0, 1], Pace()
     lanes = Lanes(b"", peers, lambda: None)
     for worker, lane in lanes.by_worker.items():
