@@ -16,6 +16,9 @@ from typing import Any, Final, final
 from shardkv.engine.timers import Timers
 
 SHORTEST_STALL: Final = 0.005
+# A stall counts for at most this many times its CPU time. The rest is mostly a lack of cores, which
+# one more worker would not cure.
+_MOST_STRETCH: Final = 4.0
 _READING_PERIOD: Final = 0.002
 _REPORT_PERIOD: Final = 1000  # Milliseconds.
 
@@ -59,16 +62,18 @@ class StallMeter:
             self._read_at = now
             self._cpu = self.cpu_clock()
 
-    def note_slow(self, db: int, seconds: float, waiting: list[int]) -> None:
+    def note_slow(self, db: int, elapsed: float, waiting: list[int]) -> None:
         """`waiting` are the dbs whose replies have yet to be sent."""
-        if self.cpu_clock() - self._cpu >= SHORTEST_STALL:
+        used = self.cpu_clock() - self._cpu
+        if used >= SHORTEST_STALL:
+            seconds = min(elapsed, used * _MOST_STRETCH)
             self.is_open = True
             self._open[db] = self._open.get(db, 0.0) + seconds
             self._waiting.update(waiting)
             tally = self._tallies.setdefault(db, _Tally())
             tally.count += 1
             tally.seconds += seconds
-            tally.longest = max(tally.longest, seconds)
+            tally.longest = max(tally.longest, elapsed)
 
     def close(self, arrived: list[int]) -> None:
         """`arrived` are the dbs whose requests the next turn has found."""

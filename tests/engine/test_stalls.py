@@ -33,3 +33,9 @@ def test_a_wait_for_a_core_is_no_stall_even_after_background_work():
     worker.now, worker.cpu = worker.now + 1, worker.cpu + 1
     worker.run(1, 0.5, 0.001, arrived=[3])
     assert worker.reports == []
+
+
+def test_a_stall_that_mostly_waited_for_a_core_counts_for_less():
+    worker = Worker()
+    worker.run(1, 2.0, 0.125, arrived=[3])
+    assert worker.reports == [[[1, 1, 0.5, 2.0, {3: 0.5}]]]
