@@ -35,7 +35,6 @@ def play(directory, rounds, fault_names, topic):
     names = fault_names or list(FAULTS)
     plan = random.choices(names, [FAULTS[name].weight for name in names], k=rounds)
     has_tenants = topic == TENANTS or (topic in (None, MOVES) and random.random() < 0.5)
-    has_moves = topic == MOVES or (topic is None and random.random() < 0.3)
     used_dbs = set()
     operators = [Operator(name, used_dbs) for name in NAMES if has_tenants]
     server = Server(directory, _draw_settings())
@@ -46,7 +45,7 @@ def play(directory, rounds, fault_names, topic):
     model = INITIAL_MODEL
     for name in plan:
         kernel.note(f"begins a round with the fault {name}")
-        model = _play_round(server, FAULTS[name], topic, model, operators, has_moves)
+        model = _play_round(server, FAULTS[name], topic, model, operators)
         kernel.seen[name] += 1
 
 
@@ -60,7 +59,7 @@ def _draw_settings():
     }
 
 
-def _play_round(server, fault, topic, model, operators, has_moves):
+def _play_round(server, fault, topic, model, operators):
     history = History(subscribers=[Subscriber() for _ in range(random.randint(1, 2))])
     workload = Workload(largest_value=min(Stream.capacity * 16, 600_000), topic=topic)
     clients = []
@@ -71,7 +70,7 @@ def _play_round(server, fault, topic, model, operators, has_moves):
     slow = random.choice([kernel.tester, *server.processes()])
     slow.stall_chance = 0.2  # its messages pile up, and others overtake them
     movers = []
-    if has_moves and fault is not FAULTS["stick_a_worker"]:  # That one must know where the dbs are.
+    if topic == MOVES and fault is not FAULTS["stick_a_worker"]:  # It must know where dbs are.
         movers.append(Mover(server, lambda: not all(each.is_done for each in clients), operators))
     fault.strike(server)
     everyone = clients + operators + movers

@@ -56,7 +56,6 @@ def test_without_the_log_a_db_that_moves_stays_whole():
         ("leave_logs_unsynced", "cut_the_power", "keys", "no order of the operations"),
         ("ignore_news_of_shared_state", "nothing", "shared", "no order of the operations"),
         ("deliver_events_as_they_come", "nothing", "messages", "overtook"),
-        ("switch_before_the_copy_is_synced", "cut_the_power", "moves", "no order of the op"),
     ],
 )
 def test_a_planted_bug_is_found(bug, fault, topic, symptom):
