@@ -44,12 +44,13 @@ async def save_survivors(fleet: Fleet, holds: Holds, directory: DataDirectory) -
     parts = [part for child in living if (part := await _begin_if_able(child, holds))]
     survivors = [part.writer for part in parts]
     await write_set(directory, name, parts, directory.manifest.libraries())
-    await _commit(directory, name, {child.number for child in survivors}, moves)
+    written = {child.number for child in survivors}
+    await _commit(directory, name, written, moves)
     _log.warning("the data of the other workers has been saved")
     settings = fleet.shared.settings
     if settings.publish_snapshot:
         try:
-            await _fold_moves(directory, settings)
+            await _fold_moves(directory, settings, written)
             tenants = records_of(fleet.layout.tenants.values(), fleet.shared)
             await publish(directory, settings.dbfilename, tenants)
         except (ReplyError, OSError, FileError) as error:
@@ -80,11 +81,14 @@ async def _commit(
         names[:] = [each for each in names if each not in moves[shard]]
 
 
-async def _fold_moves(directory: DataDirectory, settings: Settings) -> None:
-    """Apply the move logs to the files that need them, so that the set can be published."""
+async def _fold_moves(directory: DataDirectory, settings: Settings, written: set[int]) -> None:
+    """Bring the older files up to date, so that the set can be published.
+
+    They lack what their move logs record, and may still have dbs that have moved away.
+    """
     manifest = directory.manifest
     moves = {shard: files.moves for shard, files in enumerate(manifest.shards)}
-    behind = {shard for shard in moves if moves[shard]}
+    behind = {n for n in moves if moves[n] or (n not in written and manifest.strays(n))}
     if not behind:
         return
     name = f"dump-{directory.new_generation()}.rdb"

@@ -368,6 +368,21 @@ def test_a_stop_beside_a_stuck_target_keeps_a_db_that_moved_without_the_log(make
     assert sorted(server.start().wire(1)("KEYS *")) == [b"moved", b"saved"]
 
 
+def test_a_stop_beside_a_stuck_source_publishes_a_moved_db_once(make_server):
+    server = make_server("--appendonly", "no", "--save", "3600 1").start()
+    admin, wire = server.wire(), server.wire(1)
+    wire("MSET kept 1 deleted 1")
+    assert admin("SAVE") == "OK"
+    move(admin, 1, 0)
+    wire("DEL deleted")
+    os.kill(int(shard_info(admin, 1)["pid"]), signal.SIGSTOP)
+    server.process.terminate()
+    wait_until(lambda: "waiting to save" in server.log())
+    server.kill()
+    check = [*SHARDKV, "check", server.directory / "dump.rdb"]
+    assert b"db 1: 1 key\n" in subprocess.run(check, capture_output=True).stdout
+
+
 def test_the_client_that_asks_for_a_move_follows_its_own_db(server):
     wire, admin = settle(server.wire(1)), server.wire()
     pid = shard_info(admin, 1)["pid"]
