@@ -308,14 +308,17 @@ class DataDirectory:
 
     async def sync_logs(self, shard: int | None = None) -> None:
         """Sync one shard's logs, or all. No worker takes part, so a busy one cannot delay it."""
-        shards = range(self.manifest.workers) if shard is None else [shard]
-        for number in shards if self.is_attached else []:
-            for path in self.logs(number):
-                try:
-                    await trio.to_thread.run_sync(sync_path, path)
-                except FileNotFoundError:
-                    if path in self.logs(number):  # If it is not, a rewrite has just replaced it.
-                        raise
+
+        def listed() -> list[str]:
+            shards = [n for n in range(self.manifest.workers) if shard in (None, n)]
+            return [path for number in shards for path in self.logs(number)]
+
+        for path in listed() if self.is_attached else []:
+            try:
+                await trio.to_thread.run_sync(sync_path, path)
+            except FileNotFoundError:
+                if path in listed():  # If not, a rewrite or a retirement has just dropped it.
+                    raise
 
     async def commit(self, change: Callable[[Manifest], Manifest]) -> None:
         """Durably replace the manifest. Cancellation does not interrupt the write."""
