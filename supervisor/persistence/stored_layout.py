@@ -48,12 +48,13 @@ def layout_at_start(settings: Settings, directory: DataDirectory) -> Layout:
 
 
 def _stored_layout(settings: Settings, stored: Manifest) -> Layout:
-    """A `databases` that was raised live stands until the configuration changes, or else a server
-    that has keys in the new dbs could not start again without an edit.
+    """A `databases` that was raised live stands, or else a server that has keys in the new dbs
+    could not start again without an edit. CONFIG REWRITE may have stored any number on the way.
     """
     grown_from = 0
-    if stored.grown_databases[:1] == [settings.databases]:
-        grown_from, databases = stored.grown_databases
+    first, databases = stored.grown_databases or (0, 0)
+    if first <= settings.databases < databases:
+        grown_from = settings.databases
         _log.info("databases stays %d, as CONFIG SET made it, and not %d", databases, grown_from)
         settings = replace(settings, databases=databases)
     parts = (stored.tenants, stored.placement, stored.retired, stored.shared_workers)

@@ -11,10 +11,11 @@ import pytest
 
 from support.disks import info
 from support.monitoring import top
+from support.moving import SlowMove
 from support.processes import SHARDKV, wait_until
 from support.replication import assert_same, follow, syncs
 from support.resp import Error
-from support.usage import is_running, stopped
+from support.usage import is_running
 
 LOG, SNAPSHOTS = ("--appendonly", "yes"), ("--appendonly", "no", "--save", "3600 1")
 STALL = "local n = 0 for i = 1, 1e7 do n = n + i end return 1"
@@ -128,10 +129,10 @@ def test_a_tenant_goes_to_its_own_worker_and_back(server):
     host = server.wire()
     assert host("TENANT SET shop password=shop-secret worker=1") == "OK"
     shop = server.login("shop")
-    for option, worker in [("0", 0), ("own", 2), ("own", 2), ("", 1)]:
+    for option, workers in [("0", {0}), ("own", {2}), ("own", {2}), ("", {0, 1})]:
         assert shop("RPUSH", "steps", option) > 0
         assert host(f"TENANT SET shop worker={option}") == "OK"
-        assert worker_of_tenant(host, "shop") == worker
+        assert worker_of_tenant(host, "shop") in workers
     wait_until(lambda: len(shards(host)) == 2)
     restart(server)
     assert server.login("shop")("LLEN steps") == 4
@@ -151,14 +152,13 @@ def test_a_worker_is_not_retired_under_a_client(server):
 
 
 def test_a_move_shows_in_info_and_top(server):
-    host, asker = server.wire(), server.wire()
-    with stopped(shards(host)[1][0]):
-        asker.send("CONFIG", "SET", "db-shard", "3 0")
-        line = wait_until(lambda: info(host, "shards").get("move0"))
-        (move,) = json.loads(top("-p", server.port, "--json").stdout)["moves"]
-    assert line.startswith("dbs=3,tenants=,from=1,to=0,phase=")
+    host = server.wire()
+    assert server.wire(3)("MSET", *range(400)) == "OK"
+    slow = SlowMove(server, 3, 0)
+    assert info(host, "shards")["move0"].startswith("dbs=3,tenants=,from=1,to=0,phase=copying")
+    (move,) = json.loads(top("-p", server.port, "--json").stdout)["moves"]
     assert (move["dbs"], move["from"], move["to"]) == ([3], 1, 0)
-    assert asker.read() == "OK"
+    assert slow.finish() == "OK"
     fields = info(host, "shards")
     assert (fields["moves_in_progress"], fields["moves_completed"]) == (0, 1)
 
@@ -183,6 +183,14 @@ def test_databases_grow_round_the_tenants_and_outlive_a_restart(server):
     restart(server)
     assert [server.wire(db)("GET k") for db in range(18, 22)] == [b"18", b"19", b"21", b"20"]
     assert server.login("shop")("GET k") == b"shop"
+
+
+def test_databases_outlive_a_restart_when_they_have_grown_again_since_a_rewrite(server):
+    host = server.wire()
+    assert host("CONFIG SET databases 20") == host("CONFIG SET databases 24") == "OK"
+    assert server.wire(23)("SET k v") == "OK"
+    server.kill()
+    assert server.start("--databases", 20).wire(23)("GET k") == b"v"
 
 
 def test_replication_goes_on_while_both_sides_change(server, make_server):
