@@ -64,6 +64,7 @@ def main():
 
     with contender.running("--appendonly", options.appendonly) as server:
         noisy, quiet = fill(server, NOISY, options.keys), fill(server, QUIET, options.quiet_keys)
+        before = p99_by_second(quiet, 3)
         loop = multiprocessing.get_context("fork").Process(
             target=run_keys, args=(noisy, options.pattern)
         )
@@ -75,7 +76,9 @@ def main():
             loop.kill()
             loop.join()
         print(*(line for line in server.log().splitlines() if " mov" in line), sep="\n")
-    print("the quiet db's p99 in each second, ms:", *(f"{p99:.1f}" for p99 in p99s))
+    print("the quiet db's p99 in each second, ms")
+    print("  before the loop:", *(f"{p99:.1f}" for p99 in before))
+    print("  beside it:", *(f"{p99:.1f}" for p99 in p99s))
     slow = max((second + 1 for second, p99 in enumerate(p99s) if p99 >= GOAL), default=0)
     print(f"under {GOAL:g} ms after {slow} s" if slow < len(p99s) else f"never under {GOAL:g} ms")
 
