@@ -334,7 +334,9 @@ def sentinel():
     master = finder.master_for("shardkv")
     eventually(lambda: master.set("k", "v") and master.wait(2, 1000) == 2)
     assert finder.discover_master("shardkv")[0] == first.address
-    for pid in here.sh("grep -l redis-server /proc/[0-9]*/comm | cut -d/ -f3 || true").split():
+    sentinels = here.sh("grep -ls redis-server /proc/[0-9]*/comm | cut -d/ -f3 || true").split()
+    assert len(sentinels) == 3
+    for pid in sentinels:
         assert_confined(pid)
 
     first.crash()
