@@ -279,6 +279,8 @@ class Moves:
     async def _at_rest(self, move: Move) -> AsyncIterator[None]:
         """No master's writes are on their way to the dbs, and nothing else changes the layout."""
         fleet = self._fleet
+        async with fleet.switching:  # A job may be waiting for a stuck worker. Hold nothing then.
+            pass
         async with self._one_switch, self._replication.applying_paused(move.dbs):
             # A change of tenants may be waiting for a save, and that for this move's claims.
             with trio.move_on_after(_LOCK_PATIENCE) as waiting:

@@ -23,6 +23,7 @@ from support.moving import SlowMove, move, move_tenant, worker_of
 from support.processes import SHARDKV, free_port, wait_until
 from support.replication import assert_same, follow, syncs
 from support.resp import Error, encode
+from support.usage import stopped
 
 
 def fill(wire, count, size=10):
@@ -282,6 +283,20 @@ def test_jobs_and_backups_wait_for_a_move(server):
     wait_for_jobs(admin)
     server.kill()
     assert server.start("--db-shard", 1, 0).wire(1)("DBSIZE") == 201
+
+
+def test_a_move_behind_a_stalled_save_does_not_hold_up_tenants(make_server):
+    server = make_server("--workers", 3).start()
+    admin, saver, asker = (server.wire() for _ in range(3))
+    assert admin("TENANT SET shop password=shop-secret worker=0") == "OK"
+    shop = server.login("shop")
+    with stopped(int(shard_info(admin, 2)["pid"])):
+        saver.send("BGSAVE")
+        wait_until(lambda: info(admin, "persistence")["rdb_bgsave_in_progress"])
+        asker.send("CONFIG", "SET", "db-shard", "1 0")
+        wait_until(lambda: "switching" in info(admin, "shards").get("move0", ""))
+        assert shop("CONFIG SET notify-keyspace-events KEA") == "OK"
+    assert asker.read() == "OK"
 
 
 def test_writers_that_outrun_a_move_wait_and_their_neighbours_do_not(server):
