@@ -5,6 +5,7 @@ import filecmp
 import os
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -34,19 +35,19 @@ def repair(examiner: Examiner, has_manifest: bool) -> None:
     old = directory.manifest
     trio.run(directory.make_shard_directories, old.workers)
     name = f"dump-{generation}.rdb"
-    owners: dict[int, int] = {}
+    copies: dict[int, dict[int, int]] = defaultdict(dict)  # By db, its keys in each shard.
     libraries = old.libraries()
     for shard in range(old.workers):
         finding, story = _best_of(examiner, shard)
         print(f"shard-{shard}: kept {sum(finding.loaded.keys.values()):,} keys, {story}")
-        for db in finding.loaded.keys:
-            if owners.setdefault(db, shard) != shard:
-                raise FatalError(f"db {db} is in two shards, so the files are not of one data set")
+        for db, keys in finding.loaded.keys.items():
+            copies[db][shard] = keys
         if not has_manifest:
             libraries |= {library_name(code): code for code in finding.loaded.functions}
         functions = [] if shard else list(libraries.values())
         write_rdb(directory.file(shard, name), finding.context.keyspace.owned, functions)
         del finding  # so that only one shard is in memory
+    owners = {db: _owner_of(db, keys, old) for db, keys in copies.items()}
     placement = old.placement
     if not has_manifest:
         databases = max(Settings().databases, max(owners, default=0) + 1)
@@ -61,12 +62,23 @@ def repair(examiner: Examiner, has_manifest: bool) -> None:
         tenants=old.tenants,
         tenant_functions=old.tenant_functions,
         retired=old.retired,
+        moved=sorted(db for db, keys in copies.items() if len(keys) > 1),
         shared_workers=old.shared_workers,
         grown_databases=old.grown_databases,
     ).with_functions(libraries)
     trio.run(directory.commit, lambda _: repaired)
     trio.run(directory.remove_unused)
     print(f"The old files are in {aside}. Delete that folder once you no longer need it.")
+
+
+def _owner_of(db: int, keys_by_shard: dict[int, int], manifest: Manifest) -> int:
+    """A move that was cut short leaves part of the db in its target's log."""
+    shard = max(keys_by_shard, key=keys_by_shard.__getitem__)
+    if len(keys_by_shard) > 1:
+        if not manifest.has_logs():
+            raise FatalError(f"db {db} is in two shards, so the files are not of one data set")
+        print(f"A move has left db {db} in several shards. The largest copy is kept: shard-{shard}")
+    return shard
 
 
 def _explain_lost_tenants(directory: DataDirectory, databases: int) -> None:

@@ -10,6 +10,7 @@ from shardkv_supervisor.tools.check import main
 from shardkv_supervisor.tools.offline_load import Examiner
 from support.damage import BASE, DAMAGE, LAST_LOG, LOG
 from support.disks import SAMPLE, copy_sample, edit, files_in, manifest_of
+from support.moving import SlowMove
 from support.processes import wait_until
 
 IN_BASE = {b"in-base", b"hash"}
@@ -124,6 +125,13 @@ def test_a_rebuilt_manifest_keeps_the_moves_of_a_worker_that_missed_the_last_sav
     wait_until(lambda: "waiting to save worker-1" in server.log())
     repair_without_manifest(server)
     assert [keys_of(server.directory, shard) for shard in (0, 1)] == [{b"j"}, {b"k"}]
+
+
+def test_a_rebuilt_manifest_passes_over_the_copy_of_an_unfinished_move(server):
+    assert server.wire(1)("MSET", *range(40_000)) == "OK"
+    SlowMove(server, 1, 0)
+    repair_without_manifest(server)
+    assert server.start().wire(1)("DBSIZE") == 20_000
 
 
 def test_a_server_starts_on_what_was_repaired(make_server):
