@@ -22,7 +22,7 @@ from shardkv.config.layout import Layout
 from shardkv.config.tenant import HOST, Tenant
 from shardkv.config.tenant_options import Options
 from shardkv.engine.procedures import COUNT_KEYS
-from shardkv.engine.roles import WHOLE_SERVER, role_of
+from shardkv.engine.roles import READ_ONLY, WHOLE_SERVER, role_of
 from shardkv.engine.scripts.libraries import library_codes
 from shardkv.engine.shared_state import FUNCTIONS, PAUSES, TENANTS, USERS, scoped
 from shardkv.ipc.scoreboard import MEMORY
@@ -144,6 +144,8 @@ class Tenants:
         """A tenant's own change is a CONFIG SET, so it does not make the server keep files."""
 
         def plan(layout: Layout) -> Tenant:
+            if name not in layout.tenants and role_of(self._fleet.shared, WHOLE_SERVER).follows:
+                raise ReplyError(READ_ONLY)  # The master may have deleted it during the move.
             purged = set(self._directory.manifest.purged)
             return layout.set(name, changes, purged, self._fleet.scoreboard.stats(MEMORY))
 

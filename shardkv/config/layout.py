@@ -231,6 +231,8 @@ class Layout:
             old and dbs[: len(old.dbs)] != old.dbs
         ):
             raise _refusal(name, "its dbs on the master are not its dbs here")
+        if old:
+            options = options | {"worker": old.text("worker")}  # Each server places its own.
         options = {option: value for option, value in options.items() if value}
         placed = [db for db in dbs if db < len(self.placement) and self.placement[db] != UNUSED]
         if options.get("worker", "").isdigit() and int(options["worker"]) >= self.shared_workers:

@@ -107,12 +107,10 @@ class Definitions:
         return old.dbs == record.dbs and common(old.options) == common(record.options)
 
     async def mirror(self, record: TenantRecord) -> None:
-        """A tenant keeps its worker here, and any address that this server's file gives it."""
+        """A tenant keeps any address that this server's file gives it."""
         name = record.name
         old, stated = self._tenants.named(name), self._server.shared.settings.tenant.get(name, {})
         options = record.options | {each: stated[each] for each in _ADDRESSES if each in stated}
-        if old is not None:
-            options["worker"] = old.text("worker")
         try:
             try:
                 await self._tenants.mirror(name, record.dbs, options)

@@ -209,6 +209,21 @@ def test_replication_goes_on_while_both_sides_change(server, make_server):
     assert syncs(master)[0] == 1
 
 
+def test_a_replica_moves_its_tenants_and_changes_nothing_else(server, make_server):
+    master, standby = server.wire(), make_server().start()
+    replica, shop = standby.wire(), server.wire()
+    follow(replica, server.port)
+    assert master("TENANT SET shop password=shop-secret worker=1") == "OK"
+    assert [shop("AUTH shop shop-secret"), shop("INCR n"), shop("WAIT 1 0")] == ["OK", 1, 1]
+    for words in ("shop worker=0 weight=2", "shop", "other worker=0"):
+        assert replica(f"TENANT SET {words}").text.startswith("READONLY")
+    assert [replica("TENANT SET shop worker=0"), replica("CONFIG SET workers 1")] == ["OK", "OK"]
+    assert replica("TENANT SET shop worker=own") == "OK"
+    assert [master("TENANT SET shop weight=2 worker=0"), shop("INCR n")] == ["OK", 2]
+    assert [shop("WAIT 1 0"), worker_of_tenant(replica, "shop"), syncs(master)[0]] == [1, 1, 1]
+    assert [replica("AUTH shop shop-secret"), replica("GET n")] == ["OK", b"2"]
+
+
 def test_new_dbs_reach_and_come_from_redis(server, make_server):
     source = make_server("--databases", 20, "--repl-diskless-sync-delay", 0, real=True).start()
     small, middle = make_server(real=True).start(), server.wire()

@@ -47,9 +47,10 @@ def _require_master(call: ServerCall) -> None:
 )
 async def set_(call: ServerCall) -> None:
     name, *words = map(to_text, call.args[1:])
-    _require_master(call)
     with _as_reply():
         options = parse_options(words)
+        if options.keys() != {"worker"}:  # A replica places its tenants itself.
+            _require_master(call)
         await call.server.tenants.set(check_name(name), options)
     if "replicaof" in options:
         await call.server.replication.insist(name.encode(), wait=True)
