@@ -43,8 +43,8 @@ _log = logging.getLogger("shardkv")
 
 _PAUSE_GLANCE = 0.05  # A swap that CLIENT PAUSE delays is tried again after so many seconds.
 _SEVERAL_WORKERS = (
-    b"ERR The tenant's dbs are on several workers until the server restarts."
-    b" Until then, restore one db at a time"
+    b"ERR The tenant's dbs are on several workers. Restore one db at a time, or have the host"
+    b" bring them together with TENANT SET name worker=N"
 )
 
 
