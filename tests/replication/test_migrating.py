@@ -151,6 +151,8 @@ def test_a_source_without_config_is_left_paused_with_a_warning(make_server, serv
     source.wire().send("INCR a")
     wait_until(lambda: info(original, "clients")["blocked_clients"] == 1)
     assert original("GET a") == b"1"
+    assert "is paused" in migrate(server, url_of(source), "--replace", "--cut-over").stderr
+    assert master("GET a") == b"2"
 
 
 @pytest.mark.parametrize(

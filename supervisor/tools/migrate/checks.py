@@ -92,6 +92,11 @@ def check_not_left_behind(source: Source) -> None:
             f"{source.name} has been cut over already, so its data may be stale. To copy it anyway,"
             f" run `CONFIG SET {MIN_REPLICAS} 0` there"
         )
+    if source.is_paused():
+        raise MigrationError(
+            f"{source.name} is paused, as a cut-over may have left it, so its data may be stale. To"
+            " copy it anyway, run `CLIENT UNPAUSE` there"
+        )
 
 
 def databases_for(source: Source) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import quote
@@ -19,6 +20,7 @@ Fields = dict[str, str]
 MIN_REPLICAS = "min-replicas-to-write"
 # No server has so many replicas, so with this value it refuses every write.
 FENCE = "1000000"
+_PAUSE_PATIENCE = 1.0  # seconds
 
 
 class MigrationError(Exception):
@@ -87,6 +89,22 @@ class Source(Side):
         login = ":".join(quote(to_bytes(part), safe="") for part in (user, password))
         place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         return f"{'rediss' if tls else 'redis'}://{f'{login}@' if password else ''}{place}"
+
+    def is_paused(self) -> bool:
+        """INFO does not tell. PFCOUNT waits in a pause, and changes nothing if it has no key."""
+        pool: Any = self.client.connection_pool
+        with self.talking():
+            probe = pool.get_connection()
+            try:
+                probe.send_command("PFCOUNT", secrets.token_hex())
+                if probe.can_read(_PAUSE_PATIENCE):
+                    return False
+                with contextlib.suppress(RefusedError):
+                    self.run("DBSIZE")  # A source that is only slow keeps this waiting too.
+                return not probe.can_read(_PAUSE_PATIENCE)
+            finally:
+                probe.disconnect()
+                pool.release(probe)
 
     def touch(self, dbs: Iterable[int]) -> None:
         """Returns once the commands that were running in these dbs have ended."""
