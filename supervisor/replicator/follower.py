@@ -124,6 +124,9 @@ class Follower:
     def close(self) -> None:
         self._link_scope.cancel()
         self._dispatching.cancel()
+        if self.dispatcher is not None:
+            # A turn or a woken task may come before the cancellation, and would pin the backlog.
+            self.dispatcher.is_paused = True
         self._stream.own_offset = None
 
     def handle(self, worker: int, message: LaneOpen | Applied | LaneLost) -> None:
