@@ -11,7 +11,7 @@ import trio
 
 from shardkv.commands.admin.server import ShardStatus
 from shardkv.config.layout import Layout
-from shardkv.engine.context import PROXY_NUMBER
+from shardkv.engine.context import PROXY_NUMBER, REPLICATOR_NUMBER
 from shardkv.engine.registry import ALL_COMMANDS
 from shardkv.engine.shared_state import FLEET, PLACEMENT, SharedState
 from shardkv.engine.stats.sample import running_db
@@ -37,6 +37,9 @@ _log = logging.getLogger("shardkv")
 
 _HEALTHY_LIFE = 2.0  # seconds of service, after which a death counts as the first
 _BACK_OFF = (0, 0, 0, 0.05, 0.1, 0.2, 0.4, 0.8, 1, 1, 1, 1, 2, 2, 2, 5)  # the last is repeated
+# A worker sends the replicator no more in a turn than their link holds, and never waits for room.
+# The kernel cuts this size to net.core.wmem_max, and then doubles it.
+_STREAM_BUFFER = 2 << 20
 
 
 class Fleet:
@@ -237,6 +240,9 @@ class Fleet:
         pairs = [socket.socketpair() for _ in peers]  # first, since descriptors may have run out
         self.children[child.number] = child
         for peer, (one_end, other_end) in zip(peers, pairs, strict=True):
+            if REPLICATOR_NUMBER in (child.number, peer.number):
+                for end in (one_end, other_end):
+                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _STREAM_BUFFER)
             child.send(Attach(0, peer.number), one_end.detach())
             peer.send(Attach(self._version, child.number), other_end.detach())
         if child.number == PROXY_NUMBER:

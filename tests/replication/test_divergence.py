@@ -66,12 +66,25 @@ def test_wait_does_not_count_a_write_that_a_stalled_worker_has_yet_to_send(serve
     assert master("WAIT 1 0") == 1
     worker = pid_of(server, "worker-1")
     with stopped(pid_of(server, "replicator")):
-        writer("SET", "large", bytes(4 << 20))
+        writer("SET", "large", bytes(16 << 20))  # More than its link holds.
         os.kill(worker, signal.SIGSTOP)
     with stopped(worker):
         assert master("WAIT 1 1500") == 0
     assert master("WAIT 1 0") == 1
     assert_same(master, replica)
+
+
+def test_a_worker_hands_over_a_large_write_within_its_turn(server, master, replica):
+    """It sends no more in a turn than its link holds, so a small link would fall behind."""
+    writer, value = server.wire(1), bytes(300_000)
+    assert master("WAIT 1 0") == 1
+    worker = pid_of(server, "worker-1")
+    with stopped(pid_of(server, "replicator")):
+        writer("SET", "large", value)
+        os.kill(worker, signal.SIGSTOP)
+    with stopped(worker):
+        replica("SELECT 1")
+        wait_until(lambda: replica("GET large") == value)
 
 
 def test_a_failed_full_sync_that_has_deleted_a_tenant_is_not_continued_from(
