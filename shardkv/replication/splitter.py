@@ -53,7 +53,7 @@ class Task:
     def __init__(self, workers: list[int], start: i64, end: i64, db: i64, data: bytes) -> None:
         self.workers = workers
         self.start = start  # The offset of its first unit.
-        self.end = end  # These workers have no later unit before this offset.
+        self.end = end  # The first worker has no later unit before this offset.
         self.db = db  # The one that is selected at `end`.
         self.data = data
         self.is_joined = False  # Later tasks have been added to it.

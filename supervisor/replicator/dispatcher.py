@@ -31,6 +31,8 @@ _PIECES_AT_ONCE: Final = 8
 # Beyond these, the stream waits in the backlog, and so one worker holds back the others.
 _MOST_QUEUED: Final = 256 << 20
 _MOST_MESSAGES: Final = 100_000
+_MOST_MESSAGE_BYTES: Final = 64 << 20
+_MOST_ACKS_DUE: Final = 100_000  # Beyond this, the oldest are left to the periodic ACK.
 _RETRY_PERIOD: Final = 0.1
 _SETTLING_PATIENCE: Final = 5.0  # Seconds in which some task must end.
 
@@ -47,8 +49,8 @@ class Dispatcher:
         self.refusal = ""  # Why the next unit can never be applied.
         self.garbage = ""  # Why the next bytes are no stream. Another link may bring better ones.
         self.obstacle = ""  # Why a change has to wait.
-        self.is_paused = False  # For the instant of a snapshot, or the switch of a move.
-        self.acks_due: deque[int] = deque()  # The offsets of GETACKs.
+        self.is_paused = False  # For the instant of a snapshot or a move, or for good.
+        self.acks_due: deque[int] = deque(maxlen=_MOST_ACKS_DUE)  # The offsets of GETACKs.
         self.progressed = Wakeup()
         self.stopped = Wakeup()  # See `is_stopped`.
         self.on_progress: Callable[[], None] | None = None
@@ -59,6 +61,7 @@ class Dispatcher:
         self._routes: dict[int, int] = {}
         self._work: deque[Task | Directive] = deque()  # Not empty only behind a change.
         self._messages: deque[Directive] = deque()
+        self._message_bytes = 0
         self._has_more = trio.Event()
 
     @property
@@ -198,7 +201,11 @@ class Dispatcher:
     def _can_split(self) -> bool:
         if self.history is None or self.is_paused or self._work:
             return False
-        is_full = self.lanes.size > _MOST_QUEUED or len(self._messages) > _MOST_MESSAGES
+        is_full = (
+            self.lanes.size > _MOST_QUEUED
+            or len(self._messages) > _MOST_MESSAGES
+            or self._message_bytes > _MOST_MESSAGE_BYTES
+        )
         return not self.is_hungry() and not self.is_stopped() and not is_full
 
     def _split(self) -> None:
@@ -241,6 +248,7 @@ class Dispatcher:
                 return
             else:
                 self._messages.append(work)
+                self._message_bytes += len(work.words[1]) + len(work.words[2])
             self._work.popleft()
 
     def _is_ignored(self, directive: Directive) -> bool:
@@ -260,6 +268,7 @@ class Dispatcher:
             if lane is not None and lane.tasks and lane.tasks[0].start <= message.start:
                 break
             words = self._messages.popleft().words
+            self._message_bytes -= len(words[1]) + len(words[2])
             db = dbs[min(message.db, len(dbs) - 1)] if dbs else message.db
             if words[1] != MESSAGE_CHANNEL:
                 messages.append((scope, db, words))

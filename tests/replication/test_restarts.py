@@ -21,6 +21,7 @@ from support.replication import (
     state,
     syncs,
 )
+from support.resp import encode
 from support.usage import stopped
 from support.workload import Workload
 
@@ -209,6 +210,19 @@ def test_the_replicator_returns_the_memory_of_a_stalled_workers_writes(standby, 
         wait_until(lambda: resident() > before + (140 << 20))
     # The trimmer leaves up to 48 MB in the middle of the heap alone.
     wait_until(lambda: resident() < before + (56 << 20))
+
+
+def test_messages_that_wait_for_a_stalled_worker_take_bounded_memory(standby, scripted):
+    replica, message = standby.wire(), encode("PUBLISH", "news", bytes(1 << 20))
+    replica("CONFIG SET repl-backlog-size 1mb"), replica("REPLICAOF", HOST, scripted.port)
+    scripted.accept(), scripted.send_snapshot()
+    assert 0 in scripted.acks()
+    with stopped(pid_of(standby, "worker-0")):
+        end = scripted.send_commands("SET a 1") + 80 * len(message)
+        for _ in range(80):
+            scripted.send(message)
+        wait_until(lambda: state(replica)["repl_backlog_on_disk"])
+    assert end in scripted.acks()
 
 
 def test_a_stalled_worker_on_the_master_holds_back_no_other(server, master, replica):
