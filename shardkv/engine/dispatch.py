@@ -298,6 +298,8 @@ def account(call: Call, seconds: float) -> None:
 
 def serve_waiters(context: ServerContext) -> None:
     """Run again, oldest first, the blocked commands whose keys have changed."""
+    if context.conditions.loading:  # The keys are as they were at some earlier point of the log.
+        return
     ready = context.keyspace.ready
     while ready:
         changed = list(dict.fromkeys(ready))

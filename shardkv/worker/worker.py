@@ -122,7 +122,7 @@ class Worker(EventLoop):
             self.supervisor.catch_up()  # Requests may have come with those changes.
 
     def before_requests(self) -> None:
-        if self.context.keyspace.ready and not self.context.conditions.loading:
+        if self.context.keyspace.ready:
             serve_waiters(self.context)
 
     def finish_turn(self) -> None:

@@ -71,6 +71,24 @@ def test_its_writes_are_undone_and_nothing_else_is(start, kind, ending):
     assert server.start().wire(1)("GET k") == b"old"
 
 
+def test_blocked_clients_see_nothing_of_the_log_that_is_replayed(start):
+    server = start()
+    runner, other, popper, reader = (server.wire(1) for _ in range(4))
+    assert runner("RPUSH jobs done") == 1
+    runner("EVAL", "for i = 1, 10000 do redis.call('incr', 'n') end", 0)  # A load takes slices.
+    assert [runner("LPOP jobs"), runner("XGROUP CREATE s g $ MKSTREAM")] == [b"done", "OK"]
+    popper.send("BLPOP jobs 0"), reader.send("XREADGROUP GROUP g c BLOCK 0 STREAMS s >")
+    wait_until(lambda: b"blocked_clients:2" in other("INFO clients"))
+    runner.send("EVAL", WRITE + SPIN, 0)
+    wait_until_busy(other)
+    assert [other("SCRIPT KILL FORCE"), runner.read()] == ["OK", UNDONE]
+    while is_error(other("DBSIZE"), "LOADING"):
+        assert other("UNWATCH") == "OK"  # The worker runs this even during a load.
+    assert [other("RPUSH jobs next"), other("XADD s 1-1 f v")] == [1, b"1-1"]
+    assert popper.read() == [b"jobs", b"next"]
+    assert reader.read() == [[b"s", [[b"1-1", [b"f", b"v"]]]]]
+
+
 @ENDINGS
 @pytest.mark.parametrize("first_db", [1, 2], ids=["local", "held"])
 def test_the_whole_transaction_is_undone(start, first_db, ending):
