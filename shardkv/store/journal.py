@@ -334,10 +334,11 @@ class Journal:
         sections = self._sections
         start: int = self._unit_start
         at = len(sections)
-        while at and sections[at - 1] >= start:
+        # The unit before may end just where this one starts, and its mark must stay first.
+        while at and sections[at - 1] >= start and sections[at - 2] != UNIT_END:
             at -= 2
         db: int = sections[at - 2] if at else int(self._first_db)
-        sections[at:at] = [UNIT_START, start, db, start]
+        sections[at:at] = [UNIT_START, start, NO_SECTION_DB if db == UNIT_END else db, start]
         self._begin_section(UNIT_END)
         self._begin_section(self._db)
         self._unit_start = self._effects.size()

@@ -9,6 +9,7 @@ from shardkv.config.tenant import Tenant
 from shardkv.engine.context import ServerContext
 from shardkv.engine.roles import WHOLE_SERVER, role_of
 from shardkv.engine.shared_state import ROLES, TENANTS
+from shardkv.engine.surroundings import Peers
 from shardkv.formats.aof.annotations import workers_of
 from shardkv.ipc.messages import Writes
 from shardkv.net.replicator_link import ReplicatorLink
@@ -30,10 +31,13 @@ from shardkv.store.journal import (
 class Feed(Sink):
     """A tenant's feed has its dbs alone, under its own numbers."""
 
-    def __init__(self, replicator: ReplicatorLink, feed_id: int, tenant: Tenant | None) -> None:
+    def __init__(
+        self, peers: Peers, replicator: ReplicatorLink, feed_id: int, tenant: Tenant | None
+    ) -> None:
         super().__init__(None if tenant is None else frozenset(tenant.dbs))
         self.id = feed_id
         self.tenant = tenant
+        self._peers = peers
         self._replicator = replicator
         self._numbers = {} if tenant is None else {db: at for at, db in enumerate(tenant.dbs)}
         self._last_hold = b""
@@ -54,14 +58,17 @@ class Feed(Sink):
         if self.tenant is not None:
             parties = [worker for worker in parties if worker in self.tenant.workers]
         is_part = len(parties) > 1  # The replicator puts all the parts into one transaction.
+        # Another worker's command arrives as separate steps, so a held worker's batch is one unit.
+        is_held = is_part or self._peers.holding
         out = BytesWriter()
         first_db: i64 = NO_SECTION_DB
         last_db: i64 = NO_SECTION_DB
-        starts_multi = in_multi = multi_is_due = False
+        starts_multi = in_multi = False
+        multi_is_due = is_held and not is_part
         for at, (db, effects) in enumerate(sections):
-            if db == UNIT_START:
-                multi_is_due = not is_part
-            elif db == UNIT_END:
+            if db == UNIT_START and not is_held:
+                multi_is_due = True
+            elif db == UNIT_END and not is_held:
                 out.write(EXEC if in_multi else b"")
                 in_multi = multi_is_due = False
             if db == NO_SECTION_DB or not len(effects):
@@ -82,6 +89,8 @@ class Feed(Sink):
                 write_command(out, b"SWAPDB", [format_int(number), format_int(other)])
             else:
                 out.write(effects)
+        if in_multi:
+            out.write(EXEC)
         if len(out) or is_part:
             barrier = hold if is_part else b""
             data = out.getvalue()
@@ -140,5 +149,5 @@ class Feeds:
         elif old is not None:
             self.has_ended.append(self._by_scope.pop(scope))
         if feed_id:
-            self._by_scope[scope] = Feed(self._replicator, feed_id, tenant)
+            self._by_scope[scope] = Feed(context.peers, self._replicator, feed_id, tenant)
             context.keyspace.journal.add_sink(self._by_scope[scope])

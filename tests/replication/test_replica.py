@@ -15,7 +15,7 @@ from support.replication import (
     streamed,
     syncs,
 )
-from support.resp import Error
+from support.resp import Error, encode
 from support.usage import pids, stopped
 from support.workload import Workload, verify_atomicity
 
@@ -152,6 +152,29 @@ def test_only_work_with_several_effects_is_streamed_as_a_transaction(make_server
     master.send("XREADGROUP GROUP g c STREAMS s >")
     names = [command.split()[0] for command in iter(lambda: streamed(stream, 1)[0], "EXEC")]
     assert names[:3] == ["MULTI", "XGROUP", "XCLAIM"]
+
+
+def test_transactions_that_follow_each_other_in_one_batch_are_each_streamed_whole(server, master):
+    stream = server.wire()
+    attach(stream)
+    transaction = ["MULTI", "INCR a", "INCR b", "EXEC"]
+    commands = ["SET c 1", *transaction * 3, "SET c 2", *transaction]
+    master.socket.sendall(b"".join(encode(*command.split()) for command in commands))
+    assert streamed(stream, 1 + len(commands)) == ["SELECT 0", *commands]
+
+
+@pytest.mark.parametrize("is_script", [False, True])
+def test_work_that_writes_only_on_another_worker_is_streamed_whole(server, master, is_script):
+    stream = server.wire()
+    attach(stream)
+    commands = ["SELECT 1", "INCR a", "SELECT 3", "INCR b"]
+    if is_script:
+        master("EVAL", " ".join("redis.call('{}', '{}')".format(*c.split()) for c in commands), 0)
+    else:
+        master("MULTI"), [master(command) for command in commands], master("EXEC")
+    master("SELECT 3"), master("SET c 1"), master("SET c 2")
+    assert streamed(stream, 6) == ["MULTI", *commands, "EXEC"]
+    assert streamed(stream, 2) == ["SET c 1", "SET c 2"]
 
 
 def test_wait_counts_only_replicas_that_have_applied_the_writes(standby, master, replica):
