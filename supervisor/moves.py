@@ -41,6 +41,7 @@ from functools import partial
 import trio
 
 from shardkv.config.layout import UNUSED, Layout
+from shardkv.config.text import listed
 from shardkv.engine.procedures import DESCRIBE_DBS
 from shardkv.ipc.messages import AwaitDbs, EndMove, Invoke, ReceiveDbs, SendDbs
 from shardkv.ipc.scoreboard import RESTORE_PROGRESS
@@ -385,7 +386,7 @@ class Moves:
         ]
         others = dbs.difference(*(each.dbs for each in tenants))
         names = [*(f"tenant {each.name}" for each in tenants), *(f"db {n}" for n in sorted(others))]
-        return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        return listed(names)
 
 
 def _with_move(layout: Layout, move: Move) -> Layout:

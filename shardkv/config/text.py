@@ -1,5 +1,7 @@
 """Converting between the text in settings and the bytes of files and clients, without loss."""
 
+from collections.abc import Sequence
+
 from shardkv.protocol.words import quote, split_words
 
 
@@ -18,6 +20,11 @@ def split_text(line: str) -> list[str]:
 def join_text(words: list[str]) -> str:
     """The inverse of `split_text`, with quotes only where they are needed."""
     return " ".join(word if _is_bare(word) else to_text(quote(to_bytes(word))) for word in words)
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few names, for a line that a person reads."""
+    return ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
 
 
 def _is_bare(word: str) -> bool:

@@ -23,6 +23,7 @@ from itertools import count
 
 from shardkv.config.assignment import Unit, isolated_workers
 from shardkv.config.kinds import MAX_WORKERS
+from shardkv.config.text import listed
 
 # All times are in seconds.
 WINDOW = 30.0  # For so long a stall counts.
@@ -256,7 +257,3 @@ class _Review:
 
     def _size(self, units: list[Unit]) -> str:
         return f"{sum(self._evidence.sizes.get(unit.name, 0) for unit in units) / (1 << 20):.1f} MB"
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

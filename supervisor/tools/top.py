@@ -18,6 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shardkv.commands.admin.memory_report import human_size
+from shardkv.config.text import listed
 from shardkv_supervisor.tools.activity import Info, activity, parse_info
 from shardkv_supervisor.tools.selection import db_number, db_number_or_name, tenant_name
 from shardkv_supervisor.tools.server_client import add_connection_options, connect
@@ -156,9 +157,8 @@ def _workers(frame: dict[str, Any]) -> Table:
 
 def _move(move: dict[str, Any]) -> Text:
     names = [*(f"tenant {name}" for name in move["tenants"]), *(f"db {db}" for db in move["dbs"])]
-    what = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
     return Text(
-        f"moving {what} from worker {move['from']} to {move['to']}:"
+        f"moving {listed(names)} from worker {move['from']} to {move['to']}:"
         f" {move['phase']}, {move['percent']}% of {human_size(move['used_memory'])}",
         "yellow",
     )

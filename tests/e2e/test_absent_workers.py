@@ -49,7 +49,7 @@ def test_a_log_is_rewritten_beside_a_stuck_worker_and_their_hold_stands(make_ser
         wait_for_jobs(wire)
         assert bases(server)[0] != before[0] and bases(server)[1] is None
     assert info(wire)["aof_last_bgrewrite_status"] == "err"
-    assert not stray_files(server.directory)
+    wait_until(lambda: not stray_files(server.directory))
     if ending == "script kill":
         rewritten = bases(server)[0]
         assert wire("SCRIPT KILL") == "OK"

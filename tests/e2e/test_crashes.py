@@ -39,7 +39,7 @@ def test_killing_everything_loses_no_acknowledged_write(make_server, policy):
             time.sleep(rng.uniform(0, 0.02))  # this picks the moment; it waits for nothing
             server.kill()
         workload.verify(server.start().wire())
-        assert not stray_files(server.directory)
+        wait_until(lambda: not stray_files(server.directory))
 
 
 def test_killing_a_conversion_loses_nothing(server):
@@ -52,7 +52,7 @@ def test_killing_a_conversion_loses_nothing(server):
         wait_until(lambda step=step: step in server.log() or "Ready" in server.log())
         server.kill()
     workload.verify(server.start().wire())
-    assert not stray_files(server.directory)
+    wait_until(lambda: not stray_files(server.directory))
 
 
 def test_a_snapshot_is_one_instant_and_a_killed_save_leaves_it_whole(make_server):
@@ -72,7 +72,7 @@ def test_a_snapshot_is_one_instant_and_a_killed_save_leaves_it_whole(make_server
     wire = server.start().wire()
     assert wire("EXISTS unsaved") == 0
     assert all(count >= before[name] for name, count in verify_atomicity(wire).items())
-    assert not stray_files(server.directory)
+    wait_until(lambda: not stray_files(server.directory))
 
 
 def test_workers_killed_under_load_come_back_with_everything(server):
@@ -160,7 +160,7 @@ def test_without_a_log_a_moved_key_outlives_a_worker_in_one_db(make_server, vict
         assert info(bystander)["shard_rollbacks"] == deaths
     assert f"worker-{victim} goes back to its last snapshot" in server.log()
     assert bystander("SAVE") == "OK"
-    assert not stray_files(server.directory)
+    wait_until(lambda: not stray_files(server.directory))
 
 
 def test_without_a_log_a_deleted_key_does_not_get_in_a_moved_ones_way(make_server):

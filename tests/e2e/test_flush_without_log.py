@@ -10,6 +10,7 @@ from support.disks import (
     wait_for_jobs,
     wait_for_worker,
 )
+from support.processes import wait_until
 
 SLOW = "CONFIG SET rdb-key-save-delay 100000000"
 FAST = "CONFIG SET rdb-key-save-delay 0"
@@ -70,7 +71,7 @@ def test_a_job_from_before_the_flush_finishes_and_brings_nothing_back(server, jo
 def test_a_later_snapshot_replaces_the_record(server):
     host, _, shop = fill(server)
     assert [host("SAVE"), shop("FLUSHALL"), shop("SET new v"), host("SAVE")] == ["OK"] * 4
-    assert not stray_files(server.directory)
+    wait_until(lambda: not stray_files(server.directory))
     server.kill()
     assert shop_of(server.start())("KEYS *") == [b"new"]
 
@@ -94,7 +95,7 @@ def test_old_logs_are_not_continued_after_a_flush(server):
     assert [host("CONFIG SET appendonly no"), shop("FLUSHALL")] == ["OK", "OK"]
     server.kill()
     assert shop_of(server.start("--appendonly", "yes"))("SET new v") == "OK"
-    assert not stray_files(server.directory)
+    wait_until(lambda: not stray_files(server.directory))
     server.kill()
     assert sizes(server.start("--appendonly", "yes")) == [1, 1, 1]
     assert shop_of(server)("KEYS *") == [b"new"]

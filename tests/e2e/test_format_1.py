@@ -9,6 +9,7 @@ from shardkv.engine.registry import load_commands
 from support.datasets import FIXTURES
 from support.disks import WatchedDisk, stray_files, wait_for_jobs
 from support.power_cuts import disks_after_each, keys_after_start
+from support.processes import wait_until
 
 CASES = sorted(path.name for path in (FIXTURES / "shardkv-0.2.0").iterdir())
 KEYS = [[b"even"], [b"moved", b"odd"], [b"swapped"], [], []]
@@ -27,7 +28,7 @@ def test_it_opens_whole_and_is_converted(make_server, case):
     shutil.copytree(FIXTURES / "shardkv-0.2.0" / case, server.directory, dirs_exist_ok=True)
     assert_whole(server.start("--appendonly", "no" if "no-log" in case else "yes"))
     assert json.loads((server.directory / "manifest").read_bytes())["format"] == 2
-    assert not stray_files(server.directory)
+    wait_until(lambda: not stray_files(server.directory))
     server.kill()
     assert_whole(server.start())
 

@@ -166,7 +166,7 @@ def test_a_failed_rewrite_keeps_the_old_set(make_server):
     wait_for_jobs(wire)
     assert info(wire)["aof_last_bgrewrite_status"] == "err"
     assert manifest_of(server.directory).shards[1].base is None
-    assert not stray_files(server.directory)
+    wait_until(lambda: not stray_files(server.directory))
     assert wire("SET later v") == "OK"
     server.kill()
     assert server.start().wire(1)("EXISTS large later") == 2

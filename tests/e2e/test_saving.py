@@ -60,7 +60,7 @@ def test_jobs_exclude_each_other_across_the_server(server):
     even(FAST)
     assert odd.read() == "OK"
     assert (info(even)["rdb_saves"], info(even)["aof_rewrites"]) == (3, 3)
-    assert not stray_files(server.directory)
+    wait_until(lambda: not stray_files(server.directory))
 
 
 def test_flushall_aborts_a_background_save_and_is_saved_itself(make_server):
@@ -127,7 +127,7 @@ def test_restarts_with_other_settings_keep_every_key_and_deadline(server):
         assert how == signal.SIGKILL or not living_processes(server)
         wire = server.start(*flags.split()).wire()
         assert dataset(wire) == expected, flags
-        assert not stray_files(server.directory)
+        wait_until(lambda: not stray_files(server.directory))
 
 
 def test_appendonly_switches_while_serving(make_server):

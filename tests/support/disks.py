@@ -20,8 +20,12 @@ def copy_sample(directory):
 
 
 def files_in(directory):
+    return {name: (directory / name).read_bytes() for name in _names_in(directory)}
+
+
+def _names_in(directory):
     paths = [path for path in directory.rglob("*") if path.is_file() and path.name != "lock"]
-    return {str(path.relative_to(directory)): path.read_bytes() for path in paths}
+    return {str(path.relative_to(directory)) for path in paths}
 
 
 def manifest_of(directory):
@@ -29,9 +33,10 @@ def manifest_of(directory):
 
 
 def stray_files(directory):
+    """A running server has some for a moment, whenever it replaces its manifest."""
     manifest = manifest_of(directory)
     named = {f"shard-{n}/{name}" for n in range(manifest.workers) for name in manifest.names(n)}
-    return set(files_in(directory)) - named - {"manifest", *manifest.published}
+    return _names_in(directory) - named - {"manifest", *manifest.published}
 
 
 def edit(path, change):
