@@ -18,6 +18,7 @@ from shardkv.commands.admin.stats_collector import report_for
 from shardkv.config.assignment import Unit, isolated_workers
 from shardkv.config.errors import ConfigError
 from shardkv.config.layout import Layout
+from shardkv.config.text import listed
 from shardkv.engine.procedures import DESCRIBE_DBS
 from shardkv.engine.shared_state import CONDITIONS, SETTINGS
 from shardkv.ipc.messages import Stalled
@@ -168,7 +169,7 @@ class Steward:
         def plan(layout: Layout) -> None:
             taken.extend([each for each in self._decisions() if each.units][:1])
             for decision in taken:
-                names = policy.listed([unit.name for unit in decision.units])
+                names = listed([unit.name for unit in decision.units])
                 _log.warning(
                     "auto-isolate: moving %s to worker %d: %s",
                     names,
