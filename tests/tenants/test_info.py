@@ -63,7 +63,7 @@ def test_nothing_of_the_host_shows(server, host, shop):
 
 
 def test_a_tenant_has_every_field_of_redis_that_the_host_has(host, shop):
-    of_shardkv = ("shard", "proxy_", "tenant", "python_", "cmdstat_", "latency_")
+    of_shardkv = ("shard", "move", "proxy_", "tenant", "python_", "cmdstat_", "latency_")
     missing = info(host).keys() - info(shop).keys()
     assert [name for name in missing if not name.startswith(of_shardkv)] == []
 
