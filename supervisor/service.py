@@ -54,8 +54,8 @@ from shardkv_supervisor.persistence.recovery import Recovery
 from shardkv_supervisor.persistence.save_rules import Job
 from shardkv_supervisor.persistence.scheduler import Saves
 from shardkv_supervisor.persistence.stored_layout import layout_at_start, shards_to_keep
+from shardkv_supervisor.placing.controller import PlacementController
 from shardkv_supervisor.placing.placer import Placer, placement_directive
-from shardkv_supervisor.placing.steward import Steward
 from shardkv_supervisor.replication.control import Replication
 from shardkv_supervisor.server_commands import (
     answering_failure,
@@ -82,7 +82,7 @@ class Service:
     _transfers: Transfers
     _growth: Growth
     _placer: Placer
-    _steward: Steward
+    _controller: PlacementController
 
     def __init__(
         self,
@@ -158,7 +158,7 @@ class Service:
                 self._placer = Placer(
                     self, self._fleet, self._directory, self.tenants, self.moves, self._growth
                 )
-                self._steward = Steward(self, self._fleet, self._placer)
+                self._controller = PlacementController(self, self._fleet, self._placer)
                 await self._nursery.start(self._obey_signals)
                 self._nursery.start_soon(self._watch_memory)
                 self._nursery.start_soon(self._serve_metrics)
@@ -167,7 +167,7 @@ class Service:
                 self._nursery.start_soon(backups.history.retention.watch)
                 if on_ready is not None:
                     on_ready()
-                self._nursery.start_soon(self._steward.run, self._nursery)
+                self._nursery.start_soon(self._controller.run, self._nursery)
                 await self.persistence.watch()
         except* FatalError as failures:
             raise _first_of(failures) from None
@@ -359,7 +359,7 @@ class Service:
                     count = partial(self.replication.count, message.tenant, message.synced)
                     in_task(_answer, child, message.ticket, count)
                 case m.Stalled():
-                    self._steward.note_stalls(child.number, message)
+                    self._controller.note_stalls(child.number, message)
                 case m.Unloaded():
                     self._reload_soon(child)
                 case m.SyncFailed():

@@ -381,7 +381,7 @@ class Milestone(NamedTuple):
     """From the source to the target. It has caught up (attempt 0), or the dbs are frozen."""
 
     attempt: int
-    luggage: Any  # See worker/luggage.py.
+    state: Any  # See worker/db_state.py.
 
 
 # Between the proxy and a worker.

@@ -21,9 +21,9 @@ from shardkv.protocol.reply import encode_command
 from shardkv.runtime.slices import in_slices
 from shardkv.store.access_clocks import set_clocks
 from shardkv.store.database import Database
+from shardkv.worker.db_state import take_positions
 from shardkv.worker.departure import GLANCE, SLICE_SECONDS
 from shardkv.worker.housekeeping import sync_in_thread
-from shardkv.worker.luggage import take_positions
 from shardkv.worker.worker import Worker
 
 _REPLAY_STEP = 8192
@@ -45,7 +45,7 @@ class Arrival:
         """`context` is one for replay, whose dbs are empty."""
         self.order = order
         self.reached = -1  # The attempt of the last milestone, all before which is on disk.
-        self.luggage: Any = None
+        self.state: Any = None
         self.progressed = trio.lowlevel.ParkingLot()
         self._worker = worker
         self._link = link
@@ -110,9 +110,9 @@ class Arrival:
 
     async def _take_milestone(self, milestone: Milestone) -> None:
         if milestone.attempt:
-            take_positions(self._worker, milestone.luggage, self.order)
+            take_positions(self._worker, milestone.state, self.order)
         await self._sync()
-        self.reached, self.luggage = milestone.attempt, milestone.luggage
+        self.reached, self.state = milestone.attempt, milestone.state
         self.progressed.unpark_all()
 
     def _present_log(self) -> AppendLog | None:

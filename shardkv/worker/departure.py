@@ -86,10 +86,10 @@ class Departure:
             await self._flush()
             await trio.sleep(GLANCE)
 
-    def finish(self, attempt: int, luggage: Any) -> None:
+    def finish(self, attempt: int, state: Any) -> None:
         """The dbs are frozen. This sends at once what it can, since the next turn may be long."""
         if not self.is_stopped:
-            self._milestone = Milestone(attempt, luggage)
+            self._milestone = Milestone(attempt, state)
             self._send_backlog()
             self._link.flush()
 

@@ -22,7 +22,7 @@ from shardkv.net.loop_driver import LoopDriver
 from shardkv.persistence.loader import bare_context
 from shardkv.protocol.errors import ReplyError
 from shardkv.store.database import Database
-from shardkv.worker import luggage
+from shardkv.worker import db_state
 from shardkv.worker.arrival import Arrival, flushes_of
 from shardkv.worker.connections import WorkerConnection
 from shardkv.worker.departure import Departure
@@ -191,7 +191,7 @@ class WorkerMoves:
     def _freeze(self, dbs: list[Database], attempt: int) -> None:
         worker = self._worker
         if self._departure is not None:
-            self._departure.finish(attempt, luggage.pack(worker, dbs))
+            self._departure.finish(attempt, db_state.pack(worker, dbs))
         self._frozen |= {db.index: db for db in dbs}
         self._frozen_unlogged = worker.log_writer.membership.unlogged
         worker.context.namespaces.detach(dbs)
@@ -217,14 +217,14 @@ class WorkerMoves:
         self._worker.log_writer.add_dbs(indexes, frozenset(unlogged))
         if arrived and arrival is not None:
             context.keyspace.journal.changes += 1
-            luggage.unpack(context, arrival.luggage)
+            db_state.unpack(context, arrival.state)
         if context.conditions.loading:  # It is about to load its files again.
             self._worker.log_writer.clear_for_load(dbs)
 
     def _release(self, dbs: list[Database]) -> None:
         worker = self._worker
         context = worker.context
-        luggage.forget(context, dbs)
+        db_state.forget(context, dbs)
         for db in dbs:
             del self._frozen[db.index]
             context.keyspace.discard(db)

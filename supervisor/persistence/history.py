@@ -26,7 +26,7 @@ from shardkv.persistence.past import Survey, generation_of, rebuild, survey
 from shardkv.protocol.errors import TENANT_DELETED, ReplyError
 from shardkv.store.database import Database
 from shardkv.store.snapshot import Snapshot
-from shardkv_supervisor.children.errand import run_errand
+from shardkv_supervisor.children.child_call import call_in_child
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
 from shardkv_supervisor.persistence.directory import DataDirectory
@@ -125,7 +125,7 @@ class History:
         live = [self._order(s) for s in _segments_of(reach, dbs) if s.until == FOREVER]
         paths = [path for order in live for path in (order.base, *order.logs) if path]
         with self._directory.keeping(paths):
-            return await run_errand("history", work, fds)
+            return await call_in_child("history", work, fds)
 
     def _order(self, segment: Segment) -> Load:
         directory = self._directory

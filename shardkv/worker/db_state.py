@@ -14,14 +14,14 @@ from shardkv.ipc.messages import ReceiveDbs
 from shardkv.store.database import Database
 from shardkv.worker.worker import Worker
 
-Luggage = dict[str, Any]
+DbState = dict[str, Any]
 
 _DB_COUNTERS = ("commands", "hits", "misses", "expired", "expired_fields", "evicted")
 # With more tracked keys than this, the caches of the db are invalidated, to keep the switch short.
 _MOST_TRACKED = 4096
 
 
-def pack(worker: Worker, dbs: list[Database]) -> Luggage:
+def pack(worker: Worker, dbs: list[Database]) -> DbState:
     context = worker.context
     namespaces = {_namespace_of(context, db) for db in dbs}
     scopes = {followed_scope(context.shared, each.tenant) for each in namespaces}
@@ -36,18 +36,18 @@ def pack(worker: Worker, dbs: list[Database]) -> Luggage:
     }
 
 
-def take_positions(worker: Worker, luggage: Luggage, order: ReceiveDbs) -> None:
+def take_positions(worker: Worker, state: DbState, order: ReceiveDbs) -> None:
     """They must be in the log before the manifest gives the dbs to this worker."""
-    for scope, position in luggage["positions"].items():
+    for scope, position in state["positions"].items():
         follows = role_of(worker.context.shared, scope).follows  # It may have just been promoted.
         at = tuple(position) if position is not None and follows else None
         worker.replication.take_position(scope, at, may_log=not order.unlogged)
     worker.log_writer.commit()
 
 
-def unpack(context: ServerContext, luggage: Luggage) -> None:
+def unpack(context: ServerContext, state: DbState) -> None:
     """The dbs are this worker's now."""
-    for index, (counters, watches, tracked) in luggage["dbs"].items():
+    for index, (counters, watches, tracked) in state["dbs"].items():
         db = context.keyspace.database(index)
         for name, count in zip(_DB_COUNTERS, counters, strict=True):
             setattr(db.stats, name, count)
@@ -58,7 +58,7 @@ def unpack(context: ServerContext, luggage: Luggage) -> None:
         for key, readers in tracked:
             for reader in readers:
                 _namespace_of(context, db).notifier.tracked.remember(index, key, reader)
-    for tenant, (stats, seconds, slow_commands) in luggage["tenants"].items():
+    for tenant, (stats, seconds, slow_commands) in state["tenants"].items():
         namespace = context.namespaces.of(tenant)
         namespace.stats.take_over(stats)
         for index, used in seconds.items():

@@ -28,7 +28,7 @@ _PR_SET_PDEATHSIG = 1
 _NICENESS = 5
 
 
-async def run_errand(name: str, work: Callable[[], Any], descriptors: list[int]) -> Any:
+async def call_in_child(name: str, work: Callable[[], Any], descriptors: list[int]) -> Any:
     """Returns what `work` does, which must be msgpack data. Cancelling this kills the child."""
     ours, theirs = socket.socketpair()
     with ours, theirs:

@@ -41,7 +41,7 @@ _SIZE_LIFE = 5.0
 _COMPLAINT_PERIOD = 600.0
 
 
-class Steward:
+class PlacementController:
     def __init__(self, server: Server, fleet: Fleet, placer: Placer) -> None:
         self._server = server
         self._fleet = fleet
