@@ -66,7 +66,7 @@ _PATIENCES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)  # Seconds for the target, in e
 _LOCK_PATIENCE = 2.0
 _MOST_STARTS = 10
 _WATCH_PERIOD = 0.1
-_MEMORY_FACTOR = 1.25  # The copy, and what the snapshot and the tail keep at the source.
+_MEMORY_FACTOR = 1.75  # The copy, and what the snapshot and the tail keep at the source.
 _MEMORY_RESERVE = 16 << 20
 
 Change = Callable[[Layout], None]
