@@ -222,8 +222,8 @@ class Tenants:
             layout.delete(name)
             unlogged = layout.applied_to(shared.settings).unlogged_dbs()
             # Dbs that go back to the host are not retired, so no load may bring their keys back.
-            must_empty = self._has_dbs_of_host(tenant)
-            async with self._saves().emptied(tenant) if must_empty else contextlib.nullcontext():
+            emptied = self._saves().emptied(tenant.dbs)
+            async with emptied if self._has_dbs_of_host(tenant) else contextlib.nullcontext():
                 await self._commit(layout, unlogged, set(), attach=False)
                 del self._by_id[tenant.id]
                 self._scripts.pop(tenant.id, None)

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 
 import trio
 
-from shardkv.config.tenant import Tenant
-from shardkv.engine.procedures import FLUSH_OWNED
+from shardkv.engine.procedures import CLEAR_DB
 from shardkv.engine.scripts.libraries import library_codes
 from shardkv.ipc.messages import Step, SwitchLog, SwitchMoveLog
 from shardkv.persistence.files import describe
@@ -194,25 +193,29 @@ class Jobs:
                 await record_flush(self._directory, dbs)
 
     @contextlib.asynccontextmanager
-    async def emptied(self, tenant: Tenant) -> AsyncIterator[None]:
-        """Flush a tenant durably, and keep its workers paused so that it stays empty.
+    async def emptied(self, dbs: list[int]) -> AsyncIterator[None]:
+        """Flush dbs durably, and keep their workers paused so that they stay empty.
 
         Raises ReplyError.
         """
-        holds = self._holds
-        async with holds.stopped(sorted(set(tenant.workers)), writes=True) as hold:
+        holds, placement = self._holds, self._fleet.placement
+        owners = [placement[db] for db in dbs]
+        async with holds.stopped(sorted(set(owners)), writes=True) as hold:
+            if owners != [self._fleet.placement[db] for db in dbs]:
+                raise ReplyError(b"TRYAGAIN The dbs have just moved to another worker")
             if failure := hold.log_failure():
                 raise ReplyError(failure)
             with trio.CancelScope(shield=True):  # A hold that has written must be finished.
                 now = int(time.time() * 1000)
                 for child in list(hold.stops):
-                    flush = child.request(Step, FLUSH_OWNED.name, [tenant.id], now)
-                    hold.error = (await hold.step(child, flush)).error or hold.error
+                    for db in (db for db in dbs if placement[db] == child.number):
+                        flush = child.request(Step, CLEAR_DB.name, [db, 0, 0], now)
+                        hold.error = (await hold.step(child, flush)).error or hold.error
                 hold.error = await holds.commits.finish(list(hold.stops), hold.writers, hold.error)
             if hold.error:
                 raise ReplyError(hold.error)
             try:
-                await self.record_flush(tenant.dbs)
+                await self.record_flush(dbs)
                 for child in hold.stops:
                     await self._directory.sync_logs(child.number)
             except OSError as error:

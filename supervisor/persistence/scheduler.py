@@ -37,7 +37,6 @@ from functools import partial
 
 import trio
 
-from shardkv.config.tenant import Tenant
 from shardkv.persistence.files import describe
 from shardkv.protocol.errors import ReplyError
 from shardkv_supervisor.children.fleet import Fleet
@@ -241,8 +240,8 @@ class Saves:
             self._coordinator.schedule(Job.SAVE)
         self._start_what_is_due()
 
-    def emptied(self, tenant: Tenant) -> contextlib.AbstractAsyncContextManager[None]:
-        return self._jobs.emptied(tenant)
+    def emptied(self, dbs: list[int]) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._jobs.emptied(dbs)
 
     def save_soon(self) -> None:
         """The data has been replaced, and no log has that."""

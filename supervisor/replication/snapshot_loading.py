@@ -1,7 +1,7 @@
 """Loading a master's snapshot on a replica, which serves its old data until the last moment.
 
     1. Read the tenants and libraries at the start of the file, and check them.
-    2. Create the tenants that are new, so that their dbs exist.
+    2. Create the tenants that are new, so that their dbs exist. A db that changes hands is emptied.
     3. Every worker stages its dbs beside the old ones, and logs them.
     4. Delete the tenants that the master lacks, and swap all the dbs in under one hold.
     5. Install the libraries.
@@ -161,10 +161,20 @@ class SnapshotLoading:
                 tenant.name in records and records[tenant.name].dbs[: len(tenant.dbs)] != tenant.dbs
             )
         ]
-        if in_the_way:
+        # A db of the host's range keeps its keys when it changes hands, and those are another's.
+        here = {db: tenant.name for tenant in self._server.tenants.all() for db in tenant.dbs}
+        changing_hands = [
+            db
+            for db, name in owners.items()
+            if db < self._fleet.layout.databases and here.get(db) != name
+        ]
+        if in_the_way or changing_hands:
             await _count_keys(fd, math.inf)  # Which verifies the file.
         if not all(map(self._definitions.is_mirrored, records.values())):
             await self._forget_positions()
+        if changing_hands:
+            async with self._saves.emptied(changing_hands):
+                pass
         for name in in_the_way:
             await self._server.tenants.delete(name, force=True)
         for record in records.values():

@@ -193,3 +193,19 @@ def test_min_replicas_reaches_a_tenant_that_exists(server, master, last):
     assert shop("SET a 2").text.startswith("NOREPLICAS")
     assert master("CONFIG SET min-replicas-to-write 0") == "OK"
     assert shop("SET a 3") == "OK"
+
+
+@pytest.mark.parametrize("was_a_tenants", [True, False])
+def test_a_full_sync_never_shows_a_tenant_the_keys_that_its_db_had_here(
+    make_server, standby, was_a_tenants
+):
+    replica = standby.wire(3)
+    replica("SET secret 1"), replica("SELECT 0"), replica("SET own 1")
+    if was_a_tenants:
+        add(standby, "blog", "dbs=3")
+    source = make_server("--databases", 32).start()
+    add(source, "shop", "dbs=3")("SET k v")
+    source.wire(20)("SET beyond 1")  # So the sync fails after it has made the tenant.
+    replica("REPLICAOF", HOST, source.port)
+    wait_until(lambda: state(replica)["master_link_halted"])
+    assert (standby.login("shop")("KEYS *"), replica("GET own")) == ([], b"1")
