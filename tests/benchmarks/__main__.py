@@ -36,6 +36,9 @@ def main():
     for row in all_rows(contenders[0], options.seconds):
         if not re.search(options.pattern, f"{row.group}: {row.name}"):
             continue
+        if missing := row.what_is_missing():
+            print(f"Skipping '{row.name}': {missing}.", file=sys.stderr)
+            continue
         if not results or results[-1].row.group != row.group:
             print(report.table_head(row.group, [contender.name for contender in contenders]))
         # Alternating spreads the machine's noise over all of them.

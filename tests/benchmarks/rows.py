@@ -7,6 +7,7 @@ from functools import partial
 import pauses
 import replicas
 import scenarios as s
+from applications import APPLICATIONS, cpu_per_job
 from families import WAYS, cpu_per_command
 from load import small_strings
 from workloads import MOVE_ACROSS_WORKERS, WAYS_IN, WORKLOADS
@@ -18,6 +19,7 @@ class Row:
     name: str
     unit: str
     measure: Callable
+    what_is_missing: Callable = lambda: None  # If it says anything, the row is skipped.
 
 
 def _members(command, *before):
@@ -98,6 +100,10 @@ def all_rows(shardkv, seconds):
         "replication", "Peak in a full sync under writes", "x before", replicas.full_sync_peak
     )
     yield Row("replication", "SET and WAIT 1, round trip", "µs", replicas.wait_round_trip)
+
+    for application in APPLICATIONS:
+        measure = partial(cpu_per_job, application=application)
+        yield Row("applications", application.name, "µs CPU", measure, application.what_is_missing)
 
     for workload in WORKLOADS:
         measure = partial(cpu_per_command, workload=workload, seconds=seconds)
