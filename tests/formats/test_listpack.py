@@ -5,12 +5,13 @@ from shardkv.formats.errors import FormatError
 from shardkv.formats.rdb.encoding import write_string
 from shardkv.formats.rdb.listpack import ListpackWriter, read_listpack
 from shardkv.formats.source import source_of
+from shardkv.store.types.packed import unpack
 
 
 def parse_listpack(data):
     out = BytesWriter()
     write_string(out, data)
-    return read_listpack(source_of(out.getvalue()))
+    return unpack(read_listpack(source_of(out.getvalue())))
 
 
 def packed(items):

@@ -56,6 +56,11 @@ def read_count(source: Source) -> i64:
 
 
 def read_string(source: Source) -> bytes:
+    end = short_string_end(source.buffer, source.at)
+    if end:
+        start = source.at + 1
+        source.at = end
+        return source.buffer[start:end]
     first = source.byte()
     if first < _INT_8:
         return source.take(_length_after(source, first))
@@ -68,6 +73,18 @@ def read_string(source: Source) -> bytes:
     if first == _LZF:
         return _read_compressed(source)
     raise source.corrupt("unknown string encoding")
+
+
+def short_string_end(buffer: bytes, at: i64) -> i64:
+    """The end of the string at `at`, or 0 unless it is short, plain and wholly in the buffer.
+
+    Such a string is a length byte and the data, and so is a packed item as it stands.
+    """
+    size: i64 = len(buffer)
+    if at >= size:
+        return 0
+    length: i64 = buffer[at]
+    return at + 1 + length if length < _LENGTH_14 and at + length < size else i64(0)
 
 
 def _length_after(source: Source, first: i64) -> i64:

@@ -1,14 +1,23 @@
 """Redis's listpack: a header, items that each end in their own size, and an end mark."""
 
+import math
 from typing import Final, final
 
-from librt.strings import BytesWriter, read_u16_le, read_u32_le, write_u16_le, write_u32_le
+from librt.strings import (
+    BytesWriter,
+    read_u16_le,
+    read_u32_le,
+    write_f64_le,
+    write_u16_le,
+    write_u32_le,
+)
 from mypy_extensions import i64, mypyc_attr, u8, u16, u32
 
 from shardkv.formats.errors import FormatError
 from shardkv.formats.rdb.encoding import read_string
 from shardkv.formats.source import Source
-from shardkv.protocol.numbers import as_int, format_int
+from shardkv.protocol.numbers import as_float, as_int, write_int
+from shardkv.store.types.packed import LONGEST_ITEM, write_span_as_item
 
 _HEADER_SIZE: Final = 6
 _UNCOUNTED: Final = 0xFFFF
@@ -21,13 +30,28 @@ _INT_64: Final = 0xF4
 _END: Final = 0xFF
 
 
-def read_listpack(source: Source) -> list[bytes]:
-    """Read the RDB string that holds a listpack. Its integers come back as decimal text."""
+def read_listpack(source: Source) -> bytes:
+    """Read the RDB string that holds a listpack, as packed items. Integers become decimal text."""
     reader = ListpackReader(source, read_string(source), "malformed listpack")
-    items: list[bytes] = []
+    out = BytesWriter()
     while reader.has_more():
-        items.append(reader.string())
-    return items
+        reader.copy(out)
+    return out.getvalue()
+
+
+def read_scored_listpack(source: Source) -> bytes:
+    """Read a listpack of members and scores, as the records of a sorted set."""
+    reader = ListpackReader(source, read_string(source), "malformed listpack")
+    out = BytesWriter()
+    while reader.has_more():
+        reader.copy_scored(out)
+    return out.getvalue()
+
+
+def score_in(text: bytes) -> float:
+    """NaN if it is not a number."""
+    score = as_float(text)
+    return math.nan if score is None else score
 
 
 @final
@@ -57,13 +81,37 @@ class ListpackReader:
             raise self.malformed()
         return False
 
-    def string(self) -> bytes:
+    def skip(self) -> None:
+        self._advance()
+
+    def copy(self, out: BytesWriter) -> None:
+        """Append the next item as a packed item."""
         first, start, end = self._advance()
-        if _is_string(first):
-            return self._data[start:end]
-        return format_int(_integer_at(self._data, first, start, end))
+        _write_item(out, self._data, first, start, end)
+
+    def copy_scored(self, out: BytesWriter) -> None:
+        """Append the next two items, a member and its score, as a record of a sorted set."""
+        data = self._data
+        first, start, end = self._advance()
+        score_first, score_start, score_end = self._advance()
+        if _is_string(score_first):
+            write_f64_le(out, score_in(data[score_start:score_end]))
+        else:
+            write_f64_le(out, float(_integer_at(data, score_first, score_start, score_end)))
+        _write_item(out, data, first, start, end)
 
     def integer(self) -> i64:
+        # Most of a stream's node is small numbers. Each is one byte, and then its size, which is 1.
+        at = self._at
+        if at + 1 < self._last:
+            small = i64(read_u16_le(self._data, at)) ^ 0x100
+            if small < _STRING_6:
+                self._at = at + 2
+                self.taken += 1
+                return small
+        return self._any_integer()
+
+    def _any_integer(self) -> i64:
         first, start, end = self._advance()
         if not _is_string(first):
             return _integer_at(self._data, first, start, end)
@@ -78,7 +126,7 @@ class ListpackReader:
         at = self._at
         first: i64 = data[at]
         start, end = _payload_bounds(data, at, first)
-        if end >= self._last:
+        if end >= self._last or end - start > LONGEST_ITEM:
             raise self.malformed()
         # Before Redis 8, a size that exactly filled its bytes was written with a leading zero byte.
         self._at = end + _back_length_size(end - at) + (i64(1) if data[end] == 0 else i64(0))
@@ -86,6 +134,16 @@ class ListpackReader:
             raise self.malformed()
         self.taken += 1
         return first, start, end
+
+
+def _write_item(out: BytesWriter, data: bytes, first: i64, start: i64, end: i64) -> None:
+    if _is_string(first):
+        write_span_as_item(out, data, start, end)
+        return
+    at: i64 = len(out)
+    out.append(0)
+    write_int(out, _integer_at(data, first, start, end))
+    out[at] = u8(i64(len(out)) - at - 1)
 
 
 def _is_string(first: i64) -> bool:

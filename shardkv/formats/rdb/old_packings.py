@@ -1,4 +1,4 @@
-"""Ziplists, zipmaps and intsets: packed forms that we read and never write."""
+"""Ziplists and zipmaps: packed forms that we read and never write."""
 
 from typing import Final
 
@@ -16,18 +16,6 @@ _UNCOUNTED: Final = 0xFFFF
 _ZIPLIST_HEADER: Final = 10
 _ZIPLIST_INTEGER_SIZES: Final = {0xFE: 1, 0xC0: 2, 0xF0: 3, 0xD0: 4, 0xE0: 8}
 _ZIPLIST_ZERO: Final = 0xF1  # Each number from 0 to 12 has an encoding byte of its own.
-_INTSET_HEADER: Final = 8
-
-
-def read_intset(source: Source) -> list[bytes]:
-    data = read_string(source)
-    size: i64 = len(data)
-    if size >= _INTSET_HEADER:
-        width = i64(read_u32_le(data, 0))
-        if width in (2, 4, 8) and size == _INTSET_HEADER + width * i64(read_u32_le(data, 4)):
-            starts = range(_INTSET_HEADER, len(data), int(width))
-            return [format_int(signed_at(data, at, width)) for at in starts]
-    raise source.corrupt("malformed intset")
 
 
 def read_ziplist(source: Source) -> list[bytes]:

@@ -46,7 +46,7 @@ def read_stream(source: Source, rdb_type: i64, stream: Stream, wanted: bool) -> 
     """Fill an empty stream, a slice at a time. One that is not wanted gets no entries."""
     for _node in range(read_count(source)):
         if wanted:
-            read_node(source, stream.entries, stream.limits)
+            read_node(source, stream.entries)
         else:
             read_string(source)
             read_string(source)

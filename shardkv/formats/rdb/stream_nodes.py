@@ -7,14 +7,14 @@ values (or a count, then names and values), and the number of items that all thi
 
 from typing import Final
 
+from librt.strings import BytesWriter
 from mypy_extensions import i64, u64
 
 from shardkv.formats.rdb.encoding import read_string
 from shardkv.formats.rdb.listpack import ListpackReader, ListpackWriter
 from shardkv.formats.source import Source
 from shardkv.protocol.numbers import INT64_MAX
-from shardkv.store.limits import Limits
-from shardkv.store.types.stream.entries import Entries, EntryCursor
+from shardkv.store.types.stream.entries import ChunkWriter, Entries, EntryCursor
 from shardkv.store.types.stream.id import RAW_ID_SIZE, U64_MAX, StreamId, before, raw_id_at
 
 _DELETED: Final = 1
@@ -25,8 +25,8 @@ _MOST_EXPANSION: Final = 128
 _SMALL: Final = 1 << 61  # Two numbers below this can be added without overflow.
 
 
-def read_node(source: Source, entries: Entries, limits: Limits) -> None:
-    """Add the live entries of the next node."""
+def read_node(source: Source, entries: Entries) -> None:
+    """Add the live entries of the next node. As in Redis, they stay together in one chunk."""
     raw_base = read_string(source)
     if len(raw_base) != RAW_ID_SIZE:
         raise source.corrupt("a stream node's key is not an id")
@@ -35,34 +35,37 @@ def read_node(source: Source, entries: Entries, limits: Limits) -> None:
     items = ListpackReader(source, node, "malformed stream node")
     live = _count(items, node)
     total = live + _count(items, node)
-    usual: list[bytes] = []  # The node's field names, each followed by a place for its value.
-    for _name in range(_count(items, node)):
-        usual += [items.string(), b""]
+    usual = _count(items, node)
+    names = BytesWriter()
+    for _name in range(usual):
+        items.copy(names)
     if items.integer() != 0:
         raise items.malformed()
-    if len(b"".join(usual)) * int(live) > _MOST_EXPANSION * len(node):
+    if (len(names) - int(usual)) * int(live) > _MOST_EXPANSION * len(node):
         raise source.corrupt("a stream node shares very long field names among too many entries")
     expected = entries.length + live
+    writer = ChunkWriter(entries, names.getvalue())
     for _entry in range(total):
         start = items.taken
         flags = items.integer()
         ms = _shifted(base[0], items.integer())
         entry_id = ms, _shifted(base[1], items.integer())
-        if flags & _USUAL_NAMES:
-            pairs = usual
-            for at in range(i64(1), i64(len(pairs)), 2):
-                pairs[at] = items.string()
+        named = flags & _USUAL_NAMES == 0
+        count = _count(items, node) * 2 if named else usual
+        if flags & _DELETED:
+            for _item in range(count):
+                items.skip()
+        elif before(writer.last, entry_id):
+            writer.begin(entry_id)
+            for _item in range(count):
+                items.copy(writer.out)
+            writer.end(named)
         else:
-            pairs = []
-            for _item in range(_count(items, node) * 2):
-                pairs.append(items.string())
+            raise source.corrupt("a stream's entries are out of order")
         length = items.taken - start
-        if not pairs or items.integer() != length:
+        if count == 0 or items.integer() != length:
             raise items.malformed()
-        if not flags & _DELETED:
-            if not before(entries.top_id(), entry_id):
-                raise source.corrupt("a stream's entries are out of order")
-            entries.append(entry_id, pairs, 0, limits)
+    writer.finish()
     if items.has_more() or entries.length != expected:
         raise items.malformed()
 

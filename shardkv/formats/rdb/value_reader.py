@@ -1,4 +1,9 @@
-"""Reads a collection in any of its RDB forms, in short steps."""
+"""Reads a collection in any of its RDB forms, in short steps.
+
+Elements are converted in bulk to the packed form, which a list takes as chunks, and another small
+collection adopts whole. What cannot be adopted is unpacked and added one by one, and it is there
+that duplicates and impossible scores are refused.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,20 +14,26 @@ from mypy_extensions import i64, mypyc_attr
 from shardkv.formats.errors import FormatError, unsupported
 from shardkv.formats.rdb import codes as rdb
 from shardkv.formats.rdb.encoding import read_count, read_length, read_string, read_unsigned
-from shardkv.formats.rdb.listpack import read_listpack
-from shardkv.formats.rdb.old_packings import read_intset, read_ziplist, read_zipmap
+from shardkv.formats.rdb.intset_codec import read_intset
+from shardkv.formats.rdb.listpack import read_listpack, read_scored_listpack, score_in
+from shardkv.formats.rdb.old_packings import read_ziplist, read_zipmap
+from shardkv.formats.rdb.packing import read_packed, read_records
 from shardkv.formats.rdb.stream_codec import read_stream
 from shardkv.formats.source import Source
-from shardkv.protocol.numbers import as_float, as_int
+from shardkv.protocol.numbers import as_int
 from shardkv.store.limits import DEFAULT_LIMITS, Limits
 from shardkv.store.types.hash import Hash
 from shardkv.store.types.list.list import List
+from shardkv.store.types.packed import unpack
+from shardkv.store.types.set.intset import count_numbers, spell_numbers
 from shardkv.store.types.set.set import Set
 from shardkv.store.types.stream.stream import Stream
+from shardkv.store.types.survey import count_if_small
+from shardkv.store.types.zset.scored_run import unpack_records
 from shardkv.store.types.zset.zset import SortedSet
 from shardkv.store.value import NO_DEADLINE, Value
 
-_ELEMENTS_PER_STEP: Final = 256
+_ELEMENTS_PER_STEP: Final = 512
 _PLAIN_NODE: Final = 1
 _PACKED_NODE: Final = 2
 _TEXT_NAN: Final = 253
@@ -32,20 +43,20 @@ _VALKEY_NO_DEADLINE: Final = -1
 _LAST_FIELD_DEADLINE: Final = (1 << 48) - 1
 _MODULE_LETTERS: Final = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_"
 
-_LIST_TYPES: Final = (
-    rdb.TYPE_LIST_NODES,
-    rdb.TYPE_LIST,
-    rdb.TYPE_LIST_ZIPLISTS,
-    rdb.TYPE_LIST_ZIPLIST,
+
+def _mask_of(*rdb_types: int) -> int:
+    """A bit for each type. Compiled code would search a tuple as objects."""
+    return sum([1 << rdb_type for rdb_type in rdb_types])
+
+
+_LIST_TYPES: Final[i64] = _mask_of(
+    rdb.TYPE_LIST_NODES, rdb.TYPE_LIST, rdb.TYPE_LIST_ZIPLISTS, rdb.TYPE_LIST_ZIPLIST
 )
-_SET_TYPES: Final = (rdb.TYPE_SET, rdb.TYPE_SET_LISTPACK, rdb.TYPE_SET_INTSET)
-_ZSET_TYPES: Final = (
-    rdb.TYPE_ZSET,
-    rdb.TYPE_ZSET_LISTPACK,
-    rdb.TYPE_ZSET_ZIPLIST,
-    rdb.TYPE_ZSET_TEXT,
+_SET_TYPES: Final[i64] = _mask_of(rdb.TYPE_SET, rdb.TYPE_SET_LISTPACK, rdb.TYPE_SET_INTSET)
+_ZSET_TYPES: Final[i64] = _mask_of(
+    rdb.TYPE_ZSET, rdb.TYPE_ZSET_LISTPACK, rdb.TYPE_ZSET_ZIPLIST, rdb.TYPE_ZSET_TEXT
 )
-_HASH_TYPES: Final = (
+_HASH_TYPES: Final[i64] = _mask_of(
     rdb.TYPE_HASH,
     rdb.TYPE_HASH_LISTPACK,
     rdb.TYPE_HASH_ZIPLIST,
@@ -53,13 +64,18 @@ _HASH_TYPES: Final = (
     rdb.TYPE_HASH_DEADLINES,
     rdb.TYPE_HASH_LISTPACK_DEADLINES,
 )
-_LISTPACK_TYPES: Final = (
+_ZIPLIST_TYPES: Final[i64] = _mask_of(
+    rdb.TYPE_HASH_ZIPLIST, rdb.TYPE_ZSET_ZIPLIST, rdb.TYPE_LIST_ZIPLIST
+)
+# The whole value is stored as one RDB string.
+_ONE_STRING_TYPES: Final[i64] = _ZIPLIST_TYPES | _mask_of(
     rdb.TYPE_HASH_LISTPACK,
     rdb.TYPE_SET_LISTPACK,
     rdb.TYPE_ZSET_LISTPACK,
     rdb.TYPE_HASH_LISTPACK_DEADLINES,
+    rdb.TYPE_SET_INTSET,
+    rdb.TYPE_HASH_ZIPMAP,
 )
-_ZIPLIST_TYPES: Final = (rdb.TYPE_HASH_ZIPLIST, rdb.TYPE_ZSET_ZIPLIST, rdb.TYPE_LIST_ZIPLIST)
 
 
 @final
@@ -84,12 +100,12 @@ class ValueReader:
             return
         if rdb_type == rdb.TYPE_HASH_DEADLINES or rdb_type == rdb.TYPE_HASH_LISTPACK_DEADLINES:
             self._earliest = source.int64()
-        if not _is_packed(rdb_type):
+        if not _is_among(rdb_type, _ONE_STRING_TYPES):
             self._left = read_count(source)
             if wanted and isinstance(self.value, (Hash, Set, SortedSet)):
                 self.value.reserve(self._left)
         elif wanted:
-            self._add(_read_packed(source, rdb_type))
+            self._read_whole()
         else:
             read_string(source)
 
@@ -104,32 +120,63 @@ class ValueReader:
             return False
         if self._type == rdb.TYPE_LIST_NODES or self._type == rdb.TYPE_LIST_ZIPLISTS:
             count = 1
-            self._add(self._read_node())
+            self._read_node()
         elif isinstance(value, SortedSet):
-            members: list[bytes] = []
-            scores: list[float] = []
-            for _item in range(count):
-                members.append(read_string(self._source))
-                scores.append(self._read_score())
-            self._add_scored(value, members, scores)
+            self._read_scored(value, count)
         elif isinstance(value, Hash) and self._type != rdb.TYPE_HASH:
             for _item in range(count):
                 self._read_field(value)
         else:
             strings = count * 2 if self._type == rdb.TYPE_HASH else count
-            self._add([read_string(self._source) for _item in range(strings)])
+            packed, rest = read_packed(self._source, strings)
+            if rest is None:
+                self._add_packed(packed)
+            else:
+                self._add(unpack(packed) + rest)
         self._left -= count
         return self._left > 0
 
-    def _read_node(self) -> list[bytes]:
+    def _read_whole(self) -> None:
+        source = self._source
+        value = self.value
+        if _is_among(self._type, _ZIPLIST_TYPES):
+            self._add(read_ziplist(source))
+        elif self._type == rdb.TYPE_HASH_ZIPMAP:
+            self._add(read_zipmap(source))
+        elif self._type == rdb.TYPE_HASH_LISTPACK_DEADLINES:
+            self._add(unpack(read_listpack(source)))
+        elif isinstance(value, SortedSet):
+            self._add_records(value, read_scored_listpack(source))
+        elif isinstance(value, Set) and self._type == rdb.TYPE_SET_INTSET:
+            intset = read_intset(source)
+            if not value.adopt_intset(intset):
+                self._add(spell_numbers(intset, 0, count_numbers(intset)))
+        else:
+            self._add_packed(read_listpack(source))
+
+    def _read_node(self) -> None:
+        source = self._source
         if self._type == rdb.TYPE_LIST_ZIPLISTS:
-            return read_ziplist(self._source)
-        container = read_length(self._source)
+            self._add(read_ziplist(source))
+            return
+        container = read_length(source)
         if container == _PLAIN_NODE or (container == _PACKED_NODE and not self._wanted):
-            return [read_string(self._source)]
-        if container == _PACKED_NODE:
-            return read_listpack(self._source)
-        raise self._source.corrupt("unknown kind of list node")
+            self._add([read_string(source)])
+        elif container == _PACKED_NODE:
+            self._add_packed(read_listpack(source))
+        else:
+            raise source.corrupt("unknown kind of list node")
+
+    def _read_scored(self, zset: SortedSet, count: i64) -> None:
+        if self._type == rdb.TYPE_ZSET and zset.inline() is not None:
+            self._add_records(zset, read_records(self._source, count))
+            return
+        members: list[bytes] = []
+        scores: list[float] = []
+        for _item in range(count):
+            members.append(read_string(self._source))
+            scores.append(self._read_score())
+        self._add_scored(zset, members, scores)
 
     def _read_score(self) -> float:
         if self._type == rdb.TYPE_ZSET:
@@ -139,7 +186,7 @@ class ValueReader:
             return math.inf
         if size == _TEXT_MINUS_INFINITY:
             return -math.inf
-        return math.nan if size == _TEXT_NAN else _score_in(self._source.take(size))
+        return math.nan if size == _TEXT_NAN else score_in(self._source.take(size))
 
     def _read_field(self, fields: Hash) -> None:
         source = self._source
@@ -157,6 +204,24 @@ class ValueReader:
         if self._wanted:
             self._add_field(fields, field, data, deadline)
 
+    def _add_packed(self, packed: bytes) -> None:
+        if not self._wanted:
+            return
+        value = self.value
+        if isinstance(value, List):
+            value.extend(packed)
+        elif isinstance(value, Hash) and value.is_gone() and _is_small_hash(value.limits, packed):
+            self.value = Hash(value.limits, packed)
+        elif not (isinstance(value, Set) and value.is_gone() and value.adopt(packed)):
+            self._add(unpack(packed))
+
+    def _add_records(self, zset: SortedSet, records: bytes) -> None:
+        if self._wanted and not (zset.is_gone() and zset.adopt(records)):
+            members: list[bytes] = []
+            scores: list[float] = []
+            unpack_records(records, members, scores)
+            self._add_scored(zset, members, scores)
+
     def _add(self, items: list[bytes]) -> None:
         if not self._wanted:
             return
@@ -168,7 +233,7 @@ class ValueReader:
             self._require_distinct(value.add_all(items) == count)
         elif isinstance(value, SortedSet):
             self._require_groups(count, 2)
-            scores = [_score_in(items[at]) for at in range(i64(1), count, 2)]
+            scores = [score_in(items[at]) for at in range(i64(1), count, 2)]
             self._add_scored(value, items[::2], scores)
         elif isinstance(value, Hash) and self._type == rdb.TYPE_HASH_LISTPACK_DEADLINES:
             self._require_groups(count, 3)
@@ -201,13 +266,13 @@ class ValueReader:
 
 
 def _begin(source: Source, rdb_type: i64, version: i64, limits: Limits) -> Value:
-    if rdb_type in _HASH_TYPES:
+    if _is_among(rdb_type, _HASH_TYPES):
         return Hash(limits)
-    if rdb_type in _SET_TYPES:
+    if _is_among(rdb_type, _SET_TYPES):
         return Set(limits)
-    if rdb_type in _ZSET_TYPES:
+    if _is_among(rdb_type, _ZSET_TYPES):
         return SortedSet(limits)
-    if rdb_type in _LIST_TYPES:
+    if _is_among(rdb_type, _LIST_TYPES):
         return List(limits)
     if rdb_type == rdb.TYPE_MODULE or rdb_type == rdb.TYPE_MODULE_OLD:
         raise module_refusal(source)
@@ -222,24 +287,12 @@ def _begin(source: Source, rdb_type: i64, version: i64, limits: Limits) -> Value
     raise source.corrupt(f"unknown value type {rdb_type}")
 
 
-def _is_packed(rdb_type: i64) -> bool:
-    """Whether the whole value is stored as one RDB string."""
-    if rdb_type in _LISTPACK_TYPES or rdb_type in _ZIPLIST_TYPES:
-        return True
-    return rdb_type in (rdb.TYPE_SET_INTSET, rdb.TYPE_HASH_ZIPMAP)
+def _is_among(rdb_type: i64, mask: i64) -> bool:
+    return rdb_type <= rdb.TYPE_ARRAY and mask >> rdb_type & 1 != 0
 
 
-def _read_packed(source: Source, rdb_type: i64) -> list[bytes]:
-    if rdb_type in _LISTPACK_TYPES:
-        return read_listpack(source)
-    if rdb_type in _ZIPLIST_TYPES:
-        return read_ziplist(source)
-    return read_intset(source) if rdb_type == rdb.TYPE_SET_INTSET else read_zipmap(source)
-
-
-def _score_in(text: bytes) -> float:
-    score = as_float(text)
-    return math.nan if score is None else score
+def _is_small_hash(limits: Limits, packed: bytes) -> bool:
+    return count_if_small(packed, limits.hash_entries, limits.hash_value, 0, True) >= 0
 
 
 def module_refusal(source: Source) -> FormatError:

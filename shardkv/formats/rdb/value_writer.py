@@ -1,7 +1,8 @@
 """Writing a value in RDB form.
 
 Collections go element by element, never as listpacks: that can be done in slices, every
-server reads it, and it avoids the item sizes that Redis 7 and 8 pack differently.
+server reads it, and it avoids the item sizes that Redis 7 and 8 pack differently. Only a small set
+of integers goes whole, as an intset.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from mypy_extensions import i64
 
 from shardkv.formats.rdb import codes as rdb
 from shardkv.formats.rdb.encoding import SLICE, write_length, write_long_string, write_string
+from shardkv.formats.rdb.intset_codec import write_intset
 from shardkv.formats.rdb.stream_codec import write_stream
 from shardkv.formats.value_chunks import ValueChunks, has_field_deadlines, string_data
 from shardkv.store.types.hash import Hash
@@ -19,10 +21,10 @@ from shardkv.store.types.packed import bounds, write_span
 from shardkv.store.types.set.intset import is_intset
 from shardkv.store.types.stream.stream import Stream
 from shardkv.store.types.unpack import as_collection
+from shardkv.store.types.zset.scored_run import record_at
 from shardkv.store.value import SET, STREAM, STRING, ZSET, Value
 
 _SHORT: Final = 64  # A length below this is one byte in RDB.
-_NINE: Final = 57
 _TYPE_OF_KIND: Final = bytes(
     [rdb.TYPE_STRING, rdb.TYPE_LIST, rdb.TYPE_SET, rdb.TYPE_ZSET, rdb.TYPE_HASH, rdb.TYPE_STREAM]
 )
@@ -31,6 +33,8 @@ _TYPE_OF_KIND: Final = bytes(
 def type_of(kind: i64, content: bytes | Value) -> i64:
     if kind == STREAM and cast(Stream, content).has_redis_8_state():
         return rdb.TYPE_REDIS_8_STREAM
+    if kind == SET and _is_short_intset(as_collection(kind, content).inline()):
+        return rdb.TYPE_SET_INTSET
     return i64(rdb.TYPE_HASH_DEADLINES if has_field_deadlines(content) else _TYPE_OF_KIND[kind])
 
 
@@ -52,24 +56,32 @@ def write_value(
     packed = value.inline()
     if packed is None or len(packed) > SLICE:
         return _write_collection(out, value, compress)
+    if kind == SET and _is_short_intset(packed):
+        write_intset(out, packed)
+        return None
     write_length(out, value.size())
-    if kind == ZSET or (kind == SET and is_intset(packed)):
-        _write_small(out, value, compress)
+    if kind == ZSET:
+        _write_records(out, packed, compress)
     else:
         _write_packed(out, packed, compress)
     return None
 
 
+def _is_short_intset(packed: bytes | None) -> bool:
+    return packed is not None and len(packed) <= SLICE and is_intset(packed)
+
+
 def _write_packed(out: BytesWriter, packed: bytes, compress: bool) -> None:
     """Write packed items.
 
-    A short one that is not a number is already in RDB form, and is copied.
+    A short one is already in RDB form, and is copied. That goes for numbers too: as integers they
+    would be a few bytes shorter, but slower to write and to read.
     """
     copied: i64 = 0
     at: i64 = 0
     while at < len(packed):
         start, end = bounds(packed, at)
-        if end - start >= _SHORT or (start < end and packed[start] <= _NINE):
+        if end - start >= _SHORT:
             write_span(out, packed, copied, at)
             write_string(out, packed[start:end], compress)
             copied = end
@@ -77,14 +89,12 @@ def _write_packed(out: BytesWriter, packed: bytes, compress: bool) -> None:
     write_span(out, packed, copied, at)
 
 
-def _write_small(out: BytesWriter, value: Value, compress: bool) -> None:
-    """Write a value that has a packed form, and so is short and has no field deadlines."""
-    chunks = ValueChunks(value)
-    while chunks.advance():
-        for at in range(i64(len(chunks.items))):
-            write_string(out, chunks.items[at], compress)
-            if value.kind == ZSET:
-                write_f64_le(out, chunks.scores[at])
+def _write_records(out: BytesWriter, run: bytes, compress: bool) -> None:
+    at: i64 = 0
+    while at < len(run):
+        score, member, at = record_at(run, at)
+        write_string(out, member, compress)
+        write_f64_le(out, score)
 
 
 def _write_collection(out: BytesWriter, value: Value, compress: bool) -> Iterator[None]:

@@ -15,6 +15,7 @@ from mypy_extensions import i64, u8
 from shardkv.protocol.compare import equal_at
 from shardkv.protocol.reply import BULK, write_header
 
+LONGEST_ITEM: Final = (1 << 31) - 1
 _LONG: Final = 255  # This length byte means that a four-byte length follows.
 _KEPT_CAPACITY: Final = 65536
 _COPIED_BY_WORD: Final = 64
@@ -43,6 +44,15 @@ def write_span(out: BytesWriter, data: bytes, start: i64, end: i64) -> None:
         size: i64 = len(out)
         write_i64_le(out, read_i64_le(data, end - 8) >> (start + 8 - end) * 8)
         out.truncate(size + end - start)
+
+
+def write_span_as_item(out: BytesWriter, data: bytes, start: i64, end: i64) -> None:
+    """Append `data[start:end]` as a packed item."""
+    if end - start < _LONG:
+        out.append(u8(end - start))
+        write_span(out, data, start, end)
+    else:
+        write_item(out, data[start:end])
 
 
 def write_span_as_bulk(out: BytesWriter, data: bytes, start: i64, end: i64) -> None:

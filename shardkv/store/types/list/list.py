@@ -86,6 +86,17 @@ class List(Value):
         for at in range(start, i64(len(items))):
             self.push(items[at], left)
 
+    def extend(self, packed: bytes) -> None:
+        """Push packed items on the right, in full chunks."""
+        at: i64 = 0
+        while at < len(packed):
+            start, end = bounds(packed, at)
+            if end - start >= LONG_ITEM:
+                self.push(packed[start:end], False)
+                at = end
+            else:
+                at = self._fill_last_chunk(packed, at, end - at)
+
     def push(self, item: bytes, left: bool) -> None:
         chunks = self._chunks
         end = chunks.nth(0, left)
@@ -327,6 +338,35 @@ class List(Value):
         self._chunks.insert(self._open_end(left), out.getvalue(), stop - start)
         self._resized(stop - start)
         return stop
+
+    def _fill_last_chunk(self, packed: bytes, start: i64, first_size: i64) -> i64:
+        """Push the items from `start` on that fit in one chunk, and return where they end.
+
+        That is the last chunk if the first item fits there, or else a new one.
+        """
+        chunks = self._chunks
+        last = chunks.length - 1
+        held = chunks.count(last) if last >= 0 else i64(BARE)
+        data = chunks.data(last) if BARE < held < CHUNK_ITEMS else b""
+        if len(data) == 0 or len(data) + first_size > CHUNK_BYTES:
+            held = 0
+            data = b""
+        limit: i64 = start + CHUNK_BYTES - len(data)
+        count = held
+        at = start
+        while at < len(packed) and count < CHUNK_ITEMS:
+            item_start, end = bounds(packed, at)
+            if end > limit or end - item_start >= LONG_ITEM:
+                break
+            at = end
+            count += 1
+        added = packed if at - start == len(packed) else packed[start:at]
+        if held:
+            chunks.put(last, data + added, count)
+        else:
+            chunks.insert(chunks.length, added, count)
+        self._resized(count - held)
+        return at
 
     def _small_end(self, left: bool) -> i64:
         """The index of the chunk at one end. If that is large, a small one is split off first."""

@@ -42,6 +42,25 @@ def number_at(intset: bytes, rank: i64) -> i64:
     return read_i64_le(intset, at)
 
 
+def is_ascending(intset: bytes) -> bool:
+    count = count_numbers(intset)
+    rank: i64 = 1
+    while rank < count and number_at(intset, rank - 1) < number_at(intset, rank):
+        rank += 1
+    return rank >= count
+
+
+def intset_of(width: i64, numbers: bytes) -> bytes:
+    """`numbers` are little-endian, of `width` bytes each."""
+    out = _begin(width)
+    out.write(numbers)
+    return out.getvalue()
+
+
+def width_and_numbers(intset: bytes) -> tuple[i64, bytes]:
+    return i64(intset[_WIDTH_AT]), intset[_HEADER:]
+
+
 def locate_number(intset: bytes, number: i64) -> tuple[i64, bool]:
     """The rank that a number has or would have, and whether it is there."""
     low: i64 = 0

@@ -20,6 +20,7 @@ from shardkv.store.types.set.intset import (
     EMPTY_INTSET,
     count_numbers,
     insert_number,
+    is_ascending,
     is_intset,
     locate_number,
     merge_numbers,
@@ -29,6 +30,7 @@ from shardkv.store.types.set.intset import (
     spell_numbers,
     unpack_numbers,
 )
+from shardkv.store.types.survey import count_if_small
 from shardkv.store.value import BYTES_OVERHEAD, EVERYTHING, SET, Value
 
 _OBJECT_OVERHEAD: Final = 88
@@ -105,6 +107,25 @@ class Set(Value):
         """Prepare an empty set for so many members."""
         if self._exceeds_limits(count):
             self._spread([], count)
+
+    def adopt(self, packed: bytes) -> bool:
+        """Give an empty set these packed members. False if they need `add_all` instead."""
+        # A set that starts with a number starts as an intset.
+        if self._table is not None or len(packed) == 0 or as_int(item_at(packed, 0)) is not None:
+            return False
+        count = count_if_small(packed, self.limits.set_entries, self.limits.set_value, 0, False)
+        if count < 0:
+            return False
+        self._packed = packed
+        self._count = count
+        return True
+
+    def adopt_intset(self, intset: bytes) -> bool:
+        """Like `adopt`, for numbers that have not been checked."""
+        if count_numbers(intset) > self.limits.intset_entries or not is_ascending(intset):
+            return False
+        self._packed = intset
+        return True
 
     def add(self, member: bytes) -> bool:
         if self._table is not None:

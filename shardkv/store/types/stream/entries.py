@@ -2,7 +2,7 @@
 
 An entry is three varints and a body. The varints are its milliseconds after the chunk's base,
 its sequence number, and twice the body's length, plus one if the body has its own field names.
-The body is packed items: the values, or names and values alternating.
+The body is packed items: the values, or names and values alternating. A varint may be padded.
 """
 
 from typing import Final, final
@@ -190,6 +190,71 @@ class EntryCursor:
         self._names = None
         self._index += -1 if self._backwards else 1
         return True
+
+
+@final
+class ChunkWriter:
+    """Appends many entries, and writes each of their chunks once.
+
+    For each entry call `begin`, write its body to `out`, and call `end`. Call `finish` last.
+    """
+
+    def __init__(self, entries: Entries, names: bytes) -> None:
+        self.out = BytesWriter()
+        self.last = entries.top_id()  # Each id must be above this one.
+        self._entries = entries
+        self._names = names
+        self._base = self.last
+        self._count: i64 = 0
+        self._body: i64 = 0  # Where the body of the entry under way starts.
+        self._width: i64 = 1  # The bytes that are left before a body, for its length.
+
+    def begin(self, entry_id: StreamId) -> None:
+        out = self.out
+        if len(out) >= _LARGEST_CHUNK:
+            self.finish()
+        if self._count == 0:
+            self._base = entry_id
+        self.last = entry_id
+        _write_varint(out, entry_id[0] - self._base[0])
+        _write_varint(out, entry_id[1])
+        for _byte in range(self._width):
+            out.append(0)
+        self._body = len(out)
+
+    def end(self, named: bool) -> None:
+        """`named` says that the body has its own field names."""
+        out = self.out
+        shape = (i64(len(out)) - self._body) * 2 + (i64(1) if named else i64(0))
+        at = self._body - self._width
+        if shape >> 7 * self._width:
+            body = out.getvalue()[self._body :]
+            out.truncate(at)
+            _write_varint(out, u64(shape))
+            self._width = len(out) - at
+            out.write(body)
+        else:
+            while at < self._body - 1:
+                out[at] = u8(shape & 127 | 128)
+                shape >>= 7
+                at += 1
+            out[at] = u8(shape)
+        self._count += 1
+
+    def finish(self) -> None:
+        if self._count == 0:
+            return
+        chunk = Chunk(self._base, self._names)
+        chunk.last = self.last
+        chunk.count = self._count
+        chunk.added = self._count
+        chunks = self._entries.chunks
+        chunks.insert(chunks.count(), chunk)
+        chunks.fill(chunk, self.out.getvalue())
+        self._entries.length += self._count
+        self.out.truncate(0)
+        self._count = 0
+        self._width = 1
 
 
 _NO_CHUNK: Final = Chunk(zero_id())

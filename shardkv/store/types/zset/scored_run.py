@@ -3,9 +3,10 @@
 Such a sequence is called a run. A small sorted set is one run, and a large one is a tree of runs.
 """
 
+import math
 from typing import Final
 
-from librt.strings import BytesWriter, read_f64_le, write_f64_le
+from librt.strings import BytesWriter, read_f64_le, read_i64_le, write_f64_le
 from librt.vecs import append, vec
 from mypy_extensions import i64
 
@@ -177,6 +178,24 @@ def in_order(records: bytes) -> bytes:
             _write_tied(out, records, [offsets[order[rank]] for rank in range(start, end)])
         start = end
     return out.getvalue()
+
+
+def is_small_run(records: bytes) -> bool:
+    """Whether records are in order, and have no score that a small set cannot: NaN or -0.0."""
+    last = -math.inf
+    last_start: i64 = 0
+    at: i64 = 0
+    while at < len(records):
+        score = read_f64_le(records, at)
+        start, end = bounds(records, at + SCORE_SIZE)
+        if not score >= last or (score == 0.0 and read_i64_le(records, at) != 0):
+            return False
+        if at and score == last and not sorts_before(records, last_start, at, records[start:end]):
+            return False
+        last = score
+        last_start = start
+        at = end
+    return True
 
 
 def _are_rising(scores: vec[float]) -> bool:

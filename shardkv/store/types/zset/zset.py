@@ -15,12 +15,14 @@ from shardkv.store.table.bulk_load import table_of
 from shardkv.store.table.table import Table
 from shardkv.store.types.packed import item_at, packed_size
 from shardkv.store.types.set.indexed_set import distinct
+from shardkv.store.types.survey import count_if_small
 from shardkv.store.types.zset.rank_tree import RankTree
 from shardkv.store.types.zset.scored_range import ScoredRange
 from shardkv.store.types.zset.scored_run import (
     SCORE_SIZE,
     count_records,
     find_member,
+    is_small_run,
     members_of,
     record_at,
     seek,
@@ -245,6 +247,16 @@ class SortedSet(Value):
                 index.forget(member)
         self._size -= stop - start
         return ScoredRange(run, stop - start)
+
+    def adopt(self, records: bytes) -> bool:
+        """Give an empty set these records from a file. False if they need `load` instead."""
+        limits = self.limits
+        count = count_if_small(records, limits.zset_entries, limits.zset_value, SCORE_SIZE, False)
+        if count < 0 or self._index is not None or not is_small_run(records):
+            return False
+        self._run = records
+        self._size = count
+        return True
 
     def load(self, members: list[bytes], scores: list[float]) -> bool:
         """Add members from a file. False if one is a duplicate; the set must then be discarded."""
