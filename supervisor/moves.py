@@ -47,6 +47,7 @@ from shardkv.ipc.messages import AwaitDbs, EndMove, Invoke, ReceiveDbs, SendDbs
 from shardkv.ipc.scoreboard import RESTORE_PROGRESS
 from shardkv.persistence.files import describe
 from shardkv.protocol.errors import DIED, LOADING, ReplyError
+from shardkv.runtime.free_memory import free_memory
 from shardkv_supervisor.children.child import Child, all_values
 from shardkv_supervisor.children.conversation import Pending
 from shardkv_supervisor.children.fleet import Fleet
@@ -56,7 +57,6 @@ from shardkv_supervisor.persistence.manifest import Manifest
 from shardkv_supervisor.persistence.scheduler import Saves
 from shardkv_supervisor.persistence.shard_rewrites import is_stuck, wait_for_stall
 from shardkv_supervisor.replication.control import Replication
-from shardkv_supervisor.system.free_memory import free_memory
 from shardkv_supervisor.tasks import background_tasks
 from shardkv_supervisor.tenants import Tenants
 

@@ -1,6 +1,7 @@
 """Keeps the data within `maxmemory`, `db-maxmemory` and each tenant's `maxmemory`.
 
-A write first evicts enough for itself. Any further excess is evicted in short slices between turns
+Near a limit a write first pays for some compression. It then evicts enough for itself.
+ Any further excess is evicted in short slices between turns
 of the event loop. For `maxmemory`, the worker with the most evictable data does the evicting.
 """
 
@@ -16,6 +17,7 @@ from shardkv.engine.conditions import IS_BUSY, IS_LOADING, LIMITED, PAUSED
 from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import EVICT_SOON, IS_FULL
 from shardkv.protocol.errors import OUT_OF_MEMORY, ReplyError
+from shardkv.store.database import Database
 from shardkv.store.eviction import Budget
 from shardkv.store.value import NEVER
 
@@ -26,6 +28,7 @@ _LEAST_QUOTA: Final = 4096  # A write evicts at most this many bytes, plus twice
 _REQUEST_INTERVAL: Final = 2  # Milliseconds between requests that another worker evict.
 # A worker evicts too if its evictable data is within 1/16 of the largest worker's.
 _MARGIN: Final = 16
+_COMPRESSION_MARGIN: Final = 512 * 1024  # With less room than this, writes pay for compression.
 _NO_EVICTING: Final = PAUSED | IS_LOADING | IS_BUSY
 
 
@@ -42,12 +45,17 @@ def make_room(call: Call, command: Command, flags: i64, args: list[bytes], db: i
         return  # Its keys cannot be evicted now, and the command comes here again after the pause.
     # While slices are working off an excess, a write evicts only for itself.
     quota: i64 = 1 if context.eviction.scheduled else _LEAST_QUOTA
+    size: i64 = 0
     for arg in args:
-        quota += 2 * len(arg)
+        size += len(arg)
     if command.dbs.is_destination:
         db = command.dbs.last_named(args, call.namespace.dbs, db)
     if context.owns(db):
-        _evict(context, context.eviction.budget_of(db), quota)
+        budget = context.eviction.budget_of(db)
+        if _room(context, budget) < size + _COMPRESSION_MARGIN:
+            context.keyspace.database(db).compress_for(size)
+            context.keyspace.recount()
+        _evict(context, budget, quota + 2 * size)
     if flags & GROWS:
         if is_out_of_memory(call, db):
             raise ReplyError(OUT_OF_MEMORY)
@@ -100,6 +108,16 @@ def _is_full(context: ServerContext, db: int) -> bool:
 @IS_FULL.implement
 def _is_full_for_peer(context: ServerContext, db: int) -> bool:
     return _is_full(context, db)
+
+
+def room_for(context: ServerContext, db: Database) -> int:
+    """The bytes by which the db can grow before it meets a limit."""
+    return _room(context, context.eviction.budget_of(db.index))
+
+
+def _room(context: ServerContext, budget: Budget | None) -> i64:
+    room = -_excess(context) if context.eviction.limit else i64(NEVER)
+    return room if budget is None else min(room, -budget.excess())
 
 
 def _excess(context: ServerContext) -> i64:

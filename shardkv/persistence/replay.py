@@ -182,12 +182,14 @@ class Replayer:
         execution.writing = call.command.flags & WRITE != 0
         handler = call.command.handler
         assert handler is not None
+        before = db.used_memory()
         try:
             # This skips the dispatcher, which would turn a MemoryError into an error reply.
             handler(call)
         except ReplyError as error:
             raise _failure(name, args, error.text) from None
         call.reply.truncate(0)
+        db.compress_for(max(db.used_memory() - before, i64(0)))
         if call.failure is not None:
             raise _failure(name, args, call.failure)
 

@@ -14,6 +14,9 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from shardkv.protocol.errors import WRONG_TYPE, ReplyError
+from shardkv.store.compression.compressor import SMALLEST_DB, Compressor, expand_whole
+from shardkv.store.compression.parts import NO_PARTS
+from shardkv.store.compression.recoder import SHORTEST_PART
 from shardkv.store.execution_context import AccessClock, ExecutionContext
 from shardkv.store.journal import Journal
 from shardkv.store.lazyfree import LazyFree
@@ -36,6 +39,7 @@ from shardkv.store.prefetch import (
     prefetch_buckets,
     prefetch_keys,
 )
+from shardkv.store.table.bucket import saved_by
 from shardkv.store.table.table import Table
 from shardkv.store.types.string.edited import String, Text
 from shardkv.store.value import (
@@ -105,6 +109,8 @@ class Database:
         self.is_paused = False  # By its tenant. The server's pause is in `execution`.
         self.keeps_keys = False  # It neither expires nor evicts them, for either reason.
         self.table = Table()  # Only modules in `store` may use it.
+        self.compresses = False
+        self.compressor: Compressor | None = None  # Only a large db has one.
         self.limits = limits
         self.execution = execution
         self.access = AccessClock(execution)
@@ -120,12 +126,21 @@ class Database:
         self.is_changed = False
         self.next_changed: Database | None = None
         self.counted: i64 = 0  # The table's footprint when the keyspace last counted it.
+        self.counted_saving: i64 = 0
 
     def size(self) -> i64:
         return self.table.count
 
     def used_memory(self) -> i64:
         return self.table.footprint()
+
+    def saved_memory(self) -> i64:
+        """The bytes that compression saves."""
+        return self.table.saved()
+
+    def plain_size(self) -> i64:
+        """What `used_memory` would be without compression."""
+        return self.table.footprint() + self.table.saved()
 
     def keys_with_deadlines(self) -> i64:
         return self.table.deadline_count
@@ -204,6 +219,15 @@ class Database:
     def footprint(self, key: bytes) -> i64:
         return self.table.record_footprint() if self.is_live(key) else i64(MISSING)
 
+    def saved_on(self, key: bytes) -> i64:
+        """The bytes that compression saves on this key."""
+        if not self.is_live(key):
+            return 0
+        if self.table.is_compressed():
+            return saved_by(self.table.part())
+        value = self.table.value()
+        return i64(0) if value is None else value.parts.counted
+
     def is_edited_string(self, key: bytes) -> bool:
         return self.is_live(key) and self.table.stored_kind() == EDITED_STRING
 
@@ -281,7 +305,7 @@ class Database:
         """Store an entry from another key, db or payload over whatever the key held."""
         content = entry.content
         if not isinstance(content, bytes):
-            content = _content_of(content)
+            content = self._adopt(content)
         self.announce_replacement(key, entry.kind)
         self._put(key, entry.kind, content, entry.deadline)
         self._announce(key, GENERIC, event, 1)
@@ -307,7 +331,7 @@ class Database:
         """Give a key that exists an absolute deadline, or with NO_DEADLINE take it away."""
         table = self.table
         if table.find(key):
-            self._put(key, table.stored_kind(), table.content(), deadline)
+            self._put(key, table.stored_form(), table.stored_content(), deadline)
             self._announce(key, GENERIC, b"expire" if deadline else b"persist", 1)
 
     def set_clock(self, key: bytes, clock: i64) -> None:
@@ -350,6 +374,11 @@ class Database:
         """Replace this db's keys with those of `other`, which is left empty."""
         self._lazyfree.add_table(self._exchange(other._exchange(Table())))
 
+    def set_table(self, table: Table) -> None:
+        """Only for modules in `store`. It tells nobody."""
+        self.table = table
+        self.compressor = None
+
     def announce_reload(self) -> None:
         """Tell whoever waits for a key, watches it or caches it that it may have changed."""
         self._exchange(self.table)
@@ -380,8 +409,13 @@ class Database:
         self._note_change()
         content = entry.content
         if not isinstance(content, bytes):
-            content = _content_of(content)
-        return self.table.put(entry.key, content, entry.deadline, entry.kind, self.access.fresh())
+            content = self._adopt(content)
+        is_new = self.table.put(entry.key, content, entry.deadline, entry.kind, self.access.fresh())
+        if not isinstance(content, bytes) or len(content) >= SHORTEST_PART:
+            compressor = self.compressor_if_due()
+            if compressor is not None:
+                compressor.take_loaded(entry.key)
+        return is_new
 
     def expire_some(self) -> bool:
         """Delete the due keys of one bucket, and some due fields. False when nothing is due."""
@@ -404,6 +438,40 @@ class Database:
             yield
         while at := table.slots.relocate(at, originals):
             yield
+
+    # Compression
+
+    def compressor_if_due(self) -> Compressor | None:
+        """None unless this db compresses now. It is made when the db has grown large enough."""
+        if not self.compresses:
+            return None
+        if self.compressor is None and self.plain_size() >= SMALLEST_DB:
+            self.compressor = Compressor(self.table, self.access)
+        return self.compressor
+
+    def compress_some(self, takes_all: bool) -> bool:
+        """Take a step, over the cold keys or over all. True if it paid."""
+        compressor = self.compressor_if_due()
+        if compressor is None:
+            return False
+        before = self.table.footprint()
+        has_paid = compressor.step(takes_all)
+        if self.table.footprint() != before:
+            self._note_change()
+        return has_paid
+
+    def compress_for(self, written: i64) -> None:
+        """Keep up with so many bytes of writes, where memory cannot wait for keys to go cold."""
+        compressor = self.compressor_if_due()
+        if compressor is not None and compressor.pay_for(written):
+            self._note_change()
+
+    def drop_idle_compressor(self) -> bool:
+        """Free the dictionary, with the samples in it, once the db is small again."""
+        if self.plain_size() >= SMALLEST_DB // 2:
+            return False
+        self.compressor = self.table.parts.codec.dictionary = None
+        return True
 
     # Prefetching
 
@@ -434,7 +502,7 @@ class Database:
     def _exchange(self, table: Table) -> Table:
         """Put another table in place of this db's, and return the old one."""
         old = self.table
-        self.table = table
+        self.set_table(table)
         self._note_change()
         for key in self.watches.by_key:
             if old.find(key) or table.find(key):
@@ -476,7 +544,15 @@ class Database:
 
     def _note_read(self) -> None:
         table = self.table
+        if table.is_compressed() and self.compressor is not None and self.compressor.note_read():
+            self._note_change()
         table.set_clock(self.access.after_read(table.clock()))
+
+    def _adopt(self, value: Value) -> bytes | Value:
+        """The content to store for a value that may come from another db."""
+        if value.parts is not NO_PARTS and value.parts.codec is not self.table.parts.codec:
+            expand_whole(value)
+        return _content_of(value)
 
     def _expire_fields(self, key: bytes, value: Value, effort: i64) -> bool:
         value = self._unshare(key, value)

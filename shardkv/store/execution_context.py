@@ -88,6 +88,12 @@ class AccessClock:
     def idle_seconds(self, clock: i64) -> i64:
         return (self._execution.now // 1000 - clock) & _CLOCK_MASK
 
+    def is_cold(self, clock: i64, seconds: i64) -> bool:
+        """Whether the key has gone unused for so long or, under LFU, has hardly been used."""
+        if self.by_frequency:
+            return self.frequency(clock) <= _FIRST_FREQUENCY + 1
+        return self.idle_seconds(clock) >= seconds
+
     def with_frequency(self, frequency: i64) -> i64:
         return (self._execution.now // 60000 & 0xFFFF) << 8 | frequency
 

@@ -9,6 +9,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from shardkv.store.compression.cycle import CompressionCycle
 from shardkv.store.database import ChangedDbs, Database
 from shardkv.store.execution_context import ExecutionContext
 from shardkv.store.journal import Journal
@@ -43,6 +44,7 @@ class Keyspace:
         self.moves = Journal()  # Records only MOVE and SWAPDB, for when `journal` is off.
         self.limits = Limits()
         self.lazyfree = LazyFree()
+        self.compression = CompressionCycle()
         self.ready: list[tuple[Database, bytes]] = []
         self.size_observer = SizeObserver()
         self._changed = ChangedDbs()
@@ -53,6 +55,7 @@ class Keyspace:
             self.add(index)
         self.expires_unasked = True
         self._data_size: i64 = 0
+        self._saved: i64 = 0
         self._deadlines = DeadlineIndex()  # Here the index's bucket numbers are db numbers.
 
     def make_known(self, index: int) -> None:
@@ -81,7 +84,8 @@ class Keyspace:
             self._changed,
         )
         if keys_from is not None:
-            db.table, keys_from.table = keys_from.table, db.table
+            db.set_table(keys_from.table)
+            keys_from.set_table(Table())
         return db
 
     def attach(self, db: Database) -> None:
@@ -96,15 +100,17 @@ class Keyspace:
         self.recount()
         self.by_index[db.index] = None
         self.owned.remove(db)
+        self.compression.forget(db)
         self._data_size -= db.counted
-        db.counted = 0
+        self._saved -= db.counted_saving
+        db.counted = db.counted_saving = 0
         self._deadlines.assign(db.index, NEVER)
         self.ready[:] = [each for each in self.ready if each[0] is not db]
 
     def discard(self, db: Database) -> None:
         """Free, in slices, the keys of a db that this keyspace does not own."""
         self.lazyfree.add_table(db.table)
-        db.table = Table()
+        db.set_table(Table())
 
     def database(self, index: int) -> Database:
         """The db of that number, which this process must own."""
@@ -130,6 +136,10 @@ class Keyspace:
         size = db.table.footprint()
         self._data_size += size - db.counted
         db.counted = size
+        saving = db.saved_memory()
+        self._saved += saving - db.counted_saving
+        db.counted_saving = saving
+        self.compression.note_change(db)
         deadlines = db.table.deadlines
         if deadlines is not None and not db.keeps_keys:
             self._deadlines.lower(db.index, deadlines.floor)
@@ -137,6 +147,15 @@ class Keyspace:
     def footprint(self) -> i64:
         self.recount()
         return self.overhead() + self._data_size
+
+    def saved_memory(self) -> i64:
+        """The bytes that compression saves."""
+        self.recount()
+        return self._saved
+
+    def plain_size(self) -> i64:
+        """What `footprint` would be without compression."""
+        return self.footprint() + self._saved
 
     def overhead(self) -> i64:
         """The footprint while every db is empty."""

@@ -23,6 +23,7 @@ def new_staging_db(keyspace: Keyspace, db: Database) -> Database:
         ChangedDbs(),
     )
     stage.access = db.access
+    stage.compresses = db.compresses
     return stage
 
 

@@ -1,11 +1,15 @@
 """What every value type has in common."""
 
-from typing import Final, final
+from collections.abc import Callable
+from functools import partial
+from typing import Final, cast, final
 
 from librt.vecs import vec
 from mypy_extensions import i64, mypyc_attr
 
-from shardkv.store.limits import Limits
+from shardkv.store.compression.parts import NO_PARTS, CompressedParts
+from shardkv.store.compression.recoder import Recoder
+from shardkv.store.limits import DEFAULT_LIMITS, Limits
 
 MISSING: Final = -1
 STRING: Final = 0
@@ -43,6 +47,7 @@ class Value:
         self.kind = kind
         self.limits = limits
         self.charged: i64 = 0  # Its footprint when its table last counted it.
+        self.parts = NO_PARTS  # For its values or chunks that are compressed.
         # The flags stand together so that they share one word when compiled.
         self.shared = False  # A snapshot has yet to write it, so edits must go to a clone.
         self.stored = False  # A table refers to it.
@@ -69,6 +74,32 @@ class Value:
         If the packed form is short, the db stores it in place of this object.
         """
         return None
+
+    def can_flatten(self) -> bool:
+        return self.inline() is not None
+
+    def flatten(self) -> bytes:
+        """All of it as bytes, to be compressed as one record."""
+        return self.inline() or b""
+
+    def unflattener(self) -> Callable[[bytes], object]:
+        """What makes such a value of `flatten`'s bytes. The default takes them as a packed form."""
+        return partial(cast(Callable[[Limits, bytes], object], type(self)), DEFAULT_LIMITS)
+
+    def has_parts(self) -> bool:
+        """Whether it has values or chunks for `recode`."""
+        return False
+
+    def use_parts(self, parts: CompressedParts) -> None:
+        """Only while none of its parts is compressed."""
+        self.parts = parts
+
+    def recode(self, cursor: i64, recoder: Recoder) -> i64:
+        """Compress or expand parts into `self.parts`, until the recoder's effort is spent.
+
+        Returns the next cursor, which is 0 at the start and at the end.
+        """
+        return 0
 
     def prefetch(self, codes: vec[i64], count: i64) -> None:
         """A hint that members with these hash codes are about to be looked up."""

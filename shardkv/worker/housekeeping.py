@@ -1,4 +1,4 @@
-"""What a worker does by itself: expiry, freeing memory, and syncing its log."""
+"""What a worker does by itself: expiry, compressing, freeing memory, and syncing its log."""
 
 import os
 import time
@@ -7,9 +7,11 @@ from functools import partial
 
 import trio
 
-from shardkv.engine.memory_limits import relieve
+from shardkv.engine.context import ServerContext
+from shardkv.engine.memory_limits import relieve, room_for
 from shardkv.net.loop_driver import LoopDriver
 from shardkv.persistence.aof import AppendLog
+from shardkv.runtime.free_memory import free_memory
 from shardkv.runtime.malloc import TRIM_PERIOD, HeapTrimmer
 from shardkv.store.value import NEVER
 from shardkv.worker.defrag import Defragmenter
@@ -28,6 +30,7 @@ async def run_housekeeping(worker: Worker, loop_driver: LoopDriver) -> None:
         _timed(worker, b"expire-cycle", keyspace.expire_some),
         _timed(worker, b"lazyfree-cycle", keyspace.lazyfree.free_some),
         _timed(worker, b"eviction-cycle", lambda: relieve(worker.context)),
+        _timed(worker, b"compression-cycle", keyspace.compression.work),
     ]
     defragmenter = Defragmenter(keyspace)
     trimmer = HeapTrimmer()
@@ -35,6 +38,7 @@ async def run_housekeeping(worker: Worker, loop_driver: LoopDriver) -> None:
     while True:
         await _wait_for_work(worker)
         defragmenter.note_size()
+        _review_compression(worker.context)
         await _work(worker, loop_driver, jobs)
         if trio.current_time() >= next_trim and not keyspace.lazyfree.pending():
             if defragmenter.is_due():
@@ -44,6 +48,17 @@ async def run_housekeeping(worker: Worker, loop_driver: LoopDriver) -> None:
                 await _work(worker, loop_driver, [*jobs, shrink])
             await trimmer.trim(worker.idle_seconds(), keyspace.footprint())
             next_trim = trio.current_time() + TRIM_PERIOD
+
+
+def _review_compression(context: ServerContext) -> None:
+    """The machine's memory is a limit too, or reads could expand more than it holds."""
+    if context.keyspace.compression.is_review_due():
+        context.keyspace.recount()
+        free = free_memory()
+        context.keyspace.compression.review(
+            lambda db: int(min(room_for(context, db), free)),
+            lambda db: room_for(context, db) < free and context.eviction.evictor_of(db).can_evict(),
+        )
 
 
 async def _work(worker: Worker, loop_driver: LoopDriver, jobs: list[Callable[[], bool]]) -> None:

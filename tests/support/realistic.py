@@ -59,7 +59,8 @@ def pickled_session(rng):
 
 def html_fragment(rng):
     cards = (
-        f'<li class="card card--{rng.choice(["plain", "featured"])}" data-id="{rng.randrange(10**6)}">'
+        f'<li class="card card--{rng.choice(["plain", "featured"])}"'
+        f' data-id="{rng.randrange(10**6)}">'
         f'<a class="card__link" href="/products/{_word(rng)}-{_word(rng)}">'
         f'<img src="/media/{rng.randbytes(6).hex()}.jpg" loading="lazy" alt="{_text(rng, 2)}"></a>'
         f'<h3 class="card__title">{_text(rng, 3).title()}</h3><p>{_text(rng, 20)}.</p>'

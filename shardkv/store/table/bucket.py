@@ -3,7 +3,8 @@
 A bucket is one bytes object: `header n ... header 1, payload 1 ... payload n`. So a search reads
 only the front, and adding a record puts a header before the bucket and a payload after it. A header
 is 8 bytes. A payload is the key, the content and, if there is one, the deadline. A long key or
-content is a separate object in a slot (slots.py), and the payload has its number.
+content is a separate object in a slot (slots.py), and the payload has its number. A content may be
+compressed (compression/parts.py), and is then expanded each time that it is read.
 """
 
 from typing import Final, cast
@@ -11,23 +12,36 @@ from typing import Final, cast
 from librt.strings import BytesWriter, read_f64_le, read_i32_le, read_i64_le
 from mypy_extensions import i64, u8
 
+from shardkv.store.compression.parts import CompressedParts, flattened_in, size_of
 from shardkv.store.table.hashing import hash_of
 from shardkv.store.table.slots import Slots
-from shardkv.store.value import EDITED_STRING, NO_DEADLINE, STRING, Entry, Value, due_at
+from shardkv.store.value import (
+    BYTES_OVERHEAD,
+    EDITED_STRING,
+    INLINE_LIMIT,
+    NO_DEADLINE,
+    STRING,
+    Entry,
+    Value,
+    due_at,
+)
 
 # The fields of a header, from its lowest bit: tag, key length, KEY_IN_SLOT, payload size,
-# CONTENT_IN_SLOT, HAS_DEADLINE, kind, access clock.
+# CONTENT_IN_SLOT, HAS_DEADLINE, kind, IS_COMPRESSED, access clock.
 TAG_BITS: Final = 15
 TAG_MASK: Final = (1 << 15) - 1
 TAG_FROM: Final = 10  # The tag is a copy of the key's hash bits from this one up.
 KEY_IN_SLOT: Final = 1 << 23
 IDENTITY_MASK: Final = (1 << 24) - 1
 SIZE_SHIFT: Final = 24
-SIZE_MASK: Final = (1 << 10) - 1
-CONTENT_IN_SLOT: Final = 1 << 34
-HAS_DEADLINE: Final = 1 << 35
-KIND_SHIFT: Final = 36
+SIZE_MASK: Final = (1 << 9) - 1
+CONTENT_IN_SLOT: Final = 1 << 33
+HAS_DEADLINE: Final = 1 << 34
+KIND_SHIFT: Final = 35
+IS_COMPRESSED: Final = 1 << 38
+COMPRESSED_KIND: Final = 8  # Added to a kind, it sets IS_COMPRESSED.
 CLOCK_SHIFT: Final = 39
+SLOT_SIZE: Final = 4
 
 
 def payload_size(header: i64) -> i64:
@@ -36,6 +50,17 @@ def payload_size(header: i64) -> i64:
 
 def key_size(header: i64) -> i64:
     return (header >> TAG_BITS) & 0xFF
+
+
+def saved_by(part: bytes) -> i64:
+    """Exactly how much less a record takes with this part than with its plain content."""
+    flattened = flattened_in(part)
+    plain = flattened + SLOT_SIZE if flattened else _footprint_of(size_of(part))
+    return plain - _footprint_of(len(part))
+
+
+def _footprint_of(length: i64) -> i64:
+    return length if length <= INLINE_LIMIT else length + BYTES_OVERHEAD + SLOT_SIZE
 
 
 def headers_end(bucket: bytes) -> i64:
@@ -56,8 +81,9 @@ def overwrite_header(out: BytesWriter, at: i64, header: i64) -> None:
 class Cursor:
     """Points at one record of a bucket, and reads its fields."""
 
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: Slots, parts: CompressedParts) -> None:
         self.slots = slots
+        self.parts = parts
         self._bucket = b""
         self._header: i64 = 0
         self._header_at: i64 = 0
@@ -91,12 +117,27 @@ class Cursor:
         return self._bucket[self._start : self._start + key_size(self._header)]
 
     def content(self) -> bytes | Value:
+        return self._expanded() if self._header & IS_COMPRESSED else self.stored_content()
+
+    def stored_content(self) -> bytes | Value:
         header = self._header
         start = self._start + key_size(header)
         if header & CONTENT_IN_SLOT:
             return self._slot_at(start)
         end = self._start + payload_size(header)
         return self._bucket[start : end - 8 if header & HAS_DEADLINE else end]
+
+    def is_compressed(self) -> bool:
+        return self._header & IS_COMPRESSED != 0
+
+    def part(self) -> bytes:
+        """The content of a compressed record, as it is stored."""
+        return cast(bytes, self.stored_content())
+
+    def may_hold(self, size: i64) -> bool:
+        """False if the header alone shows that the content is shorter."""
+        header = self._header
+        return header & CONTENT_IN_SLOT != 0 or payload_size(header) - key_size(header) >= size
 
     def data(self) -> bytes:
         """The content, in a table that holds nothing but bytes."""
@@ -109,7 +150,7 @@ class Cursor:
     def value(self) -> Value | None:
         """The content, if it is an object."""
         if self._header & CONTENT_IN_SLOT:
-            content = self.content()
+            content = self.stored_content()
             if not isinstance(content, bytes):
                 return content
         return None
@@ -120,6 +161,10 @@ class Cursor:
 
     def stored_kind(self) -> i64:
         return (self._header >> KIND_SHIFT) & 7
+
+    def stored_form(self) -> i64:
+        """The kind with which `stored_content` can be put again."""
+        return (self._header >> KIND_SHIFT) & 15
 
     def clock(self) -> i64:
         return self._header >> CLOCK_SHIFT
@@ -137,6 +182,13 @@ class Cursor:
 
     def entry(self) -> Entry:
         return Entry(self.key(), self.kind(), self.content(), self.deadline())
+
+    def _expanded(self) -> bytes | Value:
+        part = self.part()
+        plain = self.parts.expand(part)
+        if flattened_in(part):
+            return cast(Value, self.parts.codec.unflatteners[self.kind()](plain))
+        return plain
 
     def _content_slot(self) -> i64:
         return i64(read_i32_le(self._bucket, self._start + key_size(self._header)))

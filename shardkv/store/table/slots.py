@@ -8,10 +8,12 @@ from typing import Final, cast, final
 
 from mypy_extensions import i64
 
+from shardkv.store.compression.parts import NO_PARTS
 from shardkv.store.table.relocation import relocate
 from shardkv.store.value import BYTES_OVERHEAD, NEVER, Value
 
 _BYTES_FREED_AT_ONCE: Final = 1 << 20
+_PARTS_OVERHEAD: Final = 288
 
 
 def free_batch_size(left: i64) -> i64:
@@ -30,6 +32,7 @@ def weight_of(content: bytes | Value) -> i64:
 class Slots:
     def __init__(self) -> None:
         self.weight: i64 = 0
+        self.saved: i64 = 0  # By compression within the values.
         self.timed_values: i64 = 0  # How many of the values have fields with deadlines.
         # A free slot holds None. The type is `object` because compiled code checks a union at each
         # use.
@@ -113,6 +116,11 @@ class Slots:
         value.stored = True
         value.charged = value.footprint()
         value.timed = value.next_deadline() != NEVER
+        parts = value.parts
+        if parts is not NO_PARTS:
+            value.charged += _PARTS_OVERHEAD
+            parts.counted = parts.saved - _PARTS_OVERHEAD
+            self.saved += parts.counted
         self.weight += value.charged
         if value.timed:
             self.timed_values += 1
@@ -120,5 +128,6 @@ class Slots:
     def _discount(self, value: Value) -> None:
         value.stored = False
         self.weight -= value.charged
+        self.saved -= value.parts.counted
         if value.timed:
             self.timed_values -= 1

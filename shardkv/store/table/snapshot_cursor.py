@@ -5,6 +5,7 @@ from typing import final
 from librt.strings import read_i64_le
 from mypy_extensions import i64
 
+from shardkv.store.compression.parts import CompressedParts
 from shardkv.store.table.bucket import CONTENT_IN_SLOT, KEY_IN_SLOT, Cursor, headers_end
 from shardkv.store.table.slots import Slots
 from shardkv.store.value import Entry
@@ -12,8 +13,8 @@ from shardkv.store.value import Entry
 
 @final
 class SnapshotCursor(Cursor):
-    def __init__(self, buckets: list[bytes], slots: Slots) -> None:
-        super().__init__(slots)
+    def __init__(self, buckets: list[bytes], slots: Slots, parts: CompressedParts) -> None:
+        super().__init__(slots, parts.clone())
         self.next: i64 = 0
         self._buckets = buckets  # The table's own list, which goes on changing.
         self._count: i64 = len(buckets)

@@ -3,7 +3,7 @@
 It is a list of immutable buckets, grown and shrunk one bucket at a time by linear hashing.
 """
 
-from typing import Final, final
+from typing import Final, cast, final
 
 from librt.random import randrange
 from librt.strings import BytesWriter, read_i32_le, read_i64_le, write_i32_le, write_i64_le
@@ -11,14 +11,18 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64
 
 from shardkv.protocol.compare import equal_at
+from shardkv.store.compression.parts import NO_PARTS
 from shardkv.store.table.bucket import (
     CLOCK_SHIFT,
+    COMPRESSED_KIND,
     CONTENT_IN_SLOT,
     HAS_DEADLINE,
     IDENTITY_MASK,
+    IS_COMPRESSED,
     KEY_IN_SLOT,
     KIND_SHIFT,
     SIZE_SHIFT,
+    SLOT_SIZE,
     TAG_BITS,
     TAG_FROM,
     TAG_MASK,
@@ -27,6 +31,7 @@ from shardkv.store.table.bucket import (
     key_size,
     overwrite_header,
     payload_size,
+    saved_by,
 )
 from shardkv.store.table.deadlines import DeadlineIndex
 from shardkv.store.table.hashing import hash_of
@@ -44,7 +49,6 @@ from shardkv.store.value import (
 )
 
 _KEY_LIMIT: Final = 255
-_SLOT_SIZE: Final = 4
 _MOST_PER_BUCKET: Final = 5
 _LEAST_PER_BUCKET: Final = 2
 _SAMPLE_WIDTH: Final = 12
@@ -56,7 +60,7 @@ def identity_of(code: i64, size: i64) -> i64:
     """The part of a header that a key's hash code and size decide."""
     tag = (code >> TAG_FROM) & TAG_MASK
     return tag | (
-        size << TAG_BITS if size <= _KEY_LIMIT else i64(_SLOT_SIZE << TAG_BITS | KEY_IN_SLOT)
+        size << TAG_BITS if size <= _KEY_LIMIT else i64(SLOT_SIZE << TAG_BITS | KEY_IN_SLOT)
     )
 
 
@@ -65,7 +69,7 @@ class Table(Cursor):
     """The table is its own cursor: `find`, `advance` and `sample` put it on a record."""
 
     def __init__(self) -> None:
-        super().__init__(Slots())
+        super().__init__(Slots(), NO_PARTS)
         self.count: i64 = 0
         self.deadline_count: i64 = 0
         self.deadline_sum = 0.0
@@ -86,13 +90,20 @@ class Table(Cursor):
         per_bucket: i64 = BYTES_OVERHEAD if self.deadlines is None else BYTES_OVERHEAD + 12
         return self._bytes + self.slots.weight + (self.bucket_count() - 1) * per_bucket
 
+    def saved(self) -> i64:
+        """The bytes that compression saves, also within the values."""
+        return self.parts.saved + self.slots.saved
+
     def reserve(self, count: i64) -> None:
         """Size an empty table for what is about to be loaded."""
         if self.count == 0 and self.snapshot_cursor is None and count > _MOST_PER_BUCKET:
-            buckets = count // _MOST_PER_BUCKET + 1
-            self._buckets = [b""] * buckets
-            self._mask = (1 << int(buckets).bit_length()) - 1
-            self._sought = None
+            self.make_buckets(count // _MOST_PER_BUCKET + 1)
+
+    def make_buckets(self, buckets: i64) -> None:
+        """Give an empty table so many."""
+        self._buckets = [b""] * buckets
+        self._mask = (1 << int(buckets).bit_length()) - 1
+        self._sought = None
 
     def adopt(self, index: i64, bucket: bytes, records: i64) -> None:
         """Fill an empty bucket with records that have neither slots nor deadlines."""
@@ -191,7 +202,7 @@ class Table(Cursor):
         if self._header & KEY_IN_SLOT:
             total += weight_of(self.key())
         if self._header & CONTENT_IN_SLOT:
-            total += weight_of(self.content())
+            total += weight_of(self.stored_content())
         return total
 
     # Changing
@@ -243,7 +254,7 @@ class Table(Cursor):
             due = min(due, content.next_deadline())
         if inline is None:
             header |= CONTENT_IN_SLOT
-            size += _SLOT_SIZE
+            size += SLOT_SIZE
         else:
             size += len(inline)
         if deadline:
@@ -254,7 +265,10 @@ class Table(Cursor):
             self._deadline_index().lower(self._index, due)
 
         bucket = self._bucket
-        if found and inline is None and header == self._header and deadline == self.deadline():
+        if kind & COMPRESSED_KIND:
+            part = cast(bytes, content)
+            self.parts.add(part, saved_by(part))
+        elif found and inline is None and header == self._header and deadline == self.deadline():
             self.slots.refill(self._content_slot(), content)
             return False
         out = _scratch
@@ -288,6 +302,12 @@ class Table(Cursor):
         if self.count > self.bucket_count() * _MOST_PER_BUCKET:
             self._split()
         return True
+
+    def rewrite(self, content: bytes | Value, kind: i64) -> None:
+        """Store the cursor's record in another form. The cursor stays on it, and can advance."""
+        key = self.key()
+        self.put(key, content, self.deadline(), kind, self.clock())
+        self.find(key)
 
     def remove(self, key: bytes) -> bool:
         if not self.find(key):
@@ -339,6 +359,7 @@ class Table(Cursor):
         twin._mask = self._mask
         twin._bytes = self._bytes
         twin.slots = self.slots.clone()
+        twin.parts = self.parts.clone()
         return twin
 
     def relocate(self, start: i64, originals: list[bytes]) -> i64:
@@ -352,7 +373,7 @@ class Table(Cursor):
     # Snapshots
 
     def begin_snapshot(self) -> None:
-        self.snapshot_cursor = SnapshotCursor(self._buckets, self.slots)
+        self.snapshot_cursor = SnapshotCursor(self._buckets, self.slots, self.parts)
 
     def preserve(self) -> None:
         """Keep the found record for an open snapshot.
@@ -389,6 +410,9 @@ class Table(Cursor):
         self._sought = None
 
     def _release_content(self) -> None:
+        if self._header & IS_COMPRESSED:
+            part = self.part()
+            self.parts.remove(part, saved_by(part))
         if self._header & CONTENT_IN_SLOT:
             self.slots.vacate(self._content_slot())
         if self._header & HAS_DEADLINE:

@@ -1,16 +1,21 @@
 """Hashes. A small one is packed fields and values in insertion order; a large one is a table."""
 
+from collections.abc import Callable
 from typing import Final, cast, final
 
 from librt.random import randrange
+from librt.strings import BytesWriter, read_i32_le, write_i32_le
 from librt.vecs import vec
-from mypy_extensions import i64, mypyc_attr
+from mypy_extensions import i32, i64, mypyc_attr
 
 from shardkv.protocol.reply import Reply
+from shardkv.store.compression.parts import CompressedParts
+from shardkv.store.compression.recoder import PASSING_EFFORT, SHORTEST_PART, Recoder
 from shardkv.store.database import KEEP_DEADLINE, Database
-from shardkv.store.limits import Limits
-from shardkv.store.prefetch import AHEAD, prefetch_keys
+from shardkv.store.limits import DEFAULT_LIMITS, Limits
+from shardkv.store.prefetch import AHEAD, prefetch_buckets, prefetch_keys
 from shardkv.store.scan import scan_table
+from shardkv.store.table.bucket import COMPRESSED_KIND
 from shardkv.store.table.table import Table
 from shardkv.store.types.listing import CHUNK_ITEMS, list_packed, list_table
 from shardkv.store.types.packed import (
@@ -22,6 +27,7 @@ from shardkv.store.types.packed import (
     splice,
     unpack,
     write_as_bulks,
+    write_item,
 )
 from shardkv.store.types.set.indexed_set import IndexedSet
 from shardkv.store.value import BYTES_OVERHEAD, EVERYTHING, HASH, NEVER, NO_DEADLINE, Value, due_at
@@ -270,6 +276,7 @@ class Hash(Value):
             twin._deadlines = self._deadlines.copy()
         if self._table is not None:
             twin._table = self._table.clone()
+            twin.parts = twin._table.parts
         return twin
 
     def encoding(self) -> bytes:
@@ -279,6 +286,47 @@ class Hash(Value):
 
     def inline(self) -> bytes | None:
         return self._packed if self._table is None and self._deadlines is None else None
+
+    def can_flatten(self) -> bool:
+        return not self.has_deadlines()
+
+    def flatten(self) -> bytes:
+        """The number of its table's buckets, or 0, and then its pairs, packed."""
+        out = BytesWriter()
+        if self._table is None:
+            write_i32_le(out, 0)
+            out.write(self._packed)
+        else:
+            write_i32_le(out, i32(self._table.bucket_count()))
+            for item in self.pairs():
+                write_item(out, item)
+        return out.getvalue()
+
+    def unflattener(self) -> Callable[[bytes], object]:
+        return _unflatten
+
+    def has_parts(self) -> bool:
+        return self._table is not None
+
+    def use_parts(self, parts: CompressedParts) -> None:
+        assert self._table is not None
+        self.parts = self._table.parts = parts
+
+    def recode(self, cursor: i64, recoder: Recoder) -> i64:
+        table = self._table
+        if table is None:
+            return 0
+        while cursor < table.bucket_count():
+            if cursor & (AHEAD - 1) == 0:
+                prefetch_buckets(table, cursor)
+            table.enter(cursor)
+            cursor += 1
+            while table.advance():
+                recoder.effort_left -= PASSING_EFFORT
+                _recode_field(table, recoder)
+            if recoder.effort_left <= 0:
+                break
+        return cursor if cursor < table.bucket_count() else i64(0)
 
     def is_gone(self) -> bool:
         return len(self._packed) == 0 if self._table is None else self._table.count == 0
@@ -318,6 +366,33 @@ class Hash(Value):
         self._table = table
         self._packed = b""
         self._deadlines = None
+
+
+def _recode_field(table: Table, recoder: Recoder) -> None:
+    if recoder.expands:
+        if table.is_compressed():
+            plain = table.data()
+            recoder.effort_left -= len(plain)
+            table.rewrite(plain, 0)
+    elif not table.is_compressed() and table.may_hold(SHORTEST_PART):
+        part = recoder.compress(table.data(), table.parts)
+        if part is not None:
+            table.rewrite(part, COMPRESSED_KIND)
+
+
+def _unflatten(flat: bytes) -> object:
+    """With as many buckets, filled backwards, the fields are listed in the order that they were."""
+    buckets = i64(read_i32_le(flat, 0))
+    if buckets == 0:
+        return Hash(DEFAULT_LIMITS, flat[4:])
+    table = Table()
+    table.make_buckets(buckets)
+    pairs = unpack(flat[4:])
+    for at in range(i64(len(pairs)) - 2, -1, -2):
+        table.put(pairs[at], pairs[at + 1])
+    fields = Hash(DEFAULT_LIMITS)
+    fields._table = table
+    return fields
 
 
 def find_hash(db: Database, key: bytes) -> Hash | None:

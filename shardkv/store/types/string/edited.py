@@ -1,5 +1,6 @@
 """A long string that is being edited in place."""
 
+from collections.abc import Callable
 from typing import Final, final
 
 from librt.strings import BytesWriter
@@ -52,8 +53,21 @@ class Text(Value):
     def inline(self) -> bytes | None:
         return _frozen(self.data) if len(self.data) <= INLINE_LIMIT else None
 
+    def can_flatten(self) -> bool:
+        return True
+
+    def flatten(self) -> bytes:
+        return _frozen(self.data)
+
+    def unflattener(self) -> Callable[[bytes], object]:
+        return _unflatten
+
     def is_gone(self) -> bool:
         return False
+
+
+def _unflatten(data: bytes) -> object:
+    return Text(bytearray(data))
 
 
 # A string is bytes until it is edited. The functions below read either form without copying it.

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from shardkv_supervisor.system.free_memory import free_memory
+from shardkv.runtime.free_memory import free_memory
 
 MEMINFO = {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable:    8000 kB\n"}
 V2, V1 = "sys/fs/cgroup/", "sys/fs/cgroup/memory/"

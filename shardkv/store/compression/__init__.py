@@ -1,0 +1,1 @@
+"""Compression of values that have gone cold. compressor.py explains the mechanism."""
