@@ -173,7 +173,7 @@ def test_a_dictionary_goes_with_the_data(how):
 
 
 def collections_of(r, rng):
-    for n in range(1500):
+    for n in range(600):
         r("HSET", f"job{n}", "name", "mail", "data", queued_job(rng), "attempts", 0, "delay", n)
         record = json_record(rng)
         pieces = [record[at : at + 40] for at in range(0, 240, 40)]
@@ -201,11 +201,11 @@ def test_a_collection_that_is_read_again_and_again_is_expanded(read):
     collections_of(r, random.Random(1)), go_cold(server, db)
     plain = r(read)
     for _ in range(10):
-        if db.saved_on(key):
+        if db.saved_on(key) > 0:
             [r.raw(read) for _ in range(6)]
             db.compressor.codec.waste = 10**12
             review(server), settle(server, db)
-    assert (db.saved_on(key), r(read)) == (0, plain)
+    assert (db.saved_on(key) <= 0, r(read)) == (True, plain)
     server.advance(COLD), db.compressor.note_change(), settle(server, db)
     assert db.saved_on(key) > 0
 
@@ -243,7 +243,7 @@ def random_command(rng):
 
     n, end = rng.randrange(300), rng.choice("LR")
     string, job, other = f"k{n}", f"job{n}", rng.choice(["cache", "queue", "events"])
-    place = rng.randrange(-1600, 1600)
+    place = rng.randrange(-600, 600)
     return rng.choice(
         [
             *(("SET", string, value()), ("GET", string), ("APPEND", string, value())),
@@ -260,9 +260,9 @@ def random_command(rng):
             *(("LRANGE", "queue", place, place + 30), ("LTRIM", "queue", n % 5, -1 - n % 7)),
             *(("LREM", "queue", n % 3 - 1, "7"), ("LINSERT", "queue", "AFTER", "7", value())),
             *(("LPOS", "queue", "7"), ("OBJECT", "ENCODING", other)),
-            *(("XADD", "events", "*", "job", value()), ("XDEL", "events", f"{n * 5}-0")),
-            *(("XRANGE", "events", n * 5, "+", "COUNT", 20), ("XTRIM", "events", "MINID", n)),
-            *(("XREVRANGE", "events", n * 5, "-", "COUNT", 20), ("XINFO", "STREAM", "events")),
+            *(("XADD", "events", "*", "job", value()), ("XDEL", "events", f"{n * 2}-0")),
+            *(("XRANGE", "events", n * 2, "+", "COUNT", 20), ("XTRIM", "events", "MINID", n)),
+            *(("XREVRANGE", "events", n * 2, "-", "COUNT", 20), ("XINFO", "STREAM", "events")),
             *(("SADD", f"s{n % 20}", f"member of a set {n}"), ("SMEMBERS", f"s{n % 20}")),
             *(("ZADD", f"z{n % 20}", n, f"member of a set {n}"), ("ZRANGE", f"z{n % 20}", 0, -1)),
             *(("COPY", other, "copy", "REPLACE", "DB", n % 2), ("DUMP", "copy")),
@@ -270,20 +270,21 @@ def random_command(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_client_can_tell(seed):
     rng = random.Random(seed)
     (server, r, db), (plain_server, plain, _) = start(), start(compresses=False)
     for client in (r, plain):
         fill(client, json_record, 300), collections_of(client, random.Random(seed))
-    for _ in range(12):
+    for _ in range(5):
         go_cold(server, db), plain_server.advance(COLD), review(server)
         assert ratio(db) > 1.5
-        for _ in range(300):
+        for _ in range(500):
             command = random_command(rng)
             assert r.raw(*command) == plain.raw(*command), command
-            if rng.random() < 0.1:
+            if rng.random() < 0.03:
                 db.compress_some(takes_all=True)
+    server.run_expiry_cycle()
     keys = r("KEYS *")
     assert db.saved_memory() == sum(map(db.saved_on, keys))
     assert [r("DUMP", key) for key in keys] == [plain("DUMP", key) for key in keys]

@@ -31,6 +31,8 @@ class Codec:
         self.dictionary: Dictionary | None = None  # For what is compressed next.
         self.unflatteners: dict[int, Callable[[bytes], object]] = {}  # By kind.
         self.waste: i64 = 0  # The work spent on parts that were then read, changed or deleted.
+        self.last_chunk = b""
+        self.last_expanded = b""
 
 
 @final
@@ -80,6 +82,14 @@ class CompressedParts:
         plain = dictionary.expand(part[1:-4] if part[0] & _IS_FLAT else part[1:])
         self._note_waste(len(plain) + _CALL_COST)
         return plain
+
+    def expand_chunk(self, part: bytes) -> bytes:
+        """A consumer reads a chunk one item at a time, so the last one is kept."""
+        codec = self.codec
+        if part is not codec.last_chunk:
+            codec.last_expanded = self.expand(part)
+            codec.last_chunk = part
+        return codec.last_expanded
 
     def is_outdated(self, part: bytes, fewest_uses: i64) -> bool:
         """Whether its dictionary has been replaced, and suited it badly or is hardly used."""

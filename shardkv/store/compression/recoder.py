@@ -19,6 +19,7 @@ LONGEST_PART: Final = 512 * 1024  # Compressing it takes about 3 ms.
 PASSING_EFFORT: Final = 8
 _CALL_EFFORT: Final = 64
 _LEAST_SAVING: Final = 8  # A part is compressed if that saves one byte in so many.
+_END_CHUNKS: Final = 2
 
 _SAMPLE_BYTES: Final = 384 * 1024
 _FEWEST_SAMPLE_BYTES: Final = 128 * 1024
@@ -73,6 +74,26 @@ class Recoder:
         self.saved += size - stored
         self._watch_ratio(size, stored)
         return part
+
+    def recode_chunk(
+        self, data: bytes, is_compressed: bool, parts: CompressedParts
+    ) -> bytes | None:
+        """The chunk's other form, with `parts` updated, or None if it is to stay as it is."""
+        self.effort_left -= PASSING_EFFORT
+        if self.expands and is_compressed:
+            plain = parts.expand(data)
+            parts.remove(data, len(plain) - len(data))
+            self.effort_left -= len(plain)
+            return plain
+        part = None if self.expands or is_compressed else self.compress(data, parts)
+        if part is not None:
+            parts.add(part, len(data) - len(part))
+        return part
+
+    def chunks_between(self, cursor: i64, count: i64) -> tuple[i64, i64]:
+        """Where to start and stop among a list's or a stream's chunks. The ends are in use."""
+        spared = i64(0) if self.expands or count < 4 * _END_CHUNKS else i64(_END_CHUNKS)
+        return max(cursor, spared), count - spared
 
     def stop_sampling(self) -> None:
         """A whole db has been offered. If it gave too few samples, it is not worth a dictionary."""

@@ -1,14 +1,16 @@
 """The chunks of a list, in a ring buffer, each with a count of its items.
 
 A chunk is either several short items, packed, or one long item. A long item is kept as the client
-sent it, and is never copied.
+sent it, and is never copied. Either kind may be held compressed, until it is next changed.
 """
 
 from typing import Final, final
 
 from librt.vecs import vec
-from mypy_extensions import i64, mypyc_attr, u8
+from mypy_extensions import i16, i64, mypyc_attr
 
+from shardkv.store.compression.parts import NO_PARTS, size_of
+from shardkv.store.compression.recoder import Recoder
 from shardkv.store.types.packed import skip, splice
 from shardkv.store.value import BYTES_OVERHEAD
 
@@ -17,6 +19,8 @@ LONG_ITEM: Final = 768  # From this length on, an object's header is a small ove
 CHUNK_ITEMS: Final = 128
 CHUNK_BYTES: Final = 4096
 
+_COMPRESSED: Final = 0x100  # A flag beside the count.
+_COUNT_MASK: Final = 0xFF
 _NO_RING: Final[list[bytes]] = []
 _RING_OVERHEAD: Final = 130
 _SMALL_RING: Final = 16
@@ -29,19 +33,25 @@ class ChunkRing:
 
     def __init__(self) -> None:
         self.length: i64 = 0
-        self.total_bytes: i64 = 0
+        self.total_bytes: i64 = 0  # As if none were compressed.
+        self.parts = NO_PARTS
         self._capacity: i64 = 1
         self._first: i64 = 0
         self._ring = _NO_RING  # Free slots hold b"".
-        self._counts = vec[u8]()
+        self._counts = vec[i16]()
         self._only = b""
         self._only_count: i64 = 0
 
     def data(self, index: i64) -> bytes:
-        return self._only if self._capacity == 1 else self._ring[self._slot(index)]
+        data = self._stored(index)
+        return self.parts.expand_chunk(data) if self._is_compressed(index) else data
+
+    def size(self, index: i64) -> i64:
+        data = self._stored(index)
+        return size_of(data) if self._is_compressed(index) else i64(len(data))
 
     def count(self, index: i64) -> i64:
-        return self._only_count if self._capacity == 1 else i64(self._counts[self._slot(index)])
+        return self._flagged_count(index) & _COUNT_MASK
 
     def nth(self, nth: i64, left: bool) -> i64:
         return nth if left else self.length - 1 - nth
@@ -63,7 +73,7 @@ class ChunkRing:
         step = i64(1) if left else i64(-1)
         passed: i64 = 0
         while True:
-            count = max(i64(counts[slot]), i64(1))
+            count = max(i64(counts[slot]) & _COUNT_MASK, i64(1))
             if distance < count:
                 return passed, distance
             distance -= count
@@ -75,16 +85,23 @@ class ChunkRing:
                 slot = 0
 
     def put(self, index: i64, data: bytes, count: i64) -> None:
-        self.total_bytes += i64(len(data))
-        if self._capacity == 1:
-            self.total_bytes -= i64(len(self._only))
-            self._only = data
-            self._only_count = count
-        else:
-            slot = self._slot(index)
-            self.total_bytes -= i64(len(self._ring[slot]))
-            self._ring[slot] = data
-            self._counts[slot] = u8(count)
+        old = self._stored(index)
+        size: i64 = len(old)
+        if self._is_compressed(index):
+            size = size_of(old)
+            self.parts.remove(old, size - len(old))
+        self.total_bytes += i64(len(data)) - size
+        self._store(index, data, count)
+
+    def copy_chunk(self, source: i64, target: i64) -> None:
+        """The copy of a compressed chunk is compressed too."""
+        if source == target:
+            return
+        data = self._stored(source)
+        self.put(target, data, self._flagged_count(source))
+        if self._is_compressed(source):
+            self.parts.add(data, size_of(data) - len(data))
+            self.total_bytes += size_of(data) - len(data)
 
     def insert(self, index: i64, data: bytes, count: i64) -> None:
         """Takes time in proportion to the distance from the nearer end, as `remove` does."""
@@ -153,21 +170,32 @@ class ChunkRing:
         other_count = self.count(other)
         if count == BARE or other_count == BARE or count + other_count > CHUNK_ITEMS:
             return False
+        if self.size(index) + self.size(other) > CHUNK_BYTES:
+            return False
         data = self.data(index)
         added = self.data(other)
-        if len(data) + len(added) > CHUNK_BYTES:
-            return False
         self.put(index, data + added if index < other else added + data, count + other_count)
         return True
 
+    def recode(self, cursor: i64, recoder: Recoder) -> i64:
+        index, stop = recoder.chunks_between(cursor, self.length)
+        while index < stop and recoder.effort_left > 0:
+            flagged = self._flagged_count(index)
+            other = recoder.recode_chunk(self._stored(index), flagged >= _COMPRESSED, self.parts)
+            if other is not None:
+                self._store(index, other, flagged ^ _COMPRESSED)
+            index += 1
+        return index if index < stop else i64(0)
+
     def footprint(self) -> i64:
-        ring = i64(0) if self._capacity == 1 else _RING_OVERHEAD + 9 * self._capacity
-        return self.total_bytes + self.length * BYTES_OVERHEAD + ring
+        ring = i64(0) if self._capacity == 1 else _RING_OVERHEAD + 10 * self._capacity
+        return self.total_bytes - self.parts.saved + self.length * BYTES_OVERHEAD + ring
 
     def copy(self) -> "ChunkRing":
         twin = ChunkRing()
         twin.length = self.length
         twin.total_bytes = self.total_bytes
+        twin.parts = self.parts.clone()
         twin._capacity = self._capacity
         twin._first = self._first
         twin._only = self._only
@@ -176,6 +204,24 @@ class ChunkRing:
             twin._ring = self._ring.copy()
             twin._counts = self._counts[:]
         return twin
+
+    def _stored(self, index: i64) -> bytes:
+        return self._only if self._capacity == 1 else self._ring[self._slot(index)]
+
+    def _flagged_count(self, index: i64) -> i64:
+        return self._only_count if self._capacity == 1 else i64(self._counts[self._slot(index)])
+
+    def _is_compressed(self, index: i64) -> bool:
+        return self.parts.count > 0 and self._flagged_count(index) >= _COMPRESSED
+
+    def _store(self, index: i64, data: bytes, flagged_count: i64) -> None:
+        if self._capacity == 1:
+            self._only = data
+            self._only_count = flagged_count
+        else:
+            slot = self._slot(index)
+            self._ring[slot] = data
+            self._counts[slot] = i16(flagged_count)
 
     def _slot(self, index: i64) -> i64:
         slot = self._first + index
@@ -187,6 +233,7 @@ class ChunkRing:
         self._ring[free] = self._ring[source]
         self._counts[free] = self._counts[source]
         self._ring[source] = b""
+        self._counts[source] = 0
 
     def _grow(self, first: i64) -> None:
         """Add free slots where a full ring's ends meet. The chunks themselves are not copied."""
@@ -198,10 +245,10 @@ class ChunkRing:
             self._ring[first:first] = [b""] * extra
             first = first + extra if self.length else i64(0)
         capacity: i64 = len(self._ring)
-        counts = vec[u8](bytes(capacity))
+        counts = vec[i16]([0] * capacity)
         for index in range(self.length):
             slot = first + index
-            counts[slot if slot < capacity else slot - capacity] = u8(self.count(index))
+            counts[slot if slot < capacity else slot - capacity] = i16(self._flagged_count(index))
         self._counts = counts
         self._first = first
         self._capacity = capacity

@@ -11,6 +11,8 @@ from mypy_extensions import i64, mypyc_attr
 
 from shardkv.protocol.compare import equal_at
 from shardkv.protocol.reply import write_bulk
+from shardkv.store.compression.parts import CompressedParts
+from shardkv.store.compression.recoder import Recoder
 from shardkv.store.database import Database
 from shardkv.store.limits import Limits
 from shardkv.store.types.list.chunk_ring import BARE, CHUNK_BYTES, CHUNK_ITEMS, LONG_ITEM, ChunkRing
@@ -60,6 +62,7 @@ class List(Value):
         twin = List(self.limits)
         twin._size = self._size
         twin._chunks = self._chunks.copy()
+        twin.parts = twin._chunks.parts
         twin._large = self._large
         return twin
 
@@ -71,6 +74,15 @@ class List(Value):
         if self._large or chunks.length != 1 or chunks.count(0) == BARE:
             return None
         return chunks.data(0)
+
+    def has_parts(self) -> bool:
+        return True
+
+    def use_parts(self, parts: CompressedParts) -> None:
+        self.parts = self._chunks.parts = parts
+
+    def recode(self, cursor: i64, recoder: Recoder) -> i64:
+        return self._chunks.recode(cursor, recoder)
 
     def free_part(self) -> bool:
         chunks = self._chunks
@@ -265,7 +277,7 @@ class List(Value):
             if not removed:
                 kept += 1
             elif not kept or not chunks.absorb(chunks.nth(kept - 1, left), index):
-                chunks.put(chunks.nth(kept, left), chunks.data(index), chunks.count(index))
+                chunks.copy_chunk(index, chunks.nth(kept, left))
                 kept += 1
         if removed:
             chunks.remove(kept if left else chunks.length - seen, seen - kept)
@@ -310,7 +322,7 @@ class List(Value):
         count = self._chunks.count(end)
         if count == BARE or len(item) >= LONG_ITEM:
             return False
-        return self._is_small(count + 1, len(self._chunks.data(end)) + len(item) + 1)
+        return self._is_small(count + 1, self._chunks.size(end) + len(item) + 1)
 
     def _open_end(self, left: bool) -> i64:
         """Return the index for a new chunk at one end, after merging the chunks behind it."""
@@ -374,7 +386,7 @@ class List(Value):
         count = self._chunks.count(end)
         if count <= 1:
             return end
-        size: i64 = len(self._chunks.data(end))
+        size: i64 = self._chunks.size(end)
         if self._is_small(count, size):
             return end
         number = min(i64(_END_ITEMS), max(count * _END_BYTES // size, i64(1)))

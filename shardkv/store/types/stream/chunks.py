@@ -4,6 +4,8 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
+from shardkv.store.compression.parts import NO_PARTS, size_of
+from shardkv.store.compression.recoder import Recoder
 from shardkv.store.types.stream.id import StreamId, before, zero_id
 from shardkv.store.value import BYTES_OVERHEAD
 
@@ -32,6 +34,7 @@ class Chunk:
         self.names = names  # Packed field names. An entry that has the same names omits them.
         self.count: i64 = 0
         self.added: i64 = 0  # How many entries were added, including those deleted since.
+        self.is_compressed = False  # Then only `Chunks` may use `data`.
 
     def copy(self) -> "Chunk":
         twin = Chunk(self.base, self.names)
@@ -39,6 +42,7 @@ class Chunk:
         twin.last = self.last
         twin.count = self.count
         twin.added = self.added
+        twin.is_compressed = self.is_compressed
         return twin
 
     def footprint(self) -> i64:
@@ -54,6 +58,7 @@ class Chunks:
     """A sequence of non-empty chunks. Removing the first takes constant time, as a queue needs."""
 
     def __init__(self, meter: Meter) -> None:
+        self.parts = NO_PARTS
         self._meter = meter
         self._slots: list[Chunk] = []
         self._head: i64 = 0  # This many slots at the front are vacant.
@@ -63,6 +68,24 @@ class Chunks:
 
     def at(self, index: i64) -> Chunk:
         return self._slots[self._head + index]
+
+    def readable(self, index: i64) -> Chunk:
+        """The chunk or, if it is compressed, a plain copy."""
+        chunk = self.at(index)
+        if chunk.is_compressed:
+            chunk = chunk.copy()
+            chunk.data = self.parts.expand_chunk(chunk.data)
+            chunk.is_compressed = False
+        return chunk
+
+    def editable(self, index: i64) -> Chunk:
+        """The chunk, which stays plain from now on."""
+        chunk = self.at(index)
+        if chunk.is_compressed:
+            plain = self.parts.expand_chunk(chunk.data)
+            self._release(chunk)
+            self.fill(chunk, plain)
+        return chunk
 
     def search(self, entry_id: StreamId) -> i64:
         """The index of the first chunk whose last id is at least this one, or `count()` if none."""
@@ -85,7 +108,10 @@ class Chunks:
         chunk.data = data
 
     def remove(self, index: i64) -> None:
-        self._meter.used -= self.at(index).footprint()
+        chunk = self.at(index)
+        self._meter.used -= chunk.footprint()
+        if chunk.is_compressed:
+            self._release(chunk)
         if index > 0:
             self._slots.pop(self._head + index)
             return
@@ -101,6 +127,22 @@ class Chunks:
             self.remove(self.count() - 1)
         return self.count() == 0
 
+    def recode(self, cursor: i64, recoder: Recoder) -> i64:
+        index, stop = recoder.chunks_between(cursor, self.count())
+        while index < stop and recoder.effort_left > 0:
+            chunk = self.at(index)
+            other = recoder.recode_chunk(chunk.data, chunk.is_compressed, self.parts)
+            if other is not None:
+                self.fill(chunk, other)
+                chunk.is_compressed = not chunk.is_compressed
+            index += 1
+        return index if index < stop else i64(0)
+
     def copy_from(self, other: "Chunks") -> None:
+        self.parts = other.parts.clone()
         for index in range(other.count()):
             self.insert(index, other.at(index).copy())
+
+    def _release(self, chunk: Chunk) -> None:
+        self.parts.remove(chunk.data, size_of(chunk.data) - len(chunk.data))
+        chunk.is_compressed = False

@@ -29,7 +29,7 @@ class Entries:
 
     def first_id(self) -> StreamId:
         """0-0 when there is no entry."""
-        return _entry_at(self.chunks.at(0), 0)[0] if self.length else zero_id()
+        return _entry_at(self.chunks.readable(0), 0)[0] if self.length else zero_id()
 
     def top_id(self) -> StreamId:
         """0-0 when there is no entry."""
@@ -49,7 +49,7 @@ class Entries:
         """The names and values are `items[start:]`. The id must be above all others."""
         payload = payload_size(items, start)
         chunks = self.chunks
-        if self.length == 0 or not _has_room(chunks.at(chunks.count() - 1), payload, limits):
+        if self.length == 0 or not _has_room(chunks.editable(chunks.count() - 1), payload, limits):
             chunks.insert(chunks.count(), Chunk(entry_id, _pack_names(items, start)))
         chunk = chunks.at(chunks.count() - 1)
         out = _scratch if payload < _LARGEST_CHUNK else BytesWriter()
@@ -65,7 +65,7 @@ class Entries:
         index, at = self._locate(entry_id)
         if index < 0:
             return False
-        chunk = self.chunks.at(index)
+        chunk = self.chunks.editable(index)
         self.length -= 1
         chunk.count -= 1
         if chunk.count == 0:
@@ -94,7 +94,7 @@ class Entries:
         self.drop_chunks(most, highest)
         if self.length == 0:
             return
-        chunk = self.chunks.at(0)
+        chunk = self.chunks.editable(0)
         at: i64 = 0
         while self.length > keep:
             entry_id, _start, end, _named = _entry_at(chunk, at)
@@ -110,7 +110,7 @@ class Entries:
         index = self.chunks.search(entry_id)
         if index == self.chunks.count():
             return -1, 0
-        chunk = self.chunks.at(index)
+        chunk = self.chunks.readable(index)
         at = _seek(chunk, entry_id)
         return (index if _entry_at(chunk, at)[0] == entry_id else i64(-1)), at
 
@@ -186,7 +186,7 @@ class EntryCursor:
     def _enter_chunk(self) -> bool:
         if self._index < 0 or self._index >= self._chunks.count():
             return False
-        self._chunk = self._chunks.at(self._index)
+        self._chunk = self._chunks.readable(self._index)
         self._names = None
         self._index += -1 if self._backwards else 1
         return True

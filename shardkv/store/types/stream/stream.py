@@ -5,6 +5,8 @@ from typing import Final, cast, final
 from mypy_extensions import i64
 
 from shardkv.protocol.numbers import INT64_MAX
+from shardkv.store.compression.parts import CompressedParts
+from shardkv.store.compression.recoder import Recoder
 from shardkv.store.database import Database
 from shardkv.store.limits import Limits
 from shardkv.store.types.stream.chunks import Meter
@@ -49,6 +51,7 @@ class Stream(Value):
     def clone(self) -> "Stream":
         twin = Stream(self.limits)
         twin.entries.chunks.copy_from(self.entries.chunks)
+        twin.parts = twin.entries.chunks.parts
         twin.entries.length = self.entries.length
         twin.groups = {name: group.copy(twin._meter) for name, group in self.groups.items()}
         twin.last_id = self.last_id
@@ -57,6 +60,15 @@ class Stream(Value):
         if self.producers is not None:
             twin.producers = self.producers.copy(twin._meter)
         return twin
+
+    def has_parts(self) -> bool:
+        return True
+
+    def use_parts(self, parts: CompressedParts) -> None:
+        self.parts = self.entries.chunks.parts = parts
+
+    def recode(self, cursor: i64, recoder: Recoder) -> i64:
+        return self.entries.chunks.recode(cursor, recoder)
 
     def free_part(self) -> bool:
         if not self.entries.chunks.free_part():
