@@ -97,7 +97,8 @@ class EventLoop:
     def turn(self, timeout: float) -> bool:
         """False if there was nothing to do within `timeout` seconds."""
         try:
-            was_busy = self.poller.poll(0.0 if self.has_work() else timeout)
+            had_work = self.has_work()
+            was_busy = self.poller.poll(0.0 if had_work else timeout) or had_work
             self.read_clock()
             self.turn_began = self.context.instant
             self.catch_up()

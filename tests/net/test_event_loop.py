@@ -4,6 +4,7 @@ import socket
 import pytest
 
 from shardkv.config.settings import Settings
+from shardkv.engine.client import Client
 from shardkv.engine.procedures import IMPLEMENTATIONS
 from shardkv.engine.shared_state import CHANNELS, SharedState
 from shardkv.ipc.link import Link
@@ -72,3 +73,12 @@ def test_workers_get_only_the_net_change_of_a_turns_subscriptions():
     first, second = theirs.receive()
     assert first.changes[CHANNELS] == {b"old": 1}
     assert second == (proxy.scoreboard.get(PROXY_VERSION), {CHANNELS: {b"new": 1, b"old": None}})
+
+
+def test_a_turn_that_only_does_what_the_last_one_left_is_not_idle():
+    ours, _theirs = (Link(end.detach()) for end in socket.socketpair())
+    proxy = Proxy(SharedState(Settings()), [0] * 16, Scoreboard(1), ours)
+    assert not proxy.turn(0.0)
+    proxy.connections.unsent.append(proxy.new_connection(Client()))
+    assert proxy.turn(0.0)
+    assert not proxy.turn(0.0)
