@@ -7,7 +7,8 @@ from mypy_extensions import i64
 
 from shardkv.formats.rdb.encoding import read_string, short_string_end
 from shardkv.formats.source import Source
-from shardkv.store.types.packed import write_item, write_span
+from shardkv.protocol.spans import write_span
+from shardkv.store.types.packed import write_item
 from shardkv.store.types.zset.scored_run import SCORE_SIZE, write_record
 
 _LONGEST_PACKED: Final = 1024  # Copying a longer string would cost more than its object does.

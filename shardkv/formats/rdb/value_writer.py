@@ -16,8 +16,9 @@ from shardkv.formats.rdb.encoding import SLICE, write_length, write_long_string,
 from shardkv.formats.rdb.intset_codec import write_intset
 from shardkv.formats.rdb.stream_codec import write_stream
 from shardkv.formats.value_chunks import ValueChunks, has_field_deadlines, string_data
+from shardkv.protocol.spans import write_span
 from shardkv.store.types.hash import Hash
-from shardkv.store.types.packed import bounds, write_span
+from shardkv.store.types.packed import bounds
 from shardkv.store.types.set.intset import is_intset
 from shardkv.store.types.stream.stream import Stream
 from shardkv.store.types.unpack import as_collection

@@ -4,10 +4,11 @@ from librt.strings import BytesWriter, write_i64_le
 from librt.vecs import vec
 from mypy_extensions import i64
 
+from shardkv.protocol.spans import write_span
 from shardkv.store.table.bucket import KEY_IN_SLOT, SIZE_SHIFT
 from shardkv.store.table.hashing import hash_of
 from shardkv.store.table.table import Table, identity_of
-from shardkv.store.types.packed import bounds, write_item, write_span
+from shardkv.store.types.packed import bounds, write_item
 
 
 def table_of(records: bytes, count: i64, width: i64, room: i64 = 0) -> Table:

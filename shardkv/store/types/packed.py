@@ -5,20 +5,18 @@ from typing import Final
 from librt.strings import (
     BytesWriter,
     read_i32_le,
-    read_i64_le,
     write_i16_le,
     write_i32_le,
-    write_i64_le,
 )
 from mypy_extensions import i64, u8
 
 from shardkv.protocol.compare import equal_at
 from shardkv.protocol.reply import BULK, write_header
+from shardkv.protocol.spans import write_span
 
 LONGEST_ITEM: Final = (1 << 31) - 1
 _LONG: Final = 255  # This length byte means that a four-byte length follows.
 _KEPT_CAPACITY: Final = 65536
-_COPIED_BY_WORD: Final = 64
 _CRLF: Final = 0x0A0D
 _scratch: Final = BytesWriter()
 
@@ -30,20 +28,6 @@ def write_item(out: BytesWriter, item: bytes) -> None:
         out.append(_LONG)
         write_i32_le(out, len(item))
     out.write(item)
-
-
-def write_span(out: BytesWriter, data: bytes, start: i64, end: i64) -> None:
-    """Append `data[start:end]`. A short span is copied by words, which avoids making a slice."""
-    if end - start > _COPIED_BY_WORD or end < 8:
-        out.write(data[start:end])
-        return
-    while start + 8 <= end:
-        write_i64_le(out, read_i64_le(data, start))
-        start += 8
-    if start < end:
-        size: i64 = len(out)
-        write_i64_le(out, read_i64_le(data, end - 8) >> (start + 8 - end) * 8)
-        out.truncate(size + end - start)
 
 
 def write_span_as_item(out: BytesWriter, data: bytes, start: i64, end: i64) -> None:

@@ -5,7 +5,7 @@ from typing import Final
 from librt.strings import BytesWriter, read_f64_le
 from mypy_extensions import i64
 
-from shardkv.store.types.packed import write_span
+from shardkv.protocol.spans import write_span
 from shardkv.store.types.zset.geohash import Area, Sieve
 from shardkv.store.types.zset.scored_range import ScoredRange
 from shardkv.store.types.zset.scored_run import record_end

@@ -11,7 +11,8 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from shardkv.protocol.compare import equal_at
-from shardkv.store.types.packed import bounds, item_at, write_item, write_span
+from shardkv.protocol.spans import write_span
+from shardkv.store.types.packed import bounds, item_at, write_item
 from shardkv.store.types.zset.sort import ascending
 
 SCORE_SIZE: Final = 8

@@ -1,6 +1,6 @@
 from librt.strings import BytesWriter
 
-from shardkv.store.types.packed import write_span
+from shardkv.protocol.spans import write_span
 
 
 def test_every_span_is_copied_exactly():
