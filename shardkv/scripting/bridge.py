@@ -24,9 +24,10 @@ class Bridge:
         self._memory = memory
         self.protocol: i64 = 2
 
-    def call(self, *words: object) -> object:
+    def call(self, yielded: tuple[object, ...]) -> object:
+        """Run the command that Lua has yielded, whose words follow the form."""
         try:
-            name, args = passed_words(words, 0)
+            name, args = passed_words(yielded, 1)
             return self._run(name, args)
         except BaseException as fault:
             return self._watchdog.answer_for(fault)

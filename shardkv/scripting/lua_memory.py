@@ -43,14 +43,13 @@ class LuaMemory:
         self.lua_error: type[Exception] = luajit21.LuaError
         self._collector: Any = self.runtime.eval("collectgarbage")
         self.table_from: Any = self.runtime.table_from
-        self._list_of: Any = self.runtime.eval("function(...) return { ... } end", name="=shardkv")
         # The Lua function that drops what past runs left, and collects garbage.
         self.collect: Any = None
         self.limit: i64 = limit
         self._is_full = False  # True if the last full collection left no room.
 
     def close(self) -> None:
-        self.runtime = self._collector = self.table_from = self._list_of = self.collect = None
+        self.runtime = self._collector = self.table_from = self.collect = None
 
     def used(self) -> i64:
         kilobytes: float = self._collector(b"count")
@@ -86,14 +85,6 @@ class LuaMemory:
         except self.lua_error:
             self.collect()  # The count hook interrupted it, and will not fire again so soon.
         self._is_full = self.room() <= 0
-
-    def list_of(self, items: list[object]) -> object:
-        """A Lua array of up to MOST_AT_ONCE items. It takes a third of the time of `table_from`."""
-        make = self._list_of
-        try:
-            return make(*items)
-        except self.lua_error:  # If the script was killed instead, the watchdog reports that.
-            raise NoRoom from None
 
 
 def _deny_attribute(subject: object, name: object, is_setting: bool) -> NoReturn:

@@ -14,8 +14,8 @@ ERROR: Final = 3
 BAD_WORDS: Final = 4
 NO_ROOM: Final = 5
 STOPPED: Final = 6
-SEVERAL: Final = 7
-ITEMS: Final = 8
+SERIALIZED: Final = 7  # See tables.py.
+WITH_HOLES: Final = 8  # The same, with a nil somewhere.
 
 BY_NAME: Final = {
     b"OK": OK,
@@ -23,8 +23,8 @@ BY_NAME: Final = {
     b"ERROR": ERROR,
     b"BAD_WORDS": BAD_WORDS,
     b"NO_ROOM": NO_ROOM,
-    b"SEVERAL": SEVERAL,
-    b"ITEMS": ITEMS,
+    b"SERIALIZED": SERIALIZED,
+    b"WITH_HOLES": WITH_HOLES,
 }
 
 

@@ -44,15 +44,8 @@ def answer(memory: LuaMemory, reply: bytes) -> object:
         memory.require(len(reply) + ITEM_OVERHEAD)
         return reply[1:-2], outcomes.STATUS if kind == _STATUS else outcomes.ERROR
     out = Builder(memory)
-    if kind == ARRAY:
-        count, at = _read_integer(reply, 1)
-        if count < 0:
-            return False
-        for _ in range(count):
-            at = _add(out, reply, at)
-        return out.array_for_lua()
     _add(out, reply, 0)
-    return out.only_value()
+    return out.finish()
 
 
 def _add(out: Builder, reply: bytes, at: i64) -> i64:
@@ -64,57 +57,60 @@ def _add(out: Builder, reply: bytes, at: i64) -> i64:
         return end + 2
     number, at = _read_integer(reply, at + 1)
     if kind == _INTEGER:
-        out.add(number)
+        out.add_number(float(number))
     elif number < 0:
-        out.add(False)
+        out.add_boolean(False)
     elif kind == BULK:
-        out.add_text(reply[at : at + number])
+        out.add_span(reply, at, at + number)
         at += number + 2
     elif kind == ARRAY:
+        out.begin_array(number)
         for _ in range(number):
             at = _add(out, reply, at)
-        out.make_array(number)
     elif kind == _VERBATIM:
         _add_verbatim(out, reply[at : at + number])
         at += number + 2
     else:
-        out.add_text(b"map" if kind == _MAP else b"set")
+        _begin_special(out, b"map" if kind == _MAP else b"set")
+        out.begin_map(number)
         for _ in range(number):
             at = _add(out, reply, at)
             if kind == _MAP:
                 at = _add(out, reply, at)
             else:
-                out.add(True)
-        out.make_map(number * 2)
-        out.make_map(2)
+                out.add_boolean(True)
     return at
+
+
+def _begin_special(out: Builder, key: bytes) -> None:
+    """Begin a table such as {ok=...}, whose one value comes next."""
+    out.begin_map(1)
+    out.add_text(key)
 
 
 def _add_line(out: Builder, kind: i64, line: bytes) -> None:
     if kind == _DOUBLE:
-        out.add_text(b"double")
-        out.add(float(line))
-        out.make_map(2)
+        _begin_special(out, b"double")
+        out.add_number(float(line))
     elif kind in (_STATUS, _BIG_NUMBER):
-        out.add_text(b"ok" if kind == _STATUS else b"big_number")
+        _begin_special(out, b"ok" if kind == _STATUS else b"big_number")
         out.add_text(line)
-        out.make_map(2)
     elif kind == _ERROR:
+        out.begin_map(2)
         for text in (b"err", line, b"ignore_error_stats_update"):
             out.add_text(text)
-        out.add(True)
-        out.make_map(4)
+        out.add_boolean(True)
     elif kind == _BOOLEAN:
-        out.add(line == b"t")
+        out.add_boolean(line == b"t")
     else:
         out.add_nil()
 
 
 def _add_verbatim(out: Builder, content: bytes) -> None:
-    for text in (b"verbatim_string", b"format", content[:3], b"string", content[4:]):
+    _begin_special(out, b"verbatim_string")
+    out.begin_map(2)
+    for text in (b"format", content[:3], b"string", content[4:]):
         out.add_text(text)
-    out.make_map(4)
-    out.make_map(2)
 
 
 def _line_end(reply: bytes, at: i64) -> i64:

@@ -17,22 +17,26 @@ LAST: Final = 1  # The last piece of a row follows.
 MORE: Final = 2
 REFUSED: Final = 3  # The script returned an error. Its text and RunError's `counted` follow.
 FAILED: Final = 4  # The script raised an error. Its text, `counted` and its source line follow.
+ITEMS: Final = 5  # The items of an array of strings and numbers follow.
+COMMAND: Final = 6  # The script has not ended. It waits for the reply to the words that follow.
 # The marks.
-_ARRAY: Final = 5
-_MAP: Final = 6
-_SET: Final = 7
-_STATUS: Final = 8
-_ERROR: Final = 9
-_DOUBLE: Final = 10
-_BIG_NUMBER: Final = 11
-_VERBATIM: Final = 12
-_NULL: Final = 13
+_ARRAY: Final = 7
+_MAP: Final = 8
+_SET: Final = 9
+_STATUS: Final = 10
+_ERROR: Final = 11
+_DOUBLE: Final = 12
+_BIG_NUMBER: Final = 13
+_VERBATIM: Final = 14
+_NULL: Final = 15
 
 BY_NAME: Final = {
     b"LAST": LAST,
     b"MORE": MORE,
     b"REFUSED": REFUSED,
     b"FAILED": FAILED,
+    b"ITEMS": ITEMS,
+    b"COMMAND": COMMAND,
     b"ARRAY": _ARRAY,
     b"MAP": _MAP,
     b"SET": _SET,

@@ -1,4 +1,10 @@
-"""Running a compiled script or function, from passing its arguments to writing its reply."""
+"""Running a compiled script or function, from passing its arguments to writing its reply.
+
+Scripts run in one long-lived Lua coroutine. Python resumes it with a program and its arguments. It
+yields each command that the script calls, is resumed with the reply, and at last yields the result
+(see results.py). Lua could call Python instead, but lupa takes twice as long over a call, and
+quadratic time over its arguments.
+"""
 
 from typing import Any, Final, final
 
@@ -37,7 +43,8 @@ class Runner:
         self._memory = memory
         self._watchdog = watchdog
         self._bridge = bridge
-        self._run: Any = exports[b"run"]
+        self._serve: Any = exports[b"serve"]
+        self._resume: Any = None  # It is None while there is no coroutine.
         self._next_piece: Any = exports[b"next_piece"]
 
     def run(
@@ -62,11 +69,12 @@ class Runner:
         self._watchdog.begin(host)
         result: object
         try:
-            result = self._enter(program, words, key_count)
+            result = self._run_to_end(self._request(program, words, key_count))
         except self._memory.lua_error:
+            result = _OUT_OF_MEMORY
+        if result is _OUT_OF_MEMORY:
             # Recover first, since `end` may raise an exception from the ScriptHost.
             self._memory.recover()
-            result = _OUT_OF_MEMORY
         killed = self._watchdog.end()
         has_booleans = self._bridge.protocol == 3
         if not isinstance(result, tuple):
@@ -77,7 +85,10 @@ class Runner:
             results.write_piece(reply, result, has_booleans)
             result = self._another_piece()
             form = result[0]
-        if form == results.LAST:
+        if form == results.ITEMS:
+            reply.array(len(result) - 1)
+            results.write_piece(reply, result, has_booleans)
+        elif form == results.LAST:
             results.write_piece(reply, result, has_booleans)
         elif form == results.REFUSED:
             raise RunError(results.one_line(result[1]), result[2])
@@ -87,16 +98,30 @@ class Runner:
                 self._memory.recover()
             raise RunError((_KILLED if killed else message) + _origin(name, place), counted)
 
-    def _enter(self, program: int, words: list[Any], key_count: i64) -> object:
-        run = self._run
+    def _request(self, program: int, words: list[Any], key_count: i64) -> tuple[object, ...]:
         if len(words) > MOST_AT_ONCE:
             table_from = self._memory.table_from
             others = 2 + key_count
-            return run(program, None, table_from(words[2:others]), table_from(words[others:]))
+            return program, None, table_from(words[2:others]), table_from(words[others:])
         row = words.copy()
         row[0] = program
         row[1] = key_count
-        return run(*row)
+        return tuple(row)
+
+    def _run_to_end(self, request: tuple[object, ...]) -> object:
+        resume = self._resume
+        self._resume = None  # A coroutine that an exception interrupts is not used again.
+        if resume is None:
+            resume = self._serve.coroutine().send
+            resume(None)
+        yielded: object = resume(request)
+        while isinstance(yielded, tuple):
+            form: i64 = yielded[0]
+            if form != results.COMMAND:
+                break
+            yielded = resume(self._bridge.call(yielded))
+        self._resume = resume
+        return yielded
 
     def _another_piece(self) -> tuple[Any, ...]:
         try:

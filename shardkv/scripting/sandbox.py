@@ -6,7 +6,7 @@ from importlib import resources
 from typing import Any, Final, NamedTuple, final
 
 from shardkv.protocol.errors import ReplyError
-from shardkv.scripting import dialect, outcomes, results
+from shardkv.scripting import dialect, outcomes, results, tables
 from shardkv.scripting.bridge import Bridge
 from shardkv.scripting.codecs.exports import Codecs
 from shardkv.scripting.lua_memory import ITEM_OVERHEAD, MOST_AT_ONCE, NO_MEMORY, LuaMemory, NoRoom
@@ -81,7 +81,6 @@ class Sandbox:
         # Lua and the bridge refer to each other. The server runs no full garbage collections, so
         # the cycle must be broken by hand.
         if self._has_lua:
-            self._codecs.set_json_null(None)
             self._memory.close()
 
     def is_running(self) -> bool:
@@ -179,17 +178,16 @@ class Sandbox:
     def _boot(self, for_functions: bool) -> Any:
         table_from = self._memory.table_from
         host = {
-            b"call": self._bridge.call,
             b"call_listed": self._bridge.call_listed,
             b"permits_listed": self._bridge.permits_listed,
             b"set_protocol": self._bridge.set_protocol,
             b"log": self._bridge.log,
             b"must_stop": self._watchdog.must_stop,
-            b"set_json_null": self._codecs.set_json_null,
             b"configure_json": self._codecs.configure_json,
             b"decode_json": self._codecs.decode_json,
             b"quote_json": self._codecs.quote_json,
             b"decode_msgpack": self._codecs.decode_msgpack,
+            b"decode_msgpack_from": self._codecs.decode_msgpack_from,
             b"unpack_float": self._codecs.unpack_float,
             b"sha1hex": sha1hex,
             b"translate": partial(_translate, self._dialect, self._watchdog),
@@ -197,6 +195,7 @@ class Sandbox:
             b"for_functions": for_functions,
             b"outcomes": table_from(outcomes.BY_NAME),
             b"results": table_from(results.BY_NAME),
+            b"tags": table_from(tables.BY_NAME),
             b"FLAGS": table_from(FLAGS),
             b"CHUNK_NAME": self._chunk_name,
             b"PASS": dialect.PASS,

@@ -1,114 +1,125 @@
-"""Building nested Lua tables from Python, within the memory limit."""
+"""Passing nested tables from Python to Lua, within the memory limit.
 
-from typing import Any, Final, final
+Making a table through lupa takes as long as a short command. So a value is written in the
+serialization format of LuaJIT's `string.buffer`, and lua/tables.lua has LuaJIT read it in one call.
+"""
 
-from mypy_extensions import i64
+from typing import Final, final
 
-from shardkv.scripting.lua_memory import ITEM_OVERHEAD, MOST_AT_ONCE, SMALL, LuaMemory, NoRoom
-from shardkv.scripting.outcomes import ITEMS, BadInput
+from librt.strings import BytesWriter, write_f64_le, write_i32_le
+from mypy_extensions import i32, i64, u8
 
-_TABLE_OVERHEAD: Final = 2 * ITEM_OVERHEAD
+from shardkv.protocol.spans import write_span
+from shardkv.scripting.lua_memory import SMALL, LuaMemory, NoRoom
+from shardkv.scripting.outcomes import SERIALIZED, WITH_HOLES
+
+# The format's tags. A string's is STRING plus its length.
+NIL: Final = 0
+FALSE: Final = 1
+TRUE: Final = 2
+NULL: Final = 3  # cjson.null
+INTEGER: Final = 6
+NUMBER: Final = 7
+MAP: Final = 9
+ARRAY: Final = 12
+STRING: Final = 32
+# A tag or a count takes one byte if it is below TWO_BYTES. FIVE_BYTES comes before a 32-bit one.
+TWO_BYTES: Final = 0xE0
+FIVE_BYTES: Final = 0xFF
+
+BY_NAME: Final = {b"NULL": NULL, b"MAP": MAP, b"ARRAY": ARRAY}
+
+# The most that Lua's memory grows by, besides a string's bytes. These include the serialized form.
+_VALUE_COST: Final = 32
+_STRING_COST: Final = 80
+_TABLE_COST: Final = 160
+_LONGEST_SERIALIZED: Final = 2**31 - 1024
 
 
 @final
 class Builder:
-    """A stack of values. `make_array` and `make_map` replace the top ones with a Lua table.
+    """Serializes values. A table's header is followed by its items, or by its keys and values.
 
-    Any method may raise NoRoom. A Builder must not outlive the call from Lua that made it, because
-    lupa's handle on a table points at the calling coroutine.
+    Any method may raise NoRoom.
     """
 
     def __init__(self, memory: LuaMemory) -> None:
         self._memory = memory
-        self._stack: list[Any] = [None, None, None, None, None, None, None, None]
-        self._top: i64 = 0
+        self._out = BytesWriter()
         self._has_nil = False
-        self._room: i64 = SMALL  # Bytes that may be added before Lua's memory is measured again.
-
-    def add(self, value: object) -> None:
-        """Push a number, a boolean or a Lua object."""
-        if self._top < len(self._stack):
-            self._stack[self._top] = value
-        else:
-            self._stack.append(value)
-        self._top += 1
-        self._take_room(ITEM_OVERHEAD)
-
-    def add_text(self, text: bytes) -> None:
-        self._room -= len(text)
-        self.add(text)
+        self._room: i64 = SMALL
+        self._is_measured = False  # Whether `_room` comes from a measurement of Lua's memory.
 
     def add_nil(self) -> None:
-        self.add(None)
+        self._add_tag(NIL)
         self._has_nil = True
 
-    def expect_tables(self, count: i64) -> None:
-        """Check the limit for a decoder that is `count` tables deep, as each level takes memory."""
-        if count > MOST_AT_ONCE:
-            self._memory.require(count * _TABLE_OVERHEAD)
+    def add_null(self) -> None:
+        self._add_tag(NULL)
 
-    def make_array(self, size: i64) -> None:
-        """Replace the top `size` values with an array of them."""
-        self._take_room(_TABLE_OVERHEAD)
-        items = self._stack[self._top - size : self._top]
-        self._top -= size
-        # With a nil among the items, `#` depends on whether the table grew one by one.
-        if self._has_nil or size > MOST_AT_ONCE:
-            self.add(self._memory.table_from(items))
+    def add_boolean(self, value: bool) -> None:
+        self._add_tag(i64(TRUE) if value else i64(FALSE))
+
+    def add_number(self, number: float) -> None:
+        self._add_tag(NUMBER)
+        write_f64_le(self._out, number)
+
+    def add_text(self, text: bytes) -> None:
+        self.add_span(text, 0, len(text))
+
+    def add_span(self, data: bytes, start: i64, end: i64) -> None:
+        """Add `data[start:end]` as a string."""
+        size = end - start
+        self._take_room(size + _STRING_COST)
+        out = self._out
+        if STRING + size < TWO_BYTES:
+            out.append(u8(STRING + size))
         else:
-            self.add(self._memory.list_of(items))
+            out.append(FIVE_BYTES)
+            write_i32_le(out, i32(STRING + size))
+        write_span(out, data, start, end)
 
-    def make_map(self, size: i64) -> None:
-        """Replace the top `size` values, which are alternating keys and values, with a table."""
-        self._take_room(_TABLE_OVERHEAD)
-        stack = self._stack
-        end = self._top
-        self._top -= size
-        members: dict[object, object] = {}
-        for at in range(self._top, end, 2):
-            key = stack[at]
-            if not isinstance(key, bytes):
-                self.add(self._odd_map(stack[self._top : end]))
-                return
-            members[key] = stack[at + 1]
-        self.add(self._memory.table_from(members))
+    def begin_array(self, size: i64) -> i64:
+        """Returns the position for `set_size`."""
+        return self._begin_table(ARRAY, size + 1)  # The count includes the unused index 0.
 
-    def only_value(self) -> object:
-        return self._stack[0]
+    def begin_map(self, size: i64) -> i64:
+        return self._begin_table(MAP, size)
 
-    def array_for_lua(self) -> object:
-        """An array of all the values, as the result of Lua's call.
+    def set_size(self, position: i64, size: i64) -> None:
+        """Correct the size with which a table was begun."""
+        out = self._out
+        count = size + 1 if out[position] == ARRAY else size
+        for offset in range(i64(4)):
+            out[position + 2 + offset] = u8(count >> 8 * offset & 0xFF)
 
-        If it can, it returns the items and leaves the table to Lua, which saves a call into Lua.
-        """
-        if self._has_nil or self._top > MOST_AT_ONCE:
-            self.make_array(self._top)
-            return self.only_value()
-        self._take_room(_TABLE_OVERHEAD)
-        results: list[object] = [None, ITEMS]
-        results.extend(self._stack[: self._top])
-        return tuple(results)
+    def finish(self) -> tuple[bytes, int]:
+        """What Python returns to Lua (see outcomes.py), if one value has been added."""
+        return self._out.getvalue(), WITH_HOLES if self._has_nil else SERIALIZED
 
-    def _odd_map(self, items: list[Any]) -> object:
-        keys = items[::2]
-        for key in keys:
-            if key is None or key != key:
-                raise BadInput(b"table index is nil" if key is None else b"table index is NaN")
-        # In one dict, true and 1 would be the same key.
-        pairs = [{key: value} for key, value in zip(keys, items[1::2], strict=True)]
-        return self._memory.table_from(*pairs)
+    def _begin_table(self, tag: i64, count: i64) -> i64:
+        self._take_room(_TABLE_COST)
+        out = self._out
+        position: i64 = len(out)
+        out.append(u8(tag))
+        out.append(FIVE_BYTES)
+        # A larger count is never met: the input or the room runs out first.
+        write_i32_le(out, i32(count & 0x7FFFFFFF))
+        return position
+
+    def _add_tag(self, tag: i64) -> None:
+        self._take_room(_VALUE_COST)
+        self._out.append(u8(tag))
 
     def _take_room(self, size: i64) -> None:
         self._room -= size
         if self._room < 0:
-            self._measure_room(size)
+            self._measure_room()
 
-    def _measure_room(self, size: i64) -> None:
-        """Replace the running estimate, which errs on the high side, with a measurement."""
-        for at in range(self._top):
-            item = self._stack[at]
-            size += ITEM_OVERHEAD + (len(item) if isinstance(item, bytes) else 0)
-        self._room = self._memory.room() - size
-        # A margin keeps this scan of the stack rare.
-        if self._room < size // 32:
+    def _measure_room(self) -> None:
+        if not self._is_measured:
+            self._is_measured = True
+            room = self._memory.room()
+            self._room += (room if room < _LONGEST_SERIALIZED else i64(_LONGEST_SERIALIZED)) - SMALL
+        if self._room < 0:
             raise NoRoom

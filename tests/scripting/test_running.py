@@ -65,6 +65,40 @@ def test_long_replies_come_in_and_go_out(lua, item, count):
     assert lua("return {1, redis.call('x')}") == b"*2\r\n:1\r\n" + lua.reply
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "got = select(2, pcall(redis.call, 'x', 1))",
+        "got = setmetatable({}, {__index=function(_, name) return redis.call(name, 1) end}).x",
+        "for reply in function() return redis.call('x', 1) end do got = reply break end",
+        "table.sort({1, 2}, function() got = got or redis.call('x', 1) end)",
+        "('x'):gsub('.', function(name) got = redis.call(name, 1) end)",
+        "table.foreach({x=1}, function(...) got = redis.call(...) end)",
+        "load(function() got = redis.call('x', 1) end)",
+        "xpcall(error, function() got = redis.call('x', 1) end)",
+        "got = coroutine.wrap(redis.call)('x', 1)",
+    ],
+)
+def test_a_command_can_be_called_from_anywhere(lua, body):
+    lua.reply = b"*2\r\n:1\r\n$1\r\na\r\n"
+    assert lua(f"local got; {body} return got") == lua.reply
+    assert lua.commands == [[b"x", b"1"]]
+
+
+def test_a_script_seems_to_run_in_luas_main_thread(lua):
+    assert lua.text("tostring(coroutine.running())") == b"nil"
+    assert lua.text("type(coroutine.wrap(coroutine.running)())") == b"thread"
+    assert b"attempt to yield across" in lua("coroutine.yield(6, 'x')")
+    assert b"attempt to yield across" in lua.text("select(2, pcall(coroutine.yield, 6, 'x'))")
+    assert lua.commands == []
+
+
+@pytest.mark.parametrize("size", [0, 191, 192, 8127, 8128, 70000])
+def test_strings_of_any_length_come_in_tables(lua, size):
+    lua.reply = b"*2\r\n$%d\r\n%b\r\n:1\r\n" % (size, b"x" * size)
+    assert lua("return (redis.call('x'))") == lua.reply
+
+
 def test_tables_come_into_a_coroutine(lua):
     lua.reply = b"*2\r\n*1\r\n:1\r\n:2\r\n"
     body = """

@@ -1,6 +1,6 @@
 """The Python functions that Lua's cjson, cmsgpack and struct libraries call."""
 
-from typing import final
+from typing import Final, final
 
 from librt.strings import read_f32_be, read_f64_be
 from mypy_extensions import i64
@@ -8,10 +8,11 @@ from mypy_extensions import i64
 from shardkv.scripting.codecs import json_quote, msgpack_decode
 from shardkv.scripting.codecs.json_decode import read_json
 from shardkv.scripting.codecs.json_tokens import Tokens
-from shardkv.scripting.lua_memory import ITEM_OVERHEAD, LuaMemory
-from shardkv.scripting.outcomes import SEVERAL
+from shardkv.scripting.lua_memory import ITEM_OVERHEAD, LuaMemory, NoRoom
 from shardkv.scripting.tables import Builder
 from shardkv.scripting.watchdog import Watchdog
+
+_LONG_INPUT: Final = 4096
 
 
 @final
@@ -19,12 +20,8 @@ class Codecs:
     def __init__(self, memory: LuaMemory, watchdog: Watchdog) -> None:
         self._memory = memory
         self._watchdog = watchdog
-        self._null: object = None
         self._deepest: i64 = 0
         self._lenient = False
-
-    def set_json_null(self, null: object) -> None:
-        self._null = null
 
     def configure_json(self, deepest: i64, lenient: bool) -> None:
         self._deepest = deepest
@@ -32,9 +29,9 @@ class Codecs:
 
     def decode_json(self, text: bytes) -> object:
         try:
-            out = Builder(self._memory)
-            read_json(Tokens(text, self._lenient, self._null, out), out, self._deepest)
-            return out.only_value()
+            out = self._builder_for(text)
+            read_json(Tokens(text, self._lenient, out), out, self._deepest)
+            return out.finish()
         except BaseException as fault:
             return self._watchdog.answer_for(fault)
 
@@ -48,24 +45,35 @@ class Codecs:
         except MemoryError:
             return None
 
-    def decode_msgpack(self, data: bytes, at: i64 = 0, limit: i64 = -1) -> object:
-        """Decode up to `limit` values, or all if it is negative.
-
-        With no limit, a single value is returned as it is. Otherwise the result is a table of the
-        values, SEVERAL, their count, and the offset of the remaining data or -1.
-        """
+    def decode_msgpack(self, data: bytes) -> object:
+        """The value in the data or, unless there is just one, what `decode_msgpack_from` gives."""
         try:
-            out = Builder(self._memory)
+            out = self._builder_for(data)
+            if len(data) and msgpack_decode.read_value(data, 0, out) == len(data):
+                return out.finish()
+        except BaseException as fault:
+            return self._watchdog.answer_for(fault)
+        return self.decode_msgpack_from(data, 0, len(data))
+
+    def decode_msgpack_from(self, data: bytes, at: i64, limit: i64) -> object:
+        """An array of up to `limit` values, their count, and the offset of the rest or -1."""
+        try:
+            out = self._builder_for(data)
+            array = out.begin_array(0)
             count: i64 = 0
             while at < len(data) and count != limit:
                 at = msgpack_decode.read_value(data, at, out)
                 count += 1
-            if count == 1 and limit < 0:
-                return out.only_value()
-            out.make_array(count)
-            return out.only_value(), SEVERAL, count, at if at < len(data) else i64(-1)
+            out.set_size(array, count)
+            return *out.finish(), count, at if at < len(data) else i64(-1)
         except BaseException as fault:
             return self._watchdog.answer_for(fault)
 
     def unpack_float(self, data: bytes) -> float:
         return read_f32_be(data, 0) if len(data) == 4 else read_f64_be(data, 0)
+
+    def _builder_for(self, data: bytes) -> Builder:
+        """Long input takes few of Lua's instructions, so the hook would be slow to see a kill."""
+        if len(data) > _LONG_INPUT and self._watchdog.must_stop():
+            raise NoRoom  # `answer_for` reports the stop, whatever is raised.
+        return Builder(self._memory)

@@ -23,18 +23,19 @@ def read_json(tokens: Tokens, out: Builder, deepest: i64) -> None:
 
     It does not recurse, because a script can raise the depth limit.
     """
-    # The token that closes the innermost container, and its number of values so far. `outer` is a
-    # stack of the same pair for the enclosing containers.
+    # The token that closes the innermost container, its number of values so far, and its position
+    # in `out`. `outer` is a stack of the same for the enclosing containers, two numbers for each.
     closer: i64 = END
     size: i64 = 0
+    position: i64 = 0
     outer = vec[i64]()
     token = tokens.next()
     while True:
         if token in (OPEN_ARRAY, OPEN_OBJECT):
-            if len(outer) >= deepest:
-                raise _too_deep(len(outer) + 1, tokens)
-            out.expect_tables(len(outer))
-            outer = append(outer, size << 8 | closer)
+            if len(outer) >= 2 * deepest:
+                raise _too_deep(len(outer) // 2 + 1, tokens)
+            outer = append(append(outer, size << 8 | closer), position)
+            position = out.begin_array(0) if token == OPEN_ARRAY else out.begin_map(0)
             closer = i64(CLOSE_ARRAY) if token == OPEN_ARRAY else i64(CLOSE_OBJECT)
             size = 0
             token = tokens.next()
@@ -49,10 +50,8 @@ def read_json(tokens: Tokens, out: Builder, deepest: i64) -> None:
         while token == closer:
             if closer == END:
                 return
-            if closer == CLOSE_ARRAY:
-                out.make_array(size)
-            else:
-                out.make_map(size * 2)
+            out.set_size(position, size)
+            outer, position = pop(outer)
             outer, waiting = pop(outer)
             closer, size = waiting & 0xFF, (waiting >> 8) + 1
             token = tokens.next()

@@ -51,11 +51,10 @@ _EXACT_DIGITS: Final = 15
 class Tokens:
     """Reading a string, a number, a boolean or a null also adds it to `out`."""
 
-    def __init__(self, text: bytes, lenient: bool, null: object, out: Builder) -> None:
+    def __init__(self, text: bytes, lenient: bool, out: Builder) -> None:
         self._text = text
         self._size: i64 = len(text)
         self._lenient = lenient
-        self._null = null
         self._out = out
         self._complaint = b""
         self._at: i64 = 0
@@ -92,12 +91,12 @@ class Tokens:
 
     def _word(self, code: i64) -> i64:
         if code == ord("n") and self._takes(b"null"):
-            self._out.add(self._null)
+            self._out.add_null()
             return _NULL
         if (code == ord("t") and self._takes(b"true")) or (
             code == ord("f") and self._takes(b"false")
         ):
-            self._out.add(code == ord("t"))
+            self._out.add_boolean(code == ord("t"))
             return _BOOLEAN
         return self._number(code)
 
@@ -120,7 +119,7 @@ class Tokens:
         while at < size:
             code = text[at]
             if code == ord('"'):
-                self._out.add_text(text[start:at])
+                self._out.add_span(text, start, at)
                 self._at = at + 1
                 return STRING
             if code == ord("\\") or code == END:
@@ -190,9 +189,9 @@ class Tokens:
         self._at = self._after_exponent(at)
         if self._at == at and digits <= _EXACT_DIGITS:
             magnitude = self._short_decimal(first, at)
-            self._out.add(-magnitude if code == ord("-") else magnitude)
+            self._out.add_number(-magnitude if code == ord("-") else magnitude)
         else:
-            self._out.add(float(self._text[start : self._at]))
+            self._out.add_number(float(self._text[start : self._at]))
         return _NUMBER
 
     def _after_exponent(self, at: i64) -> i64:
@@ -227,7 +226,7 @@ class Tokens:
             number = float.fromhex(text)
         except OverflowError:
             number = float("-inf" if text.startswith("-") else "inf")
-        self._out.add(number)
+        self._out.add_number(number)
         self._at = found.end()
         return True
 

@@ -31,8 +31,7 @@ _NEGATIVE: Final = 0xE0
 
 def read_value(data: bytes, at: i64, out: Builder) -> i64:
     """Adds the value that starts at `at`, and returns where it ends. Raises BadInput or NoRoom."""
-    # The innermost table's number of values (negated for a map), and how many are still to be read.
-    size: i64 = 0
+    # How many values of the innermost table are still to be read. `outer` is a stack of the same.
     left: i64 = 1
     outer = vec[i64]()
     while True:
@@ -41,55 +40,51 @@ def read_value(data: bytes, at: i64, out: Builder) -> i64:
         at += 1
         left -= 1
         if _FIXED_MAP <= marker < _FIXED_STRING or _ARRAY <= marker < _NEGATIVE:
-            outer = append(append(outer, size), left)
+            outer = append(outer, left)
             left = marker & 15
             if marker >= _ARRAY:
                 left, at = _operand(data, at, i64(2) << (marker & 1), False)
-            if len(outer) > 2 * _DEEPEST:
+            if len(outer) > _DEEPEST:
                 raise BadInput(b"stack overflow (input is nested too deeply)")
-            size = left
             if marker < _FIXED_ARRAY or marker >= _MAP:
+                out.begin_map(left)
                 left *= 2
-                size = -left
+            else:
+                out.begin_array(left)
         else:
             at = _read_scalar(data, at, marker, out)
         while left == 0:
             if not len(outer):
                 return at
-            if size < 0:
-                out.make_map(-size)
-            else:
-                out.make_array(size)
             outer, left = pop(outer)
-            outer, size = pop(outer)
 
 
 def _read_scalar(data: bytes, at: i64, marker: i64, out: Builder) -> i64:
     if marker < _FIXED_MAP or marker >= _NEGATIVE:
-        out.add(marker if marker < _FIXED_MAP else marker - 256)
+        out.add_number(float(marker if marker < _FIXED_MAP else marker - 256))
     elif marker < _NIL or marker >= _STRING:
         length = marker - _FIXED_STRING
         if marker >= _STRING:
             length, at = _operand(data, at, i64(1) << (marker - _STRING), False)
         _need(data, at + length)
-        out.add_text(data[at : at + length])
+        out.add_span(data, at, at + length)
         at += length
     elif _UNSIGNED <= marker < _EXTENSION:
         # Redis reads the widest unsigned form as signed too.
         number, at = _operand(data, at, i64(1) << (marker & 3), marker >= _SIGNED - 1)
-        out.add(number)
+        out.add_number(float(number))
     elif marker == _FLOAT:
         _need(data, at + 4)
-        out.add(read_f32_be(data, at))
+        out.add_number(read_f32_be(data, at))
         at += 4
     elif marker == _DOUBLE:
         _need(data, at + 8)
-        out.add(read_f64_be(data, at))
+        out.add_number(read_f64_be(data, at))
         at += 8
     elif marker == _NIL:
         out.add_nil()
     elif marker in (_FALSE, _TRUE):
-        out.add(marker == _TRUE)
+        out.add_boolean(marker == _TRUE)
     else:
         raise BadInput(b"Bad data format in input.")
     return at

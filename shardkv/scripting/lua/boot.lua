@@ -8,7 +8,12 @@ local modules = {
   bit = bit,
   buffer = require("string.buffer"),
   new_table = require("table.new"),
-  debug = { getinfo = debug.getinfo, sethook = debug.sethook, getmetatable = debug.getmetatable },
+  debug = {
+    getinfo = debug.getinfo,
+    sethook = debug.sethook,
+    getmetatable = debug.getmetatable,
+    setmetatable = debug.setmetatable,
+  },
 }
 os = { clock = os.clock }
 io, debug, package, python, jit, module, dofile, loadfile, load, print = nil

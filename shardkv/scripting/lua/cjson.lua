@@ -1,12 +1,14 @@
 -- The cjson library and its settings.
-local errors, host, watchdog = require("errors"), require("host"), require("watchdog")
+local errors, host, read = require("errors"), require("host"), require("tables").read
 local encoder, decode, select, type = require("json_encode"), host.decode_json, select, type
 local user_state = require("user_state")
 
-local null = newproxy(true)
-getmetatable(null).__tostring = function() return "userdata: (nil)" end
-getmetatable(null).__metatable = false
-host.set_json_null(null)
+-- It is a null pointer, as in Redis. All light userdata share a metatable.
+local null = require("buffer").decode(string.char(host.tags.NULL))
+require("debug").setmetatable(null, {
+  __tostring = function() return "userdata: (nil)" end,
+  __metatable = false,
+})
 
 -- The settings that Python's decoder was last given. Passing them with each call would be slower.
 local told
@@ -90,9 +92,7 @@ local function library(state)
       host.configure_json(settings.decode_depth, settings.decode_invalid)
       told = settings
     end
-    local value, outcome = decode(text)
-    if outcome then watchdog.abort(value, outcome) end
-    return value
+    return read(decode(text))
   end
 
   return cjson

@@ -1,11 +1,10 @@
 -- The cmsgpack library: MessagePack without its binary and extension types.
-local errors, host, watchdog = require("errors"), require("host"), require("watchdog")
+local errors, host, read = require("errors"), require("host"), require("tables").read
 local decode, type = host.decode_msgpack, type
 
-local function all_values(value, outcome, count)
-  if not outcome then return value end
-  if outcome ~= host.outcomes.SEVERAL then watchdog.abort(value, outcome) end
-  return unpack(value, 1, count)
+local function all_values(text, outcome, count)
+  if count then return unpack(read(text, outcome), 1, count) end
+  return read(text, outcome)
 end
 
 local function unpack_some(name, data, limit, offset)
@@ -17,8 +16,8 @@ local function unpack_some(name, data, limit, offset)
     errors.fail(("Start offset %d greater than input length %d."):format(offset, #data))
   end
   if limit == 0 and offset == 0 then return all_values(decode(data)) end
-  local values, outcome, count, rest = decode(data, offset, math.min(limit, #data))
-  return rest, all_values(values, outcome, count)
+  local text, outcome, count, rest = host.decode_msgpack_from(data, offset, math.min(limit, #data))
+  return rest, all_values(text, outcome, count)
 end
 
 local cmsgpack = { pack = require("msgpack_encode") }

@@ -83,7 +83,7 @@ local libraries = {
     pi pow rad sin sinh sqrt tan tanh
   ]]),
   bit = fill(standard.bit, bit, "arshift band bnot bor bswap bxor lshift rol ror rshift tobit"),
-  coroutine = fill({}, coroutine, "create running status"),
+  coroutine = fill({}, coroutine, "create status"),
   os = fill({}, os, "clock"),
   cjson = require("cjson"),
   cmsgpack = require("cmsgpack"),
@@ -91,7 +91,7 @@ local libraries = {
 }
 fill(libraries.table, readonly, "insert")
 fill(libraries.math, require("random"), "random randomseed")
-fill(libraries.coroutine, watchdog, "resume wrap yield")
+fill(libraries.coroutine, watchdog, "resume running wrap yield")
 for name, members in pairs(libraries) do names[name] = readonly.view(members) end
 
 local string_metatable = getmetatable("")

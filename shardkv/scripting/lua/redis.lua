@@ -1,12 +1,11 @@
 -- The `redis` table.
 local errors, host, watchdog = require("errors"), require("host"), require("watchdog")
 local select, type, gcinfo = select, type, gcinfo
-local host_call, refuse = host.call, errors.refuse
+local yield, running, isyieldable = coroutine.yield, coroutine.running, coroutine.isyieldable
+local refuse, is_main, read = errors.refuse, watchdog.is_main, require("tables").read
 local OK, STATUS, ERROR = host.outcomes.OK, host.outcomes.STATUS, host.outcomes.ERROR
-local ITEMS = host.outcomes.ITEMS
-
--- lupa takes quadratic time to pass arguments, so more than this many go in a table.
-local WORDS_AT_ONCE = 24
+local SERIALIZED, WITH_HOLES = host.outcomes.SERIALIZED, host.outcomes.WITH_HOLES
+local COMMAND, MOST_AT_ONCE = host.results.COMMAND, host.MOST_AT_ONCE
 local LIMIT_IN_KB = host.MEMORY_LIMIT / 1024
 
 local function error_table(message)
@@ -24,23 +23,26 @@ local function failure(value, outcome)
 end
 
 -- What a script gets for Python's answer to a command.
-local function reply(raises, value, outcome, ...)
+local function reply(raises, value, outcome)
   if not outcome then return value end
-  if outcome == ITEMS then return { ... } end
+  if outcome == SERIALIZED or outcome == WITH_HOLES then return read(value, outcome) end
   if outcome == OK then return { ok = "OK" } end
   if outcome == STATUS then return { ok = value } end
   if raises then error(failure(value, outcome)) end
   return failure(value, outcome)
 end
 
--- Makes redis.call or redis.pcall. Python copies each argument, even if they are all the same Lua
--- string, so the copies could exceed the memory limit. No string is larger than the whole Lua
--- state, which gives a cheap bound. Above it, Python reads the arguments from a table one by one.
+-- Makes redis.call or redis.pcall, which yield the command to Python. They call Python instead, which
+-- then reads the arguments from a table one by one:
+-- - in a script's own coroutine, or under a C function such as table.sort, where no yield gets out;
+-- - if Python's copies of the arguments could exceed the memory limit, as they can when all are one
+--   Lua string. No string is larger than the whole Lua state, which gives a cheap bound.
 local function caller(raises)
   return function(...)
     local count = select("#", ...)
-    if count <= WORDS_AT_ONCE and count * gcinfo() <= LIMIT_IN_KB then
-      return reply(raises, host_call(...))
+    if is_main[running()] and isyieldable()
+      and count <= MOST_AT_ONCE and count * gcinfo() <= LIMIT_IN_KB then
+      return reply(raises, yield(COMMAND, ...))
     end
     return reply(raises, host.call_listed({ ... }, count))
   end

@@ -4,7 +4,7 @@ local type, next, rawget, unpack = type, next, rawget, unpack
 local real_metatable, watchdog = require("debug").getmetatable, require("watchdog")
 local marks, MOST_AT_ONCE = host.results, host.MOST_AT_ONCE
 local LAST, MORE, ARRAY, MAP, SET = marks.LAST, marks.MORE, marks.ARRAY, marks.MAP, marks.SET
-local STATUS, ERROR = marks.STATUS, marks.ERROR
+local ITEMS, STATUS, ERROR = marks.ITEMS, marks.STATUS, marks.ERROR
 
 local DEEPEST = 1000
 local USUAL_ROW = 32
@@ -142,7 +142,8 @@ function result.hand_over(ok, value)
   if mark == ERROR then return marks.REFUSED, content, value.ignore_error_stats_update == true end
   local length = not mark and plain_length(value)
   if length then
-    if length <= MOST_AT_ONCE then return LAST, nil, ARRAY, length, unpack(value, 1, length) end
+    if length == 0 then return LAST, nil, ARRAY, 0 end -- A form cannot come alone.
+    if length <= MOST_AT_ONCE then return ITEMS, unpack(value, 1, length) end
     row, count, taken = value, length, 0
     return MORE, nil, ARRAY, length
   end

@@ -1,8 +1,9 @@
--- What Python calls: compile, load a library, run, forget.
+-- What Python calls: compile, load a library, serve, forget.
 local errors, globals, result = require("errors"), require("globals"), require("result")
 local host, library, watchdog = require("host"), require("library"), require("watchdog")
 local names, hand_over, for_functions = globals.names, result.hand_over, host.for_functions
 local type, select, unpack, xpcall, rawget = type, select, unpack, xpcall, rawget
+local yield = coroutine.yield
 
 names.redis = require("readonly").view(require("redis").running)
 
@@ -10,8 +11,8 @@ local CHUNK_NAME = host.CHUNK_NAME
 local runner = { next_piece = result.next_piece, switch_user = require("user_state").switch }
 -- Compiled scripts and registered functions. Python knows them by number.
 local programs, last_number = {}, 0
--- The program that is running.
-local program
+-- The program that is running and, if it is a function, its arguments.
+local program, function_keys, function_arguments
 
 local function keep(program)
   last_number = last_number + 1
@@ -26,7 +27,7 @@ end
 function runner.collect()
   result.abandon()
   library.close()
-  names.KEYS, names.ARGV, program = nil
+  names.KEYS, names.ARGV, program, function_keys, function_arguments = nil
   watchdog.collect()
 end
 
@@ -58,7 +59,7 @@ local function split(key_count, first, ...)
   return { unpack({ first, ... }, 1, key_count) }, { select(key_count, ...) }
 end
 
-function runner.run(number, key_count, first, ...)
+local function receive(number, key_count, first, ...)
   local key_list, argument_list
   if key_count == 1 then
     key_list, argument_list = { first }, { ... }
@@ -66,10 +67,22 @@ function runner.run(number, key_count, first, ...)
     key_list, argument_list = split(key_count, first, ...)
   end
   program = programs[number]
-  if for_functions then return hand_over(xpcall(program, describe, key_list, argument_list)) end
-  names.KEYS = key_list
-  names.ARGV = argument_list
-  return hand_over(xpcall(program, describe))
+  if for_functions then
+    function_keys, function_arguments = key_list, argument_list
+  else
+    names.KEYS, names.ARGV = key_list, argument_list
+  end
+end
+
+-- The body of the main coroutine, which runs every script. runner.py describes what it yields.
+-- It has no local variables, so that it keeps nothing from being collected between two runs.
+function runner.serve()
+  watchdog.is_main[coroutine.running()] = true
+  receive(yield())
+  while for_functions do
+    receive(yield(hand_over(xpcall(program, describe, function_keys, function_arguments))))
+  end
+  while true do receive(yield(hand_over(xpcall(program, describe)))) end
 end
 
 -- Runs a library's top level and tells Python of each function. Returns nothing, or an error.

@@ -3,7 +3,7 @@
 local errors, host = require("errors"), require("host")
 local must_stop, relocate, sethook = host.must_stop, errors.relocate, require("debug").sethook
 local xpcall, type, gcinfo = xpcall, type, gcinfo
-local resume, yield = coroutine.resume, coroutine.yield
+local resume, yield, running = coroutine.resume, coroutine.yield, coroutine.running
 
 local INSTRUCTIONS_BETWEEN_CHECKS = 100000
 local LIMIT_IN_KB = host.MEMORY_LIMIT / 1024
@@ -137,6 +137,16 @@ function watchdog.resume(thread, ...)
   local outer, outer_coroutine = enter(), depth_of_coroutine
   depth_of_coroutine = depth
   return after_resume(outer, outer_coroutine, resume(thread, ...))
+end
+
+-- Scripts run in a main coroutine, which they must take for Lua's main thread. This set has it, and
+-- is weak so that one which an error has ended is freed with all that its stack holds.
+local is_main = setmetatable({}, { __mode = "k" })
+watchdog.is_main = is_main
+
+function watchdog.running()
+  local thread = running()
+  return not is_main[thread] and thread or nil
 end
 
 function watchdog.yield(...)
