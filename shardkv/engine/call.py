@@ -31,12 +31,14 @@ class Call:
     db: Database  # The selected db. It is set only for commands of DB scope.
 
     def __init__(self, context: ServerContext, client: Client, reply: Reply | None = None) -> None:
-        self.context = context
+        self.context: Final = context
         self.client = client
         self.namespace = context.namespaces.of(client.tenant)
-        self.reply = Reply(client.resp3) if reply is None else reply
+        self.reply: Final = Reply(client.resp3) if reply is None else reply
         self.name = b""
-        self.args: list[bytes] = []  # They exclude the command's name, but include a subcommand's.
+        # They exclude the command's name, but include a subcommand's. The connection's next request
+        # may overwrite the list, so whatever outlasts the command must keep a copy.
+        self.args: list[bytes] = []
         self.command = NO_COMMAND
         self.may_block = False
         self.in_script = False

@@ -90,6 +90,7 @@ class Connection(ConnectionState):
             self.close()
             return
         self.reply.resp3 = self.client.resp3
+        self.parser.reuses_args = True
         self.killed = self.killed or self.table.was_killed(self.client.id)
         if unread or self.killed or self.client.mode:
             self.parser.feed(unread)

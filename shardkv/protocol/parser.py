@@ -22,7 +22,9 @@ _SMALL_CHUNK: Final = 512
 _INCOMPLETE: Final = -2
 _INVALID: Final = -3
 _LONGEST_NAME: Final = 24
-_names: Final = [b""] * 256  # A cache of recent command names, indexed by a cheap hash.
+_LONGEST_REUSED_LIST: Final = 32
+NAME_SLOTS: Final = 256
+_names: Final = [b""] * NAME_SLOTS  # A cache of recent command names.
 _known_names: Final[dict[bytes, bytes]] = {}
 
 
@@ -38,17 +40,29 @@ def known_name(name: bytes) -> bytes:
     return _known_names.setdefault(name, name)
 
 
+def name_slot(buffer: bytes, start: i64, size: i64) -> i64:
+    """A cheap hash, below NAME_SLOTS, of the command name at `start`."""
+    if size < 2:
+        return 0
+    slot = i64(read_u16_le(buffer, start)) * 97 + i64(read_u16_le(buffer, start + size - 2)) * 401
+    return ((slot >> 8) + slot + size) & (NAME_SLOTS - 1)
+
+
 def _name_at(buffer: bytes, start: i64, size: i64) -> bytes:
     """The command name at `start`. Reusing a cached object saves allocating and hashing it."""
-    if size < 2 or size > _LONGEST_NAME:
+    if size > _LONGEST_NAME:
         return buffer[start : start + size]
-    slot = i64(read_u16_le(buffer, start)) * 97 + i64(read_u16_le(buffer, start + size - 2)) * 401
-    slot = ((slot >> 8) + slot + size) & 255
+    slot = name_slot(buffer, start, size)
     name = _names[slot]
     if len(name) != size or not equal_at(buffer, start, name):
         name = buffer[start : start + size]
         name = _names[slot] = _known_names.get(name, name)
     return name
+
+
+def _shorten(args: list[bytes], length: i64) -> None:
+    while i64(len(args)) > length:
+        args.pop()
 
 
 @final
@@ -60,6 +74,8 @@ class RequestParser:
         self.args: list[bytes] = []
         self.bulk_limit = bulk_limit
         self.trusted = True  # False before AUTH, when the limits are tighter.
+        # Each request may overwrite the last one's list, which saves allocating and freeing it.
+        self.reuses_args = False
         self._buffer = b""
         self._at: i64 = 0
         # Input after the buffer. It is joined on only when there is enough to parse further.
@@ -216,8 +232,9 @@ class RequestParser:
         self._at = self._needed = 0
 
     def _parse(self) -> bool:
+        buffer = self._buffer
         if self._missing == 0:
-            words, end = short_header(self._buffer, self._at, ARRAY)
+            words, end = short_header(buffer, self._at, ARRAY)
             if words > 0 and self.trusted:
                 self._at = end
                 self._expect(words)
@@ -225,10 +242,11 @@ class RequestParser:
                 return True
             elif self._missing == 0:
                 return False
-        buffer = self._buffer
         size: i64 = len(buffer)
         limit = self.bulk_limit if self.trusted else i64(-1)
         args = self.args
+        # Items of the list from here on are left over from the last request.
+        filled = i64(len(args)) if self._named else i64(0)
         at = began = self._at
         missing = self._missing
         while missing:
@@ -243,14 +261,21 @@ class RequestParser:
                 self._partial_size += at - began + (self._missing - missing) * _ARGUMENT_OVERHEAD
                 self._at = at
                 self._missing = missing
+                _shorten(args, filled)
                 return False
             if self._named:
-                args.append(buffer[start:end])
+                arg = buffer[start:end]
+                if filled < len(args):
+                    args[filled] = arg
+                else:
+                    args.append(arg)
+                filled += 1
             else:
                 self.name = _name_at(buffer, start, length)
                 self._named = True
             at = end + 2
             missing -= 1
+        _shorten(args, filled)
         self._at = at
         self._missing = self._partial_size = self._needed = 0
         return True
@@ -258,7 +283,8 @@ class RequestParser:
     def _expect(self, words: i64) -> None:
         self._missing = words
         self._named = False
-        self.args = []
+        if not self.reuses_args or len(self.args) > _LONGEST_REUSED_LIST:
+            self.args = []
 
     def _start_unusual_request(self) -> bool:
         """Start a request that the fast path cannot read, skipping empty ones.

@@ -29,13 +29,15 @@ def random_stream(rng):
     return requests, stream
 
 
+@pytest.mark.parametrize("reuses_args", [False, True])
 @pytest.mark.parametrize("seed", range(30))
-def test_any_split_of_the_bytes_gives_the_same_requests(seed):
+def test_any_split_of_the_bytes_gives_the_same_requests(seed, reuses_args):
     rng = random.Random(seed)
     requests, stream = random_stream(rng)
     parser, parsed, at = RequestParser(), [], 0
     while at < len(stream):
         size = rng.choice([1, 1, 2, 7, 100, 2000, 2000, 20_000])
+        parser.reuses_args = reuses_args
         parser.feed(stream[at : at + size])
         at += size
         if rng.random() < 0.7:
