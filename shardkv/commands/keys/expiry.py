@@ -9,6 +9,7 @@ from shardkv.engine.command import FAST, READONLY, WRITE
 from shardkv.engine.keyspec import key
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import ReplyError
+from shardkv.protocol.keywords import Keywords
 from shardkv.protocol.numbers import fits_int64, format_int, parse_int
 from shardkv.store.value import MISSING, NO_DEADLINE
 
@@ -22,7 +23,7 @@ _NX: Final = 1
 _XX: Final = 2
 _GT: Final = 4
 _LT: Final = 8
-_CONDITIONS: Final = {b"NX": _NX, b"XX": _XX, b"GT": _GT, b"LT": _LT}
+_CONDITIONS: Final = Keywords({b"NX": _NX, b"XX": _XX, b"GT": _GT, b"LT": _LT})
 
 
 def parse_deadline(call: Call, text: bytes, unit: i64, since: i64, positive: bool) -> i64:
@@ -31,7 +32,7 @@ def parse_deadline(call: Call, text: bytes, unit: i64, since: i64, positive: boo
     deadline = span + int(since)
     if (positive and span <= 0) or not fits_int64(span) or not fits_int64(deadline):
         raise ReplyError(b"ERR invalid expire time in '" + call.command.name + b"' command")
-    return deadline or -1
+    return deadline if deadline else -1
 
 
 def expire_at(call: Call, name: bytes, deadline: i64) -> None:
@@ -105,8 +106,8 @@ def _expire(call: Call, unit: i64, since: i64) -> None:
 def _parse_conditions(options: list[bytes]) -> i64:
     conditions: i64 = 0
     for option in options:
-        condition = _CONDITIONS.get(option.upper())
-        if condition is None:
+        condition = _CONDITIONS.number_of(option)
+        if condition == 0:
             raise ReplyError(b"ERR Unsupported option " + option.partition(b"\0")[0])
         conditions |= condition
     if conditions & _NX and conditions != _NX:

@@ -10,6 +10,7 @@ from shardkv.engine.command import FAST, GROWS, WRITE
 from shardkv.engine.keyspec import key
 from shardkv.engine.registry import Family
 from shardkv.protocol.errors import NOT_FLOAT, SYNTAX, ReplyError
+from shardkv.protocol.keywords import Keywords
 from shardkv.protocol.long_double import (
     Number,
     difference,
@@ -42,21 +43,33 @@ _SATURATE: Final = 1 << 10
 _INCREMENTS: Final = _BYINT | _BYFLOAT
 _TIMED: Final = _EX | _PX | _EXAT | _PXAT
 _WITH_VALUE: Final = _INCREMENTS | _LBOUND | _UBOUND | _TIMED
-# Each option's bit, and the bits of the options that may not come before it.
-_OPTIONS: Final = {
-    b"BYINT": (_BYINT, _INCREMENTS),
-    b"BYFLOAT": (_BYFLOAT, _INCREMENTS),
-    b"LBOUND": (_LBOUND, _LBOUND),
-    b"UBOUND": (_UBOUND, _UBOUND),
-    b"EX": (_EX, _TIMED | _PERSIST),
-    b"PX": (_PX, _TIMED | _PERSIST),
-    b"EXAT": (_EXAT, _TIMED | _PERSIST),
-    b"PXAT": (_PXAT, _TIMED | _PERSIST),
-    b"PERSIST": (_PERSIST, _TIMED | _PERSIST | _ENX),
-    b"ENX": (_ENX, _ENX | _PERSIST),
-    b"SATURATE": (_SATURATE, _SATURATE),
-}
+_OPTIONS: Final = Keywords(
+    {
+        b"BYINT": _BYINT,
+        b"BYFLOAT": _BYFLOAT,
+        b"LBOUND": _LBOUND,
+        b"UBOUND": _UBOUND,
+        b"EX": _EX,
+        b"PX": _PX,
+        b"EXAT": _EXAT,
+        b"PXAT": _PXAT,
+        b"PERSIST": _PERSIST,
+        b"ENX": _ENX,
+        b"SATURATE": _SATURATE,
+    }
+)
 _CROSSED_BOUNDS: Final = b"ERR LBOUND can't be greater than UBOUND"
+
+
+def _excluded_by(option: i64) -> i64:
+    """The options that may not come before this one."""
+    if option & _INCREMENTS:
+        return _INCREMENTS
+    if option & _TIMED:
+        return _TIMED | _PERSIST
+    if option == _PERSIST:
+        return _TIMED | _PERSIST | _ENX
+    return option | _PERSIST if option == _ENX else option
 
 
 @final
@@ -72,12 +85,11 @@ class _Request:
         self._time = b""
         at: i64 = 1
         while at < len(args):
-            found = _OPTIONS.get(args[at]) or _OPTIONS.get(args[at].upper())
+            option = _OPTIONS.number_of(args[at])
             at += 1
-            if found is None:
+            if option == 0 or self.options & _excluded_by(option):
                 raise ReplyError(SYNTAX)
-            option: i64 = found[0]
-            if self.options & found[1] or (option & _WITH_VALUE and at == len(args)):
+            if option & _WITH_VALUE and at == len(args):
                 raise ReplyError(SYNTAX)
             self.options |= option
             if option & _WITH_VALUE:
@@ -127,8 +139,8 @@ def increx(call: Call) -> None:
 
 
 def _add_integer(call: Call, request: _Request) -> None:
-    lower = INT64_MIN
-    upper = INT64_MAX
+    lower: i64 = INT64_MIN
+    upper: i64 = INT64_MAX
     if request.lower is not None:
         lower = parse_int(request.lower, b"ERR LBOUND is not an integer or out of range")
     if request.upper is not None:
@@ -139,7 +151,7 @@ def _add_integer(call: Call, request: _Request) -> None:
     stored = call.db.string(call.args[0])
     old = 0 if stored is None else parse_int(stored)
     wanted = old + request.whole_increment
-    total = min(max(wanted, lower), upper)
+    total = _clamped(wanted, lower, upper)
     if total != wanted and not request.options & _SATURATE:
         total = old
     elif fits_int64(total - old):
@@ -149,6 +161,13 @@ def _add_integer(call: Call, request: _Request) -> None:
     call.reply.array(2)
     call.reply.integer(total)
     call.reply.integer(total - old)
+
+
+def _clamped(number: int, lower: i64, upper: i64) -> int:
+    # As Python's integers, the widest bounds would be slow to compare with.
+    if not fits_int64(number):
+        return lower if number < 0 else upper
+    return min(max(i64(number), lower), upper)
 
 
 def _add_float(call: Call, request: _Request) -> None:

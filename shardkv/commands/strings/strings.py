@@ -12,6 +12,7 @@ from shardkv.engine.keyspec import KeySpec, counted_keys, key, key_range, varyin
 from shardkv.engine.registry import Family
 from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError, wrong_arity
+from shardkv.protocol.keywords import Keywords
 from shardkv.protocol.numbers import as_int, format_int, parse_int_between
 from shardkv.store.database import KEEP_DEADLINE
 from shardkv.store.observers import GENERIC
@@ -37,21 +38,23 @@ _COMPARING: Final = _IFEQ | _IFNE | _IFDEQ | _IFDNE
 _TIMED: Final = _EX | _PX | _EXAT | _PXAT
 _LIFETIMES: Final = _TIMED | _KEEPTTL | _PERSIST
 _CONDITIONS: Final = _NX | _XX | _COMPARING
-_OPTIONS: Final = {
-    b"NX": _NX,
-    b"XX": _XX,
-    b"GET": _GET,
-    b"KEEPTTL": _KEEPTTL,
-    b"PERSIST": _PERSIST,
-    b"EX": _EX,
-    b"PX": _PX,
-    b"EXAT": _EXAT,
-    b"PXAT": _PXAT,
-    b"IFEQ": _IFEQ,
-    b"IFNE": _IFNE,
-    b"IFDEQ": _IFDEQ,
-    b"IFDNE": _IFDNE,
-}
+_OPTIONS: Final = Keywords(
+    {
+        b"NX": _NX,
+        b"XX": _XX,
+        b"GET": _GET,
+        b"KEEPTTL": _KEEPTTL,
+        b"PERSIST": _PERSIST,
+        b"EX": _EX,
+        b"PX": _PX,
+        b"EXAT": _EXAT,
+        b"PXAT": _PXAT,
+        b"IFEQ": _IFEQ,
+        b"IFNE": _IFNE,
+        b"IFDEQ": _IFDEQ,
+        b"IFDNE": _IFDNE,
+    }
+)
 _MOST_PAIRS: Final = (1 << 31) - 1
 
 
@@ -64,7 +67,7 @@ def _set_access(args: list[bytes]) -> list[tuple[int, str]]:
     options = [option.upper() for option in args[2:]]
     if b"GET" in options:
         return [(1, "RW access update")]
-    compares = any(_OPTIONS.get(option, 0) & _COMPARING for option in options)
+    compares = any(_OPTIONS.number_of(option) & _COMPARING for option in options)
     return [(1, "RW update" if compares else "OW update")]
 
 
@@ -119,7 +122,7 @@ def _parse_options(args: list[bytes], at: i64, refused: i64) -> tuple[i64, i64, 
     time_at: i64 = 0
     comparison_at: i64 = 0
     while at < len(args):
-        option: i64 = _OPTIONS.get(args[at]) or _OPTIONS.get(args[at].upper(), 0)
+        option = _OPTIONS.number_of(args[at])
         at += 1
         if option & ~refused == 0:
             raise ReplyError(SYNTAX)

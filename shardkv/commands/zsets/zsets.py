@@ -15,6 +15,7 @@ from shardkv.engine.keyspec import key
 from shardkv.engine.registry import Family
 from shardkv.protocol.compare import upper_case
 from shardkv.protocol.errors import SYNTAX, ReplyError, wrong_arity
+from shardkv.protocol.keywords import Keywords
 from shardkv.protocol.numbers import format_double, parse_float
 from shardkv.store.types.zset.scored_range import RangeBuilder, ScoredRange
 from shardkv.store.types.zset.zset import SortedSet, find_zset, zset_or_new
@@ -27,8 +28,9 @@ CH: Final = 4
 _GT: Final = 8
 _LT: Final = 16
 _INCR: Final = 32
-_OPTIONS: Final = {b"NX": NX, b"XX": XX, b"CH": CH, b"GT": _GT, b"LT": _LT, b"INCR": _INCR}
-_LETTER_A: Final = 65
+_OPTIONS: Final = Keywords(
+    {b"NX": NX, b"XX": XX, b"CH": CH, b"GT": _GT, b"LT": _LT, b"INCR": _INCR}
+)
 
 
 def parse_add_options(args: list[bytes], allowed: i64) -> tuple[i64, i64]:
@@ -36,10 +38,7 @@ def parse_add_options(args: list[bytes], allowed: i64) -> tuple[i64, i64]:
     options: i64 = 0
     at: i64 = 1
     while at < len(args):
-        word = args[at]
-        if len(word) == 0 or word[0] < _LETTER_A:  # This avoids converting a score to upper case.
-            break
-        option: i64 = _OPTIONS.get(upper_case(word), 0)
+        option = _OPTIONS.number_of(args[at])
         if option & allowed == 0:
             break
         options |= option
