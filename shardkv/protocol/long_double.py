@@ -21,6 +21,7 @@ _LEAST_EXPONENT: Final = -16445  # The binary exponent of the smallest positive 
 _RANGE_BITS: Final = 16384
 _LONGEST_TEXT: Final = 5119
 _HOPELESS_POWER: Final = 40_000  # With a larger exponent, any text of legal length is out of range.
+_SHORT_WHOLE_LIMIT: Final = 1 << 44
 _DECIMALS: Final = 17
 _DECIMAL_UNIT: Final = 100_000_000_000_000_000
 _FIVES_IN_UNIT: Final = 762_939_453_125  # 5**17
@@ -84,8 +85,13 @@ def parse_long_double(text: bytes, error: bytes) -> Number:
     whole, fraction, places = split_decimal(text)
     if places >= 0:
         unit = power_of_ten(places)
-        digits = int(whole) * int(unit) + int(fraction)
-        return _nearest(-digits if text.startswith(b"-") else digits, unit >> places, -places)
+        fives = unit >> places
+        sign: i64 = -1 if text.startswith(b"-") else 1
+        if whole < _SHORT_WHOLE_LIMIT:
+            return _nearest_short(
+                sign, (whole << places) + fraction // fives, fraction % fives, fives, -places
+            )
+        return _nearest(int(sign) * (int(whole) * int(unit) + int(fraction)), fives, -places)
     if len(text) > _LONGEST_TEXT:
         raise ReplyError(error)
     decimal = DECIMAL.fullmatch(text)
@@ -129,6 +135,23 @@ def _nearest(numerator: int, denominator: int, exponent: i64) -> Number:
     return _rounded(quotient | 1, exponent - shift)
 
 
+def _nearest_short(sign: i64, quotient: i64, rest: i64, divisor: i64, exponent: i64) -> Number:
+    """Like `_nearest`, for `quotient + rest / divisor`, by long division that fits in an i64.
+
+    The quotient has at most 62 bits. The divisor has at most 42 and is odd, so there is no tie.
+    """
+    if rest == 0:
+        return sign * quotient, exponent
+    while missing := 62 - i64(int(quotient).bit_length()):
+        step = min(missing, i64(21))
+        bits = (rest << step) // divisor
+        rest = (rest << step) - bits * divisor
+        quotient = quotient << step | bits
+        exponent -= step
+    last_bits = (rest * 4 + (divisor >> 1)) // divisor
+    return int(sign * quotient) * 4 + int(sign * last_bits), exponent - 2
+
+
 def _rounded(significand: int, exponent: i64) -> Number:
     excess = max(i64(significand.bit_length()) - _PRECISION, _LEAST_EXPONENT - exponent)
     if excess <= 0:
@@ -138,11 +161,10 @@ def _rounded(significand: int, exponent: i64) -> Number:
 
 def _drop_bits(number: int, bits: int) -> int:
     """Shift right by `bits`, rounding to the nearest integer and a tie to the even one."""
-    halves = number >> bits - 1
-    kept = halves >> 1
-    last_two = halves & 3
-    rounds_up = last_two == 3 or (last_two == 1 and halves << bits - 1 != number)
-    return kept + 1 if rounds_up else kept
+    kept = number >> bits
+    half = 1 << bits - 1
+    dropped = number & half + half - 1
+    return kept + 1 if dropped > half or (dropped == half and kept & 1) else kept
 
 
 def format_long_double(number: Number) -> bytes:
@@ -154,7 +176,7 @@ def format_long_double(number: Number) -> bytes:
     else:
         bits = int(-exponent)
         whole = size >> bits
-        scaled = (size - (whole << bits)) * _FIVES_IN_UNIT
+        scaled = (size & (1 << bits) - 1) * _FIVES_IN_UNIT
         bits -= _DECIMALS
         fraction = _drop_bits(scaled, bits) if bits > 0 else scaled << -bits
         if fraction == _DECIMAL_UNIT:
