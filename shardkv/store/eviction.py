@@ -8,9 +8,10 @@ from collections import deque
 from typing import Final, final
 
 from librt.random import randrange
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.config.settings import Settings
+from shardkv.protocol.compare import equal_at
 from shardkv.store.database import Database
 from shardkv.store.keyspace import Keyspace, SizeObserver
 from shardkv.store.prefetch import AHEAD, prefetch_buckets
@@ -40,9 +41,10 @@ _MOST_CONTENDERS: Final = 8  # Dbs that are sampled for one eviction under the s
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class _Candidate:
     def __init__(self, key: bytes, rank: i64, stamp: i64) -> None:
-        self.key = key
+        self.key: Final = key
         self.rank = rank  # The candidate with the highest rank is evicted first.
         self.stamp = stamp  # Its access clock or deadline when it was ranked.
 
@@ -52,7 +54,7 @@ class Evictor:
     """One db's policy, and a pool of the best candidates seen so far."""
 
     def __init__(self, db: Database) -> None:
-        self.db = db
+        self.db: Final = db
         self.order: i64 = _NO_EVICTION
         self._timed_only = False
         self._samples: i64 = 0
@@ -139,7 +141,9 @@ class Evictor:
         pool = self._pool
         place: i64 = 0
         for other in pool:
-            if other.stamp == candidate.stamp and other.key == candidate.key:
+            # Keys often share a prefix, and `equal_at` compares from the end.
+            is_alike = other.stamp == candidate.stamp and len(other.key) == len(candidate.key)
+            if is_alike and equal_at(other.key, 0, candidate.key):
                 return
             if self._goes_before(candidate.rank, other):
                 place += 1

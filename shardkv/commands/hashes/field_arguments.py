@@ -2,7 +2,7 @@
 
 from typing import Final, final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from shardkv.engine.call import Call
 from shardkv.protocol.compare import upper_case
@@ -79,6 +79,7 @@ def parse_field_deadline(call: Call, text: bytes, unit: int, relative: bool) -> 
 
 
 @final
+@mypyc_attr(acyclic=True, free_list_len=1)
 class FieldOptions:
     """The arguments after the key of HGETEX or, with `setting`, of HSETEX, in any order."""
 
@@ -120,7 +121,7 @@ class FieldOptions:
         return at + 1 + len(self.items)
 
     def _read_timing(self, call: Call, option: bytes, at: i64) -> i64:
-        if self.timing:
+        if len(self.timing):
             raise ReplyError(
                 b"ERR Only one of EX, PX, EXAT, PXAT or %b arguments can be specified"
                 % self._untimed

@@ -177,33 +177,40 @@ def hsetex(call: Call) -> None:
     name = call.args[0]
     options = FieldOptions(call, setting=True)
     fields = hash_or_new(call.db, name)
-    names = options.items[::2]
-    if not _may_set(options, fields, names):
+    if not _may_set(options, fields):
         call.reply.integer(0)
         return
     deadline = i64(KEEP_DEADLINE) if options.timing == b"KEEPTTL" else options.deadline
     fields.put_all(options.items, 0, deadline)
-    call.db.changed(name, fields, b"hset", len(names))
+    call.db.changed(name, fields, b"hset", len(options.items) >> 1)
     if options.deadline and call.db.execution.has_passed(deadline):
-        _delete(call, fields, names)
-    elif options.deadline:
-        call.db.notify(1 << HASH, b"hexpire", name)
-        head = [name, b"PXAT", format_int(deadline), b"FIELDS", format_int(len(names))]
-        call.log(b"HSETEX", head + options.items)
-    elif deadline == KEEP_DEADLINE and fields.has_deadlines():
-        call.log(b"HSETEX", [name, b"KEEPTTL", b"FIELDS", format_int(len(names))] + options.items)
+        _delete(call, fields, options.items[::2])
     else:
-        call.log(b"HSET", [name] + options.items)
+        if options.deadline:
+            call.db.notify(1 << HASH, b"hexpire", name)
+        if call.is_logging():
+            _log_set(call, fields, options.items, deadline)
     call.reply.integer(1)
 
 
-def _may_set(options: FieldOptions, fields: Hash, names: list[bytes]) -> bool:
+def _log_set(call: Call, fields: Hash, pairs: list[bytes], deadline: i64) -> None:
+    name = call.args[0]
+    count = format_int(len(pairs) >> 1)
+    if deadline > NO_DEADLINE:
+        call.log(b"HSETEX", [name, b"PXAT", format_int(deadline), b"FIELDS", count] + pairs)
+    elif deadline == KEEP_DEADLINE and fields.has_deadlines():
+        call.log(b"HSETEX", [name, b"KEEPTTL", b"FIELDS", count] + pairs)
+    else:
+        call.log(b"HSET", [name] + pairs)
+
+
+def _may_set(options: FieldOptions, fields: Hash) -> bool:
     if len(options.key_condition) and (fields.size() > 0) != (options.key_condition == b"XX"):
         return False
     if len(options.condition) == 0:
         return True
     wanted = options.condition == b"FXX"
-    return all((value is not None) == wanted for value in fields.get_all(names))
+    return all((value is not None) == wanted for value in fields.get_all(options.items[::2]))
 
 
 def _expire(call: Call, unit: int, relative: bool) -> None:

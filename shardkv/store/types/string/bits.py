@@ -15,6 +15,10 @@ Operation = Callable[[bitarray, bitarray], bitarray]  # It changes its first arg
 _ONES: Final = bytes([byte.bit_count() for byte in range(256)])
 _INVERSES: Final = bytes(range(255, -1, -1))
 _BLOCK: Final = 16384  # Blocks of this size stay in the CPU's L1 cache while they are processed.
+# These are bound once, to save a lookup in the module at each call.
+_bitarray: Final[Callable[..., bitarray]] = bitarray
+_bytesum: Final[Callable[..., int]] = bytesum
+_translate: Final[Callable[..., object]] = translate
 
 
 def bit_at(string: String, offset: i64) -> i64:
@@ -61,7 +65,7 @@ def count_bits(string: String, start: i64, end: i64) -> i64:
     stop = end >> 3
     total = _ones_before(string, end) - _ones_before(string, start)
     for at in range(start >> 3, stop, _BLOCK):
-        ones: i64 = bytesum(translate(data, _ONES, False, at, min(at + _BLOCK, stop)))
+        ones: i64 = _bytesum(_translate(data, _ONES, False, at, min(at + _BLOCK, stop)))
         total += ones
     return total
 
@@ -86,7 +90,7 @@ def find_bit(string: String, bit: i64, start: i64, end: i64) -> i64:
 
 def invert(string: String) -> Text:
     data = bytearray(buffer_of(string))
-    translate(data, _INVERSES, True)
+    _translate(data, _INVERSES, True)
     return Text(data)
 
 
@@ -142,4 +146,4 @@ def _padded(string: String, size: i64) -> bytes | bytearray:
 
 def _view(data: bytes | bytearray) -> bitarray:
     """View the data as bits, without copying. A bytearray cannot grow while a view of it exists."""
-    return bitarray(None, "big", data)
+    return _bitarray(None, "big", data)
