@@ -441,11 +441,11 @@ class Database:
 
     # Compression
 
-    def compressor_if_due(self) -> Compressor | None:
+    def compressor_if_due(self, coming: i64 = 0) -> Compressor | None:
         """None unless this db compresses now. It is made when the db has grown large enough."""
         if not self.compresses:
             return None
-        if self.compressor is None and self.plain_size() >= SMALLEST_DB:
+        if self.compressor is None and self.plain_size() + coming >= SMALLEST_DB:
             self.compressor = Compressor(self.table, self.access)
         return self.compressor
 
@@ -466,9 +466,24 @@ class Database:
         if compressor is not None and compressor.pay_for(written):
             self._note_change()
 
+    def compress_unfinished(self, value: Value) -> None:
+        """Call it now and then while a collection for `load` is being built."""
+        if value.has_parts() and (compressor := self.compressor_if_due(value.footprint())):
+            compressor.take_unfinished(value)
+
+    def compress_all(self) -> Iterator[None]:
+        """One whole pass over every key, in steps."""
+        compressor = self.compressor_if_due()
+        if compressor is not None:
+            compressor.note_change()
+            while compressor.has_work() and not compressor.is_resting():
+                self.compress_some(True)
+                yield
+
     def drop_idle_compressor(self) -> bool:
         """Free the dictionary, with the samples in it, once the db is small again."""
-        if self.plain_size() >= SMALLEST_DB // 2:
+        is_loading = self.compressor is not None and self.compressor.unfinished is not None
+        if is_loading or self.plain_size() >= SMALLEST_DB // 2:
             return False
         self.compressor = self.table.parts.codec.dictionary = None
         return True

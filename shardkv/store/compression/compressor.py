@@ -11,7 +11,7 @@ outside `store` sees only plain values. There are three ways in which steps come
     for a write         At a memory limit and during a replay, each byte written pays for a little
                         of the walk, and every key is compressed. The walk comes round again after
                         about a sixth of the db has been written, so little is ever plain.
-    for a loaded key    It is compressed at once, with no walk.
+    for a loaded key    It is compressed at once, or a large collection while it is being read.
 
 Values turn plain again when they are written, and when they are read twice within the time after
 which a key counts as cold. A large collection that is read again and again is expanded by the walk.
@@ -66,6 +66,9 @@ class Compressor:
         # The keys of the collections that the walk has met, and its place in the last of them.
         self._collections: list[bytes] = []
         self._next_part: i64 = 0
+        self.unfinished: Value | None = None  # See `take_unfinished`.
+        self._unfinished_size: i64 = 0
+        self._unfinished_part: i64 = 0
         self._debt: i64 = 0
         self._finds_values = True  # A db of short values is walked more slowly.
         self._buckets_to_walk: i64 = 0  # Before every key has been seen since the last change.
@@ -120,6 +123,7 @@ class Compressor:
 
     def take_loaded(self, key: bytes) -> None:
         """A very large collection is left unfinished, so that no call takes long."""
+        self.unfinished = None
         self.table.find(key)
         self._recoder.wait_left -= self.table.record_footprint()
         if not self.is_resting():
@@ -127,6 +131,19 @@ class Compressor:
             self._visit_record(True)
             while len(self._collections) and self._recoder.effort_left > 0:
                 self._visit_collection(True)
+
+    def take_unfinished(self, value: Value) -> None:
+        """Keep up with a large collection that is being loaded, and is in no table yet."""
+        if value is not self.unfinished:
+            self.unfinished = value
+            self._unfinished_size = self._unfinished_part = 0
+        grown = value.footprint() - self._unfinished_size
+        if grown >= STEP_EFFORT:
+            self._recoder.wait_left -= grown
+            self._recoder.effort_left = min(2 * grown, i64(_LONGEST_EFFORT))
+            if not self.is_resting():
+                self._unfinished_part = self._recode(value, self._unfinished_part)
+            self._unfinished_size = value.footprint()
 
     def note_read(self) -> bool:
         """The cursor's record is compressed, and its clock is as before this read.
@@ -210,11 +227,8 @@ class Compressor:
         if value is None or value.shared or not self._choose_direction(value, takes_all):
             self._next_part = 0
         else:
-            if value.parts is NO_PARTS:
-                value.use_parts(CompressedParts(self.codec))
-            saved, waste = value.parts.saved, self.codec.waste
-            self._next_part = value.recode(self._next_part, self._recoder)
-            self.codec.waste = waste
+            saved = value.parts.saved
+            self._next_part = self._recode(value, self._next_part)
             if self._recoder.expands:
                 self.allowance -= saved - value.parts.saved
                 self._recoder.saved += saved - value.parts.saved
@@ -222,6 +236,14 @@ class Compressor:
             table.reweigh(key, value)
         if not self._next_part:
             self._collections.pop()
+
+    def _recode(self, value: Value, cursor: i64) -> i64:
+        if value.parts is NO_PARTS:
+            value.use_parts(CompressedParts(self.codec))
+        waste = self.codec.waste
+        cursor = value.recode(cursor, self._recoder)
+        self.codec.waste = waste  # Expanding it is the cure for waste, and must not count as more.
+        return cursor
 
     def _choose_direction(self, value: Value, takes_all: bool) -> bool:
         """Whether to recode the collection under the cursor. It sets `Recoder.expands`."""

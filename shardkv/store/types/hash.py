@@ -321,6 +321,7 @@ class Hash(Value):
                 prefetch_buckets(table, cursor)
             table.enter(cursor)
             cursor += 1
+            recoder.effort_left -= PASSING_EFFORT
             while table.advance():
                 recoder.effort_left -= PASSING_EFFORT
                 _recode_field(table, recoder)
