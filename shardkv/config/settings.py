@@ -178,6 +178,7 @@ class Settings:
         {},
         "What one db evicts; default follows maxmemory-policy.",
     )
+    compression: bool = directive(FLAG, True, "Compresses values in memory while they are unused.")
     lfu_log_factor: int = directive(INT, 10, "How slowly a key's frequency counter grows.")
     lfu_decay_time: int = directive(INT, 1, "Idle minutes that lower that counter by one.")
 

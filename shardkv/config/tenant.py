@@ -36,6 +36,10 @@ class Tenant:
     def has_own_worker(self) -> bool:
         return self.text("worker") == OWN
 
+    def compresses(self, settings: Settings) -> bool:
+        option = self.text("compression")
+        return option == "yes" if option else settings.compression
+
     def login_rules(self) -> list[bytes]:
         """The ACL rules of the user that has the tenant's name."""
         digest = self.text(PASSWORD_HASH).encode()

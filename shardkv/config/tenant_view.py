@@ -29,6 +29,7 @@ def tenant_view(settings: Settings, tenant: Tenant, db: int, maxclients: int) ->
         "maxclients": maxclients,
         "maxmemory": tenant.number("maxmemory"),
         "maxmemory-policy": tenant.options.get("maxmemory-policy", policy),
+        "compression": tenant.compresses(settings),
         "notify-keyspace-events": tenant.text("notify-keyspace-events"),
         "min-replicas-to-write": tenant.number(
             "min-replicas-to-write", settings.min_replicas_to_write

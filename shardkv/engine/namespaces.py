@@ -313,8 +313,10 @@ class Namespaces:
         settings = self._shared.settings
         namespace = self.live.get(db.tenant, self.host)
         policy = settings.db_maxmemory_policy.get(db.index, settings.maxmemory_policy)
+        db.compresses = settings.compression
         if namespace.definition is not None:
             policy = namespace.definition.options.get("maxmemory-policy", policy)
+            db.compresses = namespace.definition.compresses(settings)
         budget = namespace.budget
         if budget is None and settings.db_maxmemory.get(db.index):
             budget = Budget(settings.db_maxmemory[db.index])
@@ -331,6 +333,7 @@ def _followed_settings(settings: Settings) -> list[object]:
         settings.db_maxmemory_policy,
         settings.maxmemory_policy,
         settings.maxmemory_samples,
+        settings.compression,
         settings.lfu_log_factor,
         settings.lfu_decay_time,
         settings.replica_read_only,

@@ -133,7 +133,7 @@ class Loader:
         kept = {db.index: db for db in owner.keyspace.owned if db.index not in strays}
         pairs = [(db, kept[db.index]) for db in self._context.keyspace.owned if db.index in kept]
         for db, own in pairs:
-            db.access = own.access
+            db.access, db.compresses = own.access, own.compresses
         try:
             yield from steps
         finally:  # A repair keeps what came before the damage.

@@ -36,6 +36,7 @@ _OPTION_HELP = {
     "dbs": "dbs of the host that a new tenant takes over, with their keys",
     "maxmemory": "one limit over its dbs, scripts and functions",
     "maxmemory-policy": "what happens at that limit",
+    "compression": "whether its values are compressed in memory (default: as on the server)",
     "appendfsync": "how durable its writes are; off keeps it off the disk",
     "maxclients": "the most connections that it may have",
     "weight": "its share of a contended worker (default: 1)",

@@ -62,7 +62,7 @@ def measure_redis(policy, trace):
 
 
 def measure_shardkv(policy, trace, capacity):
-    local = LocalServer(maxmemory_policy=policy)
+    local = LocalServer(maxmemory_policy=policy, compression=False)
     local.keyspace.journal.enabled = False
     run = local.client()
     fill(run, capacity)

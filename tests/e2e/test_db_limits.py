@@ -1,5 +1,7 @@
 """Several applications on one server, each in its own db."""
 
+import os
+
 import pytest
 
 from support.processes import wait_until
@@ -7,7 +9,6 @@ from support.resp import Error, encode
 
 NO_DB = Error("NOPERM No permissions to access database")
 OOM = Error("OOM command not allowed when used memory > 'maxmemory'.")
-VALUE = b"x" * 1000
 
 
 def flags(text):
@@ -23,10 +24,10 @@ def log_in(server, user, password, db):
 
 
 def fill(wire, prefix, count):
-    """The distinct replies to that many writes of a kilobyte."""
+    """The distinct replies to that many writes of a kilobyte that does not compress."""
     replies = set()
     for start in range(0, count, 100):
-        batch = [encode("SET", f"{prefix}{n}", VALUE) for n in range(start, start + 100)]
+        batch = [encode("SET", f"{prefix}{n}", os.urandom(1000)) for n in range(start, start + 100)]
         wire.socket.sendall(b"".join(batch))
         replies.update(wire.read() for _ in batch)
     return replies

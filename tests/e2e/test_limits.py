@@ -46,7 +46,9 @@ def test_a_pipeline_that_is_sent_before_any_read_completes_or_is_closed(server):
 
 
 def test_garbage_does_not_outrun_freeing(make_server):
-    server = make_server("--appendonly", "no", "--maxmemory", "100mb").start()
+    server = make_server(
+        "--appendonly", "no", "--maxmemory", "100mb", "--compression", "no"
+    ).start()
     wire = server.wire()
     wire("SADD", "first", *(f"a{n:200}" for n in range(1000)))
     wire("SADD", "second", *(f"b{n:200}" for n in range(1000)))

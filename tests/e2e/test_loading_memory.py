@@ -20,7 +20,8 @@ def peak_memory(wire):
     return int(status.partition("VmHWM:")[2].split()[0]) << 10
 
 
-def test_a_replay_frees_what_it_replaces(server):
+def test_a_replay_frees_what_it_replaces(make_server):
+    server = make_server("--compression", "no").start()
     wire = server.wire()
     wire("RPUSH", "list", *(b"%d" % number + bytes(2000) for number in range(1000)))
     serving = peak_memory(wire)

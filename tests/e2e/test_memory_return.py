@@ -9,7 +9,7 @@ MB = 1 << 20
 
 
 def test_a_worker_shrinks_after_deletions_and_a_flush(make_server):
-    wire = make_server("--appendonly", "no", "--save", "").start().wire()
+    wire = make_server("--appendonly", "no", "--save", "", "--compression", "no").start().wire()
     rollup = Path(f"/proc/{shard_info(wire, 0)['pid']}/smaps_rollup")
 
     def resident():

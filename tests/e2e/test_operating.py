@@ -122,7 +122,7 @@ def test_info_gives_the_policy_of_the_selected_db(make_server):
 def test_fresh_data_does_not_look_fragmented(server):
     client = server.client()
     for batch in range(24):
-        client.mset({f"{batch}:{n}": "x" * 1000 for n in range(1000)})
+        client.mset({f"{batch}:{n}": os.urandom(1000) for n in range(1000)})
     info = client.info("memory")
     assert 0.9 < info["mem_fragmentation_ratio"] < 1.3
     parts = ("used_memory", "mem_clients_normal", "mem_process_overhead", "mem_fragmentation_bytes")

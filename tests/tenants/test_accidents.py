@@ -1,6 +1,7 @@
 """A tenant's accidents stay at home."""
 
 import contextlib
+import os
 
 import pytest
 
@@ -13,7 +14,8 @@ VALUE = b"x" * 10_000
 
 
 def fill(wire, count):
-    return [wire("SET", number, VALUE) for number in range(count)]
+    """With values that do not compress."""
+    return [wire("SET", number, os.urandom(len(VALUE))) for number in range(count)]
 
 
 def test_one_limit_covers_all_its_dbs(server, host, blog, add_tenant):
