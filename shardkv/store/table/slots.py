@@ -3,10 +3,10 @@
 Their total memory, or weight, is kept up to date here.
 """
 
-from array import array
 from typing import Final, cast, final
 
-from mypy_extensions import i64
+from librt.vecs import append, pop, vec
+from mypy_extensions import i32, i64
 
 from shardkv.store.compression.parts import NO_PARTS
 from shardkv.store.table.relocation import relocate
@@ -38,7 +38,7 @@ class Slots:
         # use.
         self._contents: list[object] = []
         # A list would hold int objects, which keep arenas from being freed.
-        self._free = array("I")
+        self._free = vec[i32]()
 
     def get(self, slot: i64) -> bytes | Value:
         return cast(bytes | Value, self._contents[slot])
@@ -46,9 +46,21 @@ class Slots:
     def holds(self, slot: i64, value: Value) -> bool:
         return self._contents[slot] is value
 
+    def prefetch(self, slots: vec[i64], count: i64) -> i64:
+        """Bring the start of some contents into the CPU's cache. The result means nothing."""
+        total: i64 = 0
+        for at in range(count):
+            total += weight_of(self.get(slots[at]))
+        for at in range(count):
+            content = self.get(slots[at])
+            if not isinstance(content, bytes):
+                total += content.footprint()  # That reads the length of the data that it refers to.
+        return total
+
     def occupy(self, content: bytes | Value) -> i64:
         if len(self._free):
-            slot: i64 = self._free.pop()
+            self._free, number = pop(self._free)
+            slot = i64(number)
         else:
             slot = len(self._contents)
             self._contents.append(None)
@@ -68,10 +80,10 @@ class Slots:
         self._forget(slot)
         if len(self._free) + 1 == len(self._contents):
             self._contents = []
-            del self._free[:]
+            self._free = vec[i32]()
         else:
             self._contents[slot] = None
-            self._free.append(slot)
+            self._free = append(self._free, i32(slot))
 
     def clone(self) -> "Slots":
         """A copy. The slots must hold only bytes."""

@@ -11,6 +11,7 @@ from librt.vecs import vec
 from mypy_extensions import i32, i64
 
 from shardkv.protocol.compare import equal_at
+from shardkv.protocol.spans import write_span
 from shardkv.store.compression.parts import NO_PARTS
 from shardkv.store.table.bucket import (
     CLOCK_SHIFT,
@@ -52,8 +53,11 @@ _KEY_LIMIT: Final = 255
 _MOST_PER_BUCKET: Final = 5
 _LEAST_PER_BUCKET: Final = 2
 _SAMPLE_WIDTH: Final = 12
+_CACHE_LINE: Final = 64
+_CACHED_WEIGHT: Final = 1 << 19  # Slots that weigh less stay in the CPU's cache anyway.
 
 _scratch: Final = BytesWriter()
+_slot_numbers: Final = vec[i64]([0] * 32)
 
 
 def identity_of(code: i64, size: i64) -> i64:
@@ -151,10 +155,12 @@ class Table(Cursor):
             total += len(buckets[self.bucket_of(codes[at])])
         for at in range(count):
             bucket = buckets[self.bucket_of(codes[at])]
-            last: i64 = len(bucket) - 1
-            if last > 0:
-                total += i64(bucket[last >> 2]) + i64(bucket[last >> 1])
-                total += i64(bucket[last - (last >> 2)]) + i64(bucket[last])
+            offset = i64(len(bucket)) - 1
+            while offset >= 0:
+                total += i64(bucket[offset])
+                offset -= _CACHE_LINE
+        if self.slots.weight > _CACHED_WEIGHT:
+            total += self._prefetch_slots(codes, count)
         self._prefetched = total
 
     def bucket_count(self) -> i64:
@@ -318,9 +324,8 @@ class Table(Cursor):
             self.slots.vacate(i64(read_i32_le(self._bucket, self._start)))
         out = _scratch
         out.truncate(0)
-        out.write(self._bucket)
-        out.truncate(self._header_at)
-        out.write(self._bucket[self._header_at + 8 : self._start])
+        write_span(out, self._bucket, 0, self._header_at)
+        write_span(out, self._bucket, self._header_at + 8, self._start)
         self._finish_rewrite(out)
         self.count -= 1
         if self.count < (self.bucket_count() - 1) * _LEAST_PER_BUCKET:
@@ -384,6 +389,25 @@ class Table(Cursor):
 
     # Internals
 
+    def _prefetch_slots(self, codes: vec[i64], count: i64) -> i64:
+        """Find all the slots, by tags alone, before reading any. Then the waits overlap."""
+        numbers = _slot_numbers
+        found: i64 = 0
+        for number in range(min(count, len(numbers))):
+            bucket = self._buckets[self.bucket_of(codes[number])]
+            wanted = (codes[number] >> TAG_FROM) & TAG_MASK | CONTENT_IN_SLOT
+            at: i64 = 0
+            start: i64 = len(bucket)
+            while at < start:
+                header = read_i64_le(bucket, at)
+                start -= payload_size(header)
+                if header & (TAG_MASK | CONTENT_IN_SLOT) == wanted:
+                    numbers[found] = i64(read_i32_le(bucket, start + key_size(header)))
+                    found += 1
+                    break
+                at += 8
+        return self.slots.prefetch(numbers, found)
+
     def _keep(self, index: i64) -> None:
         if self.snapshot_cursor is not None:
             self.snapshot_cursor.keep(index)
@@ -399,8 +423,7 @@ class Table(Cursor):
 
     def _finish_rewrite(self, out: BytesWriter) -> None:
         end = self._start + payload_size(self._header)
-        if end < len(self._bucket):
-            out.write(self._bucket[end:])
+        write_span(out, self._bucket, end, len(self._bucket))
         self._store(out.getvalue())
 
     def _store(self, bucket: bytes) -> None:
