@@ -71,8 +71,8 @@ def parse_int(text: bytes, error: bytes = NOT_INTEGER) -> int:
     return number
 
 
-def parse_int_between(text: bytes, least: int, most: int, error: bytes = b"") -> int:
-    number = parse_int(text, error if len(error) else NOT_INTEGER)
+def parse_int_between(text: bytes, least: i64, most: i64, error: bytes = b"") -> int:
+    number: i64 = parse_int(text, error if len(error) else NOT_INTEGER)
     if number < least or number > most:
         raise ReplyError(
             error or b"ERR value is out of range, value must between %d and %d" % (least, most)

@@ -14,6 +14,7 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from shardkv.protocol.errors import WRONG_TYPE, ReplyError
+from shardkv.protocol.reply import Reply
 from shardkv.store.compression.compressor import SMALLEST_DB, Compressor, expand_whole
 from shardkv.store.compression.parts import NO_PARTS
 from shardkv.store.compression.recoder import SHORTEST_PART
@@ -112,13 +113,13 @@ class Database:
         self.compresses = False
         self.compressor: Compressor | None = None  # Only a large db has one.
         self.limits = limits
-        self.execution = execution
+        self.execution: Final = execution
         self.access = AccessClock(execution)
         self.stats = DbStats()
         self.watches = Watches()
         # The clients that are blocked on each key, oldest first.
         self.waiters: dict[bytes, dict[Waiter, None]] = {}
-        self._journal = journal
+        self._journal: Final = journal
         self._lazyfree = lazyfree
         self.observer = observer
         self._ready = ready  # The keys that have changed and have blocked clients.
@@ -176,21 +177,19 @@ class Database:
 
     def find(self, key: bytes, kind: i64, as_read: bool = False) -> bytes | Value | None:
         """A key's packed form or object, for its type's module to wrap. May raise WRONGTYPE."""
-        if not self._look_up(key, True, as_read):
-            return None
-        table = self.table
-        if table.kind() != kind:
-            raise ReplyError(WRONG_TYPE)
-        content = table.content()
-        if self.execution.writing and not isinstance(content, bytes):
-            return self._unshare(key, content)
-        return content
+        return self._found_content(key, kind) if self._look_up(key, True, as_read) else None
 
     def string(self, key: bytes, as_read: bool = False) -> bytes | None:
-        content = self.find(key, STRING, as_read)
-        if content is None or isinstance(content, bytes):
-            return content
-        return bytes(cast(Text, content).data)
+        return self._found_string(key) if self._look_up(key, True, as_read) else None
+
+    def reply_string(self, key: bytes, reply: Reply) -> None:
+        """Send what `string` would return. A short one is copied straight from its record."""
+        if not self._look_up(key, True, False):
+            reply.null()
+        elif self.table.is_inline_string():
+            self.table.write_as_bulk(reply.buffer)
+        else:
+            reply.bulk(self._found_string(key))
 
     def string_as_stored(self, key: bytes, as_read: bool = False) -> String | None:
         """Like `string`, but an edited string is not copied. For commands that use a part of it."""
@@ -556,6 +555,19 @@ class Database:
             if touch and execution.touching:
                 self._note_read()
         return True
+
+    def _found_content(self, key: bytes, kind: i64) -> bytes | Value:
+        table = self.table
+        if table.kind() != kind:
+            raise ReplyError(WRONG_TYPE)
+        content = table.content()
+        if self.execution.writing and not isinstance(content, bytes):
+            return self._unshare(key, content)
+        return content
+
+    def _found_string(self, key: bytes) -> bytes:
+        content = self._found_content(key, STRING)
+        return content if isinstance(content, bytes) else bytes(cast(Text, content).data)
 
     def _note_read(self) -> None:
         table = self.table

@@ -4,7 +4,6 @@ from typing import Final, cast, final
 
 from mypy_extensions import i64
 
-from shardkv.commands.strings.strings import string_or_none
 from shardkv.engine.access.authorization import may_read_any_key
 from shardkv.engine.call import Call
 from shardkv.engine.command import ALSO_READS, GROWS, OWN, READONLY, WRITE
@@ -45,11 +44,11 @@ class Pattern:
         if not self.has_star:
             return element if self._is_element else None
         name = self._prefix + element + self._suffix
-        if not self._field:
-            return string_or_none(call, name)
         try:
+            if not self._field:
+                return call.db.string(name)
             fields = find_hash(call.db, name)
-        except ReplyError:
+        except ReplyError:  # A key of another type counts as missing.
             return None
         return None if fields is None else fields.get(self._field)
 

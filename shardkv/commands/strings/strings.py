@@ -60,7 +60,7 @@ _MOST_PAIRS: Final = (1 << 31) - 1
 
 @command("GET key", "Returns a string.", arity=2, flags=READONLY | FAST, keys=key("RO access"))
 def get(call: Call) -> None:
-    call.reply.bulk_or_null(call.db.string(call.args[0]))
+    call.db.reply_string(call.args[0], call.reply)
 
 
 def _set_access(args: list[bytes]) -> list[tuple[int, str]]:
@@ -259,15 +259,10 @@ def mget(call: Call) -> None:
     for at in range(i64(len(names))):
         if at & (AHEAD - 1) == 0:
             call.db.prefetch_keys(names, at)
-        call.reply.bulk_or_null(string_or_none(call, names[at]))
-
-
-def string_or_none(call: Call, name: bytes) -> bytes | None:
-    """A key of another type counts as missing."""
-    try:
-        return call.db.string(name)
-    except ReplyError:
-        return None
+        try:
+            call.db.reply_string(names[at], call.reply)
+        except ReplyError:  # The key is of another type.
+            call.reply.null()
 
 
 @command(

@@ -15,6 +15,7 @@ from mypy_extensions import i64, u8
 from shardkv.store.compression.parts import CompressedParts, flattened_in, size_of
 from shardkv.store.table.hashing import hash_of
 from shardkv.store.table.slots import Slots
+from shardkv.store.types.packed import write_span_as_bulk
 from shardkv.store.value import (
     BYTES_OVERHEAD,
     EDITED_STRING,
@@ -124,8 +125,16 @@ class Cursor:
         start = self._start + key_size(header)
         if header & CONTENT_IN_SLOT:
             return self._slot_at(start)
-        end = self._start + payload_size(header)
-        return self._bucket[start : end - 8 if header & HAS_DEADLINE else end]
+        return self._bucket[start : self._content_end()]
+
+    def is_inline_string(self) -> bool:
+        """Whether the content is a string that lies in the bucket as it is."""
+        return self._header & (CONTENT_IN_SLOT | IS_COMPRESSED) == 0 and self.kind() == STRING
+
+    def write_as_bulk(self, out: BytesWriter) -> None:
+        """Append such a content as a RESP bulk string."""
+        start = self._start + key_size(self._header)
+        write_span_as_bulk(out, self._bucket, start, self._content_end())
 
     def is_compressed(self) -> bool:
         return self._header & IS_COMPRESSED != 0
@@ -189,6 +198,10 @@ class Cursor:
         if flattened_in(part):
             return cast(Value, self.parts.codec.unflatteners[self.kind()](plain))
         return plain
+
+    def _content_end(self) -> i64:
+        end = self._start + payload_size(self._header)
+        return end - 8 if self._header & HAS_DEADLINE else end
 
     def _content_slot(self) -> i64:
         return i64(read_i32_le(self._bucket, self._start + key_size(self._header)))
