@@ -26,7 +26,7 @@ _LARGEST_ON_HEAP = 4 << 20
 _USUAL_PAD = 1 << 17
 _LARGEST_PAD = 2**31 - 1
 _TRIM_STEP = 16 << 20
-_BLOCK_SIZES = (1 << 20, 1 << 17, 1 << 15, 1 << 13)
+_BLOCK_SIZES = tuple(1 << bits for bits in range(20, 12, -1))
 
 _libc = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_libc, "mallopt")  # musl returns memory as it is freed
@@ -79,7 +79,7 @@ def _trim_to(pad: int) -> bool:
     return _heap_end() != end
 
 
-def release_free_memory() -> Iterator[bool]:
+def release_free_memory() -> Iterator[None]:
     """Return the free memory in the middle of malloc's heap to the kernel, yielding at each step.
 
     It allocates blocks until the heap has to grow, which means that no free block of that size is
@@ -95,18 +95,20 @@ def release_free_memory() -> Iterator[bool]:
             has_grown = not block or _heap_end() != end
             if block:
                 taken.append(block)
-                _discard_pages(block, size)
+                discard_pages(block, size)
                 most -= size
-            yield True
+            yield
     for block in taken:
         _libc.free(ctypes.c_void_p(block))
-        yield True
+        yield
 
 
-def _discard_pages(block: int, size: int) -> None:
+def discard_pages(block: int, size: int) -> None:
+    """Give the kernel the pages that lie wholly in a block. They then read as zeros."""
     first = -(-block // mmap.PAGESIZE) * mmap.PAGESIZE
     whole_pages = (block + size - first) // mmap.PAGESIZE * mmap.PAGESIZE
-    _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(whole_pages), mmap.MADV_DONTNEED)
+    if whole_pages > 0:
+        _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(whole_pages), mmap.MADV_DONTNEED)
 
 
 def _heap_end() -> int:

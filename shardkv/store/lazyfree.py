@@ -9,17 +9,11 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from shardkv.store.table.slots import free_batch_size
 from shardkv.store.table.table import Table
 from shardkv.store.value import STRING, Value
 
 _FREED_AT_ONCE: Final = 32768  # Anything up to this many bytes is not worth queueing.
 _ALLOWED_GROWTH: Final = 8 << 20
-
-
-def free_tail(items: list[bytes]) -> None:
-    """Free as many items from the end of a list as one step of background work may."""
-    del items[-free_batch_size(len(items)) :]
 
 
 @final

@@ -1,0 +1,1 @@
+"""Defragmentation: moves stored objects out of sparse regions of memory."""
