@@ -63,6 +63,7 @@ class Snapshot:
         self.parts = [Part(db) for db in dbs if db.table.count]
         for part in self.parts:
             part.table.begin_snapshot()
+        self.is_behind = False  # The last read left a backlog.
         self._first_unread: i64 = 0
         self._hand: i64 = 0  # The part whose backlog is checked next.
 
@@ -78,6 +79,7 @@ class Snapshot:
                 if not snapshot_cursor.read_some(out):
                     part.table.snapshot_cursor = None
                     break
+            self.is_behind = snapshot_cursor.backlog() > 0
         return part
 
     def close(self) -> None:

@@ -17,7 +17,8 @@ Invariants:
 - The file holds the dbs as they were at the instant, however they change, swap or are flushed.
 - Keys are read only between commands, and the disk is used only from a thread, so a slow disk
   delays no client.
-- About a megabyte at most is encoded ahead of the disk.
+- A few megabytes at most are encoded ahead of the disk.
+- While writes have set buckets aside, slices are longer, so that those do not pile up.
 - The snapshot is closed however the job ends, since what is set aside costs memory.
 - A file that failed or was aborted is removed. The manifest has never named it.
 """
@@ -40,19 +41,23 @@ from shardkv.ipc.messages import WriteSnapshot
 from shardkv.ipc.scoreboard import SAVED_KEYS
 from shardkv.persistence.files import (
     OUT_OF_MEMORY,
-    SYNC_SIZE,
     FileError,
     create_private,
     fault_of,
     sync_path,
 )
-from shardkv.persistence.kept_files import append_making_room, making_room
+from shardkv.persistence.kept_files import making_room
 from shardkv.store.database import Database
 from shardkv.store.snapshot import Snapshot
 from shardkv.worker.worker import Worker
+from shardkv.worker.write_behind import WriteBehind, writing_behind
 
 _SLICE_SECONDS = 0.001
-_WRITE_SIZE = 1 << 20
+# One write sets aside a bucket of about five keys, so catching up takes longer than the writes did.
+_SLICE_SECONDS_WHEN_BEHIND = 0.003
+_MOST_PER_SLICE = 2 << 20
+_AHEAD = 1 << 20
+_AHEAD_WHEN_BEHIND = 4 << 20
 _LONGEST_NAP = 0.05
 
 
@@ -123,9 +128,11 @@ class SnapshotJob:
             with self._scope:
                 yield
                 return
-        except OSError as error:
+        except* OSError as group:
+            error = group.exceptions[0]
+            assert isinstance(error, OSError)
             cause, kind = str(error.strerror), fault_of(error)
-        except MemoryError:
+        except* MemoryError:
             cause, kind = OUT_OF_MEMORY, Fault.MEMORY
         finally:
             self._snapshot.close()
@@ -140,39 +147,32 @@ class SnapshotJob:
 
     async def _fill(self, file: BinaryIO, order: WriteSnapshot) -> None:
         writer = self._writer_for(order)
-        unsynced, finished = 0, False
-        while not finished:
-            pieces, finished = await self._encode_some(writer)
-            if finished and isinstance(writer, CommandWriter):
-                pieces.append(batch_header(b"", END_OF_BASE))
-            if order.room and file.tell() + sum(map(len, pieces)) > order.room:
-                raise OSError(errno.ENOSPC, "it would take over half of the server's free space")
-            data = b"".join(pieces)
-            await trio.to_thread.run_sync(append_making_room, file.fileno(), data, order.path)
-            unsynced += len(data)
-            if unsynced > SYNC_SIZE:
-                unsynced = 0
-                await trio.to_thread.run_sync(os.fdatasync, file.fileno())
+        async with writing_behind(file.fileno(), order.path) as output:
+            finished = False
+            while not finished:
+                await output.drain_to(_AHEAD_WHEN_BEHIND if self._snapshot.is_behind else _AHEAD)
+                keys = writer.keys
+                finished = self._encode_a_slice(writer, output)
+                if finished and isinstance(writer, CommandWriter):
+                    output.append(batch_header(b"", END_OF_BASE))
+                if order.room and output.size > order.room:
+                    message = "it would take over half of the server's free space"
+                    raise OSError(errno.ENOSPC, message)
+                self._publish_progress(writer.keys)
+                await yield_to_turns(self._worker, writer.keys - keys)
         if isinstance(writer, RdbWriter):
             os.pwrite(file.fileno(), writer.header_patch, 0)
         await trio.to_thread.run_sync(os.fsync, file.fileno())
 
-    async def _encode_some(self, writer: RdbWriter | CommandWriter) -> tuple[list[bytes], bool]:
-        pieces: list[bytes] = []
-        size = 0
-        piece: bytes | None = b""
-        while size < _WRITE_SIZE and piece is not None:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            keys = writer.keys
-            until = time.monotonic() + _SLICE_SECONDS
-            while size < _WRITE_SIZE and time.monotonic() < until:
-                if (piece := writer.step()) is None:
-                    break
-                pieces.append(piece)
-                size += len(piece)
-            self._publish_progress(writer.keys)
-            await yield_to_turns(self._worker, writer.keys - keys)
-        return pieces, piece is None
+    def _encode_a_slice(self, writer: RdbWriter | CommandWriter, output: WriteBehind) -> bool:
+        """True at the end of the snapshot."""
+        began, enough = time.monotonic(), output.size + _MOST_PER_SLICE
+        while (piece := writer.step()) is not None:
+            output.append(piece)
+            seconds = _SLICE_SECONDS_WHEN_BEHIND if self._snapshot.is_behind else _SLICE_SECONDS
+            if output.size >= enough or time.monotonic() >= began + seconds:
+                return False
+        return True
 
     def _publish_progress(self, keys: int) -> None:
         self._worker.scoreboard.publish(self._worker.context.number, SAVED_KEYS, keys)
