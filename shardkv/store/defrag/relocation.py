@@ -24,6 +24,7 @@ from typing import Any, Final, final
 from librt.strings import BytesWriter
 from mypy_extensions import i64
 
+from shardkv.store.compression.parts import NO_PARTS
 from shardkv.store.database import Database
 from shardkv.store.defrag.regions import LARGEST_IN_POOL, Regions, Space
 from shardkv.store.table.slots import free_batch_size
@@ -170,6 +171,8 @@ class Round:
         twin = item.clone()
         # It takes the other's place in its table's totals.
         twin.charged, twin.timed, twin.stored = item.charged, item.timed, item.stored
+        if item.parts is not NO_PARTS:
+            twin.use_parts(item.parts)
         return twin
 
     def _plug_holes(self, size: i64) -> bool:
