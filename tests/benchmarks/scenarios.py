@@ -33,7 +33,7 @@ def _persistence(server, field):
     return server.client().info("persistence")[field]
 
 
-def cpu_per_request(contender, test, pipeline, keys=100_000):
+def cpu_per_request(contender, test, pipeline, keys=300_000):
     requests = {1: 150_000, 16: 1_500_000, 128: 3_000_000}[pipeline]
     with contender.running() as server:
         fill(server, small_strings(keys))
