@@ -180,10 +180,14 @@ def _log_half_done(call: Call) -> None:
 
 def run_nested(call: Call) -> None:
     """Run `call.command` inside a transaction or a script, on whichever process it belongs to."""
+    run_nested_since(call, time())
+
+
+def run_nested_since(call: Call, started: float) -> float:
+    """Like `run_nested`, and gives the time at the end, from which the next command can count."""
     context = call.context
     client = call.client
     scope = call.command.scope
-    started = time()
     call.reply_start = call.reply.size()
     db = context.keyspace.by_index[client.db]
     if db is not None:
@@ -192,8 +196,17 @@ def run_nested(call: Call) -> None:
         _note_if_unlogged(call)
     if scope == CONNECTION or (scope == DB and db is not None):
         run(call)
-        account(call, time() - started)
-        return
+        ended = time()
+        account(call, ended - started)
+        return ended
+    _run_elsewhere(call, started)
+    return time()
+
+
+def _run_elsewhere(call: Call, started: float) -> None:
+    context = call.context
+    client = call.client
+    scope = call.command.scope
     try:
         if scope == SERVER:
             accept_answer(

@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from librt.time import time
+
 from shardkv.engine.access.authorization import AT_EXEC, denial
 from shardkv.engine.call import Call
 from shardkv.engine.client import IN_MULTI, MULTI_FAILED
@@ -18,7 +20,7 @@ from shardkv.engine.command import (
     UNQUEUED,
     WRITE,
 )
-from shardkv.engine.dispatch import run_nested
+from shardkv.engine.dispatch import run_nested_since
 from shardkv.engine.keyspec import key_range
 from shardkv.engine.registry import Family, look_up
 from shardkv.engine.watches import drop_watches, end_transaction, watches_hold
@@ -26,6 +28,7 @@ from shardkv.protocol.errors import TRANSACTION_UNDONE, ReplyError
 
 command: Final = Family("transactions", "transaction")
 _CONTROL: Final = NO_SCRIPT | ANY_TIME | FAST | BUSY_OK
+_NO_ARGS: Final[list[bytes]] = []
 
 
 @command(
@@ -65,7 +68,7 @@ def _transaction_reach(call: Call, db: int, args: list[bytes]) -> list[int]:
         return []
     reached = client.watched_dbs.copy()
     for words in client.queue:
-        queued = context.commands.get(words[0]) or look_up(context.commands, words[0], [])
+        queued = look_up(context.commands, words[0], _NO_ARGS)
         if queued.reach is not None:
             reached += queued.reach(call, db, words[1:])
         elif queued.dbs.selects:
@@ -102,20 +105,22 @@ def exec_(call: Call) -> None:
     step = Call(context, client, call.reply)
     journal = context.keyspace.journal
     journal.begin_group()
+    now = time()
     try:
         for words in queue:
             step.name = words[0]
             step.args = words[1:]
             step.command = look_up(context.commands, step.name, step.args)
             refusal = denial(step, client.db, AT_EXEC)
-            if not refusal and step.command.flags & WRITE:
+            refusals = context.conditions.db_refusals
+            if len(refusals) and len(refusal) == 0 and step.command.flags & WRITE:
                 # A CONFIG SET earlier in the queue may have turned on a db that does not fit.
-                refusal = context.conditions.db_refusals.get(client.db, b"")
-            if refusal:
+                refusal = refusals.get(client.db, b"")
+            if len(refusal):
                 call.namespace.stats.count_error(refusal)
                 call.reply.error(refusal)
             else:
-                run_nested(step)
+                now = run_nested_since(step, now)
                 if journal.group_is_dropped:
                     raise ReplyError(TRANSACTION_UNDONE)
     finally:
