@@ -75,9 +75,11 @@ def small_strings(count, *options, first=0):
         )
 
 
-def start_redis_benchmark(server, test, requests, pipeline, clients=50, keys=100_000, db=0):
+def start_redis_benchmark(
+    server, test, requests, pipeline, clients=50, keys=100_000, db=0, size=32
+):
     options = {"-p": server.port, "-t": test, "-n": requests, "-P": pipeline, "-c": clients}
-    options |= {"-r": keys, "-d": 32, "--dbnum": db}
+    options |= {"-r": keys, "-d": size, "--dbnum": db}
     argv = ["redis-benchmark", "--csv", *(str(word) for pair in options.items() for word in pair)]
     return subprocess.Popen(argv, stdout=subprocess.PIPE, text=True)
 

@@ -74,6 +74,7 @@ def all_rows(shardkv, seconds):
         yield Row("memory", name, "bytes", measure)
     yield Row("memory", "String, after churn", "bytes", s.bytes_after_churn)
     yield Row("memory", "String, after deleting nine in ten", "bytes", s.bytes_after_thinning)
+    yield Row("memory", "Mixed types, after deleting 19 in 20", "MB", s.memory_after_thinning_mixed)
     yield Row("memory", "Peak in BGSAVE under writes", "x data", s.save_peak)
     yield Row("memory", "Left after FLUSHALL of 3 million keys", "MB", s.memory_after_flush)
     yield Row("memory", "Largest process when idle", "MB", s.idle_memory)

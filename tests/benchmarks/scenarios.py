@@ -1,5 +1,6 @@
 """Whole-server measurements. Each gives a cost for one contender: less is better."""
 
+import random
 import statistics
 import subprocess
 import tempfile
@@ -15,6 +16,7 @@ from load import (
     start_redis_benchmark,
 )
 
+from support.mixed import mixed_keys
 from support.processes import SHARDKV, wait_until
 from support.resp import encode
 
@@ -103,14 +105,15 @@ def bytes_per_item(contender, commands, count):
 
 def bytes_after_churn(contender):
     """Once every key has been replaced four times, with values of other sizes in between."""
+    rng = random.Random(0)
     with contender.running() as server:
         before = server.memory()
         fill(server, small_strings(MILLION))
         for turn, size in enumerate((100, 8, 400, 32)):
             for first in range(turn * MILLION, (turn + 1) * MILLION, 5000):
                 old = (key for _, key, _ in small_strings(5000, first=first))
-                new = small_strings(5000, first=first + MILLION)
-                fill(server, [(b"DEL", *old), *((b"SET", key, b"x" * size) for _, key, _ in new)])
+                new = (key for _, key, _ in small_strings(5000, first=first + MILLION))
+                fill(server, [(b"DEL", *old), *((b"SET", key, rng.randbytes(size)) for key in new)])
         time.sleep(_SETTLING)
         return (server.memory() - before) / MILLION
 
@@ -124,6 +127,18 @@ def bytes_after_thinning(contender):
         fill(server, ((b"DEL", key) for number, (_, key, _) in keys if number % 10))
         time.sleep(_SETTLING)
         return (server.memory() - before) / (0.3 * MILLION)
+
+
+def memory_after_thinning_mixed(contender):
+    """Megabytes above an empty server's, when one key in twenty is left of all types and sizes."""
+    with contender.running() as server:
+        empty = server.memory()
+        commands = list(mixed_keys(40_000))
+        fill(server, commands)
+        keys = list(dict.fromkeys(words[1] for words in commands))
+        fill(server, ((b"DEL", key) for key in random.Random(0).sample(keys, len(keys) * 19 // 20)))
+        time.sleep(_SETTLING)
+        return (server.memory() - empty) / 1e6
 
 
 def stream_entries(count):
@@ -199,12 +214,12 @@ def restore_seconds(contender):
 
 def save_peak(contender):
     """The most memory during a BGSAVE under writes, over what the data took before it."""
-    keys = 3 * MILLION
+    keys, size, rng = 1_300_000, 100, random.Random(0)
     with contender.running() as server:
         empty = server.memory()
-        fill(server, small_strings(keys))
+        fill(server, ((b"SET", b"key:%012d" % n, rng.randbytes(size)) for n in range(keys)))
         peak = full = server.memory()
-        writes = start_redis_benchmark(server, "set", 500 * MILLION, 16, 8, keys=keys)
+        writes = start_redis_benchmark(server, "set", 500 * MILLION, 16, 8, keys, size=size)
         try:
             connect(server)("BGSAVE")
             while _persistence(server, "rdb_bgsave_in_progress"):

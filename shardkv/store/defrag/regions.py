@@ -33,7 +33,7 @@ POOLS: Final = Space(True, 14, 94, False)
 # An arena of 64 pools is unmapped once it is empty. Arenas are not aligned, so only neighbouring
 # regions free any. The kernel maps downwards, so the highest are beside the interpreter's own.
 ARENAS: Final = Space(True, 20, 90, True)
-HEAP: Final = Space(False, 18, 92, False)
+HEAP: Final = Space(False, 18, 97, False)
 
 
 @final
