@@ -58,6 +58,9 @@ PRELUDE = '#include "CPy.h"\n' + "".join(
         "CPy_TypeErrorTraceback",
         "CPy_TypeError",
         "CPy_AttributeError",
+        "CPy_DecRef",
+        "CPy_XDecRef",
+        "PyErr_SetString",
     )
 )
 MODULES_PER_UNIT = 12
@@ -120,7 +123,9 @@ def extensions() -> list[Extension]:
     ]
     # Inlining across units saves up to a tenth of a command. Clang would need a linker plugin.
     if "Free Software Foundation" in subprocess.check_output([*COMPILER, "--version"], text=True):
-        library.extra_compile_args.append("-flto")
+        # gcc takes each check for an error to fail one time in ten. After a few dozen it would
+        # think the rest of a function too rarely reached to be worth inlining into.
+        library.extra_compile_args += ["-flto", "--param=builtin-expect-probability=100"]
         library.extra_link_args = [*library.extra_link_args, f"-flto={CORES}", "-w"]
     return [library, *shims]
 
