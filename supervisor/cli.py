@@ -1,5 +1,6 @@
 """The `shardkv` command."""
 
+import gc
 import importlib
 import os
 import sys
@@ -90,6 +91,7 @@ def _serve(arguments: list[str]) -> None:
     is_first_process = os.getpid() == 1
     if is_first_process:
         leave_init_behind()
+    gc.disable()  # Until `Service.run`. Imports make many objects, and hardly any garbage.
     from shardkv_supervisor.launch import serve
 
     settings, without_effect = read_settings(arguments)

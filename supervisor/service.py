@@ -132,6 +132,7 @@ class Service:
 
     def run(self, on_ready: Callable[[], None] | None) -> None:
         gc.freeze()  # or a collection would copy the pages that the children share
+        gc.enable()
         try:
             self.tenants.start()
             trio.run(self._supervise, on_ready)

@@ -5,11 +5,12 @@ from typing import Final
 import anycrc
 
 _MODEL: Final = anycrc.Model("CRC64-REDIS")
+_calculate: Final = _MODEL.calc  # Bound once, to save a lookup at each call.
 CHECKSUM_SIZE: Final = 8
 
 
 def crc64(data: bytes, so_far: int = 0) -> int:
-    crc: int = _MODEL.calc(data, so_far)
+    crc: int = _calculate(data, so_far)
     return crc
 
 

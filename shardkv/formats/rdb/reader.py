@@ -16,8 +16,8 @@ from shardkv.formats.rdb.foreign_values import skip_key_metadata, skip_module_da
 from shardkv.formats.rdb.value_reader import ValueReader, module_refusal
 from shardkv.formats.source import Source
 from shardkv.store.database import Database
-from shardkv.store.prefetch import AHEAD
-from shardkv.store.value import NO_DEADLINE, STRING, Entry, Value
+from shardkv.store.load_batch import LoadBatch
+from shardkv.store.value import NO_DEADLINE, STRING, Value
 
 _STEP_SECONDS: Final = 0.001
 _BYTES_PER_GLANCE: Final = 2048  # The clock is checked after reading this many bytes.
@@ -71,7 +71,6 @@ class RdbReader:
     def __init__(
         self, source: Source, database_for: Callable[[int], Database | None], now: int
     ) -> None:
-        self.keys: i64 = 0
         self.expired: i64 = 0
         self.skipped: i64 = 0
         self.functions: list[bytes] = []
@@ -84,15 +83,17 @@ class RdbReader:
         self._db: Database | None = None
         self._selected = False
         self._ended = False
-        # These have been read, and are stored in batches so that their buckets can be prefetched.
-        self._entries: list[Entry] = []
-        self._names: list[bytes] = []
+        self._batch = LoadBatch()  # The keys that have been read and not yet stored.
         # The entry that is being read.
         self._key = b""
         self._deadline: i64 = NO_DEADLINE
         self._clock: i64 = _UNSAID
         self._collection: ValueReader | None = None
         self._skipping: Iterator[None] | None = None
+
+    @property
+    def keys(self) -> i64:
+        return self._batch.loaded
 
     def step(self) -> bool:
         """Load for about a millisecond. False once the end has been read and verified."""
@@ -148,9 +149,8 @@ class RdbReader:
             if self._deadline and self._deadline < self._now:
                 self.expired += 1
             else:
-                self._entries.append(Entry(self._key, kind, content, self._deadline))
-                self._names.append(self._key)
-                if len(self._entries) == AHEAD or self._clock != _UNSAID:
+                is_full = self._batch.add(self._key, kind, content, self._deadline)
+                if is_full or self._clock != _UNSAID:
                     self._load_entries()
                 if self._clock != _UNSAID:
                     db.set_clock(self._key, self._clock)
@@ -158,17 +158,9 @@ class RdbReader:
         self._clock = _UNSAID
 
     def _load_entries(self) -> None:
-        db = self._db
-        if db is None:
-            return
-        db.prefetch_keys(self._names, 0)
-        entries = self._entries
-        self._entries = []
-        self._names.clear()
-        for entry in entries:
-            if not db.load(entry):
-                raise self._source.corrupt(f"the key {quote(entry.key)} occurs twice")
-            self.keys += 1
+        repeated = None if self._db is None else self._batch.load_into(self._db)
+        if repeated is not None:
+            raise self._source.corrupt(f"the key {quote(repeated)} occurs twice")
 
     def _obey(self, opcode: i64) -> None:
         source = self._source

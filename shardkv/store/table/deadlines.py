@@ -65,6 +65,7 @@ class DeadlineIndex:
     def __init__(self) -> None:
         self._root = _DeadlineNode(0)
         self.floor: i64 = NEVER  # It is cheaper to read than `earliest`, and may be earlier.
+        self._prefetched: i64 = 0  # It is stored only so that the C compiler keeps the reads.
 
     def lower(self, bucket: i64, deadline: i64) -> None:
         leaf = self._leaf(bucket, deadline)
@@ -82,6 +83,11 @@ class DeadlineIndex:
         while node is not None and node.shift:
             node = node.children[(bucket >> node.shift) & (_FAN - 1)]
         return i64(NEVER) if node is None else node.earliest[bucket & (_FAN - 1)]
+
+    def prefetch(self, buckets: vec[i64], count: i64) -> None:
+        """Bring the bounds of the first `count` buckets into the CPU's cache."""
+        for at in range(count):
+            self._prefetched ^= self.bound(buckets[at])
 
     def earliest(self) -> i64:
         self.floor = self._root.least()
