@@ -45,6 +45,10 @@ class Link:
             self._outgoing.append((piece, descriptor))
             descriptor = -1
 
+    def set_buffer_size(self, size: int) -> None:
+        """How much the socket holds of what is sent, up to twice net.core.wmem_max."""
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, size // 2)  # Linux doubles it.
+
     def has_unsent(self) -> bool:
         return len(self._outgoing) > 0
 

@@ -5,7 +5,7 @@ the dbs' real numbers. It counts only once the manifest gives them to this worke
 load drops them as strays. supervisor/moves.py has the whole protocol.
 """
 
-from collections.abc import Iterator
+import time
 from typing import Any
 
 import trio
@@ -18,7 +18,6 @@ from shardkv.persistence.files import SYNC_SIZE, lack_of_room
 from shardkv.persistence.replay import Replayer
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.reply import encode_command
-from shardkv.runtime.slices import in_slices
 from shardkv.store.access_clocks import set_clocks
 from shardkv.store.database import Database
 from shardkv.worker.db_state import take_positions
@@ -60,6 +59,7 @@ class Arrival:
         self._replayer = Replayer(context)
         self._log: AppendLog | None = None
         self._unsynced = 0
+        self._slice_ends = 0.0
 
     def copy_of(self, db: int) -> Database:
         return self._context.keyspace.database(db)
@@ -76,7 +76,7 @@ class Arrival:
         self._record(flushes_of(self.order.dbs))
         while not self._link.closed:
             for message in self._link.receive():
-                await trio.lowlevel.checkpoint()
+                await self._share_time()
                 if isinstance(message, Parcel):
                     await self._take_parcel(message)
                 elif isinstance(message, Clocks):
@@ -85,6 +85,7 @@ class Arrival:
                     await self._take_milestone(message)
             with trio.move_on_after(GLANCE):
                 await trio.lowlevel.wait_readable(self._link.fd)
+            self._slice_ends = time.monotonic() + SLICE_SECONDS
         raise ReplyError(b"the source has stopped sending")
 
     def drop(self, at_once: bool = False) -> None:
@@ -98,15 +99,24 @@ class Arrival:
     async def _take_parcel(self, parcel: Parcel) -> None:
         commands = [(db, select(db) + effects) for db, effects in parcel.sections]
         self._record([each for db, each in commands if db not in self.order.unlogged])
-        await in_slices(self._replay(b"".join(each for _, each in commands)), SLICE_SECONDS)
+        await self._replay(b"".join(each for _, each in commands))
         if self._unsynced > SYNC_SIZE:  # Or a neighbour's next sync would have all that to write.
             await self._sync()
 
-    def _replay(self, commands: bytes) -> Iterator[None]:
+    async def _replay(self, commands: bytes) -> None:
         self._context.keyspace.execution.now = self._worker.context.keyspace.execution.now
         for at in range(0, len(commands), _REPLAY_STEP):
             self._replayer.run(commands[at : at + _REPLAY_STEP])
-            yield
+            if time.monotonic() > self._slice_ends:
+                await self._share_time()
+
+    async def _share_time(self) -> None:
+        """A slice spans messages, since the loop lingers for its clients at each checkpoint."""
+        if time.monotonic() > self._slice_ends:
+            await trio.lowlevel.checkpoint()
+            self._slice_ends = time.monotonic() + SLICE_SECONDS
+        else:
+            await trio.lowlevel.checkpoint_if_cancelled()
 
     async def _take_milestone(self, milestone: Milestone) -> None:
         if milestone.attempt:

@@ -33,6 +33,9 @@ _BY_CLOCK = ("lru", "lfu", "lrm")  # How the eviction policies end that need acc
 _PARCEL_SIZE = 64 << 10
 _FIRST_CEILING = 16 << 20
 _LAST_CEILING = 128 << 10
+# Each wait for the socket costs a millisecond or two, so it should hold a whole slice's output.
+_SNAPSHOT_BUFFER = 1 << 20
+_TAIL_BUFFER = 208 << 10  # The dbs stay frozen until the target has worked through this much.
 
 
 class Departure:
@@ -58,6 +61,7 @@ class Departure:
         self._worker.context.keyspace.journal.add_sink(self._sink)
         # One for each db, since the target may log only some of them.
         self._snapshots = [Snapshot([db]) for db in self.dbs]
+        self._link.set_buffer_size(_SNAPSHOT_BUFFER)
         total, done = max(sum(db.size() for db in self.dbs), 1), 0
         for db, snapshot in zip(self.dbs, self._snapshots, strict=True):
             writer, keys = CommandWriter(snapshot), 0
@@ -77,6 +81,7 @@ class Departure:
             self._send_parcel()
             await self._flush()
         self._set_ceiling(_LAST_CEILING)
+        self._link.set_buffer_size(_TAIL_BUFFER)
         self._milestone = Milestone(0, None)
 
     async def send_tail(self) -> None:
@@ -149,8 +154,10 @@ class Departure:
         link = self._link
         link.flush()
         while link.has_unsent():
+            began = time.monotonic()
             with trio.move_on_after(GLANCE):
                 await trio.lowlevel.wait_writable(link.fd)
+            self._slice_ends += time.monotonic() - began  # The clients have had that time.
             link.flush()
         if time.monotonic() > self._slice_ends:
             await yield_to_turns(self._worker, max(keys_sent - self._keys_at_slice, 0))
