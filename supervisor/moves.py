@@ -42,7 +42,7 @@ import trio
 
 from shardkv.config.layout import UNUSED, Layout
 from shardkv.config.text import listed
-from shardkv.engine.procedures import DESCRIBE_DBS
+from shardkv.engine.procedures import DESCRIBE_DBS, DbFigures
 from shardkv.ipc.messages import AwaitDbs, EndMove, Invoke, ReceiveDbs, SendDbs
 from shardkv.ipc.scoreboard import RESTORE_PROGRESS
 from shardkv.persistence.files import describe
@@ -79,7 +79,8 @@ class Move:
     target: int
     phase: str = "waiting"  # Then "copying", "catching-up" and "switching".
     percent: int = 0  # Of the snapshot's keys.
-    size: int = 0  # The dbs' bytes in memory.
+    size: int = 0  # The dbs' plain size, which is about what is sent.
+    memory: int = 0  # What they take in memory.
     began: float = field(default_factory=trio.current_time)
     is_done: bool = False
     is_in_doubt: bool = False  # A commit has failed, so a power cut may leave either placement.
@@ -139,13 +140,6 @@ class Moves:
                 move.percent = self._fleet.scoreboard.stat(move.source, RESTORE_PROGRESS)
                 move.phase = "copying" if move.percent < 100 else "catching-up"
         return self._moves.copy()
-
-    async def size_of(self, dbs: Iterable[int]) -> int:
-        """Their bytes in memory. It waits for their workers, and raises if one is down."""
-        wanted = list(dbs)
-        children = self._fleet.ready_workers(sorted({self._fleet.placement[db] for db in wanted}))
-        answers = await all_values([_describe(child, wanted) for child in children])
-        return sum(size for answer in answers for size, _ in answer.values())
 
     # Copying
 
@@ -229,8 +223,10 @@ class Moves:
     ) -> None:
         directory = self._directory
         source, target = self._fleet.ready_workers([move.source, move.target])
-        figures = await _describe(source, move.dbs).value()
-        move.size = sum(size for size, _ in figures.values())
+        rows = await source.request(Invoke, DESCRIBE_DBS.name, [move.dbs]).value()
+        figures = {db: DbFigures(*row) for db, row in rows.items()}
+        move.size = sum(each.plain_size for each in figures.values())
+        move.memory = sum(each.memory for each in figures.values())
         self._require_memory(move)
         if not set(directory.manifest.moved).issuperset(move.dbs):
             await directory.commit(lambda old: replace(old, moved=sorted({*old.moved, *move.dbs})))
@@ -239,8 +235,9 @@ class Moves:
             0,
             move.dbs,
             sorted(unlogged),
-            sum(size for db, (size, _) in figures.items() if db not in unlogged),
-            [db for db, (_, by_frequency) in figures.items() if by_frequency],
+            sum(each.plain_size for db, each in figures.items() if db not in unlogged),
+            [db for db, each in figures.items() if each.by_frequency],
+            [db for db, each in figures.items() if each.compresses],
             directory.is_attached and directory.manifest.has_files(),
         )
         one_end, other_end = socket.socketpair()
@@ -268,8 +265,8 @@ class Moves:
 
     def _require_memory(self, move: Move) -> None:
         others = [each for each in self.progress() if each is not move and each.phase == "copying"]
-        promised = sum(each.size * (100 - each.percent) // 100 for each in others)
-        needed, free = int(move.size * _MEMORY_FACTOR) + _MEMORY_RESERVE, free_memory() - promised
+        promised = sum(each.memory * (100 - each.percent) // 100 for each in others)
+        needed, free = int(move.memory * _MEMORY_FACTOR) + _MEMORY_RESERVE, free_memory() - promised
         if needed > free:
             figures = (needed >> 20, max(int(free), 0) >> 20)
             raise ReplyError(b"the copy needs %d MB of memory, and %d MB are free" % figures)
@@ -399,10 +396,6 @@ def _with_move(layout: Layout, move: Move) -> Layout:
             workers = [layout.placement[db] for db in tenant.dbs]
             layout.tenants[name] = replace(tenant, workers=workers)
     return layout
-
-
-def _describe(child: Child, dbs: list[int]) -> Pending:
-    return child.request(Invoke, DESCRIBE_DBS.name, [dbs])
 
 
 async def _answers(requests: dict[Child, list[Pending]]) -> None:

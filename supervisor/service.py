@@ -27,7 +27,7 @@ from shardkv.engine.registry import commands_by_word
 from shardkv.engine.scripts.libraries import RELOAD_TIME_LIMIT, Declaration, library_codes
 from shardkv.engine.shared_state import CONDITIONS, FUNCTIONS, SETTINGS, USERS, SharedState, scoped
 from shardkv.ipc import messages as m
-from shardkv.ipc.scoreboard import MEMORY, SAVED_KEYS
+from shardkv.ipc.scoreboard import MEMORY, PLAIN_SIZE, SAVED_KEYS
 from shardkv.net.tls_context import server_context, tls_directives
 from shardkv.persistence.files import as_file_error, describe
 from shardkv.protocol.errors import BUSY_SCRIPT, DIED, TENANT_DELETED, ReplyError
@@ -409,7 +409,8 @@ class Service:
 
     async def _watch_memory(self) -> None:
         while True:
-            collector_of(self).note_memory(sum(self._fleet.scoreboard.stats(MEMORY)))
+            stats = self._fleet.scoreboard.stats
+            collector_of(self).note_memory(sum(stats(MEMORY)), sum(stats(PLAIN_SIZE)))
             await trio.sleep(_PEAK_SAMPLING)
 
     async def _wait_until_logged(self, dbs: frozenset[int]) -> None:

@@ -15,6 +15,7 @@ from shardkv.protocol.glob import matches
 READ: Final = 1
 WRITE: Final = 2
 
+_READERS: Final = (b"get", b"hgetall", b"lrange", b"smembers", b"zrange", b"xrange")  # By type.
 _KEY_PREFIXES: Final = {READ: b"%R~", WRITE: b"%W~", READ | WRITE: b"~"}
 _KEY_RULE: Final = re.compile(rb"(?:%(R|W|RW|WR))?~(.*)", re.IGNORECASE | re.DOTALL)
 _WORD: Final = re.compile(rb"[^\s\0]*")
@@ -48,6 +49,15 @@ class Selector:
 
     def is_unrestricted(self) -> bool:
         return self.all_keys and self.all_channels and self.all_dbs and all(self._allowed)
+
+    def reads_every_key(self) -> bool:
+        """Whether it can read the whole of every value, of any type and in any db."""
+        readers = [self._catalog.by_name.get(name) for name in _READERS]
+        return (
+            self.all_dbs
+            and self.grants_all(READ)
+            and all(numbers is not None and self._allowed[numbers[0]] for numbers in readers)
+        )
 
     def allows_command(self, number: i64, args: list[bytes]) -> bool:
         if self._allowed[number]:

@@ -68,6 +68,7 @@ class User:
             except RuleError as error:
                 raise RuleError(error.reason, rule) from None
         self.unrestricted: bool = any(selector.is_unrestricted() for selector in self.selectors)
+        self.reads_every_key: bool = any(selector.reads_every_key() for selector in self.selectors)
 
     def _reset(self, all_channels: bool) -> None:
         self.enabled: bool = False

@@ -317,6 +317,7 @@ class Namespaces:
         if namespace.definition is not None:
             policy = namespace.definition.options.get("maxmemory-policy", policy)
             db.compresses = namespace.definition.compresses(settings)
+        self._keyspace.compression.note_change(db)  # Or an idle db would never begin.
         budget = namespace.budget
         if budget is None and settings.db_maxmemory.get(db.index):
             budget = Budget(settings.db_maxmemory[db.index])

@@ -7,7 +7,7 @@ be plain data.
 """
 
 from collections.abc import Callable
-from typing import Any, Final, Generic, TypeVar, TypeVarTuple
+from typing import Any, Final, Generic, NamedTuple, TypeVar, TypeVarTuple
 
 from shardkv.engine.client import ClientState
 
@@ -15,6 +15,15 @@ Result = TypeVar("Result")
 Args = TypeVarTuple("Args")
 
 IMPLEMENTATIONS: Final[dict[str, Callable[..., Any]]] = {}
+
+
+class DbFigures(NamedTuple):
+    """What DESCRIBE_DBS says of a db. It arrives as a list."""
+
+    plain_size: int
+    memory: int
+    by_frequency: bool  # Its access clocks count uses.
+    compresses: bool
 
 
 class Procedure(Generic[Result, *Args]):
@@ -84,7 +93,7 @@ LATENCY_SPIKES: Final[Procedure[list[Any], int]] = Procedure("latency spikes")
 RETURN_FREE_MEMORY: Final[Procedure[None]] = Procedure("return free memory")
 LACK_OF_LOG_ROOM: Final[Procedure[dict[int, bytes], list[int]]] = Procedure("lack of log room")
 COUNT_KEYS: Final[Procedure[int, list[int]]] = Procedure("count keys")
-DESCRIBE_DBS: Final[Procedure[dict[int, list[int]], list[int]]] = Procedure("describe dbs")
+DESCRIBE_DBS: Final[Procedure[dict[int, Any], list[int]]] = Procedure("describe dbs")
 NOTE_REFUSAL: Final[Procedure[None, int, bytes, str]] = Procedure("note refusal")
 KILL_SCRIPT: Final[Procedure[bytes, bytes, bool, int, list[int] | None]] = Procedure("kill script")
 BUSY_SCRIPT_INFO: Final[Procedure[list[Any] | None, int, list[int] | None]] = Procedure(

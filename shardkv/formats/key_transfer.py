@@ -18,7 +18,7 @@ EFFECT_OVERHEAD: Final = 128  # Bytes of RESP around a key and its value, at mos
 
 def effects_size_of(db: Database) -> int:
     """About the size of the effects that would fill another db with its keys."""
-    return db.used_memory() + (db.size() + 1) * EFFECT_OVERHEAD
+    return db.plain_size() + (db.size() + 1) * EFFECT_OVERHEAD
 
 
 def pack_entry(entry: Entry) -> bytes:

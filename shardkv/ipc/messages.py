@@ -347,8 +347,9 @@ class ReceiveDbs(NamedTuple):
     ticket: int
     dbs: list[int]
     unlogged: list[int]
-    logged_size: int  # The bytes that the other dbs take in memory.
+    logged_size: int  # The plain size of the other dbs.
     by_frequency: list[int]  # The dbs whose access clocks count uses.
+    compressed: list[int]
     is_recorded: bool  # The server has files, so the copy goes to the log or the move log.
 
 

@@ -25,6 +25,7 @@ SAVED_KEYS: Final = 6
 RESTORE_PROGRESS: Final = 7  # percent
 RESULTS_SENT_AT: Final = 8  # when it last sent results to the proxy
 RUNNING: Final = 9  # `ServerContext.running`, or 0 between turns
+PLAIN_SIZE: Final = 11  # What MEMORY would be without compression.
 BUSY_TENANT: Final = 13  # whose script it is, while the state is BUSY
 
 # Figures that the proxy has too, as worker -1, in the row that starts with the cells above.

@@ -61,7 +61,7 @@ class MoveLog:
             self._give_up(str(error.strerror))
             return False
         written = log.append(batch.pieces, False)
-        if log.size > _LEAST_LIMIT + 2 * self._keyspace.footprint():
+        if log.size > _LEAST_LIMIT + 2 * self._keyspace.plain_size():
             self._give_up("it has grown too large")
         return written
 

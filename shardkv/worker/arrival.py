@@ -55,6 +55,7 @@ class Arrival:
             if not context.owns(db):
                 context.keyspace.add(db)
             self.copy_of(db).access.by_frequency = db in order.by_frequency
+            self.copy_of(db).compresses = db in order.compressed
         context.eviction.follow_keyspace(order.dbs)
         self._replayer = Replayer(context)
         self._log: AppendLog | None = None

@@ -14,7 +14,7 @@ import trio
 
 from shardkv.engine.blocking import Wait
 from shardkv.engine.context import ServerContext
-from shardkv.engine.procedures import DESCRIBE_DBS
+from shardkv.engine.procedures import DESCRIBE_DBS, DbFigures
 from shardkv.formats.errors import FormatError
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import AwaitDbs, EndMove, ReceiveDbs, SendDbs
@@ -245,7 +245,11 @@ class WorkerMoves:
 
 
 @DESCRIBE_DBS.implement
-def _describe_dbs(context: ServerContext, indexes: list[int]) -> dict[int, list[int]]:
-    """For each db that is here, its bytes in memory and whether it is evicted by frequency."""
+def _describe_dbs(context: ServerContext, indexes: list[int]) -> dict[int, DbFigures]:
     dbs = [context.keyspace.database(index) for index in indexes if context.owns(index)]
-    return {db.index: [db.used_memory(), db.access.by_frequency] for db in dbs}
+    return {
+        db.index: DbFigures(
+            db.plain_size(), db.used_memory(), db.access.by_frequency, db.compresses
+        )
+        for db in dbs
+    }

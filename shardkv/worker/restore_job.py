@@ -70,7 +70,7 @@ class Restoration:
                     self._require_vacancy()
                     await in_slices(self._load(file), _SLICE_SECONDS)
                 if log := next(filter(None, self._streamed.values()), None):
-                    size = sum(stage.db.used_memory() for stage in self._stages.values())
+                    size = sum(stage.db.plain_size() for stage in self._stages.values())
                     room = (log.path, log.size, 2 * size + 1)
                     if cause := await trio.to_thread.run_sync(lack_of_room, *room):
                         lack = b"ERR The log has no room for the %b: %b"
@@ -199,7 +199,11 @@ class Restoration:
             while _excess(stages, room) > 0:
                 able = [stage for stage in stages if stage.can_evict()]
                 if not able:
-                    raise self._too_large()
+                    for stage in stages:  # The first keys were loaded before it had a dictionary.
+                        yield from stage.db.compress_all()
+                    if _excess(stages, room) > 0:
+                        raise self._too_large()
+                    break
                 # Keys that have just been loaded rank alike, so the dbs shrink evenly instead.
                 largest = max(able, key=lambda stage: stage.db.used_memory())
                 largest.nominate()

@@ -17,6 +17,7 @@ from shardkv.ipc.scoreboard import (
     EXITING,
     LOADING,
     MEMORY,
+    PLAIN_SIZE,
     READY,
     STATE,
     Scoreboard,
@@ -58,6 +59,7 @@ class WorkerStatus:
         self._changes = context.keyspace.journal.changes
         self.publish_one(CHANGES, self._changes)
         self.publish_one(MEMORY, context.keyspace.footprint())
+        self.publish_one(PLAIN_SIZE, context.keyspace.plain_size())
         evictable = context.eviction.evictable()
         if evictable != self._evictable:
             self._evictable = evictable

@@ -79,7 +79,10 @@ class Backups:
         self._require_one_worker(selection)
         tenant = selection.tenant
         if tenant is not None and selection.by_tenant and tenant.number("maxmemory"):
-            limit = 2 * tenant.buffer_limit(self._fleet.shared.settings)
+            settings = self._fleet.shared.settings
+            limit = 2 * tenant.buffer_limit(settings)
+            if tenant.compresses(settings):  # The file holds plain values.
+                limit = max(limit, 8 * tenant.number("maxmemory"))
             if size > limit:
                 raise ReplyError(b"OOM The tenant's maxmemory allows a file of %d bytes" % limit)
         in_memory = self._stays_in_memory(selection)

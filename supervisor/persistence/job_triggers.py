@@ -14,7 +14,7 @@ from collections import Counter
 import trio
 
 from shardkv.engine.shared_state import CONDITIONS
-from shardkv.ipc.scoreboard import CHANGES, MEMORY
+from shardkv.ipc.scoreboard import CHANGES, PLAIN_SIZE
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.persistence.directory import DataDirectory
 from shardkv_supervisor.persistence.job_history import JobHistory
@@ -74,7 +74,7 @@ class JobTriggers:
                 return list(workers)
             needy |= self.left_behind
             for shard, gone in self._moved_away.items() if percentage else ():
-                staying = self._fleet.scoreboard.stat(shard, MEMORY)
+                staying = self._fleet.scoreboard.stat(shard, PLAIN_SIZE)
                 if shard in workers and gone > max(staying, settings.auto_aof_rewrite_min_size):
                     needy.add(shard)
         return [shard for shard in sorted(needy) if not obstacle_to_rewrite(self._fleet, shard)]

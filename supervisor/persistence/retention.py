@@ -9,7 +9,7 @@ from pathlib import Path
 import trio
 
 from shardkv.engine.shared_state import CONDITIONS, SETTINGS
-from shardkv.ipc.scoreboard import MEMORY
+from shardkv.ipc.scoreboard import PLAIN_SIZE
 from shardkv.persistence.kept_files import HISTORY, give_up_oldest, kept_folders, remove_folder
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.persistence.directory import DataDirectory
@@ -83,7 +83,7 @@ class Retention:
         directory = self._directory
         folders: list[Path] = []
         if (directory.path / HISTORY).exists():
-            data_size = sum(self._fleet.scoreboard.stats(MEMORY))
+            data_size = sum(self._fleet.scoreboard.stats(PLAIN_SIZE))
             folders = await trio.to_thread.run_sync(leave_room, directory.path, data_size)
         await directory.wait_for_commit()  # It may have just made one of those folders.
         wanted = {each.folder for each in self._up_to_date(directory.manifest).timeline.kept}

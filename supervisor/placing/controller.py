@@ -19,7 +19,7 @@ from shardkv.config.assignment import Unit, isolated_workers
 from shardkv.config.errors import ConfigError
 from shardkv.config.layout import Layout
 from shardkv.config.text import listed
-from shardkv.engine.procedures import DESCRIBE_DBS
+from shardkv.engine.procedures import DESCRIBE_DBS, DbFigures
 from shardkv.engine.shared_state import CONDITIONS, SETTINGS
 from shardkv.ipc.messages import Stalled
 from shardkv.persistence.files import describe
@@ -139,7 +139,7 @@ class PlacementController:
         self._follow_layout()
         sizes: Counter[str] = Counter()
         for db in figures.keys() & self._by_db.keys():
-            sizes[self._by_db[db].name] += figures[db][0]
+            sizes[self._by_db[db].name] += DbFigures(*figures[db]).plain_size
         self._evidence.sizes.update(sizes)
         self._wake()
 

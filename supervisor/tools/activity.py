@@ -48,6 +48,7 @@ def activity(before: Info, after: Info) -> dict[str, Any]:
         "output_per_second": stats.rate("total_net_output_bytes"),
         "refusals_per_second": _refusals(stats),
         "used_memory": int(after["memory"]["used_memory"]),
+        "saved_memory": int(after["memory"].get("saved_memory", 0)),
         "maxmemory": int(after["memory"]["maxmemory"]),
         "persistence": _persistence(after["persistence"]),
         "proxy": proxy and {"pid": int(after["shards"]["proxy_pid"]), **_process(proxy)},
@@ -111,7 +112,7 @@ def _key_activity(row: _Change) -> dict[str, Any]:
     hits, misses = row.rise("hits"), row.rise("misses")
     return {
         "worker": int(row.after["shard"]) if "shard" in row.after else None,
-        **row.levels("keys", "clients", "used_memory", "maxmemory"),
+        **row.levels("keys", "clients", "used_memory", "saved_memory", "maxmemory"),
         "ops_per_second": row.rate("commands"),
         "hit_rate": round(hits / (hits + misses), 3) if hits + misses else None,
         "evicted_per_second": row.rate("evicted"),
@@ -171,7 +172,7 @@ def _move(row: _Change) -> Any:
         "dbs": [int(db) for db in row.after["dbs"].split(";") if db],
         "tenants": [name for name in row.after["tenants"].split(";") if name],
         "phase": row.after["phase"],
-        **row.levels("from", "to", "percent", "used_memory"),
+        **row.levels("from", "to", "percent", "size"),
     }
 
 

@@ -99,6 +99,8 @@ def render(frame: dict[str, Any]) -> Group:
         f"  {frame['ops_per_second']:,.0f} ops/s  memory ",
         _memory(frame),
     )
+    if frame["saved_memory"] > 0:
+        headline.append(f"  saved {human_size(frame['saved_memory'])}")
     links: list[Table | Text] = [_replication(frame), Text()] if frame["replication"] else []
     if not frame["workers"]:
         return Group(headline, _own_share(frame), Text(), *links, _dbs(frame))
@@ -159,15 +161,16 @@ def _move(move: dict[str, Any]) -> Text:
     names = [*(f"tenant {name}" for name in move["tenants"]), *(f"db {db}" for db in move["dbs"])]
     return Text(
         f"moving {listed(names)} from worker {move['from']} to {move['to']}:"
-        f" {move['phase']}, {move['percent']}% of {human_size(move['used_memory'])}",
+        f" {move['phase']}, {move['percent']}% of {human_size(move['size'])}",
         "yellow",
     )
 
 
 def _tenants(frame: dict[str, Any]) -> Table:
     """The table of tenants, with the busiest first."""
-    headings = ("wk", "tenant", "ops/s", "load", "memory", "clients", "in/s", "out/s", "refused/s")
-    table = _table(*headings)
+    table = _table(
+        "wk", "tenant", "ops/s", "load", "memory", "saved", "clients", "in/s", "out/s", "refused/s"
+    )
     tenants = sorted(frame["tenants"], key=lambda each: (-each["load"], -each["ops_per_second"]))
     refused = [each for each in tenants[_MOST_TENANTS:] if each["refusals_per_second"]]
     shown = tenants[:_MOST_TENANTS] + refused[:_MOST_TENANTS]
@@ -178,6 +181,7 @@ def _tenants(frame: dict[str, Any]) -> Table:
             _count(tenant["ops_per_second"]),
             _load(tenant["load"]),
             _memory(tenant),
+            _saved(tenant),
             _count(tenant["clients"]),
             Text(human_size(tenant["input_per_second"])),
             Text(human_size(tenant["output_per_second"])),
@@ -221,7 +225,9 @@ def _replication(frame: dict[str, Any]) -> Table:
 
 def _dbs(frame: dict[str, Any]) -> Table:
     """The table of dbs, with the busiest first."""
-    table = _table("db", "name", "wk", "ops/s", "load", "keys", "memory", "hits", "evict/s")
+    table = _table(
+        "db", "name", "wk", "ops/s", "load", "keys", "memory", "saved", "hits", "evict/s"
+    )
     for db in sorted(frame["dbs"], key=lambda db: -db["load"]):
         table.add_row(
             Text(str(db["db"])),
@@ -231,6 +237,7 @@ def _dbs(frame: dict[str, Any]) -> Table:
             _load(db["load"]),
             _count(db["keys"]),
             _memory(db),
+            _saved(db),
             Text("-" if db["hit_rate"] is None else f"{db['hit_rate']:.0%}"),
             _count(db["evicted_per_second"], "yellow"),
         )
@@ -259,6 +266,12 @@ def _load(share: float) -> Text:
     filled = round(min(share, 1) * _BAR)
     style = "red" if share >= 0.6 else "yellow" if share >= 0.3 else "green"
     return Text.assemble((f"{share:.0%} " + "█" * filled, style), ("░" * (_BAR - filled), "dim"))
+
+
+def _saved(owner: dict[str, Any]) -> Text:
+    """The share of the data's plain size that compression saves."""
+    saved = owner["saved_memory"]
+    return Text(f"{saved / (owner['used_memory'] + saved):.0%}" if saved > 0 else "-")
 
 
 def _memory(owner: dict[str, Any]) -> Text:

@@ -39,16 +39,18 @@ def main():
         if missing := row.what_is_missing():
             print(f"Skipping '{row.name}': {missing}.", file=sys.stderr)
             continue
+        compared = contenders if row.rival is None else [contenders[0], row.rival]
         if not results or results[-1].row.group != row.group:
-            print(report.table_head(row.group, [contender.name for contender in contenders]))
+            print(report.table_head(row.group, [contender.name for contender in compared]))
         # Alternating spreads the machine's noise over all of them.
-        runs = [[row.measure(contender) for contender in contenders] for _ in range(options.repeat)]
+        runs = [[row.measure(contender) for contender in compared] for _ in range(options.repeat)]
         costs = [statistics.median(costs) for costs in zip(*runs, strict=True)]
         results.append(report.Result(row, costs))
         print(report.table_line(results[-1]), flush=True)
     print(report.summary(results))
     if options.chart:
-        options.chart.write_text(report.chart(results, contenders[1].name))
+        charted = [result for result in results if result.row.rival is None]
+        options.chart.write_text(report.chart(charted, contenders[1].name))
 
 
 main()

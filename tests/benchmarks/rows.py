@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 
 import pauses
+import real_values
 import replicas
 import scenarios as s
 from applications import APPLICATIONS, cpu_per_job
+from contenders import Contender
 from families import WAYS, cpu_per_command
 from load import small_strings
 from workloads import MOVE_ACROSS_WORKERS, WAYS_IN, WORKLOADS
@@ -20,6 +22,7 @@ class Row:
     unit: str
     measure: Callable
     what_is_missing: Callable = lambda: None  # If it says anything, the row is skipped.
+    rival: Contender | None = None  # In place of the other servers.
 
 
 def _members(command, *before):
@@ -44,6 +47,20 @@ def _pause_rows(group, millions):
         yield Row(
             group, f"Longest pause in {work.__name__}, {millions} million keys", "ms", measure
         )
+
+
+def _compression_rows(shardkv):
+    for name, measure, what_is_missing in real_values.sizes():
+        yield Row("compression", name, "bytes", measure, what_is_missing)
+    cached = real_values.limit_per_cached_key
+    yield Row("compression", "JSON record in a cache at maxmemory", "bytes", cached)
+    yield Row("compression", "Longest pause while compressing", "ms", real_values.longest_pause)
+    start = ("Start, 96 MB of JSON records", "s", real_values.start_seconds)
+    yield Row("compression", *start)
+    plain = Contender("compression no", (*shardkv.program, "--compression", "no"))
+    for name, measure in real_values.loads():
+        yield Row("compression's cost", name, "µs CPU", measure, rival=plain)
+    yield Row("compression's cost", *start, rival=plain)
 
 
 def all_rows(shardkv, seconds):
@@ -78,6 +95,8 @@ def all_rows(shardkv, seconds):
     yield Row("memory", "Peak in BGSAVE under writes", "x data", s.save_peak)
     yield Row("memory", "Left after FLUSHALL of 3 million keys", "MB", s.memory_after_flush)
     yield Row("memory", "Largest process when idle", "MB", s.idle_memory)
+
+    yield from _compression_rows(shardkv)
 
     yield Row("background", "p99 of GET beside KEYS on another db", "ms", pauses.neighbour_p99)
     yield Row("background", "Reclaim 100,000 of 600,000 keys", "s", s.reclaim_seconds)

@@ -71,8 +71,8 @@ def test_databases_lists_those_in_use_or_configured(make_server):
     server.wire(1)("GET k")
     lines = server.wire(1)("INFO databases").decode().split("\r\n")
     assert lines[-2] == (
-        "db7:name=the cache,shard=1,keys=0,expires=0,used_memory=0,maxmemory=1048576,commands=0,"
-        "usec=0,hits=0,misses=0,expired=0,evicted=0,clients=0"
+        "db7:name=the cache,shard=1,keys=0,expires=0,used_memory=0,saved_memory=0,"
+        "maxmemory=1048576,commands=0,usec=0,hits=0,misses=0,expired=0,evicted=0,clients=0"
     )
     assert ",commands=3," in lines[-3]  # Each SELECT counts too.
 

@@ -11,7 +11,6 @@ from shardkv.config.tenant_options import check_name
 from shardkv.config.text import to_text
 from shardkv.config.times import LAST_TIME
 from shardkv.engine.access.permissions import selector_refusal
-from shardkv.engine.access.users import UserTable
 from shardkv.engine.argspec import ALL_DBS
 from shardkv.engine.client import client_from
 from shardkv.engine.command import (
@@ -134,15 +133,13 @@ def _source(call: ServerCall, target: Selection, options: dict[bytes, bytes]) ->
 
 def _require_right_to_copy(call: ServerCall, target: Selection, number: int) -> None:
     """The user must be able to restore the db of that number too, and to read all its keys."""
-    users = UserTable(call.server.shared)
-    users.refresh(call.client.user)
     names_tenant = target.tenant is not None and not target.by_tenant
     used = COMMANDS[b"tenant"].subcommands[b"restore"] if names_tenant else COMMANDS[b"restoredb"]
     # That db is not replaced.
     args = [word for word in call.args if word.upper() != b"REPLACE"]
     if not any(
         selector.grants_all(READ) and selector_refusal(selector, used, args, number, 0) is None
-        for selector in (users.find(call.client.user) or users.nobody).selectors
+        for selector in call.user.selectors
     ):
         raise ReplyError(b"NOPERM No permissions to read the past of that db")
 

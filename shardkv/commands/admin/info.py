@@ -14,11 +14,11 @@ from functools import cache
 
 from shardkv.commands.admin.clients import pause_fields
 from shardkv.commands.admin.config import settings_seen_by
-from shardkv.commands.admin.memory_report import memory_fields
+from shardkv.commands.admin.memory_report import memory_fields, report_shown_to
 from shardkv.commands.admin.replication import replication_of
 from shardkv.commands.admin.replication_report import replication_fields
 from shardkv.commands.admin.server import Server, ServerCall
-from shardkv.commands.admin.stats_collector import Report, StatsSample, collector_of, report_for
+from shardkv.commands.admin.stats_collector import Report, StatsSample, collector_of
 from shardkv.config.text import to_bytes, to_text
 from shardkv.engine.client import client_from
 from shardkv.engine.command import ANY_TIME, OWN, SERVER
@@ -41,9 +41,9 @@ _LOG_FIGURES = ("aof_current_size", "aof_base_size", "aof_pending_rewrite")
 _SYNC_KINDS = ("full", "partial_ok", "partial_err")
 _OF_TENANT = b"tenant="
 _TENANT_FIGURES = (
-    *("keys", "used_memory", "maxmemory", "lua_memory", "clients", "client_memory", "connections"),
-    *("commands", "cpu_usec", "net_input_bytes", "net_output_bytes", "errors", "hits", "misses"),
-    *("expired", "evicted", "refusals"),
+    *("keys", "used_memory", "saved_memory", "maxmemory", "lua_memory", "clients", "client_memory"),
+    *("connections", "commands", "cpu_usec", "net_input_bytes", "net_output_bytes", "errors"),
+    *("hits", "misses", "expired", "evicted", "refusals"),
 )
 
 
@@ -63,7 +63,7 @@ async def info(call: ServerCall) -> None:
         else:
             asked.add(to_text(arg).lower())
     by_tenant = call.tenant is None and not asked.isdisjoint(["tenants", "all", "everything"])
-    report = await report_for(call.server, call.tenant, by_tenant)
+    report = await report_shown_to(call, by_tenant)
     chosen = {
         title: fields
         for title, groups, fields in _sections(call, by_tenant)
@@ -330,7 +330,7 @@ def _moves(server: Server) -> dict[str, object]:
                 "to": move.target,
                 "phase": move.phase,
                 "percent": move.percent,
-                "used_memory": move.size,
+                "size": move.size,
             }
         )
     return fields
@@ -375,7 +375,10 @@ def _databases(call: ServerCall, report: Report) -> Fields:
             {
                 "name": settings.db_name.get(db, ""),
                 **({"shard": shard} if call.tenant is None else {}),
-                **{name: levels[name] for name in ("keys", "expires", "used_memory")},
+                **{
+                    name: levels[name]
+                    for name in ("keys", "expires", "used_memory", "saved_memory")
+                },
                 "maxmemory": settings.db_maxmemory.get(db, 0),
                 **{name: counts[name] for name in ("commands", "usec", "hits", "misses")},
                 **{name: counts[name] for name in ("expired", "evicted")},

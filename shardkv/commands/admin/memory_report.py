@@ -3,16 +3,18 @@
 import ctypes
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 
 from shardkv.commands.admin.config import settings_seen_by
 from shardkv.commands.admin.server import ServerCall
 from shardkv.commands.admin.stats_collector import PATIENCE, Report, report_for
+from shardkv.engine.access.permissions import refusal_of
 from shardkv.engine.command import OWN, REFUSED, SERVER
 from shardkv.engine.context import ServerContext
 from shardkv.engine.procedures import RETURN_FREE_MEMORY
-from shardkv.engine.registry import Family
+from shardkv.engine.registry import COMMANDS, Family
 from shardkv.engine.scripts.libraries import library_codes
-from shardkv.engine.shared_state import FUNCTIONS, LOADED_SCRIPTS, SEEN_SCRIPTS, scoped
+from shardkv.engine.shared_state import FUNCTIONS, LOADED_SCRIPTS, SEEN_SCRIPTS, TENANTS, scoped
 
 command = Family("server", scope=SERVER)
 
@@ -28,6 +30,40 @@ def human_size(size: float) -> str:
         if size < 1024:
             break
     return f"{size:.2f}{unit}"
+
+
+async def report_shown_to(call: ServerCall, by_tenant: bool = False) -> Report:
+    """How well a value compresses tells of the other values that its dictionary was trained on.
+
+    So a user who may not read them all is shown the sizes as they would be without compression.
+    """
+    report = await report_for(call.server, call.tenant, by_tenant)
+    return report if _may_read_everything(call) else _with_plain_sizes(call, report)
+
+
+def _may_read_everything(call: ServerCall) -> bool:
+    """The host's figures cover the tenants, whose keys it reads only by dumping them."""
+    user = call.user
+    if user.tenant or not call.server.shared.topic(TENANTS):
+        return user.reads_every_key
+    dump = COMMANDS[b"tenant"].subcommands[b"dump"]
+    return user.reads_every_key and refusal_of(user, dump, [b"dump", b""], 0, 1) is None
+
+
+def _with_plain_sizes(call: ServerCall, report: Report) -> Report:
+    """This changes the report's rows in place."""
+    total = report.total
+    is_compressed = total.levels["saved_memory"] or total.levels["net_saving"]
+    total.levels["dataset"] += total.levels["net_saving"]
+    wholes = [sample.levels for sample in (total, *report.processes.values())]
+    for row in (*wholes, *total.db_levels.values(), *total.tenant_levels.values()):
+        row["used_memory"] += row["net_saving"]
+        row["saved_memory"] = 0
+    if is_compressed:  # The resident size would give the saving away.
+        for row in wholes:
+            row["used_memory_rss"] = row["used_memory"]
+        total.levels["used_memory_rss"] = _needed(call, report)
+    return replace(report, peak_memory=report.peak_plain_size)
 
 
 def memory_fields(call: ServerCall, report: Report) -> dict[str, object]:
@@ -52,6 +88,7 @@ def memory_fields(call: ServerCall, report: Report) -> dict[str, object]:
         "used_memory_overhead": used - dataset,
         "used_memory_dataset": dataset,
         "used_memory_dataset_perc": f"{_percent(dataset, used):.2f}%",
+        **sized("saved_memory", levels["saved_memory"]),
         **sized("total_system_memory", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")),
         **sized("used_memory_lua", lua),
         "used_memory_vm_eval": lua,
@@ -116,7 +153,7 @@ def _percent(part: int, whole: int) -> float:
 
 @command("MEMORY|STATS", "Returns what the memory is used for.", arity=2, in_tenant=OWN)
 async def memory_stats(call: ServerCall) -> None:
-    report = await report_for(call.server, call.tenant)
+    report = await report_shown_to(call)
     levels = report.total.levels
     used, resident = levels["used_memory"], levels["used_memory_rss"]
     dataset, keys = levels["dataset"], levels["keys"]
@@ -130,7 +167,11 @@ async def memory_stats(call: ServerCall) -> None:
             "lua.caches": sum(_script_sizes(call)),
             "functions.caches": _library_bytes(call),
             **{
-                f"db.{db}": {"keys.count": row["keys"], "dataset.bytes": row["used_memory"]}
+                f"db.{db}": {
+                    "keys.count": row["keys"],
+                    "dataset.bytes": row["used_memory"],
+                    "saved.bytes": row["saved_memory"],
+                }
                 for db, row in sorted(report.total.db_levels.items())
                 if row["keys"]
             },
@@ -139,6 +180,7 @@ async def memory_stats(call: ServerCall) -> None:
             "keys.bytes-per-key": dataset // max(keys, 1),
             "dataset.bytes": dataset,
             "dataset.percentage": _percent(dataset, used),
+            "saved.bytes": levels["saved_memory"],
             "peak.percentage": _percent(used, report.peak_memory),
             "fragmentation": resident / _needed(call, report),
             "fragmentation.bytes": resident - _needed(call, report),
@@ -148,7 +190,7 @@ async def memory_stats(call: ServerCall) -> None:
 
 @command("MEMORY|DOCTOR", "Points out what looks wrong with the memory.", arity=2, in_tenant=OWN)
 async def memory_doctor(call: ServerCall) -> None:
-    findings = list(_findings(call, await report_for(call.server, call.tenant)))
+    findings = list(_findings(call, await report_shown_to(call)))
     call.reply.verbatim("\n".join([*(findings or ["Nothing looks wrong."]), ""]).encode())
 
 

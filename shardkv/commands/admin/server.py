@@ -5,10 +5,12 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from shardkv.acl.user import User
 from shardkv.commands.admin.replication_report import ReplicationReport
 from shardkv.config.settings import Settings
 from shardkv.config.tenant import HOST, Tenant
 from shardkv.config.tenant_options import Options
+from shardkv.engine.access.users import UserTable
 from shardkv.engine.client import Client
 from shardkv.engine.procedures import Args, Procedure
 from shardkv.engine.scripts.libraries import Declaration
@@ -251,3 +253,10 @@ class ServerCall:
     def tenant(self) -> Tenant | None:
         """The client's. None for the host."""
         return self.server.tenants.with_id(self.client.tenant)
+
+    @property
+    def user(self) -> User:
+        """The client's, parsed afresh. One that has been deleted may do nothing."""
+        users = UserTable(self.server.shared)
+        users.refresh(self.client.user)
+        return users.find(self.client.user) or users.nobody

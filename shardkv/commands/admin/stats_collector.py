@@ -63,6 +63,7 @@ class Report:
     supervisor: StatsSample
     shards: list[ShardStatus]
     peak_memory: int
+    peak_plain_size: int
     dbs: dict[int, int]  # The worker of each db that is in use or has settings of its own.
     replication: ReplicationReport = field(default_factory=ReplicationReport)  # Only INFO asks.
     # By scope. Only a report that was taken `by_tenant` has them.
@@ -109,14 +110,15 @@ class StatsCollector:
         self.run_id = secrets.token_hex(20)
         self._server = server
         self._epoch = 0
-        self._peak_memory = 0
+        self._peak_memory = self._peak_plain_size = 0
         self._latest: dict[int, dict[str, Any]] = {}
         self._of_the_dead: defaultdict[int, StatsSample] = defaultdict(StatsSample)
         self._silent_since: dict[int, float] = {}  # By pid: when its unanswered requests began.
         self._db_time, self._tenant_time = _RunningTime(), _RunningTime()
 
-    def note_memory(self, used: int) -> None:
+    def note_memory(self, used: int, plain_size: int) -> None:
         self._peak_memory = max(self._peak_memory, used)
+        self._peak_plain_size = max(self._peak_plain_size, plain_size)
 
     def reset(self) -> None:
         """Reset the counters of every namespace."""
@@ -175,8 +177,10 @@ class StatsCollector:
         else:
             _as_whole_server(total, tenant)
             dbs = {db: tenant.workers[db] for db in sorted({*total.db_counts, *total.db_levels})}
-        self.note_memory(total.levels["used_memory"])
-        return Report(total, processes, supervisor, shards, self._peak_memory, dbs, streams=streams)
+        used = total.levels["used_memory"]
+        self.note_memory(used, used + total.levels["net_saving"])
+        peaks = (self._peak_memory, self._peak_plain_size)
+        return Report(total, processes, supervisor, shards, *peaks, dbs, streams=streams)
 
     def _shards_of(self, tenant: Tenant | None) -> list[ShardStatus]:
         wanted = processes_of(tenant)
@@ -198,7 +202,7 @@ class StatsCollector:
         if self._epoch == self._shared_epoch():
             return
         self._epoch = self._shared_epoch()
-        self._peak_memory = 0
+        self._peak_memory = self._peak_plain_size = 0
         self._latest = {number: _without_counts(old) for number, old in self._latest.items()}
         for number, old in self._of_the_dead.items():
             self._of_the_dead[number] = StatsSample(cpu=old.cpu)

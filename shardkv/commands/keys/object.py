@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from shardkv.engine.access.confinement import user_of
 from shardkv.engine.call import Call
 from shardkv.engine.command import READONLY
 from shardkv.engine.keyspec import key
@@ -115,7 +116,11 @@ def memory_usage(call: Call) -> None:
         if args[at].upper() != b"SAMPLES" or at + 1 == len(args) or parse_int(args[at + 1]) < 0:
             raise ReplyError(SYNTAX)
     footprint = call.db.footprint(args[1])
+    user = user_of(call)
     if footprint == MISSING:
         call.reply.null()
-    else:
+    elif user is not None and user.reads_every_key:
         call.reply.integer(footprint)
+    else:
+        # A compressed size tells of the other values that the db's dictionary was trained on.
+        call.reply.integer(footprint + call.db.saved_on(args[1]))

@@ -5,7 +5,6 @@ from typing import Final
 
 from shardkv.acl.ownership import Library, parse_library
 from shardkv.commands.admin.server import ServerCall
-from shardkv.engine.access.users import UserTable
 from shardkv.engine.command import BUSY_OK, GROWS, NO_SCRIPT, OWN, SERVER, WRITE
 from shardkv.engine.context import PROXY_NUMBER, ServerContext
 from shardkv.engine.procedures import BUSY_SCRIPT_INFO, KILL_SCRIPT, NOTE_REFUSAL
@@ -108,10 +107,7 @@ def _note_refusal(context: ServerContext, tenant: int, limit: bytes, what: str) 
 
 def _dbs_of(call: ServerCall, parent: bytes = b"function") -> Dbs:
     """The dbs on which the client's user may run this command."""
-    user_table = UserTable(call.server.shared)
-    user_table.refresh(call.client.user)
-    user = user_table.find(call.client.user) or user_table.nobody
-    return user.dbs_for(COMMANDS[parent].subcommands[call.args[0].lower()].number, call.args)
+    return call.user.dbs_for(COMMANDS[parent].subcommands[call.args[0].lower()].number, call.args)
 
 
 def _listed(dbs: Dbs) -> list[int] | None:

@@ -183,9 +183,16 @@ def _key_levels(dbs: list[Database]) -> Row:
     return {
         "keys": sum([db.size() for db in filled]),
         "dataset": sum([db.used_memory() for db in filled]),
+        **_savings(filled),
         "total_watched_keys": sum([len(db.watches.by_key) for db in dbs if db.watches.by_key]),
         "total_blocking_keys": sum([len(db.waiters) for db in dbs if db.waiters]),
     }
+
+
+def _savings(dbs: list[Database]) -> Row:
+    """Bookkeeping can outweigh what compression saves, and that is shown as no saving."""
+    savings: list[int] = [db.saved_memory() for db in dbs]
+    return {"saved_memory": sum([max(each, 0) for each in savings]), "net_saving": sum(savings)}
 
 
 def _client_levels(context: ServerContext, calls: list[Call]) -> Row:
@@ -284,6 +291,7 @@ def _db_levels(db: Database) -> Row:
         "avg_ttl": max(db.mean_deadline() - int(db.execution.now), 0),
         "subexpiry": db.keys_with_field_deadlines(),
         "used_memory": db.used_memory(),
+        **_savings([db]),
     }
 
 
@@ -328,6 +336,7 @@ def _tenant_levels(context: ServerContext, tenant: Namespace, dbs: list[Database
     return {
         "keys": sum([db.size() for db in dbs]),
         "used_memory": _used_memory(context, tenant, dbs),
+        **_savings(dbs),
         "lua_memory": tenant.scripts.used_memory(False) + tenant.libraries.used_memory(False),
     }
 
