@@ -24,16 +24,21 @@ OPT_OUT: Final = 1 << 15
 CACHING_GIVEN: Final = 1 << 16
 ON_TRIAL: Final = 1 << 17  # see reserve.py
 FUNCTIONS_ONLY: Final = 1 << 18  # Its SYNC leaves out the keys.
+NO_LOOP: Final = 1 << 19
+REDIRECTS: Final = 1 << 20  # Its invalidations go to another client.
 SNAPSHOT_ONLY: Final = 1 << 24  # Its SYNC ends with the file.
 IS_SHARDKV: Final = 1 << 25
 REPLICA: Final = 1 << 26
 SENTINEL: Final = 1 << 27  # see sentinel.py
 RESUMES_WAIT: Final = 1 << 28  # Its next request was blocked elsewhere, until `wait_deadline`.
 
-TRACKING_MODES: Final = TRACKING | BROADCAST | OPT_IN | OPT_OUT | CACHING_GIVEN
+TRACKING_MODES: Final = (
+    TRACKING | BROADCAST | OPT_IN | OPT_OUT | CACHING_GIVEN | NO_LOOP | REDIRECTS
+)
 
-# Pushes pass through the proxy, so a client that gets them keeps its socket there.
-PINNED: Final = SUBSCRIBED | MONITORING | TRACKING | REDIRECT_TARGET
+GETS_PUSHES: Final = SUBSCRIBED | MONITORING | TRACKING | REDIRECT_TARGET
+# Only the proxy can tell which pushes are for these, so their sockets stay there.
+PINNED: Final = SUBSCRIBED | MONITORING | BROADCAST | REDIRECTS | REDIRECT_TARGET
 
 ClientState = list[Any]  # A client on its way to another process. Its id comes first.
 

@@ -38,7 +38,6 @@ TAKES_SOCKET: Final = 1 << 19  # The supervisor answers on the socket itself, an
 REACHES_LATE: Final = 1 << 20  # A script, which finds out by running which workers it needs.
 RUNS_QUEUE: Final = 1 << 21  # EXEC: the gates judge it by the commands that are queued.
 HEALTH_CHECK: Final = 1 << 22  # PING: it fails while writes are refused, so that monitors notice.
-LENDS_EARLY: Final = 1 << 23  # WATCH: the proxy lends the connection without waiting for a streak.
 LOGS_IN: Final = 1 << 24  # It may take the client into a tenant, which only the proxy does.
 HOST_ONLY: Final = 1 << 25  # It follows from `Command.in_tenant`.
 REPLICATES: Final = 1 << 30  # Its client becomes a replica.

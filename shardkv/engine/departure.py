@@ -1,7 +1,7 @@
 """What is undone when a client goes."""
 
 from shardkv.engine.call import Call
-from shardkv.engine.client import PINNED, TRACKING_MODES
+from shardkv.engine.client import GETS_PUSHES, TRACKING_MODES
 from shardkv.engine.watches import drop_watches
 
 
@@ -9,6 +9,7 @@ def client_left(call: Call) -> None:
     """Runs where the socket was. For a lent client it runs in the proxy as well."""
     drop_watches(call.context, call.client)
     stop_listening(call)
+    call.namespace.listeners.redirect_targets.discard(call.client.id)
 
 
 def stop_listening(call: Call) -> None:
@@ -18,4 +19,4 @@ def stop_listening(call: Call) -> None:
         registry.remove_client(client.id)
     namespace.listeners.remove_tracker(client.id)
     namespace.listeners.remove_monitor(client.id)
-    client.mode &= ~(PINNED | TRACKING_MODES)
+    client.mode &= ~(GETS_PUSHES | TRACKING_MODES)

@@ -151,7 +151,7 @@ class Clients:
         return None
 
     def push(self, client_id: int, resp2: bytes, resp3: bytes) -> None:
-        """In the proxy: send a client, wherever it is, the form of a push that suits it."""
+        """Send a client of this process the form of a push that suits it."""
 
     def close_all_of(self, tenant: int) -> None:
         """Close a tenant's connections."""

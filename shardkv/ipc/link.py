@@ -1,11 +1,11 @@
 """Messages, and descriptors with them, over one end of a socket pair."""
 
-import array
 import errno
 import logging
 import os
 import select
 import socket
+import struct
 from collections import deque
 from typing import Any, Final, final
 
@@ -17,6 +17,9 @@ _CHUNK: Final = 65536
 _ANCILLARY_SIZE: Final = socket.CMSG_SPACE(4 * 16)
 _CLOSE_ON_EXEC: Final = int(socket.MSG_CMSG_CLOEXEC)
 _TRUNCATED: Final = int(socket.MSG_CTRUNC)
+_LEVEL: Final = int(socket.SOL_SOCKET)
+_RIGHTS: Final = int(socket.SCM_RIGHTS)
+_DESCRIPTOR: Final = struct.Struct("i")
 _landing: Final[Any] = memoryview(bytearray(_CHUNK))
 
 
@@ -121,7 +124,7 @@ class Link:
     def _write(self, data: Any, descriptor: int) -> int:
         if descriptor < 0:
             return self._socket.send(data)
-        sent = socket.send_fds(self._socket, [data], [descriptor])
+        sent = self._socket.sendmsg([data], [(_LEVEL, _RIGHTS, _DESCRIPTOR.pack(descriptor))])
         os.close(descriptor)
         return sent
 
@@ -145,7 +148,7 @@ class Link:
             self.closed = True
             return False
         for _level, _kind, packed in ancillary:
-            self._descriptors.extend(array.array("i", packed))
+            self._descriptors.extend(_DESCRIPTOR.unpack(packed) if packed else ())
         if flags & _TRUNCATED:
             self._descriptors.append(-1)
         self._decoder.feed(_landing[:size].tobytes(), messages)

@@ -436,8 +436,21 @@ class LentClients(NamedTuple):
     clients: list[ClientState]
 
 
-class Recall(NamedTuple):
+class PushesHeld(NamedTuple):
+    """The proxy has begun to hold pushes for a lent client."""
+
     client_id: int
+    recalls: bool  # Its socket must go back for good. Otherwise the worker fetches them.
+
+
+FETCH_PUSHES: Final = "fetch pushes"  # In place of an event's procedure. It gets FetchedPushes.
+Push = tuple[bytes, bytes]  # in RESP2 and in RESP3
+
+
+class FetchedPushes(NamedTuple):
+    client_id: int
+    pushes: list[Push]
+    is_killed: bool  # It may have lost some, and must be closed.
 
 
 class HungUp(NamedTuple):

@@ -1,8 +1,10 @@
-"""A few numbers in shared memory, each written by one process and read by any without asking."""
+"""A few numbers in shared memory, which any process reads without asking."""
 
 import mmap
+from time import monotonic_ns
 from typing import Any, Final, final
 
+from librt.strings import read_i64_le
 from mypy_extensions import i64
 
 from shardkv.config.kinds import MAX_WORKERS
@@ -25,6 +27,7 @@ SAVED_KEYS: Final = 6
 RESTORE_PROGRESS: Final = 7  # percent
 RESULTS_SENT_AT: Final = 8  # when it last sent results to the proxy
 RUNNING: Final = 9  # `ServerContext.running`, or 0 between turns
+LOANS_TAKEN: Final = 10  # how many sockets it has received
 PLAIN_SIZE: Final = 11  # What MEMORY would be without compression.
 BUSY_TENANT: Final = 13  # whose script it is, while the state is BUSY
 
@@ -42,6 +45,7 @@ EXITING: Final = 4  # to be rid of a stuck script
 STATE_NAMES: Final = ("down", "loading", "ready", "busy", "down")
 
 _ROW: Final = 16  # a whole number of cache lines, so that writers do not share one
+_MARKS: Final = 4096  # a power of two
 
 
 def tenant_bit(tenant: i64) -> i64:
@@ -50,11 +54,64 @@ def tenant_bit(tenant: i64) -> i64:
 
 
 @final
+class ClosedClients:
+    """The ids of lent clients that have closed. A message would wake the proxy for each.
+
+    Each worker has a row. Only it fills an empty cell there, and only the proxy empties a full one.
+    """
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, 8 * _ROW * MAX_WORKERS)
+        self._cells: Any = memoryview(self._memory).cast("q")
+
+    def add(self, worker: i64, client_id: i64) -> bool:
+        """False if the worker's row is full."""
+        for cell in range(_ROW * worker, _ROW * (worker + 1)):
+            if not self._cells[cell]:
+                self._cells[cell] = client_id
+                return True
+        return False
+
+    def take(self, workers: i64) -> list[int]:
+        ids: list[int] = []
+        rows: bytes = self._memory[: 8 * _ROW * workers]  # One copy is cheaper than many reads.
+        for cell in range(_ROW * workers):
+            if read_i64_le(rows, 8 * cell):
+                ids.append(self._cells[cell])
+                self._cells[cell] = 0
+        return ids
+
+
+@final
+class PushMarks:
+    """Numbers that change when the proxy may have a push for a client (worker/lent_trackers.py).
+
+    Any worker writes any cell. A mark is the time, so that two writers cannot undo a change.
+    """
+
+    def __init__(self) -> None:
+        self._cells: Any = memoryview(mmap.mmap(-1, 8 * _MARKS)).cast("q")
+
+    def change(self, owners: list[int]) -> None:
+        """Each is a client's id, or `~tenant` for all the clients of a tenant."""
+        now = monotonic_ns()
+        for owner in owners:
+            self._cells[owner & (_MARKS - 1)] = now
+
+    def read(self, client_id: i64, tenant: i64) -> i64:
+        own: i64 = self._cells[client_id & (_MARKS - 1)]
+        shared: i64 = self._cells[~tenant & (_MARKS - 1)]
+        return own + shared
+
+
+@final
 class Scoreboard:
     """The processes that are forked after it is made share it, so it has room for every worker."""
 
     def __init__(self, workers: int) -> None:
         self._cells: Any = memoryview(mmap.mmap(-1, 8 * _ROW * (MAX_WORKERS + 1))).cast("q")
+        self.closed_clients = ClosedClients()
+        self.push_marks = PushMarks()
         self.set(WORKER_COUNT, workers)
 
     @property

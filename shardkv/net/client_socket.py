@@ -1,6 +1,5 @@
 """A connected socket that the poller watches, for as long as it is in this process."""
 
-import os
 import socket
 from collections.abc import Callable
 from typing import Final, final
@@ -15,20 +14,27 @@ _SHORT_QUEUE: Final = 262144
 _SHORTEST_READ: Final = 448  # A buffer this small comes from Python's fast allocator.
 
 
+def adopt(fd: int) -> socket.SocketType:
+    """A socket object for a descriptor. `socket.socket` would take several times as long."""
+    return socket.SocketType(0, 0, 0, fd)
+
+
 @final
 class ClientSocket:
-    def __init__(self, fd: int, poller: Poller, on_ready: Callable[[i64], None]) -> None:
-        """If the poller has no room, this closes the descriptor and raises OSError."""
-        self.fd = fd
+    def __init__(
+        self, connected: socket.SocketType, poller: Poller, on_ready: Callable[[i64], None]
+    ) -> None:
+        """If the poller has no room, this closes the socket and raises OSError."""
+        self.fd: int = connected.fileno()
         self._poller = poller
+        self._socket = connected
         # recv and send skip the checks that read and write make of any file.
-        self._socket = socket.SocketType(0, 0, 0, fd)
         self._receive = self._socket.recv
         self._send = self._socket.send
         self._interest: i64 = READABLE
         self._read_size: i64 = _SHORTEST_READ
         try:
-            poller.register(fd, READABLE, on_ready)
+            poller.register(self.fd, READABLE, on_ready)
         except OSError:
             self._socket.close()
             raise
@@ -73,7 +79,8 @@ class ClientSocket:
         return self._socket.detach()
 
     def close(self) -> None:
-        os.close(self.release())
+        self._poller.unregister(self.fd)
+        self._socket.close()
 
     def _read(self, size: i64) -> bytes | None:
         try:

@@ -4,6 +4,7 @@ Its states and transitions are in connection_state.py.
 """
 
 import logging
+from socket import SocketType
 from typing import Final
 
 from librt.time import time
@@ -14,8 +15,8 @@ from shardkv.engine.blocking import stop_waiting
 from shardkv.engine.call import BLOCKED, DONE, POSTPONED
 from shardkv.engine.client import (
     CLOSING,
+    GETS_PUSHES,
     MONITORING,
-    PINNED,
     REPLICA,
     SNAPSHOT_ONLY,
     SUBSCRIBED,
@@ -32,7 +33,7 @@ from shardkv.engine.scheduler import Account
 from shardkv.engine.stats.origin import client_label
 from shardkv.engine.surroundings import NO_DB
 from shardkv.ipc.link import Link
-from shardkv.ipc.messages import Answer, Handover, ServerCommand, SocketCommand
+from shardkv.ipc.messages import Answer, Handover, Push, ServerCommand, SocketCommand
 from shardkv.net.client_socket import READ_SIZE, ClientSocket
 from shardkv.net.connection_state import (
     LEAVING,
@@ -81,10 +82,10 @@ class Connection(ConnectionState):
 
     # The socket
 
-    def attach(self, fd: int, unread: bytes = b"") -> None:
+    def attach(self, connected: SocketType, unread: bytes = b"") -> None:
         self.enter(READY)
         try:
-            self.socket = ClientSocket(fd, self.table.poller, self.on_ready)
+            self.socket = ClientSocket(connected, self.table.poller, self.on_ready)
         except OSError as error:
             _log.warning("closing %s: cannot watch it: %s", client_label(self), error.strerror)
             self.close()
@@ -263,6 +264,10 @@ class Connection(ConnectionState):
         else:
             socket.wait_for(READABLE)
 
+    def write_pushes(self, pushes: list[Push]) -> None:
+        for resp2, resp3 in pushes:
+            self.reply.raw(resp3 if self.client.resp3 else resp2)
+
     def output_buffer(self) -> OutputBuffer:
         """Move every reply so far into the output buffer, and return that."""
         if self._output is None:
@@ -360,7 +365,7 @@ class Connection(ConnectionState):
 
     def _give_socket_to_server(self) -> None:
         pending = self.reply.size() or self._output is not None or self.parser.unread_size()
-        if pending or self.client.mode & PINNED:
+        if pending or self.client.mode & GETS_PUSHES:
             reject(self, _NOT_ALONE)
             return
         if self.command.flags & REPLICATES and not self.client.mode & SNAPSHOT_ONLY:

@@ -58,6 +58,8 @@ TRANSITIONS: Final = [
     (WAITING_FOR_SUPERVISOR, READY),  # Its reply has come.
     (READY, THROTTLED),  # The client causes events faster than the proxy can deliver them.
     (THROTTLED, READY),  # A millisecond has passed.
+    (READY, WAITING_FOR_EVENTS),  # Earlier pushes must be delivered before its next reply.
+    (WAITING_FOR_EVENTS, READY),  # They have been.
     (READY, LEAVING),  # The connection belongs in another process, and goes at the next flush.
     (LEAVING, READY),  # The worker has died, replies are backed up, or the handover has failed.
     (LEAVING, LENT),  # The socket has been sent away. On a worker, that ends this object.
@@ -65,8 +67,6 @@ TRANSITIONS: Final = [
     (READY, WAITING_FOR_HOLD),  # The request needs other workers, or a script has taken a hold.
     (WAITING_FOR_HOLD, READY),  # The hold has ended, or was refused.
     # Only in the proxy:
-    (READY, WAITING_FOR_EVENTS),  # Earlier pushes must be delivered before its next reply.
-    (WAITING_FOR_EVENTS, READY),  # They have been.
     (READY, RELAYED),  # A batch of its requests has been sent to a worker.
     (RELAYED, READY),  # The batch is back, or the worker has died.
     (READY, LENT),  # A new proxy learns of a socket that the last one lent.

@@ -21,6 +21,8 @@ class Poller:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._wait = self._epoll.poll
+        self._register = self._epoll.register
+        self._unregister = self._epoll.unregister
         self.polls: i64 = 0
         self._room = _FEW_EVENTS
         self._handlers: list[Callable[[i64], None] | None] = []  # by descriptor
@@ -29,7 +31,7 @@ class Poller:
         return self._epoll.fileno()
 
     def register(self, fd: int, interest: int, handler: Callable[[i64], None]) -> None:
-        self._epoll.register(fd, interest)
+        self._register(fd, interest)
         while len(self._handlers) <= fd:
             self._handlers.append(None)
         self._handlers[fd] = handler
@@ -39,7 +41,7 @@ class Poller:
 
     def unregister(self, fd: int) -> None:
         # epoll tracks the open file, not the descriptor: a lent socket would keep waking us.
-        self._epoll.unregister(fd)
+        self._unregister(fd)
         self._handlers[fd] = None
 
     def poll(self, timeout: float) -> bool:

@@ -17,6 +17,7 @@ from shardkv.engine.access.reserve import FULL, count_refusal, is_in_reserve, re
 from shardkv.engine.client import ON_TRIAL, Client, is_local
 from shardkv.engine.namespace import Namespace
 from shardkv.ipc.scoreboard import LAST_CLIENT_ID
+from shardkv.net.client_socket import adopt
 from shardkv.net.poller import READABLE
 from shardkv.proxy.connection import ProxyConnection
 from shardkv.proxy.proxy import Proxy
@@ -25,6 +26,7 @@ _log: Final = logging.getLogger("shardkv")
 
 _REST_AFTER_FAILURE: Final = 100  # milliseconds
 _MOST_ACCEPTED: Final = 64  # in one turn
+_ANY_ADDRESS: Final = ("0.0.0.0", "::")
 _TRIAL_TIME: Final = 1000  # milliseconds for which a client in the reserve keeps its place
 _PROTECTED: Final = (
     b"DENIED Redis is running in protected mode: the default user has no password, so only"
@@ -43,7 +45,7 @@ def format_address(address: Any) -> bytes:
 
 
 def admit(
-    proxy: Proxy, tenant: int, fd: int, address: bytes, local_address: bytes
+    proxy: Proxy, tenant: int, accepted: socket.SocketType, address: bytes, local_address: bytes
 ) -> ProxyConnection | None:
     """Take over a connected, non-blocking socket as a new client's, or turn it away.
 
@@ -54,8 +56,8 @@ def admit(
     refusal = _refusal(proxy, namespace, address)
     if refusal:
         with contextlib.suppress(OSError):
-            os.write(fd, b"-%b\r\n" % refusal)
-        os.close(fd)
+            accepted.send(b"-%b\r\n" % refusal)
+        accepted.close()
         return None
     namespace.stats.connections += 1
     client = Client(proxy.scoreboard.get(LAST_CLIENT_ID) + 1)
@@ -69,7 +71,7 @@ def admit(
         client.mode |= ON_TRIAL
     connection = proxy.new_connection(client)
     greet(connection)
-    connection.attach(fd)
+    connection.attach(accepted)
     return connection
 
 
@@ -118,13 +120,24 @@ class Acceptor:
     """`take` is given each new socket, with its address and the local one."""
 
     def __init__(
-        self, proxy: Proxy, listener: socket.socket, take: Callable[[int, bytes, bytes], object]
+        self,
+        proxy: Proxy,
+        listener: socket.socket,
+        take: Callable[[socket.SocketType, bytes, bytes], object],
     ) -> None:
         self._proxy = proxy
         self._take = take
         self._last_poll: i64 = 0  # The last in which the listener was ready.
         self._listener = listener
         self._is_tcp = listener.family != socket.AF_UNIX
+        # `accept` wraps this in Python code that costs more than the system call.
+        self._accept_descriptor: Callable[[], tuple[int, Any]] = cast(Any, listener)._accept
+        local = listener.getsockname()
+        self._local_address = b""  # Empty if it differs between clients.
+        if not self._is_tcp:
+            self._local_address = os.fsencode(local) + b":0"
+        elif local[0] not in _ANY_ADDRESS:
+            self._local_address = format_address(local)
         self._timer = 0  # While it rests after a failure.
         self.configure()
         self._listen()
@@ -156,9 +169,10 @@ class Acceptor:
     def _accept_one(self) -> bool:
         proxy = self._proxy
         try:
-            accepted, peer = self._listener.accept()
+            fd, peer = self._accept_descriptor()
+            accepted = adopt(fd)
             accepted.setblocking(False)
-            local = accepted.getsockname()
+            local_address = self._local_address or format_address(accepted.getsockname())
         except (BlockingIOError, ConnectionError):
             return False
         except OSError as error:
@@ -167,11 +181,8 @@ class Acceptor:
             proxy.poller.unregister(self._listener.fileno())
             self._timer = proxy.context.timers.after(_REST_AFTER_FAILURE, self._listen)
             return False
-        if self._is_tcp:
-            address, local_address = format_address(peer), format_address(local)
-        else:
-            address = local_address = os.fsencode(local) + b":0"
+        address = format_address(peer) if self._is_tcp else local_address
         proxy.read_clock()
         proxy.catch_up()  # a password that was just set holds for this client
-        self._take(accepted.detach(), address, local_address)
+        self._take(accepted, address, local_address)
         return True

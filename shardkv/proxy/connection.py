@@ -7,32 +7,35 @@ as a RelayBatch. The worker runs as much of that as it can, and returns the new 
 and the input that it did not use. A client has at most one batch under way, which keeps its
 commands in order.
 
-*Lending* sends the socket itself, so that the proxy is out of the path. It takes the place of the
-third batch in a row to one worker, and is used at once for a blocking command, a large request or
-a WATCH. The worker gives the socket back when the client selects another worker's db or starts to
-get pushes. Each return makes the next loan harder to earn, so a client that hops stays relayed.
+*Lending* sends the socket itself, so that the proxy is out of the path. A new client is lent at its
+first command for a db, if that worker is keeping up. The worker gives the socket back when the
+client selects another worker's db or starts to get pushes. After that, a loan takes a streak of
+batches to one worker, a blocking command or a large request. Each return lengthens the streak, so
+a client that hops stays relayed.
 
     client        proxy                        worker
-      GET a  -->  RelayBatch  ---------------> runs it
-      reply  <--  <--------------------------- RelayResults
-      GET c  -->  Handover, with the socket -> runs it
+      GET a  -->  Handover, with the socket -> runs it
       reply  <-------------------------------- writes to the socket itself
       SELECT 1 ------------------------------> runs it, and replies
                   <--------------------------- Handover, with the socket
+      GET b  -->  RelayBatch  ---------------> another worker runs it
+      reply  <--  <--------------------------- RelayResults
 
-Pushes pass through the proxy, so a client that gets them is *pinned* here and always relayed.
+Pushes pass through the proxy, so a client that gets them is *pinned* here and always relayed. The
+exception is one that tracks the keys that it reads on one worker (worker/lent_trackers.py).
 Sentinel stays here too (engine/sentinel.py). If a worker dies, nobody knows which of its clients'
 commands ran, so their connections are closed.
 """
 
+from socket import SocketType
 from typing import Final, final
 
 from librt.time import time
 from mypy_extensions import i64
 
 from shardkv.engine.call import ELSEWHERE
-from shardkv.engine.client import PINNED, SENTINEL, Client, ClientState
-from shardkv.engine.command import BLOCKING, LENDS_EARLY, PROXY
+from shardkv.engine.client import GETS_PUSHES, PINNED, SENTINEL, TRACKING, Client, ClientState
+from shardkv.engine.command import BLOCKING, PROXY
 from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import reject
 from shardkv.engine.request_end import end_request
@@ -40,9 +43,11 @@ from shardkv.engine.sentinel import is_reconfiguration, unroll_transaction
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import (
     BufferChunk,
+    FetchedPushes,
     Handover,
     HungUp,
-    Recall,
+    Push,
+    PushesHeld,
     RelayBatch,
 )
 from shardkv.net.connection import READ_AHEAD, Connection
@@ -78,12 +83,14 @@ class ProxyConnection(Connection):
         self._workers = workers
         self._order = events
         self.worker: i64 = _NOWHERE  # The one that has its batch or socket, or had the last batch.
-        self.held_pushes: list[tuple[bytes, bytes]] = []
+        self.held_pushes: list[Push] = []
         self._held_size: i64 = 0
         self._arrived_output: list[bytes] = []
         self._got_a_push = False
         self._has_waited = False  # The events from before its present input have been delivered.
         self._last_event: i64 = 0
+        self._tracked_db: i64 = _NOWHERE  # The last that it used while it tracked keys.
+        self._tracks_across_workers = False
         self._streak: i64 = 0
         self._settling: i64 = _FIRST_SETTLING
 
@@ -92,19 +99,19 @@ class ProxyConnection(Connection):
         if self._has_waited and self.state == WAITING_FOR_EVENTS:
             self.enter(READY)  # Any sooner, and newer input could have been read as well.
         # What was acknowledged to anyone before a request came must precede its reply.
-        elif self.client.mode & PINNED and self.state == READY and not self._deliver_events():
+        elif self.client.mode & GETS_PUSHES and self.state == READY and not self._deliver_events():
             self._wait_for_events()
         super().advance()
         self._has_waited = False
 
     def after_request(self) -> None:
-        if self.client.mode & PINNED and self._order.emitted != self._last_event:
+        if self.client.mode & GETS_PUSHES and self._order.emitted != self._last_event:
             self._has_waited = False  # its own events come before its next reply
             if not self._deliver_events():
                 self._wait_for_events()
 
     def may_start_listening(self) -> bool:
-        return self.client.mode & PINNED != 0 or self._deliver_events()
+        return self.client.mode & GETS_PUSHES != 0 or self._deliver_events()
 
     def events_are_delivered(self) -> None:
         self._has_waited = True
@@ -131,10 +138,11 @@ class ProxyConnection(Connection):
             return
         self._streak = self._streak + 1 if worker == self.worker else i64(1)
         self.worker = worker
-        # Relaying widens the gap between WATCH and EXEC, in which another client's write aborts it.
-        watches = self._settling == _FIRST_SETTLING and self.command.flags & LENDS_EARLY != 0
-        settled = watches or self._streak >= self._settling
-        if (settled or self.command.flags & BLOCKING) and self._may_be_lent() and self._fits(link):
+        if client.mode & TRACKING and client.db != self._tracked_db:
+            if self._tracked_db != _NOWHERE and self._workers.placement[self._tracked_db] != worker:
+                self._tracks_across_workers = True
+            self._tracked_db = client.db
+        if self._may_be_lent() and self._is_worth_lending() and self._fits(link):
             self.again = True
             self.enter(LEAVING)
         else:
@@ -167,6 +175,7 @@ class ProxyConnection(Connection):
                 self.resume()
             else:
                 self.hand_over(link)
+                self._workers.count_loan(self.worker)
 
     def forget(self) -> None:
         # A batch that is under way may yet add watches or subscriptions, so wait for it.
@@ -199,11 +208,11 @@ class ProxyConnection(Connection):
         self._release_pushes()
         self.resume()
 
-    def come_back(self, fd: int, handover: Handover) -> None:
+    def come_back(self, connected: SocketType, handover: Handover) -> None:
         self.client.restore(handover.client)
         self._streak = 0
         self._settling = min(self._settling * 4, i64(_LAST_SETTLING))
-        self.attach(fd, handover.unread)
+        self.attach(connected, handover.unread)
         self._release_output()
         self._release_pushes()
         self.wake()
@@ -227,7 +236,7 @@ class ProxyConnection(Connection):
             return
         link = self._workers.links[self.worker] if self.state == LENT else None
         if link is not None and not self.held_pushes:
-            link.send(Recall(self.client.id))
+            link.send(PushesHeld(self.client.id, not self._may_fetch_pushes()))
         if self.state == LENT or (self.state == RELAYED and self._replies_come_first()):
             self._hold_push(resp2, resp3)
         else:
@@ -236,6 +245,12 @@ class ProxyConnection(Connection):
                 self.socket.shorten_kernel_queue()
             self.reply.raw(resp3 if self.client.resp3 else resp2)
             self.mark_unsent()
+
+    def answer_fetch(self) -> None:
+        """The worker that has its socket has asked for its pushes."""
+        link = self._workers.links[self.worker] if self.state == LENT else None
+        if link is not None:
+            link.send(FetchedPushes(self.client.id, self._take_pushes(), self.killed))
 
     def _is_stuck(self, worker: i64) -> bool:
         maxclients = self.context.shared.settings.maxclients
@@ -257,7 +272,7 @@ class ProxyConnection(Connection):
 
     def _replies_come_first(self) -> bool:
         """Whether pushes must wait for this batch's replies, which they could overtake."""
-        return not self.client.mode & PINNED or self.command.reach is not None
+        return not self.client.mode & GETS_PUSHES or self.command.reach is not None
 
     def _hold_push(self, resp2: bytes, resp3: bytes) -> None:
         self.held_pushes.append((resp2, resp3))
@@ -269,8 +284,28 @@ class ProxyConnection(Connection):
             self.kill()
 
     def _may_be_lent(self) -> bool:
-        must_stay = self.client.mode & (PINNED | SENTINEL)
-        return self.parser.trusted and not must_stay and not self.is_backed_up()
+        mode = self.client.mode
+        if mode & (PINNED | SENTINEL) or (mode & TRACKING and not self._may_fetch_pushes()):
+            return False
+        return self.parser.trusted and not self.is_backed_up()
+
+    def _may_fetch_pushes(self) -> bool:
+        """Whether it can have its pushes from a worker. A busy one would hold up the others'."""
+        if not self.client.mode & TRACKING or self._tracks_across_workers:
+            return False
+        return self.client.id not in self.namespace.listeners.redirect_targets
+
+    def _is_worth_lending(self) -> bool:
+        if self._streak >= self._settling:
+            return True
+        if self.client.mode & TRACKING:
+            return False  # Its loan begins with a fetch, which costs as much as a batch.
+        if self.command.flags & BLOCKING:
+            return True
+        # A loan costs less than one relayed batch, unless the socket has to come back.
+        maxclients = self.context.shared.settings.maxclients
+        is_new = self._settling == _FIRST_SETTLING
+        return is_new and self._workers.is_taking_loans(self.worker, maxclients)
 
     def _fits(self, link: Link) -> bool:
         """Do not lend if much input must be copied, or if the socket would sit in a full link."""
@@ -285,11 +320,13 @@ class ProxyConnection(Connection):
 
     def _release_pushes(self) -> None:
         if self.held_pushes:
-            for resp2, resp3 in self.held_pushes:
-                self.reply.raw(resp3 if self.client.resp3 else resp2)
-            self.held_pushes = []
-            self._held_size = 0
+            self.write_pushes(self._take_pushes())
             self.mark_unsent()
+
+    def _take_pushes(self) -> list[Push]:
+        pushes, self.held_pushes = self.held_pushes, []
+        self._held_size = 0
+        return pushes
 
     def _tell_worker_of_hang_up(self) -> None:
         link = self._workers.links[self.worker] if self.state == RELAYED else None

@@ -15,6 +15,7 @@ from shardkv.engine.shared_state import SharedState
 from shardkv.engine.surroundings import Surroundings
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import (
+    FETCH_PUSHES,
     BufferChunk,
     Closed,
     Handover,
@@ -24,6 +25,7 @@ from shardkv.ipc.messages import (
     StopListening,
 )
 from shardkv.ipc.scoreboard import DELIVERY_BEHIND, RESULTS_SENT_AT, Scoreboard
+from shardkv.net.client_socket import adopt
 from shardkv.net.connection_state import LENT, RELAYED
 from shardkv.net.connection_table import ConnectionTable
 from shardkv.net.event_loop import EventLoop
@@ -69,6 +71,10 @@ class Proxy(EventLoop):
     def has_work(self) -> bool:
         return super().has_work() or self._events.waiting > 0
 
+    def catch_up(self) -> None:
+        super().catch_up()
+        self._forget_closed_clients()
+
     def before_requests(self) -> None:
         self._events.begin_turn(self.connections.scheduler.is_alone(self.context.instant))
         self._events.advance_all()
@@ -99,6 +105,7 @@ class Proxy(EventLoop):
         super().answer(ticket, value, error, events)
 
     def handle_supervisor(self, message: Any) -> None:
+        self._forget_closed_clients()  # It may be asking who is connected.
         if isinstance(message, Listen | StopListening):
             self.change_listeners(message)
         else:
@@ -113,13 +120,11 @@ class Proxy(EventLoop):
             if fd < 0:
                 connection.abandon()
             else:
-                connection.come_back(fd, message)
+                connection.come_back(adopt(fd), message)
         elif isinstance(message, BufferChunk):
             cast(ProxyConnection, self.connections.by_id[message.client_id]).take_chunk(message)
         elif isinstance(message, Closed):
-            closed = self.connections.by_id.get(message.client_id)
-            if closed is not None:
-                cast(ProxyConnection, closed).close()
+            self._forget(message.client_id)
         elif isinstance(message, LentClients):
             for state in message.clients:
                 self._known(state).is_found_at(self._workers.links.index(link))
@@ -132,7 +137,7 @@ class Proxy(EventLoop):
         if old is not None:
             self.links.retire(old)
         self._topics.send_changes()
-        self._workers.links[peer] = link
+        self._workers.attach(peer, link)
         self.links.watch(link)
         self._topics.send_all(link)
 
@@ -152,6 +157,16 @@ class Proxy(EventLoop):
                 connection.abandon()
 
     # Internals
+
+    def _forget_closed_clients(self) -> None:
+        for client_id in self.scoreboard.closed_clients.take(len(self._workers.links)):
+            self._forget(client_id)
+
+    def _forget(self, client_id: int) -> None:
+        """A worker has closed the socket."""
+        connection = self.connections.by_id.get(client_id)
+        if connection is not None:
+            cast(ProxyConnection, connection).close()
 
     def _take_results(self, link: Link, results: RelayResults) -> None:
         self._workers.results_sent_at[self._workers.links.index(link)] = results.sent
@@ -177,6 +192,10 @@ class Proxy(EventLoop):
             self._finish_batch(args[2])
         elif name == CAUGHT_UP:
             cast(ProxyConnection, args[1]).events_are_delivered()
+        elif name == FETCH_PUSHES:
+            connection = self.connections.by_id.get(args[1])
+            if connection is not None:
+                cast(ProxyConnection, connection).answer_fetch()
         else:
             self.run_procedure(name, args)
 

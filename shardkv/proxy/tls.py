@@ -1,7 +1,6 @@
 """TLS: the proxy decrypts into a socket pair, whose other end is a client like any other."""
 
 import logging
-import os
 import socket
 import ssl
 from typing import Final, final
@@ -37,14 +36,14 @@ class TlsGate:
         if proxy.context.shared.settings.tls_port:
             self._context.get(proxy.context.shared.settings)
 
-    def admit(self, fd: int, address: bytes, local_address: bytes) -> None:
+    def admit(self, accepted: socket.SocketType, address: bytes, local_address: bytes) -> None:
         context = self._context.get(self.proxy.context.shared.settings)
         if context is None:
-            os.close(fd)
+            accepted.close()
             return
         if len(self.handshakes) >= MOST_HANDSHAKES:
             next(iter(self.handshakes)).close()  # Silent peers must not keep others out.
-        self.handshakes[Tunnel(self, context, fd, address, local_address)] = None
+        self.handshakes[Tunnel(self, context, accepted, address, local_address)] = None
 
 
 @final
@@ -55,7 +54,12 @@ class Tunnel(Chore):
     """
 
     def __init__(
-        self, gate: TlsGate, context: ssl.SSLContext, fd: int, address: bytes, local_address: bytes
+        self,
+        gate: TlsGate,
+        context: ssl.SSLContext,
+        accepted: socket.SocketType,
+        address: bytes,
+        local_address: bytes,
     ) -> None:
         self._gate = gate
         self._proxy = gate.proxy
@@ -64,7 +68,7 @@ class Tunnel(Chore):
         self._received = ssl.MemoryBIO()
         self._produced = ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._received, self._produced, server_side=True)
-        self._outer = ClientSocket(fd, self._proxy.poller, self._on_outer)
+        self._outer = ClientSocket(accepted, self._proxy.poller, self._on_outer)
         self._inner: ClientSocket | None = (
             None  # from the handshake until the server closes its end
         )
@@ -168,10 +172,10 @@ class Tunnel(Chore):
         self._established = True
         del self._gate.handshakes[self]
         proxy.context.timers.cancel(self._timer)
-        self._inner = ClientSocket(ours.detach(), proxy.poller, self._on_inner)
+        self._inner = ClientSocket(ours, proxy.poller, self._on_inner)
         proxy.read_clock()
         proxy.catch_up()
-        self._connection = admit(proxy, HOST, theirs.detach(), self._address, self._local_address)
+        self._connection = admit(proxy, HOST, theirs, self._address, self._local_address)
 
     def _decrypt(self) -> None:
         while self._received.pending and not self._client_done:

@@ -1,6 +1,6 @@
 """The workers, as the proxy has them: a link to each that is alive."""
 
-from typing import Any, final
+from typing import Any, Final, final
 
 from mypy_extensions import i64
 
@@ -8,10 +8,21 @@ from shardkv.engine.conditions import busy_refusal_for
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.ipc.link import Link
 from shardkv.ipc.messages import Notify
-from shardkv.ipc.scoreboard import BUSY, BUSY_TENANT, EXITING, LOG_FAILING, READY, STATE, Scoreboard
+from shardkv.ipc.scoreboard import (
+    BUSY,
+    BUSY_TENANT,
+    EXITING,
+    LOANS_TAKEN,
+    LOG_FAILING,
+    READY,
+    STATE,
+    Scoreboard,
+)
 from shardkv.net.peer_stats import ScoreboardPeers
 from shardkv.protocol.errors import BUSY_SCRIPT, LOADING, LOG_UNWRITABLE
 from shardkv.proxy.load_shedding import AbandonedRequests
+
+_MOST_LOANS_UNDER_WAY: Final = 32
 
 
 @final
@@ -20,6 +31,7 @@ class WorkerLinks(ScoreboardPeers):
         super().__init__(PROXY_NUMBER, placement, scoreboard)
         self.links: list[Link | None] = []
         self.results_sent_at: list[int] = []  # Each worker's stamp on the last results to arrive.
+        self._loans: list[int] = []  # What each worker's LOANS_TAKEN is once it has caught up.
         self.abandoned = AbandonedRequests()
         self.make_room_for(scoreboard.workers - 1)
 
@@ -28,7 +40,25 @@ class WorkerLinks(ScoreboardPeers):
         while len(self.links) <= worker:
             self.links.append(None)
             self.results_sent_at.append(0)
+            self._loans.append(0)
             self.abandoned.add_worker()
+
+    def attach(self, worker: int, link: Link) -> None:
+        self.links[worker] = link
+        self._loans[worker] = self.scoreboard.stat(worker, LOANS_TAKEN)
+
+    def count_loan(self, worker: i64) -> None:
+        self._loans[worker] += 1
+
+    def is_taking_loans(self, worker: i64, maxclients: int) -> bool:
+        """Whether it keeps up with the sockets that it is sent.
+
+        Nobody sees a client leave while its socket is in a link, so those that wait for a stuck
+        worker must stay a small part of `maxclients`.
+        """
+        under_way = self._loans[worker] - int(self.scoreboard.stat(worker, LOANS_TAKEN))
+        most = min(maxclients // (16 * len(self.links)), _MOST_LOANS_UNDER_WAY)
+        return under_way < most and self.scoreboard.stat(worker, STATE) == READY
 
     def place(self, db: int, worker: int) -> bool:
         self.make_room_for(worker)

@@ -8,23 +8,36 @@ from mypy_extensions import i64
 
 from shardkv.engine.blocking import Wait, stop_waiting
 from shardkv.engine.call import BLOCKED, DONE, ELSEWHERE, FOR_SERVER, HELD, NEEDS_HOLD, POSTPONED
-from shardkv.engine.client import CLOSING, PINNED, RESUMES_WAIT, SENTINEL, Client, client_from
+from shardkv.engine.client import (
+    CLOSING,
+    GETS_PUSHES,
+    PINNED,
+    REDIRECT_TARGET,
+    RESUMES_WAIT,
+    SENTINEL,
+    TRACKING,
+    Client,
+    client_from,
+)
 from shardkv.engine.command import DB, MAY_WRITE, WRITE
 from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import execute, reject
 from shardkv.engine.registry import look_up
 from shardkv.engine.request_end import end_request
 from shardkv.ipc.link import Link
-from shardkv.ipc.messages import Answer, BufferChunk, Closed, RelayBatch
+from shardkv.ipc.messages import Answer, BufferChunk, FetchedPushes, RelayBatch
 from shardkv.net.connection import Connection
 from shardkv.net.connection_state import (
     LEAVING,
     READY,
+    WAITING_FOR_EVENTS,
     WAITING_FOR_HOLD,
     WAITING_FOR_KEY,
     WAITING_FOR_SUPERVISOR,
 )
 from shardkv.net.connection_table import ConnectionTable
+from shardkv.net.poller import READABLE
+from shardkv.worker.lent_trackers import PushQueue
 from shardkv.worker.log_writer import LogWriter
 from shardkv.worker.peers import WorkerPeers
 from shardkv.worker.proxy_link import ProxyLink
@@ -138,6 +151,12 @@ class WorkerConnection(Connection):
             self.parser.args = self.args  # XREAD has replaced its `$`.
         self.leave()
 
+    def hear_of_pushes(self, recalls: bool) -> None:
+        """The proxy holds pushes for it."""
+        if recalls:
+            self.client.mode |= REDIRECT_TARGET
+            self.wake()
+
     def send_output_ahead(self, proxy: Link) -> None:
         for piece in self.output_buffer().drain(_PIECE_SIZE):
             proxy.send(BufferChunk(self.client.id, b"", piece))
@@ -169,24 +188,67 @@ class WorkerConnection(Connection):
 
 @final
 class LentConnection(WorkerConnection):
-    """Its socket is here until it selects another worker's db, or starts to get pushes."""
+    """Its socket is here until it selects another worker's db, or is pinned to the proxy."""
+
+    def __init__(self, parts: ConnectionParts, client: Client, lender: Link) -> None:
+        super().__init__(parts, client)
+        self._lender = lender
+        self._arrived_in = parts.table.poller.polls
+        self._pushes: PushQueue | None = None  # It has one if it came as a tracking client.
+        self._awaited: i64 = 0  # The fetches that its next request waits for.
+        self._last_event: i64 = 0
+        if client.mode & TRACKING:
+            self._pushes = PushQueue(parts.proxy.trackers, client)
+            parts.proxy.trackers.by_id[client.id] = self
+
+    def advance(self) -> None:
+        pushes = self._pushes
+        if pushes is not None and not self.running and not self.closed:
+            if self.state == READY:
+                self._catch_up_with(pushes)
+            elif self.state == WAITING_FOR_EVENTS and not self._awaited:
+                self.enter(READY)  # Any sooner, and newer input could have been read as well.
+                self._write_pushes(pushes)
+        super().advance()
+
+    def divert(self, verdict: i64) -> None:
+        super().divert(verdict)
+        # It may have left while its socket was on the way, and must not be given an element.
+        if self.state == WAITING_FOR_KEY and self.table.poller.polls == self._arrived_in:
+            self.on_ready(READABLE)
 
     def after_request(self) -> None:
-        if self.client.mode & (PINNED | SENTINEL) or not self.context.owns(self.client.db):
+        pushes = self._pushes
+        if self._belongs_in_proxy() or not self.context.owns(self.client.db):
             self.enter(LEAVING)
+        elif pushes is not None and (
+            pushes.ready or pushes.fetches or self.context.events.emitted != self._last_event
+        ):
+            self._catch_up_with(pushes)
+
+    def about_to_run(self) -> None:
+        if self._pushes is not None and self.state != WAITING_FOR_HOLD:
+            self._write_pushes(self._pushes)
+            self.reply_start = self.reply.size()
 
     def input_ran_out(self) -> None:
         super().input_ran_out()
-        if self.client.mode & PINNED or self.is_left_behind:
+        if self.is_left_behind or (self.client.mode and self._belongs_in_proxy()):
             self.enter(LEAVING)
 
     def flush(self) -> None:
         self.forget_writes()
+        pushes = self._pushes
+        if pushes is not None and self.state != WAITING_FOR_HOLD:  # A hold may take replies back.
+            self._write_pushes(pushes)
         super().flush()
+        if pushes is not None and pushes.fetches:
+            return  # Their pushes are on the way here, so the socket must stay.
         proxy = self.parts.proxy.link  # Without one, it stays LEAVING until the next has come.
         if self.state == LEAVING and not self.closed and proxy is not None:
             self.hand_over(proxy)
             del self.table.by_id[self.client.id]
+            self.parts.proxy.trackers.by_id.pop(self.client.id, None)
             self.closed = True
 
     def send_buffers_ahead(self, link: Link) -> None:
@@ -196,7 +258,47 @@ class LentConnection(WorkerConnection):
 
     def forget(self) -> None:
         super().forget()
-        self.parts.proxy.send(Closed(self.client.id))
+        self.parts.proxy.report_closed(self.client.id, self._lender)
+
+    # Pushes
+
+    def push(self, resp2: bytes, resp3: bytes) -> None:
+        assert self._pushes is not None
+        self._pushes.add((resp2, resp3))
+        self.mark_unsent()
+
+    def hear_of_pushes(self, recalls: bool) -> None:
+        super().hear_of_pushes(recalls)
+        # A fetch that is under way is answered after this news was sent, and so brings them.
+        if self._pushes is not None and not self._pushes.fetches and self.state != LEAVING:
+            self._pushes.fetch()
+            self.mark_unsent()
+
+    def take_pushes(self, fetched: FetchedPushes) -> None:
+        assert self._pushes is not None
+        self._pushes.finish_fetch(fetched.pushes)
+        self._awaited = max(self._awaited - 1, i64(0))
+        if fetched.is_killed:
+            self.kill()
+        self.wake()
+
+    def _catch_up_with(self, pushes: PushQueue) -> None:
+        """Put every push so far before its next reply."""
+        self._last_event = self.context.events.emitted
+        pushes.fetch_if_marked()
+        self._write_pushes(pushes)
+        if pushes.fetches:
+            self._awaited = len(pushes.fetches)
+            self.enter(WAITING_FOR_EVENTS)
+
+    def _write_pushes(self, pushes: PushQueue) -> None:
+        if pushes.ready:
+            self.write_pushes(pushes.ready)
+            pushes.ready = []
+
+    def _belongs_in_proxy(self) -> bool:
+        mode = self.client.mode
+        return mode & (PINNED | SENTINEL) != 0 or (mode & TRACKING != 0 and self._pushes is None)
 
 
 @final
@@ -216,18 +318,18 @@ class RelayedConnection(WorkerConnection):
 
     def advance(self) -> None:
         # Its replies must come before the pushes that its own commands cause.
-        if self.client.mode & PINNED and self.state == READY and not self._stamp:
+        if self.client.mode & GETS_PUSHES and self.state == READY and not self._stamp:
             self._stamp = monotonic_ns()
         self._started = True
         super().advance()
 
     def about_to_run(self) -> None:
-        if self.client.mode & PINNED and not self.reply.size():
+        if self.client.mode & GETS_PUSHES and not self.reply.size():
             self._stamp = monotonic_ns()
 
     def resume(self) -> None:
         if self.state != WAITING_FOR_KEY:
-            self._stamp = monotonic_ns() if self.client.mode & PINNED else 0
+            self._stamp = monotonic_ns() if self.client.mode & GETS_PUSHES else 0
         super().resume()
 
     def divert(self, verdict: i64) -> None:

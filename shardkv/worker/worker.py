@@ -5,7 +5,7 @@ from typing import Any, cast, final
 
 from mypy_extensions import i64
 
-from shardkv.engine.client import REDIRECT_TARGET, Client, client_from
+from shardkv.engine.client import Client, client_from
 from shardkv.engine.context import ServerContext
 from shardkv.engine.dispatch import serve_waiters
 from shardkv.engine.shared_state import SharedState
@@ -17,13 +17,14 @@ from shardkv.ipc.messages import (
     Change,
     Changes,
     Closed,
+    FetchedPushes,
     Handover,
     HungUp,
     Invoke,
     LentClients,
     Notify,
     Pause,
-    Recall,
+    PushesHeld,
     ReceiveDbs,
     RelayBatch,
     Release,
@@ -33,11 +34,12 @@ from shardkv.ipc.messages import (
     WriteSnapshot,
 )
 from shardkv.ipc.scoreboard import Scoreboard
+from shardkv.net.client_socket import adopt
 from shardkv.net.connection_state import LEAVING
 from shardkv.net.connection_table import ConnectionTable
 from shardkv.net.event_loop import EventLoop
 from shardkv.net.links import Links
-from shardkv.net.poller import READABLE, Poller
+from shardkv.net.poller import Poller
 from shardkv.net.replicator_link import ReplicatorLink
 from shardkv.net.supervisor_link import SupervisorLink
 from shardkv.worker.connections import (
@@ -196,9 +198,10 @@ class Worker(EventLoop):
             connection = cast(WorkerConnection, self.connections.by_id[message.client_id])
             if isinstance(message, HungUp):
                 connection.hang_up()
-            elif isinstance(message, Recall):
-                connection.client.mode |= REDIRECT_TARGET
-                connection.wake()
+            elif isinstance(message, PushesHeld):
+                connection.hear_of_pushes(message.recalls)
+            elif isinstance(message, FetchedPushes):
+                cast(LentConnection, connection).take_pushes(message)
 
     def peer_started(self, peer: int, link: Link) -> None:
         self._proxy.attach(link)
@@ -213,6 +216,8 @@ class Worker(EventLoop):
         for connection in list(self.connections.by_id.values()):
             if isinstance(connection, RelayedConnection):
                 connection.close()
+        for tracker in self._proxy.trackers.by_id.values():
+            tracker.kill()  # The pushes that the proxy held for it are lost.
         # Nobody will drop the watches of the proxy's clients. A lost watch only fails its EXEC.
         living = {lent.client.watch_token() for lent in self.connections.by_id.values()}
         for db in self.context.keyspace.owned:
@@ -266,9 +271,8 @@ class Worker(EventLoop):
     def _take_in(self, link: Link, handover: Handover) -> None:
         client = client_from(handover.client)
         fd = link.take_descriptor()
+        self._proxy.count_loan()
         if fd < 0:
             link.send(Closed(client.id))
         else:
-            lent = LentConnection(self._parts, client)
-            lent.attach(fd, handover.unread)
-            lent.on_ready(READABLE)  # A client that has left meanwhile must not wait for a key.
+            LentConnection(self._parts, client, link).attach(adopt(fd), handover.unread)

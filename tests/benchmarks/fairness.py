@@ -77,7 +77,7 @@ class Application:
         pipe(*self._entry)
         if self._clients.way == "tracking":
             pipe("HELLO", 3)
-            pipe("CLIENT", "TRACKING", "ON", "OPTIN")
+            pipe("CLIENT", "TRACKING", "ON", "BCAST", "PREFIX", "unused:")
         return pipe
 
     @contextlib.contextmanager

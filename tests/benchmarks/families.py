@@ -15,7 +15,10 @@ from workloads import SCRIPTS, sha
 
 from support.processes import HOST, free_port, wait_until
 
-WAYS = ("tcp", "resp3", "unix", "tls", "relayed", "multi", "lua", "redis-py", "tenant", "logged")
+WAYS = (
+    *("tcp", "resp3", "unix", "tls", "tracking", "relayed"),
+    *("multi", "lua", "redis-py", "tenant", "logged"),
+)
 _CLIENTS = 16
 _PIPELINE = 16
 _CALL_SCRIPT = "return redis.call(unpack(ARGV))"
@@ -48,10 +51,12 @@ def _open(server, way, address):
     pipe = Pipe(address or (HOST, server.port), tls=way == "tls")
     if way == "tenant":
         pipe("AUTH", "tenant", "secret")
-    if way in ("resp3", "relayed"):
+    if way in ("resp3", "tracking", "relayed"):
         pipe("HELLO", 3)
+    if way == "tracking":
+        pipe("CLIENT", "TRACKING", "ON")
     if way == "relayed":
-        pipe("CLIENT", "TRACKING", "ON", "OPTIN")  # it tracks nothing, but keeps it in the proxy
+        pipe("SUBSCRIBE", "unused")  # this keeps its socket in the proxy
     return pipe
 
 

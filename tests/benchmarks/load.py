@@ -30,7 +30,7 @@ class Pipe:
         return self.read(1)
 
     def read(self, count):
-        """Gives the last reply. An error among them would make the figure a lie, so it raises."""
+        """Gives the last reply, and skips invalidations. An error would make the figure a lie."""
         while count:
             reply = self._reader.gets()
             if reply is self:
@@ -40,7 +40,7 @@ class Pipe:
                 self._reader.feed(data)
             elif isinstance(reply, hiredis.ReplyError):
                 raise reply
-            else:
+            elif not (isinstance(reply, list) and reply[:1] == [b"invalidate"]):
                 count -= 1
         return reply
 

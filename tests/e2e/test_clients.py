@@ -5,7 +5,15 @@ import signal
 
 import pytest
 
-from support.listening import EVERYTHING, figure, resp3, settle, wait_for_close, worker_pid
+from support.listening import (
+    EVERYTHING,
+    figure,
+    resp3,
+    settle,
+    unsettle,
+    wait_for_close,
+    worker_pid,
+)
 from support.processes import wait_until
 from support.resp import Error, encode
 
@@ -148,7 +156,7 @@ def test_a_pause_holds_back_writes_on_every_worker(server):
     assert [wire.read() for wire in writers] == [1, 1]
 
 
-@pytest.mark.parametrize("prepare", [lambda wire: wire, settle], ids=["relayed", "lent"])
+@pytest.mark.parametrize("prepare", [unsettle, settle], ids=["relayed", "lent"])
 def test_replies_are_dropped_whoever_makes_them(server, prepare):
     wire = prepare(server.wire())
     silent = ["INCR n", "NONSENSE", "CONFIG GET port", "BLPOP q 0.01", "COPY n m DB 1", "SELECT 1"]

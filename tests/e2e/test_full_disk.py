@@ -17,7 +17,7 @@ from support.disks import (
     wait_for_jobs,
     wait_for_worker,
 )
-from support.listening import settle
+from support.listening import settle, unsettle
 from support.processes import wait_until
 from support.resp import Error, encode
 
@@ -52,7 +52,7 @@ def test_a_full_log_refuses_writes_serves_reads_and_recovers(make_server, policy
     assert server.start().wire(1)("EXISTS", "k", *keys) == len(keys) + 1
 
 
-@pytest.mark.parametrize("prepare", [lambda wire: wire, settle], ids=["relayed", "lent"])
+@pytest.mark.parametrize("prepare", [unsettle, settle], ids=["relayed", "lent"])
 @pytest.mark.parametrize(
     "requests",
     [

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from support.listening import figure, is_answered, settle, worker_pid
+from support.listening import figure, is_answered, settle, unsettle, worker_pid
 from support.processes import wait_until
 from support.resp import Error, encode
 from support.usage import MB, Peak, stopped
@@ -31,6 +31,7 @@ def busy_worker(server):
 def test_the_other_workers_clients_go_on(reused_server, hindrance):
     server = reused_server
     lent, relayed, subscriber = settle(server.wire()), server.wire(2), server.wire(1)
+    unsettle(relayed)
     with hindrance(server):
         newcomer = server.client(4, client_name="new")
         assert newcomer.ping()

@@ -9,15 +9,13 @@ import socket
 import pytest
 
 from support.disks import shard_info
-from support.listening import figure, settle, wait_for_close, worker_pid
+from support.listening import figure, settle, unsettle, wait_for_close, worker_pid
 from support.processes import HOST, wait_until
 from support.resp import Error, encode
 from support.usage import MB, Peak, cpu_seconds, descriptors, stopped
 
 VALUE = b"v" * MB
-everywhere = pytest.mark.parametrize(
-    "prepare", [lambda wire: wire, settle], ids=["relayed", "lent"]
-)
+everywhere = pytest.mark.parametrize("prepare", [unsettle, settle], ids=["relayed", "lent"])
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.listening import figure, resp3, settle, worker_pid
+from support.listening import figure, proxy_pid, resp3, settle, wait_for_close, worker_pid
 from support.processes import wait_until
 from support.resp import encode
 from support.usage import stopped
@@ -98,11 +98,30 @@ def test_hopping_clients_lose_no_command(server):
     assert sum(int(server.wire(db)("GET total")) for db in range(3)) == sum(counts)
 
 
-@pytest.mark.parametrize("tracking", [False, True])
-def test_large_requests_and_replies(server, tracking):
+def test_a_new_client_is_lent_at_its_first_command_for_a_db(server):
+    proxy, wire = proxy_pid(server.wire()), server.wire(1)
+    assert wire("INCR n") == 1
+    with stopped(proxy):
+        assert wire("INCR n") == 2
+
+
+def test_the_proxy_forgets_lent_clients_that_close_while_it_is_stopped(server):
+    admin, wires = server.wire(), [server.wire(1) for _ in range(40)]
+    for wire in wires:
+        wire("DBSIZE")
+    before = int(figure(admin, "connected_clients"))
+    with stopped(proxy_pid(admin)):
+        for wire in wires:
+            assert wire("QUIT") == "OK"
+            wait_for_close(wire)
+    wait_until(lambda: int(figure(admin, "connected_clients")) <= before - len(wires))
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_large_requests_and_replies(server, pinned):
     wire = resp3(server)
-    if tracking:  # it is never lent
-        wire("CLIENT TRACKING on")
+    if pinned:
+        wire("SUBSCRIBE unused")
     for db in range(3):
         wire("SELECT", db)
         assert wire("SET", "big", BIG * (db + 1)) == "OK"
@@ -172,7 +191,7 @@ def test_work_from_another_db_wakes_a_waiter(server, commands):
     assert waiter("EXISTS q") == 0
 
 
-@pytest.mark.parametrize("before", [b"", b"CLIENT TRACKING on\r\n"], ids=["lent", "relayed"])
+@pytest.mark.parametrize("before", [b"", b"SUBSCRIBE unused\r\n"], ids=["lent", "relayed"])
 @pytest.mark.parametrize("after", [b"", b"PING\r\n" * 200_000], ids=["quiet", "talking"])
 def test_a_waiter_that_leaves_takes_nothing(server, before, after):
     waiter, wire = resp3(server, 1), server.wire(1)

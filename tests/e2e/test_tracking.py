@@ -6,8 +6,19 @@ import signal
 import pytest
 from redis.cache import CacheConfig
 
-from support.listening import EVERYTHING, figure, pushes, resp3, settle, worker_pid
+from support.listening import (
+    EVERYTHING,
+    figure,
+    proxy_pid,
+    pushes,
+    resp3,
+    settle,
+    unsettle,
+    wait_for_close,
+    worker_pid,
+)
 from support.processes import wait_until
+from support.usage import stopped
 
 
 @pytest.fixture
@@ -15,17 +26,28 @@ def server(reused_server):
     return reused_server
 
 
-def tracker(server, options="", db=0):
-    wire = resp3(server, db)
+def relayed_tracker(server, options="", db=0):
+    wire = unsettle(resp3(server, db))
     assert wire(f"CLIENT TRACKING on {options}") == "OK"
     return wire
+
+
+def lent_tracker(server, options="", db=0):
+    wire = resp3(server, db)
+    assert wire(f"CLIENT TRACKING on {options}") == "OK"
+    return settle(wire)
+
+
+@pytest.fixture(params=[relayed_tracker, lent_tracker], ids=["relayed", "lent"])
+def tracker(request):
+    return request.param
 
 
 def invalidated(wire):
     return [keys for _, keys in pushes(wire)]
 
 
-def test_a_key_that_was_read_is_invalidated_once(server):
+def test_a_key_that_was_read_is_invalidated_once(server, tracker):
     reader, writer = tracker(server, db=1), server.wire(1)
     reader("MGET a b")
     assert [figure(writer, f"tracking_{name}") for name in ("clients", "total_keys")] == ["1", "2"]
@@ -35,7 +57,7 @@ def test_a_key_that_was_read_is_invalidated_once(server):
     assert invalidated(reader) == [[b"a"]]
 
 
-def test_reads_count_in_scripts_and_in_transactions_across_workers(server):
+def test_reads_count_in_scripts_and_in_transactions_across_workers(server, tracker):
     reader = tracker(server)
     reader("EVAL_RO", "redis.call('get', 'read')", 1, "declared")
     for command in ["MULTI", "GET own", "SET own 1", "SELECT 1", "GET far"]:
@@ -46,7 +68,7 @@ def test_reads_count_in_scripts_and_in_transactions_across_workers(server):
     assert invalidated(reader) == [[b"own"], [b"read"], [b"far"]]
 
 
-def test_a_woken_command_is_answered_before_its_own_invalidation(server):
+def test_a_woken_command_is_answered_before_its_own_invalidation(server, tracker):
     reader, writer = tracker(server), server.wire()
     reader("LLEN to")
     reader.send("BLMOVE from to LEFT LEFT 0")
@@ -58,7 +80,7 @@ def test_a_woken_command_is_answered_before_its_own_invalidation(server):
 @pytest.mark.parametrize(
     ("mode", "answer", "key"), [("OPTIN", "yes", b"a"), ("OPTOUT", "no", b"b")]
 )
-def test_caching_holds_for_one_command(server, mode, answer, key):
+def test_caching_holds_for_one_command(server, mode, answer, key, tracker):
     reader = tracker(server, mode)
     for command in [f"CLIENT CACHING {answer}", "GET a", "GET b"]:
         reader(command)
@@ -66,7 +88,7 @@ def test_caching_holds_for_one_command(server, mode, answer, key):
     assert invalidated(reader) == [[key]]
 
 
-def test_noloop_hides_own_writes_but_not_expiry(server):
+def test_noloop_hides_own_writes_but_not_expiry(server, tracker):
     reader = tracker(server, "NOLOOP")
     for command in ["GET a", "SET a 1", "MULTI", "SET b 1 PX 1", "GET b", "EXEC"]:
         reader(command)
@@ -75,7 +97,7 @@ def test_noloop_hides_own_writes_but_not_expiry(server):
 
 
 @pytest.mark.parametrize("command", ["COPY k k DB 1", "MOVE k 1"])
-def test_noloop_hears_of_a_key_that_arrives_from_another_worker(server, command):
+def test_noloop_hears_of_a_key_that_arrives_from_another_worker(server, command, tracker):
     reader, writer = tracker(server, "NOLOOP", db=1), server.wire(0)
     writer("SET k v")
     reader("GET k")
@@ -84,7 +106,7 @@ def test_noloop_hears_of_a_key_that_arrives_from_another_worker(server, command)
 
 
 def test_broadcast_groups_keys_by_prefix(server):
-    reader = tracker(server, "BCAST PREFIX a: PREFIX b: NOLOOP")
+    reader = relayed_tracker(server, "BCAST PREFIX a: PREFIX b: NOLOOP")
     server.wire(1)("MSET b:1 x a:2 x c:1 x a:1 x")
     assert invalidated(reader) == [[b"a:1", b"a:2"], [b"b:1"]]
     reader("SET a:own x")
@@ -98,7 +120,7 @@ def test_broadcast_groups_keys_by_prefix(server):
 
 
 @pytest.mark.parametrize("command", ["FLUSHDB", "FLUSHALL"])
-def test_a_flush_is_announced_once(server, command):
+def test_a_flush_is_announced_once(server, command, tracker):
     reader, writer = tracker(server, db=1), server.wire(1)
     reader("GET a")
     writer(command)
@@ -106,7 +128,7 @@ def test_a_flush_is_announced_once(server, command):
     assert invalidated(reader) == [None]
 
 
-def test_redirection_to_a_subscriber_and_to_a_lent_client(server):
+def test_redirection_to_a_subscriber_and_to_a_lent_client(server, tracker):
     subscriber, lodger, writer = server.wire(), settle(server.wire(1)), server.wire()
     ids = [subscriber("CLIENT ID"), lodger("HELLO 3")[b"id"]]
     subscriber("SUBSCRIBE __redis__:invalidate")
@@ -121,7 +143,7 @@ def test_redirection_to_a_subscriber_and_to_a_lent_client(server):
     assert pushes(readers[0]) == [[b"tracking-redir-broken", ids[0]]]
 
 
-def test_the_oldest_keys_go_when_the_table_is_full(server):
+def test_the_oldest_keys_go_when_the_table_is_full(server, tracker):
     reader, admin = tracker(server), server.wire()
     admin("CONFIG SET tracking-table-max-keys 2")
     reader("MGET a b c")
@@ -130,7 +152,7 @@ def test_the_oldest_keys_go_when_the_table_is_full(server):
     assert reader.read() == [b"invalidate", [b"b"]]
 
 
-def test_an_eviction_is_announced_before_the_next_reply(make_server):
+def test_an_eviction_is_announced_before_the_next_reply(make_server, tracker):
     flags = ("--db-maxmemory", 0, "100kb", "--db-maxmemory-policy", 0, "volatile-random")
     reader = tracker(make_server(*flags).start())
     for command in ["SET cached 1 EX 1000", "GET cached", "SETBIT large 2000000 1"]:
@@ -162,7 +184,94 @@ def test_the_cache_of_redis_py_stays_right(server):
 
 
 def test_caches_are_emptied_when_a_worker_dies(make_server):
-    reader = tracker(make_server().start(), db=1)
+    reader = relayed_tracker(make_server().start(), db=1)
     reader("GET k")
     os.kill(worker_pid(reader, 1), signal.SIGKILL)
     assert reader.read() == [b"invalidate", None]
+
+
+def test_a_lent_tracker_needs_no_proxy_for_its_own_workers_keys(server):
+    reader, writer = lent_tracker(server), settle(server.wire())
+    with stopped(proxy_pid(writer)):
+        reader("MGET a b")
+        writer("SET a 1")
+        assert reader.read() == [b"invalidate", [b"a"]]
+        reader.socket.sendall(b"SET b 1\r\nPING\r\n")
+        assert [reader.read() for _ in range(3)] == ["OK", [b"invalidate", [b"b"]], "PONG"]
+    assert b" flags=t " in (info := reader("CLIENT INFO")) and b" redir=0 " in info
+
+
+def test_another_workers_push_precedes_later_pushes_and_replies(server):
+    reader, near, far = lent_tracker(server), settle(server.wire()), settle(server.wire(1))
+    for command in ["MULTI", "GET near", "SELECT 1", "GET far", "SELECT 0", "EXEC"]:
+        reader(command)
+    with stopped(proxy_pid(near)):
+        far("SET far 1")
+        near("SET near 1")
+        reader.send("PING")
+        near("PING"), near("PING")  # By now the worker has read the reader's request.
+    expected = [[b"invalidate", [b"far"]], [b"invalidate", [b"near"]], "PONG"]
+    assert [reader.read() for _ in expected] == expected
+
+
+def test_a_flush_on_another_worker_precedes_the_next_reply(server):
+    reader, near, far = lent_tracker(server), settle(server.wire()), settle(server.wire(1))
+    with stopped(proxy_pid(near)):
+        far("FLUSHDB")
+        reader.send("PING")
+        near("PING"), near("PING")
+    assert [reader.read(), reader.read()] == [[b"invalidate", None], "PONG"]
+
+
+def test_its_own_flush_is_announced_before_its_next_reply(server, tracker):
+    reader = tracker(server)
+    reader.socket.sendall(b"FLUSHDB\r\nPING\r\n")
+    replies = [reader.read() for _ in range(3)]
+    assert replies[0] == "OK" and [b"invalidate", None] in replies
+    if tracker is lent_tracker:  # A relayed batch's replies stay together.
+        assert replies[2] == "PONG"
+
+
+def test_a_blocked_tracker_gets_pushes_from_every_worker(server, tracker):
+    reader, near, far = tracker(server), server.wire(), server.wire(1)
+    reader("GET k")
+    reader.send("BLPOP q 0")
+    wait_until(lambda: figure(near, "blocked_clients") == "1")
+    near("SET k 1")
+    assert reader.read() == [b"invalidate", [b"k"]]
+    far("FLUSHDB")
+    assert reader.read() == [b"invalidate", None]
+    near("RPUSH q job")
+    assert reader.read() == [b"q", b"job"]
+
+
+def test_no_invalidation_is_lost_or_reordered_as_the_socket_moves(server):
+    reader, writer = resp3(server), server.wire()
+    reader("CLIENT TRACKING on")
+    for number in range(80):
+        keys = [b"a%d" % number, b"b%d" % number]
+        assert reader("MGET", *keys) == [None, None]
+        writer.socket.sendall(b"SET %b 1\r\nSET %b 1\r\n" % tuple(keys))
+        reader.send("CLIENT GETREDIR" if number in (5, 20) else "DBSIZE")
+        seen = []
+        while not isinstance(reply := reader.read(), int):
+            seen.append(reply[1])
+        assert [writer.read(), writer.read()] == ["OK", "OK"]
+        assert seen + invalidated(reader) == [[key] for key in keys]
+
+
+def test_a_stopped_worker_delays_no_invalidation_from_another(server):
+    reader, writer = lent_tracker(server, db=1), server.wire(1)
+    for command in ["GET k", "SELECT 0", *["DBSIZE"] * 20]:
+        reader(command)
+    with stopped(worker_pid(writer, 0)):
+        writer("SET k 1")
+        assert reader.read() == [b"invalidate", [b"k"]]
+
+
+def test_a_lent_tracker_is_closed_when_the_proxy_dies(make_server):
+    server = make_server().start()
+    reader, plain = lent_tracker(server), settle(server.wire())
+    os.kill(proxy_pid(plain), signal.SIGKILL)
+    wait_for_close(reader)
+    assert plain("SET k 1") == "OK"

@@ -10,7 +10,7 @@ from shardkv.net.poller import Poller
 def ends():
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
-    wire = ClientSocket(ours.detach(), Poller(), lambda ready: None)
+    wire = ClientSocket(ours, Poller(), lambda ready: None)
     with theirs:
         yield wire, theirs
     wire.close()

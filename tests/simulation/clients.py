@@ -32,6 +32,11 @@ class Connection:
         """The name of the process that wrote to it last."""
         return self._stream.peer.last_writer.name
 
+    def have_relayed(self):
+        """A socket that has come back from a loan is relayed for its next dozen batches."""
+        self.ask("EXISTS", "absent")
+        self.ask("CLIENT", "GETREDIR")
+
     def ask(self, *words):
         return self.ask_all([words])[0]
 
@@ -151,8 +156,8 @@ class Client:
         self._history.connections.append(requests)
         session = operations.Session(self._server, self._workload)
         assert connection.ask("SELECT", session.db) == "OK"
-        for _ in range(kernel.random.choice([0, 3])):  # three requests in a row earn a loan
-            connection.ask("EXISTS", "absent")
+        if kernel.random.random() < 0.5:
+            connection.have_relayed()
         self.has_connected = True
         kernel.wait(lambda: all(each.has_connected for each in self._clients))  # to start together
         while self._goes_on():

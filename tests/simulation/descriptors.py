@@ -181,7 +181,6 @@ class Socket:
 
     def __init__(self, family=-1, type=-1, proto=-1, fileno=None):
         self._fd = fileno
-        self._address = ("127.0.0.1", 0)
 
     @classmethod
     def pair(cls, *kind, **named_kind):
@@ -215,18 +214,17 @@ class Socket:
         pass
 
     def getsockname(self):
-        return getattr(file_of(self._fd), "address", self._address)
+        return getattr(file_of(self._fd), "address", ("127.0.0.1", 0))
 
-    def accept(self):
+    def _accept(self):
         kernel.call("accept")
         listener = file_of(self._fd)
         if not listener.waiting:
             raise _error(errno.EAGAIN)
         stream = listener.waiting.popleft()
-        accepted = Socket(fileno=open_fd(stream))
-        accepted._address = listener.address
+        fd = open_fd(stream)
         stream.release()
-        return accepted, ("127.0.0.1", next(self._ports))
+        return fd, ("127.0.0.1", next(self._ports))
 
     def shutdown(self, how):
         file_of(self._fd).shut_down(how)
@@ -234,7 +232,8 @@ class Socket:
     def send(self, data):
         return file_of(self._fd).send(data)
 
-    def send_fds(self, pieces, fds):
+    def sendmsg(self, pieces, ancillary):
+        fds = [fd for _, _, packed in ancillary for fd in array.array("i", packed)]
         return file_of(self._fd).send(b"".join(pieces), [file_of(fd) for fd in fds])
 
     def recv(self, most):

@@ -126,6 +126,7 @@ def stick_a_worker(server):
                 kernel.sleep(kernel.between(0.001, 0.2))
                 with Connection() as bystander:
                     assert bystander.ask("SELECT", db) == "OK"
+                    bystander.have_relayed()
                     for _ in range(4):
                         assert bystander.ask("SET", "absent", "value", "XX") is None
                 assert kernel.now < wakes, f"a client of db {db} waited for db {stuck_db}'s worker"

@@ -112,7 +112,6 @@ def _replace_descriptors():
     socket.socket = socket.SocketType = Socket
     socket.socketpair = Socket.pair
     socket.create_server = Socket.listening
-    socket.send_fds = Socket.send_fds
     select.epoll = Epoll
     select.poll = Poll
     os.eventfd = lambda count, flags=0: open_fd(EventCounter(count))

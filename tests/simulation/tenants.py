@@ -49,7 +49,8 @@ class Operator:
         self._name = name
         self._used_dbs = used_dbs  # The server-wide numbers that any tenant has had.
         self._life = None
-        self._is_moving = self._is_deleting = False
+        self._moves = 0  # Several movers may be at work on it.
+        self._is_deleting = False
         self._in_doubt = []  # It holds the other state that the tenant may be in.
 
     def begin_round(self, steps):
@@ -78,11 +79,11 @@ class Operator:
         """Beside the operator's own steps. None if the request could create the tenant instead."""
         if self._life is None or self._in_doubt or self._is_deleting:
             return None
-        self._is_moving = True
+        self._moves += 1
         try:
             return host.ask("TENANT", "SET", self._name, f"worker={worker}")
         finally:
-            self._is_moving = False
+            self._moves -= 1
 
     def _work(self, steps):
         for _ in range(steps):
@@ -118,7 +119,7 @@ class Operator:
         self._use(host)
 
     def _delete(self, host):
-        if self._is_moving:
+        if self._moves:
             return
         self._is_deleting = True
         try:

@@ -9,8 +9,15 @@ EVERYTHING = ("on", "nopass", "~*", "&*", "+@all")
 
 def settle(wire):
     """Send enough commands for the db's worker to be lent the socket."""
-    for _ in range(8):
+    for _ in range(16):
         wire("DBSIZE")
+    return wire
+
+
+def unsettle(wire):
+    """Have the socket lent and returned, so that its next batches are relayed."""
+    for _ in range(2):  # Each return lengthens the streak that earns a loan.
+        settle(wire)("CLIENT GETREDIR")
     return wire
 
 
@@ -41,6 +48,10 @@ def figure(wire, name):
 
 def worker_pid(wire, number):
     return int(figure(wire, f"shard{number}").split(",")[0].removeprefix("pid="))
+
+
+def proxy_pid(wire):
+    return int(figure(wire, "proxy_pid"))
 
 
 def wait_for_close(wire):

@@ -12,7 +12,6 @@ from shardkv.engine.command import (
     BUSY_OK,
     CONNECTION,
     FAST,
-    LENDS_EARLY,
     NO_SCRIPT,
     OWN,
     RUNS_QUEUE,
@@ -131,7 +130,7 @@ def exec_(call: Call) -> None:
     "WATCH key [key ...]",
     "Makes the next EXEC fail if one of the keys changes first.",
     arity=-2,
-    flags=_CONTROL | UNQUEUED | LENDS_EARLY,
+    flags=_CONTROL | UNQUEUED,
     keys=key_range("RO"),
 )
 def watch(call: Call) -> None:

@@ -10,8 +10,10 @@ from shardkv.engine.call import Call
 from shardkv.engine.client import (
     BROADCAST,
     CACHING_GIVEN,
+    NO_LOOP,
     OPT_IN,
     OPT_OUT,
+    REDIRECTS,
     TRACKING,
     TRACKING_MODES,
 )
@@ -95,7 +97,12 @@ def _start(call: Call, options: _Options) -> None:
     if broadcast:
         for prefix in options.prefixes or [b""]:
             listeners.prefixes.add(client.id, prefix)
-    client.mode = client.mode & ~(OPT_IN | OPT_OUT) | TRACKING | options.mode
+    client.mode = client.mode & ~(OPT_IN | OPT_OUT | NO_LOOP | REDIRECTS) | TRACKING | options.mode
+    # A worker that has the client's socket has no Tracker, and goes by these.
+    if options.no_loop:
+        client.mode |= NO_LOOP
+    if options.redirect:
+        client.mode |= REDIRECTS
 
 
 def _check_modes(current: i64, options: _Options) -> None:

@@ -11,7 +11,7 @@ from shardkv.config.tenant import HOST
 from shardkv.engine.access.audit import record_denial, request_context
 from shardkv.engine.access.reserve import check_room
 from shardkv.engine.call import Call
-from shardkv.engine.client import ON_TRIAL, PINNED, UNAUTHENTICATED, Client
+from shardkv.engine.client import GETS_PUSHES, ON_TRIAL, UNAUTHENTICATED, Client
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.namespace import Namespace
 from shardkv.engine.watches import drop_watches
@@ -65,7 +65,9 @@ def authenticate(call: Call, name: bytes, password: bytes) -> None:
         record_denial(call, client, [b"auth", request_context(client), call.command.word, name])
         raise ReplyError(_WRONG_PASSWORD)
     moves = namespace is not call.namespace
-    if moves and (client.mode & PINNED or not call.may_block or context.number != PROXY_NUMBER):
+    if moves and (
+        client.mode & GETS_PUSHES or not call.may_block or context.number != PROXY_NUMBER
+    ):
         raise ReplyError(_CANNOT_SWITCH)
     if moves or client.mode & ON_TRIAL:
         check_room(call, namespace, user_name, user)

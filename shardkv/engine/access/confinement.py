@@ -31,7 +31,7 @@ def dbs_of_user(call: Call) -> list[int]:
 
 
 def may_hear_of_db(context: ServerContext, client_id: int, db: int) -> bool:
-    """In the proxy: whether a client may be sent a push about a db of its namespace."""
+    """Whether a client of this process may be sent a push about a db of its namespace."""
     if not context.mode & RESTRICTED:
         return True
     call: Call | None = context.clients.find(client_id)

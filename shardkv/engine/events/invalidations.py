@@ -4,7 +4,7 @@ from typing import Final
 
 from shardkv.engine.access.confinement import find_client, may_hear_of_db
 from shardkv.engine.call import Call
-from shardkv.engine.client import BROADCAST, CACHING_GIVEN, OPT_IN, OPT_OUT
+from shardkv.engine.client import BROADCAST, CACHING_GIVEN, NO_LOOP, OPT_IN, OPT_OUT
 from shardkv.engine.command import DB, READONLY
 from shardkv.engine.context import ServerContext
 from shardkv.engine.events.tracked_keys import EVERY_DB
@@ -28,6 +28,14 @@ def remember_reads(call: Call) -> None:
         return
     for key, _ in command.locate_keys(call.args):
         call.namespace.notifier.tracked.remember(call.db.index, key, call.client.id)
+
+
+def invalidate_here(reader: Call, db: int, key: bytes, writer: int) -> None:
+    """On a worker: tell a client whose socket it has."""
+    context, client = reader.context, reader.client
+    is_hidden = client.mode & NO_LOOP != 0 and client.id == writer
+    if not is_hidden and may_hear_of_db(context, client.id, db):
+        context.clients.push(client.id, b"", _AS_PUSH + _encode([key]))
 
 
 @INVALIDATE.implement

@@ -20,6 +20,7 @@ class Tracker:
 class Listeners:
     def __init__(self, supervisor: Supervisor, tenant: int) -> None:
         self.trackers: dict[int, Tracker] = {}
+        self.redirect_targets: set[int] = set()  # Each stays one for as long as it is connected.
         self.prefixes = Registry(supervisor, scoped(PREFIXES, tenant))
         self.monitors: set[int] = set()
         self._supervisor = supervisor
@@ -27,6 +28,8 @@ class Listeners:
 
     def add_tracker(self, client_id: int, tracker: Tracker) -> None:
         self.trackers[client_id] = tracker
+        if tracker.redirect:
+            self.redirect_targets.add(tracker.redirect)
         self._share(b"trackers", len(self.trackers))
 
     def remove_tracker(self, client_id: int) -> None:

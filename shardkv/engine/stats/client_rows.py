@@ -78,6 +78,7 @@ def _row(call: Call) -> Row:
     now: i64 = call.context.keyspace.execution.now
     unread, unsent = call.buffer_sizes()
     backlog = unsent - int(call.reply.size())
+    redirect = call.namespace.listeners.redirect_of(client.id)  # A worker knows of no trackers.
     return {
         "id": client.id,
         "addr": client.address,
@@ -106,7 +107,7 @@ def _row(call: Call) -> Row:
         "events": b"rw" if backlog else b"r",
         "cmd": client.last_command,
         "user": client.user,
-        "redir": call.namespace.listeners.redirect_of(call.client.id),
+        "redir": max(redirect, 0) if client.mode & TRACKING else redirect,
         "resp": 3 if client.resp3 else 2,
         "lib-name": client.library,
         "lib-ver": client.library_version,
