@@ -79,6 +79,7 @@ class Hold:
         self.began: float | None = None  # when all its workers had paused
         self.awaited: int | None = None  # the worker to which it is being extended
         self.claimed: frozenset[int] = frozenset()
+        self.acted: trio.Event | None = None  # The end of what `acting_for` does in it.
         self._claims = claims
 
     async def claim(self, numbers: Iterable[int], then: Callable[[], None] | None = None) -> None:
@@ -199,6 +200,24 @@ class Holds:
             driver.send(Answer(wanted.ticket))
             await self._drive(hold, driver, 0)
 
+    @contextlib.contextmanager
+    def acting_for(self, driver: Child, numbers: list[int]) -> Iterator[list[Child]]:
+        """Gives these workers of the driver's hold, which lasts for the block even if that dies."""
+        hold = self._driving.get(driver)
+        children = {child.number: child for child in hold.stops} if hold else {}
+        if hold is None or driver.dead.is_set() or not children.keys() >= set(numbers):
+            raise ReplyError(DIED)
+        hold.acted = trio.Event()
+        try:
+            yield [children[number] for number in numbers]
+        except ReplyError:
+            raise
+        except BaseException:
+            _abandon(hold)
+            raise
+        finally:
+            hold.acted.set()
+
     def forward(self, asker: Child, step: Forward) -> None:
         """It takes no task, which would cost more than the step, while workers stand still."""
         hold = None if step.process == PROXY_NUMBER else self._driving.get(asker)
@@ -307,15 +326,21 @@ class Holds:
         try:
             with self._fleet.admission.urgent_work():
                 answer = await hold.step(driver, driver.request(Execute, ticket))
+                if hold.acted is not None:
+                    await hold.acted.wait()
                 hold.error = DIED if hold.broken else answer.error
                 if hold.writes:  # If not, keys may have expired, and each worker logs that itself.
                     paused = list(hold.stops)
                     hold.error = await self.commits.finish(paused, hold.writers, hold.error)
         except BaseException:
-            # Released now, each would log its part alone. Their logs settle it at the next load.
-            for child in hold.stops:
-                child.process.kill()
+            _abandon(hold)
             raise
+
+
+def _abandon(hold: Hold) -> None:
+    """Released now, each would log its part alone. Their logs settle it at the next load."""
+    for child in hold.stops:
+        child.process.kill()
 
 
 async def _wait_until_stopped(stop: Pending) -> None:

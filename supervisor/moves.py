@@ -341,12 +341,8 @@ class Moves:
         def with_move(old: Manifest) -> Manifest:
             if not target.ready:
                 raise ReplyError(DIED)
-            homes = (
-                {}
-                if is_logged or not old.has_files()
-                else {str(db): move.source for db in move.dbs}
-            )
-            return replace(old.with_layout(layout), saved_in=homes | old.saved_in)
+            shards = dict.fromkeys(move.dbs, move.source)
+            return old.with_homes(shards, is_logged).with_layout(layout)
 
         try:
             await directory.commit(with_move)

@@ -62,6 +62,7 @@ from shardkv_supervisor.server_commands import (
     run_server_command,
     run_socket_command,
 )
+from shardkv_supervisor.swaps import Swaps
 from shardkv_supervisor.system.listening_sockets import METRICS, Listener
 from shardkv_supervisor.system.systemd import Notifier
 from shardkv_supervisor.tenants import Tenants
@@ -82,6 +83,7 @@ class Service:
     _transfers: Transfers
     _growth: Growth
     _placer: Placer
+    _swaps: Swaps
     _controller: PlacementController
 
     def __init__(
@@ -158,6 +160,9 @@ class Service:
                 )
                 self._placer = Placer(
                     self, self._fleet, self._directory, self.tenants, self.moves, self._growth
+                )
+                self._swaps = Swaps(
+                    self._fleet, self._holds, self._directory, self.persistence, self._placer
                 )
                 self._controller = PlacementController(self, self._fleet, self._placer)
                 await self._nursery.start(self._obey_signals)
@@ -352,6 +357,8 @@ class Service:
                     in_task(self._holds.run_for, child, message)
                 case m.ExtendHold():
                     in_task(self._holds.extend, child, message)
+                case m.WantSwap():
+                    in_task(self._swaps.run_for, child, message)
                 case m.Forward():
                     self._holds.forward(child, message)
                 case m.SyncLogs():

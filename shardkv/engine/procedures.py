@@ -57,6 +57,13 @@ RESTORE_KEYS: Final[Procedure[None]] = Procedure("restore keys")
 RESTORE_LOG: Final[Procedure[None]] = Procedure("restore log")
 WATCH_HOLDS: Final[Procedure[bool, int, int]] = Procedure("watch holds")
 
+# Steps of a SWAPDB that changes the placement (supervisor/swaps.py).
+SURVEY_DB: Final[Procedure[tuple[int, list[bytes]], int]] = Procedure("survey db", True)
+HAS_ANY: Final[Procedure[bool, int, list[bytes]]] = Procedure("has any")
+BEGIN_SWAP: Final[Procedure[dict[str, Any] | None, int, int, int, bool]] = Procedure("begin swap")
+UNDO_SWAP: Final[Procedure[None]] = Procedure("undo swap")
+FINISH_SWAP: Final[Procedure[None, dict[str, Any], bytes]] = Procedure("finish swap")
+
 # One command of a transaction or a script, wherever it belongs. The result is the client's new
 # state, the command's error, the start of its reply, and whether MORE_REPLY has the rest.
 RunResult = tuple[ClientState, bytes | None, list[bytes], bool]

@@ -86,6 +86,10 @@ class Peers:
         """Stop that db's worker in the middle of this client's command. Raises ReplyError."""
         raise ReplyError(OUT_OF_REACH)
 
+    def swap_by_placement(self, command: object, first: int, second: int) -> bool:
+        """Have two dbs exchange workers and keys. False if their keys must be copied instead."""
+        return False
+
     def invoke(self, db: int, name: str, args: Any) -> Any:
         raise ReplyError(OUT_OF_REACH)
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
 from shardkv.engine.client import ClientState
+from shardkv.formats.aof.annotations import EVERY_SWAP
 from shardkv.formats.aof.positions import Position
 
 # Either way between the supervisor and a child.
@@ -183,6 +184,14 @@ class ExtendHold(NamedTuple):
     needs_log: bool = True
 
 
+class WantSwap(NamedTuple):
+    """From a hold's driver. Answered with whether the dbs have exchanged workers."""
+
+    ticket: int
+    first: int
+    second: int
+
+
 class Pause(NamedTuple):
     """Stop between commands until Release. The answer's value is why the log fails, if it does."""
 
@@ -241,6 +250,7 @@ class Load(NamedTuple):
     move_logs: Sequence[str] = ()  # to replay last, if they exist
     keeps_due: bool = False  # Expired keys are loaded too, since a stream goes on from these files.
     strays: Sequence[int] = ()  # Other shards' dbs, of which these files may have stale copies.
+    swaps: int = EVERY_SWAP  # A logged swap with a higher number has not been committed.
 
 
 class Import(NamedTuple):

@@ -11,7 +11,13 @@ from shardkv.config.settings import Settings
 from shardkv.engine.context import ServerContext
 from shardkv.engine.shared_state import SharedState
 from shardkv.engine.surroundings import Surroundings
-from shardkv.formats.aof.annotations import END_OF_BASE, hold_shown_by, predecessor_of, workers_of
+from shardkv.formats.aof.annotations import (
+    END_OF_BASE,
+    hold_shown_by,
+    is_uncommitted_swap,
+    predecessor_of,
+    workers_of,
+)
 from shardkv.formats.aof.batches import BatchReader, Run, read_runs, read_stamp
 from shardkv.formats.aof.positions import Position
 from shardkv.formats.errors import Fault, FormatError
@@ -157,7 +163,7 @@ class Loader:
             offset = log_offset if path == order.logs[0] else 0
             yield from self._replay_log(path, offset, order, path == written[-1])
         for path in filter(os.path.exists, order.move_logs):
-            yield from self._replay_moves(path)
+            yield from self._replay_moves(path, order.swaps)
             self.positions.clear()
 
     def _load_redis(self, order: Import) -> Iterator[int]:
@@ -230,8 +236,11 @@ class Loader:
             for run in read_runs(reader):
                 if run.start == 0:
                     _check_predecessor(run.annotation, path, order.logs)
+                is_void = is_uncommitted_swap(run.annotation, order.swaps)
+                if is_void and not is_last:
+                    raise FormatError(f"corrupt: the manifest lacks the SWAPDB at byte {run.start}")
                 in_doubt = is_last and run.is_last
-                if in_doubt and not (yield from self._took_place(run, order)):
+                if is_void or (in_doubt and not (yield from self._took_place(run, order))):
                     _log.warning("%s: undoing work across workers that did not finish", path)
                     self._truncate_to[path] = run.start
                     break
@@ -251,11 +260,14 @@ class Loader:
                 self._truncate_to.setdefault(path, sound)
             self._done += source.position
 
-    def _replay_moves(self, path: str) -> Iterator[int]:
+    def _replay_moves(self, path: str, swaps: int) -> Iterator[int]:
         """Replay a move log. A last batch that the worker's death left torn is ignored."""
         replayer = Replayer(self._context)
         with _open_own(path) as source:
             for run in read_runs(BatchReader(source)):
+                if is_uncommitted_swap(run.annotation, swaps):
+                    self._truncate_to[path] = run.start  # The next swap will have its number.
+                    break
                 yield from self._apply(replayer, run)
 
     def _apply(self, replayer: Replayer, run: Run) -> Iterator[int]:

@@ -37,16 +37,16 @@ def generation_of(log: str) -> int:
     return int(os.path.basename(log).removeprefix("log-").removesuffix(".aof"))
 
 
-def survey(logs: list[str], until: int, floor: Place = (0, 0)) -> Survey:
+def survey(order: Load, until: int, floor: Place = (0, 0)) -> Survey:
     """All that precedes `floor` counts as earlier than `until`. Raises FileError.
 
     Damage after that time does not matter, and only ends the survey.
     """
-    found = Survey()
+    found, logs = Survey(), order.logs
     for path in logs:
         generation, size = generation_of(path), os.path.getsize(path)
         offset = size if generation < floor[0] else floor[1] if generation == floor[0] else 0
-        log = LogSurvey(until, offset)
+        log = LogSurvey(until, offset, order.swaps)
         try:
             with open_source(path) as source:
                 log.read(source)

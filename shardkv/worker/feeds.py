@@ -44,15 +44,15 @@ class Feed(Sink):
 
     def accept(self, batch: Batch) -> bool:
         if not batch.is_restore:  # A restore ends the feed instead.
-            self._send(batch.sections(), batch.hold)
+            self.send(batch.sections(), batch.hold)
         return True
 
     def finish_part(self, hold: bytes) -> None:
         """The replicator waits for every part of a hold, so one with no effects is sent too."""
         if hold != self._last_hold:
-            self._send([], hold)
+            self.send([], hold)
 
-    def _send(self, sections: list[tuple[int, bytes]], hold: bytes) -> None:
+    def send(self, sections: list[tuple[int, bytes]], hold: bytes) -> None:
         self._last_hold = hold
         parties = workers_of(hold) if len(hold) else []
         if self.tenant is not None:
@@ -129,6 +129,11 @@ class Feeds:
     def finish_part(self, hold: bytes) -> None:
         for feed in self._by_scope.values():
             feed.finish_part(hold)
+
+    def send_swap(self, sections: list[tuple[int, bytes]], hold: bytes) -> None:
+        """This worker's part of a swap of the host's dbs, which is in no batch."""
+        if WHOLE_SERVER in self._by_scope:
+            self._by_scope[WHOLE_SERVER].send(sections, hold)
 
     def remove_ended(self) -> None:
         while self.has_ended:

@@ -42,6 +42,7 @@ class HoldParticipant:
         if message.wanted != TAKEN_BY_SCRIPT:  # That command has run already.
             worker.read_clock()
             worker.catch_up()
+            worker.peers.driven_command = self._driven.command
             self._driven.run_under_hold()
         error, worker.peers.hold_error = worker.peers.hold_error, b""
         if error and self._log_writer.commit():

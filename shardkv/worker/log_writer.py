@@ -178,10 +178,12 @@ class LogWriter:
         self.membership.unlogged = self.membership.unlogged.difference(dbs)
         self._follow_membership()
 
-    def append_aside(self, log: AppendLog, commands: bytes) -> str:
+    def append_aside(
+        self, log: AppendLog, commands: bytes, note: bytes = b"", sync: bool = False
+    ) -> str:
         """Log commands on dbs that this worker does not own. Returns the cause if that fails."""
         keyspace = self._context.keyspace
-        if log.append([commands], False, b"", keyspace.journal.sequence, keyspace.execution.now):
+        if log.append([commands], sync, note, keyspace.journal.sequence, keyspace.execution.now):
             return ""
         log.withdraw_last()
         self.review()

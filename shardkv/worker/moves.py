@@ -26,6 +26,7 @@ from shardkv.worker import db_state
 from shardkv.worker.arrival import Arrival, flushes_of
 from shardkv.worker.connections import WorkerConnection
 from shardkv.worker.departure import Departure
+from shardkv.worker.swap import SwapPart
 from shardkv.worker.worker import Worker
 
 _log = logging.getLogger("shardkv")
@@ -52,6 +53,7 @@ class WorkerMoves:
         self._part: _Part | None = None
         self._departure: Departure | None = None
         self._arrival: Arrival | None = None
+        self._swap = SwapPart(worker)
         # It is used again, since a context is a cycle and full garbage collections are off.
         self._for_copies: ServerContext | None = None
         self._frozen: dict[int, Database] = {}  # They were this worker's, and may be again.
@@ -198,14 +200,16 @@ class WorkerMoves:
         worker.log_writer.remove_dbs([db.index for db in dbs])
 
     def _take_in(self, indexes: list[int]) -> None:
-        """Each db has thawed, or has arrived, or is new and empty."""
-        context, arrival = self._worker.context, self._arrival
+        """Each db has thawed, or has arrived, or has been swapped, or is new and empty."""
+        context, arrival, swap = self._worker.context, self._arrival, self._swap
         dbs, arrived = [], False
         unlogged = set(context.shared.settings.unlogged_dbs().intersection(indexes))
         for index in indexes:
             db = self._frozen.pop(index, None)
             if db is not None:
                 was_unlogged = index in self._frozen_unlogged
+            elif swap.state is not None and index == swap.other:
+                db, was_unlogged = context.keyspace.new_db(index, self._frozen[swap.own]), False
             elif arrival is not None and index in arrival.order.dbs:
                 db = context.keyspace.new_db(index, arrival.copy_of(index))
                 was_unlogged, arrived = index in arrival.order.unlogged, True
@@ -218,6 +222,8 @@ class WorkerMoves:
         if arrived and arrival is not None:
             context.keyspace.journal.changes += 1
             db_state.unpack(context, arrival.state)
+        if swap.state is not None:
+            swap.adopt(context.keyspace.database(swap.other))
         if context.conditions.loading:  # It is about to load its files again.
             self._worker.log_writer.clear_for_load(dbs)
 

@@ -6,7 +6,7 @@ from mypy_extensions import i64
 
 from shardkv.engine.context import PROXY_NUMBER
 from shardkv.engine.shared_state import SharedState
-from shardkv.ipc.messages import ExtendHold, Forward, Notify, WantHold
+from shardkv.ipc.messages import ExtendHold, Forward, Notify, WantHold, WantSwap
 from shardkv.ipc.scoreboard import RUNNING, Scoreboard
 from shardkv.net.connection_state import ConnectionState
 from shardkv.net.connection_table import ConnectionTable
@@ -39,6 +39,8 @@ class WorkerPeers(ScoreboardPeers):
         self._asked: dict[int, set[int]] = {}  # By the same ticket, the workers asked for.
         self._granted: set[int] = set()  # Those of the asker that was taken last.
         self._held: set[int] = set()  # The workers of the hold that this one drives.
+        self.driven_command: object = None  # The request's own, such as EXEC for a transaction.
+        self.swap_part: Any = None  # See swap.py.
 
     # Holds
 
@@ -67,6 +69,7 @@ class WorkerPeers(ScoreboardPeers):
 
     def leave_hold(self) -> None:
         self.holding = False
+        self.driven_command = None
         self._held.clear()
         self.unsent_reply.clear()
         self.drop_savepoint()
@@ -90,6 +93,12 @@ class WorkerPeers(ScoreboardPeers):
         if not self.holding:
             asker = self._askers[TAKEN_BY_SCRIPT] = self._connections.by_id[client_id]
             self.holding = asker.took_hold = True
+
+    def swap_by_placement(self, command: object, first: int, second: int) -> bool:
+        """A transaction or a script must go on with its dbs where they are."""
+        if command is not self.driven_command or self.placement[first] == self.placement[second]:
+            return False
+        return bool(self._supervisor.ask(lambda ticket: WantSwap(ticket, first, second)))
 
     # Calls
 

@@ -166,6 +166,7 @@ class DataDirectory:
             logging,
             move_logs=[self.file(shard, name) for name in self.all_move_logs(shard)],
             strays=manifest.strays(shard),
+            swaps=manifest.swaps_of(shard),
         )
 
     def all_move_logs(self, shard: int) -> list[str]:

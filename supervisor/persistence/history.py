@@ -134,8 +134,11 @@ class History:
         base, *logs = (
             n and f"{directory.path}/{folder}/{n}" for n in (segment.base, *segment.logs)
         )
-        peers = [directory.logs(n) for n in range(directory.manifest.workers)] if is_live else []
-        return Load(0, base, list(filter(None, logs)), peers, True)
+        order = Load(0, base, list(filter(None, logs)), [], True)
+        if not is_live:
+            return order
+        peers = [directory.logs(n) for n in range(directory.manifest.workers)]
+        return order._replace(logs_by_shard=peers, swaps=directory.manifest.swaps_of(segment.shard))
 
     # In the child
 
@@ -158,7 +161,7 @@ class History:
         # A place in a log says nothing about the log of another shard.
         own = [b for b in ends if reach.shards_from(b.dbs[0], b.time)[0] == segment.shard]
         floor = max(((generation_of(each.log), each.size) for each in own), default=(0, 0))
-        found = survey(self._order(segment).logs, until, floor)
+        found = survey(self._order(segment), until, floor)
         # The log gets a db that is turned on only once the disk and the worker allow it.
         joins = [each.time for each in found.after if each.kind == JOIN and each.db in dbs]
         if joins or (floor[1] and floor[0] > generation_of(segment.logs[-1])):
@@ -189,16 +192,19 @@ class History:
         for segment in _segments_of(reach, dbs):
             order = self._order(segment)
             with contextlib.suppress(ReplyError), _unless_given_up(order):
-                for each in survey(order.logs, 0).after:
+                for each in survey(order, 0).after:
                     sides = {each.db: each.other, each.other: each.db}
                     events += [
                         (each.time, db, each.kind, other if each.kind == SWAP else -1)
                         for db, other in sides.items()
                         if each.kind != JOIN
                         and _is_within(each.time, spans.get(db, []))
-                        # A move flushes the db in the shards that it enters and leaves.
                         and reach.shards_from(db, each.time)[0] == segment.shard
-                        and reach.shards_from(db, each.time + 1)[0] == segment.shard
+                        # A move flushes the db in the shards that it enters and leaves.
+                        and (
+                            each.kind == SWAP
+                            or reach.shards_from(db, each.time + 1)[0] == segment.shard
+                        )
                     ]
             events = heapq.nlargest(MOST_EVENTS + 1, events)
         return events[::-1]

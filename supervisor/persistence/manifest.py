@@ -71,6 +71,8 @@ class Manifest:
     moved: list[int] = field(default_factory=list)  # Any shard may have stale copies of these dbs.
     # By db, for those that have moved with the log off: the shard whose snapshot still has it.
     saved_in: dict[str, int] = field(default_factory=dict)
+    # By shard, how many swaps of a db with another shard's have been committed.
+    swaps: dict[str, int] = field(default_factory=dict)
     importing: bool = False  # An import of Redis's files has begun and not finished.
     pristine: bool = False  # No snapshot or base has had any data so far.
     # The fingerprints, by name, of the files beside the manifest. Redis's are those that were
@@ -124,6 +126,27 @@ class Manifest:
 
     def strays(self, shard: int) -> list[int]:
         return [db for db in self.moved if self.placement[db : db + 1] != [shard]]
+
+    def swaps_of(self, shard: int) -> int:
+        return self.swaps.get(str(shard), 0)
+
+    def with_homes(self, shards: dict[int, int], is_logged: bool) -> "Manifest":
+        """These dbs leave these shards. Without the log, the snapshot still has them there."""
+        if is_logged or not self.has_files():
+            return self
+        return replace(self, saved_in={str(db): n for db, n in shards.items()} | self.saved_in)
+
+    def with_swap(self, shards: dict[int, int], is_logged: bool) -> "Manifest":
+        """Two dbs, which are given with their shards, have exchanged those."""
+        first, second = shards
+        placement = self.placement.copy()
+        placement[first], placement[second] = shards[second], shards[first]
+        return replace(
+            self.with_homes(shards, is_logged),
+            placement=placement,
+            moved=sorted({*self.moved, *shards}),
+            swaps=self.swaps | {str(n): self.swaps_of(n) + 1 for n in shards.values()},
+        )
 
     def as_saved(self) -> "Manifest":
         """With each db in the shard from which a start of the whole server must load it."""

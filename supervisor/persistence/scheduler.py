@@ -32,7 +32,8 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import partial
 
 import trio
@@ -99,6 +100,10 @@ class Saves:
         self._coordinator = SaveCoordinator()
         self._run: JobRun | None = None
         self._purge: Purge | None = None
+        self._users: Counter[int] = (
+            Counter()
+        )  # By worker, the calls of `on_workers` that are at work.
+        self._swaps: dict[int, trio.Event] = {}  # By worker, the end of the swap that it is in.
 
     # Requests
 
@@ -159,11 +164,17 @@ class Saves:
         """
 
         async def checked_work() -> Result:
+            while swaps := [self._swaps[each] for each in workers if each in self._swaps]:
+                await swaps[0].wait()
             if self.suspended:
                 raise ReplyError(_STOPPING)
             if find_workers() != workers:
                 raise _MovedError
-            return await work()
+            self._users.update(workers)
+            try:
+                return await work()
+            finally:
+                self._users.subtract(workers)
 
         while True:
             workers = find_workers()
@@ -172,6 +183,23 @@ class Saves:
                 claimed = partial(self._claims.run, worker, claimed)
             with contextlib.suppress(_MovedError):
                 return await claimed()
+
+    def allows_swap(self, workers: list[int]) -> bool:
+        """Whether nothing relies on which dbs these workers have. One shard's rewrite does not."""
+        is_for_all = self._run is not None and not self._run.parts
+        return not (self.suspended or is_for_all or any(self._users[each] for each in workers))
+
+    @contextlib.contextmanager
+    def swapping(self, workers: list[int]) -> Iterator[None]:
+        """No backup, restore or move begins on these workers meanwhile."""
+        ended = trio.Event()
+        self._swaps |= dict.fromkeys(workers, ended)
+        try:
+            yield
+        finally:
+            for worker in workers:
+                del self._swaps[worker]
+            ended.set()
 
     async def wait_for_commit(self) -> None:
         """Until no job for all workers is between its instant and its end."""

@@ -36,9 +36,7 @@ def succeed(
 ) -> Manifest:
     """`new` with its timeline up to date. `keep` is offered each segment that ends."""
     timeline = new.timeline
-    # The record must stay in order, even if the clock has been set back.
-    latest = [rows[-1].time for rows in (timeline.beginnings, timeline.departures) if rows]
-    now = max([now, *latest, *(files.since for files in old.shards)])
+    now = in_order(replace(old, timeline=timeline), now)
     shards, kept = [], timeline.kept
     for shard, (was, files) in enumerate(zip_longest(old.shards, new.shards)):
         before, after = was or ShardFiles(), files or ShardFiles()
@@ -55,9 +53,11 @@ def succeed(
     segments = new.segments()
     if not segments:
         return replace(new, timeline=Timeline())
+    # A swap has added its own departures, which must have the time of its batches.
+    is_swap = any(count > old.swaps.get(shard, 0) for shard, count in new.swaps.items())
+    if old.placement != new.placement and not is_swap:
+        new = with_departures(old, new, now)
     timeline = new.timeline
-    if old.placement != new.placement:
-        timeline = replace(timeline, departures=[*timeline.departures, *_departures(old, new, now)])
     if old.segments() and _layout_of(old) != _layout_of(new):
         beginnings = [*timeline.beginnings, *_beginnings(old, new, now, end_of_logs)]
         timeline = replace(timeline, beginnings=beginnings)
@@ -70,6 +70,24 @@ def succeed(
     timeline = timeline.from_time(min(each.since for each in segments))
     # The same object is not encoded again.
     return replace(new, timeline=old.timeline if timeline == old.timeline else timeline)
+
+
+def in_order(manifest: Manifest, now: int) -> int:
+    """The time for the next entry. The record must stay in order, even if the clock is set back."""
+    timeline = manifest.timeline
+    latest = [rows[-1].time for rows in (timeline.beginnings, timeline.departures) if rows]
+    return max([now, *latest, *(files.since for files in manifest.shards)])
+
+
+def with_departures(old: Manifest, new: Manifest, time: int) -> Manifest:
+    """`new`, in whose timeline the dbs that have changed shards did so at that time."""
+    by_shard = defaultdict(list)
+    for db, (was, shard) in enumerate(zip(old.placement, new.placement, strict=False)):
+        if was not in (shard, UNUSED):
+            by_shard[was].append(db)
+    added = [Departure(time, dbs, shard) for shard, dbs in by_shard.items()]
+    timeline = replace(new.timeline, departures=[*new.timeline.departures, *added])
+    return replace(new, timeline=timeline if new.segments() else new.timeline)
 
 
 def link_into_history(directory: Path, segment: Segment) -> bool:
@@ -93,14 +111,6 @@ def link_into_history(directory: Path, segment: Segment) -> bool:
 
 def _layout_of(manifest: Manifest) -> tuple[object, ...]:
     return manifest.placement, manifest.tenants, manifest.retired
-
-
-def _departures(old: Manifest, new: Manifest, now: int) -> Iterator[Departure]:
-    by_shard = defaultdict(list)
-    for db, (was, shard) in enumerate(zip(old.placement, new.placement, strict=False)):
-        if was not in (shard, UNUSED):
-            by_shard[was].append(db)
-    return (Departure(now, dbs, shard) for shard, dbs in by_shard.items())
 
 
 def _revisions(old: Manifest, new: Manifest, now: int) -> Iterator[Revision]:

@@ -62,7 +62,7 @@ class Placer:
         self._tenants = tenants
         self._moves = moves
         self._growth = growth
-        self._lock = trio.StrictFIFOLock()
+        self.lock = trio.StrictFIFOLock()  # Held throughout a change.
 
     async def configure(self, change: Change, apply: Callable[[Change], Awaitable[None]]) -> None:
         """Carry out a CONFIG SET. `apply` puts the settings into effect."""
@@ -100,7 +100,7 @@ class Placer:
         """Move the dbs to where `plan` puts them in a layout, and back if the block fails."""
         fleet, may_have_emptied = self._fleet, False
         try:
-            async with self._lock:
+            async with self.lock:
                 before, wanted = fleet.layout.copy(), fleet.layout.copy()
                 plan(wanted)
                 moves = before.moves_to(wanted)
@@ -157,13 +157,13 @@ class Placer:
         if not self.has_idle_workers():
             return
         try:
-            async with self._lock:
+            async with self.lock:
                 needed = self._workers_needed()
                 retired = [db for db in fleet.layout.retired if fleet.placement[db] >= needed]
                 await self._moves.move(retired, 0)
             if needed < len(fleet.workers):
                 await report_for(self._server, None, by_tenant=True)  # INFO keeps their counts.
-                await self._growth.remove_workers(needed, self._lock)
+                await self._growth.remove_workers(needed, self.lock)
         except (ReplyError, OSError) as error:
             _log.info("the idle workers stay for now: %s", describe(error).removeprefix("ERR "))
 

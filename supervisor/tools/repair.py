@@ -14,6 +14,7 @@ import trio
 
 from shardkv.config.kinds import MAX_DATABASES
 from shardkv.config.settings import Settings
+from shardkv.formats.aof.annotations import EVERY_SWAP
 from shardkv.formats.errors import Fault
 from shardkv.persistence.files import FileError, sync_path
 from shardkv.scripting.source import library_name
@@ -211,4 +212,5 @@ def _guess_manifest(examiner: Examiner) -> None:
     directory.manifest = Manifest.empty(len(shards), [UNKNOWN] * MAX_DATABASES)
     snapshot = latest_whole(named("dump"), shards)
     entries = [entry_of(shard, snapshot) for shard in shards]
-    directory.manifest = replace(directory.manifest, snapshot=snapshot, shards=entries)
+    swaps = {str(shard): EVERY_SWAP for shard in shards}
+    directory.manifest = replace(directory.manifest, snapshot=snapshot, shards=entries, swaps=swaps)

@@ -23,6 +23,7 @@ from support.disks import (
     wait_for_jobs,
     wait_for_worker,
 )
+from support.moving import make_large
 from support.processes import SHARDKV, ServerProcess, wait_until
 from support.resp import Error, encode
 
@@ -209,6 +210,22 @@ def test_every_earlier_state_comes_back_whatever_has_happened_since(make_server,
         assert [past_of(server, db, then) for db in range(4)] == state
     ((_, _, spans),) = transfer(server.wire(2), "HISTORYDB")[b"ranges"]
     assert len(spans) == 1
+
+
+def test_no_time_around_a_swap_of_placements_mixes_the_dbs_up(make_server):
+    server = make_server(*KEEPING).start()
+    wire, states = server.wire(0), []
+    make_large(wire)
+    for step in [lambda: None, lambda: rewrite(wire), lambda: None]:
+        wire("SELECT 1"), wire("RPUSH list item"), moment()
+        states.append([contents(wire, db) for db in (0, 1)])
+        assert wire("SWAPDB 0 1") == "OK"
+        moment(), step(), moment()
+    departures = manifest_of(server.directory).timeline.departures
+    for departure, state in zip(departures[::2], states, strict=True):
+        assert [past_of(server, db, departure.time) for db in (1, 0)] == state
+        assert [past_of(server, db, departure.time - 1) for db in (0, 1)] == state
+    assert events(server.wire(1), "HISTORYDB") == [(b"", 1, b"swap", 0)] * 3
 
 
 def test_no_time_around_a_move_shows_a_db_empty_or_half_copied(make_server):

@@ -4,6 +4,7 @@ import pytest
 
 from support.certificates import Certificates
 from support.differential import MIXED, VALKEY_ONLY, Workload
+from support.moving import make_large, worker_of
 from support.processes import HOST, REDIS, REDIS_7_2, VALKEY, wait_until
 from support.replication import (
     LIBRARY,
@@ -16,6 +17,7 @@ from support.replication import (
     state,
     syncs,
 )
+from support.resp import encode
 
 ACROSS = [
     "SELECT 2", "SET moved 1", "MOVE moved 3", "SET copied 2 EX 1000", "COPY copied copied DB 5",
@@ -57,6 +59,25 @@ def test_it_follows(make_server, server, program, diskless):
     master("FLUSHALL"), write(master, seed=3, count=100)
     assert_same(master, replica)
     assert syncs(master) == (1, 1)
+
+
+@pytest.mark.parametrize("program", [REDIS, False])
+def test_a_swap_of_placements_reaches_a_replica_in_order(make_server, server, master, program):
+    replica = make_server(real=program).start().wire()
+    make_large(master)
+    follow(replica, server.port)
+    writers = [server.wire(db) for db in (0, 1)]
+    for number in range(5):
+        for db, writer in enumerate(writers):
+            writer.socket.sendall(encode("RPUSH", "list", f"{db}:{number}") * 200)
+        assert master("SWAPDB 0 1") == "OK"
+    for writer in writers:
+        assert all(isinstance(writer.read(), int) for _ in range(1000))
+    assert master("SWAPDB 1 0") == master("SWAPDB 0 1") == "OK"
+    assert master("WAIT 1 0") == 1
+    assert everything(replica) == everything(master)
+    assert worker_of(server, 0) == 1
+    assert syncs(master) == (1, 0)
 
 
 @every_server

@@ -23,7 +23,7 @@ def main():
     stand_ins.install()
     from simulation import faults, internals, operations, scenario
 
-    topics = [*operations.topics(), scenario.TENANTS, scenario.MOVES, scenario.MOVES_WITHOUT_LOG]
+    topics = [*operations.topics(), *scenario.TOPICS]
     options = _parse_arguments(faults.FAULTS, topics, internals.BUGS)
     internals.prepare()
     if options.bug:

@@ -16,6 +16,7 @@ from shardkv.ipc.messages import SwitchLog
 from shardkv.ipc.scoreboard import SUPERVISOR_VERSION, Scoreboard
 from shardkv.proxy.event_order import EventOrder
 from shardkv.worker.arrival import Arrival
+from shardkv_supervisor import swaps
 from shardkv_supervisor.children.forking import Fork
 from shardkv_supervisor.launch import serve
 from shardkv_supervisor.persistence.recovery import Recovery
@@ -40,6 +41,10 @@ def prepare():
         if isinstance(value, type) and value.__module__ == module.__name__
     )
     gc.freeze()
+
+
+def swap_small_dbs_by_placement():
+    swaps.LEAST_SIZE = 0
 
 
 def run_supervisor(arguments):
@@ -142,6 +147,12 @@ def forget_new_shards_logs():
 def switch_before_the_copy_is_synced():
     """The manifest gives a db to a worker whose log may not have it on the disk."""
     Arrival._sync = lambda self: trio.lowlevel.checkpoint()
+
+
+@bug
+def count_swaps_before_their_commit():
+    """A load repeats a logged swap, though the manifest still has the old placement."""
+    _replace_everywhere("is_uncommitted_swap", lambda *arguments: False)
 
 
 @bug

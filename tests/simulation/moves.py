@@ -109,7 +109,7 @@ def play_without_the_log(directory, rounds):
         mover = Mover(server, lambda has_struck=has_struck: not has_struck)
         writer = _Writer(versions, mover)
         kernel.sleep(kernel.between(0.001, 0.1))
-        _strike(server)
+        strike(server)
         has_struck.append(True)
         assert kernel.wait(lambda writer=writer: writer.is_done, 2 * PATIENCE), "a move never ends"
         server.wait_until_settled()
@@ -146,8 +146,9 @@ def _write(db, version):
     return value
 
 
-def _strike(server):
+def strike(server, before=lambda: None):
     wait_for_a_bad_moment()
+    before()
     if random.random() < 0.6:
         victim = random.choice(server.workers())
         kernel.note(f"kills {victim.name}")

@@ -234,6 +234,12 @@ def swap(session, other):
     return Operation(session.named("SWAPDB", other), [("SWAPDB", db, other)], effect)
 
 
+@operation(0.5, "swaps")
+def swap_alone(session):
+    """Outside a transaction, it can change the placement."""
+    return swap(session, session.other_db())
+
+
 @step(2, "messages")
 def publish(session, other):
     message = session.new_value()

@@ -4,6 +4,7 @@ from simulation.checks import CHECKS, Round
 from simulation.clients import PATIENCE, Client, Connection, History, Subscriber
 from simulation.descriptors import Stream
 from simulation.faults import FAULTS
+from simulation.internals import swap_small_dbs_by_placement
 from simulation.kernel import kernel
 from simulation.moves import Mover, play_without_the_log
 from simulation.operations import (
@@ -15,11 +16,15 @@ from simulation.operations import (
     read_everything,
 )
 from simulation.server import Server
+from simulation.swaps import swap_without_the_log
 from simulation.tenants import NAMES, Operator
 
 TENANTS = "tenants"  # As a topic, it gives every seed tenants.
 MOVES = "moves"
 MOVES_WITHOUT_LOG = "moves-without-log"
+SWAPS = "swaps"
+SWAPS_WITHOUT_LOG = "swaps-without-log"
+TOPICS = [TENANTS, MOVES, MOVES_WITHOUT_LOG, SWAPS_WITHOUT_LOG]  # Besides those of operations.
 random = kernel.random
 
 
@@ -28,6 +33,11 @@ def play(directory, rounds, fault_names, topic):
     kernel.stall_chance = random.choice([0.002, 0.01, 0.05])
     Stream.capacity = random.choice([128, 4096, Stream.capacity])
     kernel.note(f"sockets hold {Stream.capacity} bytes; {kernel.stall_chance:.1%} of calls stall")
+    if topic in (SWAPS, SWAPS_WITHOUT_LOG) or random.random() < 0.5:
+        swap_small_dbs_by_placement()
+    if topic == SWAPS_WITHOUT_LOG:
+        swap_without_the_log(directory, rounds)
+        return
     if topic == MOVES_WITHOUT_LOG:
         play_without_the_log(directory, rounds)
         return
@@ -70,7 +80,8 @@ def _play_round(server, fault, topic, model, operators):
     slow = random.choice([kernel.tester, *server.processes()])
     slow.stall_chance = 0.2  # its messages pile up, and others overtake them
     movers = []
-    if topic == MOVES and fault is not FAULTS["stick_a_worker"]:  # It must know where dbs are.
+    has_moves = topic == MOVES or (topic == SWAPS and random.random() < 0.15)
+    if has_moves and fault is not FAULTS["stick_a_worker"]:  # It must know where dbs are.
         movers.append(Mover(server, lambda: not all(each.is_done for each in clients), operators))
     fault.strike(server)
     everyone = clients + operators + movers

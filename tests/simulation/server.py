@@ -117,5 +117,7 @@ class Server:
     def _check_log_record(self, record):
         text = logging.Formatter().format(record).replace(str(self.directory), "DIR")
         kernel.note(f"logs: {text}")
+        if "have exchanged workers" in text:
+            kernel.seen["swap by placement"] += 1
         if record.exc_info:
             kernel.fail(f"{kernel.process.name} logged an exception: {text}")

@@ -48,12 +48,20 @@ def test_without_the_log_a_db_that_moves_stays_whole():
     assert "seen: move of a db" in run.stdout
 
 
+@pytest.mark.parametrize("topic", ["swaps", "swaps-without-log"])
+def test_the_promises_hold_while_dbs_exchange_workers(topic):
+    run = simulate(f"--seeds 2 --topic {topic} --seen")
+    assert run.returncode == 0, run.stdout
+    assert "seen: swap by placement" in run.stdout
+
+
 @pytest.mark.parametrize(
     ("bug", "fault", "topic", "symptom"),
     [
         ("forget_half_read_message", "nothing", "holds", "hangs|link that cannot be read"),
         ("log_parts_of_holds_unmarked", "kill_everything", "holds", "no order of the operations"),
         ("leave_logs_unsynced", "cut_the_power", "keys", "no order of the operations"),
+        ("count_swaps_before_their_commit", "kill_everything", "swaps", "no order of the"),
         ("ignore_news_of_shared_state", "nothing", "shared", "no order of the operations"),
         ("deliver_events_as_they_come", "nothing", "messages", "overtook"),
     ],

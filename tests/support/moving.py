@@ -1,5 +1,8 @@
 """Moving dbs between the workers of a real server."""
 
+import random
+
+from shardkv_supervisor.swaps import LEAST_SIZE
 from support.disks import manifest_of
 from support.processes import wait_until
 
@@ -14,6 +17,11 @@ def move_tenant(wire, name, worker):
 
 def worker_of(server, db):
     return manifest_of(server.directory).placement[db]
+
+
+def make_large(wire):
+    """So that a SWAPDB of its db with another worker's changes the placement."""
+    assert wire("SET", "large", random.Random(0).randbytes(LEAST_SIZE)) == "OK"
 
 
 class SlowMove:

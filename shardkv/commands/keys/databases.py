@@ -169,7 +169,7 @@ def swapdb(call: Call) -> None:
     first = parse_int_between(call.args[0], -_INT32, _INT32 - 1, b"ERR invalid first DB index")
     second = _parse_db(call, call.args[1], b"ERR invalid second DB index")
     first = call.namespace.dbs.db_at(first)
-    if first != second:
+    if first != second and not context.peers.swap_by_placement(call.command, first, second):
         context.invoke(first, SWAP_DBS, first, second)
     call.logged = True
     call.reply.ok()

@@ -4,7 +4,9 @@ from typing import Final
 
 END_OF_BASE: Final = b"end"  # It marks the last batch of a base that is made of commands.
 JOINING: Final = b"joining"  # It marks the batches in which a db that was `off` is logged whole.
+EVERY_SWAP: Final = 1 << 60  # In place of a shard's count of swaps, where all of them count.
 _COMMITTED: Final = b"committed "
+_SWAP: Final = b"swap "
 
 
 def hold_annotation(hold_id: str, workers: list[int]) -> bytes:
@@ -28,6 +30,15 @@ def commit_annotation(hold: bytes) -> bytes:
 def hold_shown_by(annotation: bytes) -> bytes:
     """For a part and for its stand-in alike, the hold's own note."""
     return annotation.removeprefix(_COMMITTED)
+
+
+def swap_annotation(number: int) -> bytes:
+    """The note on a SWAPDB that counts once the manifest has so many swaps for its shard."""
+    return _SWAP + b"%d" % number
+
+
+def is_uncommitted_swap(annotation: bytes, swaps: int) -> bool:
+    return annotation.startswith(_SWAP) and int(annotation.removeprefix(_SWAP)) > swaps
 
 
 def continuation_annotation(log_name: str, size: int) -> bytes:

@@ -4,7 +4,7 @@ from typing import Final, final
 
 from mypy_extensions import i64
 
-from shardkv.formats.aof.annotations import JOINING
+from shardkv.formats.aof.annotations import EVERY_SWAP, JOINING, is_uncommitted_swap
 from shardkv.formats.aof.batches import BatchReader, read_stamp
 from shardkv.formats.errors import FormatError, quote
 from shardkv.formats.source import Source
@@ -41,7 +41,7 @@ class LogSurvey:
     The clock may have been set back, so earlier times may follow. A cut is still a real state.
     """
 
-    def __init__(self, until: int, floor: int) -> None:
+    def __init__(self, until: int, floor: int, swaps: int = EVERY_SWAP) -> None:
         self.landmarks: list[Landmark] = []
         self.cut: int | None = None
         self.end: int = 0  # Where the last whole batch ends.
@@ -49,11 +49,14 @@ class LogSurvey:
         self.is_of_format_1 = False  # Then an effect on one db may read another, as MOVE does.
         self._until: i64 = until
         self._floor: i64 = floor
+        self._swaps = swaps
 
     def read(self, source: Source) -> None:
         """If it raises FormatError, the attributes describe all that precedes the damage."""
         reader = BatchReader(source)
         while (body := reader.next()) is not None:
+            if is_uncommitted_swap(reader.annotation, self._swaps):
+                return
             start, self.end = self.end, reader.sound_size
             time = read_stamp(reader.stamp)[1]
             if not time and len(body):
