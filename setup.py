@@ -32,8 +32,8 @@ COMPILED = {
     " links output_buffer peer_stats poller replicator_link supervisor_link tenant_buffers",
     "proxy": "acceptor connection event_order load_shedding proxy replicated_messages tls"
     " topics worker_links",
-    "worker": "applier connections control_queue feeds lent_trackers log_membership log_writer"
-    " peers proxy_link replica_waits replication status worker",
+    "worker": "applier connections control_queue direct_links feeds lent_trackers log_membership"
+    " log_writer peers proxy_link replica_waits replication status worker",
 }
 # What the replicator's turns run, in supervisor/.
 COMPILED_IN_SUPERVISOR = {

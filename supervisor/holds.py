@@ -12,7 +12,7 @@ the holds waiting can serve several in a row, and need not be caught again for e
 
 The worker whose client asked is the *driver*. It runs the command, and has each step on another
 worker's db forwarded there. Then every worker that wrote logs its part, or all take theirs back
-(persistence/commits.py). A MOVE from worker 0 to worker 1:
+(persistence/commits.py). A MOVE from worker 0 to worker 1, with the log on:
 
     worker 0 (driver)            supervisor                 worker 1
       WantHold  -------------->  claims both

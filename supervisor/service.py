@@ -359,6 +359,8 @@ class Service:
                     in_task(self._holds.extend, child, message)
                 case m.WantSwap():
                     in_task(self._swaps.run_for, child, message)
+                case m.LinkWorkers():
+                    self._fleet.pass_on(message, child.take_descriptor())
                 case m.Forward():
                     self._holds.forward(child, message)
                 case m.SyncLogs():

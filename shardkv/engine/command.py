@@ -40,6 +40,7 @@ RUNS_QUEUE: Final = 1 << 21  # EXEC: the gates judge it by the commands that are
 HEALTH_CHECK: Final = 1 << 22  # PING: it fails while writes are refused, so that monitors notice.
 LOGS_IN: Final = 1 << 24  # It may take the client into a tenant, which only the proxy does.
 HOST_ONLY: Final = 1 << 25  # It follows from `Command.in_tenant`.
+TRIES_DIRECTLY: Final = 1 << 29  # MOVE: it runs without a hold, and is `unserved` if it needs one.
 REPLICATES: Final = 1 << 30  # Its client becomes a replica.
 _ALWAYS: Final = 1 << 26  # Every command has it, so that a mask can select them all.
 

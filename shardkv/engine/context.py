@@ -79,6 +79,13 @@ class ServerContext:
             raise ReplyError(OUT_OF_REACH)
         return procedure.result_from(self.peers.invoke(db, procedure.name, args))
 
+    def invoke_directly(
+        self, db: int, procedure: Procedure[Result, *Args], *args: *Args
+    ) -> Result | None:
+        """Run one on another worker without a hold, or give None. See worker/direct_links.py."""
+        result: Result | None = self.peers.invoke_directly(db, procedure.name, args)
+        return result
+
     def invoke_proxy(self, procedure: Procedure[Result, *Args], *args: *Args) -> Result:
         if self.number == PROXY_NUMBER:
             result: Result = IMPLEMENTATIONS[procedure.name](self, *args)

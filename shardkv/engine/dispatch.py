@@ -38,6 +38,7 @@ from shardkv.engine.command import (
     RUNS_QUEUE,
     SERVER,
     SKIP_SLOWLOG,
+    TRIES_DIRECTLY,
     WRITE,
 )
 from shardkv.engine.context import ServerContext
@@ -98,7 +99,7 @@ def execute(call: Call, name: bytes, args: list[bytes]) -> i64:
         ):
             call.reach = command.reach(call, client.db, args)
             for index in call.reach:
-                if not context.owns(index):
+                if not context.owns(index) and not command.flags & TRIES_DIRECTLY:
                     return NEEDS_HOLD
     elif command.scope == SERVER:
         return FOR_SERVER

@@ -46,6 +46,7 @@ class Procedure(Generic[Result, *Args]):
 # Steps of a command, on the worker that owns a db. The first `int` is that db.
 EXISTS: Final[Procedure[bool, int, bytes]] = Procedure("exists")
 PLACE: Final[Procedure[None, int, bytes, bytes]] = Procedure("place")
+PLACE_IF_ABSENT: Final[Procedure[bool | None, int, int, bytes, bytes]] = Procedure("offer")
 SWAP_DBS: Final[Procedure[None, int, int]] = Procedure("swap dbs")
 PACK_DB: Final[Procedure[tuple[bytes, int, int], int, int]] = Procedure("pack db", True)
 CLEAR_DB: Final[Procedure[None, int, int, int]] = Procedure("clear db")

@@ -93,6 +93,10 @@ class Peers:
     def invoke(self, db: int, name: str, args: Any) -> Any:
         raise ReplyError(OUT_OF_REACH)
 
+    def invoke_directly(self, db: int, name: str, args: Any) -> Any:
+        """Like `invoke`, but with no hold. None means that it has not run."""
+        return None
+
     def invoke_proxy(self, name: str, args: Any) -> Any:
         raise ReplyError(_ALONE)
 

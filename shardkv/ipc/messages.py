@@ -235,6 +235,24 @@ class Release(NamedTuple):
     seconds: float = 0.0  # since all the workers had paused, or 0 if the hold has given up
 
 
+# A step without a hold. worker/direct_links.py has the protocol.
+
+
+class LinkWorkers(NamedTuple):
+    """It comes with a descriptor, which the supervisor passes on to that worker."""
+
+    worker: int
+
+
+class DirectStep(NamedTuple):
+    """From one worker to another. The Answer's value is None if it is declined."""
+
+    deadline: int  # Nanoseconds on the monotonic clock.
+    procedure: str
+    args: Sequence[Any]
+    now: int  # As in a Step.
+
+
 # A worker's files. Paths are absolute.
 
 

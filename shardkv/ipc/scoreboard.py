@@ -30,6 +30,7 @@ RUNNING: Final = 9  # `ServerContext.running`, or 0 between turns
 LOANS_TAKEN: Final = 10  # how many sockets it has received
 PLAIN_SIZE: Final = 11  # What MEMORY would be without compression.
 BUSY_TENANT: Final = 13  # whose script it is, while the state is BUSY
+STEP_TAKEN: Final = 16  # the deadline of the last step that another worker asked for directly
 
 # Figures that the proxy has too, as worker -1, in the row that starts with the cells above.
 FED_AT: Final = 12  # The stamp of its last writes for the replicator.
@@ -44,7 +45,7 @@ BUSY: Final = 3
 EXITING: Final = 4  # to be rid of a stuck script
 STATE_NAMES: Final = ("down", "loading", "ready", "busy", "down")
 
-_ROW: Final = 16  # a whole number of cache lines, so that writers do not share one
+_ROW: Final = 24  # a whole number of cache lines, so that writers do not share one
 _MARKS: Final = 4096  # a power of two
 
 

@@ -12,6 +12,7 @@ from shardkv.net.connection_state import ConnectionState
 from shardkv.net.connection_table import ConnectionTable
 from shardkv.net.peer_stats import ScoreboardPeers
 from shardkv.store.execution_context import ExecutionContext
+from shardkv.worker.direct_links import DirectLinks
 from shardkv.worker.proxy_link import ProxyLink
 
 TAKEN_BY_SCRIPT: Final = 0  # In place of a ticket, for a hold that a script took half-way.
@@ -33,6 +34,7 @@ class WorkerPeers(ScoreboardPeers):
         self._shared = shared
         self._connections = connections
         self._supervisor = connections.supervisor
+        self.direct = DirectLinks(number, connections.poller, self._supervisor.link, scoreboard)
         self._proxy = proxy
         self._execution = execution
         self._askers: dict[int, ConnectionState] = {}  # By the ticket of the hold they wait for.
@@ -104,6 +106,11 @@ class WorkerPeers(ScoreboardPeers):
 
     def invoke(self, db: int, name: str, args: Any) -> Any:
         return self._forward(self.placement[db], name, args)
+
+    def invoke_directly(self, db: int, name: str, args: Any) -> Any:
+        if db in self.frozen:
+            return None
+        return self.direct.ask(self.placement[db], name, args, self._execution.now)
 
     def invoke_proxy(self, name: str, args: Any) -> Any:
         self._proxy.send_results()  # A client must not hear what happened before it listened.

@@ -17,11 +17,13 @@ from shardkv.ipc.messages import (
     Change,
     Changes,
     Closed,
+    DirectStep,
     FetchedPushes,
     Handover,
     HungUp,
     Invoke,
     LentClients,
+    LinkWorkers,
     Notify,
     Pause,
     PushesHeld,
@@ -124,6 +126,8 @@ class Worker(EventLoop):
             self.supervisor.catch_up()  # Requests may have come with those changes.
 
     def before_requests(self) -> None:
+        if self.peers.direct.steps:
+            self.peers.direct.serve(self._take_direct_step)
         if self.context.keyspace.ready:
             serve_waiters(self.context)
 
@@ -173,6 +177,8 @@ class Worker(EventLoop):
             super().handle_supervisor(message)
         elif isinstance(message, Step):
             self._take_step(message)
+        elif isinstance(message, LinkWorkers):
+            self.peers.direct.accept(self.supervisor.link.take_descriptor())
         elif isinstance(message, Release) and self.control.take_pauses(message.pause):
             self.answer(message.pause)  # The hold has given up before this worker could pause.
         else:
@@ -253,6 +259,17 @@ class Worker(EventLoop):
         value, error = self.run_procedure(step.procedure, step.args)
         execution.replaying, execution.writing = replaying, writing
         self.answer(step.ticket, value, error, self._proxy.take_events(earlier))
+
+    def _take_direct_step(self, step: DirectStep) -> Answer:
+        execution = self.context.keyspace.execution
+        if execution.is_suspended or self.peers.holding:
+            return Answer(0)
+        now, execution.now = execution.now, step.now
+        value, error = self.run_procedure(step.procedure, step.args)
+        execution.now = now
+        self.log_writer.move_log.write()
+        self.status.publish_if_changed()
+        return Answer(0, value, error)
 
     def _turn_inside_script(self) -> None:
         keyspace = self.context.keyspace

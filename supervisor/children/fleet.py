@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -16,7 +17,7 @@ from shardkv.engine.registry import ALL_COMMANDS
 from shardkv.engine.shared_state import FLEET, PLACEMENT, SharedState
 from shardkv.engine.stats.sample import running_db
 from shardkv.engine.surroundings import RUNNING_DB_BITS
-from shardkv.ipc.messages import Attach, Change, Start
+from shardkv.ipc.messages import Attach, Change, LinkWorkers, Start
 from shardkv.ipc.scoreboard import (
     RUNNING,
     STATE,
@@ -186,6 +187,12 @@ class Fleet:
 
     def living_workers(self) -> list[Child]:
         return [self.children[number] for number in self.workers if number in self.children]
+
+    def pass_on(self, message: LinkWorkers, descriptor: int) -> None:
+        if descriptor >= 0 and message.worker in self.children:
+            self.children[message.worker].send(message, descriptor)
+        elif descriptor >= 0:
+            os.close(descriptor)
 
     def share(self, topic: str, key: bytes | None, value: Any) -> None:
         self.shared.apply(topic, key, value)

@@ -16,6 +16,7 @@ from shardkv.ipc.messages import SwitchLog
 from shardkv.ipc.scoreboard import SUPERVISOR_VERSION, Scoreboard
 from shardkv.proxy.event_order import EventOrder
 from shardkv.worker.arrival import Arrival
+from shardkv.worker.direct_links import DirectLinks
 from shardkv_supervisor import swaps
 from shardkv_supervisor.children.forking import Fork
 from shardkv_supervisor.launch import serve
@@ -32,6 +33,7 @@ def prepare():
     """Do once what every seed would otherwise repeat."""
     load_commands()
     Fork.__init__ = _fork
+    _count_direct_steps()
     _replace_everywhere("start_stand_in_thread", lambda stand_in: None)  # No script gets stuck.
     _replace_everywhere("free_memory", lambda: machine.free_memory)
     hash_in_order_of_use(
@@ -64,6 +66,17 @@ def _fork(self, main, kept):
     inherited = kernel.process.descriptors
     child.descriptors = {fd: inherited[fd].retain() for fd in kept if fd in inherited}
     self.pid, self.returncode = child.pid, None
+
+
+def _count_direct_steps():
+    ask = DirectLinks.ask
+
+    def ask_and_count(*arguments):
+        result = ask(*arguments)
+        kernel.seen["declined step" if result is None else "direct step"] += 1
+        return result
+
+    DirectLinks.ask = ask_and_count
 
 
 def _server_modules():
@@ -153,6 +166,18 @@ def switch_before_the_copy_is_synced():
 def count_swaps_before_their_commit():
     """A load repeats a logged swap, though the manifest still has the old placement."""
     _replace_everywhere("is_uncommitted_swap", lambda *arguments: False)
+
+
+@bug
+def take_steps_that_were_given_up():
+    """A worker runs a direct step after its deadline, when the asker has gone on without it."""
+    serve = DirectLinks.serve
+
+    def serve_however_late(self, run):
+        self.steps = [(link, step._replace(deadline=1 << 62)) for link, step in self.steps]
+        serve(self, run)
+
+    DirectLinks.serve = serve_however_late
 
 
 @bug

@@ -234,7 +234,7 @@ def swap(session, other):
     return Operation(session.named("SWAPDB", other), [("SWAPDB", db, other)], effect)
 
 
-@operation(0.5, "swaps")
+@operation(0.15, "swaps")  # With many at once, the search for an order would give up.
 def swap_alone(session):
     """Outside a transaction, it can change the placement."""
     return swap(session, session.other_db())

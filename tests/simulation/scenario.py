@@ -23,8 +23,10 @@ TENANTS = "tenants"  # As a topic, it gives every seed tenants.
 MOVES = "moves"
 MOVES_WITHOUT_LOG = "moves-without-log"
 SWAPS = "swaps"
+HOLDS_WITHOUT_LOG = "holds-without-log"  # No fault may then lose data, and MOVE needs no hold.
 SWAPS_WITHOUT_LOG = "swaps-without-log"
-TOPICS = [TENANTS, MOVES, MOVES_WITHOUT_LOG, SWAPS_WITHOUT_LOG]  # Besides those of operations.
+# Besides those of operations.
+TOPICS = [TENANTS, MOVES, MOVES_WITHOUT_LOG, SWAPS_WITHOUT_LOG, HOLDS_WITHOUT_LOG]
 random = kernel.random
 
 
@@ -42,12 +44,15 @@ def play(directory, rounds, fault_names, topic):
         play_without_the_log(directory, rounds)
         return
     # These are drawn before the server runs, so that a change to its code does not change them.
-    names = fault_names or list(FAULTS)
+    names, settings = fault_names or list(FAULTS), _draw_settings()
+    if topic == HOLDS_WITHOUT_LOG:
+        names, topic = ["nothing", "stick_a_worker"], random.choice(["holds", "holds", MOVES])
+        settings |= {"appendonly": "no", "save": "3600 1"}  # So there is a manifest to read.
     plan = random.choices(names, [FAULTS[name].weight for name in names], k=rounds)
     has_tenants = topic == TENANTS or (topic in (None, MOVES) and random.random() < 0.5)
     used_dbs = set()
     operators = [Operator(name, used_dbs) for name in NAMES if has_tenants]
-    server = Server(directory, _draw_settings())
+    server = Server(directory, settings)
     server.start()
     server.wait_until_settled()
     with Connection() as connection:

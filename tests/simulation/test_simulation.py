@@ -55,6 +55,12 @@ def test_the_promises_hold_while_dbs_exchange_workers(topic):
     assert "seen: swap by placement" in run.stdout
 
 
+def test_the_promises_hold_where_a_move_needs_no_hold():
+    run = simulate("--seeds 2 --topic holds-without-log --seen")
+    assert run.returncode == 0, run.stdout
+    assert "seen: direct step" in run.stdout
+
+
 @pytest.mark.parametrize(
     ("bug", "fault", "topic", "symptom"),
     [
@@ -62,6 +68,7 @@ def test_the_promises_hold_while_dbs_exchange_workers(topic):
         ("log_parts_of_holds_unmarked", "kill_everything", "holds", "no order of the operations"),
         ("leave_logs_unsynced", "cut_the_power", "keys", "no order of the operations"),
         ("count_swaps_before_their_commit", "kill_everything", "swaps", "no order of the"),
+        ("take_steps_that_were_given_up", "nothing", "holds-without-log", "no order of the"),
         ("ignore_news_of_shared_state", "nothing", "shared", "no order of the operations"),
         ("deliver_events_as_they_come", "nothing", "messages", "overtook"),
     ],

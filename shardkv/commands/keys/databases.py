@@ -4,7 +4,8 @@ from typing import Final
 
 from shardkv.engine.argspec import ALL_DBS, dbs_at, destination_db, destination_db_after
 from shardkv.engine.call import Call
-from shardkv.engine.command import FAST, GROWS, OWN, WRITE
+from shardkv.engine.command import FAST, GROWS, OWN, TRIES_DIRECTLY, WRITE
+from shardkv.engine.conditions import LIMITED, RESTRICTED
 from shardkv.engine.context import ServerContext
 from shardkv.engine.events.tracked_keys import EVERY_DB
 from shardkv.engine.keyspec import key
@@ -15,6 +16,7 @@ from shardkv.engine.procedures import (
     FLUSH_OWNED,
     PACK_DB,
     PLACE,
+    PLACE_IF_ABSENT,
     SWAP_DBS,
 )
 from shardkv.engine.registry import Family
@@ -37,6 +39,7 @@ server_command: Final = Family("server", "keyspace")
 
 _SAME: Final = b"ERR source and destination objects are the same"
 _INT32: Final = 1 << 31
+_LARGEST_DIRECT: Final = 1 << 16  # The bytes of a key that moves without a hold.
 
 
 def _parse_db(call: Call, text: bytes, error: bytes = b"") -> int:
@@ -47,7 +50,7 @@ def _parse_db(call: Call, text: bytes, error: bytes = b"") -> int:
     "MOVE key db",
     "Moves a key to another db, unless it exists there.",
     arity=3,
-    flags=WRITE | FAST,
+    flags=WRITE | FAST | TRIES_DIRECTLY,
     keys=key("RW access update"),
     dbs=destination_db(2),
 )
@@ -57,6 +60,9 @@ def move(call: Call) -> None:
     target = _parse_db(call, call.args[1])
     if target == call.db.index:
         raise ReplyError(_SAME)
+    if call.may_block and not context.owns(target) and not context.peers.holding:
+        call.unserved = not _move_directly(call, name, target)
+        return
     movable = call.db.exists(name) and not context.invoke(target, EXISTS, target, name)
     moves = context.keyspace.moves
     if movable and (moves.wants(call.db.index) or (context.owns(target) and moves.wants(target))):
@@ -83,6 +89,59 @@ def move(call: Call) -> None:
         if context.owns(target):
             log_entry(moves, target, entry)
     call.reply.integer(1)
+
+
+def _move_directly(call: Call, name: bytes, target: int) -> bool:
+    """Offer the key to another worker in one step. False if that takes a hold after all."""
+    context, db = call.context, call.db
+    if not _is_unobserved(context, db) or call.namespace.is_monitored:
+        return False
+    if db.footprint(name) > _LARGEST_DIRECT:
+        return False
+    entry = db.peek(name)
+    placed: bool | None = False
+    if entry is not None:
+        moves = context.keyspace.moves
+        if moves.wants(db.index):
+            moves.require_room(len(name) + EFFECT_OVERHEAD)
+        tenant: int = db.tenant
+        offer = (target, tenant, name, pack_entry(entry))
+        placed = context.invoke_directly(target, PLACE_IF_ABSENT, *offer)
+        if placed is None:
+            return False
+        if placed:
+            db.take(name, b"move_from")
+            moves.record(db.index, b"DEL", [name])
+    call.reply.integer(1 if placed else 0)
+    return True
+
+
+@PLACE_IF_ABSENT.implement
+def _place_if_absent(
+    context: ServerContext, index: int, tenant: int, name: bytes, packed_keys: bytes
+) -> bool | None:
+    """None declines. A hold then waits for whatever is in the way, or gives its error."""
+    db = context.keyspace.by_index[index]
+    if db is None or db.tenant != tenant or not _is_unobserved(context, db):
+        return None
+    budget = context.eviction.budget_of(index)
+    if budget is not None and budget.is_full():
+        return None
+    if db.is_live(name):
+        return False
+    _place(context, index, packed_keys, b"move_to")
+    return True
+
+
+def _is_unobserved(context: ServerContext, db: Database) -> bool:
+    """Whether a write now needs no log, feed or push, which only a hold keeps in step."""
+    return not (
+        context.keyspace.journal.enabled
+        or db.observer.event_classes
+        or db.observer.tracking
+        or db.keeps_keys
+        or context.mode & ~(LIMITED | RESTRICTED)
+    )
 
 
 @command(
