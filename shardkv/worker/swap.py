@@ -90,9 +90,9 @@ def _part_of(context: ServerContext) -> SwapPart:
 
 @SURVEY_DB.implement
 def _survey(context: ServerContext, index: int) -> tuple[int, list[bytes]]:
-    """Its bytes in memory, and the keys that blocked clients wait for."""
+    """Its size without compression, and the keys that blocked clients wait for."""
     db = context.keyspace.database(index)
-    return db.used_memory(), list(db.waiters)
+    return db.plain_size(), list(db.waiters)
 
 
 @HAS_ANY.implement

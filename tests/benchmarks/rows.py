@@ -73,8 +73,7 @@ def all_rows(shardkv, seconds):
     yield Row("speed", "Connect, SELECT, GET, close", "µs", s.short_connection)
     yield Row("speed", "LPUSH to a waiting BRPOP", "µs CPU", s.cpu_per_wakeup)
     yield Row("speed", "SET at maxmemory", "µs CPU", s.cpu_at_memory_limit)
-    move = partial(cpu_per_command, workload=MOVE_ACROSS_WORKERS, seconds=seconds)
-    yield Row("speed", MOVE_ACROSS_WORKERS.name, "µs CPU", move)
+    yield Row("speed", MOVE_ACROSS_WORKERS.name, "µs CPU", s.cpu_per_move)
 
     shapes = {
         "String, 16 + 32 bytes": small_strings,

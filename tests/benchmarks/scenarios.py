@@ -72,6 +72,17 @@ def short_connection(contender):
         return statistics.median(_seconds(visit) for _ in range(3000)) * 1e6
 
 
+def cpu_per_move(contender, keys=5000):
+    """A command's share of SET and MOVE, from one client that waits for each reply."""
+    with contender.running() as server:
+        pipe = connect(server)
+        before = server.cpu_seconds()
+        for number in range(keys):
+            pipe("SET", f"key:{number}", "value")
+            pipe("MOVE", f"key:{number}", 1)
+        return (server.cpu_seconds() - before) / (2 * keys) * 1e6
+
+
 def cpu_per_wakeup(contender, workers=16, rounds=500):
     """For a job that is pushed to a consumer who is already waiting."""
     with contender.running() as server:

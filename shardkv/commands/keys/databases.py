@@ -96,7 +96,7 @@ def _move_directly(call: Call, name: bytes, target: int) -> bool:
     context, db = call.context, call.db
     if not _is_unobserved(context, db) or call.namespace.is_monitored:
         return False
-    if db.footprint(name) > _LARGEST_DIRECT:
+    if db.footprint(name) + db.saved_on(name) > _LARGEST_DIRECT:
         return False
     entry = db.peek(name)
     placed: bool | None = False
