@@ -85,6 +85,13 @@ def test_a_command_can_be_called_from_anywhere(lua, body):
     assert lua.commands == [[b"x", b"1"]]
 
 
+@pytest.mark.parametrize("name", ["call", "pcall"])
+def test_a_call_without_words_does_not_leave_the_script_for_the_next_one(lua, name):
+    assert b"at least one argument" in lua(f"return redis.{name}()")
+    assert lua(f"pcall(redis.{name}) redis.call('x') return 1") == b":1\r\n"
+    assert (lua("return 2"), lua.commands) == (b":2\r\n", [[b"x"]])
+
+
 def test_a_script_seems_to_run_in_luas_main_thread(lua):
     assert lua.text("tostring(coroutine.running())") == b"nil"
     assert lua.text("type(coroutine.wrap(coroutine.running)())") == b"thread"

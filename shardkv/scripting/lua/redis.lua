@@ -36,12 +36,13 @@ end
 -- then reads the arguments from a table one by one:
 -- - in a script's own coroutine, or under a C function such as table.sort, where no yield gets out;
 -- - if Python's copies of the arguments could exceed the memory limit, as they can when all are one
---   Lua string. No string is larger than the whole Lua state, which gives a cheap bound.
+--   Lua string. No string is larger than the whole Lua state, which gives a cheap bound;
+-- - if there are no arguments, since Python would take a lone COMMAND for the script's result.
 local function caller(raises)
   return function(...)
     local count = select("#", ...)
     if is_main[running()] and isyieldable()
-      and count <= MOST_AT_ONCE and count * gcinfo() <= LIMIT_IN_KB then
+      and count > 0 and count <= MOST_AT_ONCE and count * gcinfo() <= LIMIT_IN_KB then
       return reply(raises, yield(COMMAND, ...))
     end
     return reply(raises, host.call_listed({ ... }, count))
