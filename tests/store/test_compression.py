@@ -8,6 +8,7 @@ import pytest
 
 from shardkv.store.compression.dictionary import Dictionary, plain_size, train
 from shardkv.store.snapshot import Snapshot, release
+from shardkv.store.table.table import Table
 from shardkv.store.types.unpack import as_collection
 from support import realistic
 from support.local import LocalServer
@@ -208,6 +209,27 @@ def test_a_collection_that_is_read_again_and_again_is_expanded(read):
     assert (db.saved_on(key) <= 0, r(read)) == (True, plain)
     server.advance(COLD), db.compressor.note_change(), settle(server, db)
     assert db.saved_on(key) > 0
+
+
+def test_a_key_is_found_after_a_walk_has_rewritten_it():
+    """Python has only one object for each key of one byte, and a table remembers the last one."""
+    table = Table()
+    table.put(b"a", b"first"), table.put(b"b", b"second")
+    table.enter(0), table.advance()
+    key = table.key()
+    table.rewrite(b"new", 0), table.advance()
+    assert (table.find(key), table.key(), table.data()) == (True, key, b"new")
+
+
+def test_a_collection_may_be_replaced_between_two_steps():
+    server, r, db = start()
+    fill(r, json_record, 5000), go_cold(server, db)
+    r("RPUSH", "key", *values(json_record, 5000)), server.keyspace.recount()
+    while db.saved_on(b"key") <= 0:
+        db.compress_some(takes_all=True)
+    pairs = [b"%040d" % n for n in range(20)]
+    r("DEL key"), r("HSET", "key", *pairs), go_cold(server, db)
+    assert r("HGETALL key") == pairs
 
 
 def test_a_snapshot_outlives_the_dictionary():

@@ -223,8 +223,9 @@ class Compressor:
         value = table.value() if table.find(key) else None
         self._recoder.effort_left -= 4 * PASSING_EFFORT
         self._finds_values = True
-        # A snapshot may be half way through a value that is shared.
-        if value is None or value.shared or not self._choose_direction(value, takes_all):
+        # The key may hold something else by now, and a snapshot may be half way through its value.
+        is_free = value is not None and value.has_parts() and not value.shared
+        if value is None or not is_free or not self._choose_direction(value, takes_all):
             self._next_part = 0
         else:
             saved = value.parts.saved

@@ -314,6 +314,7 @@ class Table(Cursor):
         key = self.key()
         self.put(key, content, self.deadline(), kind, self.clock())
         self.find(key)
+        self._sought = None  # Or a later `find` would trust a cursor that has since advanced.
 
     def remove(self, key: bytes) -> bool:
         if not self.find(key):
