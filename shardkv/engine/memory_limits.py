@@ -1,8 +1,8 @@
 """Keeps the data within `maxmemory`, `db-maxmemory` and each tenant's `maxmemory`.
 
-Near a limit a write first pays for some compression. It then evicts enough for itself.
- Any further excess is evicted in short slices between turns
-of the event loop. For `maxmemory`, the worker with the most evictable data does the evicting.
+Near a limit a write first pays for some compression. It then evicts enough for itself. Any further
+excess is evicted in short slices between turns of the event loop. For `maxmemory`, the worker with
+the most evictable data does the evicting.
 """
 
 from typing import Final

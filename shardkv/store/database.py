@@ -429,15 +429,6 @@ class Database:
                 self._expire_fields(key, value, _FIELD_BUCKETS_PER_STEP)
         return True
 
-    def defragment(self, originals: list[bytes]) -> Iterator[None]:
-        """Replace the small objects with copies, in steps. The caller frees `originals` last."""
-        table = self.table
-        at: i64 = 0
-        while at := table.relocate(at, originals):
-            yield
-        while at := table.slots.relocate(at, originals):
-            yield
-
     # Compression
 
     def compressor_if_due(self, coming: i64 = 0) -> Compressor | None:

@@ -9,7 +9,6 @@ from librt.vecs import append, pop, vec
 from mypy_extensions import i32, i64
 
 from shardkv.store.compression.parts import NO_PARTS
-from shardkv.store.table.relocation import relocate
 from shardkv.store.value import BYTES_OVERHEAD, NEVER, Value
 
 _BYTES_FREED_AT_ONCE: Final = 1 << 20
@@ -92,9 +91,6 @@ class Slots:
         twin._contents = self._contents.copy()
         twin._free = self._free[:]
         return twin
-
-    def relocate(self, start: i64, originals: list[bytes]) -> i64:
-        return relocate(self._contents, start, originals)
 
     def free_part(self, values: list[Value]) -> bool:
         """Empty some slots, appending their Values to `values`. True once none is left."""

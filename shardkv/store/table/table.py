@@ -36,7 +36,6 @@ from shardkv.store.table.bucket import (
 )
 from shardkv.store.table.deadlines import DeadlineIndex
 from shardkv.store.table.hashing import hash_of
-from shardkv.store.table.relocation import relocate
 from shardkv.store.table.resizing import divide, unite
 from shardkv.store.table.slots import Slots, free_batch_size, weight_of
 from shardkv.store.table.snapshot_cursor import SnapshotCursor
@@ -367,9 +366,6 @@ class Table(Cursor):
         twin.slots = self.slots.clone()
         twin.parts = self.parts.clone()
         return twin
-
-    def relocate(self, start: i64, originals: list[bytes]) -> i64:
-        return relocate(self._buckets, start, originals)
 
     def free_part(self, large_values: list[Value]) -> bool:
         """Free a part of a discarded table, and append its Values to the list. True once empty."""
