@@ -189,7 +189,7 @@ class Replayer:
         except ReplyError as error:
             raise _failure(name, args, error.text) from None
         call.reply.truncate(0)
-        db.compress_for(max(db.used_memory() - before, i64(0)))
+        db.compress_replayed(db.used_memory() - before)
         if call.failure is not None:
             raise _failure(name, args, call.failure)
 

@@ -15,7 +15,13 @@ from mypy_extensions import i64
 
 from shardkv.protocol.errors import WRONG_TYPE, ReplyError
 from shardkv.protocol.reply import Reply
-from shardkv.store.compression.compressor import SMALLEST_DB, Compressor, expand_whole
+from shardkv.store.compression.compressor import (
+    LARGEST_PAID_WRITE,
+    SMALLEST_DB,
+    STEP_EFFORT,
+    Compressor,
+    expand_whole,
+)
 from shardkv.store.compression.parts import NO_PARTS
 from shardkv.store.compression.recoder import SHORTEST_PART
 from shardkv.store.execution_context import AccessClock, ExecutionContext
@@ -451,15 +457,27 @@ class Database:
         return has_paid
 
     def compress_for(self, written: i64) -> None:
-        """Keep up with so many bytes of writes, where memory cannot wait for keys to go cold."""
+        """Keep up with so many bytes of writes, where memory cannot wait for keys to go cold.
+
+        It takes a few milliseconds at most, and so falls behind with a very large write.
+        """
         compressor = self.compressor_if_due()
         if compressor is not None and compressor.pay_for(written):
             self._note_change()
 
+    def compress_replayed(self, written: i64) -> None:
+        """Like `compress_for`, but it takes as long as it needs to keep up."""
+        while written > 0:
+            self.compress_for(min(written, i64(LARGEST_PAID_WRITE)))
+            written -= LARGEST_PAID_WRITE
+
     def compress_unfinished(self, value: Value) -> None:
-        """Call it now and then while a collection for `load` is being built."""
-        if value.has_parts() and (compressor := self.compressor_if_due(value.footprint())):
-            compressor.take_unfinished(value)
+        """Call it now and then while a collection is being built, which must then be loaded."""
+        size = value.footprint()
+        if size >= STEP_EFFORT and value.has_parts():
+            compressor = self.compressor_if_due(size)
+            if compressor is not None:
+                compressor.take_unfinished(value)
 
     def compress_all(self) -> Iterator[None]:
         """One whole pass over every key, in steps."""

@@ -6,6 +6,10 @@ import random
 
 import pytest
 
+from shardkv.formats.rdb.reader import RdbReader
+from shardkv.formats.rdb.writer import RdbWriter
+from shardkv.formats.source import source_of
+from shardkv.persistence.replay import Replayer
 from shardkv.store.compression.dictionary import Dictionary, plain_size, train
 from shardkv.store.snapshot import Snapshot, release
 from shardkv.store.table.table import Table
@@ -257,6 +261,54 @@ def test_a_db_at_its_limit_holds_twice_the_keys(policy):
         assert db.used_memory() < 3.1 * 2**20
         counts.append(db.size())
     assert counts[1] > 2 * counts[0]
+
+
+def add_records(r, command, records):
+    if command == "RPUSH":
+        r("RPUSH", "key", *records)
+    elif command == "XADD":
+        [r("XADD", "key", "*", "job", record) for record in records]
+    else:
+        pairs = [word for pair in enumerate(records) for word in pair]
+        r("MSET", *pairs) if command == "MSET" else r("HSET", "key", *pairs)
+
+
+def load_snapshot_of(db, now=0):
+    file = b"".join(iter(RdbWriter(Snapshot([db]), [], False, False).step, None))
+    server, r, loaded = start()
+    reader = RdbReader(source_of(file), server.keyspace.database, now)
+    while reader.step():
+        pass
+    return r, loaded
+
+
+@pytest.mark.parametrize(
+    ("command", "read"),
+    [("RPUSH", "LRANGE key 0 -1"), ("XADD", "XRANGE key - +"), ("HSET", "HVALS key")],
+)
+def test_a_large_collection_is_compressed_while_it_is_loaded(command, read):
+    _, r, db = start(compresses=False)
+    add_records(r, command, values(json_record, 15_000))
+    twin, loaded = load_snapshot_of(db)
+    assert ratio(loaded) > 2
+    assert sorted(twin(read)) == sorted(r(read))
+
+
+def test_a_large_collection_that_has_expired_is_not_kept_by_the_compressor():
+    _, r, db = start(compresses=False)
+    add_records(r, "RPUSH", values(json_record, 5000)), r("EXPIRE key 1")
+    _, loaded = load_snapshot_of(db, now=1 << 60)
+    assert (loaded.size(), loaded.compressor) == (0, None)
+
+
+@pytest.mark.parametrize("command", ["RPUSH", "HSET", "MSET"])
+def test_a_replay_keeps_up_with_a_large_command(command):
+    server, r, _ = start(compresses=False)
+    server.keyspace.journal.enabled = True
+    add_records(r, command, values(json_record, 15_000))
+    twin, _, loaded = start()
+    Replayer(twin.context).run(server.keyspace.journal.take())
+    assert ratio(loaded) > 2
 
 
 def random_command(rng):

@@ -115,6 +115,8 @@ class RdbReader:
             if not collection.step():
                 self._collection = None
                 self._store(collection.value.kind, collection.value)
+            elif self._db is not None and not self._has_expired():
+                self._db.compress_unfinished(collection.value)
             return
         if self._skipping is not None:
             for _ in self._skipping:
@@ -146,7 +148,7 @@ class RdbReader:
         db = self._db
         # Bugs in old versions of Redis left empty collections in files. Redis skips them too.
         if db is not None and (isinstance(content, bytes) or not content.is_gone()):
-            if self._deadline and self._deadline < self._now:
+            if self._has_expired():
                 self.expired += 1
             else:
                 is_full = self._batch.add(self._key, kind, content, self._deadline)
@@ -156,6 +158,9 @@ class RdbReader:
                     db.set_clock(self._key, self._clock)
         self._deadline = NO_DEADLINE
         self._clock = _UNSAID
+
+    def _has_expired(self) -> bool:
+        return self._deadline != NO_DEADLINE and self._deadline < self._now
 
     def _load_entries(self) -> None:
         repeated = None if self._db is None else self._batch.load_into(self._db)

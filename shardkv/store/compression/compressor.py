@@ -40,6 +40,7 @@ from shardkv.store.value import EVERYTHING, STRING, Value
 SMALLEST_DB: Final = 1 << 20  # A dictionary and zstd's buffers take a third of this.
 SOONEST_COLD: Final = 2  # Seconds without use.
 STEP_EFFORT: Final = 48 * 1024  # About a quarter of a millisecond.
+LARGEST_PAID_WRITE: Final = 256 * 1024  # `pay_for` keeps up with a write of this size.
 
 _LONGEST_EFFORT: Final = 512 * 1024
 _LARGEST_WHOLE: Final = 16 * 1024  # A larger collection is compressed part by part.
