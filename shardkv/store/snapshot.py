@@ -42,6 +42,7 @@ from shardkv.store.value import Entry
 
 _PARTS_CHECKED: Final = 16  # Each read checks only this many backlogs, of maybe thousands.
 _LARGE_BACKLOG: Final = 256
+_MOST_EXPANDED: Final = 128 * 1024  # A read ends once it has expanded so many compressed bytes.
 
 
 @final
@@ -73,8 +74,9 @@ class Snapshot:
         snapshot_cursor = None if part is None else part.table.snapshot_cursor
         if part is not None and snapshot_cursor is not None:
             prefetch_buckets(part.table, snapshot_cursor.next)
+            enough = snapshot_cursor.parts.waste + _MOST_EXPANDED
             for _step in range(wanted):
-                if len(out) >= wanted:
+                if len(out) >= wanted or snapshot_cursor.parts.waste >= enough:
                     break
                 if not snapshot_cursor.read_some(out):
                     part.table.snapshot_cursor = None

@@ -263,6 +263,24 @@ def test_a_db_at_its_limit_holds_twice_the_keys(policy):
     assert counts[1] > 2 * counts[0]
 
 
+@pytest.mark.parametrize("command", ["MSET", "HSET"])
+def test_large_values_are_compressed_and_saved_a_few_at_a_time(command):
+    server, r, db = start()
+    pages = [b"".join(values(json_record, 600))] * 60
+    add_records(r, command, pages), server.keyspace.recount()
+    while db.compressor.has_work():
+        before = db.saved_memory()
+        db.compress_some(takes_all=True)
+        assert db.saved_memory() - before < len(pages[0])
+    assert ratio(db) > 2
+    read = []
+    if command == "MSET":
+        Snapshot([db]).read(read)
+    else:
+        db.peek(b"key").content.chunk(0, read)
+    assert 0 < len(read) < 50
+
+
 def add_records(r, command, records):
     if command == "RPUSH":
         r("RPUSH", "key", *records)

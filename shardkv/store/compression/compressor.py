@@ -174,26 +174,29 @@ class Compressor:
         if self._next_bucket & (AHEAD - 1) == 0:
             prefetch_buckets(table, self._next_bucket)
         table.enter(self._next_bucket)
-        self._next_bucket += 1
-        self._buckets_to_walk -= 1
-        self._buckets_to_review -= 1
         self._recoder.effort_left -= PASSING_EFFORT
         while table.advance():
             self._recoder.effort_left -= PASSING_EFFORT
-            if not table.is_compressed():
-                if table.may_hold(SHORTEST_PART):
-                    self._visit_record(takes_all)
-            elif self._buckets_to_review >= 0:
-                self._review_record()
+            if table.is_compressed():
+                is_recoded = self._buckets_to_review > 0 and self._review_record()
+            else:
+                is_recoded = table.may_hold(SHORTEST_PART) and self._visit_record(takes_all)
+            if is_recoded and self._recoder.effort_left <= 0:
+                return  # The values may be large. The next step enters this bucket again.
+        self._next_bucket += 1
+        self._buckets_to_walk -= 1
+        self._buckets_to_review -= 1
 
-    def _review_record(self) -> None:
+    def _review_record(self) -> bool:
+        """True if the cursor's record has been compressed again, with the current dictionary."""
         table = self.table
-        if table.parts.is_outdated(table.part(), _FEWEST_USES):
-            table.rewrite(table.content(), table.stored_kind())
-            self._visit_record(True)
+        if not table.parts.is_outdated(table.part(), _FEWEST_USES):
+            return False
+        table.rewrite(table.content(), table.stored_kind())
+        return self._visit_record(True)
 
-    def _visit_record(self, takes_all: bool) -> None:
-        """The cursor's record is plain."""
+    def _visit_record(self, takes_all: bool) -> bool:
+        """The cursor's record is plain. True if it has been compressed."""
         table = self.table
         self._finds_values = True
         is_wanted = takes_all or self._access.is_cold(table.clock(), self.cold_after)
@@ -205,10 +208,10 @@ class Compressor:
             if not is_whole or value.parts.count or value.shared:
                 if value.has_parts() and value.charged + value.parts.counted >= _SMALLEST_IN_PARTS:
                     self._collections.insert(0, table.key())
-                return
+                return False
         if not is_wanted:
             self.note_change()  # It may be cold by the next pass.
-            return
+            return False
         if value is None:
             part = self._recoder.compress(table.data(), table.parts)
         else:
@@ -217,6 +220,7 @@ class Compressor:
             part = self._recoder.compress(value.flatten(), table.parts, value.charged)
         if part is not None:
             table.rewrite(part, table.stored_kind() | COMPRESSED_KIND)
+        return part is not None
 
     def _visit_collection(self, takes_all: bool) -> None:
         table = self.table

@@ -313,21 +313,22 @@ class Hash(Value):
         self.parts = self._table.parts = parts
 
     def recode(self, cursor: i64, recoder: Recoder) -> i64:
+        """The cursor counts buckets from 1, since a step may end within the first one."""
         table = self._table
         if table is None:
             return 0
-        while cursor < table.bucket_count():
-            if cursor & (AHEAD - 1) == 0:
-                prefetch_buckets(table, cursor)
-            table.enter(cursor)
-            cursor += 1
+        for index in range(max(cursor - 1, i64(0)), table.bucket_count()):
+            if recoder.effort_left <= 0:
+                return index + 1
+            if index & (AHEAD - 1) == 0:
+                prefetch_buckets(table, index)
+            table.enter(index)
             recoder.effort_left -= PASSING_EFFORT
             while table.advance():
                 recoder.effort_left -= PASSING_EFFORT
-                _recode_field(table, recoder)
-            if recoder.effort_left <= 0:
-                break
-        return cursor if cursor < table.bucket_count() else i64(0)
+                if _recode_field(table, recoder) and recoder.effort_left <= 0:
+                    return index + 1
+        return 0
 
     def is_gone(self) -> bool:
         return len(self._packed) == 0 if self._table is None else self._table.count == 0
@@ -369,16 +370,20 @@ class Hash(Value):
         self._deadlines = None
 
 
-def _recode_field(table: Table, recoder: Recoder) -> None:
+def _recode_field(table: Table, recoder: Recoder) -> bool:
+    """True if the cursor's value has changed its form."""
     if recoder.expands:
         if table.is_compressed():
             plain = table.data()
             recoder.effort_left -= len(plain)
             table.rewrite(plain, 0)
+            return True
     elif not table.is_compressed() and table.may_hold(SHORTEST_PART):
         part = recoder.compress(table.data(), table.parts)
         if part is not None:
             table.rewrite(part, COMPRESSED_KIND)
+            return True
+    return False
 
 
 def _unflatten(flat: bytes) -> object:

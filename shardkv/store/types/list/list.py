@@ -16,6 +16,7 @@ from shardkv.store.compression.recoder import Recoder
 from shardkv.store.database import Database
 from shardkv.store.limits import Limits
 from shardkv.store.types.list.chunk_ring import BARE, CHUNK_BYTES, CHUNK_ITEMS, LONG_ITEM, ChunkRing
+from shardkv.store.types.listing import LISTED_BYTES
 from shardkv.store.types.packed import (
     bounds,
     count_items,
@@ -35,7 +36,6 @@ _END_ITEMS: Final = 16
 _END_BYTES: Final = 472  # With its header, this fits Python's fast allocator (512 bytes).
 _ONLY_CHUNK_ITEMS: Final = 64  # A second chunk needs a ring, so a sole chunk may grow larger.
 _ONLY_CHUNK_BYTES: Final = 1024
-_LISTED_BYTES: Final = 65536
 _CHUNKS_FREED_AT_ONCE: Final = 512
 _OVERHEAD: Final = 176
 
@@ -224,7 +224,7 @@ class List(Value):
         chunks = self._chunks
         items: i64 = 0
         size: i64 = 0
-        while cursor < chunks.length and items < CHUNK_ITEMS and size < _LISTED_BYTES:
+        while cursor < chunks.length and items < CHUNK_ITEMS and size < LISTED_BYTES:
             data = chunks.data(cursor)
             if chunks.count(cursor) == BARE:
                 out.append(data)
