@@ -142,6 +142,43 @@ def test_reads_stay_within_the_room_that_there_is():
     assert 0 < db.used_memory() - before < 20_000
 
 
+def test_dbs_under_one_limit_share_its_room():
+    server, r, _ = start()
+    dbs = server.keyspace.owned[:6]
+    for db in dbs:
+        r("SELECT", db.index)
+        stored = fill(r, html_fragment, 700)
+        go_cold(server, db)
+    review(server, room=200_000)
+    before = server.keyspace.footprint()
+    for db in dbs:
+        r("SELECT", db.index), r("MGET", *stored), r("MGET", *stored)
+    assert 0 < server.keyspace.footprint() - before < 200_000
+
+
+@pytest.mark.parametrize("command", ["MSET", "RPUSH", "HSET", "XADD"])
+def test_the_plain_size_is_at_most_sixteen_times_the_memory(command):
+    server, r, db = start()
+    add_records(r, command, [b"%d" % n + bytes(20_000) for n in range(1000)])
+    dumps = [r("DUMP", key) for key in ("key", 999)]
+    go_cold(server, db)
+    assert 10 < ratio(db) <= 16
+    assert [r("DUMP", key) for key in ("key", 999)] == dumps
+
+
+def test_small_collections_cannot_keep_many_dictionaries():
+    before = dictionaries()
+    server, r, db = start()
+    rng = random.Random(1)
+    for number in range(12):
+        phrases = [rng.randbytes(50) for _ in range(100)]
+        texts = [b"".join(rng.sample(phrases, 40)) for _ in range(700)]
+        for _ in range(2):
+            add_records(r, "MSET", texts), go_cold(server, db), db.compressor.let_pass(100)
+        r("RPUSH", f"list{number}", *texts[:10]), go_cold(server, db)
+    assert 1 < dictionaries() - before <= 5
+
+
 def test_waste_makes_keys_take_longer_to_go_cold():
     server, r, db = start()
     fill(r, json_record, 5000), go_cold(server, db), review(server)

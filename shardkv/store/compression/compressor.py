@@ -94,6 +94,7 @@ class Compressor:
         recoder = self._recoder
         saved = recoder.saved
         recoder.effort_left = effort
+        recoder.db_size = self.table.footprint()
         buckets = self.table.bucket_count()
         while recoder.effort_left > 0 and (buckets > 0 or len(self._collections) > 0):
             if len(self._collections):
@@ -129,6 +130,7 @@ class Compressor:
         self._recoder.wait_left -= self.table.record_footprint()
         if not self.is_resting():
             self._recoder.effort_left = _LONGEST_EFFORT
+            self._recoder.db_size = self.table.footprint()
             self._visit_record(True)
             while len(self._collections) and self._recoder.effort_left > 0:
                 self._visit_collection(True)
@@ -142,6 +144,7 @@ class Compressor:
         if grown >= STEP_EFFORT:
             self._recoder.wait_left -= grown
             self._recoder.effort_left = min(2 * grown, i64(_LONGEST_EFFORT))
+            self._recoder.db_size = self.table.footprint() + value.footprint()
             if not self.is_resting():
                 self._unfinished_part = self._recode(value, self._unfinished_part)
             self._unfinished_size = value.footprint()

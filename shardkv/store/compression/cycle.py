@@ -60,6 +60,7 @@ class CompressionCycle:
         self._reviewed_at, self._cpu_at_review = monotonic(), cpu
         self._with_work.clear()
         self._tight.clear()
+        sharers: i64 = len(self._dbs)  # They may all have the same limit.
         for db in list(self._dbs):
             compressor = db.compressor
             if compressor is None or db.drop_idle_compressor():
@@ -69,7 +70,7 @@ class CompressionCycle:
             _adapt_to_waste(compressor, most_waste)
             size, room = db.used_memory(), i64(room_for(db))
             least = size >> 7 if can_evict(db) else i64(0)
-            compressor.allowance = max(min(size >> 2, room >> 2), least)
+            compressor.allowance = max(min(size >> 2, (room >> 2) // sharers), least)
             if room < size >> 3 and not can_evict(db):
                 self._tight.add(db)
             if db.compresses and compressor.has_work():

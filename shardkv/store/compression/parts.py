@@ -1,7 +1,7 @@
 """What a table, list or stream needs in order to read the parts that it holds compressed.
 
-A compressed part is one byte, which numbers its dictionary, and then a zstd frame. If it is a
-whole collection, the memory that it took as an object follows.
+A compressed part is one byte, which numbers its dictionary, and then a zstd frame, which may be
+padded. If it is a whole collection, the memory that it took as an object follows.
 
 Each holder numbers its dictionaries by itself and counts their uses. So a dictionary is freed once
 nothing needs it, and a clone or a snapshot stays readable whatever happens to the original.
@@ -9,6 +9,7 @@ nothing needs it, and a clone or a snapshot stays readable whatever happens to t
 
 from collections.abc import Callable
 from typing import Final, final
+from weakref import WeakSet
 
 from librt.strings import BytesWriter, read_i32_le, write_i32_le
 from mypy_extensions import i32, i64, u8
@@ -17,6 +18,9 @@ from shardkv.store.compression.dictionary import Dictionary, plain_size
 
 _IS_FLAT: Final = 0x80  # In the first byte: the content is the result of `Value.flatten`.
 _MOST_DICTIONARIES: Final = 0x80
+# Replies, DUMP and MOVE expand whole values. With no bound on the ratio, a db that is within its
+# limit could hold zeros enough to fill the machine.
+_HIGHEST_RATIO: Final = 16
 # Work is counted in bytes expanded. Each call costs as much as so many more.
 _CALL_COST: Final = 256
 _COMPRESSION_COST: Final = 3  # As a multiple of the expansion's.
@@ -29,6 +33,8 @@ class Codec:
 
     def __init__(self) -> None:
         self.dictionary: Dictionary | None = None  # For what is compressed next.
+        # It has an item for each dictionary that is still in use, for as long as it is.
+        self.in_use: WeakSet[object] = WeakSet()
         self.unflatteners: dict[int, Callable[[bytes], object]] = {}  # By kind.
         self.waste: i64 = 0  # The work spent on parts that were then read, changed or deleted.
         self.last_chunk = b""
@@ -58,6 +64,9 @@ class CompressedParts:
         _scratch.truncate(0)
         _scratch.append(u8(number | _IS_FLAT if flattened else number))
         _scratch.write(frame)
+        least = max(plain_size(frame, 0), flattened) // _HIGHEST_RATIO
+        if len(frame) < least:
+            _scratch.write(bytes(least - len(frame)))
         if flattened:
             write_i32_le(_scratch, i32(flattened))
         return _scratch.getvalue()

@@ -32,6 +32,10 @@ _LEAST_GAIN: Final = 1.08
 WAIT_PER_SECOND: Final = 16 << 20
 _SHORTEST_WAIT: Final = 1 << 20
 _LONGEST_WAIT: Final = 1 << 30
+# One small collection can keep an old dictionary, and no limit counts its 300 KB. So a db may have
+# only a few, and one more for so many bytes of its size.
+_FEW_DICTIONARIES: Final = 4
+_DB_PER_DICTIONARY: Final = 2 << 20
 
 
 @final
@@ -40,6 +44,7 @@ class Recoder:
         self.codec = codec
         self.expands = False  # Collections are to expand their parts, and not compress them.
         self.effort_left: i64 = 0
+        self.db_size: i64 = 0  # Its owner keeps it up to date.
         self.saved: i64 = 0  # A running total. Bytes that are sampled count too, as progress.
         self.trainings: i64 = 0  # How many dictionaries it has adopted.
         self._samples: list[bytes] = []
@@ -70,9 +75,11 @@ class Recoder:
         self.effort_left -= size + _CALL_EFFORT
         frame = dictionary.compress(plain)
         part = parts.wrap(frame, dictionary, flattened) if _pays(size, len(frame)) else None
-        stored: i64 = size if part is None else len(part)
-        self.saved += size - stored
-        self._watch_ratio(size, stored)
+        if part is None:
+            self._watch_ratio(size, size)
+        else:
+            self.saved += size - len(part)
+            self._watch_ratio(size, len(frame) + 1)  # As in a trial, where nothing is padded.
         return part
 
     def recode_chunk(
@@ -117,12 +124,14 @@ class Recoder:
         samples = self._samples
         trial = samples[::_HELD_OUT]
         del samples[::_HELD_OUT]
-        rival = train(samples)
+        has_room = len(self.codec.in_use) < _FEW_DICTIONARIES + self.db_size // _DB_PER_DICTIONARY
+        rival = train(samples) if has_room else None
         self._expected = _ratio_of(self.codec.dictionary, trial)
         ratio = _ratio_of(rival, trial)
         is_better = ratio * _LEAST_GAIN < self._expected
-        if is_better:
+        if rival is not None and is_better:
             self.codec.dictionary = rival
+            self.codec.in_use.add(rival.expand)  # A compiled class has no weak references.
             self._expected = ratio
             self.trainings += 1
         self._end_sampling(is_better)
