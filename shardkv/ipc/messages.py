@@ -472,7 +472,8 @@ class PushesHeld(NamedTuple):
 
 
 FETCH_PUSHES: Final = "fetch pushes"  # In place of an event's procedure. It gets FetchedPushes.
-Push = tuple[bytes, bytes]  # in RESP2 and in RESP3
+# In RESP2 and in RESP3. A tuple would arrive as a list, which compiled code would refuse.
+Push = list[bytes]
 
 
 class FetchedPushes(NamedTuple):

@@ -275,7 +275,7 @@ class ProxyConnection(Connection):
         return not self.client.mode & GETS_PUSHES or self.command.reach is not None
 
     def _hold_push(self, resp2: bytes, resp3: bytes) -> None:
-        self.held_pushes.append((resp2, resp3))
+        self.held_pushes.append([resp2, resp3])
         self._held_size += len(resp3)
         hard_limit = self.context.shared.settings.client_output_buffer_limit["pubsub"][0]
         if 0 < hard_limit <= int(self._held_size):

@@ -264,7 +264,7 @@ class LentConnection(WorkerConnection):
 
     def push(self, resp2: bytes, resp3: bytes) -> None:
         assert self._pushes is not None
-        self._pushes.add((resp2, resp3))
+        self._pushes.add([resp2, resp3])
         self.mark_unsent()
 
     def hear_of_pushes(self, recalls: bool) -> None:
