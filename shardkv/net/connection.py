@@ -329,9 +329,7 @@ class Connection(ConnectionState):
                     account = self._change_account(account)
                 end_request(self)
                 self.after_request()
-                if client.mode & CLOSING:
-                    return
-            if self.state != READY or self.killed:
+            if self.state != READY or self.killed or client.mode & CLOSING:
                 return
             if context.instant > stop_at or self.reply.size() > self.turn_output:
                 self.wake()

@@ -1,6 +1,7 @@
 """Relay and lending, which no client may notice."""
 
 import random
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -201,6 +202,17 @@ def test_a_waiter_that_leaves_takes_nothing(server, before, after):
     wait_until(lambda: blocked_clients(wire) == 0)
     wire("RPUSH q job")
     assert wire("LLEN q") == 1
+
+
+@pytest.mark.parametrize("before", [b"", b"SUBSCRIBE unused\r\n"], ids=["lent", "relayed"])
+def test_nothing_runs_after_a_wait_that_its_client_has_given_up(server, before):
+    admin, waiter = server.wire(), resp3(server, 1)
+    with stopped(worker_pid(admin, 1)):
+        waiter.socket.sendall(before + b"BLPOP q 0\r\nSET after 1\r\n")
+        waiter.socket.shutdown(socket.SHUT_WR)
+        admin("PING"), admin("PING")  # By now the proxy has passed the requests on.
+    assert b"+OK" not in waiter.stream.read()
+    assert server.wire(1)("EXISTS after") == 0
 
 
 def test_a_waiter_that_left_before_its_worker_saw_it_takes_nothing(server):
