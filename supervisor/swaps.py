@@ -145,6 +145,7 @@ class Swaps:
         for side in sides:
             fleet.placement[side.other] = side.child.number
         fleet.share_placement()
+        self._saves.note_swap()
         await _answers(finishes, events)  # A worker that has died loads its new db.
         _log.info("swapped db %d and db %d, which have exchanged workers", *dbs)
         return True

@@ -6,7 +6,7 @@
 |         | the move logs have grown large; but never without save points               |
 | REWRITE | the log is being turned on, or the logs have grown by the set percentage;   |
 |         | for one shard, if its sync has failed or its worker missed the last rewrite |
-|         | or if most of its data has moved away                                       |
+|         | or if most of its data has moved away, or after many swaps of placement     |
 """
 
 from collections import Counter
@@ -30,6 +30,7 @@ from shardkv_supervisor.persistence.shard_rewrites import obstacle_to_rewrite
 
 _RETRY_DELAY = 2.0
 _MOST_MOVED = 256 << 20  # A snapshot replaces the move logs once they have this many bytes.
+_SWAP_COST = 64 << 10  # A swap of placement counts as this many bytes that have moved away.
 
 
 class JobTriggers:
@@ -93,6 +94,11 @@ class JobTriggers:
 
     def note_departure(self, shard: int, size: int) -> None:
         self._moved_away[shard] += size
+
+    def note_swap(self) -> None:
+        """It stays in the manifest, and slows each commit, until every log has been rewritten."""
+        for shard in self._fleet.workers:
+            self.note_departure(shard, _SWAP_COST)
 
     def note_sync_failure(self, shard: int, refusal: bytes) -> None:
         """The kernel may have dropped data, so writes are refused until the log is replaced."""

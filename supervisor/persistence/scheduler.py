@@ -100,9 +100,7 @@ class Saves:
         self._coordinator = SaveCoordinator()
         self._run: JobRun | None = None
         self._purge: Purge | None = None
-        self._users: Counter[int] = (
-            Counter()
-        )  # By worker, the calls of `on_workers` that are at work.
+        self._users: Counter[int] = Counter()  # By worker, the calls of `on_workers` under way.
         self._swaps: dict[int, trio.Event] = {}  # By worker, the end of the swap that it is in.
 
     # Requests
@@ -279,6 +277,9 @@ class Saves:
     def note_departure(self, shard: int, size: int) -> None:
         """Dbs of so many bytes have moved away, and a load of the shard would still read them."""
         self._triggers.note_departure(shard, size)
+
+    def note_swap(self) -> None:
+        self._triggers.note_swap()
 
     def forget_shard(self, shard: int) -> None:
         """The manifest no longer has it."""

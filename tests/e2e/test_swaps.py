@@ -148,6 +148,16 @@ def test_a_job_that_is_under_way_keeps_its_instant(server, job, placed):
     assert (origins(server), workers(server)) == ([1, 0], placed)
 
 
+def test_many_swaps_bring_a_rewrite_that_shortens_the_manifest(make_server):
+    server = make_server("--workers", 3, "--auto-aof-rewrite-min-size", "1mb").start()
+    wire = prepared(server)
+    for _ in range(20):
+        assert wire("SWAPDB 0 1") == "OK"
+    wait_until(lambda: len(manifest_of(server.directory).timeline.departures) < 10)
+    server.kill()
+    assert origins(server.start()) == workers(server) == [0, 1]
+
+
 def test_a_db_that_once_lived_there_leaves_nothing_behind(server):
     wire = prepared(server)
     move(wire, 1, 0), move(wire, 1, 1), move(wire, 1, "default")
