@@ -8,6 +8,7 @@ import pauses
 import real_values
 import replicas
 import scenarios as s
+import starts
 from applications import APPLICATIONS, cpu_per_job
 from contenders import Contender
 from families import WAYS, cpu_per_command
@@ -49,6 +50,22 @@ def _pause_rows(group, millions):
         )
 
 
+def _start_rows():
+    for name, commands, millions in [
+        ("keys", small_strings, 3),
+        ("varied keys", starts.varied_strings, 3),
+        ("stream entries", s.stream_entries, 3),
+        ("items of long lists", starts.long_lists, 6),
+        ("small hashes", starts.small_hashes, 1),
+        ("small sets", starts.small_sets, 1),
+        ("small sorted sets", starts.small_sorted_sets, 1),
+        ("small lists", starts.small_lists, 1),
+    ]:
+        count = millions * s.MILLION
+        measure = partial(s.start_seconds, from_log=False, commands=commands, count=count)
+        yield Row("start", f"{millions} million {name}", "s", measure)
+
+
 def _compression_rows(shardkv):
     for name, measure, what_is_missing in real_values.sizes():
         yield Row("compression", name, "bytes", measure, what_is_missing)
@@ -71,6 +88,9 @@ def all_rows(shardkv, seconds):
     yield Row("speed", "SET on two dbs, AOF on", "µs", s.two_dbs_logged)
     yield Row("speed", "One client's round trip", "µs", s.round_trip)
     yield Row("speed", "Connect, SELECT, GET, close", "µs", s.short_connection)
+    for db in (0, 1):
+        name = f"Connect, SELECT {db}, four commands, close"
+        yield Row("speed", name, "µs CPU", partial(s.cpu_per_visit, db=db))
     yield Row("speed", "LPUSH to a waiting BRPOP", "µs CPU", s.cpu_per_wakeup)
     yield Row("speed", "SET at maxmemory", "µs CPU", s.cpu_at_memory_limit)
     yield Row("speed", MOVE_ACROSS_WORKERS.name, "µs CPU", s.cpu_per_move)
@@ -97,11 +117,10 @@ def all_rows(shardkv, seconds):
 
     yield from _compression_rows(shardkv)
 
+    yield from _start_rows()
+
     yield Row("background", "p99 of GET beside KEYS on another db", "ms", pauses.neighbour_p99)
     yield Row("background", "Reclaim 100,000 of 600,000 keys", "s", s.reclaim_seconds)
-    yield Row("background", "Start, 3 million keys", "s", partial(s.start_seconds, from_log=False))
-    from_streams = partial(s.start_seconds, from_log=False, commands=s.stream_entries)
-    yield Row("background", "Start, 3 million stream entries", "s", from_streams)
     yield Row("background", "Replay 3 million SETs", "s", partial(s.start_seconds, from_log=True))
     yield Row("background", "Import 1 million keys", "s", partial(s.import_seconds, writer=shardkv))
     yield Row("background", "SAVE, 3 million keys", "s", s.save_seconds)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from load import (
+    Pipe,
     connect,
     fill,
     requests_per_second,
@@ -17,7 +18,7 @@ from load import (
 )
 
 from support.mixed import mixed_keys
-from support.processes import SHARDKV, wait_until
+from support.processes import HOST, SHARDKV, wait_until
 from support.resp import encode
 
 MILLION = 1_000_000
@@ -70,6 +71,21 @@ def short_connection(contender):
 
     with contender.running() as server:
         return statistics.median(_seconds(visit) for _ in range(3000)) * 1e6
+
+
+def cpu_per_visit(contender, db, visits=4000):
+    """A connection that lasts for one web request, as PHP's do."""
+    with contender.running() as server:
+        before = server.cpu_seconds()
+        for number in range(visits):
+            pipe = Pipe((HOST, server.port))
+            pipe("SELECT", db)
+            pipe("GET", f"session:{number % 100}")
+            pipe("HGETALL", "settings")
+            pipe("INCR", "visits")
+            pipe("SET", f"session:{number % 100}", "state" * 40, "EX", 1440)
+            pipe.close()
+        return (server.cpu_seconds() - before) / visits * 1e6
 
 
 def cpu_per_move(contender, keys=5000):
@@ -163,9 +179,9 @@ def _filled(server, count, commands=small_strings):
     return server
 
 
-def start_seconds(contender, from_log, commands=small_strings):
+def start_seconds(contender, from_log, commands=small_strings, count=3 * MILLION):
     with contender.running(*(WITH_LOG if from_log else ())) as server:
-        _filled(server, 3 * MILLION, commands)
+        _filled(server, count, commands)
         if not from_log:
             connect(server)("SAVE")
         server.stop()
