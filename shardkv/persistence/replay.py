@@ -20,12 +20,11 @@ from shardkv.formats.source import Source
 from shardkv.persistence.replay_scripts import ScriptReplay
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.numbers import as_int
-from shardkv.protocol.parser import RequestParser
+from shardkv.protocol.parser import ANY_LENGTH, RequestParser
 from shardkv.scripting.source import library_name
 from shardkv.store.database import Database
 from shardkv.store.staging import STAGING_INDEX, new_staging_db, swap_in
 
-_ANY_LENGTH: Final = 1 << 62  # What was accepted once must load, whatever the limit is now.
 _BYTES_PER_STEP: Final = 32 * 1024
 _SCRIPT_COMMANDS: Final = (b"EVAL", b"EVALSHA", b"SCRIPT")
 # A *direction* is a command that the replayer carries out itself, and not through its handler.
@@ -66,7 +65,7 @@ class Replayer:
         self._is_skipping = False  # The selected db is not of the lineage.
         self._selected = 0
         self._table = commands_by_word({})  # A log uses the real names, not renamed ones.
-        self._parser = RequestParser(_ANY_LENGTH)
+        self._parser = RequestParser(ANY_LENGTH)
         self._prefetcher = Prefetcher()
         self._call = Call(context, Client())
         self._call.namespace = context.namespaces.for_replay()
@@ -128,7 +127,7 @@ class Replayer:
 
     def restart(self) -> None:
         """Drop what is pending, and return to db 0, as at the start of a file."""
-        self._parser = RequestParser(_ANY_LENGTH)
+        self._parser = RequestParser(ANY_LENGTH)
         self._transaction = None
         self._db = None
 

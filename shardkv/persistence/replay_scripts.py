@@ -12,7 +12,7 @@ from shardkv.engine.scripts.script_run import script_run
 from shardkv.formats.errors import quote
 from shardkv.protocol.errors import INTERNAL, SYNTAX, ReplyError
 from shardkv.protocol.numbers import parse_int_between
-from shardkv.protocol.parser import RequestParser
+from shardkv.protocol.parser import ANY_LENGTH, RequestParser
 from shardkv.scripting.source import sha1hex
 from shardkv.store.database import Database
 
@@ -21,7 +21,6 @@ _log: Final = logging.getLogger("shardkv")
 # Redis 4 made a script repeatable by sorting these replies and seeding math.random anew.
 _SORTED: Final = (b"hkeys", b"hvals", b"keys", b"sdiff", b"sinter", b"smembers", b"sunion")
 _RESEED: Final = b"math.randomseed(0)"
-_ANY_LENGTH: Final = 1 << 62
 # The script cannot have met these errors in Redis, so they mean that the replay has gone wrong.
 _OUR_FAULTS: Final = (INTERNAL, b"Unknown Redis command")
 
@@ -96,7 +95,7 @@ def _sorting(command: Command) -> Command:
     def handle(call: Any) -> None:
         assert command.handler is not None
         command.handler(call)
-        parser = RequestParser(_ANY_LENGTH)  # An array of strings can be parsed as a request.
+        parser = RequestParser(ANY_LENGTH)  # An array of strings can be parsed as a request.
         parser.feed(call.reply.take())
         call.reply.bulk_array(sorted([parser.name] + parser.args) if parser.next() else [])
 

@@ -13,6 +13,7 @@ from shardkv.protocol.reply import ARRAY, BULK, write_bulk, write_command, write
 from shardkv.protocol.words import split_words
 
 LINE_LIMIT: Final = 65536
+ANY_LENGTH: Final = 1 << 62  # For logs and streams: what was accepted once must load again.
 _ARGUMENT_LIMIT: Final = 2147483647
 _UNTRUSTED_ARGUMENT_LIMIT: Final = 10
 _UNTRUSTED_BULK_LIMIT: Final = 16384

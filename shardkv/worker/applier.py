@@ -39,12 +39,11 @@ from shardkv.net.connection_state import READY, WAITING_FOR_HOLD
 from shardkv.net.replicator_link import ReplicatorLink
 from shardkv.protocol.errors import DIED, INTERNAL, ReplyError
 from shardkv.protocol.numbers import parse_int
-from shardkv.protocol.parser import RequestParser
+from shardkv.protocol.parser import ANY_LENGTH, RequestParser
 from shardkv.worker.connections import ConnectionParts, WorkerConnection
 
 _log: Final = logging.getLogger("shardkv")
 
-_ANY_LENGTH: Final = 1 << 62
 _RETRY_PERIOD: Final = 20  # Milliseconds.
 _NO_SESSION: Final = 0
 
@@ -56,7 +55,7 @@ class Applier(WorkerConnection):
         del self.table.by_id[self.client.id]
         self.client.address = b"master"
         self.may_block = False
-        self.parser = RequestParser(_ANY_LENGTH)
+        self.parser = RequestParser(ANY_LENGTH)
         self.position: Position | None = None
         self.follows = False  # A master writes this scope.
         self._scope = scope
@@ -231,7 +230,7 @@ class Applier(WorkerConnection):
         self.forget_writes()
         self.note_write()  # If the log fails, the worker must take these writes back.
         if len(failure):
-            self.parser = RequestParser(_ANY_LENGTH)
+            self.parser = RequestParser(ANY_LENGTH)
             # Another worker of the hold has died. The hold is rolled back, and the task sent again.
             self._lost_peer = context.peers.holding and failure in (DIED, OUT_OF_REACH)
             if (

@@ -10,14 +10,13 @@ from shardkv.formats.errors import FormatError, quote
 from shardkv.formats.source import Source
 from shardkv.protocol.errors import ReplyError
 from shardkv.protocol.numbers import as_int
-from shardkv.protocol.parser import RequestParser
+from shardkv.protocol.parser import ANY_LENGTH, RequestParser
 
 FLUSH: Final = "flush"
 RESTORE: Final = "restore"
 SWAP: Final = "swap"
 JOIN: Final = "join"  # The db was off, and here the keys that it had are logged.
 
-_ANY_LENGTH: Final = 1 << 62
 _PIECE: Final = 1 << 20
 # A batch is parsed only if it has one of these, though a value may have them too.
 _SIGNS: Final = [b"\nFLUSHDB\r", b"\nSWAPDB\r", b"\nRESTOREDB\r"]
@@ -71,7 +70,7 @@ class LogSurvey:
         self.is_torn = reader.torn
 
     def _parse(self, body: bytes, time: int, offset: int, is_joining: bool) -> None:
-        parser = RequestParser(_ANY_LENGTH)
+        parser = RequestParser(ANY_LENGTH)
         selected = 0
         for at in range(0, len(body), _PIECE):
             parser.feed(body[at : at + _PIECE])
