@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import signal
 import sys
 from difflib import get_close_matches
 
@@ -51,9 +52,9 @@ def main() -> None:
         case [tool, *arguments] if tool in _TOOLS:
             importlib.import_module(f"shardkv_supervisor.tools.{tool}").main(arguments)
         case ["--help" | "-h", "all"]:
-            print(help_text())
+            _show(help_text())
         case ["--help" | "-h", *_] | [*_, "--help"]:
-            print(_OVERVIEW, help_text(_COMMON.split()), sep="\n")
+            _show(f"{_OVERVIEW}\n{help_text(_COMMON.split())}")
         case ["--version" | "-v"]:
             print(f"shardkv {version()} ({build()})")
         case arguments:
@@ -65,6 +66,11 @@ def main() -> None:
                     _serve(arguments)
             except (ConfigError, FatalError) as error:
                 sys.exit(f"shardkv: {error}")
+
+
+def _show(text: str) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error.
+    print(text)
 
 
 def _refuse_misspelling(arguments: list[str]) -> None:

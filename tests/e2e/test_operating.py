@@ -24,6 +24,14 @@ def test_help_opens_with_examples_and_fits_on_two_screens():
     assert "--lfu-decay-time" in shardkv("--help", "all").stdout
 
 
+def test_help_ends_quietly_when_its_reader_has_gone():
+    reading, writing = os.pipe()
+    os.close(reading)
+    result = subprocess.run([*SHARDKV, "--help", "all"], stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert result.stderr == b""
+
+
 @pytest.mark.parametrize(("typed", "meant"), [("bakup", "backup"), ("--versoin", "--version")])
 def test_a_mistyped_command_gets_a_suggestion(typed, meant):
     result = shardkv(typed)
