@@ -100,6 +100,22 @@ def test_a_script_seems_to_run_in_luas_main_thread(lua):
     assert lua.commands == []
 
 
+def test_a_stack_overflow_in_resume_does_not_let_a_script_wait_for_the_next_one(lua):
+    body = """
+        local deepest
+        local function descend(level, stop)
+            deepest = level
+            if level == stop then coroutine.wrap(function() return unpack({}, 1, 7000) end)() end
+            return (descend(level + 1, stop))
+        end
+        pcall(descend, 1)
+        pcall(descend, 1, deepest - 100)
+        return select(3, pcall(pcall, coroutine.yield, 'suspended'))
+    """
+    assert b"attempt to yield across" in lua(body)
+    assert lua("return 2") == b":2\r\n"
+
+
 @pytest.mark.parametrize("size", [0, 191, 192, 8127, 8128, 70000])
 def test_strings_of_any_length_come_in_tables(lua, size):
     lua.reply = b"*2\r\n$%d\r\n%b\r\n:1\r\n" % (size, b"x" * size)

@@ -149,8 +149,10 @@ function watchdog.running()
   return not is_main[thread] and thread or nil
 end
 
+-- A yield from the main coroutine would pass for the script's end, and the next caller would resume
+-- it. The depths alone cannot rule that out, since a stack overflow may skip `after_resume`.
 function watchdog.yield(...)
-  if depth ~= depth_of_coroutine then
+  if is_main[running()] or depth ~= depth_of_coroutine then
     error("attempt to yield across metamethod/C-call boundary", 0)
   end
   return yield(...)
