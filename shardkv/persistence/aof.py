@@ -23,7 +23,8 @@ class AppendLog:
         self.fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC)
         self.size: i64 = os.fstat(self.fd).st_size
         self.synced_size: i64 = self.size
-        self.opening = b"" if self.size else opening
+        self._first_note = b"" if self.size else opening
+        self.opening = self._first_note  # Until it has been appended.
         self.failure = ""  # Why the last write failed, or why the next one would.
         # This is never cleared. The kernel may have dropped pages, and a later sync would not say.
         self.sync_failure = ""
@@ -76,6 +77,8 @@ class AppendLog:
         os.ftruncate(self.fd, size)
         os.fdatasync(self.fd)
         self.size = self.synced_size = size
+        self.opening = b"" if size else self._first_note
+        self._keep_room()  # Truncating has given up the reserved room.
 
     def keep_open(self) -> None:
         """Keep the file open until one more `close`. Unlike `dup`, this needs no descriptor."""

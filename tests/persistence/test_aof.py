@@ -23,3 +23,17 @@ def test_a_batch_of_many_large_values_is_whole_however_little_a_write_takes(
     body = b"".join(pieces)
     assert path.read_bytes() == batch_header(body) + body
     assert log.size == path.stat().st_size
+
+
+def test_a_log_that_is_cut_keeps_its_opening_and_its_reserved_room(tmp_path):
+    path = tmp_path / "log"
+    path.touch()
+    log = AppendLog(str(path), b"after log-1.aof 5")
+    reserved = path.stat().st_blocks
+    assert log.append([b"body"], False)
+    whole = path.read_bytes()
+    log.cut(0)
+    assert path.stat().st_size == 0 and path.stat().st_blocks >= reserved // 2
+    assert log.append([b"body"], False)
+    log.close()
+    assert path.read_bytes() == whole
