@@ -98,6 +98,7 @@ def _namespace_for(call: Call, name: bytes, user: User) -> Namespace | None:
 def _move(call: Call, namespace: Namespace) -> None:
     client: Client = call.client
     drop_watches(call.context, client)
+    call.namespace.listeners.redirect_targets.discard(client.id)
     call.namespace.connections -= 1
     namespace.connections += 1
     namespace.stats.logins += 1
