@@ -194,6 +194,7 @@ class LentConnection(WorkerConnection):
         super().__init__(parts, client)
         self._lender = lender
         self._arrived_in = parts.table.poller.polls
+        self._arrived_as = client.user
         self._pushes: PushQueue | None = None  # It has one if it came as a tracking client.
         self._awaited: i64 = 0  # The fetches that its next request waits for.
         self._last_event: i64 = 0
@@ -298,7 +299,11 @@ class LentConnection(WorkerConnection):
 
     def _belongs_in_proxy(self) -> bool:
         mode = self.client.mode
-        return mode & (PINNED | SENTINEL) != 0 or (mode & TRACKING != 0 and self._pushes is None)
+        if mode & (PINNED | SENTINEL):
+            return True
+        # The proxy decides which dbs a tracker may hear of, so it must know of a new login.
+        is_as_lent = self._pushes is not None and self.client.user == self._arrived_as
+        return mode & TRACKING != 0 and not is_as_lent
 
 
 @final

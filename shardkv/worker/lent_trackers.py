@@ -35,14 +35,16 @@ class LentTrackers:
         # They are kept apart from the other events, which a script or a hold may take back.
         self.unsent_fetches: list[Event] = []
 
-    def invalidate(self, db: int, key: bytes, readers: list[int], writer: int) -> list[int]:
+    def invalidate(
+        self, tenant: i64, db: int, key: bytes, readers: list[int], writer: int
+    ) -> list[int]:
         """Tell the readers that are here, and return the others."""
         others: list[int] = []
         for reader in readers:
             connection = self.by_id.get(reader)
             if connection is None or not _is_staying(connection):
                 others.append(reader)
-            else:
+            elif connection.client.tenant == tenant:  # It may have logged in to another since.
                 invalidate_here(connection, db, key, writer)
         return others
 

@@ -83,7 +83,7 @@ class ProxyLink(Events):
     def add(self, name: str, args: Any) -> None:
         if name == INVALIDATE.name:
             tenant, db, key, readers, writer = args
-            others = self.trackers.invalidate(db, key, readers, writer)
+            others = self.trackers.invalidate(tenant, db, key, readers, writer)
             if not others:
                 self.emitted -= 1
                 return

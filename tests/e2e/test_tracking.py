@@ -171,6 +171,18 @@ def test_a_confined_user_is_told_no_key_of_another_db(server):
     assert invalidated(confined) == [[b"own"]]
 
 
+def test_a_tracker_that_logs_in_again_hears_of_its_new_users_dbs(server):
+    admin, reader = server.wire(), resp3(server, 1)
+    admin("ACL", "SETUSER", "u", *EVERYTHING, "db=1")
+    admin("ACL", "SETUSER", "all", *EVERYTHING)
+    assert reader("AUTH u x") == reader("CLIENT TRACKING on") == "OK"
+    assert settle(reader)("AUTH all x") == "OK"
+    for command in ["MULTI", "SELECT 0", "GET far", "SELECT 1", "EXEC"]:
+        reader(command)
+    admin("SET far 1")
+    assert invalidated(reader) == [[b"far"]]
+
+
 def test_the_cache_of_redis_py_stays_right(server):
     writer = server.wire(1)
     with server.client(1, protocol=3, cache_config=CacheConfig()) as cached:

@@ -2,6 +2,7 @@
 
 import hashlib
 
+from support.listening import pushes, resp3
 from support.processes import free_port, wait_until
 from support.resp import Error
 
@@ -58,6 +59,18 @@ def test_invalidations_stay_in_their_tenant(server, host, shop, blog):
     assert shop("SET ours v") == "OK"
     assert cache.read() == [b"invalidate", [b"ours"]]
     assert "does not exist" in blog("CLIENT", "TRACKING", "ON", "REDIRECT", shop("CLIENT ID")).text
+
+
+def test_a_tracker_hears_nothing_of_the_tenant_that_it_has_left(server, shop, blog):
+    shop("CLIENT TRACKING on")  # Or its tracked keys would be dropped with its last tracker.
+    cache = resp3(server)
+    for name in ("shop", "blog"):
+        assert cache("CLIENT TRACKING off") == cache("AUTH", name, f"{name}-secret") == "OK"
+        cache("CLIENT TRACKING on")
+        for _ in range(64):  # Enough to be lent again.
+            cache("GET", f"of-{name}")
+    assert shop("SET of-shop v") == blog("SET of-blog v") == "OK"
+    assert pushes(cache) == [[b"invalidate", [b"of-blog"]]]
 
 
 def test_monitor_shows_one_tenant_in_its_own_numbers(server, host, shop, blog):
