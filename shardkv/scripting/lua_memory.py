@@ -55,18 +55,23 @@ class LuaMemory:
         kilobytes: float = self._collector(b"count")
         return int(kilobytes * 1024)
 
-    def room(self) -> i64:
-        return self.limit // 2 - self.used()
+    def room_for(self, size: i64) -> i64:
+        """The bytes that may be added. Garbage is collected if it keeps `size` from fitting."""
+        room = self._room()
+        if size < room or size >= self.limit // 2:
+            return room
+        self._collector(b"collect")
+        return self._room()
 
     def has_room(self, size: i64) -> bool:
-        return (size <= SMALL and not self._is_full) or size < self.room()
+        return (size <= SMALL and not self._is_full) or size < self.room_for(size)
 
     def require(self, size: i64) -> None:
         if not self.has_room(size):
             raise NoRoom
 
     def make_room(self, size: i64) -> bool:
-        """Whether `size` bytes fit, after collecting garbage if need be.
+        """Whether `size` bytes fit, after dropping what past runs left if need be.
 
         No script may be running.
         """
@@ -84,7 +89,10 @@ class LuaMemory:
             self.collect()
         except self.lua_error:
             self.collect()  # The count hook interrupted it, and will not fire again so soon.
-        self._is_full = self.room() <= 0
+        self._is_full = self._room() <= 0
+
+    def _room(self) -> i64:
+        return self.limit // 2 - self.used()
 
 
 def _deny_attribute(subject: object, name: object, is_setting: bool) -> NoReturn:

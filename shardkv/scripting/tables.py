@@ -18,7 +18,6 @@ NIL: Final = 0
 FALSE: Final = 1
 TRUE: Final = 2
 NULL: Final = 3  # cjson.null
-INTEGER: Final = 6
 NUMBER: Final = 7
 MAP: Final = 9
 ARRAY: Final = 12
@@ -29,7 +28,8 @@ FIVE_BYTES: Final = 0xFF
 
 BY_NAME: Final = {b"NULL": NULL, b"MAP": MAP, b"ARRAY": ARRAY}
 
-# The most that Lua's memory grows by, besides a string's bytes. These include the serialized form.
+# The most that Lua's memory grows by, besides a string's bytes. Those count twice, since Lua holds
+# the serialized form until it has read it.
 _VALUE_COST: Final = 32
 _STRING_COST: Final = 80
 _TABLE_COST: Final = 160
@@ -47,8 +47,8 @@ class Builder:
         self._memory = memory
         self._out = BytesWriter()
         self._has_nil = False
-        self._room: i64 = SMALL
-        self._is_measured = False  # Whether `_room` comes from a measurement of Lua's memory.
+        self._cost: i64 = 0
+        self._room: i64 = SMALL  # Lua's memory is measured when the cost passes this.
 
     def add_nil(self) -> None:
         self._add_tag(NIL)
@@ -70,7 +70,7 @@ class Builder:
     def add_span(self, data: bytes, start: i64, end: i64) -> None:
         """Add `data[start:end]` as a string."""
         size = end - start
-        self._take_room(size + _STRING_COST)
+        self._take_room(2 * size + _STRING_COST)
         out = self._out
         if STRING + size < TWO_BYTES:
             out.append(u8(STRING + size))
@@ -112,14 +112,11 @@ class Builder:
         self._out.append(u8(tag))
 
     def _take_room(self, size: i64) -> None:
-        self._room -= size
-        if self._room < 0:
+        self._cost += size
+        if self._cost > self._room:
             self._measure_room()
 
     def _measure_room(self) -> None:
-        if not self._is_measured:
-            self._is_measured = True
-            room = self._memory.room()
-            self._room += (room if room < _LONGEST_SERIALIZED else i64(_LONGEST_SERIALIZED)) - SMALL
-        if self._room < 0:
+        self._room = min(self._memory.room_for(self._cost), i64(_LONGEST_SERIALIZED))
+        if self._cost > self._room:
             raise NoRoom

@@ -161,6 +161,18 @@ def test_garbage_does_not_count_against_the_limit(small_lua):
     assert small_lua(body) == b":1\r\n"
 
 
+@pytest.mark.parametrize(
+    ("header", "items", "size"), [(b"*18\r\n", 18, 10**5), (b"", 1, 3 * 10**6)]
+)
+def test_garbage_does_not_keep_a_reply_out(small_lua, header, items, size):
+    small_lua.reply = header + b"".join(
+        b"$%d\r\n%b\r\n" % (size, bytes([item]) * size) for item in range(items)
+    )
+    for _ in range(4):
+        body = "for i = 1, 4 do tostring(i):rep(15e5) redis.call('x') end return 1"
+        assert small_lua(body) == b":1\r\n"
+
+
 def test_a_library_cannot_hoard_memory_across_calls(new_lua):
     lua = new_lua(for_functions=True, memory_limit=8 * 1024**2)
     program = lua.sandbox.compile_library(
