@@ -100,7 +100,7 @@ class Recovery:
         await child.request(SwitchLog, self._begin_logging(child)).value()
 
     def report(self) -> dict[str, int | str]:
-        loading = not self._fleet.all_ready()
+        loading = not (self.finished.is_set() and self._fleet.all_ready())
         return {
             "loading": int(loading),
             "async_loading": 0,
