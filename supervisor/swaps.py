@@ -15,8 +15,8 @@ Invariants:
 
 - Replacing the manifest is the commit. Each logged SWAPDB has its number among the shard's swaps,
   and one whose number the manifest has not reached ends the log. Nothing is acknowledged after it.
-- Nothing here waits for a lock, since workers stand still. Where something is in the way, the
-  answer is no, and the command copies the keys instead (commands/keys/databases.py).
+- Nothing here waits for a job or a move, since workers stand still. Where something is in the way,
+  the answer is no, and the command copies the keys instead (commands/keys/databases.py).
 
 Without the log, the SWAPDB goes to the move logs, and `saved_in` is kept as for a move.
 """
