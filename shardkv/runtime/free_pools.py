@@ -32,14 +32,15 @@ _free = ctypes.PYFUNCTYPE(None, ctypes.c_size_t)(("PyObject_Free", ctypes.python
 
 
 class FreePools:
-    """Each generator must be run to its end, or blocks stay allocated."""
-
     def __init__(self) -> None:
         # Each parked pool's address and header. Objects for these would occupy the free pools.
         self._parked = bytearray()
 
     def park(self) -> Iterator[None]:
-        """Go on until that no longer makes the process smaller."""
+        """Go on until that no longer makes the process smaller.
+
+        It must be run to its end, or blocks stay allocated.
+        """
         strays = array("Q")
         fruitless = 0
         while fruitless < _FRUITLESS_BATCHES and len(strays) < _MOST_STRAYS:
@@ -55,9 +56,13 @@ class FreePools:
             yield
 
     def unpark(self) -> Iterator[None]:
+        """Free the pools, oldest first, for as long as the caller goes on.
+
+        They become resident again, unless that leaves their whole arena free.
+        """
         while self._parked:
-            record = bytes(self._parked[-8 - _HEADER :])
-            del self._parked[-8 - _HEADER :]
+            record = bytes(self._parked[: 8 + _HEADER])
+            del self._parked[: 8 + _HEADER]
             pool = int.from_bytes(record[:8])
             ctypes.memmove(pool, record[8:], _HEADER)
             for offset in _OFFSETS:

@@ -82,17 +82,17 @@ def _trim_to(pad: int) -> bool:
 def release_free_memory() -> Iterator[None]:
     """Return the free memory in the middle of malloc's heap to the kernel, yielding at each step.
 
-    It allocates blocks until the heap has to grow, which means that no free block of that size is
-    left. It discards their pages, and then frees them again.
+    It allocates blocks until one lies beyond the heap's former end, which means that no free block
+    of that size is left. It discards their pages, and then frees them again. The end is read only
+    once for each size, since the clients that are served between the steps grow the heap too.
     """
     most = _peak_size()
     taken: list[int] = []
     for size in _BLOCK_SIZES if _IS_GLIBC else ():
-        has_grown = False
+        end, has_grown = _heap_end(), False
         while most > 0 and not has_grown:
-            end = _heap_end()
             block = _libc.malloc(ctypes.c_size_t(size))
-            has_grown = not block or _heap_end() != end
+            has_grown = not block or block + size > end
             if block:
                 taken.append(block)
                 discard_pages(block, size)

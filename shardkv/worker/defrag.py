@@ -74,7 +74,8 @@ class Defragmenter:
         self._rests_until = 0.0 if self._is_shrinking else self._clock() + rest
 
     def _run(self) -> Iterator[None]:
-        yield from self._free_pools.unpark()
+        # Unparking all could take the process back to its largest size ever.
+        yield from _while_not_growing(self._free_pools.unpark())
         yield from self._pack(POOLS)
         yield from self._pack(ARENAS)
         yield from self._free_pools.park()

@@ -86,6 +86,56 @@ def test_parking_does_no_harm_under_another_allocator(monkeypatch):
     subprocess.check_output([sys.executable, "-P", "-c", PARKING])
 
 
+RUNNING_AGAIN = """
+from shardkv.engine.stats.resident import resident_bytes
+from shardkv.runtime.malloc import keep_free_memory
+from shardkv.store.keyspace import Keyspace
+from shardkv.store.observers import KeyspaceObserver
+from shardkv.worker.defrag import Defragmenter
+
+def mapped_bytes():
+    return int(open("/proc/self/statm").read().split()[0]) * 4096
+
+def run():
+    return max(resident_bytes() for _ in defragmenter.steps()) - empty
+
+keep_free_memory()
+defragmenter = Defragmenter(Keyspace(1, [0], KeyspaceObserver()))
+empty, mapped = resident_bytes(), mapped_bytes()
+pins = [b"%0400d" % number for number in range(200_000)][::1000]
+peaks = [run(), run()]
+del pins
+run()
+print(*peaks, mapped_bytes() - mapped)
+"""
+
+
+def test_a_run_does_not_take_back_all_that_the_last_one_parked():
+    output = subprocess.check_output([sys.executable, "-P", "-c", RUNNING_AGAIN])
+    first_peak, second_peak, mapped_when_unpinned = map(int, output.split())
+    assert first_peak > 80 * MB
+    assert second_peak < 30 * MB
+    assert mapped_when_unpinned < 30 * MB
+
+
+RELEASING = """
+from shardkv.engine.stats.resident import resident_bytes
+from shardkv.runtime.malloc import keep_free_memory, release_free_memory
+
+keep_free_memory()
+b"x" * (200 << 20)
+before = resident_bytes()
+for _ in release_free_memory():
+    buffer = b"x" * 65536
+    del buffer
+print(resident_bytes() - before)
+"""
+
+
+def test_releasing_the_heap_does_not_chase_its_end_while_clients_are_served():
+    assert int(subprocess.check_output([sys.executable, "-P", "-c", RELEASING])) < 5 * MB
+
+
 class Process:
     """A worker whose sizes and clock a test sets. Its runs free nothing."""
 
