@@ -30,6 +30,7 @@ from shardkv.persistence.nameless_files import (
     source_of_descriptor,
 )
 from shardkv.protocol.errors import TENANT_DELETED, ReplyError
+from shardkv.store.compression.parts import HIGHEST_RATIO
 from shardkv_supervisor.children.child import all_values
 from shardkv_supervisor.children.fleet import Fleet
 from shardkv_supervisor.holds import Holds
@@ -82,7 +83,7 @@ class Backups:
             settings = self._fleet.shared.settings
             limit = 2 * tenant.buffer_limit(settings)
             if tenant.compresses(settings):  # The file holds plain values.
-                limit = max(limit, 8 * tenant.number("maxmemory"))
+                limit = max(limit, HIGHEST_RATIO * tenant.number("maxmemory"))
             if size > limit:
                 raise ReplyError(b"OOM The tenant's maxmemory allows a file of %d bytes" % limit)
         in_memory = self._stays_in_memory(selection)

@@ -20,7 +20,7 @@ _IS_FLAT: Final = 0x80  # In the first byte: the content is the result of `Value
 _MOST_DICTIONARIES: Final = 0x80
 # Replies, DUMP and MOVE expand whole values. With no bound on the ratio, a db that is within its
 # limit could hold zeros enough to fill the machine.
-_HIGHEST_RATIO: Final = 16
+HIGHEST_RATIO: Final = 16
 # Work is counted in bytes expanded. Each call costs as much as so many more.
 _CALL_COST: Final = 256
 _COMPRESSION_COST: Final = 3  # As a multiple of the expansion's.
@@ -64,7 +64,7 @@ class CompressedParts:
         _scratch.truncate(0)
         _scratch.append(u8(number | _IS_FLAT if flattened else number))
         _scratch.write(frame)
-        least = max(plain_size(frame, 0), flattened) // _HIGHEST_RATIO
+        least = max(plain_size(frame, 0), flattened) // HIGHEST_RATIO
         if len(frame) < least:
             _scratch.write(bytes(least - len(frame)))
         if flattened:
