@@ -150,7 +150,7 @@ def test_a_tenant_that_is_nearly_full_can_restore_its_backup(server, tmp_path):
     assert_intact(shop)
 
 
-@pytest.mark.parametrize(("setting", "megabytes"), [("yes", 1600), ("no", 400)])
+@pytest.mark.parametrize(("setting", "megabytes"), [("yes", 3200), ("no", 400)])
 def test_a_tenants_upload_may_be_as_large_as_its_plain_data(server, setting, megabytes):
     shop = add_tenant(server, "shop", "maxmemory=200mb", f"compression={setting}")
     assert f"allows a file of {megabytes << 20} bytes" in shop("RESTOREALL", 1 << 40).text
@@ -193,6 +193,7 @@ def test_room_in_a_log_is_reckoned_by_the_plain_size(server):
     wait_until(lambda: saving(wire, 1) > 0.9)
     limit_file_size(admin, 0, 5 << 20)
     assert "its log has no room" in admin("CONFIG", "SET", "db-shard", "1 0").text
+    assert admin("CONFIG", "SET", "db-shard", "1 1") == "OK"  # So that a swap copies the keys.
     assert wire("SWAPDB 0 1").text.startswith("MISCONF")
     assert (wire("DBSIZE"), admin("SET key 1")) == (1000, "OK")
 

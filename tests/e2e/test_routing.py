@@ -205,7 +205,8 @@ def test_a_waiter_that_leaves_takes_nothing(server, before, after):
 
 
 @pytest.mark.parametrize("before", [b"", b"SUBSCRIBE unused\r\n"], ids=["lent", "relayed"])
-def test_nothing_runs_after_a_wait_that_its_client_has_given_up(server, before):
+def test_nothing_runs_after_a_wait_that_its_client_has_given_up(make_server, before):
+    server = make_server().start()
     admin, waiter = server.wire(), resp3(server, 1)
     with stopped(worker_pid(admin, 1)):
         waiter.socket.sendall(before + b"BLPOP q 0\r\nSET after 1\r\n")
