@@ -32,6 +32,7 @@ from shardkv.store.database import Database
 _log = logging.getLogger("shardkv")
 
 _REPLAY_SLICE = 32768
+_STEPS_PER_LOOK = 16
 _DAMAGE_ERRORS = (errno.EIO, errno.EBADMSG, errno.EUCLEAN, errno.EISDIR, errno.ENOTDIR)
 _PLAIN_FAULTS = (Fault.CORRUPT, Fault.CHECKSUM, Fault.TORN_TAIL, Fault.NEWER)
 
@@ -129,6 +130,23 @@ class Loader:
             return steps
         return self._apart(steps, range(self._owner.shared.settings.databases), [])
 
+    def plain_while(self, has_room: Callable[[], bool], steps: Iterator[int]) -> Iterator[int]:
+        """Run a load. Compression is left to the background, unless the room runs out."""
+        self._context.keyspace.execution.defers_compression = True
+        try:
+            for number, done in enumerate(steps):
+                yield done
+                if number % _STEPS_PER_LOOK == 0 and not has_room():
+                    keyspace = self._context.keyspace
+                    keyspace.execution.defers_compression = False
+                    yield from (done for db in keyspace.owned for _ in db.compress_all())
+                    yield from steps
+        finally:
+            keyspace = self._owner.keyspace
+            keyspace.execution.defers_compression = False
+            for db in keyspace.owned:
+                keyspace.compression.note_change(db)
+
     def _apart(
         self, steps: Iterator[int], dbs: Iterable[int], strays: Sequence[int]
     ) -> Iterator[int]:
@@ -136,6 +154,8 @@ class Loader:
         owner = self._owner
         settings, now = owner.shared.settings, owner.keyspace.execution.now
         self._context = bare_context(settings, sorted({*dbs, *strays}), now)
+        execution = self._context.keyspace.execution
+        execution.defers_compression = owner.keyspace.execution.defers_compression
         kept = {db.index: db for db in owner.keyspace.owned if db.index not in strays}
         pairs = [(db, kept[db.index]) for db in self._context.keyspace.owned if db.index in kept]
         for db, own in pairs:

@@ -439,7 +439,7 @@ class Database:
 
     def compressor_if_due(self, coming: i64 = 0) -> Compressor | None:
         """None unless this db compresses now. It is made when the db has grown large enough."""
-        if not self.compresses:
+        if not self.compresses or self.execution.defers_compression:
             return None
         if self.compressor is None and self.plain_size() + coming >= SMALLEST_DB:
             self.compressor = Compressor(self.table, self.access)

@@ -18,6 +18,7 @@ class ExecutionContext:
     def __init__(self) -> None:
         self.now: i64 = 0  # Milliseconds since the epoch.
         self.loading = False
+        self.defers_compression = False  # A load with memory to spare ends sooner without it.
         # The command is from a log or a master. Nothing expires, since those have the deletions.
         self.replaying = False
         self.paused = False  # During CLIENT PAUSE, expired keys look missing but are not deleted.

@@ -6,6 +6,7 @@ import os
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from shardkv.engine.memory_limits import room_for
 from shardkv.formats.aof.annotations import continuation_annotation
 from shardkv.formats.aof.positions import Position
 from shardkv.formats.errors import Fault
@@ -17,13 +18,16 @@ from shardkv.persistence.files import OUT_OF_MEMORY, FileError, sync_path
 from shardkv.persistence.last_holds import LastHolds
 from shardkv.persistence.loader import Loader
 from shardkv.runtime.bootstrap import process_name
+from shardkv.runtime.free_memory import free_memory
 from shardkv.runtime.slices import in_slices
 from shardkv.store.database import DbStats
+from shardkv.store.value import NEVER
 from shardkv.worker.restore_job import Restoration
 from shardkv.worker.snapshot_job import SnapshotJob
 from shardkv.worker.worker import Worker
 
 _LOAD_SLICE_SECONDS = 0.01
+_KEPT_FREE = 0.75  # Plain values may take the rest of the memory that is free when a load begins.
 
 
 class WorkerPersistence:
@@ -45,6 +49,10 @@ class WorkerPersistence:
             steps = loader.load_shard(order)
         else:
             steps = loader.load_redis(order)
+        # Under a limit, data that fits only when compressed would be evicted or refuse writes.
+        if all(room_for(worker.context, db) == NEVER for db in worker.context.keyspace.owned):
+            least_free = free_memory() * _KEPT_FREE
+            steps = loader.plain_while(lambda: free_memory() > least_free, steps)
         try:
             with self._loop_driver.background_work():
                 await in_slices(map(publish_progress, steps), _LOAD_SLICE_SECONDS)

@@ -115,14 +115,29 @@ def test_values_read_and_dump_as_they_did(make_server):
     ],
     ids=["snapshot", "log", "rewritten", "rewritten-as-commands"],
 )
-def test_a_restart_comes_back_compressed(make_server, flags, command):
-    server = make_server(*flags).start()
+def test_a_restart_under_a_limit_comes_back_compressed(make_server, flags, command):
+    server = make_server("--maxmemory", "1gb", *flags).start()
     wire = fill_and_wait(server.wire())
     assert isinstance(wire(command), str)
     wait_for_jobs(wire)
     server.kill()
     wire = server.start().wire()
     assert saving(wire) > 0.25  # At once, though the first values loaded may still be plain.
+    assert_intact(wire)
+
+
+def test_a_tenant_with_a_limit_comes_back_compressed(server):
+    fill(add_tenant(server, "shop", "maxmemory=100mb"))
+    server.kill()
+    assert saving(server.start().login("shop")) > 0.25
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+def test_without_a_limit_compression_follows_the_start(server, workers):
+    fill(server.wire())
+    server.kill()
+    wire = server.start("--workers", workers).wire()
+    wait_until(lambda: is_compressed(wire))
     assert_intact(wire)
 
 
@@ -382,7 +397,8 @@ def test_a_tenants_saving_is_shown_only_to_those_who_may_read_its_keys(make_serv
 def test_the_peak_that_such_a_user_is_shown_is_plain_too(server):
     fill(server.wire())
     server.kill()
-    host = server.start().wire()  # Loading compresses, so the real peak is under the plain size.
+    # Loading then compresses, so the real peak is under the plain size.
+    host = server.start("--maxmemory", "1gb").wire()
     memory = info(host, "memory")
     assert host("FLUSHALL") == "OK"
     shown = info(login(server, "monitor", "+info"), "memory")

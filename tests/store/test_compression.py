@@ -1,6 +1,7 @@
 """Compression, with the background's steps taken by hand."""
 
 import gc
+import itertools
 import math
 import random
 
@@ -9,6 +10,7 @@ import pytest
 from shardkv.formats.rdb.reader import RdbReader
 from shardkv.formats.rdb.writer import RdbWriter
 from shardkv.formats.source import source_of
+from shardkv.persistence.loader import Loader
 from shardkv.persistence.replay import Replayer
 from shardkv.store.compression.dictionary import Dictionary, plain_size, train
 from shardkv.store.snapshot import Snapshot, release
@@ -347,6 +349,22 @@ def test_a_large_collection_is_compressed_while_it_is_loaded(command, read):
     twin, loaded = load_snapshot_of(db)
     assert ratio(loaded) > 2
     assert sorted(twin(read)) == sorted(r(read))
+
+
+@pytest.mark.parametrize("looks", [0, 2, math.inf])
+def test_a_load_stays_plain_only_while_there_is_room(looks):
+    server, r, _ = start(compresses=False)
+    server.keyspace.journal.enabled = True
+    stored = fill(r, json_record, 15_000)
+    log = server.keyspace.journal.take()
+    twin, reader, loaded = start()
+    replayer, asked = Replayer(twin.context), itertools.count()
+    steps = (replayer.run(log[at : at + 65536]) for at in range(0, len(log), 65536))
+    list(Loader(twin.context).plain_while(lambda: next(asked) < looks, steps))
+    assert ratio(loaded) == 1 if looks == math.inf else ratio(loaded) > 2
+    go_cold(twin, loaded)
+    assert ratio(loaded) > 2
+    assert reader("MGET", *stored) == list(stored.values())
 
 
 def test_a_large_collection_that_has_expired_is_not_kept_by_the_compressor():
