@@ -6,6 +6,7 @@ load drops them as strays. supervisor/moves.py has the whole protocol.
 """
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import trio
@@ -61,6 +62,9 @@ class Arrival:
         self._log: AppendLog | None = None
         self._unsynced = 0
         self._slice_ends = 0.0
+        self._began = time.monotonic()
+        # The first milestone, and the steps of compression that it waits for.
+        self._last_pass: tuple[Milestone, Iterator[bool]] | None = None
 
     def copy_of(self, db: int) -> Database:
         return self._context.keyspace.database(db)
@@ -82,8 +86,13 @@ class Arrival:
                     await self._take_parcel(message)
                 elif isinstance(message, Clocks):
                     set_clocks(self.copy_of(message.db), message.keys, message.clocks)
+                elif not message.attempt and self._has_limits():
+                    self._last_pass = message, self._compress_the_rest()
                 else:
                     await self._take_milestone(message)
+            if self._last_pass is not None:
+                await self._go_on_compressing(*self._last_pass)
+                continue
             with trio.move_on_after(GLANCE):
                 await trio.lowlevel.wait_readable(self._link.fd)
             self._slice_ends = time.monotonic() + SLICE_SECONDS
@@ -118,6 +127,36 @@ class Arrival:
             self._slice_ends = time.monotonic() + SLICE_SECONDS
         else:
             await trio.lowlevel.checkpoint_if_cancelled()
+
+    def _has_limits(self) -> bool:
+        context, dbs = self._worker.context, set(self.order.dbs)
+        settings, tenants = context.shared.settings, context.namespaces.by_name.values()
+        return (
+            settings.maxmemory > 0
+            or any(map(settings.db_maxmemory.get, dbs))
+            or any(each.number("maxmemory") for each in tenants if not dbs.isdisjoint(each.dbs))
+        )
+
+    def _compress_the_rest(self) -> Iterator[bool]:
+        """A replay leaves the latest keys plain, so a db that was full would arrive over its limit.
+
+        The tail goes on meanwhile, and may give the walk new work, so this lasts no longer than
+        the copy did.
+        """
+        until = 2 * time.monotonic() - self._began
+        for db in self.order.dbs:
+            for _ in self.copy_of(db).compress_all():
+                if time.monotonic() > until:
+                    return
+                yield True
+
+    async def _go_on_compressing(self, milestone: Milestone, steps: Iterator[bool]) -> None:
+        await self._share_time()
+        while next(steps, False):
+            if time.monotonic() > self._slice_ends:
+                return
+        self._last_pass = None
+        await self._take_milestone(milestone)
 
     async def _take_milestone(self, milestone: Milestone) -> None:
         if milestone.attempt:

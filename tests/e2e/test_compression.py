@@ -202,6 +202,23 @@ def test_swapdb_takes_the_saving_along(server, other):
     assert_intact(server.wire(other))
 
 
+@pytest.mark.parametrize("owner", ["host", "tenant"])
+def test_a_db_with_a_limit_is_compressed_before_its_move_ends(server, owner):
+    """Or one that was full would evict keys, or refuse writes, on its new worker."""
+    admin = server.wire(1)
+    wire = server.wire() if owner == "host" else add_tenant(server, "shop", "worker=0")
+    pages = values(html_fragment, 5000)
+    run_all(wire, [("SET", number, page) for number, page in enumerate(pages)])
+    if owner == "host":
+        assert admin("CONFIG", "SET", "db-maxmemory", "0 100mb") == "OK"
+        assert admin("CONFIG", "SET", "db-shard", "0 1") == "OK"
+    else:
+        assert admin("TENANT SET shop maxmemory=100mb") == "OK"
+        assert admin("TENANT SET shop worker=1") == "OK"
+    assert admin("CONFIG SET compression no") == "OK"
+    assert all(wire("MEMORY", "USAGE", n) < len(page) for n, page in enumerate(pages))
+
+
 def test_room_in_a_log_is_reckoned_by_the_plain_size(server):
     admin, wire = server.wire(), server.wire(1)
     run_all(wire, [("SET", n, b"%d" % n + b"-" * 10_000) for n in range(1000)])
