@@ -83,5 +83,5 @@ def test_a_seed_replays_a_failure_exactly():
     """The output holds every reply and log line, and a digest of the times of all system calls."""
     found = simulate("--seeds 60 --bug leave_logs_unsynced --fault cut_the_power --trace").stdout
     replayed = simulate(re.search(r"To replay it: python -m simulation (.*)", found)[1]).stdout
-    assert "no order of the operations" in replayed
+    assert ": failed " in replayed
     assert found.endswith(replayed)
