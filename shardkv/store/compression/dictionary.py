@@ -40,7 +40,7 @@ def train(samples: list[bytes]) -> Dictionary | None:
     """
     try:
         trained = zstandard.train_dictionary(
-            _SIZE, [*samples], k=500, d=8, f=17, accel=4, steps=1, split_point=1.0, level=_LEVEL
+            _SIZE, [*samples], k=500, d=8, f=16, accel=10, steps=1, split_point=1.0, level=_LEVEL
         )
     except zstandard.ZstdError:
         return None
