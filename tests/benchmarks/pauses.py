@@ -74,7 +74,7 @@ def freeing(server, admin, keys):
 
 
 def expiry(server, admin, keys):
-    due = time.time() + 2 + keys * 3.5e-6  # by when the fill is over
+    due = time.time() + 2 + keys * 8e-6  # by when the fill is over, even on a slow machine
     fill(server, small_strings(keys, b"PXAT", int(due * 1000)))
     time.sleep(due - 0.1 - time.time())
     return lambda: _poll_until(lambda: admin("DBSIZE") == 0)
