@@ -81,7 +81,8 @@ def test_a_planted_bug_is_found(bug, fault, topic, symptom):
 
 def test_a_seed_replays_a_failure_exactly():
     """The output holds every reply and log line, and a digest of the times of all system calls."""
-    found = simulate("--seeds 60 --bug leave_logs_unsynced --fault cut_the_power --trace").stdout
+    flags = "--seeds 60 --bug leave_logs_unsynced --fault cut_the_power --topic keys --trace"
+    found = simulate(flags).stdout
     replayed = simulate(re.search(r"To replay it: python -m simulation (.*)", found)[1]).stdout
-    assert ": failed " in replayed
+    assert "no order of the operations" in replayed
     assert found.endswith(replayed)
