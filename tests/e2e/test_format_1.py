@@ -33,6 +33,7 @@ def test_it_opens_whole_and_is_converted(make_server, case):
     assert_whole(server.start())
 
 
+@pytest.mark.timeout(360)  # It loads the files once for each cut.
 @pytest.mark.parametrize("workers", [2, 3])
 @pytest.mark.parametrize("case", ["hold-in-doubt", "mid-rewrite", "no-log-killed"])
 def test_a_power_cut_at_any_point_of_the_first_start_loses_nothing(

@@ -1,5 +1,7 @@
 """A power cut at every point of a server's life."""
 
+import pytest
+
 from shardkv.engine.registry import load_commands
 from support.datasets import FIXTURES, load_rdb
 from support.disks import WatchedDisk, wait_for_jobs
@@ -9,6 +11,7 @@ from support.power_cuts import disks_after_each, keys_after_start
 ORIGINAL = (FIXTURES / "redis-4.0.9-one-key.rdb").read_bytes()
 
 
+@pytest.mark.timeout(360)  # It loads the files once for each cut.
 def test_a_power_cut_at_any_point_loses_nothing_that_was_promised(make_server, tmp_path):
     server = make_server("--appendfsync", "always")
     dump = server.directory / "dump.rdb"
